@@ -1,0 +1,2 @@
+# The Triton kernels that ship with the project.
+_target_: orchestrator.backends.triton.TritonBackend

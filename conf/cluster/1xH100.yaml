@@ -1,0 +1,3 @@
+device: gpu
+gpus: 1
+gpu_type: H100

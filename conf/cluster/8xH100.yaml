@@ -1,0 +1,3 @@
+device: gpu
+gpus: 8
+gpu_type: H100

@@ -1,0 +1,2 @@
+# CPU workers, even where there is a GPU.
+device: cpu

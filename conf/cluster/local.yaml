@@ -1,0 +1,2 @@
+# Every visible GPU, or CPU workers where there is none.
+device: auto

@@ -1,0 +1,2 @@
+# Verdicts only.
+timing: false

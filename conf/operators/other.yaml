@@ -1,0 +1,2 @@
+# Operators in no other family, custom ones included.
+family: other

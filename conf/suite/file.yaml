@@ -1,0 +1,3 @@
+# Rows of your own.
+name: file
+path: ???

@@ -1,0 +1,2 @@
+# 500 rows of the GPUMODE/backendbench_tests dataset, shipped in the package.
+name: sample

@@ -1,0 +1,25 @@
+"""Check and time GPU kernels against PyTorch, across a Ray cluster, into a Parquet lake.
+
+The names in `__all__` are the whole public Python API. They load on first use, so reading a lake imports neither
+torch nor Ray.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Backend": "orchestrator.backends",
+    "Draw": "orchestrator.operators.draw",
+    "Unsupported": "orchestrator.errors",
+    "UserError": "orchestrator.errors",
+    "recipe": "orchestrator.operators.rules",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'orchestrator' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

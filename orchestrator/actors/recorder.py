@@ -1,0 +1,82 @@
+"""A worker's flight recorder: files on its node that say, after its death, what it was doing and what killed it.
+
+Ray reports only that an actor died. A write here is a store to shared memory, cheap enough for every timed call.
+"""
+
+import contextlib
+import faulthandler
+import mmap
+import os
+import re
+import shutil
+import struct
+import time
+from pathlib import Path
+
+import psutil
+
+from orchestrator.records import Fault, Side, Status
+
+_STATE = struct.Struct("32s?ddd")  # case id, whether the candidate runs, since when, seconds used by each side
+_SIGNALS = {
+    "Segmentation fault": "SIGSEGV",
+    "Aborted": "SIGABRT",
+    "Bus error": "SIGBUS",
+    "Illegal instruction": "SIGILL",
+    "Floating": "SIGFPE",
+}
+MARK = "ORCHESTRATOR_WORKER"  # in the environment of a worker, and so of every process that it starts
+
+
+class Recorder:
+    def __init__(self, folder: Path) -> None:
+        os.environ[MARK] = str(folder)
+        (folder / "state").write_bytes(bytes(_STATE.size))
+        with (folder / "state").open("r+b") as file:
+            self._memory = mmap.mmap(file.fileno(), _STATE.size)
+        self._trace = (folder / "trace").open("w")
+        faulthandler.enable(self._trace, all_threads=False)
+        self.begin("")
+
+    def begin(self, case_id: str) -> None:
+        self._case, self._since = case_id.encode(), time.monotonic()
+        self.side, self._spent = Side.REFERENCE, dict.fromkeys(Side, 0.0)
+        self.enter(Side.REFERENCE)
+
+    def enter(self, side: Side) -> None:
+        now = time.monotonic()
+        self._spent[self.side] += now - self._since
+        self.side, self._since = side, now
+        _STATE.pack_into(self._memory, 0, self._case, side is Side.CANDIDATE, now, *self._spent.values())
+
+
+def examine(folder: str, timeout_s: float | None, cause: str | None) -> Fault | None:
+    """Runs on the dead worker's node. `timeout_s` is set if it was killed for overrunning; `cause` is Ray's, if any."""
+    try:
+        case, in_candidate, since, *spent = _STATE.unpack(Path(folder, "state").read_bytes())
+        trace = Path(folder, "trace").read_text(errors="replace")
+    except (OSError, struct.error):
+        return None
+    finally:
+        clean_up(folder)
+    if not (case_id := case.rstrip(b"\0").decode()):
+        return None
+    side = Side.CANDIDATE if in_candidate else Side.REFERENCE
+    if timeout_s is not None:  # the side that used the time, which need not be the one that was running at the end
+        spent[in_candidate] += time.monotonic() - since
+        side = Side.CANDIDATE if spent[1] >= spent[0] else Side.REFERENCE
+        return Fault(case_id, side, Status.TIMEOUT, f"did not finish within measure.timeout_s={timeout_s:g}")
+    if fatal := re.search(r"Fatal Python error: (.*)", trace):
+        name = next((name for text, name in _SIGNALS.items() if fatal[1].startswith(text)), "a signal")
+        frames = re.findall(r'File ".*/(?:kernels|modules)/(.*)", line (\d+)', trace)
+        cause = f"killed the worker with {name} ({fatal[1]})" + (" at {}:{}".format(*frames[0]) if frames else "")
+    return Fault(case_id, side, Status.CRASHED, cause or "ended the worker: it exited, or was killed with SIGKILL")
+
+
+def clean_up(folder: str) -> None:
+    """End the processes that a worker started, even those that left its process group, and remove its files."""
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.pid != os.getpid() and process.environ().get(MARK) == folder:
+                process.kill()
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,147 @@
+"""The actor that holds one GPU and measures the shards it is handed."""
+
+import gc
+import os
+import socket
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pyarrow as pa
+import ray
+
+from orchestrator.actors.recorder import Recorder, clean_up
+from orchestrator.backends.code import Code
+from orchestrator.config import MeasureConfig
+from orchestrator.errors import UserError, describe
+from orchestrator.lake.schema import Stamp, measurement_table
+from orchestrator.records import Environment, Fault, Measurement, Status
+from orchestrator.scheduler import Shard
+
+SLICE_S = 2.0  # no new case starts after this, so results flow and a death loses little
+_LEAK_BYTES = 2 << 30  # held between cases, beyond what was held at the start
+
+
+@dataclass(frozen=True)
+class Job:
+    stamp: Stamp
+    code: Code
+    measure: MeasureConfig
+    seed: int
+    device: str
+    workers: int
+
+
+@dataclass(frozen=True)
+class Place:
+    node: str
+    host: str
+    gpu: str | None  # Ray's index on that node
+    folder: str  # of the worker's own files there
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why a worker cannot start."""
+
+    message: str
+    bad_gpu: bool = False  # otherwise it is the user's set-up, and no other worker will do better
+
+
+@dataclass(frozen=True)
+class Reply:
+    table: pa.Table
+    fault: Fault | None = None
+    worn_out: bool = False  # sound, but holding so much memory that later cases would suffer
+
+
+class Worker:
+    def place(self) -> Place:
+        """Touches no GPU, so that even a broken one can be named."""
+        self._folder = Path(tempfile.mkdtemp(prefix="orchestrator-worker-"))
+        self._recorder = Recorder(self._folder)
+        gpu = next((str(index) for index in ray.get_gpu_ids()), None)
+        return Place(ray.get_runtime_context().get_node_id(), socket.gethostname(), gpu, str(self._folder))
+
+    def start(self, job: Job, slot: int) -> Environment | Refusal:
+        self._job, self._slot = job, slot
+        try:
+            _set_environment(job.device)
+            if problem := _self_test(job.device):
+                return Refusal(f"fails with PyTorch eager ({problem})", bad_gpu=True)
+            from orchestrator.measure.bench import Bench
+
+            self._bench = Bench(
+                lambda: job.code.load(self._folder),
+                job.device,
+                job.measure,
+                job.seed,
+                1 / job.workers,
+                self._recorder.enter,
+            )
+        except UserError as error:
+            return Refusal(str(error))
+        found = self._bench.environment()
+        self._environment = replace(found, backend_digest=found.backend_digest + job.code.module_digest)
+        self._held = self._bench.held_bytes()
+        gc.freeze()  # each full collection would otherwise walk all of PyTorch's modules
+        return self._environment
+
+    def run(self, shard: Shard) -> Reply:
+        from orchestrator.measure.integrity import Poisoned
+
+        rows: list[Measurement] = []
+        fault, worn_out = None, False
+        deadline = time.monotonic() + SLICE_S
+        for case in shard.cases:
+            self._recorder.begin(case.id)
+            try:
+                row = self._bench.measure(case)
+            except Poisoned as error:
+                fault = Fault(case.id, self._recorder.side, Status.CRASHED, str(error))
+                break
+            row.attempts = shard.attempts.get(case.id, 1)
+            rows.append(row)
+            if self._bench.held_bytes() > self._held + _LEAK_BYTES:
+                gc.collect()
+                worn_out = self._bench.held_bytes() > self._held + _LEAK_BYTES
+            if worn_out or time.monotonic() > deadline:
+                break
+        self._recorder.begin("")
+        return Reply(measurement_table(rows, self._job.stamp, self._environment, self._slot), fault, worn_out)
+
+    def stop(self) -> None:
+        clean_up(str(self._folder))
+
+
+def _set_environment(device: str) -> None:
+    """Before torch and Triton are imported, since they read these once."""
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray hides no GPU from an actor that asked for none
+        os.environ["TRITON_INTERPRET"] = "1"
+    # cuDNN's plans are used for one case and never again, and by default 10,000 of them would be kept.
+    os.environ.setdefault("TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT", "64")
+    # Triton's default is in the home folder, which is often a network disk where workers race.
+    default = Path(tempfile.gettempdir(), f"orchestrator-triton-{os.getuid()}")
+    cache = Path(os.environ.setdefault("TRITON_CACHE_DIR", str(default)))
+    try:
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if cache == default and cache.stat().st_uid != os.getuid():
+            raise PermissionError(0, "it belongs to another user")
+        tempfile.TemporaryFile(dir=cache).close()
+    except OSError as error:
+        raise UserError(f"The compile cache {cache} cannot be used: {error.strerror}. Set TRITON_CACHE_DIR.") from None
+
+
+def _self_test(device: str) -> str | None:
+    import torch
+
+    if device == "cuda" and not torch.backends.cuda.is_built():
+        raise UserError(f"torch {torch.__version__} is a build without CUDA. Install one with it, or use cluster=cpu.")
+    try:
+        ones = torch.ones(64, 64, device=device)
+        total = (ones @ ones).sum().item()
+    except RuntimeError as error:
+        return describe(error)
+    return None if total == 64**3 else "a matrix product came out wrong"

@@ -1,0 +1,1 @@
+"""Reads the lake and says what it shows. Imports neither torch nor Ray."""

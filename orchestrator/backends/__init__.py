@@ -1,0 +1,35 @@
+"""Where candidates come from."""
+
+import hashlib
+import inspect
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
+
+
+class Backend(Protocol):
+    """Built on each worker from the `backend` config: `_target_` names the class, other keys are its arguments."""
+
+    def kernel(self, op: "OpOverload") -> Callable[..., Any] | None:
+        """A callable with the operator's aten signature, or None. It may raise `Unsupported` to decline a case."""
+
+    def digest(self) -> str:
+        """Changes whenever the kernels do. A run is resumed only with the digest that it started with."""
+
+
+def digest_files(root: Path, files: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for file in sorted(files):
+        digest.update(file.relative_to(root).as_posix().encode() + b"\0" + hashlib.sha256(file.read_bytes()).digest())
+    return digest.hexdigest()[:16]
+
+
+def runs_triton(backend: Backend, kernel: Callable[..., Any]) -> bool:
+    """Whether, without a GPU, a kernel would go through Triton's interpreter."""
+    if hasattr(backend, "uses_triton"):
+        return bool(backend.uses_triton)
+    names = getattr(inspect.unwrap(kernel), "__globals__", {})
+    return any(type(value).__module__.startswith("triton.runtime") for value in names.values())

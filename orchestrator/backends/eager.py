@@ -1,0 +1,12 @@
+"""PyTorch as its own candidate."""
+
+import torch
+from torch._ops import OpOverload
+
+
+class EagerBackend:
+    def kernel(self, op: OpOverload) -> OpOverload:
+        return op
+
+    def digest(self) -> str:
+        return torch.version.git_version[:16]

@@ -1,0 +1,22 @@
+"""The built-in Triton kernels, a file for each family."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch._ops import OpOverload
+
+from orchestrator.backends import digest_files
+from orchestrator.backends.triton import pointwise, softmax  # noqa: F401
+from orchestrator.backends.triton.common import KERNELS
+
+
+class TritonBackend:
+    uses_triton = True
+
+    def kernel(self, op: OpOverload) -> Callable[..., Any] | None:
+        return KERNELS.get(str(op))
+
+    def digest(self) -> str:
+        here = Path(__file__).parent
+        return digest_files(here, here.glob("*.py"))

@@ -1,0 +1,47 @@
+"""The command line: a module for each verb, and the one place where errors become messages and exit codes."""
+
+import logging
+import os
+import sys
+from importlib import import_module
+
+from orchestrator.errors import Exit, UserError, suggestion
+
+VERBS = ("plan",)
+
+
+def main(argv: list[str]) -> int:
+    _log_to_stderr()
+    try:
+        verb, rest = (argv[0], argv[1:]) if argv and argv[0] in VERBS else ("run", argv)
+        if verb == "run" and argv and argv[0].isidentifier():
+            hint = suggestion(argv[0], VERBS) or f" The commands are {', '.join(VERBS)}; settings are KEY=VALUE."
+            raise UserError(f"'{argv[0]}' is not a command.{hint}")
+        code = import_module(f"orchestrator.cli.{verb}").main(rest)
+        sys.stdout.flush()
+        return code
+    except UserError as error:
+        from orchestrator.cli.terminal import complain
+
+        complain(error)
+        return error.code
+    except KeyboardInterrupt:
+        return Exit.INTERRUPTED
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return Exit.CLEAN
+
+
+class _Stderr(logging.Handler):
+    """Looks stderr up each time, since the live display swaps it to keep messages above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from orchestrator.cli.terminal import plain
+
+        print(f"{record.levelname.lower()}: {plain(record.getMessage())}", file=sys.stderr)
+
+
+def _log_to_stderr() -> None:
+    logger = logging.getLogger("orchestrator")
+    logger.handlers, logger.propagate = [_Stderr()], False
+    logger.setLevel(logging.INFO)

@@ -1,0 +1,39 @@
+"""`plan`: what a sweep would run, without starting Ray."""
+
+from collections import Counter
+from dataclasses import asdict
+
+from orchestrator import suites
+from orchestrator.backends.code import backend_name, gather
+from orchestrator.cli import composition, terminal
+from orchestrator.cli.arguments import Parser
+from orchestrator.errors import Exit
+
+
+def main(argv: list[str]) -> Exit:
+    parser = Parser("plan", "Show what a sweep would run, without starting Ray.")
+    parser.add_overrides()
+    parser.add_argument("--json", action="store_true", help="print every case, as JSON")
+    args = parser.parse_intermixed_args(argv)
+    (overrides,) = composition.expand(args.overrides, multirun=False)
+    config = composition.resolve(overrides, args.config_dir)
+    gather(config.backend, config.plugins)  # so that a plan fails where its sweep would
+    plan = suites.load(config.suite, config.operators)
+    cases, calls = Counter(case.op for case in plan.cases), Counter[str]()
+    for case in plan.cases:
+        calls[case.op] += case.calls
+    models = len({row.model for row in plan.rows} - {None})
+    if args.json:
+        fields = ("op", "args", "family", "models", "calls")
+        listed = [{"case_id": case.id} | {name: getattr(case, name) for name in fields} for case in plan.cases]
+        totals = {"rows": len(plan.rows), "operators": len(cases), "models": models}
+        terminal.show_json({"config": asdict(config), **totals, "cases": listed})
+        return Exit.CLEAN
+    families = {case.op: case.family for case in plan.cases}
+    table = [(op, families[op], f"{count:,}", f"{calls[op]:,}") for op, count in sorted(cases.items())]
+    terminal.show_table(["operator", "family", "cases", "calls"], table, text_columns=(0, 1))
+    terminal.say(
+        f"\n{len(plan.cases):,} cases from {len(plan.rows):,} rows: {len(cases)} operators, {models} models. "
+        f"Backend {backend_name(config.backend)}."
+    )
+    return Exit.CLEAN

@@ -1,0 +1,48 @@
+"""Progress on stderr: a live bar on a terminal, and a plain line now and then anywhere else."""
+
+import sys
+import time
+from collections import Counter
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from orchestrator.records import FAILURES
+
+_LINE_EVERY_S = 10.0
+
+
+class Display:
+    def __init__(self) -> None:
+        self._bar: Progress | None = None
+
+    def start(self, run_id: str, total: int, statuses: Counter[str], pool: str) -> None:
+        self._total, self._first = total, statuses.total()
+        self._started = self._printed = time.monotonic()
+        missing = f"{total - self._first:,} of " if self._first else ""
+        print(f"Run {run_id}: {missing}{total:,} cases on {pool}", file=sys.stderr, flush=True)
+        if sys.stderr.isatty():
+            columns = BarColumn(), TextColumn("{task.description}")
+            self._bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+            self._task = self._bar.add_task(self._line(statuses), total=total)
+            self._bar.start()
+
+    def update(self, statuses: Counter[str]) -> None:
+        if self._bar:
+            self._bar.update(self._task, completed=statuses.total(), description=self._line(statuses))
+        elif time.monotonic() - self._printed > _LINE_EVERY_S or statuses.total() == self._total:
+            self._printed = time.monotonic()
+            print(self._line(statuses), file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def _line(self, statuses: Counter[str]) -> str:
+        done = statuses.total()
+        line = f"{done:,}/{self._total:,} done, {sum(statuses[status] for status in FAILURES):,} failed"
+        if self._first < done < self._total:
+            left_s = (time.monotonic() - self._started) / (done - self._first) * (self._total - done)
+            line += f", about {timedelta(seconds=round(left_s))} left"
+        return line

@@ -1,0 +1,47 @@
+"""`resume=RUN`: the run's own config and plan, read back from the lake."""
+
+from dataclasses import asdict
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from orchestrator.cli import composition
+from orchestrator.config import Config
+from orchestrator.errors import UserError
+from orchestrator.lake.reader import Reader, Run
+from orchestrator.lake.store import Store
+from orchestrator.records import Row
+from orchestrator.suites import Plan
+from orchestrator.sweep import differences
+
+# What may change between sittings. Code is compared by its digest, wherever it now lies.
+_FREE = ("cluster.", "lake.", "tags", "resume", "baseline", "backend.path", "plugins")
+
+
+def load(overrides: list[str], config_dir: str | None) -> tuple[Config, Run, Plan]:
+    locating = [o for o in overrides if not composition.key_of(o).startswith(("backend.", "suite."))]
+    given = composition.composed(locating, config_dir)
+    reader = Reader(Store(given.lake.uri))
+    run = reader.find(str(given.resume))
+    stored: dict[str, Any] = run.config | {"lake": OmegaConf.to_container(given.lake)}
+    if not stored["cluster"]["simulate"]:
+        stored["cluster"]["gpus"] = None  # what is left can run on however many there are now
+    config = composition.resolve(overrides, config_dir, stored)
+    if changed := differences(_fixed(asdict(composition.resolve([], None, stored))), _fixed(asdict(config))):
+        raise UserError(f"Run {run.id} cannot be resumed with other settings: {changed}.")
+    columns = reader.read("cases", [run.id], list(Row.__slots__)).to_pydict()
+    plan = Plan.of([Row(*values) for values in zip(*columns.values(), strict=True)])
+    if len(plan.cases) != run.start["cases"]:
+        raise UserError(f"Run {run.id} cannot be resumed: its plan is missing from cases/ in {reader.store.shown}.")
+    return config, run, plan
+
+
+def finished(store: Store, run_id: str) -> dict[str, str]:
+    """The status of each case that already has a row."""
+    columns = Reader(store).read("measurements", [run_id], ["case_id", "status"]).to_pydict()
+    return dict(zip(*columns.values(), strict=True))
+
+
+def _fixed(config: dict[str, Any]) -> dict[str, Any]:
+    flat = composition.flattened(config)
+    return {key: value for key, value in flat.items() if key == "cluster.simulate" or not key.startswith(_FREE)}

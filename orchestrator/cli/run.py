@@ -1,0 +1,180 @@
+"""The main job: run a sweep, or several with --multirun."""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from omegaconf import OmegaConf
+
+import orchestrator
+from orchestrator import suites
+from orchestrator.actors import cluster
+from orchestrator.analysis.summary import summarise
+from orchestrator.backends.code import Code, gather
+from orchestrator.cli import VERBS, composition, resuming, summary, terminal
+from orchestrator.cli.arguments import Parser
+from orchestrator.cli.progress import Display
+from orchestrator.config import ClusterConfig, Config
+from orchestrator.errors import Exit, UserError, combined
+from orchestrator.lake.reader import Reader, Run
+from orchestrator.lake.store import Store, redact
+from orchestrator.lake.writer import Writer, new_run_id
+from orchestrator.suites import Plan
+from orchestrator.sweep import Sweep
+
+_EXAMPLES = """
+examples:
+  python -m orchestrator backend=triton cluster=8xA100
+  python -m orchestrator backend=directory backend.path=my_kernels operators=softmax
+  python -m orchestrator --multirun backend=triton,eager
+  python -m orchestrator resume=latest
+"""
+
+
+@dataclass
+class Job:
+    """One sweep, with everything that can be checked before Ray starts already checked."""
+
+    config: Config
+    command: list[str]
+    plan: Plan
+    code: Code
+    store: Store
+    resumed: Run | None = None
+    parent: str | None = None
+
+
+@dataclass
+class Session:
+    """What the jobs of one command share: the connection to Ray, and the interrupt."""
+
+    interrupted: bool = False
+    _stack: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    _connected: tuple[ClusterConfig, cluster.Demand] | None = None
+
+    def connect(self, config: ClusterConfig) -> cluster.Demand:
+        if not self._connected or self._connected[0] != config:
+            self.close()
+            self._connected = config, self._stack.enter_context(cluster.connect(config))
+            self.catch_signals()  # Ray has just put in a SIGTERM handler of its own
+        return self._connected[1]
+
+    def catch_signals(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: setattr(self, "interrupted", True))
+
+    def close(self) -> None:
+        self._connected = None
+        self._stack.close()
+
+
+def main(argv: list[str]) -> Exit:
+    args = _parser().parse_intermixed_args(argv)
+    job_overrides = composition.expand(args.overrides, args.multirun)
+    if args.cfg:
+        for overrides in job_overrides:
+            config = composition.composed(overrides, args.config_dir)
+            shown = OmegaConf.select(config, args.package) if args.package else config
+            print(
+                redact(OmegaConf.to_yaml(shown, resolve=args.resolve) if OmegaConf.is_config(shown) else f"{shown}\n"),
+                end="",
+            )
+        return Exit.CLEAN
+    jobs = [_prepare(overrides, args.config_dir) for overrides in job_overrides]
+    codes: list[Exit] = []
+    with _session() as session:
+        for job in jobs:
+            if len(jobs) > 1:
+                print(f"\n#{len(codes)}: {terminal.plain(redact(' '.join(job.command)))}", file=sys.stderr)
+            try:
+                codes.append(_execute(job, session))
+            except UserError as error:
+                terminal.complain(error)
+                codes.append(error.code)
+            if session.interrupted:
+                return Exit.INTERRUPTED
+    return combined(codes)
+
+
+def _parser() -> Parser:
+    groups = "\n".join(f"  {group}: {', '.join(composition.options(group))}" for group in composition.GROUPS)
+    epilog = (
+        f"config groups (GROUP=OPTION; --cfg job shows every key):\n{groups}\n\nother commands: {', '.join(VERBS)}\n"
+    )
+    parser = Parser("", "Check and time kernels against PyTorch eager, into a Parquet lake.", epilog + _EXAMPLES)
+    parser.add_overrides()
+    parser.add_argument("--multirun", "-m", action="store_true", help="run each combination of comma-separated values")
+    parser.add_argument("--cfg", "-c", choices=["job"], help="print the config instead of running")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg: resolve interpolations")
+    parser.add_argument("--package", "-p", metavar="KEY", help="with --cfg: print one part")
+    parser.add_argument("--version", action="version", version=orchestrator.__version__)
+    return parser
+
+
+def _prepare(overrides: list[str], config_dir: str | None) -> Job:
+    command = [*(["--config-dir", config_dir] if config_dir else []), *overrides]
+    if any(composition.key_of(override) == "resume" and override != "resume=null" for override in overrides):
+        config, run, plan = resuming.load(overrides, config_dir)
+        return Job(
+            config, run.start["command"], plan, gather(config.backend, config.plugins), Store(config.lake.uri), run
+        )
+    config = composition.resolve(overrides, config_dir)
+    if config.resume:
+        raise UserError("Give resume=RUN on the command line, not in a config file.")
+    code = gather(config.backend, config.plugins)
+    # Stored whole, so that the run can be resumed from any folder.
+    if config.backend["_target_"].endswith(".DirectoryBackend"):
+        config.backend["path"] = _absolute(str(config.backend["path"]))
+    config.plugins = [_absolute(plugin) if plugin.endswith(".py") else plugin for plugin in config.plugins]
+    return Job(config, command, suites.load(config.suite, config.operators), code, Store(config.lake.uri))
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+@contextlib.contextmanager
+def _session() -> Iterator[Session]:
+    session = Session()
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    session.catch_signals()
+    try:
+        yield session
+    finally:
+        session.close()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _execute(job: Job, session: Session) -> Exit:
+    run_id, code = _sweep(job, session)
+    try:
+        reader = Reader(job.store)
+        run = reader.runs.get(run_id)
+        found = summarise(reader, run) if run else None
+    except (UserError, OSError):
+        if code is Exit.CLEAN:
+            raise
+        found = None  # the lake has failed, and the sweep has said so
+    if found:
+        summary.show(found, job.store)
+    if code is not Exit.CLEAN and (found or code is Exit.INCOMPLETE):
+        print(f"To finish it: {summary.command([f'resume={run_id}'], job.store)}", file=sys.stderr)
+    return combined([code, found.exit_code if found else Exit.CLEAN])
+
+
+def _sweep(job: Job, session: Session) -> tuple[str, Exit]:
+    run_id = job.resumed.id if job.resumed else new_run_id()
+    with contextlib.closing(Writer(job.store, run_id, resuming=bool(job.resumed))) as writer:
+        # Read only now that the lease is held, so that nobody can add to it.
+        done = resuming.finished(job.store, run_id) if job.resumed else {}
+        if job.resumed and job.resumed.finish and len(done) == len(job.plan.cases):
+            print(f"Run {run_id} is already complete.", file=sys.stderr)
+            return run_id, Exit.CLEAN
+        demand = session.connect(job.config.cluster)
+        with contextlib.closing(Display()) as display:
+            parts = job.config, job.command, job.plan, job.code, writer, display, lambda: session.interrupted
+            return run_id, Sweep(*parts, job.resumed, done, job.parent).run(demand)

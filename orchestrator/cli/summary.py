@@ -1,0 +1,105 @@
+"""A run's summary, for a terminal."""
+
+import shlex
+from collections import Counter
+from typing import Any
+
+from orchestrator.analysis.summary import Summary
+from orchestrator.cli.terminal import say, show_table
+from orchestrator.lake.reader import Run
+from orchestrator.lake.store import Store
+from orchestrator.records import FAILURES, Status
+
+_MAX_FAILURES = 10
+_MAX_NOTES = 5
+# Overrides that a command to rerun one case leaves out.
+_NOT_RERUN = ("operators.cases=", "operators.top=", "resume=", "baseline=", "lake.uri=", "cluster.gpus=")
+
+
+def command(arguments: list[str], store: Store) -> str:
+    lake = [] if store.shown == "results" else [f"lake.uri={store.shown}"]
+    return shlex.join(["python", "-m", "orchestrator", *arguments, *lake])
+
+
+def rerun_command(run: Run, case_id: str, store: Store) -> str:
+    kept = [word for word in run.start["command"] if not word.lstrip("+").startswith(_NOT_RERUN)]
+    one_gpu = ["cluster.gpus=1"] if run.config["cluster"]["gpus"] else []
+    return command([*kept, *one_gpu, f"operators.cases={case_id}"], store)
+
+
+def times(speedup: float | None) -> str:
+    return "" if speedup is None else f"{speedup:.2f}x"
+
+
+def show(summary: Summary, store: Store) -> None:
+    total, run = summary.total, summary.run
+    _operators(summary)
+    _failures(summary, store)
+    for group in summary.not_measured[:_MAX_NOTES]:
+        say(f"{group['cases']:,} {group['status']} in {_short(group['op'])}, such as: {group['reason']}", "dim")
+    if len(summary.not_measured) > _MAX_NOTES:
+        say(f"... and more in {len(summary.not_measured) - _MAX_NOTES} other operators", "dim")
+    if summary.flags:
+        say("Flags: " + ", ".join(f"{count:,} {flag}" for flag, count in summary.flags.items()), "dim")
+
+    counts = ", ".join(f"{total[status]:,} {status}" for status in Status if total[status])
+    of = f" of {run.start['cases']:,}" if total["cases"] != run.start["cases"] else ""
+    where = run.start["gpu_name"] or "CPU"
+    say(f"\n{run.start['backend']} on {where}, {total['cases']:,}{of} cases: {counts or 'none yet'}.", "bold")
+    if total["timed"]:
+        say(
+            f"Speedup over eager: {times(total['speedup'])} (geometric mean of {total['timed']:,} timed cases).", "bold"
+        )
+    state = "" if summary.state == "complete" else f" ({summary.state})"
+    say(f"Run {run.id}{state} is in {store.shown.partition('?')[0].rstrip('/')}/measurements.")
+
+
+def _short(op: str) -> str:
+    return op.removeprefix("aten.").removesuffix(".default")
+
+
+def _operators(summary: Summary) -> None:
+    statuses = [status for status in Status if summary.total[status]]
+    timed = bool(summary.total["timed"])
+    # A backend that covers a few operators of a large suite should not have them lost among the rest.
+    covered = [row for row in summary.operators if row["unsupported"] < row["cases"]]
+    rows: list[dict[str, Any]] = summary.operators
+    if len(rows) - len(covered) > _MAX_NOTES:
+        rest = {"op": f"({len(rows) - len(covered)} other operators)", "timed": 0}
+        rows = [
+            *covered,
+            dict.fromkeys(statuses, 0) | rest | {"unsupported": sum(r["cases"] for r in rows if r not in covered)},
+        ]
+
+    def cells(row: dict[str, Any]) -> list[Any]:
+        counts = [
+            (f"{row[status]:,}" if row[status] else "", "red" if status in FAILURES else "") for status in statuses
+        ]
+        speeds = (
+            [times(row["speedup"]), f"{row['min_speedup']:.2f} - {row['max_speedup']:.2f}"]
+            if row["timed"]
+            else ["", ""]
+        )
+        return [_short(row["op"]), *counts, *(speeds if timed else [])]
+
+    if rows:
+        show_table(["operator", *statuses, *(["speedup", "range"] if timed else [])], map(cells, rows))
+        say()
+
+
+def _failures(summary: Summary, store: Store) -> None:
+    """Each failing operator gets a line before any gets a second."""
+    seen: Counter[str] = Counter()
+    ranked = []
+    for failure in summary.failures:
+        seen[failure["op"]] += 1
+        ranked.append((seen[failure["op"]], failure))
+    for _, failure in sorted(ranked, key=lambda pair: pair[0])[:_MAX_FAILURES]:
+        args = failure["args"] if len(failure["args"]) < 200 else failure["args"][:200] + "..."
+        say(f"{failure['status']}: {_short(failure['op'])} {args}", "red")
+        say(f"  {failure['reason']}")
+        say(f"  rerun: {rerun_command(summary.run, failure['case_id'], store)}", "dim")
+    if len(ranked) > _MAX_FAILURES:
+        say(f"... and {len(ranked) - _MAX_FAILURES:,} more failures, all in the lake")
+    if ranked:
+        say()

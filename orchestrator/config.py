@@ -1,0 +1,97 @@
+"""Typed schemas of the Hydra groups in conf/."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.errors import UserError, suggestion
+
+
+@dataclass
+class ClusterConfig:
+    device: str = "auto"  # gpu, cpu, or auto: GPUs where there are any
+    gpus: int | None = None  # how many the run must have; null takes every free one
+    gpu_type: str | None = None  # Ray's name for the model, such as A100; null takes any one model
+    cpu_workers: int | None = None  # workers when there is no GPU; null is one a core, up to 8
+    address: str | None = None  # a Ray cluster to attach to; null reads RAY_ADDRESS, else Ray starts embedded
+    simulate: bool = False  # run the pool as logical GPUs on CPU, with no timing
+    wait_s: float = 30.0  # how long a run with no worker left waits for one to return
+
+
+@dataclass
+class SuiteConfig:
+    name: str = "sample"
+    path: str | None = None  # a file, folder or glob of rows
+
+
+@dataclass
+class OperatorsConfig:
+    family: str | None = None  # one family; null is all
+    include: list[str] = field(default_factory=list)  # globs of operators; empty is all
+    exclude: list[str] = field(default_factory=list)  # globs of operators
+    models: list[str] = field(default_factory=list)  # globs of models; empty is all
+    top: int | None = None  # keep the N largest cases of each operator
+    cases: list[str] = field(default_factory=list)  # case ids; empty is all
+
+
+@dataclass
+class MeasureConfig:
+    timing: bool = True  # false checks without timing
+    timeout_s: float = 120.0  # for one case, compilation included
+    timer: str = "auto"  # on a GPU: cupti, events, or auto (CUPTI where it works)
+    precision_pct: float = 1.0  # sampling stops once the speedup's 95% interval is within this
+    min_samples: int = 8  # a side
+    max_samples: int = 64  # a side
+    budget_ms: float = 8.0  # past min_samples, sampling stops after this much wall time
+
+
+@dataclass
+class LakeConfig:
+    uri: str = "results"  # a folder, or s3://bucket/prefix
+
+
+@dataclass
+class Config:
+    backend: dict[str, Any] = field(default_factory=dict)  # _target_, an optional name, and the class's arguments
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    suite: SuiteConfig = field(default_factory=SuiteConfig)
+    operators: OperatorsConfig = field(default_factory=OperatorsConfig)
+    measure: MeasureConfig = field(default_factory=MeasureConfig)
+    lake: LakeConfig = field(default_factory=LakeConfig)
+    plugins: list[str] = field(default_factory=list)  # modules or .py files for workers to import: operators, recipes
+    seed: int = 0  # inputs depend on this and the case id alone
+    resume: str | None = None  # a run to finish
+    tags: dict[str, str] = field(default_factory=dict)  # stored with the run
+
+
+def validate(config: Config) -> None:
+    """Refuse values that have the right type and still make no sense."""
+    cluster, measure = config.cluster, config.measure
+    positive = {
+        "cluster.gpus": cluster.gpus,
+        "cluster.cpu_workers": cluster.cpu_workers,
+        "cluster.wait_s": cluster.wait_s,
+        "operators.top": config.operators.top,
+        "measure.timeout_s": measure.timeout_s,
+        "measure.precision_pct": measure.precision_pct,
+        "measure.budget_ms": measure.budget_ms,
+    }
+    for key, value in positive.items():
+        if value is not None and not value > 0:
+            raise UserError(f"{key} must be above 0, not {value}.")
+    require_choice("cluster.device", cluster.device, ["auto", "gpu", "cpu"])
+    require_choice("measure.timer", measure.timer, ["auto", "cupti", "events"])
+    if not 3 <= measure.min_samples <= measure.max_samples:
+        raise UserError("measure.min_samples must be at least 3, and at most measure.max_samples.")
+    if cluster.device == "cpu" and (cluster.gpus or cluster.gpu_type or cluster.simulate):
+        raise UserError("cluster=cpu has no GPUs to count, pick or simulate. Its size is cluster.cpu_workers.")
+    if cluster.simulate and not cluster.gpus:
+        raise UserError("cluster.simulate=true needs a pool to simulate, such as cluster=8xA100 or cluster.gpus=4.")
+    if not config.lake.uri:
+        raise UserError("lake.uri is empty. Give a folder or s3://bucket/prefix.")
+    if not config.backend.get("_target_"):
+        raise UserError("backend._target_ is missing. It names the backend's class.")
+
+
+def require_choice(key: str, value: str, choices: list[str]) -> None:
+    if value not in choices:
+        raise UserError(f"{key} cannot be '{value}'. The options are {', '.join(choices)}.{suggestion(value, choices)}")

@@ -1,0 +1,158 @@
+"""Reads a lake: its runs, and the rows of the ones asked for."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
+
+from orchestrator.errors import Exit, UserError, suggestion
+from orchestrator.lake.lease import Lease
+from orchestrator.lake.schema import SCHEMAS
+from orchestrator.lake.store import Store, folder, redact
+
+_PART = re.compile(r"\w+/date=[\d-]+/(r\d{8}-\d{6}-[0-9a-f]{6})-\w+\.parquet")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run's events, oldest first."""
+
+    events: list[dict[str, Any]]
+
+    @property
+    def start(self) -> dict[str, Any]:
+        return self.events[0]
+
+    @property
+    def id(self) -> str:
+        return self.start["run_id"]
+
+    @property
+    def finish(self) -> dict[str, Any] | None:
+        return self.events[-1] if self.events[-1]["event"] == "finish" else None
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return json.loads(self.start["config"])
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        return json.loads(self.start["environment"])
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return dict(self.events[-1]["tags"] or [])
+
+
+class Reader:
+    """A snapshot: each table's files are listed once."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._listings: dict[str, dict[str, list[str]]] = {}
+
+    @cached_property
+    def runs(self) -> dict[str, Run]:
+        """By id, oldest first."""
+        events = defaultdict(list)
+        for event in self.read("runs").sort_by("occurred_at").to_pylist():
+            events[event["run_id"]].append(event)
+        return {run_id: Run(found) for run_id, found in events.items()}
+
+    def require_runs(self) -> None:
+        if not self.runs:
+            raise UserError(f"The lake at {self.store.shown} has no runs. Run a sweep, or set lake.uri.", Exit.NOTHING)
+
+    def find(self, name: str) -> Run:
+        """A run by its id, a unique prefix of it, `latest` or `previous`."""
+        self.require_runs()
+        if name in ("latest", "previous"):
+            # A run that only measured another's suspects again is not what anyone means by the latest.
+            sweeps = [run for run in self.runs.values() if not run.start["parent_run_id"]]
+            back = 1 if name == "latest" else 2
+            if len(sweeps) < back:
+                raise UserError(f"The lake at {self.store.shown} has no '{name}' run yet.", Exit.NOTHING)
+            return sweeps[-back]
+        found = [run_id for run_id in self.runs if run_id.startswith(name)]
+        if not found:
+            hint = suggestion(name, ["latest", "previous"]) or " `python -m orchestrator runs` lists them."
+            raise UserError(f"The lake at {self.store.shown} has no run '{name}'.{hint}")
+        if len(found) > 1:
+            raise UserError(f"'{name}' fits {len(found)} runs, such as {found[-2]} and {found[-1]}. Give more of it.")
+        return self.runs[found[0]]
+
+    def state(self, run: Run) -> str:
+        if run.finish:
+            return run.finish["outcome"]
+        return "running" if Lease(self.store, run.id).holder() else "killed"
+
+    def read(self, table: str, run_ids: Iterable[str] | None = None, columns: list[str] | None = None) -> pa.Table:
+        """Rows of some runs, or of all, in today's schema: a column that an old part lacks is null."""
+        paths = self._paths(table, run_ids)
+        try:
+            return self._dataset(table, paths).to_table(columns=columns)
+        except (pa.ArrowException, OSError) as error:
+            self.name_damaged_part(table, paths)
+            raise UserError(f"Cannot read the lake at {self.store.shown}: {redact(str(error))}") from None
+
+    def dataset(self, table: str) -> ds.Dataset:
+        """A whole table, read lazily, with `date` from the folder names."""
+        return self._dataset(table, self._paths(table, None), pa.field("date", pa.date32()))
+
+    def name_damaged_part(self, table: str, paths: list[str] | None = None) -> None:
+        """After a failed read: raise an error that names the file at fault, if one is."""
+
+        def problem(path: str) -> str | None:
+            try:
+                pq.read_table(self.store.read(path), schema=SCHEMAS[table], page_checksum_verification=True)
+            except (pa.ArrowException, OSError) as error:
+                return redact(str(error)).splitlines()[0]
+            return None
+
+        paths = self._paths(table, None) if paths is None else paths
+        with ThreadPoolExecutor(8) as pool:
+            for path, why in zip(paths, pool.map(problem, paths), strict=True):
+                if why:
+                    pool.shutdown(cancel_futures=True)
+                    cure = ", then resume its run to measure those cases again" if table == "measurements" else ""
+                    raise UserError(
+                        f"{path} in {self.store.shown} is corrupt ({why}). Restore it or move it out{cure}."
+                    )
+
+    def _dataset(self, table: str, paths: list[str], *partition: pa.Field) -> ds.Dataset:
+        options = ds.ParquetFragmentScanOptions(page_checksum_verification=True)
+        return ds.dataset(
+            [f"{self.store.root}/{path}" for path in paths],
+            schema=pa.schema([*SCHEMAS[table], *partition]),
+            format=ds.ParquetFileFormat(default_fragment_scan_options=options),
+            filesystem=self.store.filesystem,
+            partitioning=ds.partitioning(pa.schema(partition), flavor="hive") if partition else None,
+            partition_base_dir=f"{self.store.root}/{table}",
+        )
+
+    def _paths(self, table: str, run_ids: Iterable[str] | None) -> list[str]:
+        # A run's id holds its date, so reading a few runs lists a few folders, however large the lake is.
+        wanted = None if run_ids is None else list(dict.fromkeys(run_ids))
+        if wanted is None:
+            return [path for paths in self._listing(table).values() for path in paths]
+        return [path for run_id in wanted for path in self._listing(folder(table, run_id)).get(run_id, [])]
+
+    def _listing(self, under: str) -> dict[str, list[str]]:
+        if under not in self._listings:
+            by_run = defaultdict(list)
+            try:
+                for path in self.store.files(under):
+                    if part := _PART.fullmatch(path):
+                        by_run[part[1]].append(path)
+            except OSError as error:
+                raise UserError(f"Cannot read the lake at {self.store.shown}: {redact(str(error))}") from None
+            self._listings[under] = by_run
+        return self._listings[under]

@@ -1,0 +1,109 @@
+"""Writes one run to the lake, in batches, off the scheduling thread."""
+
+import logging
+import queue
+import secrets
+import threading
+import time
+from datetime import UTC, datetime
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from orchestrator.errors import UserError
+from orchestrator.lake import schema
+from orchestrator.lake.lease import Lease, LeaseLost
+from orchestrator.lake.store import Store, folder, redact
+from orchestrator.records import Row
+
+log = logging.getLogger(__name__)
+
+FLUSH_S = 4.0  # what a killed driver can lose, against the number of files a long run leaves
+RETRY_DELAYS_S = (0.5, 1.0, 2.0, 4.0, 8.0)
+
+
+def new_run_id() -> str:
+    return f"r{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+
+
+class Writer:
+    """Holds the run's lease from construction to `close`. After a failure it writes nothing more."""
+
+    def __init__(self, store: Store, run_id: str, *, resuming: bool) -> None:
+        self.run_id = run_id
+        self.failure: str | None = None
+        self._store = store
+        self._lease = Lease(store, run_id)
+        self._session = secrets.token_hex(3)  # keeps a resumed run's part names apart from the earlier ones
+        self._parts = 0
+        self._waiting: queue.SimpleQueue[pa.Table] = queue.SimpleQueue()
+        self._lock = threading.RLock()
+        self._closing = threading.Event()
+        try:
+            self._lease.take_over() if resuming else self._lease.claim()
+        except OSError as error:
+            raise UserError(f"Cannot write to the lake at {store.shown}: {_why(error)}. Set lake.uri.") from None
+        self._thread = threading.Thread(target=self._keep_flushing, name="lake-writer", daemon=True)
+        self._thread.start()
+
+    def plan(self, rows: list[Row]) -> None:
+        columns = {name: [getattr(row, name) for row in rows] for name in Row.__slots__}
+        columns |= {"run_id": [self.run_id] * len(rows), "schema_version": [schema.SCHEMA_VERSION] * len(rows)}
+        self._publish("cases", pa.table(columns, schema.SCHEMAS["cases"]))
+
+    def event(self, event: str, columns: dict[str, Any]) -> None:
+        self._publish("runs", schema.build("runs", [columns | {"event": event, "occurred_at": datetime.now(UTC)}]))
+
+    def add(self, measurements: pa.Table) -> None:
+        if measurements.num_rows:
+            self._waiting.put(measurements)
+
+    def flush(self) -> None:
+        with self._lock:
+            tables = [self._waiting.get() for _ in range(self._waiting.qsize())]
+            self._publish("measurements", pa.concat_tables(tables) if tables else None)
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        self.flush()
+        self._lease.release()
+
+    def _keep_flushing(self) -> None:
+        while not self._closing.wait(FLUSH_S):
+            self.flush()
+
+    def _publish(self, table: str, rows: pa.Table | None) -> None:
+        """Renew the lease, and write the rows if there are any. A retry keeps its name, so it cannot double them."""
+        with self._lock:
+            if self.failure:
+                return
+            self._parts += rows is not None
+            path = f"{folder(table, self.run_id)}/{self.run_id}-{self._session}{self._parts:05d}.parquet"
+            for delay in (*RETRY_DELAYS_S, None):
+                try:
+                    self._lease.renew()
+                    if rows is not None:
+                        self._store.write(path, _serialise(rows))
+                    return
+                except LeaseLost as error:
+                    self.failure = str(error)
+                    return
+                except OSError as error:
+                    problem = f"cannot write to the lake at {self._store.shown}: {_why(error)}"
+                    if delay is None:
+                        self.failure = problem
+                        return
+                    log.warning("%s; trying again in %g s", problem, delay)
+                    time.sleep(delay)
+
+
+def _serialise(rows: pa.Table) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    pq.write_table(rows, sink, compression="zstd", write_page_checksum=True)
+    return sink.getvalue()
+
+
+def _why(error: OSError) -> str:
+    return redact(error.strerror or str(error))

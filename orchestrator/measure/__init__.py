@@ -1,0 +1,1 @@
+"""One case in, one measurement out. Knows nothing of Ray or the lake."""

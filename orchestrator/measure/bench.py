@@ -1,0 +1,201 @@
+"""Measures cases on one device: prepare, check, time, check again."""
+
+import hashlib
+import platform
+import socket
+import time
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+import torch
+from torch._ops import OpOverload
+
+import orchestrator
+from orchestrator.backends import Backend, runs_triton
+from orchestrator.config import MeasureConfig
+from orchestrator.errors import Unsupported, UserError, describe
+from orchestrator.measure import integrity
+from orchestrator.measure.gpu import Gpu
+from orchestrator.measure.operands import Operands, seed_of
+from orchestrator.measure.prepare import Prepared, prepare
+from orchestrator.measure.sampling import Sampler
+from orchestrator.measure.structure import Incorrect
+from orchestrator.measure.timers import make_timer
+from orchestrator.measure.trial import CandidateError, Kernel, Referee, Trial
+from orchestrator.operators.draw import Round
+from orchestrator.operators.sequence import NeedsGpu
+from orchestrator.records import Case, Environment, Flag, Measurement, Side, Status
+
+INTERPRETER_ELEMENTS = 2**18  # about a second for each case's rounds
+# Host memory is not guarded by an exception, so a case needs room for both sides, their outputs and a wide reference.
+_CPU_COPIES = 10
+# With only a few elements a wrong kernel can be right by luck, so such cases get more rounds.
+_FEW_ELEMENTS, _EXTRA_ROUNDS = 64, 8
+
+
+class Skipped(Exception):
+    pass
+
+
+class Bench:
+    def __init__(
+        self,
+        load_backend: Callable[[], Backend],
+        device: str,
+        config: MeasureConfig,
+        seed: int = 0,
+        memory_share: float = 1.0,
+        announce: Callable[[Side], None] = lambda side: None,
+    ) -> None:
+        """`announce` hears whose code is about to run. `memory_share` is this process's part of the host's memory."""
+        self.device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
+        self._config, self._seed, self._memory_share = config, seed, memory_share
+        self._flags = integrity.pin()
+        self._gpu = Gpu(self.device, timing=config.timing) if device == "cuda" else None
+        self._timer = make_timer(self.device, config.timer) if config.timing else None
+        self._referee = Referee(self.device, announce)
+        self._process = psutil.Process()
+        try:
+            with self._referee.candidate(importing=True):
+                self._backend = load_backend()
+                self._digest = str(self._backend.digest())
+        except (CandidateError, Incorrect, Unsupported, integrity.Poisoned) as error:
+            raise UserError(f"The backend or a plugin cannot be used: it {error}") from None
+        self._kernels: dict[OpOverload, Kernel | Exception] = {}
+
+    def environment(self) -> Environment:
+        gpu = self._gpu
+        versions = {
+            "orchestrator": f"{orchestrator.__version__}+{_source_digest()}",
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "triton": _installed("triton") or _installed("pytorch-triton"),
+            "cudnn": str(torch.backends.cudnn.version()) if gpu else None,
+            "driver": gpu.driver if gpu else None,
+        }
+        card = (gpu.name, gpu.uuid, gpu.memory_bytes, gpu.copy_gb_per_s, gpu.matmul_tflops) if gpu else ()
+        return Environment(socket.gethostname(), self.device.type, self._digest, versions, self._flags, *card)
+
+    def measure(self, case: Case) -> Measurement:
+        """Raises `integrity.Poisoned` when the process cannot go on."""
+        row, started = Measurement(case), time.perf_counter()
+        self._referee.announce(Side.REFERENCE)
+        prepared = None
+        try:
+            prepared = prepare(case, self.device)
+            self._run(prepared, row)
+        except integrity.Poisoned:
+            raise
+        except (Skipped, NeedsGpu) as error:
+            row.status, row.reason = Status.SKIPPED, str(error)
+        except Unsupported as error:
+            row.status, row.reason = Status.UNSUPPORTED, str(error) or "the kernel declined the case"
+        except Incorrect as error:
+            row.status, row.reason = Status.INCORRECT, str(error)
+        except CandidateError as error:
+            row.status, row.reason = Status.ERROR, str(error)
+        except torch.OutOfMemoryError:
+            row.status, row.reason = Status.SKIPPED, self._too_large(prepared)
+        except Exception as error:
+            self._referee.require_context()
+            row.status, row.reason = Status.REFERENCE_FAILED, describe(error)
+        if row.status is not Status.PASSED:
+            row.speedup = row.speedup_low = row.speedup_high = None
+        row.worker_rss_bytes = self._process.memory_info().rss
+        row.wall_s = time.perf_counter() - started
+        return row
+
+    def held_bytes(self) -> int:
+        """Between cases: the memory that has not been given back."""
+        return torch.cuda.memory_allocated(self.device) if self._gpu else self._process.memory_info().rss
+
+    def _run(self, prepared: Prepared, row: Measurement) -> None:
+        kernel = self._kernel(prepared.call.op)
+        if prepared.adaptation:
+            row.adaptation = prepared.adaptation
+            row.flags.append(Flag.ADAPTED)
+        interpreted = not self._gpu and runs_triton(self._backend, kernel)
+        self._require_room(prepared, interpreted)
+        if interpreted:
+            row.flags.append(Flag.INTERPRETED)
+        if self._gpu:
+            torch.cuda.reset_peak_memory_stats(self.device)
+        key = self._seed, row.case.id
+        operands = Operands.allocate(prepared, self.device)
+        trial = Trial(self._referee, operands, kernel, row)
+
+        operands.fill(Round.ORDINARY, *key)
+        trial.first()
+        if self._timer and not interpreted:
+            sampler = Sampler(trial, self._timer, self._config, seed_of(*key))
+            _in_round("in a timed call", trial.around, sampler.run)
+            sampler.record(row)
+            if self._gpu:
+                self._gpu.annotate(row)
+        rounds = [Round.LARGE, Round.SMALL, *([Round.SPECIAL] if prepared.rule.specials else [])]
+        if 0 < trial.output_elements < _FEW_ELEMENTS and prepared.elements < 2**16:
+            rounds += [Round.ORDINARY] * _EXTRA_ROUNDS
+        for number, round in enumerate(rounds):
+            operands.fill(round, *key, number)
+            _in_round(f"on {'new' if round is Round.ORDINARY else round} values", trial.again)
+        if self._gpu:
+            row.peak_memory_bytes = torch.cuda.max_memory_allocated(self.device)
+
+    def _kernel(self, op: OpOverload) -> Kernel:
+        if op not in self._kernels:
+            try:
+                with self._referee.candidate(importing=True):
+                    kernel = self._backend.kernel(op)
+                self._kernels[op] = (
+                    Unsupported("the backend has no kernel for this operator") if kernel is None else kernel
+                )
+            except (Unsupported, CandidateError, Incorrect) as error:
+                self._kernels[op] = error
+        found = self._kernels[op]
+        if isinstance(found, Exception):
+            raise type(found)(*found.args)
+        return found
+
+    def _require_room(self, prepared: Prepared, interpreted: bool) -> None:
+        if interpreted and prepared.elements > INTERPRETER_ELEMENTS:
+            sizes = f"{prepared.elements:,} elements; the limit is {INTERPRETER_ELEMENTS:,}"
+            raise Skipped(f"too large for Triton's interpreter ({sizes}), so it needs a GPU")
+        if self._gpu:
+            if 2 * prepared.input_bytes > self._gpu.memory_bytes:
+                raise Skipped(self._too_large(prepared))
+            return
+        needed = _CPU_COPIES * max(prepared.input_bytes, 4 * prepared.elements)
+        if needed > 2**28 and needed > (room := self._memory_share * psutil.virtual_memory().available):
+            raise Skipped(f"too large for this host: checking it needs {_gb(needed)}, and a worker has {_gb(room)}")
+
+    def _too_large(self, prepared: Prepared | None) -> str:
+        inputs = f"its inputs take {_gb(prepared.input_bytes)}" if prepared else "it ran out of memory"
+        card = _gb(self._gpu.memory_bytes) if self._gpu else "less"
+        return f"too large for the GPU: {inputs}, the check needs several times that, and the card has {card}"
+
+
+def _in_round(when: str, step: Callable[..., None], *args: object) -> None:
+    try:
+        step(*args)
+    except Incorrect as error:
+        raise Incorrect(f"{error} ({when})") from None
+
+
+def _gb(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB"
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _source_digest() -> str:
+    """Of the code that makes a measurement, so that two nodes cannot differ under one version number."""
+    root = Path(orchestrator.__file__).parent
+    files = sorted(file for package in ("measure", "operators") for file in (root / package).glob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]

@@ -1,0 +1,84 @@
+"""The memory behind one side's inputs.
+
+All tensors lie in two byte buffers, one that the operator may write and one that it may not, with a guard band around
+each tensor. Copying a side is then two copies, and one comparison covers values, gaps and bands.
+"""
+
+import hashlib
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from orchestrator.measure.prepare import Prepared, torch_value
+from orchestrator.notation import TensorSpec
+from orchestrator.operators.call import Call
+from orchestrator.operators.draw import Draw, Round
+
+GUARD_BYTES = 512  # also the alignment of PyTorch's allocator, so a tensor is aligned as a fresh one would be
+POISON = 0xFF  # NaN as a float, -1 as an integer, and not a valid bool
+_SMALL_GAIN = 2.0**-8  # a variance of 1.5e-5, beside the usual epsilon of 1e-5
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    spec: TensorSpec
+    writable: bool
+    start: int  # in bytes
+    stop: int
+
+
+class Operands:
+    def __init__(self, prepared: Prepared, slots: list[Slot], frozen: Tensor, writable: Tensor) -> None:
+        self.prepared, self.slots, self.frozen, self.writable = prepared, slots, frozen, writable
+
+    @classmethod
+    def allocate(cls, prepared: Prepared, device: torch.device) -> "Operands":
+        slots, ends = [], {False: 0, True: 0}
+        for name, spec in prepared.call.leaves(TensorSpec):
+            writable = name in prepared.written
+            start = ends[writable] or GUARD_BYTES
+            stop = start + max(spec.offset + spec.span, 1) * spec.itemsize
+            slots.append(Slot(name, spec, writable, start, stop))
+            ends[writable] = -(-stop // GUARD_BYTES) * GUARD_BYTES + GUARD_BYTES
+        # 64-bit words, because comparing them takes an eighth of the time and scratch space of comparing bytes.
+        frozen, writable_words = (torch.full((ends[kind] // 8,), -1, device=device) for kind in (False, True))
+        return cls(prepared, slots, frozen, writable_words)
+
+    def clone(self) -> "Operands":
+        return Operands(self.prepared, self.slots, self.frozen.clone(), self.writable.clone())
+
+    def bind(self) -> Call:
+        """New tensor objects over the same memory, so whatever an earlier call did to their metadata is undone."""
+        tensors = map(self.tensor, self.slots)
+        return self.prepared.call.map(TensorSpec, lambda _: next(tensors))
+
+    def tensor(self, slot: Slot) -> Tensor:
+        # A storage of its own keeps the tensor's storage offset as recorded, and its neighbours out of reach.
+        buffer, spec = self.writable if slot.writable else self.frozen, slot.spec
+        storage = buffer.untyped_storage()[slot.start : slot.stop]
+        return buffer.new_empty(0, dtype=torch_value(spec.dtype)).set_(storage, spec.offset, spec.shape, spec.strides)
+
+    def locate(self, tensor: Tensor) -> tuple[Slot, int] | None:
+        """The input that a tensor shares memory with, and how many elements into it the tensor starts."""
+        address = tensor.untyped_storage().data_ptr()
+        for slot in self.slots:
+            start = (self.writable if slot.writable else self.frozen).data_ptr() + slot.start
+            if start <= address < start + slot.stop - slot.start:
+                return slot, (address - start) // tensor.element_size() + int(tensor.storage_offset())
+        return None
+
+    def fill(self, round: Round, *key: object) -> None:
+        """Draw new values. They depend on the round and the key, and on nothing that ran before."""
+        rule = self.prepared.rule
+        gain = {Round.LARGE: rule.large, Round.SMALL: _SMALL_GAIN}.get(round, 1.0)
+        draw = Draw(self.bind(), round, seed_of(round.value, *key), gain, rule.specials)
+        if rule.fill:
+            rule.fill(draw)
+        for tensor in draw.unfilled():
+            draw.default(tensor)
+
+
+def seed_of(*key: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:7])

@@ -1,0 +1,56 @@
+"""From a recorded case to a call that today's PyTorch can run on this device."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from orchestrator import notation
+from orchestrator.notation import DTYPES, Symbol, TensorSpec
+from orchestrator.operators import catalog
+from orchestrator.operators.call import Call, find_operator, parameters
+from orchestrator.operators.migration import migrate
+from orchestrator.operators.rules import Rule
+from orchestrator.records import Case
+
+_GPU = re.compile(r"cuda(:\d+)?")
+# Operators with one of these arguments make a tensor of that size, however small their inputs are.
+_SIZES = ("size", "input_sizes", "input_size")
+
+
+@dataclass
+class Prepared:
+    call: Call  # of TensorSpecs
+    rule: Rule
+    written: set[str]  # the arguments that the operator may change
+    adaptation: str | None
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(spec.span * spec.itemsize for _, spec in self.call.leaves(TensorSpec))
+
+    @property
+    def elements(self) -> int:
+        """Of the largest tensor that the arguments tell of."""
+        sizes = [self.call[name] for name in _SIZES if isinstance(self.call.get(name), list)]
+        return max([spec.numel for _, spec in self.call.leaves(TensorSpec)] + [math.prod(s) for s in sizes], default=0)
+
+
+def torch_value(name: str) -> Any:
+    return getattr(torch, DTYPES[name][0] if name in DTYPES else name)
+
+
+def prepare(case: Case, device: torch.device) -> Prepared:
+    positional, keywords = notation.parse(case.args)
+    name, positional = migrate(case.op, positional)
+    op = find_operator(name)
+    call = Call(op, positional, keywords).map(Symbol, lambda symbol: torch_value(symbol.name))
+    if isinstance(recorded := call.get("device"), str):
+        call["device"] = device if _GPU.fullmatch(recorded) else torch.device(recorded)
+    rule = catalog.lookup(op)
+    adaptation = rule.adapt(call, device) if rule.adapt else None
+    written = {name for name, (_, found) in parameters(op).items() if found.alias_info and found.alias_info.is_write}
+    written |= {*(rule.mutates(call) if rule.mutates else ()), *rule.scratch}
+    return Prepared(call, rule, written, adaptation)

@@ -1,0 +1,139 @@
+"""Bounds every element of one tensor. docs/checking.md derives the numbers."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from orchestrator.operators.rules import Check
+
+_CHUNK = 2**24  # elements at a time, which keeps temporaries to a few hundred megabytes
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+# In machine epsilons: the bound relative to the element, and the bound relative to the output's scale.
+# Half types are computed in f32 and rounded once or twice. Wider types round at every step, yet stay far below TF32.
+_HALF = {Check.POINTWISE: (2.0, 1 / 32), Check.SUMMED: (1.0, 1.0)}
+_FULL = {Check.POINTWISE: (64.0, 16.0), Check.SUMMED: (64.0, 256.0)}
+EAGER_MULTIPLE = 3.0  # how many times eager's own worst error a candidate may err by
+# The noise of an f32 accumulator, relative to the size of the terms before they cancel.
+ACCUMULATOR_NOISE = 64 * 2.0**-23
+
+
+@dataclass(frozen=True)
+class Difference:
+    count: int  # of elements out of bounds
+    max_abs: float
+    max_rel: float
+    worst: str
+
+
+def real(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def identical(first: Tensor, second: Tensor) -> bool:
+    bits = _BITS[first.element_size()]
+    return torch.equal(first.view(bits), second.view(bits))
+
+
+def compare(actual: Tensor, truth: Tensor, check: Check, eager: Tensor | None = None, slack: float = 0) -> Difference:
+    """Bound `actual` around `truth`: eager's result, or a wider one. An element equal to `eager`'s always passes.
+
+    `slack` is an absolute error that is allowed in any case.
+    """
+    exact = check not in _HALF or not actual.is_floating_point()
+    rms, peak = size(truth, actual.dtype) if actual.is_floating_point() else (1.0, 1.0)
+    relative = floor = 0.0
+    if not exact:
+        info = torch.finfo(actual.dtype)
+        relative, scaled = (bound * info.eps for bound in (_HALF if info.bits == 16 else _FULL)[check])
+        # Subnormals: f16 keeps them, in steps of tiny * eps; GPUs may flush the other types' to zero.
+        floor = info.tiny * (info.eps if actual.dtype is torch.float16 else 1)
+        floor += max(scaled * min(peak / 2, 2 * rms), slack)
+
+    count, max_abs, max_rel, worst, worst_excess = 0, 0.0, 0.0, "", -1.0
+    for origin, (got, wanted, *plain) in _chunks([actual, truth, *([] if eager is None else [eager])]):
+        if got.dtype is torch.bool:  # as bytes, since an unwritten one is neither True nor False
+            got, wanted = got.view(torch.uint8), wanted.view(torch.uint8)
+        good = got == wanted
+        value, target = _widened(got, wanted), _widened(wanted, got)
+        error, magnitude = (value - target).abs_(), target.abs()
+        bound = magnitude * relative + floor
+        if not exact:
+            good |= error < bound  # false where either is NaN or infinite
+        if not good.all() and got.is_floating_point():
+            good |= _agree_beyond_range(got, wanted, magnitude + bound)
+            for other in plain:
+                good |= (got == other) | (got.isnan() & other.isnan())
+        finite = error.nan_to_num(0.0, 0.0)
+        share = (finite / magnitude.clamp_(min=rms or 1.0)).nan_to_num_(0.0)
+        bad, top, top_share = torch.stack([(~good).count_nonzero().double(), finite.max(), share.max()]).tolist()
+        max_abs, max_rel = max(max_abs, top), max(max_rel, top_share)
+        if bad:
+            count += int(bad)
+            excess = (error - bound).nan_to_num_(math.inf).clamp_(min=0).masked_fill_(good, -1)
+            at = _unravel(int(excess.argmax()), excess.shape)
+            if float(excess[at]) > worst_excess:
+                worst_excess = float(excess[at])
+                where = [start + index for start, index in zip(origin, at, strict=True)]
+                allowed = f", allowed error {float(bound[at]):.2g}" if not exact and bound[at].isfinite() else ""
+                worst = f"worst at {where}: got {_show(got[at])}, expected {_show(wanted[at])}{allowed}"
+    return Difference(count, max_abs, max_rel, worst)
+
+
+def size(tensor: Tensor, dtype: torch.dtype) -> tuple[float, float]:
+    """The RMS and the largest magnitude, over the elements that `dtype` can hold."""
+    squares, peak = 0.0, 0.0
+    for _, (chunk,) in _chunks([tensor]):
+        magnitude = chunk.abs().nan_to_num_(0.0, 0.0)
+        if chunk.dtype != dtype:
+            magnitude.masked_fill_(magnitude > torch.finfo(dtype).max, 0)
+        norm = torch.linalg.vector_norm(magnitude, dtype=torch.float64)
+        length, top = torch.stack([norm, magnitude.max()]).tolist()
+        squares, peak = squares + length * length, max(peak, top)
+    return min(math.sqrt(squares / max(tensor.numel(), 1)), peak), peak
+
+
+def own_error(eager: Tensor, wide: Tensor) -> float:
+    """Eager's worst error, beyond the final rounding that no kernel can avoid."""
+    worst = 0.0
+    for _, (got, wanted) in _chunks([eager, wide]):
+        excess = (got - wanted).abs_().sub_(wanted.abs(), alpha=torch.finfo(eager.dtype).eps / 2)
+        worst = max(worst, float(excess.nan_to_num_(0.0, 0.0, 0.0).max()))
+    return worst
+
+
+def _agree_beyond_range(got: Tensor, wanted: Tensor, reach: Tensor) -> Tensor:
+    overflowed = got.isinf() & (reach >= torch.finfo(got.dtype).max) & ((got > 0) == (wanted > 0))
+    return overflowed | (got.isnan() & wanted.isnan())
+
+
+def _widened(tensor: Tensor, other: Tensor) -> Tensor:
+    narrow = tensor.is_floating_point() and torch.float64 not in (tensor.dtype, other.dtype)
+    return tensor.to(torch.float32 if narrow else torch.float64)
+
+
+def _chunks(tensors: list[Tensor], origin: list[int] | None = None) -> Iterator[tuple[list[int], list[Tensor]]]:
+    """Matching blocks of tensors of one shape, with where each starts."""
+    shape = tensors[0].shape
+    origin = origin or [0] * len(shape)
+    if shape.numel() <= _CHUNK:
+        if shape.numel():
+            yield origin, tensors
+        return
+    dim = next(dim for dim, length in enumerate(shape) if length > 1)
+    step = max(1, _CHUNK // (shape.numel() // shape[dim]))
+    for start in range(0, shape[dim], step):
+        block = [tensor.narrow(dim, start, min(step, shape[dim] - start)) for tensor in tensors]
+        yield from _chunks(block, [*origin[:dim], origin[dim] + start, *origin[dim + 1 :]])
+
+
+def _unravel(position: int, shape: torch.Size) -> tuple[int, ...]:
+    return tuple(position // math.prod(shape[dim + 1 :]) % length for dim, length in enumerate(shape))
+
+
+def _show(element: Tensor) -> str:
+    return f"{element.item():.7g}" if element.is_floating_point() else str(element.item())

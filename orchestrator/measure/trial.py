@@ -1,0 +1,217 @@
+"""One round of the check: run both sides on the values now in the operands, and compare all that they did."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from orchestrator.errors import Unsupported, describe
+from orchestrator.measure import randomness, structure, values
+from orchestrator.measure.integrity import Integrity, Poisoned
+from orchestrator.measure.operands import POISON, Operands
+from orchestrator.measure.structure import Incorrect, Outcome
+from orchestrator.measure.watch import Watch
+from orchestrator.operators import cost
+from orchestrator.operators.call import Call, flatten
+from orchestrator.operators.rules import Check
+from orchestrator.records import Flag, Measurement, Side
+
+Kernel = Callable[..., Any]
+
+
+class CandidateError(Exception):
+    """The candidate raised. The message is the row's reason."""
+
+
+class Referee:
+    """Draws the line around candidate code: says who is running, and cleans up afterwards."""
+
+    def __init__(self, device: torch.device, announce: Callable[[Side], None]) -> None:
+        self.device, self.announce = device, announce
+        self._integrity = Integrity(device)
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def require_context(self) -> None:
+        """After an error: a fault on the GPU fails every later call of the process."""
+        try:
+            self.synchronize()
+        except RuntimeError as error:
+            raise Poisoned(f"faulted on the GPU ({str(error).splitlines()[0]})") from None
+
+    @contextmanager
+    def candidate(self, *, importing: bool = False) -> Iterator[None]:
+        """Many modules set flags as they load, so those are put back without complaint."""
+        self.announce(Side.CANDIDATE)
+        problem: Exception | None = None
+        try:
+            yield
+        except (Unsupported, Incorrect) as error:
+            problem = type(error)(str(error))
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # even SystemExit is the candidate's own affair
+            problem = CandidateError(f"{'would not import' if importing else 'raised'} {describe(error)}")
+        tampered = self._integrity.restore_functions()
+        self.require_context()  # also waits for every stream, and brings out faults that come after the return
+        flags = self._integrity.restore_flags()
+        self.announce(Side.REFERENCE)
+        if tampered := tampered + ([] if importing else flags):
+            raise Incorrect(f"the candidate changed {', '.join(tampered)}")
+        if problem:
+            raise problem
+
+
+class Trial:
+    """The candidate always runs on `operands`. The reference gets a copy of them in each round."""
+
+    def __init__(self, referee: Referee, operands: Operands, kernel: Kernel, row: Measurement) -> None:
+        self.referee, self.operands, self.kernel, self.row = referee, operands, kernel, row
+        self.check = operands.prepared.rule.check
+        self.output_elements = 0
+        self._before = operands.writable
+        self._output_bytes: list[int] = []
+        self._output_sizes: set[int] = set()
+        self._earlier_outputs: list[StorageWeakRef] = []
+
+    def first(self) -> None:
+        """The first call of each side: timed, and the candidate's watched."""
+        self._round(self._watched_call, first=True)
+
+    def again(self) -> None:
+        self._round(lambda call: call.run(self.kernel))
+
+    def around(self, run: Callable[[Call], Any]) -> None:
+        """Check whichever result `run` returns, having called the candidate as often as it likes."""
+        self._round(run)
+
+    def restore(self) -> None:
+        if self._before.numel():
+            self.operands.writable.copy_(self._before)
+
+    def poison_free_memory(self) -> None:
+        """The allocator hands out what was freed last, and that may still hold a right answer."""
+        blocks = [
+            torch.full((size,), POISON, dtype=torch.uint8, device=self.referee.device) for size in self._output_bytes
+        ]
+        del blocks
+
+    def _round(self, run: Callable[[Call], Any], first: bool = False) -> None:
+        operands = self.operands
+        self._before = operands.writable.clone()
+        reference = self._run_reference(first)
+        call = operands.bind()
+        with self.referee.candidate():
+            result = run(call)
+        candidate = Outcome(operands, call, result)
+        expected, actual = structure.match(reference, candidate)
+        structure.require_untouched(reference.operands, operands, writable=False)
+        self._require_fresh(actual)
+        twin = reference.operands
+        if self.check not in (Check.RANDOM, Check.UNINITIALISED):
+            judge = values.Judge(values.observed(twin, reference.call, expected), self.check, self._pristine)
+            # The two sides' read-only inputs are now known to be equal, and a wider reference may need the room.
+            del reference, expected
+            twin.frozen = operands.frozen
+            try:
+                judge.require(values.observed(operands, call, actual))
+            finally:
+                if first:
+                    self.row.max_abs_error, self.row.max_rel_error = judge.max_abs, judge.max_rel
+        if self._before.numel():
+            self._require_gaps_untouched(twin)
+            self.restore()
+        if first and self.check is Check.RANDOM:
+            randomness.require_same_distribution(self._reference_draw, self._candidate_draw)
+
+    def _pristine(self) -> Operands:
+        operands = self.operands
+        return Operands(operands.prepared, operands.slots, operands.frozen, self._before.clone())
+
+    def _run_reference(self, first: bool) -> Outcome:
+        twin = self.operands.clone()
+        call = twin.bind()
+        if not first:
+            return Outcome(twin, call, call.run(call.op))
+        seeded = torch.Tag.nondeterministic_seeded in call.op.tags
+        state = self._random_state() if seeded else None
+        self.referee.synchronize()
+        started = time.perf_counter()
+        outcome = Outcome(twin, call, call.run(call.op))
+        self.referee.synchronize()
+        self.row.reference_first_call_us = (time.perf_counter() - started) * 1e6
+        if state is not None and not torch.equal(state, self._random_state()):  # attention is, with dropout only
+            self.check = Check.RANDOM
+        self._describe(outcome)
+        return outcome
+
+    def _random_state(self) -> Tensor:
+        device = self.referee.device
+        return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+    def _describe(self, reference: Outcome) -> None:
+        """What the reference's first result tells of the case."""
+        prepared, call = self.operands.prepared, reference.call
+        found = structure.outputs(reference.result, structure.ignored_outputs(self.operands, call))
+        tensors = [value for value in found.values() if isinstance(value, Tensor)]
+        created = [t for t in tensors if t.layout is torch.strided and not reference.operands.locate(t)]
+        self._output_bytes = [cost.distinct_bytes(tensor) for tensor in created]
+        self._output_sizes = {tensor.numel() for tensor in created}
+        self.output_elements = max((tensor.numel() for tensor in tensors), default=0)
+        moves_nothing = not prepared.written or torch.Tag.inplace_view in call.op.tags
+        is_view = tensors and not created and moves_nothing and self.check is not Check.SPARSE
+        self.row.check = Check.VIEW if is_view else self.check
+        self.row.bytes = 0 if is_view else cost.bytes_moved(call, prepared.rule, created, prepared.written)
+        self.row.flops = prepared.rule.flops(call, tensors) if prepared.rule.flops else None
+
+    def _watched_call(self, call: Call) -> Any:
+        self.poison_free_memory()
+        watch = Watch(self._output_sizes)
+        self.referee.synchronize()
+        started = time.perf_counter()
+        with watch:
+            result = call.run(self.kernel)
+        self.referee.synchronize()
+        self.row.candidate_first_call_us = (time.perf_counter() - started) * 1e6
+        watch.require_guards_intact()
+        if self.kernel is not call.op:
+            if f"{call.op.namespace}.{call.op._opname.removesuffix('_')}" in watch.called:
+                self.row.flags.append(Flag.CALLS_REFERENCE)
+            elif any(name.startswith("aten.") for name in watch.called) and Flag.INTERPRETED not in self.row.flags:
+                self.row.flags.append(Flag.USES_TORCH)
+        return result
+
+    def _require_fresh(self, actual: dict[str, Any]) -> None:
+        """A buffer kept from call to call would overwrite a result that the caller still holds."""
+        earlier = {weak.cdata for weak in self._earlier_outputs}
+        for label, value in actual.items():
+            if isinstance(value, Tensor) and value.layout is torch.strided and not self.operands.locate(value):
+                weak = StorageWeakRef(value.untyped_storage())
+                if weak.cdata in earlier and value.numel():
+                    raise Incorrect(f"{label} is the same buffer that an earlier call returned")
+                self._earlier_outputs.append(weak)
+
+    def _require_gaps_untouched(self, twin: Operands) -> None:
+        if torch.equal(twin.writable, self.operands.writable):
+            return
+        for slot in twin.slots:  # the elements have been judged, so make them equal and see what else differs
+            if slot.writable:
+                self.operands.tensor(slot).copy_(twin.tensor(slot))
+        structure.require_untouched(twin, self.operands, writable=True)
+
+    def _reference_draw(self) -> Tensor:
+        call = self._pristine().bind()
+        return flatten(call.run(call.op))[0]
+
+    def _candidate_draw(self) -> Tensor:
+        with self.referee.candidate():
+            drawn = flatten(self.operands.bind().run(self.kernel))[0]
+        drawn = drawn.clone()
+        self.restore()
+        return drawn

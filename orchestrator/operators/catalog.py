@@ -1,0 +1,16 @@
+"""Every built-in rule. Importing a family's module defines its rules."""
+
+from orchestrator.operators import (  # noqa: F401
+    indexing,
+    layout,
+    norm,
+    pointwise,
+    pooling,
+    products,
+    reduction,
+    sequence,
+    softmax,
+)
+from orchestrator.operators.rules import lookup
+
+__all__ = ["lookup"]

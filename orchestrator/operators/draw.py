@@ -1,0 +1,186 @@
+"""Seeded values for a case's tensors. This is what a recipe works with."""
+
+import math
+import random
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator.operators.call import Call, flatten
+
+Target = str | Tensor | None  # a parameter's name, or one of the call's tensors
+
+# A sum of this size, or five times it, is far from f16's limit of 65,504.
+_SAFE_SUM = 1000.0
+
+
+class Round(StrEnum):
+    """Each case is checked on several sets of values, at the same addresses."""
+
+    ORDINARY = "ordinary"
+    LARGE = "large"  # overflows a naive exponential, or a half-precision accumulator
+    SMALL = "small"  # makes an epsilon matter
+    SPECIAL = "special"  # holds NaN and infinities
+
+
+class Draw:
+    """Fills a call's tensors in place. Whatever a recipe leaves unfilled gets `default`.
+
+    A target is a parameter's name or a tensor. One that is None, or is not a tensor, is passed over.
+    """
+
+    def __init__(self, call: Call, round: Round, seed: int, gain: float, specials: Sequence[float]) -> None:
+        self.call, self.round, self.gain = call, round, gain
+        self.random = random.Random(seed)
+        self._specials = specials if round is Round.SPECIAL else ()
+        self._tensors: list[Tensor] = [tensor for _, tensor in call.leaves(Tensor)]
+        self._filled: set[int] = set()
+        self.generator = torch.Generator(self._tensors[0].device if self._tensors else "cpu").manual_seed(seed)
+
+    def __getitem__(self, name: str) -> Any:
+        """An argument, by its name in the operator's schema."""
+        return self.call[name]
+
+    def normal(self, target: Target, std: float = 1.0, mean: float = 0.0) -> None:
+        for _, storage in self._claim(target):
+            if storage.is_floating_point():
+                storage.normal_(mean, std, generator=self.generator)
+            else:
+                storage.random_(0 if storage.dtype in _UNSIGNED else -8, _top(storage, 9), generator=self.generator)
+
+    def uniform(self, target: Target, low: float, high: float) -> None:
+        for _, storage in self._claim(target):
+            if storage.is_floating_point():
+                storage.uniform_(low, high, generator=self.generator)
+            else:
+                self._whole(storage, math.ceil(low), math.floor(high) + 1)
+
+    def integers(self, target: Target, low: int, high: int) -> None:
+        """Whole numbers in [low, high), whatever the dtype."""
+        for _, storage in self._claim(target):
+            self._whole(storage, low, high)
+
+    def indices(self, target: Target, size: int, low: int = 0) -> None:
+        """Indices into `size` slots, with both ends among them."""
+        self.integers(target, low, size)
+        self.plant(target, [low, max(size - 1, low)])
+
+    def signal(self, target: Target, std: float = 1.0, terms: int = 1) -> None:
+        """Signed values that follow the round: scaled by its gain, and with NaN and infinities in the special one.
+
+        `terms` is how many of them the operator adds up; they are kept small enough for that sum to fit f16.
+        """
+        for tensor in self._resolve(target):
+            if tensor.is_floating_point() or tensor.is_complex():
+                self.normal(tensor, self.safe_std(tensor, std * self.gain, terms))
+                self.plant(tensor, self._specials)
+            elif self.round is Round.LARGE and tensor.dtype is not torch.bool:
+                reach = 2 ** (tensor.element_size() * 5)  # 64-bit values pass 2^32, and their sums still fit
+                self.integers(tensor, -reach, reach)
+            else:
+                self.integers(tensor, -8, 9)
+
+    def safe_std(self, tensor: Tensor, std: float, terms: int) -> float:
+        if terms <= 1:
+            return std
+        # Copies of one element, from a stride of 0, add up instead of cancelling.
+        repeats = math.prod(size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if not step)
+        return min(std, _SAFE_SUM / math.sqrt(terms * max(1, min(repeats, terms))))
+
+    def assign(self, target: Target, values: Tensor) -> None:
+        """Copy values in, keeping the tensor's strides. Where elements share memory, the first one's value stays."""
+        for tensor in self._resolve(target):
+            if id(tensor) not in self._filled and _span(tensor) != tensor.numel():
+                self.integers(tensor, 0, 2)  # the gaps
+            self._filled.add(id(tensor))
+            if tensor.numel():
+                first = tuple(slice(None if step else 1) for step in tensor.stride())
+                source = values.reshape(tensor.shape) if values.numel() == tensor.numel() else values
+                tensor[first].copy_(source.expand(tensor.shape)[first])
+
+    def plant(self, target: Target, values: Sequence[float]) -> None:
+        """Overwrite random elements of a filled tensor, at most half of them. Values it cannot hold are left out."""
+        for tensor in self._resolve(target) if values else ():
+            fitting = [value for value in values if _fits(value, tensor.dtype)]
+            count = tensor.numel()
+            room = count // 2 if count != 1 else int(self.random.random() < 0.25)
+            chosen = self.random.sample(fitting * 2, min(2 * len(fitting), room))
+            self.put(tensor, {self.random.randrange(count): value for value in chosen})
+
+    def put(self, target: Target, values: dict[int, float]) -> None:
+        """Overwrite elements of a filled tensor, by their positions in row-major order."""
+        for tensor in self._resolve(target) if values else ():
+            if tensor.numel():
+                at = {_offset(tensor, position % tensor.numel()): value for position, value in values.items()}
+                kind = tensor.dtype if not tensor.is_complex() else torch.float32
+                source = torch.tensor(list(at.values()), dtype=kind).to(tensor.device, non_blocking=True)
+                offsets = torch.tensor(list(at)).to(tensor.device, non_blocking=True)
+                storage = _storage(tensor)
+                storage[offsets * (2 if tensor.is_complex() else 1)] = source.to(storage.dtype)
+
+    def default(self, target: Target) -> None:
+        """Floats get `signal`. Integers may be indices, so they stay under every dimension of the other tensors."""
+        for tensor in self._resolve(target):
+            if tensor.is_floating_point() or tensor.is_complex():
+                self.signal(tensor)
+            else:
+                sizes = [size for other in self._tensors if other.is_floating_point() for size in other.shape]
+                self.integers(tensor, 0, 2 if tensor.dtype is torch.bool else min(100, *sizes, 100))
+
+    def unfilled(self) -> list[Tensor]:
+        return [tensor for tensor in self._tensors if id(tensor) not in self._filled]
+
+    def _resolve(self, target: Target) -> list[Tensor]:
+        found = self.call[target] if isinstance(target, str) else target
+        return [leaf for leaf in flatten(found) if isinstance(leaf, Tensor)]
+
+    def _claim(self, target: Target) -> list[tuple[Tensor, Tensor]]:
+        tensors = self._resolve(target)
+        self._filled.update(map(id, tensors))
+        return [(tensor, _storage(tensor)) for tensor in tensors]
+
+    def _whole(self, storage: Tensor, low: int, high: int) -> None:
+        if storage.is_floating_point():
+            storage.uniform_(low, high, generator=self.generator).floor_().clamp_(max=high - 1)
+        else:
+            low = max(low, 0 if storage.dtype is torch.bool else torch.iinfo(storage.dtype).min)
+            storage.random_(low, max(low + 1, _top(storage, high)), generator=self.generator)
+
+
+_UNSIGNED = (torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+
+
+def _top(tensor: Tensor, high: int) -> int:
+    return min(high, 2 if tensor.dtype is torch.bool else torch.iinfo(tensor.dtype).max + 1)
+
+
+def _fits(value: float, dtype: torch.dtype) -> bool:
+    if dtype.is_floating_point or dtype.is_complex:
+        return not math.isfinite(value) or abs(value) <= torch.finfo(dtype).max
+    low, high = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return low <= value <= high and value == int(value)
+
+
+def _span(tensor: Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.numel()
+    return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _storage(tensor: Tensor) -> Tensor:
+    """All that lies between a tensor's first and last elements, as a vector of real numbers."""
+    flat = tensor.as_strided((_span(tensor),), (1,))
+    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+
+
+def _offset(tensor: Tensor, position: int) -> int:
+    if tensor.is_contiguous():
+        return position
+    offset = 0
+    for size, step in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        position, index = divmod(position, size)
+        offset += index * step
+    return offset

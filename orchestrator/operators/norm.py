@@ -1,0 +1,98 @@
+"""Batch, layer and group normalisation. Backward operators get the real statistics of their input."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from orchestrator.notation import TensorSpec
+from orchestrator.operators.call import Call
+from orchestrator.operators.draw import Draw, Round
+from orchestrator.operators.rules import HALVES, Check, define, retype
+
+_EPSILON = 1e-5  # layer and group norm's backward operators do not record theirs
+
+
+def _grouped(call: Call, tensor: Tensor) -> tuple[Tensor, list[int]]:
+    """The tensor in a shape that shows its groups, and the dimensions that are normalised over."""
+    if "normalized_shape" in call:
+        return tensor, list(range(tensor.dim() - len(call["normalized_shape"]), tensor.dim()))
+    if "group" in call:
+        return tensor.reshape(call["N"], call["group"], call["C"] // call["group"] * call["HxW"]), [2]
+    return tensor, [0, *range(2, tensor.dim())]
+
+
+def _fill_input(draw: Draw) -> None:
+    """Each group has a mean and a spread of its own, so that statistics taken from the wrong place show."""
+    draw.normal("input")
+    groups, dims = _grouped(draw.call, draw["input"])
+    shape = [1 if dim in dims else size for dim, size in enumerate(groups.shape)]
+    moments = groups.new_empty(2, *shape).uniform_(-0.5 * draw.gain, 0.5 * draw.gain, generator=draw.generator)
+    draw.assign("input", torch.addcmul(moments[0], groups, moments[1] + draw.gain))
+
+
+def _fill_parameters(draw: Draw) -> None:
+    draw.normal("weight")
+    draw.normal(draw.call.get("bias"))
+    if "running_var" in draw.call:
+        draw.normal("running_mean", draw.gain)
+        draw.uniform("running_var", 0.5 * draw.gain**2, 1.5 * draw.gain**2)
+
+
+def _forward(draw: Draw) -> None:
+    _fill_input(draw)
+    _fill_parameters(draw)
+    if draw.round is Round.SMALL and draw.call.get("training"):
+        # A momentum of 0.0003 moves an f16 statistic by less than its rounding, unless it starts from zero.
+        draw.normal("running_mean", 0)
+    if draw.round is Round.LARGE and draw.call.get("training"):
+        draw.normal("running_mean")
+        draw.uniform("running_var", 0.5, 1.5)
+
+
+def _backward(draw: Draw) -> None:
+    _forward(draw)
+    call, source = draw.call, draw["input"]
+    names = ("save_mean", "save_invstd") if "save_mean" in call else ("mean", "rstd")
+    grad = call.args[0]
+    if not source.numel():
+        return
+    groups, dims = _grouped(call, source.to(torch.promote_types(source.dtype, torch.float32)))
+    variance, mean = torch.var_mean(groups, dims, correction=0, keepdim=True)
+    standard = ((groups - mean) * (variance + _EPSILON).rsqrt()).view(source.shape)
+    if call.get("train") is False:
+        mean, variance = call["running_mean"], call["running_var"].float()
+    draw.assign(names[0], mean)
+    draw.assign(names[1], (variance + (call.get("eps") or _EPSILON)).rsqrt())
+    # The terms that subtract the gradient's mean, and its projection on the input, vanish for plain noise. A gradient
+    # with both adds up without cancelling, so it is scaled for those sums to fit f16.
+    terms = source.numel() // (math.prod(call["normalized_shape"]) if "normalized_shape" in call else source.shape[1])
+    draw.normal(grad, mean=0.5)
+    draw.assign(grad, standard.mul_(0.5).add_(grad).mul_(min(1, 4000 / terms)))
+
+
+def _mixed_dtypes(call: Call, device: torch.device) -> str | None:
+    dtypes = {spec.dtype for _, spec in call.leaves(TensorSpec)}
+    halves = call.get("weight") or call.get("running_mean") or call.get("bias")
+    if device.type == "cpu" and "f32" in dtypes and halves and halves.dtype in HALVES and retype(call, HALVES, "f32"):
+        return "half tensors became f32: on CPU, half parameters cannot go with f32 statistics"
+    return None
+
+
+_LARGE = 100.0  # squares overflow f16, and a running variance still fits
+define(
+    "native_batch_norm _native_batch_norm_legit",
+    Check.SUMMED,
+    _forward,
+    large=_LARGE,
+    mutates=lambda call: ["running_mean", "running_var"] if call["training"] else [],
+    ignored=lambda call: [] if call["training"] else [1, 2],
+    statistics=[1, 2],
+)
+define("native_layer_norm native_group_norm", Check.SUMMED, _forward, large=_LARGE, statistics=[1, 2])
+define(
+    "native_batch_norm_backward native_layer_norm_backward native_group_norm_backward",
+    Check.SUMMED,
+    _backward,
+    adapt=_mixed_dtypes,
+)

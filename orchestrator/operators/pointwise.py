@@ -1,0 +1,173 @@
+"""Pointwise operators and activations. Their inputs sit on, and on both sides of, every branch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from orchestrator.operators.draw import Draw, Round
+from orchestrator.operators.rules import NAN, NON_FINITE, Check, Recipe, define
+
+_F16_STEP = 2.0**-10
+
+
+def _around(bounds: list[float]) -> list[float]:
+    near = [bound * factor for bound in bounds for factor in (1, 1 - _F16_STEP, 1 + _F16_STEP)]
+    return list(dict.fromkeys([*near, *(bound + step for bound in bounds for step in (-1, 1))]))
+
+
+def signed(draw: Draw) -> None:
+    for tensor in draw.unfilled():
+        draw.signal(tensor)
+
+
+def branching(*fixed: float) -> Recipe:
+    """Plants values around zero, the given bounds and the call's own scalars."""
+
+    def fill(draw: Draw) -> None:
+        scalars = [value for kind in (int, float) for _, value in draw.call.leaves(kind) if math.isfinite(value)]
+        values = _around([0, *fixed, *scalars])
+        for tensor in draw.unfilled():
+            draw.signal(tensor)
+            if draw.round is not Round.SPECIAL:
+                draw.plant(tensor, values)
+
+    return fill
+
+
+def _tied(draw: Draw) -> None:
+    """Two tensors of random floats are never equal, so one round draws from five values."""
+    if draw.round is Round.SMALL and len(draw.unfilled()) > 1:
+        for tensor in draw.unfilled():
+            draw.integers(tensor, -2, 3)
+    branching()(draw)
+
+
+def _positive(draw: Draw) -> None:
+    for tensor in draw.unfilled():
+        draw.uniform(tensor, 0.25 * draw.gain, 4 * draw.gain)
+        if draw.round is Round.SPECIAL:
+            draw.plant(tensor, [0.0, -1.0, math.inf, math.nan])
+
+
+def _away_from_zero(draw: Draw, tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        return
+    if tensor.is_floating_point() or tensor.is_complex():
+        draw.uniform(tensor, -1.5, 1.5)
+        if tensor.is_floating_point():
+            draw.assign(tensor, tensor + torch.where(tensor < 0, -0.5, 0.5).to(tensor.dtype))
+    else:
+        draw.integers(tensor, 1, 9)
+
+
+def _reciprocal(draw: Draw) -> None:
+    _away_from_zero(draw, draw["self"])
+    if draw.round is Round.SPECIAL:
+        draw.plant("self", [0.0, *NON_FINITE])
+
+
+def _divide(draw: Draw) -> None:
+    numerator, divisor = draw["self"], draw["other"]
+    _away_from_zero(draw, divisor)
+    if not isinstance(numerator, Tensor):
+        return
+    size = abs(divisor) if isinstance(divisor, int | float) and math.isfinite(divisor) else 1
+    if numerator.is_floating_point() or numerator.is_complex():
+        # A large divisor would flush an ordinary quotient to zero, and a small one would overflow it.
+        draw.signal(numerator, std=min(size or 1, 8000 / draw.gain))
+    elif draw.round is not Round.LARGE:
+        draw.integers(numerator, -int(4 * size + 8), int(4 * size + 8))
+    signed(draw)
+
+
+def _multiply(draw: Draw) -> None:
+    """Attention masks are multiplied by -65504, which any ordinary value would overflow."""
+    factor = draw["other"]
+    if isinstance(factor, int | float) and 100 < abs(factor) < math.inf and draw["self"].is_floating_point():
+        draw.uniform("self", -1, 1)
+        draw.plant("self", [0.0, 1.0])
+    signed(draw)
+
+
+def _add(draw: Draw) -> None:
+    """One round matches the tensor to a tiny scalar, like an epsilon, that would otherwise vanish in the sum."""
+    other = draw["other"]
+    if draw.round is Round.SMALL and isinstance(other, float) and 0 < abs(other) < draw.gain:
+        draw.signal("self", std=abs(other) / draw.gain)
+    signed(draw)
+
+
+def _power(draw: Draw) -> None:
+    exponent = draw["exponent"]
+    if not isinstance(draw["self"], Tensor):
+        draw.uniform(exponent, 0, 1)
+    elif isinstance(exponent, Tensor):
+        draw.uniform(exponent, -2 if exponent.is_floating_point() else 0, 2)
+        draw.uniform("self", 0.25, 4)
+    elif isinstance(exponent, complex) or exponent < 0 or exponent % 1:
+        _positive(draw)
+    signed(draw)
+
+
+def _rounding(draw: Draw) -> None:
+    draw.signal("self", std=4)
+    draw.plant("self", [-2.5, -1.5, -0.5, 0.5, 1.5, 2.5, -1.0, 0.0])
+
+
+def _logical(draw: Draw) -> None:
+    for tensor in draw.unfilled():
+        draw.integers(tensor, -1, 2)
+
+
+def _finding(draw: Draw) -> None:
+    draw.signal("self")
+    draw.plant("self", [*NON_FINITE, 65504.0, 0.0])
+
+
+def _after(forward: torch._ops.OpOverloadPacket) -> Recipe:
+    """The backward operator takes the forward one's output."""
+
+    def fill(draw: Draw) -> None:
+        draw.normal("output", std=2)
+        draw.assign("output", forward(draw["output"]))
+        signed(draw)
+
+    return fill
+
+
+def _elu_backward(draw: Draw) -> None:
+    branching()(draw)
+    if draw["is_result"]:
+        scalars = draw["alpha"], draw["scale"], draw["input_scale"]
+        draw.assign("self_or_result", torch.ops.aten.elu(draw["self_or_result"], *scalars))
+
+
+_LARGE = 32.0  # reaches past 88, where exp overflows f32
+
+# Infinities are planted only where the answer is no matter of formula: gelu(-inf) is NaN as -inf * 0, but tends to 0.
+define("relu abs neg sgn sign", Check.EXACT, branching(), large=_LARGE, specials=NON_FINITE)
+define("clamp clamp_min clamp_max hardtanh threshold", Check.EXACT, _tied, large=1024, specials=NON_FINITE)
+define("threshold_backward hardtanh_backward", Check.EXACT, branching(), large=_LARGE, specials=NON_FINITE)
+define("eq ne lt le gt ge maximum minimum", Check.EXACT, _tied, large=1024, specials=NON_FINITE)
+define("where masked_fill", Check.EXACT, signed, large=1024, specials=NON_FINITE)
+define("bitwise_and bitwise_or bitwise_xor bitwise_not", Check.EXACT, signed)
+define("logical_and logical_or logical_xor logical_not", Check.EXACT, _logical)
+define("isnan isinf", Check.EXACT, _finding)
+define("floor ceil trunc round.default", Check.EXACT, _rounding, large=256, specials=NON_FINITE)
+define("add sub rsub", Check.POINTWISE, _add, large=1024, specials=NON_FINITE)
+define("mul", Check.POINTWISE, _multiply, large=_LARGE, specials=NON_FINITE)
+define("div", Check.POINTWISE, _divide, large=_LARGE, specials=NON_FINITE)
+define("floor_divide fmod remainder", Check.POINTWISE, _divide)
+define("addcmul lerp", Check.SUMMED, signed, large=_LARGE, specials=NAN)
+define("pow", Check.POINTWISE, _power, large=6, specials=NAN)
+define("reciprocal", Check.POINTWISE, _reciprocal, specials=NON_FINITE)
+define("sqrt rsqrt log log2 log10 log1p", Check.POINTWISE, _positive, large=1024, specials=NON_FINITE)
+define("exp exp2 expm1 erf sigmoid tanh", Check.POINTWISE, signed, large=_LARGE, specials=NON_FINITE)
+define("sin cos gelu gelu_backward silu silu_backward mish", Check.POINTWISE, signed, large=_LARGE, specials=NAN)
+define("elu leaky_relu leaky_relu_backward softplus", Check.POINTWISE, branching(), large=_LARGE, specials=NAN)
+define("elu_backward", Check.POINTWISE, _elu_backward, large=_LARGE)
+define("hardswish hardsigmoid", Check.POINTWISE, branching(-3, 3), large=_LARGE, specials=NAN)
+define("hardswish_backward hardsigmoid_backward", Check.POINTWISE, branching(-3, 3), large=_LARGE)
+define("sigmoid_backward", Check.POINTWISE, _after(torch.ops.aten.sigmoid), large=_LARGE, specials=NAN)
+define("tanh_backward", Check.POINTWISE, _after(torch.ops.aten.tanh), large=_LARGE, specials=NAN)

@@ -1,0 +1,61 @@
+"""Pooling and resampling."""
+
+import torch
+from torch import Tensor
+
+from orchestrator.operators.call import Call
+from orchestrator.operators.draw import Draw, Round
+from orchestrator.operators.pointwise import signed
+from orchestrator.operators.reduction import picked
+from orchestrator.operators.rules import HALVES, NON_FINITE, Check, define, retype
+
+_WINDOW = ("kernel_size", "stride", "padding", "dilation")
+
+
+def _max_pool(draw: Draw) -> None:
+    if draw.round is Round.SMALL:
+        draw.uniform("self", -8, -1)  # so that padding with zeros would win
+    signed(draw)
+
+
+def _max_pool_backward(draw: Draw) -> None:
+    signed(draw)
+    window = [draw[name] for name in (*_WINDOW, "ceil_mode")]
+    draw.assign("indices", torch.ops.aten.max_pool2d_with_indices(draw["self"], *window)[1])
+
+
+def _in_window(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
+    values, indices = outputs
+    source = call["self"]
+    size, stride, padding, dilation = (
+        _pair(call[name] or call["kernel_size"] * (name == "stride")) for name in _WINDOW
+    )
+    inside = torch.ones_like(indices, dtype=torch.bool)
+    for axis, position in enumerate((indices // source.shape[-1], indices % source.shape[-1])):
+        starts = torch.arange(indices.shape[axis - 2], device=indices.device) * stride[axis] - padding[axis]
+        step = position - (starts if axis else starts[:, None])
+        inside &= (step >= 0) & (step < size[axis] * dilation[axis]) & (step % dilation[axis] == 0)
+    pointed = picked(source.flatten(-2), -1, indices.flatten(-2))
+    return {"output 0": values, "whether each index is in its window": inside} | pointed
+
+
+def _pair(value: int | list[int]) -> list[int]:
+    return [value] * 2 if isinstance(value, int) else ((value or [0]) * 2)[:2]
+
+
+def _grid(draw: Draw) -> None:
+    draw.uniform("grid", -1.1, 1.1)
+
+
+def _half_grid(call: Call, device: torch.device) -> str | None:
+    if device.type == "cpu" and retype(call, HALVES, "f32"):
+        return "half tensors became f32: CPU's half-precision grid sampling is wrong on large images"
+    return None
+
+
+define("max_pool2d_with_indices", Check.TIES, _max_pool, large=1024, specials=NON_FINITE, observe=_in_window)
+define("max_pool2d_with_indices_backward", Check.SUMMED, _max_pool_backward, large=64, unread=["self"])
+define("avg_pool2d _adaptive_avg_pool2d", Check.SUMMED, signed, large=4096)
+define("avg_pool2d_backward _adaptive_avg_pool2d_backward", Check.SUMMED, signed, large=64, unread=["self"])
+define("upsample_nearest2d", Check.EXACT, signed, large=4096, specials=NON_FINITE)
+define("grid_sampler_2d grid_sampler_2d_backward", Check.SUMMED, _grid, large=2, adapt=_half_grid)

@@ -1,0 +1,95 @@
+"""Reductions, scans and selections."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from orchestrator.operators.call import Call, flatten
+from orchestrator.operators.draw import Draw, Round
+from orchestrator.operators.pointwise import signed
+from orchestrator.operators.rules import NAN, NON_FINITE, Check, define
+
+
+def _terms(call: Call) -> int:
+    source, dims = call["self"], call.get("dim")
+    if dims is None or dims == [] or not source.dim():
+        return source.numel()
+    return math.prod(source.shape[dim] for dim in flatten(dims))
+
+
+def _sum(draw: Draw) -> None:
+    source, terms = draw["self"], _terms(draw.call)
+    draw.signal(source, terms=terms)
+    if source.is_floating_point() and draw.round is Round.SMALL and 0 not in source.stride():
+        # One term in a million is lost in the rounding, so the two likeliest to be dropped weigh as much as the rest.
+        weight = draw.safe_std(source, draw.gain, terms) * math.sqrt(terms)
+        draw.put(source, {0: weight, -1: 2 * weight})
+
+
+def _mean(draw: Draw) -> None:
+    """An offset in the large round overflows a sum kept in f16, and shows a wrong count."""
+    if draw.round is Round.LARGE:
+        draw.normal("self", draw.gain, mean=draw.gain)
+    elif draw.round is Round.SMALL and draw.call.op._opname == "mean":
+        draw.normal("self")
+        draw.put("self", {0: math.sqrt(_terms(draw.call)), -1: 2 * math.sqrt(_terms(draw.call))})
+    signed(draw)
+
+
+def _extreme(draw: Draw) -> None:
+    """One round keeps all values on the far side of zero, with the winner last."""
+    source = draw["self"]
+    if draw.round is Round.SMALL and source.dtype.is_signed and len(draw.unfilled()) == 1:
+        sign = 1 if "min" in draw.call.op._opname else -1
+        draw.uniform(source, *sorted([2 * sign, 100 * sign]))
+        draw.put(source, {-1: sign})
+    signed(draw)
+
+
+def _rare(draw: Draw) -> None:
+    """`any` of random values is always true, so the rounds hold no deciding element, a last one, and a random one."""
+    usual = int(draw.call.op._opname == "all")
+    draw.integers("self", usual, usual + 1)
+    if draw.round is Round.LARGE:
+        draw.put("self", {-1: 1 - usual})
+    elif draw.round is Round.SMALL:
+        draw.put("self", {draw.random.randrange(2**40): 1 - usual})
+
+
+def picked(source: Tensor, dim: int, indices: Tensor) -> dict[str, Tensor]:
+    """What matters about indices when values may tie: that they are in range, and what they point at."""
+    inside = indices.clamp(0, max(source.shape[dim] - 1, 0))
+    return {"whether each index is in range": inside == indices, "the values indexed": source.gather(dim, inside)}
+
+
+def _arg_extreme(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
+    source, dim = torch.atleast_1d(call["self"]), call["dim"]
+    if dim is None:
+        source, dim = source.flatten(), 0
+    shape = list(source.shape)
+    shape[dim] = 1
+    values = {"output 0": outputs[0]} if len(outputs) == 2 else {}
+    return values | picked(source, dim, outputs[-1].reshape(shape))
+
+
+def _ranked(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
+    values, indices = map(torch.atleast_1d, outputs)
+    dim = call["dim"]
+    if call.get("stable"):
+        return {"output 0": values, "output 1": indices}
+    if call.get("sorted") is False:
+        values, order = values.sort(dim)
+        indices = indices.gather(dim, order)
+    distinct = {"whether each index is distinct": indices.sort(dim).values.diff(dim=dim) > 0}
+    return {"output 0": values} | picked(torch.atleast_1d(call["self"]), dim, indices) | distinct
+
+
+define("sum", Check.SUMMED, _sum, large=64, specials=NAN)
+define("cumsum", Check.SUMMED, _sum)
+define("mean", Check.SUMMED, _mean, large=64, specials=NAN)
+define("std var var_mean std_mean norm linalg_vector_norm", Check.SUMMED, _mean, large=100)
+define("max min amax amin", Check.EXACT, _extreme, large=1024, specials=NON_FINITE)
+define("max.dim min.dim argmax argmin", Check.TIES, _extreme, large=1024, specials=NON_FINITE, observe=_arg_extreme)
+define("topk sort", Check.TIES, _extreme, large=1024, observe=_ranked)
+define("any all", Check.EXACT, _rare)

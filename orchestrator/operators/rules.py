@@ -1,0 +1,102 @@
+"""The rule that says how an operator's inputs are made and its outputs judged, and the table of them."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from orchestrator.notation import TensorSpec
+from orchestrator.operators.call import Call
+from orchestrator.operators.draw import Draw
+from orchestrator.operators.families import short_name
+
+NAN = (math.nan,)
+NON_FINITE = (math.nan, math.inf, -math.inf)
+
+Recipe = Callable[[Draw], None]
+
+
+class Check(StrEnum):
+    EXACT = "exact"  # moves or selects values, and rounds nothing
+    POINTWISE = "pointwise"  # a few roundings, relative to each element
+    SUMMED = "summed"  # terms may cancel, so the bound also follows the output's scale
+    TIES = "ties"
+    SPARSE = "sparse"
+    RANDOM = "random"
+    UNINITIALISED = "uninitialised"
+    VIEW = "view"
+
+
+@dataclass(frozen=True)
+class Rule:
+    check: Check = Check.SUMMED
+    fill: Recipe | None = None
+    large: float = 8.0  # the gain of the large round
+    specials: Sequence[float] = ()  # planted in the special round; with none, there is no such round
+    # Changes a call of TensorSpecs that cannot run on the device as recorded, and says what it changed.
+    adapt: Callable[[Call, torch.device], str | None] | None = None
+    mutates: Callable[[Call], Collection[str]] | None = None  # arguments written without the schema saying so
+    scratch: Collection[str] = ()  # arguments that may be overwritten with anything
+    ignored: Callable[[Call], Collection[int]] | None = None  # outputs whose content is not specified
+    statistics: Collection[int] = ()  # outputs that CPU eager narrows to the input's dtype, and GPUs do not
+    # Turns outputs that may validly differ, like indices among ties, into labelled tensors that may not.
+    observe: Callable[[Call, list[Tensor]], dict[str, Tensor]] | None = None
+    widens: bool = True  # whether the operator can be run again in a wider precision
+    unread: Collection[str] = ()  # arguments that give only a shape, or are only written
+    gathered: Collection[str] = ()  # arguments of which no more is read than the output holds
+    flops: Callable[[Call, list[Tensor]], int] | None = None
+
+
+_RULES: dict[str, Rule] = {}
+_RECIPES: dict[str, dict[str, Any]] = {}  # users' changes, laid over the rules
+
+
+def define(names: str, check: Check, fill: Recipe | None = None, **fields: Any) -> None:
+    """Give aten operators a rule. A name covers every overload and the in-place form, unless they have their own."""
+    for name in names.split():
+        _RULES[name] = Rule(check, fill, **fields)
+
+
+def recipe(op: str, *, check: str | None = None, mutates: Collection[str] = ()) -> Callable[[Recipe], Recipe]:
+    """Register a function that fills an operator's inputs: `@recipe("mylib.lookup")`, for one overload or for all.
+
+    `check` is `exact`, `pointwise`, `summed`, `random` or `uninitialised`. `mutates` names the arguments that the
+    operator writes although its schema does not say so.
+    """
+
+    def register(fill: Recipe) -> Recipe:
+        changes: dict[str, Any] = {"fill": fill}
+        if check:
+            changes["check"] = Check(check)
+        if mutates:
+            changes["mutates"] = lambda call: mutates
+        _RECIPES[op.replace("::", ".").removeprefix("aten.")] = changes
+        return fill
+
+    return register
+
+
+def lookup(op: OpOverload) -> Rule:
+    name = short_name(str(op))
+    plain = name.removesuffix("_")
+    keys = [f"{name}.{op._overloadname}", name, f"{plain}.{op._overloadname}", plain]
+    rule = next((_RULES[key] for key in keys if key in _RULES), None)
+    if rule is None:
+        rule = Rule(Check.POINTWISE if torch.Tag.pointwise in op.tags else Check.SUMMED)
+    return replace(rule, **next((_RECIPES[key] for key in keys if key in _RECIPES), {}))
+
+
+def retype(call: Call, old: Collection[str], new: str) -> bool:
+    """Change the dtype of a call's TensorSpecs. Says whether any had one of the old dtypes."""
+    found = any(spec.dtype in old for _, spec in call.leaves(TensorSpec))
+    changed = call.map(TensorSpec, lambda spec: replace(spec, dtype=new) if spec.dtype in old else spec)
+    call.args, call.kwargs = changed.args, changed.kwargs
+    return found
+
+
+HALVES = ("f16", "bf16")

@@ -1,0 +1,84 @@
+"""Softmax and losses."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from orchestrator.operators.call import Call
+from orchestrator.operators.draw import Draw, Round
+from orchestrator.operators.rules import HALVES, NON_FINITE, Check, Recipe, define, retype
+
+# Logits this spread put most of a row's weight on a few elements, so that probabilities stand clear of rounding.
+_PEAKED = 3.0
+
+
+def _logits(draw: Draw) -> None:
+    if draw.round is Round.LARGE:
+        draw.normal("self", 100)
+    elif draw.round is Round.SMALL:
+        draw.normal("self", mean=-200)  # underflows unless the row's own maximum is subtracted
+    else:
+        draw.normal("self", _PEAKED)
+    logits = draw["self"]
+    if draw.round is Round.SPECIAL and logits.dim() and logits.numel():
+        # Masks are -inf, often over a long run at the start of a row, and now and then over all of it.
+        rows = logits.movedim(draw["dim"], -1)
+        if 0 not in logits.stride():
+            rows[(0,) * (rows.dim() - 1)][: rows.shape[-1] * 3 // 4] = -math.inf
+        draw.plant(logits, NON_FINITE if logits.numel() > 16 * rows.shape[-1] else [-math.inf])
+
+
+def _backward(forward: torch._ops.OpOverloadPacket) -> Recipe:
+    def fill(draw: Draw) -> None:
+        output = draw["output"]
+        draw.normal(output, _PEAKED)
+        draw.assign(output, forward(output, draw["dim"], False))
+        draw.signal("grad_output", terms=output.shape[draw["dim"]] if output.dim() else 1)
+
+    return fill
+
+
+def _half_to_float(call: Call, device: torch.device) -> str | None:
+    if device.type != "cpu" or not call["half_to_float"]:
+        return None
+    retype(call, HALVES, "f32")
+    call["half_to_float"] = False
+    return "the input became f32 and half_to_float False: CPU has no half-to-float softmax"
+
+
+def _float_to_half(call: Call, device: torch.device) -> str | None:
+    if device.type != "cpu" or call["grad_output"].dtype != "f32" or call["input_dtype"] is torch.float32:
+        return None
+    call["input_dtype"] = torch.float32
+    return "input_dtype became f32: CPU has no float-to-half softmax backward"
+
+
+def _nll_loss(draw: Draw) -> None:
+    scores, target, ignore = draw["self"], draw["target"], draw["ignore_index"]
+    draw.normal(scores, _PEAKED)
+    draw.assign(scores, scores.log_softmax(min(1, scores.dim() - 1)))
+    draw.uniform("weight", 0.5, 1.5)
+    draw.indices(target, scores.shape[min(1, scores.dim() - 1)])
+    if target.numel() > 1:  # enough are ignored to move a mean, and never all
+        positions = draw.random.sample(range(1, target.numel()), min(256, max(1, target.numel() // 8)))
+        draw.put(target, dict.fromkeys(positions, ignore))
+    if "total_weight" in draw.call:
+        kept: Tensor = target != ignore
+        weights = kept if draw["weight"] is None else draw["weight"][target * kept] * kept
+        draw.assign("total_weight", weights.sum())
+        draw.uniform("grad_output", 64, 128)  # divided by thousands, a gradient near 1 would be subnormal in f16
+
+
+def _mse_loss(draw: Draw) -> None:
+    if "grad_output" in draw.call:
+        draw.uniform("grad_output", 512, 1024)
+
+
+define("_softmax _log_softmax", Check.SUMMED, _logits, specials=NON_FINITE, adapt=_half_to_float)
+define("_softmax_backward_data", Check.SUMMED, _backward(torch.ops.aten._softmax), large=64, adapt=_float_to_half)
+define("_log_softmax_backward_data", Check.SUMMED, _backward(torch.ops.aten._log_softmax), adapt=_float_to_half)
+define("nll_loss_forward nll_loss2d_forward", Check.SUMMED, _nll_loss, gathered=["self"])
+define("nll_loss_backward nll_loss2d_backward", Check.POINTWISE, _nll_loss, unread=["self"])
+define("mse_loss", Check.SUMMED, _mse_loss)
+define("mse_loss_backward", Check.POINTWISE, _mse_loss)

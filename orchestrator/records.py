@@ -1,0 +1,127 @@
+"""The plain data that passes between the driver, the workers and the lake."""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from enum import StrEnum
+
+# Goes up when inputs or timing change enough to move results. Times are compared only within one version.
+METHOD_VERSION = 1
+
+
+class Status(StrEnum):
+    PASSED = "passed"
+    INCORRECT = "incorrect"
+    ERROR = "error"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+    UNSUPPORTED = "unsupported"
+    SKIPPED = "skipped"
+    REFERENCE_FAILED = "reference_failed"
+
+
+FAILURES = (Status.INCORRECT, Status.ERROR, Status.CRASHED, Status.TIMEOUT)
+VERDICTS = (Status.PASSED, *FAILURES)  # the statuses that say something about the candidate
+
+
+class Flag(StrEnum):
+    ADAPTED = "adapted"
+    BELOW_FLOOR = "below_floor"
+    CALLS_REFERENCE = "calls_reference"
+    INTERPRETED = "interpreted"
+    NO_KERNEL = "no_kernel"
+    SHARED = "shared"
+    SIMULATED = "simulated"
+    THROTTLED = "throttled"
+    USES_TORCH = "uses_torch"
+
+
+class Side(StrEnum):
+    """Whose code is running. Making inputs and comparing outputs count as the reference's."""
+
+    REFERENCE = "reference"
+    CANDIDATE = "candidate"
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One line of a suite, with the id of its case."""
+
+    case_id: str
+    op: str
+    args: str
+    model: str | None
+    calls: int
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """A distinct operator and arguments, and every row that asked for it."""
+
+    id: str
+    op: str
+    args: str
+    family: str
+    models: tuple[str, ...] = ()
+    calls: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """Why a worker process cannot go on, and what it was doing."""
+
+    case_id: str
+    side: Side
+    status: Status  # CRASHED or TIMEOUT
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class Environment:
+    """What a worker found when it started."""
+
+    host: str
+    device: str  # "cuda" or "cpu"
+    backend_digest: str
+    versions: dict[str, str | None]  # must be equal on every worker of a run
+    torch_flags: dict[str, str]
+    gpu_name: str | None = None
+    gpu_uuid: str | None = None
+    gpu_memory_bytes: int | None = None
+    copy_gb_per_s: float | None = None
+    matmul_tflops: float | None = None
+
+
+@dataclass(slots=True)
+class Measurement:
+    """The outcome of one case. lake/schema.py says what each field means."""
+
+    case: Case
+    status: Status = Status.PASSED
+    reason: str | None = None
+    flags: list[str] = field(default_factory=list)
+    adaptation: str | None = None
+    attempts: int = 1
+    check: str | None = None
+    max_abs_error: float | None = None
+    max_rel_error: float | None = None
+    reference_us: float | None = None
+    candidate_us: float | None = None
+    speedup: float | None = None
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+    reference_samples_us: list[float] | None = None
+    candidate_samples_us: list[float] | None = None
+    reference_host_us: float | None = None
+    candidate_host_us: float | None = None
+    reference_first_call_us: float | None = None
+    candidate_first_call_us: float | None = None
+    timer: str | None = None
+    stop_reason: str | None = None
+    bytes: int | None = None
+    flops: int | None = None
+    peak_memory_bytes: int | None = None
+    worker_rss_bytes: int | None = None
+    sm_clock_mhz: int | None = None
+    memory_clock_mhz: int | None = None
+    wall_s: float | None = None
+    measured_at: datetime = field(default_factory=lambda: datetime.now(UTC))

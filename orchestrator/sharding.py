@@ -1,0 +1,50 @@
+"""Cases into shards. Pure: no clock, no Ray."""
+
+import math
+from collections import deque
+from collections.abc import Iterable
+
+from orchestrator.records import Case
+
+# At a few milliseconds a case this fills a worker's time slice, and the driver handles about one call a second for it.
+MAX_SHARD = 256
+# Rough relative cost of a case, used for ordering only. cuDNN builds a plan for every new convolution shape.
+_SLOWNESS = {"sequence": 50, "convolution": 5, "attention": 5}
+
+
+class Backlog:
+    """Cases waiting for a worker. A shard holds one operator's cases, so its compiled kernels stay warm."""
+
+    def __init__(self, cases: Iterable[Case]) -> None:
+        by_op: dict[str, deque[Case]] = {}
+        for case in cases:
+            by_op.setdefault(case.op, deque()).append(case)
+        # Slow operators go first, so that the tail of a sweep is made of quick ones.
+        order = sorted(by_op, key=lambda op: (-_SLOWNESS.get(by_op[op][0].family, 1), -len(by_op[op]), op))
+        self._by_op = {op: by_op[op] for op in order}
+        self._count = sum(map(len, by_op.values()))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def take(self, workers: int) -> list[Case]:
+        """The next shard, or an empty list. Shards shrink toward the tail, so that workers finish together."""
+        size = min(MAX_SHARD, math.ceil(self._count / (4 * workers)))
+        for waiting in self._by_op.values():
+            if waiting:
+                shard = [waiting.popleft() for _ in range(min(size, len(waiting)))]
+                self._count -= len(shard)
+                return shard
+        return []
+
+    def put_back(self, cases: list[Case]) -> None:
+        for case in reversed(cases):
+            self._by_op[case.op].appendleft(case)
+        self._count += len(cases)
+
+    def drop(self, op: str) -> list[Case]:
+        """Remove and return what is left of an operator."""
+        dropped = list(self._by_op[op])
+        self._by_op[op].clear()
+        self._count -= len(dropped)
+        return dropped

@@ -1,0 +1,167 @@
+"""`suite=edge`: what the traces lack, derived from an operator's own cases.
+
+Dtypes, strides and offsets can change under any operator. Sizes are tied to other arguments in ways that differ from
+one operator to the next, so they change only where those ties are known here.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from orchestrator import notation
+from orchestrator.notation import Arguments, Symbol, TensorSpec, tensors_in
+from orchestrator.operators.families import family, short_name
+from orchestrator.records import Row
+
+_SEEDS = 2  # cases taken from each operator, of different forms where it has them
+_SEED_ELEMENTS = 2**15  # the size that they are picked to be near: several blocks, and quick even on CPU
+_PAST_32_BITS = 2**31 + 2**20
+
+# Their other arguments never spell out a size of a tensor, so equal sizes can be changed together.
+_FREE_FAMILIES = {"pointwise", "activation", "reduction", "matmul", "softmax"}
+_FREE_OPERATORS = {"clone", "_to_copy", "copy_", "flip", "tril", "triu", "fill_", "cat", "stack", "roll", "unbind"}
+_FREE_OPERATORS |= {"native_batch_norm", "native_batch_norm_backward", "gather", "index_select", "embedding"}
+_BOUND_OPERATORS = {"topk"}
+# These spell out sizes as lists, which change along with the tensors.
+_LISTED = {"native_layer_norm", "native_layer_norm_backward"}
+# Here only the first dimension, the batch, is free.
+_BATCHED_FAMILIES = {"convolution", "pool"}
+_LAYOUT_FIXED = ("_cudnn_rnn", "as_strided", "_unsafe_view", "view", "native_group_norm", "_scaled_dot_product")
+
+
+def derive(rows: list[Row]) -> list[Row]:
+    by_op: dict[str, dict[str, Row]] = defaultdict(dict)
+    for row in rows:
+        by_op[row.op][row.case_id] = row
+    derived: dict[str, Row] = {}
+    for op, cases in by_op.items():
+        for number, seed in enumerate(_seeds(cases)):
+            for kind, arguments in _variants(op, seed, huge=number == 0):
+                case_id = notation.case_id(op, arguments)
+                if case_id not in cases:
+                    derived.setdefault(case_id, Row(case_id, op, notation.spell(arguments), f"edge/{kind}", 1))
+    return list(derived.values())
+
+
+def _seeds(cases: dict[str, Row]) -> list[Arguments]:
+    parsed = [notation.parse(cases[case_id].args) for case_id in sorted(cases)]
+    by_form: dict[str, Arguments] = {}
+    for arguments in sorted(parsed, key=lambda found: abs(math.log((_largest(found) + 0.01) / _SEED_ELEMENTS))):
+        form = _changed(arguments, TensorSpec, lambda spec: TensorSpec((1,) * len(spec.shape), spec.dtype))
+        by_form.setdefault(notation.spell(_changed(_changed(form, int, lambda _: 0), float, lambda _: 0.0)), arguments)
+    return list(by_form.values())[:_SEEDS]
+
+
+def _variants(op: str, seed: Arguments, huge: bool) -> Iterator[tuple[str, Arguments]]:
+    name = short_name(op)
+    if name.startswith("_cudnn_rnn"):  # its buffers belong to one exact configuration
+        return
+    if not (name.endswith("softmax") and seed[0][-1] is True):  # half_to_float takes f16 only
+        yield "f32", _as_dtype(seed, "f32")
+        if name not in ("_embedding_bag_per_sample_weights_backward",):  # CUDA has no bf16 kernel to compare with
+            yield "bf16", _as_dtype(seed, "bf16")
+    if family(op) != "convolution":  # cuDNN itself faults on some misaligned inputs
+        yield "unaligned", _changed(seed, TensorSpec, lambda spec: replace(spec, offset=1))
+    if not name.startswith(_LAYOUT_FIXED):
+        yield "transposed", _changed(seed, TensorSpec, _transposed)
+        yield "gaps", _changed(seed, TensorSpec, _with_gaps)
+    sizes = sorted({size for spec in tensors_in(seed) for size in spec.shape if size != 1})
+    if name in _FREE_OPERATORS | _LISTED or (family(op) in _FREE_FAMILIES and name not in _BOUND_OPERATORS):
+        listed = name in _LISTED
+        yield "odd", _resized(seed, {size: (size or 30) + 1 + size % 2 for size in sizes}, listed)
+        yield "tiny", _resized(seed, {size: 2 + at for at, size in enumerate(sizes)}, listed)
+        if huge and sizes and name not in ("cat", "stack", "unbind", "cumsum") and (grown := _grown(op, seed, listed)):
+            yield "huge", grown
+    elif family(op) in _BATCHED_FAMILIES and "upsample" not in name:
+        for kind, batch in (("odd", 3), ("tiny", 1)):
+            yield (
+                kind,
+                _rebatched(
+                    seed, batch, activations=2 if name == "convolution_backward" else 1 if name == "convolution" else 9
+                ),
+            )
+    elif name == "slice_backward":
+        grad, shape, dim = seed[0][:3]
+        free = [at for at in range(len(shape)) if at != dim % len(shape)]
+        growth = {at: shape[at] * (_PAST_32_BITS // max(math.prod(shape), 1) + 1) for at in free[:1]}
+        for kind, new in (
+            ("odd", {at: shape[at] | 1 for at in free}),
+            ("tiny", dict.fromkeys(free, 1)),
+            ("huge", growth),
+        ):
+            if kind != "huge" or huge:
+                small, large = ([new.get(at, size) for at, size in enumerate(found)] for found in (grad.shape, shape))
+                yield kind, ([TensorSpec(tuple(small), grad.dtype), large, *seed[0][2:]], seed[1])
+
+
+def _changed(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    if type(value) is kind:
+        return change(value)
+    if isinstance(value, dict):
+        return {key: _changed(item, kind, change) for key, item in value.items()}
+    return type(value)(_changed(item, kind, change) for item in value) if isinstance(value, list | tuple) else value
+
+
+def _largest(arguments: Arguments) -> int:
+    return max((spec.numel for spec in tensors_in(arguments)), default=0)
+
+
+def _as_dtype(seed: Arguments, dtype: str) -> Arguments:
+    """The case's main float type changes. f32 statistics beside half inputs stay."""
+    old = "f16" if any(spec.dtype == "f16" for spec in tensors_in(seed)) else "f32"
+    retyped = _changed(seed, TensorSpec, lambda spec: replace(spec, dtype=dtype) if spec.dtype == old else spec)
+    return _changed(retyped, Symbol, lambda symbol: Symbol(dtype) if symbol.name == old else symbol)
+
+
+def _is_statistic(spec: TensorSpec) -> bool:
+    """Per-row and per-channel vectors, which several of PyTorch's kernels read as if contiguous."""
+    return sum(size > 1 for size in spec.shape) < 2 or (spec.dtype == "f32" and spec.shape[-1] == 1)
+
+
+def _transposed(spec: TensorSpec) -> TensorSpec:
+    if _is_statistic(spec):
+        return spec
+    return replace(spec, stride=notation.contiguous_strides(spec.shape[::-1])[::-1])
+
+
+def _with_gaps(spec: TensorSpec) -> TensorSpec:
+    if _is_statistic(spec):
+        return spec
+    padded = notation.contiguous_strides((*spec.shape[:-1], spec.shape[-1] + 1))
+    return replace(spec, stride=tuple(2 * step for step in padded))
+
+
+def _resized(seed: Arguments, new: dict[int, int], listed: bool) -> Arguments:
+    positional, keywords = _changed(
+        seed, TensorSpec, lambda spec: TensorSpec(tuple(new.get(size, size) for size in spec.shape), spec.dtype)
+    )
+    if listed:
+        positional = [_changed(arg, int, lambda n: new.get(n, n)) if type(arg) is list else arg for arg in positional]
+    return positional, keywords
+
+
+def _grown(op: str, seed: Arguments, listed: bool) -> Arguments | None:
+    """Grow the first size that occurs once in the largest tensor, until that tensor has over 2^31 elements."""
+    largest = max(tensors_in(seed), key=lambda spec: spec.numel)
+    if (
+        largest.dtype != "f16"
+        or not largest.numel
+        or family(op) in ("matmul", "index")
+        or short_name(op).startswith("nll_loss")
+    ):
+        return None
+    for size in largest.shape:
+        if size > 1 and all(spec.shape.count(size) <= 1 for spec in tensors_in(seed)):
+            return _resized(seed, {size: size * (_PAST_32_BITS // largest.numel + 1)}, listed)
+    return None
+
+
+def _rebatched(seed: Arguments, batch: int, activations: int) -> Arguments:
+    """Of the first `activations` arguments; a convolution's weights come after them."""
+    positional, keywords = seed
+    return [
+        TensorSpec((batch, *arg.shape[1:]), arg.dtype) if isinstance(arg, TensorSpec) and at < activations else arg
+        for at, arg in enumerate(positional)
+    ], keywords

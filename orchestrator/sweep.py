@@ -1,0 +1,215 @@
+"""The driver: a plan goes in, shards go to the pool, and rows go to the lake."""
+
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from orchestrator.actors import cluster
+from orchestrator.backends.code import Code, backend_name
+from orchestrator.config import Config
+from orchestrator.errors import Exit, UserError
+from orchestrator.lake.reader import Run
+from orchestrator.lake.schema import Stamp, measurement_table
+from orchestrator.lake.store import redact
+from orchestrator.lake.writer import Writer
+from orchestrator.records import METHOD_VERSION, Environment
+from orchestrator.scheduler import Restart, Scheduler, Shard
+from orchestrator.suites import Plan
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.2
+_DRAIN_S = 3.0  # after an interrupt, workers get a little over their time slice to hand in what they have
+
+
+class Progress(Protocol):
+    def start(self, run_id: str, total: int, statuses: Counter[str], pool: str) -> None: ...
+    def update(self, statuses: Counter[str]) -> None: ...
+
+
+@dataclass
+class Sweep:
+    config: Config
+    command: list[str]
+    plan: Plan
+    code: Code
+    writer: Writer
+    progress: Progress
+    interrupted: Callable[[], bool]
+    resumed: Run | None = None
+    done: dict[str, str] = field(default_factory=dict)  # statuses of the cases that a resumed run already has
+    parent: str | None = None
+
+    def run(self, demand: cluster.Demand) -> Exit:
+        """Says whether the run is complete. What its rows amount to is for the analysis to say."""
+        from orchestrator.actors.pool import Pool  # imports Ray, which has to wait until `cluster` has set it up
+        from orchestrator.actors.worker import Job
+
+        self._began = time.monotonic()
+        self._statuses = Counter(self.done.values())
+        self._scheduler = Scheduler(case for case in self.plan.cases if case.id not in self.done)
+        self._stamp = Stamp(self.writer.run_id, backend_name(self.config.backend), demand.simulated)
+        self._environment: Environment | None = None
+        self._uuids: dict[str, str] = {}
+        self._workers = demand.workers
+        measure = replace(self.config.measure, timing=self.config.measure.timing and not demand.simulated)
+        self._pool = Pool(demand, Job(self._stamp, self.code, measure, self.config.seed, demand.device, demand.workers))
+        try:
+            if not self._assemble():
+                return Exit.INTERRUPTED
+            self._open(demand)
+            return self._measure()
+        finally:
+            self._pool.close()
+
+    def _assemble(self) -> bool:
+        """Wait for the workers, so that a pool that cannot serve is refused before anything is written."""
+        patience = time.monotonic() + self.config.cluster.wait_s
+        while self._pool.starting or (self._pool.placing and time.monotonic() < patience):
+            if self.interrupted():
+                return False
+            self._poll()
+            if self._pool.starting:
+                patience = time.monotonic() + self.config.cluster.wait_s
+        if not self._scheduler.idle():
+            why = "; ".join(self._pool.notes) or f"Ray placed none within cluster.wait_s={self.config.cluster.wait_s:g}"
+            raise UserError(f"No worker could start: {why}.")
+        return True
+
+    def _open(self, demand: cluster.Demand) -> None:
+        assert self._environment
+        if not self.resumed:
+            self.writer.plan(self.plan.rows)  # first, so that any run that can be found can be resumed
+        self.writer.event("resume" if self.resumed else "start", self._event())
+        kind = (
+            f"simulated {demand.gpu_type or 'GPU'}" if demand.simulated else self._environment.gpu_name or "CPU worker"
+        )
+        self.progress.start(self.writer.run_id, len(self.plan.cases), self._statuses, f"{self._workers} x {kind}")
+
+    def _measure(self) -> Exit:
+        code, stopped = Exit.INCOMPLETE, "it was stopped by an error"
+        try:
+            stopped = self._loop()
+            code = Exit.INTERRUPTED if self.interrupted() else Exit.INCOMPLETE if stopped else Exit.CLEAN
+        except UserError as error:
+            stopped = str(error)
+        finally:
+            self.writer.flush()
+            outcome = "interrupted" if self.interrupted() else "incomplete"
+            closing = {
+                "outcome": outcome if self._scheduler.remaining else "complete",
+                "statuses": dict(self._statuses),
+                "wall_s": time.monotonic() - self._began,
+                "notes": self._pool.notes + ([stopped] if stopped else []),
+            }
+            self.writer.event("finish", self._event() | closing)
+        if self.writer.failure or stopped:
+            log.error("The run stopped: %s.", (self.writer.failure or stopped).rstrip("."))
+        return Exit.INCOMPLETE if self.writer.failure and code is Exit.CLEAN else code
+
+    def _loop(self) -> str:
+        """Returns why it stopped early, if it did."""
+        last_alive = time.monotonic()
+        while self._scheduler.remaining:
+            if self.interrupted():
+                deadline = time.monotonic() + _DRAIN_S
+                while self._pool.busy and time.monotonic() < deadline:
+                    self._poll()
+                return "it was interrupted"
+            if self.writer.failure:
+                return self.writer.failure
+            if self._pool.alive:
+                last_alive = time.monotonic()
+            elif time.monotonic() - last_alive > self.config.cluster.wait_s:
+                return f"no worker is left, and none returned within cluster.wait_s={self.config.cluster.wait_s:g}"
+            self._dispatch()
+            self._poll()
+            self.progress.update(self._statuses)
+        return ""
+
+    def _dispatch(self) -> None:
+        for gpu in self._scheduler.bad_gpus:
+            for slot in self._pool.retire(gpu, "fails with PyTorch eager on cases that other GPUs run"):
+                self._scheduler.leave(slot)
+        for slot in self._scheduler.idle():
+            match self._scheduler.assign(slot):
+                case Shard() as shard:
+                    self._pool.send(slot, shard)
+                case Restart():
+                    self._pool.replace(slot)
+
+    def _poll(self) -> None:
+        from orchestrator.actors.pool import Joined
+
+        for event in self._pool.poll(_POLL_S):
+            if isinstance(event, Joined):
+                self._admit(event.gpu, event.environment)
+                self._scheduler.join(event.slot, event.gpu)
+                continue
+            # A signal sent to the whole process group kills workers too, through no fault of their cases.
+            fault = None if self.interrupted() else event.fault
+            self._scheduler.finish(event.slot, set(event.table["case_id"].to_pylist() if event.table else ()), fault)
+            if not event.stays:
+                self._scheduler.leave(event.slot)
+            if event.table:
+                self._store(event.table)
+        if (verdicts := self._scheduler.take_verdicts()) and self._environment:
+            self._store(measurement_table(verdicts, self._stamp, self._environment, None))
+
+    def _store(self, table: pa.Table) -> None:
+        self._statuses.update(table["status"].to_pylist())
+        self.writer.add(table)
+
+    def _admit(self, gpu: str, found: Environment) -> None:
+        """A run is one backend, on one GPU model, under one set of versions."""
+        if self._environment is None and self.resumed:
+            before = _identity(self.resumed.environment) | {"method": self.resumed.start["method_version"]}
+            if changed := differences(before, _identity(asdict(found)) | {"method": METHOD_VERSION}):
+                raise UserError(f"Run {self.resumed.id} cannot be resumed, since this has changed: {changed}.")
+        self._environment = first = self._environment or found
+        if changed := differences(_identity(asdict(first)), _identity(asdict(found))):
+            raise UserError(
+                f"The workers on {first.host} and {found.host} differ, and a run takes one kind: {changed}."
+            )
+        host_gpu = f"{found.host}/{gpu.rpartition('/')[2]}"  # the same after its node has restarted
+        if found.gpu_uuid and self._uuids.setdefault(found.gpu_uuid, host_gpu) != host_gpu:
+            raise UserError(
+                f"Two workers were given {found.gpu_uuid}. Ray counts more GPUs on {found.host} than it has."
+            )
+
+    def _event(self) -> dict[str, Any]:
+        assert self._environment
+        return self._stamp.columns(self._environment) | {
+            "parent_run_id": self.parent,
+            "suite": redact(self.config.suite.path or self.config.suite.name),
+            "cases": len(self.plan.cases),
+            "workers": self._workers,
+            "command": [redact(word) for word in self.command],
+            "tags": self.config.tags,
+            "config": json.dumps(_redacted(asdict(self.config))),
+            "environment": json.dumps(asdict(self._environment)),
+            "copy_gb_per_s": self._environment.copy_gb_per_s,
+            "matmul_tflops": self._environment.matmul_tflops,
+        }
+
+
+def differences(before: dict[str, Any], after: dict[str, Any]) -> str:
+    keys = [key for key in before | after if before.get(key) != after.get(key)]
+    return "; ".join(f"{key} ({before.get(key)} against {after.get(key)})" for key in keys)
+
+
+def _identity(environment: dict[str, Any]) -> dict[str, Any]:
+    named = {"device": "device", "GPU model": "gpu_name", "the kernels' digest": "backend_digest"}
+    return {name: environment[key] for name, key in named.items()} | environment["versions"]
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(item) for key, item in value.items()}
+    return redact(value) if isinstance(value, str) else value

@@ -1,0 +1,109 @@
+"""Ways to drive the product as its users do."""
+
+import csv
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pyarrow.dataset as ds
+
+from orchestrator import notation
+from orchestrator.operators.families import family
+from orchestrator.records import Case
+
+ROOT = Path(__file__).resolve().parents[1]
+ONE_CPU = ("cluster=cpu", "cluster.cpu_workers=1")
+
+
+def start(folder, *argv, env=None, **options):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return subprocess.Popen(
+        [sys.executable, "-m", "orchestrator", *map(str, argv)],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": path} | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+
+
+def finish(process, timeout=400):
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    assert "Traceback" not in stderr, stderr
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def run(folder, *argv, **options):
+    return finish(start(folder, *argv, **options))
+
+
+def wait_until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "timed out waiting"
+        time.sleep(0.1)
+    return found
+
+
+def rows(folder, table="measurements"):
+    path = Path(folder, "results", table)
+    return ds.dataset(path, partitioning="hive").to_table().to_pylist() if path.is_dir() else []
+
+
+def case(op, args):
+    op = op if op.count(".") == 2 else f"aten.{op}" if "." in op else f"aten.{op}.default"
+    args = args if args.startswith("((") else f"(({args},), {{}})"
+    return Case(notation.case_id(op, notation.parse(args)), op, args, family(op))
+
+
+def vectors(op, sizes, dtype="f32"):
+    return [case(op, f"T([{size}], {dtype})") for size in sizes]
+
+
+def suite(folder, cases):
+    """Writes a suite, and returns the overrides that select it."""
+    with Path(folder, "rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("operator name", "args"), *((found.op, found.args) for found in cases)])
+    return "suite=file", "suite.path=rows.csv"
+
+
+def kernels(folder, preamble="", root="kernels", **bodies):
+    """Writes a kernel folder from the bodies of functions of `x`, and returns the overrides that select it."""
+    for name, body in bodies.items():
+        name = name if "__" in name else f"{name}__default"
+        file = Path(folder, root, name, f"{name}_implementation_v1.py")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        head = "import ctypes, os, signal, subprocess, sys, time\nimport torch\n" + textwrap.dedent(preamble)
+        file.write_text(
+            f"{head}\ndef {name}_kernel_impl(x, *args):\n{textwrap.indent(textwrap.dedent(body), '    ')}\n"
+        )
+    return "backend=directory", f"backend.path={root}"
+
+
+class Only:
+    """A backend with one kernel, for whatever it is asked."""
+
+    def __init__(self, kernel=None):
+        self.given = kernel
+
+    def kernel(self, op):
+        return self.given or op
+
+    def digest(self):
+        return "test"
+
+
+def measure(op, args, kernel=None, device="cpu", seed=0, **settings):
+    """One case in this process: against `kernel`, or eager against itself."""
+    from orchestrator.config import MeasureConfig
+    from orchestrator.measure.bench import Bench
+
+    config = MeasureConfig(**{"timing": False} | settings)
+    return Bench(lambda: Only(kernel), device, config, seed).measure(case(op, args))

@@ -1,0 +1,159 @@
+"""The main job, through real Ray."""
+
+import ipaddress
+import os
+import pty
+import subprocess
+import sys
+from collections import Counter
+
+import duckdb
+import pandas as pd
+import psutil
+import pyarrow.parquet as pq
+import pytest
+
+from tests.helpers import ONE_CPU, ROOT, case, finish, kernels, rows, run, start, suite, vectors, wait_until
+
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def test_the_bare_command_does_real_work_on_loopback_and_any_tool_reads_it(tmp_path):
+    home = tmp_path / "home"
+    work = tmp_path / "work"
+    home.mkdir(), work.mkdir()
+    process = start(work, env=NO_GPU | {"HOME": str(home)})
+    wait_until(lambda: rows(work, "runs") or process.poll() is not None)
+    family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+    sockets = [connection for member in family for connection in member.net_connections()]
+    commands = [" ".join(member.cmdline()) for member in family]
+    result = finish(process)
+
+    assert result.returncode == 0, result.stderr
+    addresses = {ipaddress.ip_address(end.ip) for found in sockets for end in (found.laddr, found.raddr) if end}
+    assert addresses
+    assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses), addresses
+    assert not [command for command in commands if "dashboard/dashboard.py" in command]  # it probes cloud metadata
+    assert [path.name for path in work.iterdir()] == ["results"]
+    assert not list(home.iterdir())
+
+    found = rows(work)
+    assert len({row["case_id"] for row in found}) == len(found) == 380
+    passed = [row for row in found if row["status"] == "passed"]
+    assert {row["op"].split(".")[1] for row in passed} >= {
+        "_softmax",
+        "_log_softmax",
+        "_log_softmax_backward_data",
+        "threshold_backward",
+    }
+    assert all("interpreted" in row["flags"] and row["candidate_us"] is None for row in passed)
+    (large,) = (row for row in found if "[8192, 50265]" in row["args"])
+    assert (large["status"], "interpreter" in large["reason"]) == ("skipped", True)
+    assert all((row["status"] == "passed") == (row["reason"] is None) for row in found)
+    assert "380/380 done, 0 failed" in result.stderr
+    assert f"{len(passed)} passed" in result.stdout
+
+    import polars as pl
+
+    lake = work / "results/measurements"
+    assert pq.read_table(lake).num_rows == 380
+    assert len(pd.read_parquet(lake)) == 380
+    assert duckdb.read_parquet(f"{lake}/*/*.parquet").to_arrow_table().num_rows == 380
+    assert pl.read_parquet(lake).height == 380
+    assert len(rows(work, "cases")) == 500
+    assert sorted(event["event"] for event in rows(work, "runs")) == ["finish", "start"]
+
+
+def test_a_simulated_pool_has_eight_workers_and_claims_no_gpu_and_no_time(tmp_path):
+    result = run(tmp_path, "backend=triton", "cluster=8xA100", "cluster.simulate=true")
+    assert result.returncode == 0, result.stderr
+    found = rows(tmp_path)
+    assert len(found) == 380
+    assert {row["worker"] for row in found} == set(range(8))
+    assert all("simulated" in row["flags"] for row in found)
+    assert {(row["gpu_name"], row["gpu_uuid"], row["timer"], row["speedup"]) for row in found} == {(None,) * 4}
+
+
+def test_a_pool_that_is_not_there_is_refused(tmp_path):
+    result = run(tmp_path, "cluster=8xA100", env=NO_GPU)
+    assert (result.returncode, rows(tmp_path, "runs")) == (2, [])
+    assert "needs 8 x A100. This machine has no GPU. Use cluster=local" in result.stderr
+
+
+def test_multirun_times_on_cpu_and_gives_each_kind_of_failure_its_status(tmp_path):
+    ops = ("relu", "neg", "abs", "sin", "cos", "tanh", "exp")
+    cases = [found for op in ops for found in vectors(op, [1000])] + [case("relu", "T([8], f32), 1, 2")]
+    backend = kernels(
+        tmp_path,
+        "from orchestrator import Unsupported",
+        relu="return x.clamp(min=0)",
+        neg="return x.clone()",
+        abs="raise ValueError('[red]\\x1b[2Jno')",
+        sin="raise Unsupported('only even sizes')",
+        cos="return (",
+        exp="return torch.exp(x)",
+    )
+    result = run(tmp_path, "--multirun", *backend, *suite(tmp_path, cases), *ONE_CPU, "seed=0,1")
+    assert result.returncode == 5
+    found = rows(tmp_path)
+    assert set(Counter(row["run_id"] for row in found).values()) == {8} and len(found) == 16
+    by_case = {row["case_id"]: row for row in found}
+    relu, neg, abs_, sin, cos, tanh, exp, malformed = (by_case[found.id] for found in cases)
+    assert (relu["status"], relu["timer"], relu["flags"]) == ("passed", "wall", ["uses_torch"])
+    assert relu["speedup"] == pytest.approx(relu["reference_us"] / relu["candidate_us"])
+    assert (neg["status"], neg["speedup"]) == ("incorrect", None)
+    assert (abs_["status"], cos["status"]) == ("error", "error")
+    assert cos["reason"].startswith("would not import SyntaxError")
+    assert (sin["status"], sin["reason"], tanh["status"]) == ("unsupported", "only even sizes", "unsupported")
+    assert exp["flags"] == ["calls_reference"]
+    assert malformed["status"] == "reference_failed"
+    assert "[red]\\x1b[2Jno" in result.stdout
+
+    rerun = next(line for line in result.stdout.splitlines() if "rerun:" in line and neg["case_id"] in line)
+    again = run(tmp_path, *rerun.split()[4:])
+    assert again.returncode == 5
+    assert "1 cases: 1 incorrect" in again.stdout
+
+
+def test_a_backend_class_and_a_plugin_come_from_the_users_folder(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "class Scaled:\n"
+        "    def __init__(self, factor): self.factor = factor\n"
+        "    def kernel(self, op): return lambda table, index: table[index] * self.factor\n"
+        "    def digest(self): return 'v1'\n"
+    )
+    (tmp_path / "ops.py").write_text(
+        "import torch, orchestrator\n"
+        "@torch.library.custom_op('mylib::pick', mutates_args=())\n"
+        "def pick(table: torch.Tensor, index: torch.Tensor) -> torch.Tensor:\n"
+        "    assert index.min() >= 200\n"
+        "    return table[index] * 2\n"
+        "@orchestrator.recipe('mylib.pick')\n"
+        "def fill(draw): draw.integers('index', 200, len(draw['table']))\n"
+    )
+    cases = suite(tmp_path, [case("mylib.pick.default", "T([300], f32), T([64], i64)")])
+    result = run(tmp_path, "backend._target_=mine.Scaled", "+backend.factor=2", "plugins=ops.py", *cases, *ONE_CPU)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert [(row["status"], row["backend"]) for row in rows(tmp_path)] == [("passed", "Scaled")]
+
+
+def test_a_terminal_gets_a_live_bar_and_a_run_with_no_verdict_exits_4(tmp_path):
+    ours, theirs = pty.openpty()
+    argv = [*kernels(tmp_path, relu="return x"), *ONE_CPU]
+    env = os.environ | {"PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}", "TERM": "xterm"}
+    command = [sys.executable, "-m", "orchestrator", *argv]
+    result = subprocess.run(command, cwd=tmp_path, env=env, stdout=subprocess.PIPE, stderr=theirs, text=True)
+    os.close(theirs)
+    assert result.returncode == 4
+    assert "━" in os.read(ours, 1 << 16).decode(errors="replace")
+    assert "380 unsupported" in result.stdout
+
+
+@pytest.mark.gpu
+def test_the_built_in_kernels_pass_the_largest_cases_on_a_gpu(tmp_path):
+    result = run(tmp_path, "backend=triton", "operators=softmax", "operators.top=1", "cluster.gpus=1")
+    assert result.returncode == 0, result.stdout + result.stderr
+    found = rows(tmp_path)
+    assert all(row["status"] == "passed" and row["speedup"] and row["gpu_uuid"] for row in found)
+    (large,) = (row for row in found if "[8192, 50265]" in row["args"])
+    assert large["peak_memory_bytes"] < 10e9
