@@ -73,6 +73,7 @@ class Fault:
     side: Side
     status: Status  # CRASHED or TIMEOUT
     detail: str
+    explained: bool = True  # false if the process just vanished
 
 
 @dataclass(frozen=True, slots=True)

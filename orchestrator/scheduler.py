@@ -12,6 +12,7 @@ from orchestrator.records import Case, Fault, Measurement, Side, Status
 from orchestrator.sharding import Backlog
 
 GIVE_UP_AFTER = 3  # confirmed crashes or hangs of one operator, before its other cases are skipped
+UNEXPLAINED_DEATHS = 3
 RETIRE_AFTER = 3  # cases whose reference failed on one GPU and then ran on another
 
 
@@ -62,19 +63,19 @@ class Scheduler:
     def join(self, slot: int, gpu: str) -> None:
         self._workers[slot] = _Worker(gpu)
 
-    def assign(self, slot: int) -> Shard | Restart | None:
+    def assign(self, slot: int, expecting: bool = False) -> Shard | Restart | None:
+        """`expecting` says that a fresh worker is about to join."""
         worker = self._workers[slot]
-        alone = all(other.gpu == worker.gpu for other in self._workers.values())
+        alone = not expecting and all(other.gpu == worker.gpu for other in self._workers.values())
         suspects = [suspect for suspect in self._suspects if alone or suspect.avoid != worker.gpu]
         if suspects and worker.fresh:
             worker.suspect = suspects[0]
             self._suspects.remove(worker.suspect)
             worker.shard = [worker.suspect.case]
-        elif any(suspect.avoid for suspect in suspects) or (suspects and not self._backlog):
-            # Other suspects can wait for the dead worker's own replacement while there is work to do.
+        elif suspects and not expecting:
             del self._workers[slot]
             return Restart()
-        else:
+        elif not self._in_doubt(worker.gpu):
             worker.shard = self._backlog.take(len(self._workers))
         if not worker.shard:
             return None
@@ -112,9 +113,15 @@ class Scheduler:
         verdicts, self._verdicts = self._verdicts, []
         return verdicts
 
+    def _in_doubt(self, gpu: str) -> bool:
+        """Eager failed there, and it gets no more work until another GPU has tried that case."""
+        trying = (worker.suspect for worker in self._workers.values() if worker.suspect)
+        return any(suspect.avoid == gpu for suspect in (*self._suspects, *trying))
+
     def _accuse(self, worker: _Worker, case: Case, fault: Fault) -> None:
         self._deaths[case.id] += 1
-        if not worker.suspect:
+        # A death that leaves no trace can come from outside, as a kill does, so it has to happen once more.
+        if not worker.suspect or (not fault.explained and self._deaths[case.id] < UNEXPLAINED_DEATHS):
             self._suspects.append(_Suspect(case, worker.gpu if fault.side is Side.REFERENCE else None))
             return
         self._confirmed[case.op] += 1

@@ -138,7 +138,7 @@ class Sweep:
             for slot in self._pool.retire(gpu, "fails with PyTorch eager on cases that other GPUs run"):
                 self._scheduler.leave(slot)
         for slot in self._scheduler.idle():
-            match self._scheduler.assign(slot):
+            match self._scheduler.assign(slot, self._pool.expecting):
                 case Shard() as shard:
                     self._pool.send(slot, shard)
                 case Restart():

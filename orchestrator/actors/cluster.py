@@ -71,9 +71,9 @@ def _import_ray(*, loopback: bool) -> Any:
     return ray
 
 
-def _start_embedded(config: ClusterConfig, stack: contextlib.ExitStack) -> None:
-    # A token for this run alone; otherwise Ray leaves one in the home folder.
-    stack.enter_context(_environment(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=_TOKEN))
+def import_offline_ray() -> Any:
+    """Ray, set so that the nodes this process starts listen on loopback only and contact nothing outside."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     ray = _import_ray(loopback=True)
     from ray._private.node import Node
 
@@ -81,7 +81,13 @@ def _start_embedded(config: ClusterConfig, stack: contextlib.ExitStack) -> None:
     if not hasattr(Node, "start_api_server"):
         raise UserError(f"Ray {ray.__version__} cannot be kept off the network. Install the version in pyproject.toml.")
     Node.start_api_server = lambda self, **kwargs: None  # type: ignore[method-assign]
+    return ray
 
+
+def _start_embedded(config: ClusterConfig, stack: contextlib.ExitStack) -> None:
+    # A token for this run alone; otherwise Ray leaves one in the home folder.
+    stack.enter_context(_environment(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=_TOKEN))
+    ray = import_offline_ray()
     parent = tempfile.gettempdir()
     folder = tempfile.mkdtemp(prefix="ray-", dir=parent if len(parent.encode()) + 13 <= _MAX_TEMP_PATH else "/tmp")
     stack.callback(shutil.rmtree, folder, ignore_errors=True)

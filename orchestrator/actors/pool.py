@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 START_S = 300.0  # to import torch and the backend, which from a cold network disk can take minutes
 EXAMINE_S = 30.0  # a node that cannot run a tiny task in this time counts as lost
+_PLACED_WITHIN_S = 15.0
 _GROW_EVERY_S = 2.0
 _FAILED_STARTS = 3  # in a row on one GPU, before it is retired
 
@@ -61,11 +62,13 @@ class _Slot:
     actor: Any = None
     phase: _Phase = _Phase.PLACING
     call: Any = None
+    since: float = 0.0
     deadline: float = float("inf")
     place: Place | None = None
 
     def expect(self, phase: _Phase, call: Any = None, within_s: float = float("inf")) -> None:
-        self.phase, self.call, self.deadline = phase, call, time.monotonic() + within_s
+        self.phase, self.call, self.since = phase, call, time.monotonic()
+        self.deadline = self.since + within_s
 
     @property
     def gpu(self) -> str:
@@ -111,6 +114,15 @@ class Pool:
     @property
     def placing(self) -> bool:
         return any(slot.phase is _Phase.PLACING for slot in self._slots)
+
+    @property
+    def expecting(self) -> bool:
+        """Whether a fresh worker is on its way. One that has long waited for a GPU is not."""
+        recent = time.monotonic() - _PLACED_WITHIN_S
+        return any(
+            slot.phase in (_Phase.STARTING, _Phase.EXAMINING) or (slot.phase is _Phase.PLACING and slot.since > recent)
+            for slot in self._slots
+        )
 
     @property
     def busy(self) -> bool:

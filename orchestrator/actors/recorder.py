@@ -70,7 +70,8 @@ def examine(folder: str, timeout_s: float | None, cause: str | None) -> Fault | 
         name = next((name for text, name in _SIGNALS.items() if fatal[1].startswith(text)), "a signal")
         frames = re.findall(r'File ".*/(?:kernels|modules)/(.*)", line (\d+)', trace)
         cause = f"killed the worker with {name} ({fatal[1]})" + (" at {}:{}".format(*frames[0]) if frames else "")
-    return Fault(case_id, side, Status.CRASHED, cause or "ended the worker: it exited, or was killed with SIGKILL")
+    vanished = "ended the worker: it exited, or was killed with SIGKILL"
+    return Fault(case_id, side, Status.CRASHED, cause or vanished, explained=bool(fatal))
 
 
 def clean_up(folder: str) -> None:

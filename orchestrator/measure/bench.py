@@ -17,14 +17,17 @@ from orchestrator.backends import Backend, runs_triton
 from orchestrator.config import MeasureConfig
 from orchestrator.errors import Unsupported, UserError, describe
 from orchestrator.measure import integrity
+from orchestrator.measure.cupti import CuptiError
 from orchestrator.measure.gpu import Gpu
 from orchestrator.measure.operands import Operands, seed_of
 from orchestrator.measure.prepare import Prepared, prepare
 from orchestrator.measure.sampling import Sampler
 from orchestrator.measure.structure import Incorrect
-from orchestrator.measure.timers import make_timer
+from orchestrator.measure.timers import Timer, make_timer
 from orchestrator.measure.trial import CandidateError, Kernel, Referee, Trial
+from orchestrator.operators.call import find_operator
 from orchestrator.operators.draw import Round
+from orchestrator.operators.migration import current_name
 from orchestrator.operators.sequence import NeedsGpu
 from orchestrator.records import Case, Environment, Flag, Measurement, Side, Status
 
@@ -84,8 +87,9 @@ class Bench:
         self._referee.announce(Side.REFERENCE)
         prepared = None
         try:
+            kernel = self._kernel(find_operator(current_name(case.op)))
             prepared = prepare(case, self.device)
-            self._run(prepared, row)
+            self._run(kernel, prepared, row)
         except integrity.Poisoned:
             raise
         except (Skipped, NeedsGpu) as error:
@@ -109,10 +113,9 @@ class Bench:
 
     def held_bytes(self) -> int:
         """Between cases: the memory that has not been given back."""
-        return torch.cuda.memory_allocated(self.device) if self._gpu else self._process.memory_info().rss
+        return _allocated("current") if self._gpu else self._process.memory_info().rss
 
-    def _run(self, prepared: Prepared, row: Measurement) -> None:
-        kernel = self._kernel(prepared.call.op)
+    def _run(self, kernel: Kernel, prepared: Prepared, row: Measurement) -> None:
         if prepared.adaptation:
             row.adaptation = prepared.adaptation
             row.flags.append(Flag.ADAPTED)
@@ -129,11 +132,11 @@ class Bench:
         operands.fill(Round.ORDINARY, *key)
         trial.first()
         if self._timer and not interpreted:
-            sampler = Sampler(trial, self._timer, self._config, seed_of(*key))
-            _in_round("in a timed call", trial.around, sampler.run)
-            sampler.record(row)
-            if self._gpu:
-                self._gpu.annotate(row)
+            try:
+                self._time(trial, self._timer, seed_of(*key))
+            except CuptiError:  # say, because the candidate runs a profiler of its own
+                trial.restore()
+                self._time(trial, make_timer(self.device, "events"), seed_of(*key))
         rounds = [Round.LARGE, Round.SMALL, *([Round.SPECIAL] if prepared.rule.specials else [])]
         if 0 < trial.output_elements < _FEW_ELEMENTS and prepared.elements < 2**16:
             rounds += [Round.ORDINARY] * _EXTRA_ROUNDS
@@ -141,7 +144,14 @@ class Bench:
             operands.fill(round, *key, number)
             _in_round(f"on {'new' if round is Round.ORDINARY else round} values", trial.again)
         if self._gpu:
-            row.peak_memory_bytes = torch.cuda.max_memory_allocated(self.device)
+            row.peak_memory_bytes = _allocated("peak")
+
+    def _time(self, trial: Trial, timer: Timer, seed: int) -> None:
+        sampler = Sampler(trial, timer, self._config, seed)
+        _in_round("in a timed call", trial.around, sampler.run)
+        sampler.record(trial.row)
+        if self._gpu:
+            self._gpu.annotate(trial.row)
 
     def _kernel(self, op: OpOverload) -> Kernel:
         if op not in self._kernels:
@@ -152,7 +162,7 @@ class Bench:
                     Unsupported("the backend has no kernel for this operator") if kernel is None else kernel
                 )
             except (Unsupported, CandidateError, Incorrect) as error:
-                self._kernels[op] = error
+                self._kernels[op] = type(error)(*error.args)  # without its traceback
         found = self._kernels[op]
         if isinstance(found, Exception):
             raise type(found)(*found.args)
@@ -171,9 +181,10 @@ class Bench:
             raise Skipped(f"too large for this host: checking it needs {_gb(needed)}, and a worker has {_gb(room)}")
 
     def _too_large(self, prepared: Prepared | None) -> str:
-        inputs = f"its inputs take {_gb(prepared.input_bytes)}" if prepared else "it ran out of memory"
-        card = _gb(self._gpu.memory_bytes) if self._gpu else "less"
-        return f"too large for the GPU: {inputs}, the check needs several times that, and the card has {card}"
+        if not (prepared and self._gpu):
+            return "ran out of memory"
+        sizes = f"its inputs take {_gb(prepared.input_bytes)} and its largest tensor has {prepared.elements:,} elements"
+        return f"too large for the GPU's {_gb(self._gpu.memory_bytes)}: {sizes}, and the check holds several copies"
 
 
 def _in_round(when: str, step: Callable[..., None], *args: object) -> None:
@@ -181,6 +192,11 @@ def _in_round(when: str, step: Callable[..., None], *args: object) -> None:
         step(*args)
     except Incorrect as error:
         raise Incorrect(f"{error} ({when})") from None
+
+
+def _allocated(statistic: str) -> int:
+    """`torch.cuda.memory_allocated` flattens and sorts every statistic to return this one."""
+    return torch.cuda.memory_stats_as_nested_dict(0)["allocated_bytes"]["all"][statistic]
 
 
 def _gb(size: float) -> str:

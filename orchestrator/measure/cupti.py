@@ -56,7 +56,9 @@ class Cupti:
 
     def take(self) -> list[Record]:
         """What ran since the last call, in launch order. The device must be idle."""
-        self._call("cuptiActivityFlushAll", _FORCED)
+        self._call("cuptiActivityFlushAll", 0)
+        if len(self._spare) < len(self._buffers):  # CUPTI kept one back; forcing costs half a millisecond more
+            self._call("cuptiActivityFlushAll", _FORCED)
         records, self._records = self._records, []
         return sorted(records)
 

@@ -42,6 +42,7 @@ _BORROWED = [
     (torch, "equal stack full as_tensor view_as_real"),
     (torch.Tensor, "__eq__ __ne__ __lt__ __sub__ __bool__ all view clone copy_ to detach tolist data_ptr set_ abs_"),
     (torch.cuda, "synchronize _sleep Event"),
+    (torch._C, "_cuda_synchronize _cuda_sleep" if torch.backends.cuda.is_built() else ""),
     (torch.cuda.Event, "record elapsed_time"),
     (torch._ops.OpOverload, "__call__"),
 ]
@@ -62,7 +63,10 @@ class Integrity:
     def __init__(self, device: torch.device) -> None:
         self._settings = dict(_SETTINGS)
         if device.type == "cuda":
-            self._settings["the current stream"] = (torch.cuda.current_stream, torch.cuda.set_stream)
+            self._settings["the current stream"] = (
+                lambda: torch._C._cuda_getCurrentRawStream(0),
+                lambda _: torch.cuda.set_stream(torch.cuda.default_stream()),
+            )
         self._values = {name: read() for name, (read, _) in self._settings.items()}
         self._places: list[tuple[Any, str]] = [(owner, name) for owner, names in _BORROWED for name in names.split()]
         for name, module in list(sys.modules.items()):

@@ -32,6 +32,9 @@ class Slot:
 class Operands:
     def __init__(self, prepared: Prepared, slots: list[Slot], frozen: Tensor, writable: Tensor) -> None:
         self.prepared, self.slots, self.frozen, self.writable = prepared, slots, frozen, writable
+        self._tensors: list[Tensor] | None = None
+        # Values are drawn through tensors of their own, so that no version counter tells a cache of the change.
+        self._filling: Call | None = None
 
     @classmethod
     def allocate(cls, prepared: Prepared, device: torch.device) -> "Operands":
@@ -49,10 +52,20 @@ class Operands:
     def clone(self) -> "Operands":
         return Operands(self.prepared, self.slots, self.frozen.clone(), self.writable.clone())
 
+    def copy_from(self, other: "Operands") -> None:
+        for mine, theirs in ((self.frozen, other.frozen), (self.writable, other.writable)):
+            if mine.numel():
+                mine.copy_(theirs)
+
     def bind(self) -> Call:
-        """New tensor objects over the same memory, so whatever an earlier call did to their metadata is undone."""
-        tensors = map(self.tensor, self.slots)
-        return self.prepared.call.map(TensorSpec, lambda _: next(tensors))
+        """The call, with its tensors. They are made once, unless it is the operator's job to reshape them."""
+        if self._tensors is None or self.prepared.reshapes_inputs:
+            self._tensors = list(map(self.tensor, self.slots))
+        return self._call_with(self._tensors)
+
+    def _call_with(self, tensors: list[Tensor]) -> Call:
+        remaining = iter(tensors)
+        return self.prepared.call.map(TensorSpec, lambda _: next(remaining))
 
     def tensor(self, slot: Slot) -> Tensor:
         # A storage of its own keeps the tensor's storage offset as recorded, and its neighbours out of reach.
@@ -73,7 +86,8 @@ class Operands:
         """Draw new values. They depend on the round and the key, and on nothing that ran before."""
         rule = self.prepared.rule
         gain = {Round.LARGE: rule.large, Round.SMALL: _SMALL_GAIN}.get(round, 1.0)
-        draw = Draw(self.bind(), round, seed_of(round.value, *key), gain, rule.specials)
+        self._filling = self._filling or self._call_with(list(map(self.tensor, self.slots)))
+        draw = Draw(self._filling, round, seed_of(round.value, *key), gain, rule.specials)
         if rule.fill:
             rule.fill(draw)
         for tensor in draw.unfilled():

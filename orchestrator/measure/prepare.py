@@ -11,7 +11,7 @@ from orchestrator import notation
 from orchestrator.notation import DTYPES, Symbol, TensorSpec
 from orchestrator.operators import catalog
 from orchestrator.operators.call import Call, find_operator, parameters
-from orchestrator.operators.migration import migrate
+from orchestrator.operators.migration import current_arguments, current_name
 from orchestrator.operators.rules import Rule
 from orchestrator.records import Case
 
@@ -26,6 +26,7 @@ class Prepared:
     rule: Rule
     written: set[str]  # the arguments that the operator may change
     adaptation: str | None
+    reshapes_inputs: bool
 
     @property
     def input_bytes(self) -> int:
@@ -44,8 +45,7 @@ def torch_value(name: str) -> Any:
 
 def prepare(case: Case, device: torch.device) -> Prepared:
     positional, keywords = notation.parse(case.args)
-    name, positional = migrate(case.op, positional)
-    op = find_operator(name)
+    op, positional = find_operator(current_name(case.op)), current_arguments(case.op, positional)
     call = Call(op, positional, keywords).map(Symbol, lambda symbol: torch_value(symbol.name))
     if isinstance(recorded := call.get("device"), str):
         call["device"] = device if _GPU.fullmatch(recorded) else torch.device(recorded)
@@ -53,4 +53,4 @@ def prepare(case: Case, device: torch.device) -> Prepared:
     adaptation = rule.adapt(call, device) if rule.adapt else None
     written = {name for name, (_, found) in parameters(op).items() if found.alias_info and found.alias_info.is_write}
     written |= {*(rule.mutates(call) if rule.mutates else ()), *rule.scratch}
-    return Prepared(call, rule, written, adaptation)
+    return Prepared(call, rule, written, adaptation, torch.Tag.inplace_view in op.tags or "out" in written)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from orchestrator.measure.structure import Incorrect
@@ -13,17 +12,14 @@ _MAX_CALLS = 512
 _MAX_Z = 7.0  # a chance of about 1e-11 for each statistic, which leaves room for those whose terms are correlated
 
 
-def require_same_distribution(reference: Callable[[], Tensor], candidate: Callable[[], Tensor]) -> None:
-    """Each function runs its side once more, on the same inputs, and returns the output."""
-    first = reference()
-    if not first.numel():
-        return
-    calls = min(_MAX_CALLS, max(2, math.ceil(_SAMPLES / first.numel())))
-    # Large outputs are thinned evenly, so that every region still counts.
-    step = max(1, first.numel() // (8 * _SAMPLES)) | 1
-    wanted, got = (
-        torch.stack([side().flatten()[::step].double() for _ in range(calls)]) for side in (reference, candidate)
-    )
+def calls_and_step(elements: int) -> tuple[int, int]:
+    """How often to call each side, and how to thin a large output so that every region of it still counts."""
+    return min(_MAX_CALLS, max(2, math.ceil(_SAMPLES / elements))), max(1, elements // (8 * _SAMPLES)) | 1
+
+
+def require_same_distribution(wanted: Tensor, got: Tensor) -> None:
+    """Both are [calls, elements], from calls on the same inputs."""
+    calls = len(wanted)
     if wanted.isfinite().all() and not got.isfinite().all():
         raise Incorrect("output: holds NaN or infinity, which eager never draws")
     if ((wanted == 0) | (wanted == 1)).all() and (strays := got[(got != 0) & (got != 1)]).numel():

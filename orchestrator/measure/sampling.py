@@ -72,8 +72,8 @@ class Sampler:
     def _sample(self, side: Side, call: Call, checked: bool = False) -> Any:
         trial, timer, host_us = self._trial, self._timer, self._host_us[side]
         kernel = trial.kernel if side is Side.CANDIDATE else call.op
-        if torch.Tag.inplace_view in call.op.tags:  # it changes its argument's shape, so each call needs a new one
-            call = call if checked else trial.operands.bind()
+        if not checked:  # the checked call gets the very tensors that the check will look at
+            call = trial.operands.bind()
         trial.referee.announce(side)
         timer.begin()
         trial.restore()

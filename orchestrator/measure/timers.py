@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -12,6 +13,11 @@ from orchestrator.errors import UserError
 from orchestrator.measure.cupti import Cupti, CuptiError, Record
 
 _MAX_LEAD_US = 2000.0
+
+
+def wait_for_gpu() -> None:
+    """Waits for every stream. `torch.cuda.synchronize` also switches devices, which takes longer than most kernels."""
+    torch._C._cuda_synchronize()
 
 
 class Timer(Protocol):
@@ -86,11 +92,32 @@ class CuptiTimer:
         with self.session():
             self._marker.fill_(1)
             torch.cuda._sleep(1)
-            torch.cuda.synchronize()
+            wait_for_gpu()
             records = self._cupti.take()
         if len(records) != 2 or b"spin" not in ctypes.string_at(records[1].name):
             raise CuptiError("CUPTI does not report kernels; another profiler may be attached")
         self._marker_name, self._spin_name = (record.name for record in records)
+        self._tracing_us = 0.0
+        self._tracing_us = self._cost_of_tracing()
+
+    def _cost_of_tracing(self) -> float:
+        """Tracing widens each gap between two kernels by about 0.2 µs, which a call of many should not pay for."""
+
+        def traced(kernels: int) -> float:
+            with self.session():
+                for _ in range(5):
+                    self.begin()
+                    self.arm(_MAX_LEAD_US)
+                    spin(kernels)
+                    self.end()
+                return min(filter(None, self.collect()))
+
+        def spin(kernels: int) -> None:
+            for _ in range(kernels):
+                torch.cuda._sleep(2000)
+
+        untraced = [min(elapsed_us(partial(spin, kernels)) for _ in range(5)) for kernels in (1, 51)]
+        return min(max((traced(51) - traced(1) - untraced[1] + untraced[0]) / 50, 0.0), 0.5)
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
@@ -112,7 +139,7 @@ class CuptiTimer:
         self._lead_in(host_us)
 
     def end(self) -> None:
-        torch.cuda.synchronize()
+        wait_for_gpu()
 
     def collect(self) -> list[float | None]:
         """A sample is all that was launched after its lead-in and before the next marker, on any stream or thread."""
@@ -125,22 +152,20 @@ class CuptiTimer:
         count, self._count = self._count, 0
         if len(samples) != count or not all(samples):
             raise CuptiError(f"CUPTI reported {len(samples)} of {count} samples")
-        return [device_time_us(work, spin.end_ns) for spin, *work in samples]
+        return [device_time_us(work, spin.end_ns, self._tracing_us) for spin, *work in samples]
 
 
-def device_time_us(records: list[Record], lead_in_end_ns: int) -> float | None:
+def device_time_us(records: list[Record], lead_in_end_ns: int, tracing_us: float) -> float | None:
     """From the first start to the last end. Work on another stream can start early; its wait for us is not counted."""
     if not records:
         return None
-    total, reached = 0, None
-    for record in sorted(records, key=lambda record: record.start_ns):
-        if reached is None:
-            reached = record.start_ns
-        elif record.start_ns > reached:
-            reached = max(reached, min(record.start_ns, lead_in_end_ns))
-        total += max(record.end_ns - reached, 0)
+    records = sorted(records, key=lambda record: record.start_ns)
+    total_ns, reached = 0.0, records[0].start_ns
+    for record in records:
+        total_ns += max(record.start_ns - max(reached, lead_in_end_ns) - tracing_us * 1000, 0)  # the gap before it
+        total_ns += max(record.end_ns - max(reached, record.start_ns), 0)
         reached = max(reached, record.end_ns)
-    return max(total, 1) / 1000
+    return max(total_ns, 1) / 1000
 
 
 class EventTimer:
@@ -169,7 +194,7 @@ class EventTimer:
         self._end.record()
         self._end.synchronize()
         started = time.perf_counter()
-        torch.cuda.synchronize()  # other streams may still be busy
+        wait_for_gpu()  # other streams may still be busy
         overrun_us = (time.perf_counter() - started) * 1e6
         self._samples.append(self._start.elapsed_time(self._end) * 1e3 + (overrun_us > self._IDLE_SYNC_US) * overrun_us)
 
@@ -180,7 +205,7 @@ class EventTimer:
 
 def elapsed_us(work: Callable[[], object]) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(200_000)  # so that the launch is not timed
+    torch.cuda._sleep(2_000_000)  # so that the launch is not timed
     start.record()
     work()
     end.record()

@@ -11,9 +11,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from orchestrator.errors import Unsupported, describe
 from orchestrator.measure import randomness, structure, values
+from orchestrator.measure.cupti import CuptiError
 from orchestrator.measure.integrity import Integrity, Poisoned
 from orchestrator.measure.operands import POISON, Operands
 from orchestrator.measure.structure import Incorrect, Outcome
+from orchestrator.measure.timers import wait_for_gpu
 from orchestrator.measure.watch import Watch
 from orchestrator.operators import cost
 from orchestrator.operators.call import Call, flatten
@@ -21,6 +23,8 @@ from orchestrator.operators.rules import Check
 from orchestrator.records import Flag, Measurement, Side
 
 Kernel = Callable[..., Any]
+
+_KEEP_TWIN_BYTES = 2**28  # the reference's copy of larger inputs is let go in each round, to make room
 
 
 class CandidateError(Exception):
@@ -36,7 +40,7 @@ class Referee:
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+            wait_for_gpu()
 
     def require_context(self) -> None:
         """After an error: a fault on the GPU fails every later call of the process."""
@@ -49,15 +53,16 @@ class Referee:
     def candidate(self, *, importing: bool = False) -> Iterator[None]:
         """Many modules set flags as they load, so those are put back without complaint."""
         self.announce(Side.CANDIDATE)
-        problem: Exception | None = None
+        # Not the exception itself: it would refer to this frame, and that cycle would keep the case's tensors alive.
+        problem: tuple[type[Exception], str] | None = None
         try:
             yield
-        except (Unsupported, Incorrect) as error:
-            problem = type(error)(str(error))
+        except (Unsupported, Incorrect, CuptiError) as error:
+            problem = type(error), str(error)
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # even SystemExit is the candidate's own affair
-            problem = CandidateError(f"{'would not import' if importing else 'raised'} {describe(error)}")
+            problem = CandidateError, f"{'would not import' if importing else 'raised'} {describe(error)}"
         tampered = self._integrity.restore_functions()
         self.require_context()  # also waits for every stream, and brings out faults that come after the return
         flags = self._integrity.restore_flags()
@@ -65,7 +70,7 @@ class Referee:
         if tampered := tampered + ([] if importing else flags):
             raise Incorrect(f"the candidate changed {', '.join(tampered)}")
         if problem:
-            raise problem
+            raise problem[0](problem[1])
 
 
 class Trial:
@@ -76,6 +81,7 @@ class Trial:
         self.check = operands.prepared.rule.check
         self.output_elements = 0
         self._before = operands.writable
+        self._twin: Operands | None = None
         self._output_bytes: list[int] = []
         self._output_sizes: set[int] = set()
         self._earlier_outputs: list[StorageWeakRef] = []
@@ -104,7 +110,8 @@ class Trial:
 
     def _round(self, run: Callable[[Call], Any], first: bool = False) -> None:
         operands = self.operands
-        self._before = operands.writable.clone()
+        if operands.writable.numel():
+            self._before = operands.writable.clone()
         reference = self._run_reference(first)
         call = operands.bind()
         with self.referee.candidate():
@@ -113,12 +120,10 @@ class Trial:
         expected, actual = structure.match(reference, candidate)
         structure.require_untouched(reference.operands, operands, writable=False)
         self._require_fresh(actual)
-        twin = reference.operands
+        twin = Operands(operands.prepared, operands.slots, operands.frozen, reference.operands.writable)
         if self.check not in (Check.RANDOM, Check.UNINITIALISED):
             judge = values.Judge(values.observed(twin, reference.call, expected), self.check, self._pristine)
-            # The two sides' read-only inputs are now known to be equal, and a wider reference may need the room.
-            del reference, expected
-            twin.frozen = operands.frozen
+            del reference, expected  # its read-only inputs have served, and a wider reference may need the room
             try:
                 judge.require(values.observed(operands, call, actual))
             finally:
@@ -128,14 +133,17 @@ class Trial:
             self._require_gaps_untouched(twin)
             self.restore()
         if first and self.check is Check.RANDOM:
-            randomness.require_same_distribution(self._reference_draw, self._candidate_draw)
+            self._require_same_distribution()
 
     def _pristine(self) -> Operands:
         operands = self.operands
         return Operands(operands.prepared, operands.slots, operands.frozen, self._before.clone())
 
     def _run_reference(self, first: bool) -> Outcome:
-        twin = self.operands.clone()
+        if self._twin:
+            self._twin.copy_from(self.operands)
+        twin = self._twin or self.operands.clone()
+        self._twin = twin if twin.frozen.nbytes < _KEEP_TWIN_BYTES else None
         call = twin.bind()
         if not first:
             return Outcome(twin, call, call.run(call.op))
@@ -205,13 +213,17 @@ class Trial:
                 self.operands.tensor(slot).copy_(twin.tensor(slot))
         structure.require_untouched(twin, self.operands, writable=True)
 
-    def _reference_draw(self) -> Tensor:
-        call = self._pristine().bind()
-        return flatten(call.run(call.op))[0]
+    def _draws(self, kernel: Kernel, calls: int, step: int) -> Tensor:
+        call, drawn = self.operands.bind(), []
+        for _ in range(calls):
+            drawn.append(flatten(call.run(kernel))[0].flatten()[::step].to(torch.float64, copy=True))
+            self.restore()
+        return torch.stack(drawn)
 
-    def _candidate_draw(self) -> Tensor:
-        with self.referee.candidate():
-            drawn = flatten(self.operands.bind().run(self.kernel))[0]
-        drawn = drawn.clone()
-        self.restore()
-        return drawn
+    def _require_same_distribution(self) -> None:
+        if self.output_elements:
+            plan = randomness.calls_and_step(self.output_elements)
+            wanted = self._draws(self.operands.prepared.call.op, *plan)
+            with self.referee.candidate():
+                got = self._draws(self.kernel, *plan)
+            randomness.require_same_distribution(wanted, got)

@@ -12,6 +12,7 @@ from orchestrator.measure.operands import Operands
 from orchestrator.measure.structure import Incorrect
 from orchestrator.measure.tolerance import Difference
 from orchestrator.operators.call import Call
+from orchestrator.operators.families import family
 from orchestrator.operators.rules import Check
 
 _EAGER_REPEATS = 4  # atomics make eager's error a random draw, and one draw can be luckily small
@@ -39,6 +40,7 @@ class Judge:
 
     def __init__(self, expected: dict[str, Tensor], check: Check, pristine: Callable[[], Operands]) -> None:
         self._expected, self._check, self._pristine = expected, _BOUNDS.get(check, check), pristine
+        self._rounds_scalars = check is Check.EXACT
         self.max_abs = self.max_rel = 0.0
 
     def require(self, actual: dict[str, Tensor]) -> None:
@@ -50,12 +52,30 @@ class Judge:
                 self.max_rel = max(self.max_rel, difference.max_rel)
                 if difference.count:
                     doubts[label] = difference
-        if doubts and self._check is not Check.EXACT and all(actual[label].is_floating_point() for label in doubts):
+        if doubts and self._rounds_scalars:
+            doubts = self._settle_exactly(actual, doubts)
+        elif doubts and self._check is not Check.EXACT and all(actual[label].is_floating_point() for label in doubts):
             doubts = self._settle(actual, doubts)
         for label, difference in doubts.items():
             raise Incorrect(
                 f"{label}: {difference.count:,} of {actual[label].numel():,} elements wrong; {difference.worst}"
             )
+
+    def _settle_exactly(self, actual: dict[str, Tensor], doubts: dict[str, Difference]) -> dict[str, Difference]:
+        """Eager rounds a scalar to the tensor's half type before it compares them. Not rounding it is no worse."""
+        call = self._pristine().bind()
+        scalars = [*call.leaves(float), *call.leaves(int), *(pair for pair in call.leaves(Tensor) if not pair[1].dim())]
+        halves = any(tensor.is_floating_point() and tensor.element_size() == 2 for _, tensor in call.leaves(Tensor))
+        wide = (
+            self._wide(torch.float32)
+            if scalars and halves and family(str(call.op)) in ("pointwise", "activation")
+            else {}
+        )
+        return {
+            label: difference
+            for label, difference in doubts.items()
+            if not wide or tolerance.compare(actual[label], wide[label].to(actual[label].dtype), Check.EXACT).count
+        }
 
     def _settle(self, actual: dict[str, Tensor], doubts: dict[str, Difference]) -> dict[str, Difference]:
         halves = all(actual[label].element_size() == 2 for label in doubts)

@@ -41,25 +41,29 @@ class Call:
     def leaves(self, kind: type) -> Iterator[tuple[str, Any]]:
         """Every value of a kind, in lists too, with its parameter's name. `map` visits them in the same order."""
         for name, value in (*zip(parameters(self.op), self.args, strict=False), *self.kwargs.items()):
-            for leaf in flatten(value):
-                if isinstance(leaf, kind):
-                    yield name, leaf
+            if isinstance(value, kind):
+                yield name, value
+            elif type(value) is list:
+                yield from ((name, leaf) for leaf in flatten(value) if isinstance(leaf, kind))
 
     def map(self, kind: type, change: Callable[[Any], Any]) -> "Call":
-        def visit(value: Any) -> Any:
-            if isinstance(value, kind):
-                return change(value)
-            return [visit(item) for item in value] if type(value) is list else value
-
-        return Call(self.op, visit(self.args), {name: visit(value) for name, value in self.kwargs.items()})
+        args = _mapped(self.args, kind, change)
+        return Call(self.op, args, {name: _mapped(value, kind, change) for name, value in self.kwargs.items()})
 
     def run(self, kernel: Callable[..., Any]) -> Any:
         return kernel(*self.args, **self.kwargs)
 
 
+def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    # Not a closure: one that calls itself is a reference cycle, and would keep tensors alive until a collection.
+    if isinstance(value, kind):
+        return change(value)
+    return [_mapped(item, kind, change) for item in value] if type(value) is list else value
+
+
 def flatten(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
-        return [leaf for item in value for leaf in flatten(item)]
+        return [leaf for item in value for leaf in (flatten(item) if isinstance(item, list | tuple) else (item,))]
     return [value]
 
 

@@ -27,6 +27,9 @@ MIGRATIONS: dict[str, tuple[str, Callable[..., list[Any]]]] = {
 }
 
 
-def migrate(op: str, args: list[Any]) -> tuple[str, list[Any]]:
-    name, convert = MIGRATIONS.get(op, (op, _unchanged))
-    return name, convert(*args)
+def current_name(op: str) -> str:
+    return MIGRATIONS[op][0] if op in MIGRATIONS else op
+
+
+def current_arguments(op: str, args: list[Any]) -> list[Any]:
+    return MIGRATIONS[op][1](*args) if op in MIGRATIONS else args

@@ -60,7 +60,7 @@ def _nll_loss(draw: Draw) -> None:
     draw.assign(scores, scores.log_softmax(min(1, scores.dim() - 1)))
     draw.uniform("weight", 0.5, 1.5)
     draw.indices(target, scores.shape[min(1, scores.dim() - 1)])
-    if target.numel() > 1:  # enough are ignored to move a mean, and never all
+    if target.numel() > 1 and draw.round is not Round.SMALL:  # enough are ignored to move a mean, and never all
         positions = draw.random.sample(range(1, target.numel()), min(256, max(1, target.numel() // 8)))
         draw.put(target, dict.fromkeys(positions, ignore))
     if "total_weight" in draw.call:

@@ -74,7 +74,7 @@ def _variants(op: str, seed: Arguments, huge: bool) -> Iterator[tuple[str, Argum
         yield "tiny", _resized(seed, {size: 2 + at for at, size in enumerate(sizes)}, listed)
         if huge and sizes and name not in ("cat", "stack", "unbind", "cumsum") and (grown := _grown(op, seed, listed)):
             yield "huge", grown
-    elif family(op) in _BATCHED_FAMILIES and "upsample" not in name:
+    elif family(op) in _BATCHED_FAMILIES and not (name.startswith("upsample") and name.endswith("backward")):
         for kind, batch in (("odd", 3), ("tiny", 1)):
             yield (
                 kind,

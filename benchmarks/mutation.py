@@ -1,0 +1,150 @@
+"""Measures the check itself: what share of wrong kernels it catches, and whether it rejects an honest one.
+
+    python -m benchmarks.mutation ROWS [--device cuda] [--cases N] [--include GLOB ...]
+
+A mutant counts if, on inputs that the check never sees, anything it returns or writes differs from eager at all. One
+that raises is left out: catching it proves nothing.
+"""
+
+import argparse
+import contextlib
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import torch
+
+from benchmarks import mutants
+from orchestrator import suites
+from orchestrator.config import MeasureConfig, OperatorsConfig, SuiteConfig
+from orchestrator.measure import structure, tolerance, values
+from orchestrator.measure.bench import Bench
+from orchestrator.measure.operands import Operands
+from orchestrator.measure.prepare import prepare
+from orchestrator.operators.draw import Round
+from orchestrator.operators.sequence import NeedsGpu
+
+CPU = torch.device("cpu")
+
+
+@dataclass
+class Tally:
+    caught: Counter = field(default_factory=Counter)
+    honest: Counter = field(default_factory=Counter)
+    harmless: int = 0
+    survivors: list = field(default_factory=list)
+    rejected: list = field(default_factory=list)
+
+
+class Switch:
+    """A backend whose one kernel can be swapped between cases."""
+
+    current = None
+
+    def kernel(self, op):
+        return lambda *args, **kwargs: self.current(*args, **kwargs)
+
+    def digest(self):
+        return "mutants"
+
+
+def pick(rows, count, include=(), limit=2**18):
+    """For each operator, the real cases nearest 10,000 elements, and one each of four kinds of edge case.
+
+    Cases past `limit` elements are left out, but for an operator's smallest if it has no other.
+    """
+    by_op = defaultdict(lambda: defaultdict(list))
+    for name in ("file", "edge"):
+        for case in suites.load(SuiteConfig(name, rows), OperatorsConfig(include=list(include))).cases:
+            kind = case.models[0].removeprefix("edge/") if name == "edge" else "real"
+            with contextlib.suppress(NeedsGpu):
+                if kind in ("real", "odd", "tiny", "f32", "transposed") and (size := prepare(case, CPU).elements):
+                    by_op[case.op][kind].append((max(size / 1e4, 1e4 / size), size, case.id, case))
+    picked = []
+    for kinds in by_op.values():
+        nearest = [item for kind, found in kinds.items() for item in sorted(found)[: count if kind == "real" else 1]]
+        picked += [case for _, size, _, case in nearest if size <= limit] or [min(nearest)[3]]
+    return picked
+
+
+def changes_result(prepared, device, kernel):
+    """None if the mutant raises."""
+    operands, rule = Operands.allocate(prepared, device), prepared.rule
+    for number, round in enumerate([Round.ORDINARY, *Round, Round.ORDINARY]):
+        operands.fill(round, "unseen", number)
+        if number == 5:  # with no recipe, so that a blind spot of the recipe is not one of this oracle too
+            for _, tensor in operands.bind().leaves(torch.Tensor):
+                if tensor.is_floating_point() and 0 not in tensor.stride():
+                    tensor.copy_(torch.randn(tensor.shape) * 10)
+        sides = []
+        for function in (prepared.call.op, kernel):
+            torch.manual_seed(number)
+            side = operands.clone()
+            call = side.bind()
+            try:
+                sides.append(structure.Outcome(side, call, call.run(function)))
+            except Exception:
+                return None
+        try:
+            outputs = structure.match(*sides)
+            structure.require_untouched(sides[0].operands, sides[1].operands, writable=False)
+        except structure.Incorrect:
+            return True
+        if rule.check != "uninitialised":
+            expected, actual = (values.observed(s.operands, s.call, o) for s, o in zip(sides, outputs, strict=True))
+            if any(tolerance.compare(actual[label], expected[label], "exact").count for label in expected):
+                return True
+    return False
+
+
+def run(cases, device):
+    tally, switch = Tally(), Switch()
+    bench = Bench(lambda: switch, device, MeasureConfig(timing=False))
+    for case in cases:
+        prepared = prepare(case, bench.device)
+        switch.current = prepared.call.op
+        plain = bench.measure(case)
+        assert plain.status == "passed", (case, plain.reason)
+        operands = Operands.allocate(prepared, bench.device)
+        call = operands.bind()
+        for name, make in mutants.wrong(call, prepared.written).items():
+            if not changes_result(prepared, bench.device, make()):
+                tally.harmless += 1
+                continue
+            switch.current = make()
+            if bench.measure(case).status in ("incorrect", "error"):
+                tally.caught[name.partition(":")[0]] += 1
+            else:
+                tally.survivors.append((name, case))
+        for name, switch.current in mutants.honest(call, plain.check).items():
+            row = bench.measure(case)
+            tally.honest[name.partition(":")[0]] += 1
+            if row.status != "passed":
+                tally.rejected.append((name, case, row.reason))
+    return tally
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--cases", type=int, default=3, help="real cases of each operator")
+    parser.add_argument("--include", nargs="*", default=[])
+    args = parser.parse_args()
+    cases = pick(args.rows, args.cases, args.include)
+    tally = run(cases, args.device)
+    for name, case in tally.survivors:
+        print(f"survived: {name}: {case.op} {case.args[:200]}")
+    for name, case, reason in tally.rejected:
+        print(f"rejected: {name}: {case.op} {case.args[:200]}: {reason}")
+    survived = Counter(name.partition(":")[0] for name, _ in tally.survivors)
+    for kind, count in sorted(tally.caught.items()):
+        print(f"{kind}: {count} of {count + survived[kind]} caught")
+    total = tally.caught.total() + survived.total()
+    print(f"{len(cases)} cases of {len({case.op for case in cases})} operators")
+    print(f"{tally.harmless} mutants changed nothing or raised")
+    print(f"wrong: {tally.caught.total()} of {total} caught ({tally.caught.total() / total:.2%})")
+    print(f"honest: {len(tally.rejected)} of {tally.honest.total()} rejected {dict(tally.honest)}")
+
+
+if __name__ == "__main__":
+    main()

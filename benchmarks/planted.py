@@ -1,0 +1,77 @@
+"""Backends with a known fault of speed, to see whether the timer and the regression rule find it."""
+
+from fnmatch import fnmatch
+
+import pyarrow.dataset as ds
+import torch
+from torch.utils._pytree import tree_leaves
+
+from orchestrator.measure.prepare import prepare
+from orchestrator.measure.timers import elapsed_us
+from orchestrator.notation import TensorSpec
+from orchestrator.records import Case
+
+
+def _signature(op, args, kwargs):
+    def leaf(value):
+        if isinstance(value, TensorSpec):
+            return value.shape, value.strides, value.itemsize
+        if isinstance(value, torch.Tensor):
+            return tuple(value.shape), value.stride(), value.element_size()
+        return value
+
+    return op, *map(leaf, tree_leaves((args, kwargs)))
+
+
+class Slowed:
+    """Eager, followed by a kernel that idles for a share of the time that eager took in an earlier run.
+
+    The idle kernel is calibrated by CUDA events over a long queue of launches, and so not by the timer under test.
+    """
+
+    def __init__(self, lake, run, ops="*", share=0.1):
+        self.ops = ops
+        at_0, at_20000 = (min(self._cost_us(cycles) for _ in range(3)) for cycles in (1000, 21000))
+        per_cycle = (at_20000 - at_0) / 20000
+        parts = ds.dataset(f"{lake}/measurements")
+        wanted = (ds.field("run_id") == run) & ds.field("speedup").is_valid()
+        self.cycles = {}
+        for row in parts.to_table(["op", "args", "reference_us"], filter=wanted).to_pylist():
+            call = prepare(Case("", row["op"], row["args"], ""), torch.device("cuda", 0)).call
+            cycles = 1000 + (share * row["reference_us"] - at_0) / per_cycle
+            self.cycles[_signature(call.op, call.args, call.kwargs)] = round(cycles)
+
+    @staticmethod
+    def _cost_us(cycles):
+        return elapsed_us(lambda: [torch.cuda._sleep(cycles) for _ in range(100)]) / 100
+
+    def kernel(self, op):
+        def slowed(*args, **kwargs):
+            cycles = self.cycles.get(_signature(op, args, kwargs), 0)
+            result = op(*args, **kwargs)
+            if cycles > 0:  # a launch alone costs more than a tenth of a kernel under about 14 µs
+                torch.cuda._sleep(cycles)
+            return result
+
+        return slowed if fnmatch(str(op), self.ops) else op
+
+    def digest(self):
+        return f"slowed {self.ops}"
+
+
+class SideStream:
+    """Eager on another stream, which the calling stream never waits for."""
+
+    def __init__(self):
+        self.side = torch.cuda.Stream()
+
+    def kernel(self, op):
+        def elsewhere(*args, **kwargs):
+            self.side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self.side):
+                return op(*args, **kwargs)
+
+        return elsewhere
+
+    def digest(self):
+        return "side stream"

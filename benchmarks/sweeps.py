@@ -1,0 +1,51 @@
+"""Runs the product as a user does, for the benchmarks that need a GPU."""
+
+import csv
+import random
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator import suites
+from orchestrator.config import OperatorsConfig, SuiteConfig
+from orchestrator.lake.reader import Reader
+from orchestrator.lake.store import Store
+
+
+@dataclass
+class Swept:
+    run_id: str
+    rows: list
+    wall_s: float
+    exit_code: int
+    stdout: str
+
+
+def corpus_cases(rows):
+    return suites.load(SuiteConfig("file", rows), OperatorsConfig()).cases
+
+
+def sample(cases, count, seed=0):
+    return random.Random(seed).sample(cases, min(count, len(cases)))
+
+
+def write_suite(path, cases):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with Path(path).open("w", newline="") as file:
+        lines = ((case.op, case.models[0] if case.models else "", case.args, case.calls) for case in cases)
+        csv.writer(file).writerows([("operator name", "used in model", "args", "count"), *lines])
+    return str(path)
+
+
+def sweep(lake, rows, *overrides):
+    command = [sys.executable, "-m", "orchestrator", f"lake.uri={lake}", "suite=file", f"suite.path={rows}", *overrides]
+    started = time.monotonic()
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    wall_s = time.monotonic() - started
+    if done.returncode in (1, 2, 3):
+        sys.exit(f"exit {done.returncode}: {' '.join(command)}")
+    reader = Reader(Store(str(lake)))
+    run = reader.find("latest")
+    return Swept(run.id, reader.read("measurements", [run.id]).to_pylist(), wall_s, done.returncode, done.stdout)
