@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Backend": "orchestrator.backends",
     "Draw": "orchestrator.operators.draw",
+    "Lake": "orchestrator.analysis.lake",
     "Unsupported": "orchestrator.errors",
     "UserError": "orchestrator.errors",
     "recipe": "orchestrator.operators.rules",

@@ -15,9 +15,10 @@ def connect(**tables: Any) -> duckdb.DuckDBPyConnection:
     return connection
 
 
-def arrow(connection: duckdb.DuckDBPyConnection, sql: str, *parameters: Any) -> pa.Table:
-    return connection.sql(sql, params=parameters or None).to_arrow_table()
+def arrow(connection: duckdb.DuckDBPyConnection, sql: str, **parameters: Any) -> pa.Table:
+    relation = connection.sql(sql, params=parameters or None)
+    return pa.table({}) if relation is None else relation.to_arrow_table()  # a statement, such as COPY, returns nothing
 
 
-def rows(connection: duckdb.DuckDBPyConnection, sql: str, *parameters: Any) -> list[dict[str, Any]]:
-    return arrow(connection, sql, *parameters).to_pylist()
+def rows(connection: duckdb.DuckDBPyConnection, sql: str, **parameters: Any) -> list[dict[str, Any]]:
+    return arrow(connection, sql, **parameters).to_pylist()

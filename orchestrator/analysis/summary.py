@@ -1,5 +1,6 @@
-"""What one run shows."""
+"""What one run shows. docs/analysis.md defines each figure."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,50 +9,70 @@ from orchestrator.errors import Exit
 from orchestrator.lake.reader import Reader, Run
 from orchestrator.records import FAILURES, VERDICTS, Status
 
+Row = dict[str, Any]
+
+PERF_AT = (1.0, 1.1, 1.5, 2.0)
 _FAILED = f"status IN {tuple(map(str, FAILURES))}"
+_JUDGED = f"status IN {tuple(map(str, VERDICTS))}"
 _COUNTS = ", ".join(f"count(*) FILTER (status = '{status}') AS {status}" for status in Status)
 # A speedup is null unless the case passed and was timed, so a failure never enters a mean, as 1.0 or otherwise.
 _FIGURES = f"""count(*) AS cases, {_COUNTS}, count(*) FILTER ({_FAILED}) AS failed, count(speedup) AS timed,
-    exp(avg(ln(speedup))) AS speedup, min(speedup) AS min_speedup, max(speedup) AS max_speedup"""
+    count(*) FILTER ({_JUDGED}) / nullif(count(*), 0) AS coverage,
+    count(*) FILTER (status = 'passed') / nullif(count(*) FILTER ({_JUDGED}), 0) AS pass_rate,
+    exp(avg(ln(speedup))) AS speedup, min(speedup) AS min_speedup, max(speedup) AS max_speedup,
+    sum(least(candidate_us, greatest(bytes / $copy / 1e3, flops / $matmul / 1e6)))
+        FILTER (speedup IS NOT NULL AND $copy IS NOT NULL)
+        / sum(candidate_us) FILTER (speedup IS NOT NULL) AS roofline"""
+_COLUMNS = ["case_id", "op", "args", "family", "status", "reason", "flags", "speedup", "candidate_us", "bytes", "flops"]
 
 
 @dataclass(frozen=True)
 class Summary:
     run: Run
     state: str
-    total: dict[str, Any]
-    operators: list[dict[str, Any]]
-    failures: list[dict[str, Any]]
-    not_measured: list[dict[str, Any]]  # a reason for each operator and status
+    total: Row
+    families: list[Row]
+    operators: list[Row]
+    failures: list[Row]
+    not_measured: list[Row]  # a reason for each operator and status
     flags: dict[str, int]
 
     @property
     def exit_code(self) -> Exit:
         if self.total["cases"] < self.run.start["cases"]:
             return Exit.INCOMPLETE
-        if not any(self.total[status] for status in VERDICTS):
+        if not self.total["coverage"]:
             return Exit.NOTHING
         return Exit.FAILED if self.total["failed"] else Exit.CLEAN
 
+    @property
+    def scores(self) -> Row:
+        """BackendBench's, which weigh each operator that the backend has equally."""
+        covered = [row for row in self.operators if row["coverage"]]
+        correct = [row for row in covered if not row["failed"]]
+        speedups = [row["speedup"] for row in correct if row["speedup"]]
+        return {
+            "correctness": len(correct) / len(covered) if covered else None,
+            "performance": math.exp(sum(map(math.log, speedups)) / len(speedups)) if speedups else None,
+            "perf_at": {str(p): sum(s > p for s in speedups) / len(covered) for p in PERF_AT if self.total["timed"]},
+        }
+
 
 def summarise(reader: Reader, run: Run) -> Summary:
-    columns = ["case_id", "op", "args", "status", "reason", "flags", "speedup"]
-    db = sql.connect(m=reader.read("measurements", [run.id], columns))
-    flags = sql.rows(
-        db, "SELECT flag, count(*) AS cases FROM (SELECT unnest(flags) AS flag FROM m) GROUP BY 1 ORDER BY 1"
-    )
+    db = sql.connect(m=reader.read("measurements", [run.id], _COLUMNS))
+    rates = {"copy": run.start["copy_gb_per_s"], "matmul": run.start["matmul_tflops"]}
+    flags = sql.rows(db, "SELECT flag, count(*) AS n FROM (SELECT unnest(flags) AS flag FROM m) GROUP BY 1 ORDER BY 1")
     return Summary(
         run,
         reader.state(run),
-        sql.rows(db, f"SELECT {_FIGURES} FROM m")[0],
-        sql.rows(db, f"SELECT op, {_FIGURES} FROM m GROUP BY op ORDER BY op"),
-        sql.rows(
-            db, f"SELECT case_id, op, args, status, reason FROM m WHERE {_FAILED} ORDER BY op, length(args), case_id"
-        ),
+        sql.rows(db, f"SELECT {_FIGURES} FROM m", **rates)[0],
+        sql.rows(db, f"SELECT family, {_FIGURES} FROM m GROUP BY family ORDER BY family", **rates),
+        sql.rows(db, f"SELECT op, {_FIGURES} FROM m GROUP BY op ORDER BY op", **rates),
+        sql.rows(db, f"SELECT case_id, op, args, status, reason FROM m WHERE {_FAILED} ORDER BY op, length(args), 1"),
         sql.rows(
             db,
             """SELECT status, op, count(*) AS cases, min(reason) AS reason FROM m
             WHERE status IN ('skipped', 'reference_failed') GROUP BY ALL ORDER BY status, cases DESC, op""",
         ),
-        {row["flag"]: row["cases"] for row in flags},
+        {row["flag"]: row["n"] for row in flags},
     )

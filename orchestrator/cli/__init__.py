@@ -5,9 +5,10 @@ import os
 import sys
 from importlib import import_module
 
+from orchestrator.analysis.words import printable
 from orchestrator.errors import Exit, UserError, suggestion
 
-VERBS = ("plan",)
+VERBS = ("plan", "runs", "report", "compare", "query")
 
 
 def main(argv: list[str]) -> int:
@@ -36,9 +37,7 @@ class _Stderr(logging.Handler):
     """Looks stderr up each time, since the live display swaps it to keep messages above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        from orchestrator.cli.terminal import plain
-
-        print(f"{record.levelname.lower()}: {plain(record.getMessage())}", file=sys.stderr)
+        print(f"{record.levelname.lower()}: {printable(record.getMessage())}", file=sys.stderr)
 
 
 def _log_to_stderr() -> None:

@@ -1,8 +1,12 @@
 """Flags and KEY=VALUE overrides, in any order."""
 
 import argparse
+import re
+import sys
+from pathlib import Path
 from typing import NoReturn
 
+from orchestrator.config import LakeConfig
 from orchestrator.errors import UserError
 
 
@@ -22,3 +26,39 @@ class Parser(argparse.ArgumentParser):
     def add_overrides(self) -> None:
         self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
         self.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder with more options for the config groups")
+
+
+class ReadingParser(Parser):
+    """For the verbs that only read a lake. Their one setting does not need Hydra, which is slow to import."""
+
+    def __init__(self, verb: str, description: str, words: str = "") -> None:
+        super().__init__(verb, description, "A run is named by its id, a unique prefix of it, latest or previous.")
+        self._words = words
+        self.add_argument("words", nargs="*", metavar=f"{words} lake.uri=URI".strip())
+        self.add_argument("--json", action="store_true", help="print JSON")
+
+    def read(self, argv: list[str], at_least: int = 0, at_most: float = float("inf")) -> argparse.Namespace:
+        args = self.parse_intermixed_args(argv)
+        args.lake = LakeConfig().uri
+        for word in [word for word in args.words if re.match(r"\+*[\w.]+=", word)]:
+            key, _, value = word.partition("=")
+            if key.lstrip("+") != "lake.uri" or not value:
+                raise UserError(f"'{word}' is not a setting of this command. Its only one is lake.uri=URI.")
+            args.lake = value[1:-1] if value[0] == value[-1] and value[0] in "'\"" else value
+            args.words.remove(word)
+        if not at_least <= len(args.words) <= at_most:
+            self.error(f"expected {self._words or 'no argument'}, and got {len(args.words)} arguments")
+        return args
+
+
+def write_output(file: str, text: str) -> None:
+    if file == "-":
+        sys.stdout.write(text)
+        return
+    try:
+        path = Path(file).expanduser()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"Cannot write {file}: {error.strerror}.") from None
+    print(f"Wrote {file}", file=sys.stderr)

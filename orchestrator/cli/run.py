@@ -4,7 +4,7 @@ import contextlib
 import signal
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from omegaconf import OmegaConf
@@ -12,9 +12,12 @@ from omegaconf import OmegaConf
 import orchestrator
 from orchestrator import suites
 from orchestrator.actors import cluster
+from orchestrator.analysis.compare import Comparison, compare
 from orchestrator.analysis.summary import summarise
+from orchestrator.analysis.words import printable
 from orchestrator.backends.code import Code, gather
 from orchestrator.cli import VERBS, composition, resuming, summary, terminal
+from orchestrator.cli import compare as comparison_view
 from orchestrator.cli.arguments import Parser
 from orchestrator.cli.progress import Display
 from orchestrator.config import ClusterConfig, Config
@@ -30,6 +33,7 @@ examples:
   python -m orchestrator backend=triton cluster=8xA100
   python -m orchestrator backend=directory backend.path=my_kernels operators=softmax
   python -m orchestrator --multirun backend=triton,eager
+  python -m orchestrator baseline=latest
   python -m orchestrator resume=latest
 """
 
@@ -88,7 +92,7 @@ def main(argv: list[str]) -> Exit:
     with _session() as session:
         for job in jobs:
             if len(jobs) > 1:
-                print(f"\n#{len(codes)}: {terminal.plain(redact(' '.join(job.command)))}", file=sys.stderr)
+                print(f"\n#{len(codes)}: {printable(redact(' '.join(job.command)))}", file=sys.stderr)
             try:
                 codes.append(_execute(job, session))
             except UserError as error:
@@ -118,9 +122,8 @@ def _prepare(overrides: list[str], config_dir: str | None) -> Job:
     command = [*(["--config-dir", config_dir] if config_dir else []), *overrides]
     if any(composition.key_of(override) == "resume" and override != "resume=null" for override in overrides):
         config, run, plan = resuming.load(overrides, config_dir)
-        return Job(
-            config, run.start["command"], plan, gather(config.backend, config.plugins), Store(config.lake.uri), run
-        )
+        code, store = gather(config.backend, config.plugins), _with_baseline(config, run)
+        return Job(config, run.start["command"], plan, code, store, run, run.start["parent_run_id"])
     config = composition.resolve(overrides, config_dir)
     if config.resume:
         raise UserError("Give resume=RUN on the command line, not in a config file.")
@@ -129,7 +132,17 @@ def _prepare(overrides: list[str], config_dir: str | None) -> Job:
     if config.backend["_target_"].endswith(".DirectoryBackend"):
         config.backend["path"] = _absolute(str(config.backend["path"]))
     config.plugins = [_absolute(plugin) if plugin.endswith(".py") else plugin for plugin in config.plugins]
-    return Job(config, command, suites.load(config.suite, config.operators), code, Store(config.lake.uri))
+    return Job(config, command, suites.load(config.suite, config.operators), code, _with_baseline(config))
+
+
+def _with_baseline(config: Config, resumed: Run | None = None) -> Store:
+    """Opens the lake, and fixes what `baseline=latest` means before this run becomes the latest."""
+    store = Store(config.lake.uri)
+    if config.baseline:
+        config.baseline = Reader(store).find(config.baseline).id
+        if resumed and config.baseline == resumed.id:
+            raise UserError(f"Run {resumed.id} cannot be its own baseline.")
+    return store
 
 
 def _absolute(path: str) -> str:
@@ -163,7 +176,33 @@ def _execute(job: Job, session: Session) -> Exit:
         summary.show(found, job.store)
     if code is not Exit.CLEAN and (found or code is Exit.INCOMPLETE):
         print(f"To finish it: {summary.command([f'resume={run_id}'], job.store)}", file=sys.stderr)
-    return combined([code, found.exit_code if found else Exit.CLEAN])
+    code = combined([code, found.exit_code if found else Exit.CLEAN])
+    if job.config.baseline and not job.parent and code in (Exit.CLEAN, Exit.FAILED):
+        return _judge(job, session, job.config.baseline, run_id)
+    return code
+
+
+def _judge(job: Job, session: Session, base_id: str, run_id: str) -> Exit:
+    """Compare with the baseline, and raise an alarm only for what fresh workers find too."""
+
+    def comparison() -> Comparison:
+        reader = Reader(job.store)
+        return compare(reader, reader.runs[base_id], reader.runs[run_id])
+
+    found, code = comparison(), Exit.CLEAN
+    if suspects := set(found.suspects):
+        print(f"Measuring {len(suspects):,} suspects again", file=sys.stderr)
+        usual = job.config.measure
+        closer = replace(usual, min_samples=3 * usual.min_samples, max_samples=3 * usual.max_samples)
+        config = replace(job.config, resume=None, measure=replace(closer, budget_ms=5 * usual.budget_ms))
+        plan = Plan.of([row for row in job.plan.rows if row.case_id in suspects])
+        _, code = _sweep(replace(job, config=config, plan=plan, resumed=None, parent=run_id), session)
+        found = comparison()
+    terminal.say()
+    comparison_view.show(found)
+    if code is not Exit.CLEAN:
+        print(f"To finish it: {summary.command([f'resume={run_id}'], job.store)}", file=sys.stderr)
+    return combined([code, found.exit_code])
 
 
 def _sweep(job: Job, session: Session) -> tuple[str, Exit]:

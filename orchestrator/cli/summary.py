@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 from orchestrator.analysis.summary import Summary
+from orchestrator.analysis.words import short_args, short_op, times
 from orchestrator.cli.terminal import say, show_table
 from orchestrator.lake.reader import Run
 from orchestrator.lake.store import Store
@@ -27,16 +28,12 @@ def rerun_command(run: Run, case_id: str, store: Store) -> str:
     return command([*kept, *one_gpu, f"operators.cases={case_id}"], store)
 
 
-def times(speedup: float | None) -> str:
-    return "" if speedup is None else f"{speedup:.2f}x"
-
-
 def show(summary: Summary, store: Store) -> None:
     total, run = summary.total, summary.run
     _operators(summary)
     _failures(summary, store)
     for group in summary.not_measured[:_MAX_NOTES]:
-        say(f"{group['cases']:,} {group['status']} in {_short(group['op'])}, such as: {group['reason']}", "dim")
+        say(f"{group['cases']:,} {group['status']} in {short_op(group['op'])}, such as: {group['reason']}", "dim")
     if len(summary.not_measured) > _MAX_NOTES:
         say(f"... and more in {len(summary.not_measured) - _MAX_NOTES} other operators", "dim")
     if summary.flags:
@@ -52,10 +49,6 @@ def show(summary: Summary, store: Store) -> None:
         )
     state = "" if summary.state == "complete" else f" ({summary.state})"
     say(f"Run {run.id}{state} is in {store.shown.partition('?')[0].rstrip('/')}/measurements.")
-
-
-def _short(op: str) -> str:
-    return op.removeprefix("aten.").removesuffix(".default")
 
 
 def _operators(summary: Summary) -> None:
@@ -80,7 +73,7 @@ def _operators(summary: Summary) -> None:
             if row["timed"]
             else ["", ""]
         )
-        return [_short(row["op"]), *counts, *(speeds if timed else [])]
+        return [short_op(row["op"]), *counts, *(speeds if timed else [])]
 
     if rows:
         show_table(["operator", *statuses, *(["speedup", "range"] if timed else [])], map(cells, rows))
@@ -95,8 +88,7 @@ def _failures(summary: Summary, store: Store) -> None:
         seen[failure["op"]] += 1
         ranked.append((seen[failure["op"]], failure))
     for _, failure in sorted(ranked, key=lambda pair: pair[0])[:_MAX_FAILURES]:
-        args = failure["args"] if len(failure["args"]) < 200 else failure["args"][:200] + "..."
-        say(f"{failure['status']}: {_short(failure['op'])} {args}", "red")
+        say(f"{failure['status']}: {short_op(failure['op'])} {short_args(failure['args'])}", "red")
         say(f"  {failure['reason']}")
         say(f"  rerun: {rerun_command(summary.run, failure['case_id'], store)}", "dim")
     if len(ranked) > _MAX_FAILURES:

@@ -1,10 +1,11 @@
 """Text for a terminal. Names and messages come from users' files and kernels, so none is taken as markup or control."""
 
 import json
-import re
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
+from datetime import date
+from decimal import Decimal
 from typing import Any
 
 from rich import box
@@ -12,18 +13,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from orchestrator.analysis.words import printable
 from orchestrator.errors import UserError
 from orchestrator.lake.store import redact
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def plain(text: object) -> str:
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text))
-
 
 def complain(error: UserError) -> None:
-    print(f"error: {plain(redact(str(error)))}", file=sys.stderr)
+    print(f"error: {printable(redact(str(error)))}", file=sys.stderr)
 
 
 def console() -> Console:
@@ -33,23 +29,27 @@ def console() -> Console:
 
 
 def say(text: str = "", style: str = "") -> None:
-    console().print(Text(plain(text), style), soft_wrap=True)
+    console().print(Text(printable(text), style), soft_wrap=True)
 
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], text_columns: Sequence[int] = (0,)) -> None:
     """Columns are right-aligned but for `text_columns`. A cell is a value, or a value and a style."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for at, header in enumerate(headers):
-        table.add_column(Text(plain(header)), justify="left" if at in text_columns else "right", overflow="fold")
+        table.add_column(Text(printable(header)), justify="left" if at in text_columns else "right", overflow="fold")
     for row in rows:
         cells = (cell if isinstance(cell, tuple) else (cell, "") for cell in row)
-        table.add_row(*(Text("" if value is None else plain(value), style) for value, style in cells))
+        table.add_row(*(Text("" if value is None else printable(value), style) for value, style in cells))
     console().print(table)
 
 
 def show_json(value: Any) -> None:
-    print(
-        json.dumps(
-            value, indent=1, default=lambda other: other.isoformat() if hasattr(other, "isoformat") else str(other)
+    def spell(other: Any) -> Any:
+        return (
+            float(other) if isinstance(other, Decimal) else other.isoformat() if isinstance(other, date) else str(other)
         )
-    )
+
+    try:
+        print(json.dumps(value, default=spell, allow_nan=False))
+    except ValueError:  # JSON has no NaN or infinity
+        print(json.dumps(json.loads(json.dumps(value, default=spell), parse_constant=lambda _: None)))

@@ -1,0 +1,116 @@
+"""How well the scheduler keeps workers busy, and what the driver can carry. Needs no GPU.
+
+python -m benchmarks.scaling [--parts real simulated driver] [--rows ROWS]
+"""
+
+import argparse
+import contextlib
+import heapq
+import random
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pyarrow.dataset as ds
+
+from benchmarks.sweeps import corpus_cases, write_suite
+from orchestrator.actors.worker import SLICE_S
+from orchestrator.records import Case
+from orchestrator.scheduler import Scheduler
+from tests.helpers import finish, kernels, rows, run, start, suite, vectors
+
+PARTS = ["real", "simulated", "driver"]
+# The driver handles one answer at a time. These are above what the `driver` part measures.
+CALL_S, ROW_S, LATENCY_S = 0.005, 0.00005, 0.002
+
+
+def real(folder):
+    """Eight real workers. Each kernel call sleeps for 2 to 200 ms, and a case makes four."""
+    sleep = "time.sleep(min(0.2, 0.002 + random.Random(x.numel()).expovariate(40)))\n"
+    ops = ("neg", "abs", "sin", "exp")
+    backend = kernels(folder, "import random", **{op: f"{sleep}return x.{op}()" for op in ops})
+    cases = suite(folder, [case for op in ops for case in vectors(op, range(100, 700))])
+    assert run(folder, *backend, *cases, "cluster=8xA100", "cluster.simulate=true").returncode == 0
+    found = rows(folder)
+    starts = [row["measured_at"].timestamp() for row in found]
+    span = max(began + row["wall_s"] for began, row in zip(starts, found, strict=True)) - min(starts)
+    busy = sum(row["wall_s"] for row in found) / 8 / span
+    print(f"real Ray, 8 workers, {len(found):,} cases in {span:.0f} s: {busy:.1%} busy")
+
+
+def efficiency(cases, cost_s, workers):
+    """The real scheduler, against a simulated clock."""
+    scheduler, now, answers = Scheduler(cases), 0.0, []
+    for slot in range(workers):
+        scheduler.join(slot, f"gpu{slot}")
+    while scheduler.remaining:
+        for slot in scheduler.idle():
+            if shard := scheduler.assign(slot):
+                done, spent = set(), 0.0
+                for case in shard.cases:
+                    if spent <= SLICE_S:
+                        done.add(case.id)
+                        spent += cost_s[case.id]
+                heapq.heappush(answers, (now + LATENCY_S + spent, slot, done))
+        ready, slot, done = heapq.heappop(answers)
+        now = max(now, ready) + CALL_S + ROW_S * len(done)
+        scheduler.finish(slot, done)
+    return sum(cost_s.values()) / workers / now
+
+
+def simulated(costs):
+    """`costs` is a Parquet file or folder with a real run's `op`, `family` and `wall_s`."""
+    measured = ds.dataset(costs).to_table(["op", "family", "wall_s"]).to_pylist()
+    for copies in (1, 10):
+        found = measured * copies
+        random.Random(0).shuffle(found)
+        cases = [Case(str(at), row["op"], "", row["family"]) for at, row in enumerate(found)]
+        cost_s = {str(at): row["wall_s"] for at, row in enumerate(found)}
+        figures = ", ".join(f"{n}: {efficiency(cases, cost_s, n):.1%}" for n in (8, 32, 64, 128, 256, 512))
+        print(f"simulated, {len(cases):,} cases, by workers: {figures}")
+
+
+def driver(folder, corpus):
+    """Workers that decline every case at once leave the driver as the limit."""
+    cases = corpus_cases(corpus)
+    backend = kernels(folder, unused="pass")
+    for copies in (1, 10):
+        distinct = [replace(case, args=case.args.replace("((", f"(({n}, ", 1)) for n in range(copies) for case in cases]
+        write_suite(folder / "rows.csv", distinct)
+        lake = folder / f"lake{copies}"
+        process = start(folder, *backend, "suite=file", "suite.path=rows.csv", "cluster=cpu", f"lake.uri={lake}")
+        watched, peak, cpu_s, began = psutil.Process(process.pid), 0, 0.0, time.monotonic()
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                peak, cpu_s = max(peak, watched.memory_info().rss), sum(watched.cpu_times()[:2])
+            time.sleep(0.05)
+        wall_s = time.monotonic() - began
+        assert finish(process).returncode == 4
+        count = ds.dataset(lake / "measurements").count_rows()
+        first, last = sorted(ds.dataset(lake / "runs").to_table()["occurred_at"].to_pylist())
+        print(
+            f"driver, {count:,} cases: {wall_s:.0f} s in all, {cpu_s:.1f} s of CPU, {peak / 1e6:.0f} MB, "
+            f"{count / (last - first).total_seconds():,.0f} rows a second, {len(list(lake.rglob('*.parquet')))} files"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--rows", help="the corpus, for `driver`")
+    parser.add_argument("--costs", help="the measurements of a run, for `simulated`")
+    args = parser.parse_args()
+    for part in args.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            if part == "real":
+                real(Path(folder))
+            elif part == "simulated":
+                simulated(args.costs)
+            else:
+                driver(Path(folder), args.rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""The Python API for reading results."""
+
+import os
+import re
+from collections import Counter
+
+import duckdb
+import pyarrow as pa
+
+from orchestrator.analysis import sql
+from orchestrator.errors import UserError
+from orchestrator.lake.reader import Reader, Run
+from orchestrator.lake.schema import SCHEMAS
+from orchestrator.lake.store import Store, redact
+from orchestrator.records import FAILURES, Status
+
+_FROM_START = ("run_id", "backend", "backend_digest", "gpu_name", "suite", "cases", "parent_run_id")
+_RUNS = pa.schema(
+    [
+        *(SCHEMAS["runs"].field(name) for name in (*_FROM_START, "tags")),
+        ("started_at", SCHEMAS["runs"].field("occurred_at").type),
+        ("state", pa.string()),
+        *((name, pa.int64()) for name in ("done", "passed", "failed")),
+    ]
+)
+
+
+class Lake:
+    """A lake of results. Every method reads it afresh, returns an Arrow table, and raises `UserError` on bad input.
+
+    A run is named by its id, a unique prefix of it, `latest` or `previous`.
+    """
+
+    def __init__(self, uri: str | os.PathLike[str] = "results") -> None:
+        self._store = Store(os.fspath(uri))
+
+    def runs(self) -> pa.Table:
+        """A row for each run, oldest first."""
+        reader = Reader(self._store)
+        return pa.Table.from_pylist([_listed(reader, run) for run in reader.runs.values()], _RUNS)
+
+    def measurements(self, run: str = "latest") -> pa.Table:
+        """A row for each case of a run."""
+        reader = Reader(self._store)
+        return reader.read("measurements", [reader.find(run).id])
+
+    def compare(self, base: str = "previous", new: str = "latest") -> pa.Table:
+        """A row for each case of either run, with its verdict, worst first."""
+        from orchestrator.analysis.compare import CASES, compare
+
+        reader = Reader(self._store)
+        return pa.Table.from_pylist(compare(reader, reader.find(base), reader.find(new)).cases, CASES)
+
+    def query(self, text: str) -> pa.Table:
+        """DuckDB SQL over the tables `measurements`, `cases` and `runs`."""
+        reader = Reader(self._store)
+        reader.require_runs()
+        tables = [table for table in SCHEMAS if re.search(rf"\b({table}|tables)\b", text, re.IGNORECASE)]
+        try:
+            return sql.arrow(sql.connect(**{table: reader.dataset(table) for table in tables}), text)
+        except (duckdb.Error, pa.ArrowException, OSError) as error:
+            if not isinstance(error, duckdb.ParserException | duckdb.BinderException | duckdb.CatalogException):
+                for table in tables:
+                    reader.name_damaged_part(table)
+            raise UserError(f"The query failed: {redact(str(error))}") from None
+
+
+def _listed(reader: Reader, run: Run) -> dict[str, object]:
+    if run.finish:
+        statuses = Counter(dict(run.finish["statuses"]))
+    else:
+        statuses = Counter(reader.read("measurements", [run.id], ["status"])["status"].to_pylist())
+    return {name: run.start[name] for name in _FROM_START} | {
+        "tags": run.tags,
+        "started_at": run.start["occurred_at"],
+        "state": reader.state(run),
+        "done": statuses.total(),
+        "passed": statuses[Status.PASSED],
+        "failed": sum(statuses[status] for status in FAILURES),
+    }

@@ -1,0 +1,33 @@
+"""How names and figures are written, the same in every output."""
+
+import re
+
+# Terminal controls, what XML cannot hold, and the marks that reorder text.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: object) -> str:
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def short_op(op: str) -> str:
+    return op.removeprefix("aten.").removesuffix(".default")
+
+
+def short_args(args: str) -> str:
+    return args if len(args) <= 200 else args[:200] + "..."
+
+
+def times(speedup: float | None) -> str:
+    return "" if speedup is None else f"{speedup:.2f}x"
+
+
+def percent(change: float | None) -> str:
+    return "" if change is None else f"{change:+.1%}"
+
+
+def share(part: float | None) -> str:
+    """Never rounds up to all, or down to none."""
+    if part is None:
+        return ""
+    return ">99.9%" if 0.999 < part < 1 else "<0.1%" if 0 < part < 0.001 else f"{part:.1%}"

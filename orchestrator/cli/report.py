@@ -1,0 +1,147 @@
+"""`report`: what a run shows, or several side by side."""
+
+import logging
+from dataclasses import asdict
+from typing import Any
+
+from orchestrator.analysis import contest
+from orchestrator.analysis.summary import Summary, summarise
+from orchestrator.analysis.words import share, short_op, times
+from orchestrator.analysis.workload import Workload, weigh
+from orchestrator.cli import summary as summary_view
+from orchestrator.cli.arguments import ReadingParser, write_output
+from orchestrator.cli.terminal import say, show_json, show_table
+from orchestrator.errors import Exit, UserError
+from orchestrator.lake.reader import Reader, Run
+from orchestrator.lake.store import Store
+
+log = logging.getLogger(__name__)
+
+_MAX_MODELS, _MAX_NEXT = 10, 5
+
+
+def main(argv: list[str]) -> Exit:
+    parser = ReadingParser("report", "Summarise a run (by default the latest), or set several side by side.", "RUN")
+    parser.add_argument("--html", metavar="FILE", help="also write a self-contained page")
+    args = parser.read(argv)
+    reader = Reader(Store(args.lake))
+    runs = list({run.id: run for run in map(reader.find, args.words or ["latest"])}.values())
+    if len(runs) > 1:
+        if args.html:
+            raise UserError("--html takes one run. For two, there is `compare BASE NEW --html FILE`.")
+        return _side_by_side(reader, runs, args.json)
+    summary, workload = summarise(reader, runs[0]), weigh(reader, runs[0])
+    if args.html:
+        from orchestrator.analysis.html import report_page
+
+        write_output(args.html, report_page(reader, summary, workload))
+    if args.json:
+        show_json(_as_data(summary, workload))
+    else:
+        _show(summary, workload, reader.store)
+    return _state(reader, summary)
+
+
+def _state(reader: Reader, summary: Summary) -> Exit:
+    run = summary.run
+    if summary.exit_code is not Exit.INCOMPLETE:
+        return Exit.CLEAN  # a report on failures is not itself a failure
+    cause = "has lost parts" if summary.state == "complete" else f"is unfinished ({summary.state})"
+    cure = (
+        ""
+        if summary.state == "running"
+        else f" To finish it: {summary_view.command([f'resume={run.id}'], reader.store)}"
+    )
+    log.warning(f"Run {run.id} {cause}: it has {summary.total['cases']:,} of {run.start['cases']:,} cases.{cure}")
+    return Exit.INCOMPLETE
+
+
+def _as_data(summary: Summary, workload: Workload) -> dict[str, Any]:
+    run = summary.run
+    about = {name: run.start[name] for name in ("run_id", "backend", "backend_digest", "gpu_name", "suite")}
+    figures = ("state", "total", "scores", "families", "operators", "failures", "not_measured", "flags")
+    return about | {"tags": run.tags} | {name: getattr(summary, name) for name in figures} | asdict(workload)
+
+
+def _show(summary: Summary, workload: Workload, store: Store) -> None:
+    if len(summary.families) > 1:
+        rows = [
+            (
+                row["family"],
+                f"{row['cases']:,}",
+                share(row["coverage"]),
+                share(row["pass_rate"]),
+                times(row["speedup"]),
+                share(row["roofline"]),
+            )
+            for row in summary.families
+        ]
+        show_table(["family", "cases", "coverage", "pass rate", "speedup", "of roofline"], rows)
+        say()
+    _show_workload(workload)
+    summary_view.show(summary, store)
+    total, scores = summary.total, summary.scores
+    if total["coverage"]:
+        say(f"Coverage {share(total['coverage'])}, pass rate {share(total['pass_rate'])}.")
+        speed = [f"performance {scores['performance']:.2f}"] if scores["performance"] else []
+        speed += [f"perf@{p} {score:.2f}" for p, score in scores["perf_at"].items()]
+        listed = ", ".join([f"correctness {scores['correctness']:.2f}", *speed])
+        say(f"BackendBench's scores: {listed}.")
+        say("They weigh covered operators equally. Unlike there, one that fails is left out of performance.", "dim")
+
+
+def _show_workload(workload: Workload) -> None:
+    models = [row for row in workload.models if row["speedup"]] + [row for row in workload.models if row["failed"]]
+    half = _MAX_MODELS // 2
+    rows = [
+        (
+            row["model"],
+            f"{row['eager_ms'] or 0:,.2f}",
+            share(row["covered"]),
+            share(row["untimed"] or None),
+            times(row["speedup"]) or (f"{row['failed']} failing", "red"),
+        )
+        for row in models
+    ]
+    if len(rows) > _MAX_MODELS:
+        rows[half:-half] = [(f"... {len(rows) - _MAX_MODELS} more, in --json", "", "", "", "")]
+    if rows:
+        show_table(["model", "eager ms", "covered", "untimed calls", "speedup"], rows)
+        if any(row["untimed"] for row in models):
+            say(
+                "Untimed calls are left out. A run of backend=eager on this suite supplies their times.",
+                "dim",
+            )
+        say()
+    if workload.next_kernels:
+        rows = [
+            (short_op(row["op"]), f"{row['calls']:,}", row["models"], share(row["share"]))
+            for row in workload.next_kernels[:_MAX_NEXT]
+        ]
+        show_table(["kernel to write next", "calls", "models", "of eager time"], rows)
+        say()
+
+
+def _side_by_side(reader: Reader, runs: list[Run], as_json: bool) -> Exit:
+    labels = contest.labels(runs)
+    found = {by: contest.contest(reader, runs, by) for by in ("op", "family")}
+    if as_json:
+        named = {label: run.id for label, run in zip(labels, runs, strict=True)}
+        show_json({"runs": named, "operators": found["op"], "families": found["family"]})
+    else:
+        for by, rows in found.items():
+            cells = [
+                (short_op(row[by]), row["cases"], *(_entry(row, label) for label in labels), row["best"])
+                for row in rows
+            ]
+            show_table(["operator" if by == "op" else by, "cases", *labels, "best"], cells, (0, len(labels) + 2))
+            say()
+        say(
+            "Speedups over eager are geometric means, over the cases that every backend with a figure in the row timed."
+        )
+    return max(_state(reader, summarise(reader, run)) for run in runs)
+
+
+def _entry(row: dict[str, Any], label: str) -> tuple[str, str]:
+    speedup, failed = times(row["speedup"].get(label)), row["failed"][label]
+    return (f"{speedup} ({failed} failing)".strip(), "red") if failed else (speedup, "bold" * (row["best"] == label))
