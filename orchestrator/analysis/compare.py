@@ -160,9 +160,8 @@ def _noise(reader: Reader, new: Run, ids: list[str], before: dict[str, Row], aft
         candidate[at], reference[at] = (table[name].to_numpy() for name in _TIMES)
     code = [(run.start["backend_digest"], run.environment["versions"]) for run in history]
     changed = np.array([first != second for first, second in itertools.pairwise(code)], bool)
-    own = (
-        np.maximum(pooled, noise.historical(times, changed)) for times in (candidate, reference, candidate / reference)
-    )
+    series = (candidate, pooled), (reference, pooled), (candidate / reference, math.sqrt(2) * pooled)
+    own = (np.maximum(least, noise.historical(times, changed)) for times, least in series)
     return [Noise(z, *deviations) for deviations in zip(*(found.tolist() for found in own), strict=True)]
 
 

@@ -93,7 +93,7 @@ def _show(summary: Summary, workload: Workload, store: Store) -> None:
 def _show_workload(workload: Workload) -> None:
     models = [row for row in workload.models if row["speedup"]] + [row for row in workload.models if row["failed"]]
     half = _MAX_MODELS // 2
-    rows = [
+    rows: list[tuple[Any, ...]] = [
         (
             row["model"],
             f"{row['eager_ms'] or 0:,.2f}",
