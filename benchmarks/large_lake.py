@@ -1,6 +1,6 @@
 """How quickly the reading verbs answer on a year of nightly runs of the whole corpus's size.
 
-    python -m benchmarks.large_lake FOLDER [--runs 365] [--parts 90]
+python -m benchmarks.large_lake FOLDER [--runs 365] [--parts 90]
 """
 
 import argparse
@@ -59,7 +59,9 @@ def main():
             _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
             walls.append(time.monotonic() - started)
             peak = max(peak, usage.ru_maxrss)
-        print(f"{verb[0]}: median {np.median(walls):.2f} s, {peak / 1e3:.0f} MB, exit {os.waitstatus_to_exitcode(status)}")
+        print(
+            f"{verb[0]}: median {np.median(walls):.2f} s, {peak / 1e3:.0f} MB, exit {os.waitstatus_to_exitcode(status)}"
+        )
 
 
 if __name__ == "__main__":

@@ -21,13 +21,18 @@ def main():
     parser.add_argument("--exclude", nargs="*", default=[], help="families to leave out")
     args = parser.parse_args()
     cases = [case for case in corpus_cases(args.rows) if case.family not in args.exclude]
-    rows = write_suite(f"{args.lake}/sample.csv", sample(cases, args.cases))
+    chosen = sample(cases, args.cases)
+    rows = write_suite(f"{args.lake}/sample.csv", chosen)
+    # The planted operator's cases, among a share of the others.
+    fewer = write_suite(f"{args.lake}/fewer.csv", [c for at, c in enumerate(chosen) if c.op == args.op or at % 4 == 0])
     base = sweep(args.lake, rows, "backend=eager")
     slowed = "backend._target_=benchmarks.planted.Slowed", f"+backend.lake='{args.lake}'", f"+backend.run={base.run_id}"
     for name, backend in (("unchanged", ["backend=eager"]), ("planted", [*slowed, f"+backend.ops={args.op}"])):
-        new = sweep(args.lake, rows, *backend, f"baseline={base.run_id}")
+        new = sweep(args.lake, fewer if name == "planted" else rows, *backend, f"baseline={base.run_id}")
         found = Lake(args.lake).compare(base.run_id, new.run_id).to_pylist()
-        print(f"{name} on {new.rows[0]['gpu_name']}: exit {new.exit_code}, {dict(Counter(c['verdict'] for c in found))}")
+        print(
+            f"{name} on {new.rows[0]['gpu_name']}: exit {new.exit_code}, {dict(Counter(c['verdict'] for c in found))}"
+        )
         print(f"  {sum(case['remeasured'] for case in found)} suspects measured again")
         print(f"  slower: {dict(Counter(case['op'] for case in found if case['verdict'] == 'slower'))}")
         long = [case["verdict"] == "slower" for case in found if case["op"] == args.op and (case["base_us"] or 0) > 20]

@@ -69,7 +69,9 @@ def report_corpus(swept, baseline_ms):
     print(f"  stopped by {dict(Counter(row['stop_reason'] for row in rows))}")
     print(f"  flags {dict(Counter(flag for row in rows for flag in row['flags']))}")
     in_order = [row["worker_rss_bytes"] for row in sorted(rows, key=lambda row: row["measured_at"])]
-    print("  worker memory, GB, by tenths:", [round(max(tenth) / 1e9, 2) for tenth in np.array_split(in_order, 10)])
+    print(
+        "  worker memory, GB, by tenths:", [round(int(max(tenth)) / 1e9, 2) for tenth in np.array_split(in_order, 10)]
+    )
 
 
 def main():

@@ -15,6 +15,7 @@ _HOMES = {
     "Lake": "orchestrator.analysis.lake",
     "Unsupported": "orchestrator.errors",
     "UserError": "orchestrator.errors",
+    "capture": "orchestrator.suites.capture",
     "recipe": "orchestrator.operators.rules",
 }
 __all__ = list(_HOMES)

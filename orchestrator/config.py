@@ -20,7 +20,8 @@ class ClusterConfig:
 @dataclass
 class SuiteConfig:
     name: str = "sample"
-    path: str | None = None  # a file, folder or glob of rows
+    path: str | None = None  # a file, folder or glob of rows; for edge, the rows to derive from
+    synthetic: bool = False  # keep the rows marked is_synthetic, which no model calls
 
 
 @dataclass

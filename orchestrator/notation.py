@@ -4,12 +4,14 @@ Text is parsed and never evaluated. `spell` is the frozen, canonical spelling th
 """
 
 import ast
+import base64
+import contextlib
 import hashlib
 import math
 import re
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 # Real rows reach 5,240 characters, 4 levels, rank 6 and 2^29 elements.
@@ -76,6 +78,7 @@ class TensorSpec:
     dtype: str
     stride: tuple[int, ...] | None = None  # None is contiguous
     offset: int = 0  # elements from an aligned address to the first one
+    data: bytes | None = None  # the bytes of its span; None leaves the values to the operator's recipe
 
     @property
     def numel(self) -> int:
@@ -201,9 +204,10 @@ def _tensor(node: ast.Call, depth: int) -> TensorSpec:
     names = ["shape", "dtype", "stride"][: len(node.args)] + [str(keyword.arg) for keyword in node.keywords]
     nodes = [*node.args, *(keyword.value for keyword in node.keywords)]
     if not (
-        len(nodes) == len(set(names)) and {"shape", "dtype"} <= set(names) <= {"shape", "dtype", "stride", "offset"}
+        len(nodes) == len(set(names))
+        and {"shape", "dtype"} <= set(names) <= {"shape", "dtype", "stride", "offset", "data"}
     ):
-        raise NotationError("a tensor is T(shape, dtype), with an optional stride=(...) and offset=N")
+        raise NotationError("a tensor is T(shape, dtype), with an optional stride=(...), offset=N and data=BASE64")
     given = {name: _value(item, depth + 1) for name, item in zip(names, nodes, strict=True)}
     shape, dtype, stride, offset = given["shape"], given["dtype"], given.get("stride"), given.get("offset", 0)
     if not (isinstance(dtype, Symbol) and dtype.name in DTYPES):
@@ -217,7 +221,14 @@ def _tensor(node: ast.Call, depth: int) -> TensorSpec:
     spec = TensorSpec(tuple(shape), dtype.name, None if stride is None else tuple(stride), offset)
     if max(math.prod(filter(None, shape)), spec.span + offset) > MAX_ELEMENTS:
         raise NotationError(f"a tensor of shape {shape} is past the limit of 2^40 elements")
-    return spec
+    return spec if "data" not in given else replace(spec, data=_data(given["data"], spec.span * spec.itemsize))
+
+
+def _data(text: Any, size: int) -> bytes:
+    with contextlib.suppress(ValueError, TypeError):
+        if len(data := base64.b64decode(text, validate=True)) == size:
+            return data
+    raise NotationError(f"this tensor's data must be {size} bytes, in base64")
 
 
 def _are_counts(value: Any) -> bool:
@@ -236,7 +247,8 @@ def _spell(value: Any) -> str:
     if isinstance(value, TensorSpec):
         stride = "" if value.stride is None else f", stride={value.stride}"
         offset = f", offset={value.offset}" if value.offset else ""
-        return f"T({list(value.shape)}, {value.dtype}{stride}{offset})"
+        data = "" if value.data is None else f", data='{base64.b64encode(value.data).decode()}'"
+        return f"T({list(value.shape)}, {value.dtype}{stride}{offset}{data})"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_spell, value))}]"
     if isinstance(value, Symbol):

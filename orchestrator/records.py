@@ -50,7 +50,7 @@ class Row:
     op: str
     args: str
     model: str | None
-    calls: int
+    calls: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +62,7 @@ class Case:
     args: str
     family: str
     models: tuple[str, ...] = ()
-    calls: int = 1
+    calls: int | None = 1
 
 
 @dataclass(frozen=True, slots=True)

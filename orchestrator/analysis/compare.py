@@ -113,7 +113,7 @@ def compare(reader: Reader, base: Run, new: Run) -> Comparison:
 
 def earlier_alike(reader: Reader, run: Run, count: int) -> list[Run]:
     """The latest sweeps before a run with its backend, GPU model and method, oldest first."""
-    earlier = itertools.takewhile(lambda other: other is not run, reader.runs.values())
+    earlier = itertools.takewhile(lambda other: other.id != run.id, reader.runs.values())
     sweeps = [other for other in earlier if not other.start["parent_run_id"] and not _mismatch(other, run)]
     return [other for other in sweeps if other.start["backend"] == run.start["backend"]][-count:]
 

@@ -8,8 +8,10 @@ from orchestrator.lake.reader import Reader, Run
 from orchestrator.records import FAILURES
 
 _JOINED = f"""CREATE TEMP TABLE t AS
-    SELECT c.model, c.op, c.calls, m.speedup, m.status IN {tuple(map(str, FAILURES))} AS failed,
-        c.calls * coalesce(m.reference_us, e.reference_us) AS eager_us, c.calls * m.candidate_us AS candidate_us,
+    SELECT c.model, c.op, coalesce(c.calls, 1) AS calls, c.calls IS NOT NULL AS counted, m.speedup,
+        m.status IN {tuple(map(str, FAILURES))} AS failed, m.status != 'passed' AS lacking,
+        coalesce(c.calls, 1) * coalesce(m.reference_us, e.reference_us) AS eager_us,
+        coalesce(c.calls, 1) * m.candidate_us AS candidate_us,
         m.timer IS NULL AND e.timer IS NULL AS unknown
     FROM c LEFT JOIN m USING (case_id) LEFT JOIN e USING (case_id)"""
 # Where the backend has no kernel a model would keep eager. Where its kernel is wrong, the model has no speedup at all.
@@ -20,9 +22,10 @@ _MODELS = """SELECT model, sum(calls)::BIGINT AS calls,
         CASE WHEN NOT coalesce(bool_or(failed), false) AND count(speedup) > 0
             THEN sum(eager_us) / sum(CASE WHEN speedup IS NULL THEN eager_us ELSE candidate_us END) END AS speedup
     FROM t WHERE model IS NOT NULL GROUP BY model ORDER BY speedup DESC NULLS LAST, model"""
-_NEXT = """SELECT op, sum(calls)::BIGINT AS calls, count(DISTINCT model) AS models, sum(eager_us) / 1e3 AS eager_ms,
-        sum(eager_us) / (SELECT sum(eager_us) FROM t) AS share
-    FROM t WHERE speedup IS NULL AND (eager_us IS NOT NULL OR unknown)
+_NEXT = """SELECT op, coalesce(sum(calls) FILTER (counted), 0)::BIGINT AS calls, count(DISTINCT model) AS models,
+        sum(eager_us) FILTER (counted) / 1e3 AS eager_ms,
+        sum(eager_us) FILTER (counted) / (SELECT sum(eager_us) FROM t WHERE counted) AS share
+    FROM t WHERE lacking AND (eager_us IS NOT NULL OR unknown)
     GROUP BY op ORDER BY eager_ms DESC NULLS LAST, calls DESC, op"""
 
 

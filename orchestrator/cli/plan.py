@@ -21,7 +21,7 @@ def main(argv: list[str]) -> Exit:
     plan = suites.load(config.suite, config.operators)
     cases, calls = Counter(case.op for case in plan.cases), Counter[str]()
     for case in plan.cases:
-        calls[case.op] += case.calls
+        calls[case.op] += case.calls or 0
     models = len({row.model for row in plan.rows} - {None})
     if args.json:
         fields = ("op", "args", "family", "models", "calls")

@@ -76,7 +76,7 @@ COLUMNS: dict[str, dict[str, tuple[pa.DataType, str]]] = {
         **_EVERY_TABLE,
         **_CASE,
         "model": (_TEXT, "The model that makes the call"),
-        "calls": (_INT, "How often it does; 1 where the suite gives no count"),
+        "calls": (_INT, "How often: 1 if the suite has no counts; null if it has only a total, in a row with no model"),
     },
     "runs": {
         **_EVERY_TABLE,

@@ -112,8 +112,8 @@ class Bench:
         return row
 
     def held_bytes(self) -> int:
-        """Between cases: the memory that has not been given back."""
-        return _allocated("current") if self._gpu else self._process.memory_info().rss
+        """Between cases: the GPU and host memory that has not been given back."""
+        return (_allocated("current") if self._gpu else 0) + self._process.memory_info().rss
 
     def _run(self, kernel: Kernel, prepared: Prepared, row: Measurement) -> None:
         if prepared.adaptation:
@@ -140,7 +140,7 @@ class Bench:
         rounds = [Round.LARGE, Round.SMALL, *([Round.SPECIAL] if prepared.rule.specials else [])]
         if 0 < trial.output_elements < _FEW_ELEMENTS and prepared.elements < 2**16:
             rounds += [Round.ORDINARY] * _EXTRA_ROUNDS
-        for number, round in enumerate(rounds):
+        for number, round in enumerate([Round.ORDINARY] if prepared.has_values else rounds):
             operands.fill(round, *key, number)
             _in_round(f"on {'new' if round is Round.ORDINARY else round} values", trial.again)
         if self._gpu:

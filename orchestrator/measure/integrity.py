@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 _matmul, _cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+_unfrozen = torch.backends.__allow_nonbracketed_mutation  # importing PyTorch's test utilities freezes the flags
 _Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
@@ -54,7 +55,8 @@ class Poisoned(Exception):
 
 def pin() -> dict[str, str]:
     """Set the flags that every measurement runs under, and say what they are. f32 means f32, never TF32."""
-    _matmul.allow_tf32 = _cudnn.allow_tf32 = _cudnn.benchmark = False
+    with _unfrozen():
+        _matmul.allow_tf32 = _cudnn.allow_tf32 = _cudnn.benchmark = False
     torch.set_grad_enabled(False)
     return {name: str(read()) for name, (read, _) in _SETTINGS.items() if name != "threads"}
 
@@ -82,7 +84,8 @@ class Integrity:
         """Put changed flags back, and name them."""
         changed = [name for name, (read, _) in self._settings.items() if read() != self._values[name]]
         for name in changed:
-            self._settings[name][1](self._values[name])
+            with _unfrozen():
+                self._settings[name][1](self._values[name])
         if changed:
             pin()  # TF32 has an older switch too, and PyTorch refuses to run while the two disagree
         return changed

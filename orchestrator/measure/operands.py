@@ -88,10 +88,17 @@ class Operands:
         gain = {Round.LARGE: rule.large, Round.SMALL: _SMALL_GAIN}.get(round, 1.0)
         self._filling = self._filling or self._call_with(list(map(self.tensor, self.slots)))
         draw = Draw(self._filling, round, seed_of(round.value, *key), gain, rule.specials)
-        if rule.fill:
-            rule.fill(draw)
-        for tensor in draw.unfilled():
-            draw.default(tensor)
+        given = [slot for slot in self.slots if slot.spec.data is not None]
+        if len(given) < len(self.slots):
+            if rule.fill:
+                rule.fill(draw)
+            for tensor in draw.unfilled():
+                draw.default(tensor)
+        for slot in given:
+            if slot.spec.data:
+                buffer = (self.writable if slot.writable else self.frozen).view(torch.uint8)
+                values = torch.frombuffer(bytearray(slot.spec.data), dtype=torch.uint8)
+                buffer[slot.stop - len(values) : slot.stop] = values
 
 
 def seed_of(*key: object) -> int:

@@ -33,6 +33,11 @@ class Prepared:
         return sum(spec.span * spec.itemsize for _, spec in self.call.leaves(TensorSpec))
 
     @property
+    def has_values(self) -> bool:
+        """Whether the row gives its tensors' values, and so leaves nothing to draw."""
+        return any(spec.data is not None for _, spec in self.call.leaves(TensorSpec))
+
+    @property
     def elements(self) -> int:
         """Of the largest tensor that the arguments tell of."""
         sizes = [self.call[name] for name in _SIZES if isinstance(self.call.get(name), list)]

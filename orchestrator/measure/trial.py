@@ -188,10 +188,12 @@ class Trial:
         self.referee.synchronize()
         self.row.candidate_first_call_us = (time.perf_counter() - started) * 1e6
         watch.require_guards_intact()
+        if Flag.INTERPRETED in self.row.flags:
+            watch.called.discard("aten.copy")  # the interpreter copies each argument back
         if self.kernel is not call.op:
             if f"{call.op.namespace}.{call.op._opname.removesuffix('_')}" in watch.called:
                 self.row.flags.append(Flag.CALLS_REFERENCE)
-            elif any(name.startswith("aten.") for name in watch.called) and Flag.INTERPRETED not in self.row.flags:
+            elif any(name.startswith("aten.") for name in watch.called):
                 self.row.flags.append(Flag.USES_TORCH)
         return result
 

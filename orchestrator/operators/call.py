@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from orchestrator.operators.permitted import refusal
+
 
 class NoSuchOperator(LookupError):
     pass
@@ -73,6 +75,8 @@ def parameters(op: OpOverload) -> dict[str, tuple[int, torch.Argument]]:
 
 
 def find_operator(name: str) -> OpOverload:
+    if why := refusal(name):
+        raise NoSuchOperator(f"{name} is not allowed: {why}")
     namespace, packet, overload = name.split(".")
     try:
         found = getattr(getattr(getattr(torch.ops, namespace), packet), overload)

@@ -148,7 +148,9 @@ _LARGE = 32.0  # reaches past 88, where exp overflows f32
 # Infinities are planted only where the answer is no matter of formula: gelu(-inf) is NaN as -inf * 0, but tends to 0.
 define("relu abs neg sgn sign", Check.EXACT, branching(), large=_LARGE, specials=NON_FINITE)
 define("clamp clamp_min clamp_max hardtanh threshold", Check.EXACT, _tied, large=1024, specials=NON_FINITE)
-define("threshold_backward hardtanh_backward", Check.EXACT, branching(), large=_LARGE, specials=NON_FINITE)
+define("threshold_backward", Check.EXACT, branching(), large=_LARGE, specials=NON_FINITE)
+# PyTorch's own kernels for it disagree about NaN.
+define("hardtanh_backward", Check.EXACT, branching(), large=_LARGE, specials=(math.inf, -math.inf))
 define("eq ne lt le gt ge maximum minimum", Check.EXACT, _tied, large=1024, specials=NON_FINITE)
 define("where masked_fill", Check.EXACT, signed, large=1024, specials=NON_FINITE)
 define("bitwise_and bitwise_or bitwise_xor bitwise_not", Check.EXACT, signed)

@@ -94,7 +94,8 @@ def lookup(op: OpOverload) -> Rule:
 def retype(call: Call, old: Collection[str], new: str) -> bool:
     """Change the dtype of a call's TensorSpecs. Says whether any had one of the old dtypes."""
     found = any(spec.dtype in old for _, spec in call.leaves(TensorSpec))
-    changed = call.map(TensorSpec, lambda spec: replace(spec, dtype=new) if spec.dtype in old else spec)
+    # Given values are bytes of the old dtype, so they give way to drawn ones.
+    changed = call.map(TensorSpec, lambda spec: replace(spec, dtype=new, data=None) if spec.dtype in old else spec)
     call.args, call.kwargs = changed.args, changed.kwargs
     return found
 

@@ -78,7 +78,15 @@ def _mse_loss(draw: Draw) -> None:
 define("_softmax _log_softmax", Check.SUMMED, _logits, specials=NON_FINITE, adapt=_half_to_float)
 define("_softmax_backward_data", Check.SUMMED, _backward(torch.ops.aten._softmax), large=64, adapt=_float_to_half)
 define("_log_softmax_backward_data", Check.SUMMED, _backward(torch.ops.aten._log_softmax), adapt=_float_to_half)
-define("nll_loss_forward nll_loss2d_forward", Check.SUMMED, _nll_loss, gathered=["self"])
+define(
+    "nll_loss_forward nll_loss2d_forward",
+    Check.SUMMED,
+    _nll_loss,
+    gathered=["self"],
+    ignored=lambda call: (
+        [] if call["reduction"] else [1]
+    ),  # without a reduction, the total weight may be left unwritten
+)
 define("nll_loss_backward nll_loss2d_backward", Check.POINTWISE, _nll_loss, unread=["self"])
 define("mse_loss", Check.SUMMED, _mse_loss)
 define("mse_loss_backward", Check.POINTWISE, _mse_loss)

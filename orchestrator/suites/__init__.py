@@ -7,9 +7,10 @@ from orchestrator.config import OperatorsConfig, SuiteConfig, require_choice
 from orchestrator.errors import UserError
 from orchestrator.operators.families import family
 from orchestrator.records import Case, Row
-from orchestrator.suites import edge, readers, selection
+from orchestrator.suites import edge, hub, names, opinfo, readers, selection
 
-_SHIPPED = {"sample": "sample.csv", "edge": "sample.csv"}
+_SHIPPED = {"sample": "sample.csv", "edge": "sample.csv", "modern": "modern.csv"}
+_FETCHED = {"backendbench": hub.fetch, "opinfo": opinfo.fetch}
 
 
 @dataclass(frozen=True)
@@ -26,19 +27,29 @@ class Plan:
 
 
 def load(suite: SuiteConfig, operators: OperatorsConfig) -> Plan:
-    require_choice("suite.name", suite.name, [*_SHIPPED, "file"])
-    if suite.path and suite.name not in ("file", "edge"):
-        raise UserError(f"suite={suite.name} takes no suite.path. To read {suite.path}, add suite=file.")
-    if suite.name == "file" and not suite.path:
-        raise UserError("suite=file needs suite.path.")
-    rows = readers.read(suite.path or str(Path(__file__).with_name(_SHIPPED[suite.name])))
-    rows = selection.by_name(rows, operators)
+    found = readers.read(_source(suite), suite.synthetic)
+    rows = selection.by_name(found.rows, operators)
+    # After the filters, so that operators.exclude gets past an operator from another version of PyTorch.
+    ops = dict.fromkeys(row.op for row in rows)
+    readers.report([f"{found.first_seen[op]}: {why}" for op in ops if (why := names.problem(op))])
     if suite.name == "edge":
         rows = edge.derive(rows)
     return Plan.of(selection.by_case(rows, operators))
 
 
+def _source(suite: SuiteConfig) -> str:
+    require_choice("suite.name", suite.name, [*_SHIPPED, *_FETCHED, "file"])
+    if suite.path and suite.name not in ("file", "edge"):
+        raise UserError(f"suite={suite.name} takes no suite.path. To read {suite.path}, add suite=file.")
+    if suite.name == "file" and not suite.path:
+        raise UserError("suite=file needs suite.path.")
+    if suite.name in _FETCHED:
+        return _FETCHED[suite.name]()
+    return suite.path or str(Path(__file__).with_name(_SHIPPED[suite.name]))
+
+
 def _merge(rows: list[Row]) -> Case:
     first = rows[0]
     models = tuple(sorted({row.model for row in rows if row.model}))
-    return Case(first.case_id, first.op, first.args, family(first.op), models, sum(row.calls for row in rows))
+    counts = [row.calls for row in rows if row.calls is not None]
+    return Case(first.case_id, first.op, first.args, family(first.op), models, sum(counts) if counts else None)

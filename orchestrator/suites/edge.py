@@ -47,6 +47,7 @@ def derive(rows: list[Row]) -> list[Row]:
 
 def _seeds(cases: dict[str, Row]) -> list[Arguments]:
     parsed = [notation.parse(cases[case_id].args) for case_id in sorted(cases)]
+    parsed = _changed(parsed, TensorSpec, lambda spec: replace(spec, data=None))
     by_form: dict[str, Arguments] = {}
     for arguments in sorted(parsed, key=lambda found: abs(math.log((_largest(found) + 0.01) / _SEED_ELEMENTS))):
         form = _changed(arguments, TensorSpec, lambda spec: TensorSpec((1,) * len(spec.shape), spec.dtype))

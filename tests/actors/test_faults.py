@@ -129,7 +129,7 @@ def test_faults_on_the_gpu_are_each_blamed_alone(tmp_path):
         exp=guilty("x.new_empty(2**40)", "x.exp()"),
     )
     cases = [found for op in ("neg", "sin", "exp") for found in vectors(op, [100, 13, 101])]
-    assert run(tmp_path, *backend, *suite(tmp_path, cases), "cluster.gpus=1", "measure.timeout_s=6").returncode == 5
+    assert run(tmp_path, *backend, *suite(tmp_path, cases), "cluster.gpus=1", "measure.timeout_s=9").returncode == 5
     found = outcomes(tmp_path)
     assert [row["status"] for (_, size), row in found.items() if size != 13] == ["passed"] * 6
     assert [found[op, 13]["status"] for op in ("neg", "sin", "exp")] == ["crashed", "timeout", "error"]

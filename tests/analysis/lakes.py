@@ -68,11 +68,19 @@ class Synthetic:
         self.count += 1
         began = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(days=self.count - 1)
         run_id, draw = f"r{began:%Y%m%d-%H%M%S}-{self.count:06x}", random.Random(self.count)
-        shared = {"run_id": run_id, "backend": "triton", "backend_digest": "d1", "gpu_name": "H100", "method_version": 1}
+        shared = {
+            "run_id": run_id,
+            "backend": "triton",
+            "backend_digest": "d1",
+            "gpu_name": "H100",
+            "method_version": 1,
+        }
         shared |= {name: start[name] for name in shared if name in start}
         measured = []
         for at, given in enumerate(rows):
-            row = given | {name: given[name] * math.exp(draw.gauss(0, noise)) for name in ("reference_us", "candidate_us")}
+            row = given | {
+                name: given[name] * math.exp(draw.gauss(0, noise)) for name in ("reference_us", "candidate_us")
+            }
             row |= shared | {"measured_at": began + timedelta(seconds=0.005 * at)} | ((change and change(row)) or {})
             if row["status"] != "passed":
                 row |= {"reference_us": None, "candidate_us": None, "timer": None, "reason": row.get("reason") or "why"}
@@ -82,7 +90,9 @@ class Synthetic:
             measured.append(row)
         event = shared | {"suite": "sample", "cases": len(rows), "workers": 4, "tags": {}, "command": []}
         event |= {"copy_gb_per_s": 3000.0, "matmul_tflops": 700.0, "config": json.dumps(asdict(Config()))}
-        event |= {"environment": json.dumps({"versions": {"torch": "2.11.0", "triton": "3.6.0"} | (versions or {})})} | start
+        event |= {
+            "environment": json.dumps({"versions": {"torch": "2.11.0", "triton": "3.6.0"} | (versions or {})})
+        } | start
         events = [event | {"event": "start", "occurred_at": began}]
         if written is None:
             closing = {"outcome": "complete", "statuses": Counter(row["status"] for row in measured), "wall_s": 60.0}

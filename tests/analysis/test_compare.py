@@ -26,7 +26,9 @@ def compared(lake, in_process):
 
 
 def slowed(op, factor=1.1, sides=("candidate_us",)):
-    return lambda row: {side: row[side] * factor for side in sides if op in (row["op"], row["case_id"], row["gpu_uuid"])}
+    return lambda row: {
+        side: row[side] * factor for side in sides if op in (row["op"], row["case_id"], row["gpu_uuid"])
+    }
 
 
 def test_noise_over_18000_cases_raises_no_alarm(lake, compared):
@@ -41,7 +43,11 @@ def test_a_slower_operator_is_named_alone_beside_what_changed(lake, compared, in
     lake.add(cases(2000), slowed("aten.mm.default"), tags={"commit": "b"}, backend_digest="d2")
     code, found = compared()
     assert code == 6
-    assert [row["op"] for row in found["operators"] if row["slower"]] == [found["operators"][0]["op"]] == ["aten.mm.default"]
+    assert (
+        [row["op"] for row in found["operators"] if row["slower"]]
+        == [found["operators"][0]["op"]]
+        == ["aten.mm.default"]
+    )
     assert {c["verdict"] for c in found["cases"] if c["op"] == "aten.mm.default" and c["base_us"] > 20} == {"slower"}
     assert sum(row["slower"] for row in found["models"]) == found["counts"]["slower"]
     assert set(found["changes"]) == {"kernel digest", "tags.commit"}
@@ -50,7 +56,9 @@ def test_a_slower_operator_is_named_alone_beside_what_changed(lake, compared, in
     assert (code, reverse["counts"]["faster"] > 300) == (0, True)
 
 
-@pytest.mark.parametrize(("sides", "side"), [(["reference_us"], "reference"), (["reference_us", "candidate_us"], "both")])
+@pytest.mark.parametrize(
+    ("sides", "side"), [(["reference_us"], "reference"), (["reference_us", "candidate_us"], "both")]
+)
 def test_a_slower_reference_is_found_though_the_speedup_hides_it(lake, compared, sides, side):
     lake.add(cases(400)), lake.add(cases(400), slowed("aten.relu.default", 1.2, sides), versions={"torch": "2.12.0"})
     code, found = compared()
@@ -68,7 +76,9 @@ def test_history_quiets_a_case_that_always_wanders_but_not_one_that_once_stepped
     wanders, stepped = plan[0]["case_id"], plan[1]["case_id"]
     for night in range(8):
         factors = {wanders: 1.15 ** (night % 2), stepped: 1.15 ** ((night > 2) + (night > 6))}
-        lake.add(plan, lambda row, factors=factors: {"candidate_us": row["candidate_us"] * factors.get(row["case_id"], 1)})
+        lake.add(
+            plan, lambda row, factors=factors: {"candidate_us": row["candidate_us"] * factors.get(row["case_id"], 1)}
+        )
     verdicts = {case["case_id"]: case["verdict"] for case in compared()[1]["cases"]}
     assert (verdicts[wanders], verdicts[stepped]) == ("inconclusive", "slower")
 
@@ -108,7 +118,9 @@ def test_a_second_measurement_settles_the_suspects(lake, compared):
     plan = [row for row in cases(400) if row["candidate_us"] > 50]
     real, fluke, flaky = (row["case_id"] for row in plan[:3])
     lake.add(plan)
-    new = lake.add(plan, lambda row: {"status": "timeout"} if row["case_id"] == flaky else slowed(real)(row) or slowed(fluke)(row))
+    new = lake.add(
+        plan, lambda row: {"status": "timeout"} if row["case_id"] == flaky else slowed(real)(row) or slowed(fluke)(row)
+    )
     assert compared()[0] == 5
     lake.add(plan[:3], slowed(real), parent_run_id=new)
     code, found = compared()

@@ -34,7 +34,10 @@ def test_the_figures_of_a_report(lake, in_process):
     code, out, _ = in_process("report", "--json", lake.uri)
     report = json.loads(out)
     total = {name: report["total"][name] for name in ("coverage", "pass_rate", "speedup", "roofline")}
-    assert (code, total) == (0, pytest.approx({"coverage": 0.8, "pass_rate": 0.75, "speedup": 2 ** (1 / 3), "roofline": 3 / 24}))
+    assert (code, total) == (
+        0,
+        pytest.approx({"coverage": 0.8, "pass_rate": 0.75, "speedup": 2 ** (1 / 3), "roofline": 3 / 24}),
+    )
     scores = report["scores"]
     assert (scores["correctness"], scores["performance"], scores["perf_at"]["1.5"]) == pytest.approx((0.5, 2, 0.5))
     a, b = report["models"]
@@ -60,7 +63,8 @@ def test_side_by_side_the_best_backend_is_fastest_on_shared_cases_and_right(lake
 def test_query_and_the_api_return_the_three_tables(lake, in_process):
     first = lake.add(cases(10), tags={"night": "1"})
     lake.add(cases(6))
-    sql = "SELECT date, count(*) AS n, 'nan'::DOUBLE AS odd FROM measurements JOIN cases USING (date, case_id) GROUP BY 1 ORDER BY 1"
+    sql = "SELECT date, count(*) AS n, 'nan'::DOUBLE AS odd "
+    sql += "FROM measurements JOIN cases USING (date, case_id) GROUP BY 1 ORDER BY 1"
     assert json.loads(in_process("query", sql, "--json", lake.uri)[1]) == [
         {"date": "2026-01-01", "n": 10, "odd": None},
         {"date": "2026-01-02", "n": 6, "odd": None},
@@ -77,7 +81,11 @@ VERBS = [["runs"], ["report"], ["compare", "latest", "latest"], ["query", "SELEC
 
 @pytest.mark.parametrize("verb", VERBS, ids=lambda verb: verb[0])
 def test_an_empty_lake_is_named(lake, in_process, verb):
-    assert in_process(*verb, lake.uri) == (4, "", f"error: The lake at {lake.path} has no runs. Run a sweep, or set lake.uri.\n")
+    assert in_process(*verb, lake.uri) == (
+        4,
+        "",
+        f"error: The lake at {lake.path} has no runs. Run a sweep, or set lake.uri.\n",
+    )
 
 
 @pytest.mark.parametrize("verb", VERBS[1:], ids=lambda verb: verb[0])
@@ -101,7 +109,11 @@ def test_unknown_ambiguous_and_unfinished_runs_are_named(lake, in_process):
         (["baseline=r1999"], 2, "has no run 'r1999'"),
         (["runs", "lake.url=x"], 2, "Its only one is lake.uri"),
         (["compare", "latest"], 2, "expected BASE NEW"),
-        (["report"], 3, f"is unfinished (killed): it has 4 of 10 cases. To finish it: python -m orchestrator resume={killed}"),
+        (
+            ["report"],
+            3,
+            f"is unfinished (killed): it has 4 of 10 cases. To finish it: python -m orchestrator resume={killed}",
+        ),
         (["compare", "previous", "latest"], 3, f"Run {killed} is unfinished (killed)"),
         (["runs"], 0, "4/10"),
     ]:

@@ -50,10 +50,12 @@ def main(capability):
             call.run(TritonBackend().kernel(call.op))
         except Unsupported:
             continue
+        except triton.CompilationError as error:
+            sys.exit(f"{op} {args}: {error} {error.__cause__ or ''}")
     launched = {
         f"orchestrator.backends.triton.{file.stem}.{name}"
         for file in Path(inspect.getfile(TritonBackend)).parent.glob("*.py")
-        for name in re.findall(r"\b(_\w+)\[(?:\(|grid\])", file.read_text())
+        for name in re.findall(r"\b(_[a-z_]+)\[(?:\(|[a-z.]*grid\])", file.read_text())
     }
     print(json.dumps({"shared": shared, "builds": len(builds), "launched_in_source": sorted(launched)}))
 

@@ -7,7 +7,18 @@ from typing import Any
 from torch._ops import OpOverload
 
 from orchestrator.backends import digest_files
-from orchestrator.backends.triton import pointwise, softmax  # noqa: F401
+from orchestrator.backends.triton import (  # noqa: F401
+    activation,
+    batch_norm,
+    fft,
+    indexing,
+    layer_norm,
+    layout,
+    matmul,
+    pointwise,
+    reduction,
+    softmax,
+)
 from orchestrator.backends.triton.common import KERNELS
 
 

@@ -1,6 +1,8 @@
 """What the kernels share: the table of operators, and addressing through any strides."""
 
+import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -68,14 +70,46 @@ def collapse(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[In
     return tuple(sizes) or (1,), tuple(tuple(step) or (0,) for step in steps)
 
 
+def alignment(length: int, *strides: int) -> int:
+    """How many elements, up to 8, one access can take from rows of this length that start at these strides."""
+    return math.gcd(8, length, *strides)
+
+
+def programs_to_fill(device: torch.device) -> int:
+    """A grid this large keeps a GPU's memory busy. A small one keeps the interpreter quick, and still splits."""
+    return 4 * _multiprocessors(device) if device.type == "cuda" else 8
+
+
+@cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def warps_for(elements: int, per_thread: int) -> int:
+    return min(max(elements // (32 * per_thread), 1), 16)
+
+
 @triton.jit
-def offsets(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
-    """Where the elements at these row-major positions lie. A single stride spans all the sizes."""
-    offset = index * 0
-    for dim in tl.static_range(len(strides) - 1):
-        offset += index % sizes[dim] * strides[dim]
-        index = index // sizes[dim]
-    return offset + index * strides[len(strides) - 1]
+def aligned(value: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """A multiple of ALIGN, in a form that shows the compiler so. By itself it notices only multiples of 16."""
+    return value // ALIGN * ALIGN
+
+
+@triton.jit
+def offsets(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple, ALIGN: tl.constexpr) -> tl.tensor:
+    """Where the elements at these row-major positions lie. A single stride spans all the sizes.
+
+    ALIGN divides the innermost size and all the other strides.
+    """
+    inner, outer = index, index * 0
+    if len(strides) > 1:
+        size = aligned(sizes[0], ALIGN)
+        inner, index = index % size, index // size
+        for dim in tl.static_range(1, len(strides)):
+            outer += (index if dim == len(strides) - 1 else index % sizes[dim]) * strides[dim]
+            index = index // sizes[dim]
+        outer = aligned(outer, ALIGN)
+    return outer + inner * strides[0]
 
 
 @triton.jit
@@ -84,3 +118,8 @@ def block_of(program: tl.tensor, BLOCK: tl.constexpr, WIDE: tl.constexpr) -> tl.
     if WIDE:
         program = program.to(tl.int64)
     return program * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def load(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, inside, 0.0).to(tl.float32)

@@ -1,5 +1,6 @@
-"""Pointwise operators: one strided, broadcasting kernel, and a small function for each operator."""
+"""Arithmetic, comparisons and selections."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,51 +8,136 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from orchestrator.backends.triton.common import (
-    INTERPRETED,
-    block_of,
-    cdiv,
-    collapse,
-    implements,
-    needs_wide_offsets,
-    offsets,
-    require_floats,
-)
+from orchestrator.backends.triton.common import require
+from orchestrator.backends.triton.elementwise import elementwise, simple
+
+Operand = Tensor | float
 
 
 @triton.jit
-def _pointwise(
-    out: tl.tensor, inputs: tl.tuple, scalars: tl.tuple, count: tl.tensor, sizes: tl.tuple, strides: tl.tuple,
-    FN: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
-) -> None:  # fmt: skip
-    index = block_of(tl.program_id(0), BLOCK, WIDE)
-    inside = index < count
-    values = ()
-    for i in tl.static_range(len(inputs)):
-        values = values + (tl.load(inputs[i] + offsets(index, sizes, strides[i + 1]), inside).to(tl.float32),)  # type: ignore[assignment]
-    tl.store(out + offsets(index, sizes, strides[0]), FN(*values, *scalars), inside)
+def _add(x: tl.tensor, y: tl.tensor, alpha: tl.tensor) -> tl.tensor:
+    return x + alpha * y
 
 
-def _launch(function: Any, inputs: list[Tensor], scalars: tuple[float, ...]) -> Tensor:
-    require_floats(*inputs)
-    dtype = torch.result_type(*inputs)
-    inputs = list(torch.broadcast_tensors(*inputs))
-    out = torch.empty_like(inputs[0], dtype=dtype)
-    order = sorted(range(out.dim()), key=out.stride().__getitem__, reverse=True)
-    strides = [[tensor.stride(dim) for dim in order] for tensor in (out, *inputs)]
-    sizes, steps = collapse([out.shape[dim] for dim in order], strides)
-    block = 32768 if INTERPRETED else 1024
-    if count := out.numel():
-        wide = needs_wide_offsets(out, *inputs)
-        _pointwise[(cdiv(count, block),)](out, tuple(inputs), scalars, count, sizes, steps, function, block, wide)
-    return out
+@elementwise("add.Tensor", "add.Scalar")
+def add(self: Tensor, other: Operand, alpha: float = 1) -> tuple[Any, ...]:
+    return _add, self, other, alpha
+
+
+@elementwise("sub.Tensor", "sub.Scalar")
+def sub(self: Tensor, other: Operand, alpha: float = 1) -> tuple[Any, ...]:
+    return _add, self, other, -alpha
+
+
+@elementwise("rsub.Tensor", "rsub.Scalar")
+def rsub(self: Tensor, other: Operand, alpha: float = 1) -> tuple[Any, ...]:
+    return _add, other, self, -alpha
+
+
+@simple("mul.Tensor", "mul.Scalar")
+@triton.jit
+def _mul(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return x * y
+
+
+@simple("div.Tensor", "div.Scalar")
+@triton.jit
+def _div(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return x / y
 
 
 @triton.jit
-def _threshold_backward(grad: tl.tensor, x: tl.tensor, threshold: tl.tensor) -> tl.tensor:
-    return tl.where(x <= threshold, 0.0, grad)
+def _addcmul(x: tl.tensor, y: tl.tensor, z: tl.tensor, value: tl.tensor) -> tl.tensor:
+    return x + value * y * z
 
 
-@implements("threshold_backward")
-def threshold_backward(grad_output: Tensor, self: Tensor, threshold: float) -> Tensor:
-    return _launch(_threshold_backward, [grad_output, self], (float(threshold),))
+@elementwise("addcmul")
+def addcmul(self: Tensor, tensor1: Tensor, tensor2: Tensor, value: float = 1) -> tuple[Any, ...]:
+    return _addcmul, self, tensor1, tensor2, value
+
+
+@elementwise("neg")
+def neg(self: Tensor) -> tuple[Any, ...]:
+    return _mul, self, -1
+
+
+@elementwise("reciprocal")
+def reciprocal(self: Tensor) -> tuple[Any, ...]:
+    return _div, 1, self
+
+
+@simple("abs")
+@triton.jit
+def _abs(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x)
+
+
+@simple("exp")
+@triton.jit
+def _exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp(x)
+
+
+@simple("sqrt")
+@triton.jit
+def _sqrt(x: tl.tensor) -> tl.tensor:
+    return tl.sqrt(x)
+
+
+@simple("rsqrt")
+@triton.jit
+def _rsqrt(x: tl.tensor) -> tl.tensor:
+    return tl.rsqrt(x)
+
+
+@triton.jit
+def _square(x: tl.tensor) -> tl.tensor:
+    return x * x
+
+
+@triton.jit
+def _cube(x: tl.tensor) -> tl.tensor:
+    return x * x * x
+
+
+@elementwise("pow.Tensor_Scalar")
+def power(self: Tensor, exponent: float) -> tuple[Any, ...]:
+    plans = {1: (_mul, self, 1), 2: (_square, self), 3: (_cube, self), 0.5: (_sqrt, self), -1: (_div, 1, self)}
+    require(exponent in plans, f"the exponent {exponent}")
+    return plans[exponent]
+
+
+@triton.jit
+def _clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    x = tl.where(x < low, low, x)  # comparisons, unlike tl.minimum and tl.maximum, let NaN through
+    return tl.where(x > high, high, x)
+
+
+@elementwise("clamp", "clamp_min")
+def clamp(self: Tensor, min: float | None = None, max: float | None = None) -> tuple[Any, ...]:
+    low, high = -math.inf if min is None else min, math.inf if max is None else max
+    require(not (math.isnan(low) or math.isnan(high)), "NaN as a bound")
+    return _clamp, self, low, high
+
+
+@simple("where.self")
+@triton.jit
+def _where(condition: tl.tensor, x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.where(condition != 0, x, y)
+
+
+@elementwise("masked_fill.Scalar")
+def masked_fill(self: Tensor, mask: Tensor, value: float) -> tuple[Any, ...]:
+    return _where, mask, value, self
+
+
+@simple("isnan", dtype=torch.bool)
+@triton.jit
+def _isnan(x: tl.tensor) -> tl.tensor:
+    return x != x
+
+
+@simple("isinf", dtype=torch.bool)
+@triton.jit
+def _isinf(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x) == float("inf")

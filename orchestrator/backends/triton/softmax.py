@@ -10,6 +10,8 @@ from torch import Tensor
 
 from orchestrator.backends.triton.common import (
     INTERPRETED,
+    aligned,
+    alignment,
     block_of,
     cdiv,
     collapse,
@@ -18,9 +20,10 @@ from orchestrator.backends.triton.common import (
     offsets,
     power_of_two,
     require_floats,
+    warps_for,
 )
 
-_LONGEST_IN_REGISTERS = 8192
+_LONGEST_IN_REGISTERS = 16384
 _LOWEST = tl.constexpr(-3.4028234663852886e38)  # a finite start for maxima, as -inf - -inf would be NaN
 
 
@@ -40,20 +43,23 @@ def _finish(
 def _short_rows(
     out: tl.tensor, xs: tl.tensor, ys: tl.tensor, rows: tl.tensor, length: tl.tensor, sizes: tl.tuple,
     strides: tl.tuple, steps: tl.tuple, LOG: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr, WIDE: tl.constexpr,
+    BLOCK: tl.constexpr, ALIGN: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     row = block_of(tl.program_id(0), ROWS, WIDE)[:, None]
     column = tl.arange(0, BLOCK)[None, :].to(row.dtype)
+    length = aligned(length, ALIGN)
     inside = (row < rows) & (column < length)
-    x = tl.load(xs + offsets(row, sizes, strides[1]) + column * steps[1], inside, 0.0).to(tl.float32)
+    x = tl.load(xs + aligned(offsets(row, sizes, strides[1], 1), ALIGN) + column * steps[1], inside, 0.0).to(tl.float32)
     if BACKWARD:
-        y = tl.load(ys + offsets(row, sizes, strides[2]) + column * steps[2], inside, 0.0).to(tl.float32)
+        y = tl.load(ys + aligned(offsets(row, sizes, strides[2], 1), ALIGN) + column * steps[2], inside, 0.0).to(
+            tl.float32
+        )
         result = _finish(x, y, 0.0, tl.sum(x if LOG else x * y, 1)[:, None], LOG, BACKWARD)
     else:
         x = tl.where(column < length, x, -float("inf"))
         top = tl.max(x, 1)[:, None]
         result = _finish(x, x, top, tl.sum(tl.exp(x - top), 1)[:, None], LOG, BACKWARD)
-    tl.store(out + offsets(row, sizes, strides[0]) + column * steps[0], result, inside)
+    tl.store(out + aligned(offsets(row, sizes, strides[0], 1), ALIGN) + column * steps[0], result, inside)
 
 
 @triton.jit
@@ -105,9 +111,9 @@ def _long_rows(
     else:
         body = length
         tile = tile.to(tl.int64)
-        out += offsets(row, sizes, strides[0])
-        xs += offsets(row, sizes, strides[1])
-        ys += offsets(row, sizes, strides[2])
+        out += offsets(row, sizes, strides[0], 1)
+        xs += offsets(row, sizes, strides[1], 1)
+        ys += offsets(row, sizes, strides[2], 1)
 
     tops, totals = tl.full([LANES], _LOWEST, tl.float32), tl.zeros([LANES], tl.float32)
     done = body * 0
@@ -148,15 +154,30 @@ def _launch(x: Tensor, y: Tensor | None, dim: int, dtype: torch.dtype, log: bool
     steps = tuple(tensor.stride(dim) for tensor in tensors)
     if length > _LONGEST_IN_REGISTERS:
         dense = steps[0] == 1 and length < 2**31 - 2**20 and all(tensor.is_contiguous() for tensor in tensors)
-        _long_rows[(rows,)](*tensors, length, sizes, strides, steps, log, backward, dense, 1024, num_warps=32)
+        lanes = 1024 if length > 24576 else 512
+        _long_rows[(rows,)](*tensors, length, sizes, strides, steps, log, backward, dense, lanes, num_warps=lanes // 32)
         return out
     block = power_of_two(length)
-    # Along an outer dimension, neighbouring rows are what lies together in memory.
-    tile = 32768 if INTERPRETED else min(8192, 32 * block) if steps[1] != 1 and length > 1 else 1024
-    tile_rows = max(1, tile // block)
-    warps = min(16, max(1, tile_rows * block // 512))
-    arguments = rows, length, sizes, strides, steps, log, backward, tile_rows, block, needs_wide_offsets(*tensors)
-    _short_rows[(cdiv(rows, tile_rows),)](*tensors, *arguments, num_warps=warps)
+    align = alignment(length, *(step for found in strides for step in found)) if set(steps) == {1} else 1
+    # With few rows the time is latency, so they are spread thin. Along an outer dimension, neighbouring rows are what
+    # lies together in memory.
+    per_thread = 4 if out.numel() < 2**19 else 16
+    tile = 32768 if INTERPRETED else min(8192, 32 * block) if steps[1] != 1 and length > 1 else 64 * per_thread
+    tile_rows = max(1, min(tile // block, power_of_two(rows)))
+    arguments = (
+        rows,
+        length,
+        sizes,
+        strides,
+        steps,
+        log,
+        backward,
+        tile_rows,
+        block,
+        align,
+        needs_wide_offsets(*tensors),
+    )
+    _short_rows[(cdiv(rows, tile_rows),)](*tensors, *arguments, num_warps=warps_for(tile_rows * block, per_thread))
     return out
 
 
@@ -173,3 +194,8 @@ def log_softmax(self: Tensor, dim: int, half_to_float: bool) -> Tensor:
 @implements("_log_softmax_backward_data")
 def log_softmax_backward(grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
     return _launch(grad_output, output, dim, input_dtype, log=True)
+
+
+@implements("_softmax_backward_data")
+def softmax_backward(grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
+    return _launch(grad_output, output, dim, input_dtype, log=False)

@@ -1,0 +1,2 @@
+# PyTorch's own OpInfo samples, with their values.
+name: opinfo

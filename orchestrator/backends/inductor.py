@@ -1,0 +1,60 @@
+"""`torch.compile` of the operator alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._inductor.config
+from torch._inductor import metrics
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+
+from orchestrator.errors import Unsupported
+
+
+class InductorBackend:
+    uses_triton = False  # on a CPU it generates C++
+
+    def __init__(self, mode: str = "default") -> None:
+        self._options = torch._inductor.list_mode_options(mode) | {
+            "compile_threads": 1,  # one kernel at a time gains nothing from a pool of processes
+            "triton.cudagraphs": False,  # a replayed graph returns the same buffer each time
+        }
+        self._mode = mode
+        self._signature: object = None
+        self._compiled: Callable[..., Any] | None = None
+
+    def kernel(self, op: OpOverload) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return op(*args, **kwargs)
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            signature = op, *map(_form, tree_leaves((args, kwargs)))
+            if signature == self._signature and self._compiled:
+                return self._compiled(*args, **kwargs)
+            # Past its limit of recompilations Dynamo runs eager. So each case starts afresh, and with fullgraph
+            # anything that cannot be compiled is an error.
+            torch._dynamo.reset()
+            metrics.reset()
+            compiled = torch.compile(call, fullgraph=True, dynamic=False, options=self._options)
+            try:
+                with torch._dynamo.config.patch(suppress_errors=False, specialize_float=True):
+                    result = compiled(*args, **kwargs)
+            except torch._dynamo.exc.Unsupported as error:
+                raise Unsupported(f"Dynamo cannot trace it: {str(error).splitlines()[0]}") from None
+            if not metrics.generated_kernel_count:
+                raise Unsupported("Inductor generates no kernel for it, and would run eager's own")
+            self._signature, self._compiled = signature, compiled
+            return result
+
+        return kernel
+
+    def digest(self) -> str:
+        return f"{torch.version.git_version[:16]}-{self._mode}"
+
+
+def _form(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, value.storage_offset()
+    return type(value), repr(value)

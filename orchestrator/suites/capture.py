@@ -1,0 +1,110 @@
+"""Records the operator calls of a running model, as a suite."""
+
+import contextlib
+import csv
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from orchestrator import notation
+from orchestrator.errors import Exit, UserError
+from orchestrator.notation import Symbol, TensorSpec
+from orchestrator.operators.permitted import refusal
+
+log = logging.getLogger(__name__)
+
+_MAX_DATA_BYTES = 8192
+_NO_WORK = {"_local_scalar_dense", "set_", "resize_", "record_stream", "is_pinned", "is_same_size", "_unsafe_view"}
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, values: bool = False) -> None:
+        super().__init__()
+        self._values = values
+        self.calls: Counter[tuple[str, str]] = Counter()
+        self.left_out: Counter[str] = Counter()
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not (op.is_view or op._opname in _NO_WORK or op.namespace in ("profiler", "prim")):
+            try:
+                if why := refusal(str(op)):
+                    raise ValueError(why)
+                keywords = {key: _described(value, self._values) for key, value in kwargs.items()}
+                self.calls[str(op), notation.spell((_described(args, self._values), keywords))] += 1
+            except ValueError as error:
+                self.left_out[f"{op}: {error}"] += 1
+        return op(*args, **kwargs)
+
+
+def _described(value: Any, values: bool = False) -> Any:
+    if isinstance(value, torch.Tensor):
+        if value.layout is not torch.strided or value.is_nested:
+            raise ValueError("a sparse or nested tensor cannot be written as a row")
+        shape, stride = tuple(value.shape), value.stride()
+        # Of where a tensor starts, only its distance from a 16-byte boundary can matter to a kernel.
+        offset = int(value.storage_offset()) % max(16 // value.element_size(), 1)
+        plain = stride == notation.contiguous_strides(shape)
+        spec = TensorSpec(shape, _described(value.dtype).name, None if plain else stride, offset)
+        return _with_values(spec, value) if values else spec
+    if isinstance(value, list | tuple):
+        return [_described(item, values) for item in value]
+    if isinstance(value, torch.dtype) and (name := notation.short_dtype(str(value))):
+        return Symbol(name)
+    if isinstance(value, torch.layout | torch.memory_format):
+        return Symbol(str(value).removeprefix("torch."))
+    if isinstance(value, torch.device):  # "cuda" stands for whichever device the sweep runs on
+        return "cpu" if value.type == "cpu" and torch.cuda.is_initialized() else "cuda"
+    if isinstance(value, torch.Generator):
+        return None
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    raise ValueError(f"{value!r} cannot be written as a row")
+
+
+def _with_values(spec: TensorSpec, tensor: torch.Tensor) -> TensorSpec:
+    if spec.span * spec.itemsize > _MAX_DATA_BYTES or tensor.is_conj() or tensor.is_neg():
+        raise ValueError("its values do not fit in a row")
+    storage = tensor.new_zeros(spec.span)  # so that the gaps hold nothing that varies
+    first = tuple(slice(None if step else 1) for step in spec.strides)
+    storage.as_strided(spec.shape, spec.strides)[first].copy_(tensor.detach()[first])
+    return replace(spec, data=storage.view(torch.uint8).numpy().tobytes() if spec.span else b"")
+
+
+def write_rows(path: Path, rows: Iterable[tuple[str, str, str, int]]) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",", lineterminator="\n")
+        writer.writerows([("operator name", "used in model", "args", "count"), *rows])
+
+
+@contextlib.contextmanager
+def capture(out: str | os.PathLike[str], model: str | None = None) -> Iterator[None]:
+    """Write every operator call made inside the block, backward passes included, to a CSV file for `suite=file`.
+
+    Views are left out, since they run nothing. What was recorded is written even if the block raises.
+    """
+    path = Path(out).expanduser()
+    if path.suffix.lower() not in (".csv", ".tsv"):
+        raise UserError(f"A capture is written as CSV, so {out} has to end in .csv or .tsv.")
+    if path.is_dir() or not os.access(path.parent, os.W_OK):  # now, and not after the model has run
+        raise UserError(f"Cannot write {out}: its folder is missing or read-only, or it is a folder itself.")
+    recorder = Recorder()
+    try:
+        with recorder:
+            yield
+    finally:
+        for what, count in recorder.left_out.items():
+            log.warning("left out %d calls of %s", count, what)
+        if recorder.calls:
+            write_rows(path, ((op, model or path.stem, args, n) for (op, args), n in sorted(recorder.calls.items())))
+            log.info("wrote %d cases, from %d calls, to %s", len(recorder.calls), recorder.calls.total(), out)
+    if not recorder.calls:
+        raise UserError(f"No operator was called, so {out} was not written.", Exit.NOTHING)

@@ -1,0 +1,64 @@
+"""Writes the rows of `suite=opinfo`: `python -m orchestrator.suites.opinfo_samples FILE`."""
+
+import contextlib
+import itertools
+import random
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves
+
+from orchestrator.operators.families import family
+from orchestrator.suites.capture import Recorder, write_rows
+
+_MAX_SAMPLES = 24  # of one OpInfo and dtype; a few have thousands
+# Functions that go by another name than the aten operators under them.
+_ALSO = {"conv1d", "conv2d", "conv_transpose2d", "interpolate", "pad", "cross_entropy", "fft", "fft2", "__getitem__"}
+
+
+def _calls(info: Any, dtype: torch.dtype) -> Recorder:
+    # Seeded for each entry, so that a case's values, and with them its id, do not depend on the other entries.
+    for seed in (torch.manual_seed, random.seed, np.random.seed):
+        seed(0)
+    backward = dtype is torch.float32 and info.supports_autograd
+    recorder = Recorder(values=True)
+    for sample in list(itertools.islice(info.sample_inputs("cpu", dtype, requires_grad=backward), _MAX_SAMPLES)):
+        attempt = Recorder(values=True)
+        with contextlib.suppress(RuntimeError, TypeError, ValueError):  # some samples are meant to fail
+            with attempt:
+                result = info.op(sample.input, *sample.args, **sample.kwargs)
+            for output in tree_leaves(result)[:1] if backward else ():
+                if isinstance(output, torch.Tensor) and output.requires_grad:
+                    grad = torch.randn(output.shape, dtype=output.dtype)
+                    with attempt:
+                        output.backward(grad)
+            recorder.calls |= attempt.calls
+    return recorder
+
+
+def main(path: str) -> None:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    rows = []
+    for info in op_db:
+        name = info.name.rpartition(".")[2]
+        if (family(f"aten.{name}.default") == "other" and name not in _ALSO) or info.name.startswith(
+            ("masked.", "sparse.")
+        ):
+            continue
+        if "empty" in name or "attention" in name:  # uninitialised values, and kernels that exist on one device only
+            continue
+        for dtype in (torch.float32, torch.float16, torch.bfloat16):
+            if dtype in info.supported_dtypes("cpu"):
+                calls = _calls(info, dtype).calls
+                rows += [(op, f"opinfo/{info.name}", args, 1) for op, args in calls if family(op) != "other"]
+    write_rows(Path(path), rows)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

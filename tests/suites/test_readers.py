@@ -1,0 +1,178 @@
+import csv
+import io
+import json
+import random
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from orchestrator import UserError, notation, suites
+from orchestrator.config import OperatorsConfig, SuiteConfig
+from orchestrator.notation import Symbol, TensorSpec
+
+ROWS = [
+    ("aten.relu.default", "Zoo/café", "((T([2, 3], f16),), {})", 1234),
+    ("aten._to_copy.default", "Zoo/two", "((T([4], f32, stride=(2,)),), {'dtype': f16, 'device': 'cuda'})", 1),
+    ("aten.add.Tensor", "Zoo/two", "((T([4], f16), -1), {})", 3),
+]
+HEADERS = ("operator name", "used in model", "args", "count")
+RECORDS = [dict(zip(("op_name", "model", "args", "count"), row, strict=True)) for row in ROWS]
+
+
+def load(path, **options):
+    return suites.load(SuiteConfig("file", str(path), **options), OperatorsConfig()).cases
+
+
+def essence(cases):
+    return sorted((case.id, case.op, case.models, case.calls) for case in cases)
+
+
+def table(rows=(HEADERS, *ROWS), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows(rows)
+    return text.getvalue()
+
+
+CLEAN = table()
+SAVED = {
+    "BOM and CRLF": table(lineterminator="\r\n").encode("utf-8-sig"),
+    "UTF-16 with tabs": table(delimiter="\t").encode("utf-16"),
+    "UTF-16 with no BOM": CLEAN.encode("utf-16-le"),
+    "Windows-1252": CLEAN.encode("cp1252"),
+    "semicolons": "sep=;\n" + table(delimiter=";"),
+    "a title and empty rows": 'My "ops, v2\n,,,\n' + CLEAN.replace("\n", "\n\n,,,\n"),
+    "stray spaces": table([[f" {cell}\u00a0" for cell in row] for row in (HEADERS, *ROWS)]),
+    "other headers": table([("Count", "ARGS", "In_Models", "Op Name", "notes"), *((*row[::-1], "x") for row in ROWS)]),
+    "other names": CLEAN.replace("aten.relu.default", "torch.ops.aten.relu").replace("aten.add", "aten::add"),
+    "short names": CLEAN.replace("aten.", "").replace(".default", ""),
+    "typography": CLEAN.replace("'cuda'", "\u2018cuda\u2019").replace("-1", "\u22121"),
+    "formatted counts": CLEAN.replace("1234", '"1,234"').replace(",3\n", ",3.0\n"),
+    "two files joined": table([HEADERS, ROWS[0], HEADERS, *ROWS[1:]]),
+    "Markdown": "\n".join(f"| {' | '.join(map(str, row))} |" for row in (HEADERS, ["---"] * 4, *ROWS)),
+    "JSON": json.dumps(RECORDS, indent=1),
+    "JSON in an envelope": json.dumps({"features": [], "rows": [{"row_idx": 0, "row": row} for row in RECORDS]}),
+    "JSON Lines": "\n\n".join(map(json.dumps, RECORDS)),
+    "Parquet": pd.DataFrame(RECORDS).to_parquet(),
+    "pasted": "Datasets:\noperator name\nstringclasses 180\n|---|\n"
+    + "".join(f"{cell}\n|\n" for row in ROWS for cell in row)
+    + "Subsets and Splits",
+}
+
+
+def write(folder, content, name="rows.txt"):
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_file_as_people_save_it_gives_the_same_cases(tmp_path, form):
+    wanted = sorted((notation.case_id(op, notation.parse(args)), op, (model,), n) for op, model, args, n in ROWS)
+    assert essence(load(write(tmp_path, SAVED[form]))) == wanted
+
+
+def test_operator_logs_are_read_from_a_folder_or_a_glob_and_named_after_their_files(tmp_path):
+    log = f"Operator: aten.relu.default\ncnt: 2, {ROWS[0][2]}\n"
+    for name in ("timm_train/a_training.txt", "b.log", ".hidden/c.txt", "README.md"):
+        write(tmp_path, log, name)
+    assert [(case.models, case.calls) for case in load(tmp_path)] == [(("TIMM/a", "b"), 4)]
+    assert [case.models for case in load(tmp_path / "**/a*.txt")] == [("TIMM/a",)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            CLEAN.replace("relu", "rleu"),
+            "rows.txt, line 2: PyTorch has no operator aten.rleu.default. Did you mean aten.relu",
+        ),
+        (CLEAN.replace("aten.relu", "atn.relu"), "Did you mean aten.relu.default"),
+        (CLEAN.replace("add.Tensor", "add"), "line 4: PyTorch has no operator aten.add.default. It needs one of"),
+        ("title\n\n" + CLEAN.replace("[4], f16", "[4], f61"), "line 6: character"),
+        (CLEAN.replace("1234", "1.000"), "line 2: the count 1.000 could be 1 or 1000"),
+        (CLEAN.replace("1234", "-2"), "line 2: the count '-2'"),
+        (CLEAN.replace('"', ""), "line 2: it has 8 cells under 4 headers"),
+        (CLEAN + "Total,,,1238\n", "line 5: the args is missing"),
+        (CLEAN.replace("count", "op"), "both 'operator name' and 'op'"),
+        (CLEAN.replace("args", "shapes"), "no header names"),
+        (CLEAN.splitlines()[0], "holds no rows"),
+        ("", "it is empty"),
+        (b"PK\x03\x04...", "Excel"),
+        (SAVED["Parquet"][:-20], "damaged Parquet"),
+        (SAVED["JSON Lines"][:-5], "line 5: it is not valid JSON"),
+        ('[{"op": "relu", "args": [1]}]', "record 1: the args is not text"),
+        ("[" * 100_000, "nests too deeply"),
+        (CLEAN + 'relu,m,"' + "x" * 500_000, "line 5"),
+        ("Operator: aten.relu.default\ncnt: 1, ((), {})\ncnt 2", "line 3: expected"),
+        ("aten.relu.default\nm\n((), {})\naten.neg.default\nm", "line 4: aten.neg.default has no arguments"),
+        ("op,args\naten.from_file,\"(('/etc/passwd',), {})\"", "not allowed: it touches files"),
+        ("op,args\naten.save,\"((T([1], f32), 'made'), {})\"", "not allowed"),
+        ('op,args\nprim.Print.default,"((), {})"', "not allowed"),
+        ('op,args\ndebugprims.load_tensor,"((), {})"', "not allowed"),
+    ],
+    ids=lambda value: str(value)[-25:],
+)
+def test_a_bad_file_is_refused_with_its_place_and_cause(tmp_path, content, message):
+    with pytest.raises(UserError) as error:
+        load(write(tmp_path, content))
+    assert message in str(error.value)
+
+
+def test_every_bad_row_is_counted_and_an_unknown_operator_can_be_excluded(tmp_path):
+    with pytest.raises(UserError, match="and 4 more"):
+        load(write(tmp_path, CLEAN + "relu,m,oops,1\n" * 9))
+    path = str(write(tmp_path, CLEAN.replace("relu", "removed")))
+    assert len(suites.load(SuiteConfig("file", path), OperatorsConfig(exclude=["removed"])).cases) == 2
+
+
+def test_the_traces_and_the_corpus_agree_and_so_do_the_pasted_pages_and_the_sample(corpus):
+    folder = Path(corpus).parent
+    if not (folder / "traces").is_dir():
+        pytest.skip("the corpus has no traces beside it")
+    rows = essence(load(corpus))
+    assert (len(rows), essence(load(folder / "traces"))) == (18_208, rows)
+    assert essence(load(folder / "pasted")) == essence(suites.load(SuiteConfig(), OperatorsConfig()).cases)
+
+
+@st.composite
+def tensors(draw):
+    shape = tuple(draw(st.lists(st.integers(0, 50), max_size=4)))
+    stride = draw(st.none() | st.tuples(*[st.integers(0, 999)] * len(shape)))
+    return TensorSpec(shape, draw(st.sampled_from(list(notation.DTYPES))), stride, draw(st.integers(0, 3)))
+
+
+LEAVES = st.one_of(
+    st.none(),
+    st.booleans(),
+    st.integers(-(2**63), 2**63),
+    st.floats(allow_nan=False),
+    st.text().filter(lambda text: text not in notation.DTYPES),
+    st.sampled_from([Symbol("bf16"), Symbol("channels_last")]),
+    tensors(),
+)
+VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=4), max_leaves=8)
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(st.lists(VALUES, max_size=4), st.dictionaries(st.text(max_size=5), VALUES, max_size=3))
+def test_whatever_is_spelled_is_read_back(positional, keywords):
+    assert notation.parse(notation.spell((positional, keywords))) == (positional, keywords)
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path, form):
+    chance = random.Random(form)
+    original = write(tmp_path, SAVED[form]).read_bytes()
+    refused = 0
+    for _ in range(60):
+        data = bytearray(original)
+        at = chance.randrange(len(data))
+        data[at : at + chance.randrange(3)] = chance.choice([b"", b'"', b"\n", b",", b"\0", b"(", b"[", b"\xff", b"-"])
+        try:
+            assert load(write(tmp_path, bytes(data)))
+        except UserError:
+            refused += 1
+    assert refused
