@@ -157,13 +157,13 @@ def _keywords(node: ast.Dict) -> dict[str, Any]:
 
 
 def _value(node: ast.expr, depth: int) -> Any:
-    if type(node) is ast.Constant:  # most nodes, so it goes ahead of the slower match
+    if type(node) is ast.Constant:  # most nodes are constants or lists, so those go ahead of the slower match
         return _constant(node.value)
     if depth > MAX_DEPTH:
         raise NotationError(f"the arguments nest more than {MAX_DEPTH} deep")
+    if type(node) is ast.List or type(node) is ast.Tuple:
+        return [_value(item, depth + 1) for item in node.elts]
     match node:
-        case ast.List(elts=items) | ast.Tuple(elts=items):
-            return [_value(item, depth + 1) for item in items]
         case ast.Call(func=ast.Name(id="T")):
             return _tensor(node, depth)
         case ast.Name(id=name) if name in DTYPES:

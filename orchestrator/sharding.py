@@ -8,6 +8,8 @@ from orchestrator.records import Case
 
 # At a few milliseconds a case this fills a worker's time slice, and the driver handles about one call a second for it.
 MAX_SHARD = 256
+# In a long run no shard is smaller, or the many calls of its tail would queue up at the driver.
+MIN_SHARD = 16
 # Rough relative cost of a case, used for ordering only. cuDNN builds a plan for every new convolution shape.
 _SLOWNESS = {"sequence": 50, "convolution": 5, "attention": 5}
 
@@ -19,17 +21,18 @@ class Backlog:
         by_op: dict[str, deque[Case]] = {}
         for case in cases:
             by_op.setdefault(case.op, deque()).append(case)
-        # Slow operators go first, so that the tail of a sweep is made of quick ones.
-        order = sorted(by_op, key=lambda op: (-_SLOWNESS.get(by_op[op][0].family, 1), -len(by_op[op]), op))
+        # Slow operators go first and then rare ones, so that the tail is made of quick cases that split evenly.
+        order = sorted(by_op, key=lambda op: (-_SLOWNESS.get(by_op[op][0].family, 1), len(by_op[op]), op))
         self._by_op = {op: by_op[op] for op in order}
-        self._count = sum(map(len, by_op.values()))
+        self._count = self._total = sum(map(len, by_op.values()))
 
     def __len__(self) -> int:
         return self._count
 
     def take(self, workers: int) -> list[Case]:
         """The next shard, or an empty list. Shards shrink toward the tail, so that workers finish together."""
-        size = min(MAX_SHARD, math.ceil(self._count / (4 * workers)))
+        smallest = min(MIN_SHARD, self._total // (16 * workers))
+        size = min(MAX_SHARD, max(smallest, math.ceil(self._count / (3 * workers))))
         for waiting in self._by_op.values():
             if waiting:
                 shard = [waiting.popleft() for _ in range(min(size, len(waiting)))]

@@ -24,10 +24,8 @@ def start(folder, *argv, env=None, **options):
         [sys.executable, "-m", "orchestrator", *map(str, argv)],
         cwd=folder,
         env=os.environ | {"PYTHONPATH": path} | (env or {}),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
         text=True,
-        **options,
+        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options,
     )
 
 

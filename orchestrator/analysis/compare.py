@@ -64,7 +64,7 @@ class Comparison:
 
 
 def compare(reader: Reader, base: Run, new: Run) -> Comparison:
-    children = [run for run in reader.runs.values() if run.start["parent_run_id"] == new.id]
+    children = reader.children(new)
     before, after = _rows(reader, base), _rows(reader, new)
     again: dict[str, Row] = {}
     for child in children:
@@ -113,9 +113,9 @@ def compare(reader: Reader, base: Run, new: Run) -> Comparison:
 
 def earlier_alike(reader: Reader, run: Run, count: int) -> list[Run]:
     """The latest sweeps before a run with its backend, GPU model and method, oldest first."""
-    earlier = itertools.takewhile(lambda other: other.id != run.id, reader.runs.values())
-    sweeps = [other for other in earlier if not other.start["parent_run_id"] and not _mismatch(other, run)]
-    return [other for other in sweeps if other.start["backend"] == run.start["backend"]][-count:]
+    sweeps = (other for other in reader.newest_first(before=run) if not other.start["parent_run_id"])
+    alike = (other for other in sweeps if other.start["backend"] == run.start["backend"] and not _mismatch(other, run))
+    return list(itertools.islice(alike, count))[::-1]
 
 
 def _rows(reader: Reader, run: Run) -> dict[str, Row]:

@@ -47,6 +47,10 @@ class Finding:
     suspect: bool = False  # worth measuring again
 
 
+_SAME = Finding(Verdict.SAME)
+_SETTLED = math.sqrt(1 + CONTROLLED[0])
+
+
 def judge(base: Row | None, new: Row | None, noise: Noise, mismatch: str | None) -> Finding:
     """`mismatch` says why the two runs' times cannot be compared, if they cannot."""
     before, after = (row["status"] if row and row["status"] in VERDICTS else None for row in (base, new))
@@ -90,6 +94,8 @@ def confirm(first: Finding, again: Finding, new: Row) -> Finding:
 
 
 def _by_time(base: Row, new: Row, noise: Noise) -> Finding:
+    if all(1 / _SETTLED < new[name] / base[name] < _SETTLED for name in ("candidate_us", "reference_us")):
+        return _SAME  # most cases, and far under every floor
     sampling = math.hypot(*(math.log(row["speedup_high"] / row["speedup"]) / 2 for row in (base, new)))
     disturbed = {Flag.THROTTLED, Flag.SHARED} & {*base["flags"], *new["flags"]}
 
@@ -122,4 +128,4 @@ def _by_time(base: Row, new: Row, noise: Noise) -> Finding:
     if maybe_slower or moves["candidate"][0]:
         note = f"the GPU was {' and '.join(sorted(disturbed))}" if disturbed else "within this case's noise"
         return Finding(Verdict.INCONCLUSIVE, note=note, suspect=maybe_slower)
-    return Finding(Verdict.SAME)
+    return _SAME

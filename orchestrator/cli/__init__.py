@@ -1,5 +1,6 @@
 """The command line: a module for each verb, and the one place where errors become messages and exit codes."""
 
+import gc
 import logging
 import os
 import sys
@@ -18,6 +19,9 @@ def main(argv: list[str]) -> int:
         if verb == "run" and argv and argv[0].isidentifier():
             hint = suggestion(argv[0], VERBS) or f" The commands are {', '.join(VERBS)}; settings are KEY=VALUE."
             raise UserError(f"'{argv[0]}' is not a command.{hint}")
+        # These make hundreds of thousands of small objects and no cycles, so collecting only slows them.
+        if verb not in ("run", "capture"):
+            gc.disable()
         code = import_module(f"orchestrator.cli.{verb}").main(rest)
         sys.stdout.flush()
         return code
@@ -31,6 +35,8 @@ def main(argv: list[str]) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return Exit.CLEAN
+    finally:
+        gc.enable()
 
 
 class _Stderr(logging.Handler):

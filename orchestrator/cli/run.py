@@ -166,7 +166,7 @@ def _execute(job: Job, session: Session) -> Exit:
     run_id, code = _sweep(job, session)
     try:
         reader = Reader(job.store)
-        run = reader.runs.get(run_id)
+        run = reader.get(run_id)
         found = summarise(reader, run) if run else None
     except (UserError, OSError):
         if code is Exit.CLEAN:
@@ -187,7 +187,7 @@ def _judge(job: Job, session: Session, base_id: str, run_id: str) -> Exit:
 
     def comparison() -> Comparison:
         reader = Reader(job.store)
-        return compare(reader, reader.runs[base_id], reader.runs[run_id])
+        return compare(reader, reader.find(base_id), reader.find(run_id))
 
     found, code = comparison(), Exit.CLEAN
     if suspects := set(found.suspects):

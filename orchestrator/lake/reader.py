@@ -1,9 +1,10 @@
 """Reads a lake: its runs, and the rows of the ones asked for."""
 
+import itertools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +20,8 @@ from orchestrator.lake.schema import SCHEMAS
 from orchestrator.lake.store import Store, folder, redact
 
 _PART = re.compile(r"\w+/date=[\d-]+/(r\d{8}-\d{6}-[0-9a-f]{6})-\w+\.parquet")
+_STAMP = len("r20261225-041500")
+_BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -52,42 +55,69 @@ class Run:
         return dict(self.events[-1]["tags"] or [])
 
 
+def _age(run: Run) -> tuple[str, Any]:
+    return run.id[:_STAMP], run.start["occurred_at"]
+
+
 class Reader:
     """A snapshot: each table's files are listed once."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
+        self._runs: dict[str, Run] = {}
         self._listings: dict[str, dict[str, list[str]]] = {}
 
     @cached_property
     def runs(self) -> dict[str, Run]:
         """By id, oldest first."""
-        events = defaultdict(list)
-        for event in self.read("runs").sort_by("occurred_at").to_pylist():
-            events[event["run_id"]].append(event)
-        return {run_id: Run(found) for run_id, found in events.items()}
+        return {run.id: run for run in reversed(list(self.newest_first()))}
+
+    def newest_first(self, before: Run | None = None) -> Iterator[Run]:
+        """Reads only as far back as the caller goes, since most questions are about the last few of many runs."""
+        ids = sorted(
+            (one for one in self._listing("runs") if not before or one[:_STAMP] <= before.id[:_STAMP]), reverse=True
+        )
+        for start in range(0, len(ids), _BATCH):
+            batch = sorted(self._load(ids[start : start + _BATCH]), key=_age, reverse=True)
+            yield from (run for run in batch if not before or _age(run) < _age(before))
+
+    def children(self, run: Run) -> list[Run]:
+        """The runs that measured this one's suspects again, oldest first."""
+        later = itertools.takewhile(lambda other: other.id != run.id, self.newest_first())
+        return [other for other in later if other.start["parent_run_id"] == run.id][::-1]
 
     def require_runs(self) -> None:
-        if not self.runs:
+        if not self._listing("runs"):
             raise UserError(f"The lake at {self.store.shown} has no runs. Run a sweep, or set lake.uri.", Exit.NOTHING)
+
+    def get(self, run_id: str) -> Run | None:
+        return self._load([run_id])[0] if run_id in self._listing("runs") else None
 
     def find(self, name: str) -> Run:
         """A run by its id, a unique prefix of it, `latest` or `previous`."""
         self.require_runs()
         if name in ("latest", "previous"):
             # A run that only measured another's suspects again is not what anyone means by the latest.
-            sweeps = [run for run in self.runs.values() if not run.start["parent_run_id"]]
-            back = 1 if name == "latest" else 2
-            if len(sweeps) < back:
-                raise UserError(f"The lake at {self.store.shown} has no '{name}' run yet.", Exit.NOTHING)
-            return sweeps[-back]
-        found = [run_id for run_id in self.runs if run_id.startswith(name)]
+            sweeps = (run for run in self.newest_first() if not run.start["parent_run_id"])
+            for run in itertools.islice(sweeps, name == "previous", None):
+                return run
+            raise UserError(f"The lake at {self.store.shown} has no '{name}' run yet.", Exit.NOTHING)
+        found = sorted(run_id for run_id in self._listing("runs") if run_id.startswith(name))
         if not found:
             hint = suggestion(name, ["latest", "previous"]) or " `python -m orchestrator runs` lists them."
             raise UserError(f"The lake at {self.store.shown} has no run '{name}'.{hint}")
         if len(found) > 1:
             raise UserError(f"'{name}' fits {len(found)} runs, such as {found[-2]} and {found[-1]}. Give more of it.")
-        return self.runs[found[0]]
+        return self._load(found)[0]
+
+    def _load(self, run_ids: list[str]) -> list[Run]:
+        if missing := [one for one in run_ids if one not in self._runs]:
+            events = defaultdict(list)
+            paths = [path for one in missing for path in self._listing("runs")[one]]
+            for event in self._read("runs", paths).sort_by("occurred_at").to_pylist():
+                events[event["run_id"]].append(event)
+            self._runs |= {run_id: Run(found) for run_id, found in events.items()}
+        return [self._runs[one] for one in run_ids]
 
     def state(self, run: Run) -> str:
         if run.finish:
@@ -96,7 +126,9 @@ class Reader:
 
     def read(self, table: str, run_ids: Iterable[str] | None = None, columns: list[str] | None = None) -> pa.Table:
         """Rows of some runs, or of all, in today's schema: a column that an old part lacks is null."""
-        paths = self._paths(table, run_ids)
+        return self._read(table, self._paths(table, run_ids), columns)
+
+    def _read(self, table: str, paths: list[str], columns: list[str] | None = None) -> pa.Table:
         try:
             return self._dataset(table, paths).to_table(columns=columns)
         except (pa.ArrowException, OSError) as error:

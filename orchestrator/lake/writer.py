@@ -85,7 +85,7 @@ class Writer:
                 try:
                     self._lease.renew()
                     if rows is not None:
-                        self._store.write(path, _serialise(rows))
+                        self._store.write(path, serialise(rows))
                     return
                 except LeaseLost as error:
                     self.failure = str(error)
@@ -99,9 +99,11 @@ class Writer:
                     time.sleep(delay)
 
 
-def _serialise(rows: pa.Table) -> pa.Buffer:
+def serialise(rows: pa.Table) -> pa.Buffer:
     sink = pa.BufferOutputStream()
-    pq.write_table(rows, sink, compression="zstd", write_page_checksum=True)
+    # Parts are small, so opening one costs more than reading it. Statistics are kept only where filters use them.
+    keys = [name for name in ("run_id", "op", "status") if name in rows.column_names]
+    pq.write_table(rows, sink, compression="zstd", write_page_checksum=True, write_statistics=keys)
     return sink.getvalue()
 
 

@@ -15,13 +15,11 @@ from collections import Counter
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from orchestrator.config import Config
 from orchestrator.lake import schema
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store, folder
+from orchestrator.lake.writer import serialise
 from orchestrator.operators.families import family
 
 OPS = ("aten.relu.default", "aten.add.Tensor", "aten.mm.default", "aten._softmax.default")
@@ -103,6 +101,4 @@ class Synthetic:
         return run_id
 
     def write(self, table, run_id, rows, part=0):
-        sink = pa.BufferOutputStream()
-        pq.write_table(rows, sink, compression="zstd", write_page_checksum=True)
-        self.store.write(f"{folder(table, run_id)}/{run_id}-{part:05d}.parquet", sink.getvalue())
+        self.store.write(f"{folder(table, run_id)}/{run_id}-{part:05d}.parquet", serialise(rows))

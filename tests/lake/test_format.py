@@ -1,0 +1,69 @@
+"""What analysts are promised, and the real runs that every later version must still read."""
+
+import json
+import re
+import shutil
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from orchestrator import Lake
+from orchestrator.lake.schema import COLUMNS, SCHEMAS
+from tests.helpers import ROOT
+
+PAGE = (ROOT / "results/README.md").read_text()
+FIXTURE = ROOT / "examples/lake"
+TYPES = {
+    "string": pa.string(),
+    "int64": pa.int64(),
+    "float64": pa.float64(),
+    "list of string": pa.list_(pa.string()),
+    "list of float32": pa.list_(pa.float32()),
+    "map of string": pa.map_(pa.string(), pa.string()),
+    "map of int64": pa.map_(pa.string(), pa.int64()),
+    "timestamp, UTC": pa.timestamp("us", "UTC"),
+}
+
+
+@pytest.mark.parametrize("table", COLUMNS)
+def test_the_analysts_page_has_every_column_with_its_type_and_meaning(table):
+    section = PAGE.split(f"\n## {table}\n")[1].split("\n## ")[0]
+    listed = re.findall(r"(?m)^\| `(\w+)` \| (.*?) \| (.*) \|$", section)
+    assert {name: (TYPES[kind], meaning) for name, kind, meaning in listed} == COLUMNS[table]
+
+
+@pytest.mark.parametrize(
+    "recipe", re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL), ids=lambda text: text.split()[1]
+)
+def test_each_recipe_runs(recipe, tmp_path, monkeypatch):
+    shutil.copytree(FIXTURE, tmp_path / "results")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(recipe, names)
+    assert len(names["table"]) > 3
+
+
+@pytest.mark.parametrize("table", SCHEMAS)
+def test_no_column_of_version_1_is_lost_or_retyped(table):
+    released = pq.read_schema(next((FIXTURE / table).rglob("*.parquet")))
+    assert {field.name: SCHEMAS[table].field(field.name).type for field in released} == {
+        f.name: f.type for f in released
+    }
+
+
+def test_a_lake_of_version_1_opens_whole(in_process):
+    lake, uri = Lake(FIXTURE), f"lake.uri={FIXTURE}"
+    assert lake.runs()["passed"].to_pylist() == [136, 380, 380]
+    counts = lake.query("SELECT (FROM measurements SELECT count(*)) AS m, (FROM cases SELECT count(*)) AS c")
+    assert counts.to_pylist() == [{"m": 1140, "c": 1500}]
+    assert json.loads(in_process("report", "--json", uri)[1])["total"]["speedup"] == pytest.approx(2.04, abs=0.005)
+    assert "No regression: 3 faster, 244 new, 133 same." in in_process("compare", "r20261225-054", "latest", uri)[1]
+
+
+def test_a_column_that_an_old_part_lacks_reads_as_null(tmp_path):
+    shutil.copytree(FIXTURE, tmp_path / "lake")
+    part = sorted((tmp_path / "lake/measurements").rglob("*.parquet"))[0]
+    old = pq.ParquetFile(part).read()
+    pq.write_table(old.drop_columns("wall_s"), part)
+    assert Lake(tmp_path / "lake").query("SELECT wall_s FROM measurements")["wall_s"].null_count == old.num_rows
