@@ -8,9 +8,7 @@ from orchestrator.records import Case
 
 # At a few milliseconds a case this fills a worker's time slice, and the driver handles about one call a second for it.
 MAX_SHARD = 256
-# In a long run no shard is smaller, or the many calls of its tail would queue up at the driver.
-MIN_SHARD = 16
-# Rough relative cost of a case, used for ordering only. cuDNN builds a plan for every new convolution shape.
+# Rough relative cost of a case. cuDNN builds a plan for every new convolution shape.
 _SLOWNESS = {"sequence": 50, "convolution": 5, "attention": 5}
 
 
@@ -31,10 +29,13 @@ class Backlog:
 
     def take(self, workers: int) -> list[Case]:
         """The next shard, or an empty list. Shards shrink toward the tail, so that workers finish together."""
-        smallest = min(MIN_SHARD, self._total // (16 * workers))
+        # The more workers there are, the more the many small calls of a long run's tail would queue up at the driver.
+        smallest = min(workers // 4, self._total // (16 * workers))
         size = min(MAX_SHARD, max(smallest, math.ceil(self._count / (3 * workers))))
         for waiting in self._by_op.values():
             if waiting:
+                # Or one worker would hand the same slow cases back, slice after slice, while the others ran dry.
+                size = math.ceil(size / _SLOWNESS.get(waiting[0].family, 1))
                 shard = [waiting.popleft() for _ in range(min(size, len(waiting)))]
                 self._count -= len(shard)
                 return shard

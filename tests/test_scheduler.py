@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from orchestrator.records import Case, Fault, Side, Status
 from orchestrator.scheduler import GIVE_UP_AFTER, RETIRE_AFTER, UNEXPLAINED_DEATHS, Restart, Scheduler
-from orchestrator.sharding import MAX_SHARD, MIN_SHARD, Backlog
+from orchestrator.sharding import MAX_SHARD, Backlog
 
 
 def cases(*counts):
@@ -20,7 +20,7 @@ def test_shards_hold_each_case_once_and_one_operator_each(counts, workers, rando
     backlog, taken = Backlog(cases(*counts)), []
     while left := len(backlog):
         shard = backlog.take(workers)
-        assert 1 <= len(shard) <= min(MAX_SHARD, max(MIN_SHARD, left / workers + 1), sum(counts) / workers + 1)
+        assert 1 <= len(shard) <= min(MAX_SHARD, max(workers / 4, left / workers + 1), sum(counts) / workers + 1)
         assert len({case.op for case in shard}) == 1
         done = random.randint(1, len(shard))
         backlog.put_back(shard[done:])

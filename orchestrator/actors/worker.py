@@ -51,9 +51,21 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Reply:
-    table: pa.Table
+    # An Arrow table, as one IPC stream. Ray would take it apart a column at a time, which costs the driver more.
+    stream: bytes
     fault: Fault | None = None
     worn_out: bool = False  # sound, but holding so much memory that later cases would suffer
+
+    @classmethod
+    def of(cls, table: pa.Table, fault: Fault | None, worn_out: bool) -> "Reply":
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        return cls(sink.getvalue().to_pybytes(), fault, worn_out)
+
+    @property
+    def table(self) -> pa.Table:
+        return pa.ipc.open_stream(self.stream).read_all()
 
 
 class Worker:
@@ -109,7 +121,7 @@ class Worker:
             if worn_out or time.monotonic() > deadline:
                 break
         self._recorder.begin("")
-        return Reply(measurement_table(rows, self._job.stamp, self._environment, self._slot), fault, worn_out)
+        return Reply.of(measurement_table(rows, self._job.stamp, self._environment, self._slot), fault, worn_out)
 
     def stop(self) -> None:
         clean_up(str(self._folder))

@@ -62,7 +62,7 @@ class Writer:
     def flush(self) -> None:
         with self._lock:
             tables = [self._waiting.get() for _ in range(self._waiting.qsize())]
-            self._publish("measurements", pa.concat_tables(tables) if tables else None)
+            self._publish("measurements", pa.concat_tables(tables).combine_chunks() if tables else None)
 
     def close(self) -> None:
         self._closing.set()
