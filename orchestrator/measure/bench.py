@@ -138,7 +138,7 @@ class Bench:
                 trial.restore()
                 self._time(trial, make_timer(self.device, "events"), seed_of(*key))
         rounds = [Round.LARGE, Round.SMALL, *([Round.SPECIAL] if prepared.rule.specials else [])]
-        if 0 < trial.output_elements < _FEW_ELEMENTS and prepared.elements < 2**16:
+        if prepared.rule.more_rounds or (0 < trial.output_elements < _FEW_ELEMENTS and prepared.elements < 2**16):
             rounds += [Round.ORDINARY] * _EXTRA_ROUNDS
         for number, round in enumerate([Round.ORDINARY] if prepared.has_values else rounds):
             operands.fill(round, *key, number)

@@ -32,6 +32,7 @@ class Slot:
 class Operands:
     def __init__(self, prepared: Prepared, slots: list[Slot], frozen: Tensor, writable: Tensor) -> None:
         self.prepared, self.slots, self.frozen, self.writable = prepared, slots, frozen, writable
+        self._rounds = 0
         self._tensors: list[Tensor] | None = None
         # Values are drawn through tensors of their own, so that no version counter tells a cache of the change.
         self._filling: Call | None = None
@@ -83,11 +84,11 @@ class Operands:
         return None
 
     def fill(self, round: Round, *key: object) -> None:
-        """Draw new values. They depend on the round and the key, and on nothing that ran before."""
-        rule = self.prepared.rule
+        """Draw new values. They depend on the round and the key, and on no other case."""
+        rule, self._rounds = self.prepared.rule, self._rounds + 1
         gain = {Round.LARGE: rule.large, Round.SMALL: _SMALL_GAIN}.get(round, 1.0)
         self._filling = self._filling or self._call_with(list(map(self.tensor, self.slots)))
-        draw = Draw(self._filling, round, seed_of(round.value, *key), gain, rule.specials)
+        draw = Draw(self._filling, round, seed_of(round.value, *key), gain, rule.specials, self._rounds - 1)
         given = [slot for slot in self.slots if slot.spec.data is not None]
         if len(given) < len(self.slots):
             if rule.fill:

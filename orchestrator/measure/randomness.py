@@ -32,11 +32,13 @@ def require_same_distribution(wanted: Tensor, got: Tensor) -> None:
     }
     for cut in cuts.tolist():
         events[f"at most {cut:.4g}"] = lambda draws, cut=cut: draws <= cut  # type: ignore[misc]
+    findings = []
     for name, event in events.items():
         if count := event(wanted).numel():
             expected, actual = (event(draws).double().mean().item() for draws in (wanted, got))
             pooled = (expected + actual) / 2
-            if abs(expected - actual) > _MAX_Z * math.sqrt(2 * pooled * (1 - pooled) / count):
-                raise Incorrect(
-                    f"output: over {calls} calls, {actual:.2%} of elements are {name}; expected {expected:.2%}"
-                )
+            z = abs(expected - actual) / math.sqrt(2 * pooled * (1 - pooled) / count) if expected != actual else 0.0
+            findings.append((z, f"{actual:.2%} of elements are {name}; expected {expected:.2%}"))
+    z, worst = max(findings)
+    if z > _MAX_Z:
+        raise Incorrect(f"output: over {calls} calls, {worst}")

@@ -62,15 +62,12 @@ class Judge:
             )
 
     def _settle_exactly(self, actual: dict[str, Tensor], doubts: dict[str, Difference]) -> dict[str, Difference]:
-        """Eager rounds a scalar to the tensor's half type before it compares them. Not rounding it is no worse."""
+        """Eager rounds a scalar to the tensor's type before it compares them. Not rounding it is no worse."""
         call = self._pristine().bind()
         scalars = [*call.leaves(float), *call.leaves(int), *(pair for pair in call.leaves(Tensor) if not pair[1].dim())]
-        halves = any(tensor.is_floating_point() and tensor.element_size() == 2 for _, tensor in call.leaves(Tensor))
-        wide = (
-            self._wide(torch.float32)
-            if scalars and halves and family(str(call.op)) in ("pointwise", "activation")
-            else {}
-        )
+        sizes = [tensor.element_size() for _, tensor in call.leaves(Tensor) if tensor.is_floating_point()]
+        compares = scalars and sizes and family(str(call.op)) in ("pointwise", "activation")
+        wide = self._wide(torch.float32 if min(sizes) == 2 else torch.float64) if compares else {}
         return {
             label: difference
             for label, difference in doubts.items()
@@ -79,7 +76,11 @@ class Judge:
 
     def _settle(self, actual: dict[str, Tensor], doubts: dict[str, Difference]) -> dict[str, Difference]:
         halves = all(actual[label].element_size() == 2 for label in doubts)
-        dtype = torch.float32 if halves else torch.float64
+        # A quotient that is rounded to a whole number jumps, and f32 can land on the other side from the truth.
+        jumps = any(
+            word in str(self._pristine().prepared.call.op) for word in ("floor_divide", "fmod", "remainder", "_mode")
+        )
+        dtype = torch.float32 if halves and not jumps else torch.float64
         truth = self._wide(dtype) or self._expected
         slack = dict.fromkeys(doubts, 0.0)
         for allowance in self._allowances(list(doubts), truth, dtype):

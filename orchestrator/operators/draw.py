@@ -32,8 +32,11 @@ class Draw:
     A target is a parameter's name or a tensor. One that is None, or is not a tensor, is passed over.
     """
 
-    def __init__(self, call: Call, round: Round, seed: int, gain: float, specials: Sequence[float]) -> None:
+    def __init__(
+        self, call: Call, round: Round, seed: int, gain: float, specials: Sequence[float], number: int
+    ) -> None:
         self.call, self.round, self.gain = call, round, gain
+        self.number = number  # of rounds before this one
         self.random = random.Random(seed)
         self._specials = specials if round is Round.SPECIAL else ()
         self._tensors: list[Tensor] = [tensor for _, tensor in call.leaves(Tensor)]
@@ -106,8 +109,9 @@ class Draw:
         for tensor in self._resolve(target) if values else ():
             fitting = [value for value in values if _fits(value, tensor.dtype)]
             count = tensor.numel()
-            room = count // 2 if count != 1 else int(self.random.random() < 0.25)
-            chosen = self.random.sample(fitting * 2, min(2 * len(fitting), room))
+            chosen = self.random.sample(fitting * 2, min(2 * len(fitting), count // 2))
+            if count == 1 and fitting and self.number % 2:  # a lone element takes them in turn, in every other round
+                chosen = [fitting[self.number // 2 % len(fitting)]]
             self.put(tensor, {self.random.randrange(count): value for value in chosen})
 
     def put(self, target: Target, values: dict[int, float]) -> None:

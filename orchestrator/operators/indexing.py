@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.operators.call import Call
-from orchestrator.operators.draw import Draw
+from orchestrator.operators.draw import Draw, Round
 from orchestrator.operators.pointwise import signed
 from orchestrator.operators.rules import NON_FINITE, Check, define
 
@@ -102,7 +102,7 @@ def _without_repeats(draw: Draw, indexed: list[tuple[Tensor, int]]) -> None:
         return
     slots = _distinct(draw, torch.Size([indexed[0][0].numel()]), 0, math.prod(size for _, size in indexed))
     for index, size in indexed:
-        draw.assign(index, slots % size)
+        draw.assign(index, slots % size - size * (draw.round is Round.LARGE))  # one round counts from the end
         slots = slots // size
 
 

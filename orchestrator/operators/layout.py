@@ -1,5 +1,6 @@
 """Operators that move, view or create tensors."""
 
+import torch
 from torch import Tensor
 
 from orchestrator.operators.draw import Draw, Round
@@ -10,13 +11,19 @@ from orchestrator.operators.rules import NON_FINITE, Check, define
 def _convert(draw: Draw) -> None:
     source = draw.call.get("src") if "src" in draw.call else draw["self"]
     dtype = draw["self"].dtype if "src" in draw.call else draw["dtype"]
-    if isinstance(source, Tensor) and dtype and not (dtype.is_floating_point or dtype.is_complex):
-        if source.is_floating_point():  # NaN, or a value out of range, converts to anything
-            draw.uniform(source, -100 if dtype.is_signed else 0, 100)
-        else:
-            draw.signal(source)
-        draw.plant(source, [0, 0, 0.5, 1])
+    if not (isinstance(source, Tensor) and dtype):
+        signed(draw)
+        return
+    whole = not (dtype.is_floating_point or dtype.is_complex)
+    if whole and source.is_floating_point() and dtype is not torch.bool:  # NaN, or out of range, converts to anything
+        limit = min(torch.iinfo(dtype).max, torch.finfo(source.dtype).max, 2**40) / 2
+        reach = limit if draw.round is Round.LARGE else min(limit, 100)
+        draw.uniform(source, -reach if dtype.is_signed else 0, reach)
     signed(draw)
+    if whole:
+        draw.plant(source, [0, 0, 0.5, 1])
+    elif draw.round is Round.LARGE:
+        draw.plant(source, [1e5, -1e5])  # past f16
 
 
 def _fill(draw: Draw) -> None:

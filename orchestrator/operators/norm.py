@@ -40,6 +40,15 @@ def _fill_parameters(draw: Draw) -> None:
 
 
 def _forward(draw: Draw) -> None:
+    _fill_arguments(draw)
+    source = draw["input"]
+    if draw.round is Round.LARGE and "normalized_shape" in draw.call and source.numel():
+        rows = source.shape[: source.dim() - len(draw["normalized_shape"])]
+        if rows.numel() > 1:  # padding has no variance, and only the epsilon, however tiny, keeps it from NaN
+            source[(-1,) * len(rows)].zero_()
+
+
+def _fill_arguments(draw: Draw) -> None:
     _fill_input(draw)
     _fill_parameters(draw)
     if draw.round is Round.SMALL and draw.call.get("training"):
@@ -51,7 +60,7 @@ def _forward(draw: Draw) -> None:
 
 
 def _backward(draw: Draw) -> None:
-    _forward(draw)
+    _fill_arguments(draw)
     call, source = draw.call, draw["input"]
     names = ("save_mean", "save_invstd") if "save_mean" in call else ("mean", "rstd")
     grad = call.args[0]
@@ -63,7 +72,9 @@ def _backward(draw: Draw) -> None:
     if call.get("train") is False:
         mean, variance = call["running_mean"], call["running_var"].float()
     draw.assign(names[0], mean)
-    draw.assign(names[1], (variance + (call.get("eps") or _EPSILON)).rsqrt())
+    # Where the epsilon is not an argument, one round has another, so that the saved statistics have to be used.
+    epsilon = call.get("eps") or (draw.gain**2 if draw.round is Round.LARGE else _EPSILON)
+    draw.assign(names[1], (variance + epsilon).rsqrt())
     # The terms that subtract the gradient's mean, and its projection on the input, vanish for plain noise. A gradient
     # with both adds up without cancelling, so it is scaled for those sums to fit f16.
     terms = source.numel() // (math.prod(call["normalized_shape"]) if "normalized_shape" in call else source.shape[1])

@@ -41,6 +41,8 @@ def _tied(draw: Draw) -> None:
         for tensor in draw.unfilled():
             draw.integers(tensor, -2, 3)
     branching()(draw)
+    if draw.round is Round.LARGE and isinstance(other := draw.call.get("other"), int) and draw["self"].itemsize == 8:
+        draw.plant("self", [other + 2**32, other - 2**32])  # equal to it in their low 32 bits
 
 
 def _positive(draw: Draw) -> None:
@@ -70,6 +72,11 @@ def _reciprocal(draw: Draw) -> None:
 def _divide(draw: Draw) -> None:
     numerator, divisor = draw["self"], draw["other"]
     _away_from_zero(draw, divisor)
+    if isinstance(divisor, Tensor) and divisor.is_floating_point() and draw.call.op._opname.startswith("div"):
+        if draw.round is Round.SMALL:
+            draw.assign(divisor, divisor * draw.gain)
+        elif draw.round is Round.SPECIAL:
+            draw.plant(divisor, [0.0, *NON_FINITE])
     if not isinstance(numerator, Tensor):
         return
     size = abs(divisor) if isinstance(divisor, int | float) and math.isfinite(divisor) else 1
@@ -115,6 +122,12 @@ def _rounding(draw: Draw) -> None:
     draw.plant("self", [-2.5, -1.5, -0.5, 0.5, 1.5, 2.5, -1.0, 0.0])
 
 
+def _selecting(draw: Draw) -> None:
+    if "value" in draw.call and not draw["self"].is_floating_point():
+        draw.integers(draw.call.get("value"), 0, 100)  # a float value still has to fit an integer destination
+    signed(draw)
+
+
 def _logical(draw: Draw) -> None:
     for tensor in draw.unfilled():
         draw.integers(tensor, -1, 2)
@@ -152,7 +165,7 @@ define("threshold_backward", Check.EXACT, branching(), large=_LARGE, specials=NO
 # PyTorch's own kernels for it disagree about NaN.
 define("hardtanh_backward", Check.EXACT, branching(), large=_LARGE, specials=(math.inf, -math.inf))
 define("eq ne lt le gt ge maximum minimum", Check.EXACT, _tied, large=1024, specials=NON_FINITE)
-define("where masked_fill", Check.EXACT, signed, large=1024, specials=NON_FINITE)
+define("where masked_fill", Check.EXACT, _selecting, large=1024, specials=NON_FINITE)
 define("bitwise_and bitwise_or bitwise_xor bitwise_not", Check.EXACT, signed)
 define("logical_and logical_or logical_xor logical_not", Check.EXACT, _logical)
 define("isnan isinf", Check.EXACT, _finding)
@@ -160,7 +173,7 @@ define("floor ceil trunc round.default", Check.EXACT, _rounding, large=256, spec
 define("add sub rsub", Check.POINTWISE, _add, large=1024, specials=NON_FINITE)
 define("mul", Check.POINTWISE, _multiply, large=_LARGE, specials=NON_FINITE)
 define("div", Check.POINTWISE, _divide, large=_LARGE, specials=NON_FINITE)
-define("floor_divide fmod remainder", Check.POINTWISE, _divide)
+define("floor_divide fmod remainder div.Tensor_mode div.Scalar_mode", Check.POINTWISE, _divide)
 define("addcmul lerp", Check.SUMMED, signed, large=_LARGE, specials=NAN)
 define("pow", Check.POINTWISE, _power, large=6, specials=NAN)
 define("reciprocal", Check.POINTWISE, _reciprocal, specials=NON_FINITE)

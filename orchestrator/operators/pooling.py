@@ -1,5 +1,7 @@
 """Pooling and resampling."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,8 @@ def _max_pool(draw: Draw) -> None:
     if draw.round is Round.SMALL:
         draw.uniform("self", -8, -1)  # so that padding with zeros would win
     signed(draw)
+    if draw.round is Round.SPECIAL and draw["self"].is_floating_point() and draw["self"].shape[:-2].numel() > 1:
+        draw["self"][(-1,) * (draw["self"].dim() - 2)].fill_(-math.inf)  # so that a finite start would
 
 
 def _max_pool_backward(draw: Draw) -> None:

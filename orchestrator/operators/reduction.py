@@ -21,6 +21,9 @@ def _terms(call: Call) -> int:
 def _sum(draw: Draw) -> None:
     source, terms = draw["self"], _terms(draw.call)
     draw.signal(source, terms=terms)
+    if draw.round is Round.LARGE and not source.is_floating_point() and not source.is_complex() and source.itemsize < 8:
+        top = 2 if source.dtype is torch.bool else torch.iinfo(source.dtype).max
+        draw.integers(source, top // 2, top)  # the sum needs the wider type that it is given
     if source.is_floating_point() and draw.round is Round.SMALL and 0 not in source.stride():
         # One term in a million is lost in the rounding, so the two likeliest to be dropped weigh as much as the rest.
         weight = draw.safe_std(source, draw.gain, terms) * math.sqrt(terms)
@@ -37,24 +40,38 @@ def _mean(draw: Draw) -> None:
     signed(draw)
 
 
+def last_row(tensor: Tensor, dim: int) -> Tensor | None:
+    """A view of the last line along a dimension, if there are others."""
+    if tensor.dim() < 2 or not tensor.numel() or tensor.numel() == tensor.shape[dim]:
+        return None
+    return tensor.movedim(dim, -1)[(-1,) * (tensor.dim() - 1)]
+
+
 def _extreme(draw: Draw) -> None:
-    """One round keeps all values on the far side of zero, with the winner last."""
-    source = draw["self"]
-    if draw.round is Round.SMALL and source.dtype.is_signed and len(draw.unfilled()) == 1:
-        sign = 1 if "min" in draw.call.op._opname else -1
+    """In turn: the winner comes first; it comes last, and all are on the far side of zero; a row is infinitely far."""
+    source, sign = draw["self"], 1 if "min" in draw.call.op._opname else -1
+    alone = source.dtype.is_signed and len(draw.unfilled()) == 1
+    signed(draw)
+    if alone and draw.round is Round.SMALL:
         draw.uniform(source, *sorted([2 * sign, 100 * sign]))
         draw.put(source, {-1: sign})
-    signed(draw)
+    elif alone and draw.round is Round.LARGE and source.is_floating_point():
+        draw.put(source, {0: -8 * sign * draw.gain})
+    elif draw.round is Round.SPECIAL and source.is_floating_point():
+        dims = flatten(draw.call.get("dim"))
+        if dims and dims[0] is not None and (row := last_row(source, dims[0])) is not None:
+            row.fill_(sign * math.inf)
 
 
 def _rare(draw: Draw) -> None:
-    """`any` of random values is always true, so the rounds hold no deciding element, a last one, and a random one."""
+    """`any` of random values is always true, so each round has its own few deciding elements, or all."""
     usual = int(draw.call.op._opname == "all")
-    draw.integers("self", usual, usual + 1)
-    if draw.round is Round.LARGE:
-        draw.put("self", {-1: 1 - usual})
-    elif draw.round is Round.SMALL:
-        draw.put("self", {draw.random.randrange(2**40): 1 - usual})
+    anywhere = [[draw.random.randrange(2**40)] for _ in range(4)]
+    deciding = [[], [-1], [0], [0, -1], list(range(256)), None, *anywhere]
+    positions = deciding[draw.number % len(deciding)]
+    value = 1 - usual if positions is None else usual
+    draw.integers("self", value, value + 1)
+    draw.put("self", dict.fromkeys(positions or [], 1 - usual))
 
 
 def picked(source: Tensor, dim: int, indices: Tensor) -> dict[str, Tensor]:
@@ -92,4 +109,4 @@ define("std var var_mean std_mean norm linalg_vector_norm", Check.SUMMED, _mean,
 define("max min amax amin", Check.EXACT, _extreme, large=1024, specials=NON_FINITE)
 define("max.dim min.dim argmax argmin", Check.TIES, _extreme, large=1024, specials=NON_FINITE, observe=_arg_extreme)
 define("topk sort", Check.TIES, _extreme, large=1024, observe=_ranked)
-define("any all", Check.EXACT, _rare)
+define("any all", Check.EXACT, _rare, more_rounds=True)

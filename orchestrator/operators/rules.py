@@ -38,6 +38,7 @@ class Rule:
     fill: Recipe | None = None
     large: float = 8.0  # the gain of the large round
     specials: Sequence[float] = ()  # planted in the special round; with none, there is no such round
+    more_rounds: bool = False  # of ordinary values, as an output of few elements always gets
     # Changes a call of TensorSpecs that cannot run on the device as recorded, and says what it changed.
     adapt: Callable[[Call, torch.device], str | None] | None = None
     mutates: Callable[[Call], Collection[str]] | None = None  # arguments written without the schema saying so

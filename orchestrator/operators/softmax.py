@@ -7,6 +7,7 @@ from torch import Tensor
 
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round
+from orchestrator.operators.reduction import last_row
 from orchestrator.operators.rules import HALVES, NON_FINITE, Check, Recipe, define, retype
 
 # Logits this spread put most of a row's weight on a few elements, so that probabilities stand clear of rounding.
@@ -21,12 +22,18 @@ def _logits(draw: Draw) -> None:
     else:
         draw.normal("self", _PEAKED)
     logits = draw["self"]
-    if draw.round is Round.SPECIAL and logits.dim() and logits.numel():
-        # Masks are -inf, often over a long run at the start of a row, and now and then over all of it.
-        rows = logits.movedim(draw["dim"], -1)
-        if 0 not in logits.stride():
-            rows[(0,) * (rows.dim() - 1)][: rows.shape[-1] * 3 // 4] = -math.inf
-        draw.plant(logits, NON_FINITE if logits.numel() > 16 * rows.shape[-1] else [-math.inf])
+    if not (logits.dim() and logits.numel()) or 0 in logits.stride():
+        return
+    rows = logits.movedim(draw["dim"], -1)
+    first, last = rows[(0,) * (rows.dim() - 1)], last_row(logits, draw["dim"])
+    if draw.round is Round.SMALL:  # the elements likeliest to be left out of a sum carry most of it
+        draw.put(first, {0: -188, -1: -187})
+    elif draw.round is Round.SPECIAL:
+        # A mask is -inf, often over a long run at the start of a row, or f16's lowest value, now and then over all.
+        first[: len(first) * 3 // 4] = -math.inf
+        if last is not None and logits.dtype is torch.float16:
+            last.fill_(-65504)
+        draw.plant(logits, NON_FINITE if logits.numel() > 16 * len(first) else [-math.inf])
 
 
 def _backward(forward: torch._ops.OpOverloadPacket) -> Recipe:
@@ -58,6 +65,9 @@ def _nll_loss(draw: Draw) -> None:
     scores, target, ignore = draw["self"], draw["target"], draw["ignore_index"]
     draw.normal(scores, _PEAKED)
     draw.assign(scores, scores.log_softmax(min(1, scores.dim() - 1)))
+    if draw.round is Round.SMALL and scores.dim() > 1 and scores.numel() and 0 not in scores.stride():
+        scores[0] -= 500  # so that the first and last samples show in a mean of thousands
+        scores[-1] -= 1000
     draw.uniform("weight", 0.5, 1.5)
     draw.indices(target, scores.shape[min(1, scores.dim() - 1)])
     if target.numel() > 1 and draw.round is not Round.SMALL:  # enough are ignored to move a mean, and never all
@@ -71,8 +81,15 @@ def _nll_loss(draw: Draw) -> None:
 
 
 def _mse_loss(draw: Draw) -> None:
+    """Of independent noise, any large share has the same mean square, and so has the sum in place of the difference."""
     if "grad_output" in draw.call:
         draw.uniform("grad_output", 512, 1024)
+    elif draw.round is Round.LARGE:
+        draw.normal("self", mean=3)
+        draw.normal("target", mean=1)
+    elif draw.round is Round.SMALL:
+        draw.normal("self", 0.05)
+        draw.put("self", {0: 100, -1: 150})
 
 
 define("_softmax _log_softmax", Check.SUMMED, _logits, specials=NON_FINITE, adapt=_half_to_float)

@@ -73,6 +73,8 @@ def records(file: Path) -> Iterator[Record]:
                 return _delimited(text, delimiter, number)
     if re.search(r"(?m)^[ \t]*\(\(", text):
         return _pasted(text)
+    if re.search(r'(?m)^\s*\[?\{?\s*"\w+"\s*:', text):
+        raise FormatError("it looks like JSON, with other text before it", "line 1")
     raise FormatError(f"no header names the columns {_NEEDED}" if text.strip() else "it is empty")
 
 

@@ -70,6 +70,11 @@ def naive_softmax(x, dim, _):
     return (x.float().exp() / x.float().exp().sum(dim, keepdim=True)).half()
 
 
+def short_log_softmax(x, dim, _):
+    top = x.amax(dim, keepdim=True).float()
+    return (x - top - (x[:, :-1] - top).exp().sum(dim, keepdim=True).log()).half()
+
+
 WRONG = {
     "returns empty memory": ("neg", X, torch.empty_like, "got nan"),
     "writes part of its output": ("slice_backward", f"{X}, [65, 33], 0, 1, 65, 1", partly_written, "33 of 2,145"),
@@ -108,6 +113,29 @@ WRONG = {
     "accumulates in f16": ("mm", "T([32, 2048], f16), T([2048, 32], f16)", f16_accumulator, "wrong"),
     "drops the last term": ("sum", "T([1000000], f16)", lambda x: x[:-1].sum(), "1 of 1"),
     "narrows integers": ("add.Tensor", "T([99], i64), 1", lambda x, y: (x.int() + y).long(), "(on large values)"),
+    "adds for a difference": ("mse_loss", "T([99999], f16), T([99999], f16)", lambda a, b: F.mse_loss(a, -b), "wrong"),
+    "takes parity for any": ("any", "T([99999], b8)", lambda x: x.sum() % 2 == 1, "wrong"),
+    "skips the first of any": ("any", "T([99999], b8)", lambda x: x[1:].any(), "wrong"),
+    "skips the first of max": ("max", "T([4096], f16)", lambda x: x[1:].max(), "wrong"),
+    "starts max too high": ("amax", "T([9, 99], f16), [1]", lambda x, dim: x.amax(dim).clamp(min=-65504), "-inf"),
+    "skips a row's end": ("_log_softmax", "T([4, 30522], f16), 1, False", short_log_softmax, "wrong"),
+    "takes negatives for false": ("_to_copy", f"(({X},), {{'dtype': b8}})", lambda x, dtype: x > 0, "wrong"),
+    "compares 32 bits": ("eq.Scalar", "T([99], i64), 1", lambda x, other: x.int() == other, "wrong"),
+    "sums in 32 bits": ("cumsum", "T([99], i32), 0", lambda x, dim: x.cumsum(dim, dtype=torch.int32).long(), "wrong"),
+    "guards a divisor": ("div.Tensor", f"{X}, {X}", lambda a, b: (a.float() / (b.float() + 1e-4)).half(), "wrong"),
+    "rounds halves up": ("round", "T([], f32)", lambda x: (x + 0.5).floor(), "wrong"),
+    "clamps negative indices": (
+        "index_put",
+        "T([50], f16), [T([9], i64)], T([9], f16)",
+        lambda x, at, values: x.index_put([at[0].clamp(min=0)], values),
+        "wrong",
+    ),
+    "drops a tiny epsilon": (
+        "native_layer_norm",
+        f"{X}, [33], None, None, 1e-12",
+        lambda *args: aten.native_layer_norm(*args[:-1], 0.0),
+        "got nan",
+    ),
     "is wrong on the first call": ("neg", X, wrong_on_call({1}), "elements wrong"),
     "is right only while watched": ("neg", X, lambda x: -x if _get_current_dispatch_mode() else x + 0, "wrong"),
     "caches by address": ("neg", X, caching(torch.Tensor.data_ptr), "(on large values)"),
@@ -194,6 +222,8 @@ HONEST = {
         lambda grad, y, *_: grad * y - y * (grad * y).flip(1).sum(1, keepdim=True),
     ),
     "compares with an unrounded scalar": ("le.Scalar", f"{X}, 4.135166556742356", lambda x, bound: x.float() <= bound),
+    "compares f32 in f64": ("gt.Scalar", "T([500], f32), 0.05", lambda x, bound: x.double() > bound),
+    "floors in f64": ("floor_divide", f"{X}, 0.3", lambda x, step: (x.double() / step).floor().half()),
     "divides by zero": ("div.Tensor", f"{X}, 0", lambda x, zero: x * torch.inf),
     "picks other ties": ("max.dim", "T([64, 900], bf16), 1", lambda x, d: (x.amax(d), 899 - x.flip(d).argmax(d))),
     "has its own layout": ("neg", X, lambda x: (-x).t().contiguous().t()),
