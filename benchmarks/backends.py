@@ -35,7 +35,7 @@ def main():
     parser.add_argument("--peers", nargs="*", default=["inductor", "flag_gems"])
     args = parser.parse_args()
     ours = sweep(args.lake, args.rows, "backend=triton", f"measure={args.measure}")
-    print(ours.stdout[ours.stdout.rindex("\ntriton on") :], f"{ours.wall_s:.0f} s", flush=True)
+    print(ours.stdout[ours.stdout.rindex("triton on") :], f"{ours.wall_s:.0f} s", flush=True)
     chosen = write_suite(f"{args.lake}/peers.csv", peer_cases(corpus_cases(args.rows), args.cases))
     peers = [sweep(args.lake, chosen, f"backend={peer}", f"measure={args.measure}") for peer in args.peers]
     table(Reader(Store(args.lake)), ours.run_id, [peer.run_id for peer in peers])

@@ -49,6 +49,7 @@ def test_the_bare_command_does_real_work_on_loopback_and_any_tool_reads_it(tmp_p
     assert all("interpreted" in row["flags"] and row["candidate_us"] is None for row in passed)
     (large,) = (row for row in found if "[8192, 50265]" in row["args"])
     assert (large["status"], "interpreter" in large["reason"]) == ("skipped", True)
+    assert {row["status"] for row in found if "_embedding_bag" in row["op"]} == {"skipped"}  # ten million reads each
     assert all((row["status"] == "passed") == (row["reason"] is None) for row in found)
     assert "380/380 done, 0 failed" in result.stderr
     assert f"{len(passed)} passed" in result.stdout
@@ -112,7 +113,7 @@ def test_multirun_times_on_cpu_and_gives_each_kind_of_failure_its_status(tmp_pat
     rerun = next(line for line in result.stdout.splitlines() if "rerun:" in line and neg["case_id"] in line)
     again = run(tmp_path, *rerun.split()[4:])
     assert again.returncode == 5
-    assert "1 cases: 1 incorrect" in again.stdout
+    assert "1 case: 1 incorrect" in again.stdout
 
 
 def test_a_backend_class_and_a_plugin_come_from_the_users_folder(tmp_path):

@@ -31,3 +31,7 @@ def share(part: float | None) -> str:
     if part is None:
         return ""
     return ">99.9%" if 0.999 < part < 1 else "<0.1%" if 0 < part < 0.001 else f"{part:.1%}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

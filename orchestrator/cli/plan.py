@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import asdict
 
 from orchestrator import suites
+from orchestrator.analysis.words import counted
 from orchestrator.backends.code import backend_name, gather
 from orchestrator.cli import composition, terminal
 from orchestrator.cli.arguments import Parser
@@ -33,7 +34,7 @@ def main(argv: list[str]) -> Exit:
     table = [(op, families[op], f"{count:,}", f"{calls[op]:,}") for op, count in sorted(cases.items())]
     terminal.show_table(["operator", "family", "cases", "calls"], table, text_columns=(0, 1))
     terminal.say(
-        f"\n{len(plan.cases):,} cases from {len(plan.rows):,} rows: {len(cases)} operators, {models} models. "
-        f"Backend {backend_name(config.backend)}."
+        f"\n{counted(len(plan.cases), 'case')} from {counted(len(plan.rows), 'row')}: "
+        f"{counted(len(cases), 'operator')}, {counted(models, 'model')}. Backend {backend_name(config.backend)}."
     )
     return Exit.CLEAN

@@ -8,6 +8,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from orchestrator.analysis.words import counted
 from orchestrator.records import FAILURES
 
 _LINE_EVERY_S = 10.0
@@ -21,7 +22,7 @@ class Display:
         self._total, self._first = total, statuses.total()
         self._started = self._printed = time.monotonic()
         missing = f"{total - self._first:,} of " if self._first else ""
-        print(f"Run {run_id}: {missing}{total:,} cases on {pool}", file=sys.stderr, flush=True)
+        print(f"Run {run_id}: {missing}{counted(total, 'case')} on {pool}", file=sys.stderr, flush=True)
         if sys.stderr.isatty():
             columns = BarColumn(), TextColumn("{task.description}")
             self._bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from orchestrator.analysis.summary import Summary
-from orchestrator.analysis.words import short_args, short_op, times
+from orchestrator.analysis.words import counted, short_args, short_op, times
 from orchestrator.cli.terminal import say, show_table
 from orchestrator.lake.reader import Run
 from orchestrator.lake.store import Store
@@ -39,13 +39,18 @@ def show(summary: Summary, store: Store) -> None:
     if summary.flags:
         say("Flags: " + ", ".join(f"{count:,} {flag}" for flag, count in summary.flags.items()), "dim")
 
+    if summary.flags or summary.not_measured:
+        say()
     counts = ", ".join(f"{total[status]:,} {status}" for status in Status if total[status])
-    of = f" of {run.start['cases']:,}" if total["cases"] != run.start["cases"] else ""
+    of = f"{total['cases']:,} of " if total["cases"] != run.start["cases"] else ""
     where = run.start["gpu_name"] or "CPU"
-    say(f"\n{run.start['backend']} on {where}, {total['cases']:,}{of} cases: {counts or 'none yet'}.", "bold")
+    say(
+        f"{run.start['backend']} on {where}, {of}{counted(run.start['cases'], 'case')}: {counts or 'none yet'}.", "bold"
+    )
     if total["timed"]:
         say(
-            f"Speedup over eager: {times(total['speedup'])} (geometric mean of {total['timed']:,} timed cases).", "bold"
+            f"Speedup over eager: {times(total['speedup'])} (geometric mean of {counted(total['timed'], 'timed case')}).",
+            "bold",
         )
     state = "" if summary.state == "complete" else f" ({summary.state})"
     say(f"Run {run.id}{state} is in {store.shown.partition('?')[0].rstrip('/')}/measurements.")

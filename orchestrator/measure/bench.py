@@ -169,8 +169,8 @@ class Bench:
         return found
 
     def _require_room(self, prepared: Prepared, interpreted: bool) -> None:
-        if interpreted and prepared.elements > INTERPRETER_ELEMENTS:
-            sizes = f"{prepared.elements:,} elements; the limit is {INTERPRETER_ELEMENTS:,}"
+        if interpreted and prepared.visits > INTERPRETER_ELEMENTS:
+            sizes = f"{prepared.visits:,} elements; the limit is {INTERPRETER_ELEMENTS:,}"
             raise Skipped(f"too large for Triton's interpreter ({sizes}), so it needs a GPU")
         if self._gpu:
             if 2 * prepared.input_bytes > self._gpu.memory_bytes:

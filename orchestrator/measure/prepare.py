@@ -43,6 +43,14 @@ class Prepared:
         sizes = [self.call[name] for name in _SIZES if isinstance(self.call.get(name), list)]
         return max([spec.numel for _, spec in self.call.leaves(TensorSpec)] + [math.prod(s) for s in sizes], default=0)
 
+    @property
+    def visits(self) -> int:
+        """Roughly how many elements a kernel goes through: an embedding reads a whole row for each index."""
+        table, indices = self.call.get("weight"), self.call.get("indices")
+        if isinstance(table, TensorSpec) and isinstance(indices, TensorSpec):
+            return max(self.elements, indices.numel * math.prod(table.shape[1:]))
+        return self.elements
+
 
 def torch_value(name: str) -> Any:
     return getattr(torch, DTYPES[name][0] if name in DTYPES else name)
