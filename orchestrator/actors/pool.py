@@ -171,7 +171,8 @@ class Pool:
                 yield from self._answered(slot)
             elif now > slot.deadline:
                 yield from self._lost(slot, None)
-        if self._demand.grows and now - self._grown > _GROW_EVERY_S and not self.placing:
+        # While a worker is being replaced its own GPU looks free.
+        if self._demand.grows and now - self._grown > _GROW_EVERY_S and not (self.placing or self.expecting):
             self._grown = now
             self._add(gpus_by_type()[1][self._demand.gpu_type])
 

@@ -38,6 +38,7 @@ class Code:
 
     def load(self, folder: Path) -> Backend:
         """On a worker: unpack into a folder of its own, import the plugins and build the backend."""
+        from hydra.errors import InstantiationException
         from hydra.utils import instantiate
 
         for name, content in self.files.items():
@@ -49,7 +50,10 @@ class Code:
         config = {key: value for key, value in self.backend.items() if key != "name"}
         if config["_target_"] == _DIRECTORY:
             config["path"] = str(folder / "kernels")
-        return instantiate(config, _convert_="all")
+        try:
+            return instantiate(config, _convert_="all")
+        except InstantiationException as error:  # it only repeats its cause, less readably
+            raise error.__cause__ or error from None
 
 
 def backend_name(backend: dict[str, Any]) -> str:

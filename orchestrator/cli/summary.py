@@ -44,9 +44,8 @@ def show(summary: Summary, store: Store) -> None:
     counts = ", ".join(f"{total[status]:,} {status}" for status in Status if total[status])
     of = f"{total['cases']:,} of " if total["cases"] != run.start["cases"] else ""
     where = run.start["gpu_name"] or "CPU"
-    say(
-        f"{run.start['backend']} on {where}, {of}{counted(run.start['cases'], 'case')}: {counts or 'none yet'}.", "bold"
-    )
+    size = of + counted(run.start["cases"], "case")
+    say(f"{run.start['backend']} on {where}, {size}: {counts or 'none yet'}.", "bold")
     if total["timed"]:
         say(
             f"Speedup over eager: {times(total['speedup'])} (geometric mean of {counted(total['timed'], 'timed case')}).",

@@ -44,6 +44,15 @@ def test_two_sweeps_share_a_lake_in_s3_and_one_is_resumed(uri, tmp_path, in_proc
     assert reader.read("measurements").num_rows == 151
     outputs = [result.stdout + result.stderr for result in (other, stopped, resumed)]
     outputs += [str(reader.read(table).to_pylist()) for table in ("runs", "cases", "measurements")]
+    for verb, shown in [
+        (["runs"], run_id),
+        (["report", run_id], "150 passed"),
+        (["compare", run_id, run_id], "150 same"),
+        (["query", "SELECT count(*) FROM measurements"], "151"),
+    ]:
+        code, *printed = in_process(*verb, lake)
+        assert (code, shown in printed[0]) == (0, True)
+        outputs += printed
     code, *printed = in_process(f"lake.uri={uri.replace('bucket/', 'absent/')}")
     assert (code, "Cannot write to the lake at s3://absent/lake" in printed[1]) == (2, True)
     assert SECRET not in "".join([*outputs, *printed])
