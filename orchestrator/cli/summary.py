@@ -47,10 +47,8 @@ def show(summary: Summary, store: Store) -> None:
     size = of + counted(run.start["cases"], "case")
     say(f"{run.start['backend']} on {where}, {size}: {counts or 'none yet'}.", "bold")
     if total["timed"]:
-        say(
-            f"Speedup over eager: {times(total['speedup'])} (geometric mean of {counted(total['timed'], 'timed case')}).",
-            "bold",
-        )
+        timed = counted(total["timed"], "timed case")
+        say(f"Speedup over eager: {times(total['speedup'])} (geometric mean of {timed}).", "bold")
     state = "" if summary.state == "complete" else f" ({summary.state})"
     say(f"Run {run.id}{state} is in {store.shown.partition('?')[0].rstrip('/')}/measurements.")
 
