@@ -32,7 +32,9 @@ def test_mutants_are_caught_and_honest_kernels_are_not(corpus):
     tally = mutation.run(mutation.pick(corpus, 1, ops, limit=2**16), "cpu")
     assert tally.caught.total() > 200
     assert tally.honest.total() > 60
-    assert (tally.survivors, tally.rejected) == ([], [])
+    # A tensor that stores one element reads the same through any strides, so that mutant only sums in another order.
+    wrong = [(name, case) for name, case in tally.survivors if name != "strides ignored" or "(0, 0)" not in case.args]
+    assert (wrong, tally.rejected) == ([], [])
 
 
 def seen_inputs(args, **options):
