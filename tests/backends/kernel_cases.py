@@ -46,6 +46,8 @@ for in_place in ("", "_"):
 CASES += [
     case("add.Tensor", "((T([3, 4, 5, 70], bf16), T([3, 4, 5, 70], f32, stride=(1400, 1, 280, 4))), {'alpha': 0.5})"),
     case("mul.Tensor", "T([4, 6, 1, 1], f16), T([4, 6, 7, 7], f16)"),
+    case("mul.Tensor", "T([33, 2, 1], f16), T([33, 2, 1000], f16)"),  # one element stands for runs of 8
+    case("add.Tensor", "T([6, 5, 196], f16, stride=(1960, 196, 1)), T([6, 5, 196], f16)"),
     case("mul_.Tensor", "T([9, 8], f16, stride=(20, 2), offset=1), T([], f32)"),
     case("rsub.Scalar", f"{MATRIX}, 1.0"),
     case("rsub.Tensor", f"{MATRIX}, {MATRIX}"),
@@ -56,18 +58,25 @@ CASES += [
     case("leaky_relu_backward", f"{MATRIX}, {MATRIX}, 0.2, True"),
     case("_softmax_backward_data", "T([9, 24], f16), T([9, 24], f16), -1, f16"),
     case("_softmax_backward_data", "T([2, 16391], f16), T([2, 16391], f16), -1, f16"),
+    case("_softmax_backward_data", "T([2, 50, 8], f16, stride=(400, 1, 50)), T([2, 50, 8], f16), 1, f16"),
+    case("_softmax", "T([2, 8, 5, 100], f16, stride=(4000, 1, 800, 8)), -1, False"),
+    case("_softmax", "T([6, 2, 24], f16), 1, False"),
     case("clone", f"(({OTHER},), {{'memory_format': torch.contiguous_format}})"),
     case("copy_", f"{MATRIX}, T([50], f32)"),
     case("slice_backward", "T([3, 5, 8], f16), [3, 9, 8], 1, 2, 7, 1"),
     case("slice_backward", "T([3, 4, 5], f32, stride=(1, 3, 12)), [3, 11, 5], -2, -10, 9223372036854775807, 3"),
     case("slice_backward", f"{MATRIX}, [37, 50], 0, 0, 9223372036854775807, 1"),
     case("slice_backward", "T([3, 0], f16), [3, 4], 1, 2, 2, 1"),
+    case("slice_backward", "T([3, 5, 12], f16, stride=(100, 12, 1)), [3, 14, 12], 1, 1, 14, 3"),
     case("select_backward", "T([3, 5], f16), [3, 5, 4], -1, -2"),
     case("sum", "T([140000], f32)"),
     case("sum.dim_IntList", "T([5000, 24], f16), [0], True"),
     case("sum.dim_IntList", "T([4, 5, 6, 7], bf16, stride=(0, 1, 40, 5)), [1, -1]"),
     case("sum.dim_IntList", "T([3, 0, 2], f16), [1]"),
     case("sum.dim_IntList", "T([3, 65536], f16), [0]"),
+    case("sum.dim_IntList", "T([3, 8, 5, 6], f16, stride=(240, 1, 48, 8)), [2]"),  # kept dimensions out of order
+    case("sum.dim_IntList", "T([4, 9000], f32, stride=(0, 1)), [0, 1]"),
+    case("mean.dim", "T([5, 9, 7, 7], f16), [2, 3]"),
     case("mean", "T([], f16)"),
     case("mean.dim", "T([4, 6, 14, 14], f16), [-1, -2], True"),
     case("mm", "T([70, 33], f16), T([33, 65], f16, stride=(1, 33))"),
@@ -86,11 +95,14 @@ CASES += [
         "_index_put_impl_",
         "T([4, 5, 6], f16), [T([3, 7], i64, stride=(1, 0)), T([3, 7], i64)], T([3, 7, 6], f16), True, True",
     ),
+    case("index_put", "T([7, 4], f16), [T([20], i64)], T([20, 4], f16, stride=(1, 20)), True"),
+    case("index_put", "T([7, 4], f16), [T([0], i64)], T([0, 4], f16), True"),
     case("index_put_", "T([50, 4], f32), [T([20], i64)], T([], f32)"),
     case("index_put", "T([4, 9], f32), [None, T([5, 5], i64)], T([4, 5, 5], f32), True"),
 ]
 for tensor, channels in [
     ("T([4, 6, 7, 7], f16)", 6),
+    ("T([9, 2, 40, 49], f16)", 2),  # too long to hold in registers
     ("T([70, 1, 32, 32], f32)", 1),  # split among programs
     ("T([9, 40, 16, 16], bf16, stride=(10240, 1, 640, 40))", 40),
 ]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.backends.triton import TritonBackend
+from orchestrator.backends.triton import TritonBackend, batch_norm, elementwise, layer_norm, layout, reduction, softmax
 from orchestrator.backends.triton.common import KERNELS
 from orchestrator.config import MeasureConfig
 from orchestrator.measure.bench import Bench
@@ -18,17 +18,35 @@ from tests.helpers import ROOT
 SHARED_MEMORY_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most that one block can have on an A100 and an H100
 
 
+TILED = ("pointwise", "copy", "reduction", "softmax", "norm")
+
+
+def name(case):
+    return f"{case.op[5:]}{case.args[1:60]}"
+
+
 @pytest.fixture(scope="module")
 def bench(triton_device):
     return Bench(TritonBackend, triton_device, MeasureConfig(timing=False))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on planted NaN
-@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.op[5:]}{case.args[1:60]}")
+@pytest.mark.parametrize("case", CASES, ids=name)
 def test_kernel_passes_and_torch_does_none_of_the_work(bench, case):
     row = bench.measure(case)
     assert (row.status, row.reason) == ("passed", None)
     assert not {"uses_torch", "calls_reference"} & set(row.flags)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("case", [case for case in CASES if case.family in TILED], ids=name)
+def test_kernel_passes_in_the_interpreter_with_a_gpus_launch_settings(bench, case, triton_device, monkeypatch):
+    if triton_device == "cuda":
+        pytest.skip("a GPU uses them anyway")
+    for module in (batch_norm, elementwise, layer_norm, layout, reduction, softmax):
+        monkeypatch.setattr(module, "INTERPRETED", False)
+    row = bench.measure(case)
+    assert (row.status, row.reason) == ("passed", None)
 
 
 def test_every_kernel_has_a_case():

@@ -1,7 +1,6 @@
-"""What the kernels share: the table of operators, and addressing through any strides."""
+"""What the kernels share: the table of operators, what they decline, and the facts that launch settings rest on."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -9,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from orchestrator.errors import Unsupported
 
@@ -16,8 +16,10 @@ KERNELS: dict[str, Callable[..., Any]] = {}
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
+# Left alone, the assembler aims at 32 registers a thread, and gets there by waiting for each load before the next.
+ROOMY = 64
+
 Function = TypeVar("Function", bound=Callable[..., Any])
-Ints = tuple[int, ...]
 
 
 def implements(*ops: str) -> Callable[[Function], Function]:
@@ -48,78 +50,49 @@ def power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def needs_wide_offsets(*tensors: Tensor) -> bool:
-    """32-bit offsets are faster, and must leave room for a block past the end."""
-    limit = 2**31 - 2**20
-    return any(t.numel() > limit or t.untyped_storage().nbytes() > limit * t.element_size() for t in tensors)
+_properties = cache(torch.cuda.get_device_properties)
 
 
-def collapse(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[Ints, tuple[Ints, ...]]:
-    """Merge the dimensions that every operand walks through evenly. Gives sizes and strides, innermost first."""
-    sizes: list[int] = []
-    steps: list[list[int]] = [[] for _ in strides]
-    for dim in reversed(range(len(shape))):
-        if shape[dim] == 1:
-            continue
-        if sizes and all(given[dim] == step[-1] * sizes[-1] for given, step in zip(strides, steps, strict=True)):
-            sizes[-1] *= shape[dim]
-            continue
-        sizes.append(shape[dim])
-        for given, step in zip(strides, steps, strict=True):
-            step.append(given[dim])
-    return tuple(sizes) or (1,), tuple(tuple(step) or (0,) for step in steps)
+def multiprocessors(device: torch.device) -> int:
+    """Without a GPU, a number that keeps the interpreter quick, and still has work split."""
+    return _properties(device).multi_processor_count if device.type == "cuda" else 2
 
 
-def alignment(length: int, *strides: int) -> int:
-    """How many elements, up to 8, one access can take from rows of this length that start at these strides."""
-    return math.gcd(8, length, *strides)
+def within(count: int, low: int, high: int) -> int:
+    return min(max(count, low), high)
 
 
-def programs_to_fill(device: torch.device) -> int:
-    """A grid this large keeps a GPU's memory busy. A small one keeps the interpreter quick, and still splits."""
-    return 4 * _multiprocessors(device) if device.type == "cuda" else 8
+def worth_keeping(out: Tensor) -> bool:
+    """Whether loads should make way in L2 for this output: it fits there, and the inputs beside it would not.
 
-
-@cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
+    With a smaller one the hint only costs instructions, and with a larger one it slows the stream by a few percent.
+    """
+    return out.device.type == "cuda" and 0.3 < out.nbytes / _properties(out.device).L2_cache_size < 0.67
 
 
 def warps_for(elements: int, per_thread: int) -> int:
-    return min(max(elements // (32 * per_thread), 1), 16)
+    return within(elements // (32 * per_thread), 1, 16)
+
+
+@cache
+def can_overlap(device: torch.device) -> bool:
+    """From sm_90 on, a kernel launched with `launch_pdl` starts while the one before it runs, and waits inside."""
+    return not INTERPRETED and triton.runtime.driver.active.get_current_target().arch >= 90
 
 
 @triton.jit
-def aligned(value: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
-    """A multiple of ALIGN, in a form that shows the compiler so. By itself it notices only multiples of 16."""
-    return value // ALIGN * ALIGN
+def let_next_start(OVERLAP: tl.constexpr) -> None:
+    if OVERLAP:
+        gdc_launch_dependents()
 
 
 @triton.jit
-def offsets(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple, ALIGN: tl.constexpr) -> tl.tensor:
-    """Where the elements at these row-major positions lie. A single stride spans all the sizes.
-
-    ALIGN divides the innermost size and all the other strides.
-    """
-    inner, outer = index, index * 0
-    if len(strides) > 1:
-        size = aligned(sizes[0], ALIGN)
-        inner, index = index % size, index // size
-        for dim in tl.static_range(1, len(strides)):
-            outer += (index if dim == len(strides) - 1 else index % sizes[dim]) * strides[dim]
-            index = index // sizes[dim]
-        outer = aligned(outer, ALIGN)
-    return outer + inner * strides[0]
+def wait_for_previous(OVERLAP: tl.constexpr) -> None:
+    if OVERLAP:
+        gdc_wait()
 
 
 @triton.jit
-def block_of(program: tl.tensor, BLOCK: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
-    """The positions in a program's block."""
-    if WIDE:
-        program = program.to(tl.int64)
-    return program * BLOCK + tl.arange(0, BLOCK)
-
-
-@triton.jit
-def load(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return tl.load(pointers, inside, 0.0).to(tl.float32)
+def load(pointers: tl.tensor, inside: tl.tensor, LAST: tl.constexpr = False) -> tl.tensor:
+    """What is read for the LAST time should not push out of L2 what is wanted again, such as the output."""
+    return tl.load(pointers, inside, 0.0, eviction_policy="evict_first" if LAST else "").to(tl.float32)

@@ -1,7 +1,7 @@
 """One strided, broadcasting kernel for any function of elements. The function is a compile-time argument."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -9,73 +9,86 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from orchestrator.backends.triton.common import (
-    FLOATS,
-    INTERPRETED,
+from orchestrator.backends.triton.addressing import (
     Ints,
+    Walk,
     aligned,
     alignment,
     block_of,
-    cdiv,
     collapse,
-    implements,
+    divisor,
     needs_wide_offsets,
     offsets,
+    offsets_in_runs,
+    quotient,
+    run_of,
+    walk,
+)
+from orchestrator.backends.triton.common import (
+    FLOATS,
+    INTERPRETED,
+    cdiv,
+    implements,
+    load,
     power_of_two,
     require,
     warps_for,
+    worth_keeping,
 )
-from orchestrator.notation import contiguous_strides
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _flat(
-    out: tl.tensor, inputs: tl.tuple, count: tl.tensor, sizes: tl.tuple, strides: tl.tuple, FUNCTION: tl.constexpr,
-    NUMBERS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, WIDE: tl.constexpr,
+    out: tl.tensor, inputs: tl.tuple, count: tl.tensor, walks: tl.tuple, FUNCTION: tl.constexpr, NUMBERS: tl.constexpr,
+    LAST: tl.constexpr, SPREAD: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`inputs` holds tensors, and numbers where NUMBERS has a bit. `strides` has the output's, then each input's."""
+    """`walks` has the output's, then each input's. Three masks have a bit for each input: NUMBERS for what is no
+    tensor, LAST as in `load`, and SPREAD where each element stands for 8 in a row.
+    """
     index = block_of(tl.program_id(0), BLOCK, WIDE)
     inside = index < aligned(count, ALIGN)
     values = ()
     for at in tl.static_range(len(inputs)):
         if (NUMBERS >> at) & 1:
             values += (inputs[at],)  # type: ignore[assignment]
+        elif (SPREAD >> at) & 1:
+            run = block_of(tl.program_id(0), BLOCK // 8, WIDE)
+            value = load(inputs[at] + offsets_in_runs(run, run, walks[at + 1]), run * 8 < count)
+            values += (value[:, None].broadcast_to([BLOCK // 8, 8]).reshape([BLOCK]),)  # type: ignore[assignment]
         else:
-            pointers = inputs[at] + offsets(index, sizes, strides[at + 1], 1)
-            # A dense input is read once, so it should not push the output, which the next kernel wants, out of L2.
-            value = tl.load(pointers, inside, eviction_policy="evict_first" if len(strides[at + 1]) == 1 else "")
-            values += (value.to(tl.float32),)  # type: ignore[assignment]
-    tl.store(out + offsets(index, sizes, strides[0], 1), FUNCTION(*values), inside)
+            value = load(inputs[at] + offsets(index, walks[at + 1]), inside, (LAST >> at) & 1)
+            values += (value,)  # type: ignore[assignment]
+    tl.store(out + offsets(index, walks[0]), FUNCTION(*values), inside)
 
 
 @triton.jit
-def _place(
-    pointer: tl.tensor, rows: tl.tensor, columns: tl.tensor, plane: tl.tensor, sizes: tl.tuple, steps: tl.tuple,
-    strides: tl.tuple,
-) -> tl.tensor:  # fmt: skip
-    return pointer + offsets(plane, sizes, strides, 1) + rows * steps[1] + columns * steps[0]
+def _place(rows: tl.tensor, columns: tl.tensor, plane: tl.tensor, walks: tl.tuple) -> tl.tensor:
+    return offsets(plane, walks[2]) + offsets(rows, walks[1])[:, None] + offsets(columns, walks[0])[None, :]
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["width", "height"])
 def _tiled(
-    out: tl.tensor, inputs: tl.tuple, width: tl.tensor, height: tl.tensor, sizes: tl.tuple, steps: tl.tuple,
-    strides: tl.tuple, FUNCTION: tl.constexpr, NUMBERS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    WIDE: tl.constexpr,
+    out: tl.tensor, inputs: tl.tuple, width: tl.tensor, height: tl.tensor, across: tl.tensor, down: tl.tensor,
+    walks: tl.tuple, FUNCTION: tl.constexpr, NUMBERS: tl.constexpr, LAST: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, ALIGN: tl.constexpr, ROW_ALIGN: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For operands that run along different dimensions: a tile over both lets each be read along its own."""
-    program, across, down = tl.program_id(0), tl.cdiv(width, COLUMNS), tl.cdiv(height, ROWS)
-    columns = block_of(program % across, COLUMNS, WIDE)[None, :]
-    rows = block_of(program // across % down, ROWS, WIDE)[:, None]
-    plane = (program // across // down).to(rows.dtype)
-    inside = (rows < height) & (columns < width)
+    """For operands that run along different dimensions: a tile over both lets each be read along its own.
+
+    `across` and `down` are the divisors by the number of tiles each way.
+    """
+    line = quotient(tl.program_id(0), across, False)
+    plane = quotient(line, down, False)
+    columns = block_of(tl.program_id(0) - line * tl.cdiv(width, COLUMNS), COLUMNS, WIDE)
+    rows = block_of(line - plane * tl.cdiv(height, ROWS), ROWS, WIDE)
+    inside = (rows < aligned(height, ROW_ALIGN))[:, None] & (columns < aligned(width, ALIGN))[None, :]
     values = ()
     for at in tl.static_range(len(inputs)):
         if (NUMBERS >> at) & 1:
             values += (inputs[at],)  # type: ignore[assignment]
         else:
-            pointers = _place(inputs[at], rows, columns, plane, sizes, steps[at + 1], strides[at + 1])
-            values += (tl.load(pointers, inside).to(tl.float32),)  # type: ignore[assignment]
-    tl.store(_place(out, rows, columns, plane, sizes, steps[0], strides[0]), FUNCTION(*values), inside)
+            value = load(inputs[at] + _place(rows, columns, plane, walks[at + 1]), inside, (LAST >> at) & 1)
+            values += (value,)  # type: ignore[assignment]
+    tl.store(out + _place(rows, columns, plane, walks[0]), FUNCTION(*values), inside)
 
 
 def apply(function: Any, *inputs: Any, out: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
@@ -86,56 +99,73 @@ def apply(function: Any, *inputs: Any, out: Tensor | None = None, dtype: torch.d
     require(len({tensor.device for tensor in tensors}) == 1, "tensors on several devices")
     out = _allocate(tensors, dtype) if out is None else out
     require(out.dtype in FLOATS or dtype is torch.bool, f"{out.dtype} results")
-    if not out.numel():
+    if not (count := out.numel()):
         return out
     order = sorted(range(out.dim()), key=out.stride().__getitem__, reverse=True)
-    given = [(tensor if tensor.shape == out.shape else tensor.expand(out.shape)).stride() for tensor in (out, *tensors)]
+    given = [_strides(value, out) for value in (out, *inputs)]
     sizes, strides = collapse([out.shape[dim] for dim in order], [[found[dim] for dim in order] for found in given])
     operands = tuple(value if isinstance(value, Tensor) else float(value) for value in inputs)
-    numbers = sum(1 << at for at, value in enumerate(inputs) if not isinstance(value, Tensor))
+    numbers = _mask(not isinstance(value, Tensor) for value in inputs)
+    last = _mask(0 not in found and 1 in found for found in strides[1:]) if worth_keeping(out) else 0
     wide = needs_wide_offsets(out, *tensors)
-
-    def for_operands(found: Sequence[Any]) -> tuple[Any, ...]:
-        remaining = iter(found)
-        return tuple(next(remaining) if isinstance(value, Tensor) else (0,) for value in (out, *inputs))
-
-    crossing = next((found.index(1) for found in strides if found[0] > 1 and 1 in found), None)
-    if crossing:
-        rest = [dim for dim in range(1, len(sizes)) if dim != crossing]
-        columns = min(power_of_two(sizes[0]), 64 if sizes[crossing] > 16 else 256)
-        rows = min(power_of_two(sizes[crossing]), 2048 // columns)
-        planes = out.numel() // (sizes[0] * sizes[crossing])
-        steps = for_operands([(found[0], found[crossing]) for found in strides])
-        others = for_operands([tuple(found[dim] for dim in rest) or (0,) for found in strides])
-        shape = sizes[0], sizes[crossing], tuple(sizes[dim] for dim in rest) or (1,)
-        grid = (cdiv(sizes[0], columns) * cdiv(sizes[crossing], rows) * planes,)
-        _tiled[grid](
-            out,
-            operands,
-            *shape,
-            steps,
-            others,
-            function,
-            numbers,
-            rows,
-            columns,
-            wide,
-            num_warps=warps_for(rows * columns, 16),
-        )
+    if crossing := next((found.index(1) for found in strides if found[0] > 1 and 1 in found), None):
+        width, height = sizes[0], sizes[crossing]
+        rows, columns, warps = _tile(width, height, count)
+        across, down = cdiv(width, columns), cdiv(height, rows)
+        shape = width, height, divisor(across, False), divisor(down, False)
+        walks = tuple(_crossed_walks(sizes, found, crossing, wide) for found in strides)
+        constants = function, numbers, last, rows, columns, alignment(width), alignment(height), wide
+        _tiled[(across * down * count // (width * height),)](out, operands, *shape, walks, *constants, num_warps=warps)
         return out
-    strides_seen = for_operands([_simplified(sizes, found) for found in strides])
-    # A small tensor's time is latency, which more programs hide.
-    block = 32768 if INTERPRETED else 1024 if out.numel() > 2**16 else 256
-    constants = function, numbers, block, alignment(out.numel()) if out.numel() > 2**16 else 1, wide
-    _flat[(cdiv(out.numel(), block),)](out, operands, out.numel(), sizes, strides_seen, *constants)
+    block, warps = _block(count, streams=sum(0 not in found for found in strides[1:]))
+    align = min(alignment(count), block // (32 * warps))
+    aligns = [align if found[0] < 2 and any(found) else 1 for found in strides]  # no more builds where it is no use
+    walks = tuple(walk(sizes[::-1], found[::-1], wide, own) for found, own in zip(strides, aligns, strict=True))
+    # Only where a thread's 8 elements lie together, as halves do, can it spread one without an exchange.
+    spread = _mask(out.itemsize == 2 and run_of(walks[at]) == 8 and not strides[at][0] for at in range(1, len(walks)))
+    launch = function, numbers, last, spread, block, align, wide
+    _flat[(cdiv(count, block),)](out, operands, count, walks, *launch, num_warps=warps)
     return out
 
 
-def _simplified(sizes: Ints, strides: Ints) -> Ints:
-    """A dense operand needs no division, and so keeps its 16-byte accesses beside one that is broadcast."""
-    if strides[::-1] == contiguous_strides(sizes[::-1]):
-        return (1,)
-    return strides if any(strides) else (0,)
+def _mask(bits: Iterable[bool]) -> int:
+    return sum(bit << at for at, bit in enumerate(bits))
+
+
+def _strides(value: Any, out: Tensor) -> Ints:
+    if not isinstance(value, Tensor):
+        return (0,) * out.dim()
+    return (value if value.shape == out.shape else value.expand(out.shape)).stride()
+
+
+def _block(count: int, streams: int) -> tuple[int, int]:
+    """Elements and warps, given how many inputs are as large as the output."""
+    if INTERPRETED:
+        return 32768, 1
+    if count <= 2**16:  # the time is latency, which more threads hide
+        return 512, 8
+    if streams > 1:
+        return 1024, 8 if 2**20 < count <= 2**23 else 4
+    # With little to read, it is the rate at which programs start that limits.
+    return 4096 if 2**19 < count <= 2**20 and streams else 2048 if count > 2**19 and not streams else 1024, 4
+
+
+def _tile(width: int, height: int, count: int) -> tuple[int, int, int]:
+    """Rows, columns and warps."""
+    columns = min(power_of_two(width), 64 if height > 16 else 256)
+    rows = min(power_of_two(height), (4096 if count > 2**22 else 2048) // columns)
+    return rows, columns, warps_for(rows * columns, 16 if alignment(width) > 1 else 8)
+
+
+def _crossed_walks(sizes: Ints, strides: Ints, crossing: int, wide: bool) -> tuple[Walk, ...]:
+    """Along a tile's columns, along its rows, and from plane to plane."""
+    rest = [dim for dim in reversed(range(1, len(sizes))) if dim != crossing]
+    unit = next((dim for dim in (0, crossing) if strides[dim] == 1), None)
+    align = 1 if unit is None else alignment(sizes[unit], *strides[:unit], *strides[unit + 1 :])
+    return tuple(
+        walk(tuple(sizes[dim] for dim in dims), tuple(strides[dim] for dim in dims), wide, align)
+        for dims in ([0], [crossing], rest)
+    )
 
 
 def _allocate(tensors: list[Tensor], dtype: torch.dtype | None) -> Tensor:

@@ -7,16 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from orchestrator.backends.triton.common import (
-    INTERPRETED,
-    block_of,
-    cdiv,
-    collapse,
-    implements,
-    load,
-    offsets,
-    require,
-)
+from orchestrator.backends.triton.addressing import block_of, offsets, walk_along
+from orchestrator.backends.triton.common import INTERPRETED, cdiv, implements, load, require
 
 _LONGEST = 8192
 
@@ -24,12 +16,12 @@ _LONGEST = 8192
 @triton.jit
 def _transform(
     out: tl.tensor, source: tl.tensor, rows: tl.tensor, length: tl.tensor, turn: tl.tensor, scale: tl.tensor,
-    sizes: tl.tuple, strides: tl.tuple, steps: tl.tuple, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    walks: tl.tuple, steps: tl.tuple, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Both tensors are real, with each imaginary part after its real one."""
     row = block_of(tl.program_id(0), ROWS, True)[:, None]
     frequency = block_of(tl.program_id(1), BLOCK, False)[None, :]
-    source += offsets(row, sizes, strides[1], 1)
+    source += offsets(row, walks[1])
     real, imaginary = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
     block = tl.program_id(0) * 0
     while block * BLOCK < length:
@@ -41,10 +33,8 @@ def _transform(
         real += tl.dot(x, cos, input_precision="ieee") - tl.dot(y, sin, input_precision="ieee")
         imaginary += tl.dot(x, sin, input_precision="ieee") + tl.dot(y, cos, input_precision="ieee")
         block += 1
-    at, inside = (
-        out + offsets(row, sizes, strides[0], 1) + frequency.to(tl.int64) * steps[0],
-        (row < rows) & (frequency < length),
-    )
+    at = out + offsets(row, walks[0]) + frequency.to(tl.int64) * steps[0]
+    inside = (row < rows) & (frequency < length)
     tl.store(at, real * scale, inside)
     tl.store(at + 1, imaginary * scale, inside)
 
@@ -59,13 +49,13 @@ def fft(self: Tensor, dim: list[int], normalization: int, forward: bool) -> Tens
         if not out.numel():
             return self.new_empty(self.shape)
         length, pair = self.shape[at], [torch.view_as_real(tensor) for tensor in (out, source)]
-        shape = [1 if other == at % self.dim() else size for other, size in enumerate(self.shape)]
-        sizes, strides = collapse(shape, [tensor.stride() for tensor in pair])
+        others = [other for other in range(self.dim()) if other != at % self.dim()]
+        walks = tuple(walk_along(tensor, others, wide=True) for tensor in pair)
         steps = tuple(tensor.stride(at % self.dim()) for tensor in pair)
         turn, scale = (-2 if forward else 2) * math.pi / length, length ** (-normalization / 2)
-        rows, tile = math.prod(shape), (256, 256) if INTERPRETED else (64, 32)
+        rows, tile = out.numel() // length, (256, 256) if INTERPRETED else (64, 32)
         _transform[(cdiv(rows, tile[0]), cdiv(length, tile[1]))](
-            *pair, rows, length, turn, scale, sizes, strides, steps, *tile, num_warps=8
+            *pair, rows, length, turn, scale, walks, steps, *tile, num_warps=8
         )
         source = out
     return source

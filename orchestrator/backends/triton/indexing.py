@@ -5,18 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from orchestrator.backends.triton.common import (
-    INTERPRETED,
-    block_of,
-    cdiv,
-    collapse,
-    implements,
-    load,
-    offsets,
-    require,
-    require_floats,
-)
-from orchestrator.backends.triton.layout import clone, copy
+from orchestrator.backends.triton.addressing import block_of, needs_wide_offsets, offsets, walk
+from orchestrator.backends.triton.common import INTERPRETED, cdiv, implements, load, require, require_floats
+from orchestrator.backends.triton.layout import copy
 
 
 @triton.jit
@@ -54,18 +45,18 @@ def per_sample_weights_backward(
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _put(
-    target: tl.tensor, values: tl.tensor, indices: tl.tuple, count: tl.tensor, sizes: tl.tuple, strides: tl.tuple,
-    limits: tl.tuple, steps: tl.tuple, ACCUMULATE: tl.constexpr, BLOCK: tl.constexpr,
+    target: tl.tensor, values: tl.tensor, indices: tl.tuple, count: tl.tensor, walks: tl.tuple, limits: tl.tuple,
+    steps: tl.tuple, ACCUMULATE: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`strides` has the target's along the dimensions that are not indexed, the values', then each index's."""
-    position = block_of(tl.program_id(0), BLOCK, True)
+    """`walks` has the target's along the dimensions that are not indexed, the values', then each index's."""
+    position = block_of(tl.program_id(0), BLOCK, WIDE)
     inside = position < count
-    value = tl.load(values + offsets(position, sizes, strides[1], 1), inside).to(target.dtype.element_ty)
-    at = offsets(position, sizes, strides[0], 1)
+    value = tl.load(values + offsets(position, walks[1]), inside).to(target.dtype.element_ty)
+    at = offsets(position, walks[0]).to(tl.int64)
     for dim in tl.static_range(len(indices)):
-        index = tl.load(indices[dim] + offsets(position, sizes, strides[dim + 2], 1), inside, 0).to(tl.int64)
+        index = tl.load(indices[dim] + offsets(position, walks[dim + 2]), inside, 0).to(tl.int64)
         index = tl.where(index < 0, index + limits[dim], index)
         inside &= (index >= 0) & (index < limits[dim])
         at += index * steps[dim]
@@ -75,10 +66,8 @@ def _put(
         tl.store(target + at, value, inside)
 
 
-@implements("_index_put_impl_", "index_put_")
-def index_put_in_place(
-    self: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False, unsafe: bool = False
-) -> Tensor:
+def _put_into(out: Tensor, self: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
+    """`out` is `self`, or empty."""
     require_floats(self, values)
     dims = [dim for dim, index in enumerate(indices) if index is not None]
     given = [index for index in indices if index is not None]
@@ -92,21 +81,29 @@ def index_put_in_place(
         values = values[0]
     values = values.expand(shape)
     if not values.numel():
-        return self
+        return out if out is self else copy(out, self)
     # Adding in half precision would round once for each repeat of an index.
-    target = self
-    if accumulate and self.dtype is not torch.float32:
-        target = copy(torch.empty_like(self, dtype=torch.float32), self)
+    target = torch.empty_like(self, dtype=torch.float32) if accumulate and self.dtype is not torch.float32 else out
+    if target is not self:
+        copy(target, self)
     plain = [*target.stride()[:before], *[0] * rank, *target.stride()[after:]]
     of_indices = [[*[0] * before, *index.stride(), *[0] * (self.dim() - after)] for index in given]
-    sizes, strides = collapse(shape, [plain, values.stride(), *of_indices])
+    wide = needs_wide_offsets(target, values, *given)
+    walks = tuple(walk(tuple(shape), tuple(found), wide) for found in (plain, values.stride(), *of_indices))
     indexed = tuple(self.shape[before:after]), target.stride()[before:after]
     block = 32768 if INTERPRETED else 512
     grid = (cdiv(values.numel(), block),)
-    _put[grid](target, values, tuple(given), values.numel(), sizes, strides, *indexed, accumulate, block)
-    return self if target is self else copy(self, target)
+    _put[grid](target, values, tuple(given), values.numel(), walks, *indexed, accumulate, block, wide)
+    return out if target is out else copy(out, target)
+
+
+@implements("_index_put_impl_", "index_put_")
+def index_put_in_place(
+    self: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False, unsafe: bool = False
+) -> Tensor:
+    return _put_into(self, self, indices, values, accumulate)
 
 
 @implements("index_put")
 def index_put(self: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
-    return index_put_in_place(clone(self), indices, values, accumulate)
+    return _put_into(torch.empty_like(self), self, indices, values, accumulate)

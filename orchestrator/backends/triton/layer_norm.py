@@ -8,44 +8,50 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from orchestrator.backends.triton.common import (
-    INTERPRETED,
+from orchestrator.backends.triton.addressing import (
     aligned,
     alignment,
     block_of,
-    cdiv,
     collapse,
-    implements,
-    load,
     needs_wide_offsets,
     offsets,
+    walk_along,
+)
+from orchestrator.backends.triton.common import (
+    INTERPRETED,
+    can_overlap,
+    cdiv,
+    implements,
+    let_next_start,
+    load,
+    multiprocessors,
     power_of_two,
-    programs_to_fill,
     require,
     require_floats,
     warps_for,
+    worth_keeping,
 )
+from orchestrator.backends.triton.reduction import add_parts
 
 _LONGEST_ROW = 16384
 
 
 @triton.jit
-def _at(row: tl.tensor, column: tl.tensor, sizes: tl.tuple, strides: tl.tuple, ALIGN: tl.constexpr) -> tl.tensor:
-    """`sizes` and `strides` are each a pair: for the rows, and within a row."""
-    return aligned(offsets(row, sizes[0], strides[0], 1), ALIGN) + offsets(column, sizes[1], strides[1], ALIGN)
+def _at(row: tl.tensor, column: tl.tensor, walks: tl.tuple) -> tl.tensor:
+    return offsets(row, walks[0]) + offsets(column, walks[1])
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows", "length"])
 def _forward(
     xs: tl.tensor, out: tl.tensor, weight: tl.tensor, bias: tl.tensor, means: tl.tensor, rstds: tl.tensor,
-    rows: tl.tensor, length: tl.tensor, eps: tl.tensor, sizes: tl.tuple, strides: tl.tuple, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr, ALIGN: tl.constexpr, WIDE: tl.constexpr,
+    rows: tl.tensor, length: tl.tensor, eps: tl.tensor, walks: tl.tuple, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr, WIDE: tl.constexpr, LAST: tl.constexpr,
 ) -> None:  # fmt: skip
     length = aligned(length, ALIGN)
     row = block_of(tl.program_id(0), ROWS, WIDE)[:, None]
     column = tl.arange(0, BLOCK)[None, :].to(row.dtype)
     inside = (row < rows) & (column < length)
-    x = load(xs + _at(row, column, sizes, strides, ALIGN), inside)
+    x = load(xs + _at(row, column, walks), inside, LAST)
     scale = 1.0 if weight is None else load(weight + column, column < length)
     offset = 0.0 if bias is None else load(bias + column, column < length)
     mean = tl.sum(x, 1)[:, None] / length
@@ -56,13 +62,15 @@ def _forward(
     tl.store(rstds + row, rstd, row < rows)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows", "length"])
 def _backward(
     xs: tl.tensor, grads: tl.tensor, out: tl.tensor, weight: tl.tensor, means: tl.tensor, rstds: tl.tensor,
-    parts: tl.tensor, rows: tl.tensor, length: tl.tensor, sizes: tl.tuple, x_strides: tl.tuple, grad_strides: tl.tuple,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, WIDE: tl.constexpr,
+    parts: tl.tensor, rows: tl.tensor, length: tl.tensor, x_walks: tl.tuple, grad_walks: tl.tuple,
+    OVERLAP: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, WIDE: tl.constexpr,
+    LAST: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program takes every so many tiles of rows, and keeps its share of the parameters' gradients as it goes."""
+    let_next_start(OVERLAP)
     length = aligned(length, ALIGN)
     column = block_of(tl.program_id(0) * 0, BLOCK, WIDE)[None, :]
     scale = 1.0 if weight is None else load(weight + column, column < length)
@@ -71,8 +79,8 @@ def _backward(
     while tile < tl.cdiv(rows, ROWS):
         row = block_of(tile, ROWS, WIDE)[:, None]
         inside = (row < rows) & (column < length)
-        x = load(xs + _at(row, column, sizes, x_strides, ALIGN), inside)
-        grad = load(grads + _at(row, column, sizes, grad_strides, ALIGN), inside)
+        x = load(xs + _at(row, column, x_walks), inside, LAST)
+        grad = load(grads + _at(row, column, grad_walks), inside, LAST)
         rstd = load(rstds + row, row < rows)
         x = (x - load(means + row, row < rows)) * rstd
         weight_sums, bias_sums = weight_sums + grad * x, bias_sums + grad
@@ -85,41 +93,35 @@ def _backward(
     tl.store(at + length, tl.sum(bias_sums, 0)[None, :], column < length)
 
 
-@triton.jit(do_not_specialize=["count"])
-def _add_parts(
-    parts: tl.tensor, grad_weight: tl.tensor, grad_bias: tl.tensor, count: tl.tensor, length: tl.tensor,
-    PARTS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    column, part = block_of(tl.program_id(0), BLOCK, False), tl.arange(0, PARTS)[:, None]
-    at = parts + (part * 2 + tl.program_id(1)) * length + column[None, :]
-    total = tl.sum(load(at, (part < count) & (column < length)[None, :]), 0)
-    tl.store(grad_weight + column, total, (column < length) & (tl.program_id(1) == 0))
-    tl.store(grad_bias + column, total, (column < length) & (tl.program_id(1) == 1))
+def _tile(rows: int, block: int, together: bool, backward: bool) -> tuple[int, int, int]:
+    """Rows, warps, and for the backward operator the programs on each multiprocessor."""
+    if INTERPRETED:
+        return 32768 // block, 1, 2
+    if not together:  # neighbouring rows are what lies together in memory
+        tile, per_thread, crowd = 4096, 32, 2
+    elif backward and block >= 512:
+        tile, per_thread, crowd = 4096 if rows * block > 2**21 or block > 512 else 2048, 32, 2
+    else:
+        tile, per_thread, crowd = 1024, 8 if rows < 1024 else 16, 7
+    tile_rows = max(tile // block, 1)
+    return tile_rows, warps_for(tile_rows * block, per_thread), crowd
 
 
-def _plan(tensors: list[Tensor], rank: int, parameters: list[Tensor | None], tile: int) -> tuple[Any, ...]:
+def _plan(tensors: list[Tensor], rank: int, parameters: list[Tensor | None]) -> tuple[Any, ...]:
     require_floats(*tensors, *parameters)
     require(all(found is None or found.is_contiguous() for found in parameters), "strided parameters or statistics")
     shape = tensors[0].shape
     split = len(shape) - rank
     rows, length = math.prod(shape[:split]), math.prod(shape[split:])
     require(0 < length <= _LONGEST_ROW, f"rows that are empty, or longer than {_LONGEST_ROW}")
-    (row_sizes, row_strides), (sizes, strides) = (
-        collapse(shape[part], [tensor.stride()[part] for tensor in tensors])
-        for part in (slice(split), slice(split, None))
-    )
-    outer = [step for found in row_strides for step in found] + [step for found in strides for step in found[1:]]
-    together = all(found[0] == 1 for found in strides)
-    block = power_of_two(length)
-    # In a transposed tensor, neighbouring rows are what lies together in memory.
-    tile = 32768 if INTERPRETED else tile if together else min(16 * block, 8192)
-    tile_rows = max(1, tile // block)
-    constants = {"ROWS": tile_rows, "BLOCK": block, "ALIGN": alignment(sizes[0], *outer) if together else 1}
-    constants |= {
-        "WIDE": needs_wide_offsets(*tensors),
-        "num_warps": warps_for(tile_rows * block, 8 if rows < 1024 else 16),
-    }
-    return rows, length, (row_sizes, sizes), list(zip(row_strides, strides, strict=True)), constants
+    together = all(collapse(shape[split:], [tensor.stride()[split:]])[1][0][0] == 1 for tensor in tensors)
+    block, align, wide = power_of_two(length), alignment(length), needs_wide_offsets(*tensors)
+    tile_rows, warps, crowd = _tile(rows, block, together, backward=len(tensors) > 1)
+    parts = range(split), range(split, len(shape))
+    walks = [tuple(walk_along(tensor, dims, wide, align) for dims in parts) for tensor in tensors]
+    constants = {"ROWS": tile_rows, "BLOCK": block, "ALIGN": align, "WIDE": wide, "num_warps": warps}
+    constants["LAST"] = together and worth_keeping(tensors[0])
+    return rows, length, walks, crowd, constants
 
 
 @implements("native_layer_norm")
@@ -127,12 +129,12 @@ def layer_norm(
     input: Tensor, normalized_shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     rank = len(normalized_shape)
-    rows, length, sizes, (strides,), constants = _plan([input], rank, [weight, bias], tile=1024)
+    rows, length, (walks,), _, constants = _plan([input], rank, [weight, bias])
     out = input.new_empty(input.shape)
     mean, rstd = (input.new_empty([*input.shape[:-rank], *[1] * rank], dtype=torch.float32) for _ in range(2))
     if rows:
         grid = (cdiv(rows, constants["ROWS"]),)
-        _forward[grid](input, out, weight, bias, mean, rstd, rows, length, float(eps), sizes, strides, **constants)
+        _forward[grid](input, out, weight, bias, mean, rstd, rows, length, float(eps), walks, **constants)
     return out, mean, rstd
 
 
@@ -141,13 +143,12 @@ def layer_norm_backward(
     grad_out: Tensor, input: Tensor, normalized_shape: list[int], mean: Tensor, rstd: Tensor, weight: Tensor | None,
     bias: Tensor | None, output_mask: list[bool],
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
-    plan = _plan([input, grad_out], len(normalized_shape), [weight, mean, rstd], tile=2048)
-    rows, length, sizes, strides, constants = plan
-    programs = max(1, min(cdiv(rows, constants["ROWS"]), programs_to_fill(input.device) * 3 // 4, 512))
+    rows, length, walks, crowd, constants = _plan([input, grad_out], len(normalized_shape), [weight, mean, rstd])
+    programs = max(1, min(cdiv(rows, constants["ROWS"]), crowd * multiprocessors(input.device)))
     out, parts = input.new_empty(input.shape), input.new_empty((programs, 2, length), dtype=torch.float32)
     sums = [(input if like is None else like).new_empty(normalized_shape) for like in (weight, bias)]
-    _backward[(programs,)](input, grad_out, out, weight, mean, rstd, parts, rows, length, sizes, *strides, **constants)
+    overlap = can_overlap(input.device)
+    _backward[(programs,)](input, grad_out, out, weight, mean, rstd, parts, rows, length, *walks, overlap, **constants)
     if any(output_mask[1:]):
-        block = 256 if INTERPRETED else 8
-        _add_parts[(cdiv(length, block), 2)](parts, *sums, programs, length, 64 if programs <= 64 else 512, block)
+        add_parts(parts, *sums)
     return tuple(result if wanted else None for result, wanted in zip((out, *sums), output_mask, strict=True))

@@ -7,18 +7,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from orchestrator.backends.triton.common import (
-    INTERPRETED,
+from orchestrator.backends.triton.addressing import (
     aligned,
     alignment,
     block_of,
-    cdiv,
-    collapse,
-    implements,
+    divisor,
     needs_wide_offsets,
-    offsets,
+    offsets_in_runs,
+    quotient,
+    run_of,
+    walk,
+)
+from orchestrator.backends.triton.common import (
+    INTERPRETED,
+    cdiv,
+    implements,
+    load,
     require,
     require_floats,
+    worth_keeping,
 )
 from orchestrator.backends.triton.elementwise import apply
 
@@ -39,27 +46,28 @@ def clone(self: Tensor, memory_format: torch.memory_format | None = None) -> Ten
     return copy(torch.empty_like(self, memory_format=memory_format or torch.preserve_format), self)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count", "width", "start", "taken", "inner", "step"])
 def _pad_rows(
-    out: tl.tensor, grad: tl.tensor, count: tl.tensor, width: tl.tensor, start: tl.tensor, taken: tl.tensor,
-    inner: tl.tensor, step: tl.tensor, sizes: tl.tuple, strides: tl.tuple, ALIGN: tl.constexpr, BLOCK: tl.constexpr,
-    WIDE: tl.constexpr,
+    out: tl.tensor, grad: tl.tensor, count: tl.tensor, by_width: tl.tensor, width: tl.tensor, start: tl.tensor,
+    taken: tl.tensor, by_step: tl.tensor, inner: tl.tensor, step: tl.tensor, grad_walk: tl.tuple, RUN: tl.constexpr,
+    BLOCK: tl.constexpr, ALIGN: tl.constexpr, WIDE: tl.constexpr, LAST: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each output row of `width` holds, from `start` on, `taken` elements of `grad`: `inner` in every `step`."""
-    width, start, taken = aligned(width, ALIGN), aligned(start, ALIGN), aligned(taken, ALIGN)
+    """Each output row of `width` holds, from `start` on, `taken` runs of `grad`: `inner` in every `step`.
+
+    A run is RUN elements, and all of these count runs.
+    """
     index = block_of(tl.program_id(0), BLOCK, WIDE)
     inside = index < aligned(count, ALIGN)
-    row, column = index // width, index % width
-    kept = inside & (column >= start)
-    if step is None:
-        kept &= column < start + taken
-        column -= start
-    else:
-        column -= start
-        kept &= column % step < inner
-        column = column // step * inner + column % step
-        kept &= column < taken
-    tl.store(out + index, tl.load(grad + offsets(row * taken + column, sizes, strides, 1), kept, 0.0), inside)
+    row = quotient(index // RUN, by_width, WIDE)
+    column = index // RUN - row * width - start
+    kept = inside & (column >= 0)
+    if step is not None:
+        steps = quotient(column, by_step, WIDE)
+        column -= steps * step
+        kept &= column < inner
+        column += steps * inner
+    at = offsets_in_runs(row * taken + column, index % RUN, grad_walk)
+    tl.store(out + index, load(grad + at, kept & (column < taken), LAST), inside)
 
 
 @implements("slice_backward")
@@ -72,13 +80,19 @@ def slice_backward(grad_output: Tensor, input_sizes: list[int], dim: int, start:
     grad = grad_output.expand(shape)
     if not out.numel() or len(chosen) == input_sizes[dim]:
         return copy(out, grad) if out.numel() else out
+    step = step if len(chosen) > 1 else 1
     inner = math.prod(input_sizes[dim % len(shape) + 1 :])
     row = input_sizes[dim] * inner, chosen.start * inner, len(chosen) * inner
-    sizes, (strides,) = collapse([max(size, 1) for size in shape], [grad.stride()])
-    spacing = (None, None) if step == 1 else (inner, step * inner)
-    block = 32768 if INTERPRETED else 2048 if out.numel() > 2**21 else 1024
-    launch = alignment(*row), block, needs_wide_offsets(out, grad)
-    _pad_rows[(cdiv(out.numel(), block),)](out, grad, out.numel(), *row, *spacing, sizes, strides, *launch)
+    spacing = () if step == 1 else (inner, step * inner)
+    count, wide = out.numel(), needs_wide_offsets(out, grad)
+    source = walk(tuple(shape), grad.stride(), wide, alignment(*row, *spacing))
+    run = run_of(source)
+    rows = divisor(row[0] // run, wide), *(length // run for length in row)
+    steps = (divisor(spacing[1] // run, wide), *(length // run for length in spacing)) if spacing else (None,) * 3
+    block = 32768 if INTERPRETED else 2048 if count > 2**19 else 1024 if count > 2**16 else 256
+    _pad_rows[(cdiv(count, block),)](
+        out, grad, count, *rows, *steps, source, run, block, alignment(count), wide, worth_keeping(out)
+    )
     return out
 
 

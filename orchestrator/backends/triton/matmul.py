@@ -5,20 +5,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from orchestrator.backends.triton.addressing import aligned, alignment, block_of, needs_wide_offsets
 from orchestrator.backends.triton.common import (
     INTERPRETED,
-    aligned,
-    alignment,
-    block_of,
     cdiv,
     implements,
     load,
-    needs_wide_offsets,
-    programs_to_fill,
+    multiprocessors,
     require,
     require_floats,
 )
-from orchestrator.backends.triton.reduction import sum_into
+from orchestrator.backends.triton.reduction import add_parts
 
 _GROUP = tl.constexpr(8)  # rows of tiles that run together, so that they share columns of the right factor in L2
 _SIZES = ["m", "n", "k", "chunk", "a_batch", "a_row", "a_column", "b_batch", "b_row", "b_column"]
@@ -94,9 +91,9 @@ def _multiply(a: Tensor, b: Tensor, bias: Tensor | None = None, alpha: float = 1
     if not out.numel():
         return out
     layouts = *_layout(a), *_layout(b)
-    multiprocessors = programs_to_fill(a.device) // 4
+    units = multiprocessors(a.device)
     # Large tiles need enough of them to fill the GPU, and the asynchronous copies that only aligned factors allow.
-    large = min(m, n) > 64 and batches * cdiv(m, 128) * cdiv(n, 128) >= 0.7 * multiprocessors
+    large = min(m, n) > 64 and batches * cdiv(m, 128) * cdiv(n, 128) >= 0.7 * units
     if a.dtype is torch.float32:
         tile, stages, warps = (64, 64, 32), 2, 4
     elif large and layouts[1] == layouts[3] == 8:
@@ -104,8 +101,8 @@ def _multiply(a: Tensor, b: Tensor, bias: Tensor | None = None, alpha: float = 1
     else:
         tile, stages, warps = (64, 64, 64), 4, 4
     tiles, steps = batches * cdiv(m, tile[0]) * cdiv(n, tile[1]), max(cdiv(k, tile[2]), 1)
-    can_split = batches == 1 and bias is None and 2 * tiles <= multiprocessors
-    chunk = cdiv(steps, max(1, min(2 * multiprocessors // tiles, steps // 16))) if can_split else steps
+    can_split = batches == 1 and bias is None and 2 * tiles <= units
+    chunk = cdiv(steps, max(1, min(2 * units // tiles, steps // 16))) if can_split else steps
     splits = cdiv(steps, chunk)
     parts = out if splits == 1 else out.new_empty((splits, m, n), dtype=torch.float32)
     bias = bias.expand(m, n) if bias is not None and beta else None  # a beta of 0 ignores even NaN
@@ -115,7 +112,9 @@ def _multiply(a: Tensor, b: Tensor, bias: Tensor | None = None, alpha: float = 1
     _matmul[(tiles, splits)](
         parts, a, b, bias, float(alpha), float(beta), *sizes, *constants, num_stages=stages, num_warps=warps
     )
-    return out if splits == 1 else sum_into(out, parts, [0], unsplit=parts.numel() * 64)
+    if splits > 1:
+        add_parts(parts, out)
+    return out
 
 
 @implements("bmm")

@@ -8,23 +8,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from orchestrator.backends.triton import tiling
+from orchestrator.backends.triton.addressing import aligned, block_of, offsets
 from orchestrator.backends.triton.common import (
     INTERPRETED,
-    aligned,
-    alignment,
-    block_of,
+    ROOMY,
     cdiv,
-    collapse,
     implements,
-    needs_wide_offsets,
-    offsets,
+    load,
     power_of_two,
     require_floats,
     warps_for,
+    within,
+    worth_keeping,
 )
+from orchestrator.backends.triton.tiling import Layout, tile_of
 
 _LONGEST_IN_REGISTERS = 16384
 _LOWEST = tl.constexpr(-3.4028234663852886e38)  # a finite start for maxima, as -inf - -inf would be NaN
+
+
+@triton.jit
+def _term(x: tl.tensor, y: tl.tensor, top: tl.tensor, LOG: tl.constexpr, BACKWARD: tl.constexpr) -> tl.tensor:
+    return (x if LOG else x * y) if BACKWARD else tl.exp(x - top)
 
 
 @triton.jit
@@ -39,27 +45,40 @@ def _finish(
     return result
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows", "length"])
 def _short_rows(
-    out: tl.tensor, xs: tl.tensor, ys: tl.tensor, rows: tl.tensor, length: tl.tensor, sizes: tl.tuple,
-    strides: tl.tuple, steps: tl.tuple, LOG: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr, ALIGN: tl.constexpr, WIDE: tl.constexpr,
+    out: tl.tensor, xs: tl.tensor, ys: tl.tensor, rows: tl.tensor, length: tl.tensor, walks: tl.tuple,
+    LOG: tl.constexpr, BACKWARD: tl.constexpr, LAST: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
+    PIECES: tl.constexpr, ACROSS: tl.constexpr, ALIGN: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = block_of(tl.program_id(0), ROWS, WIDE)[:, None]
-    column = tl.arange(0, BLOCK)[None, :].to(row.dtype)
-    length = aligned(length, ALIGN)
-    inside = (row < rows) & (column < length)
-    x = tl.load(xs + aligned(offsets(row, sizes, strides[1], 1), ALIGN) + column * steps[1], inside, 0.0).to(tl.float32)
-    if BACKWARD:
-        y = tl.load(ys + aligned(offsets(row, sizes, strides[2], 1), ALIGN) + column * steps[2], inside, 0.0).to(
-            tl.float32
-        )
-        result = _finish(x, y, 0.0, tl.sum(x if LOG else x * y, 1)[:, None], LOG, BACKWARD)
-    else:
-        x = tl.where(column < length, x, -float("inf"))
-        top = tl.max(x, 1)[:, None]
-        result = _finish(x, x, top, tl.sum(tl.exp(x - top), 1)[:, None], LOG, BACKWARD)
-    tl.store(out + aligned(offsets(row, sizes, strides[0], 1), ALIGN) + column * steps[0], result, inside)
+    """A row is held as PIECES pieces of LANES, so that few threads share it and little of it is padding."""
+    row, lane = block_of(tl.program_id(0), ROWS, WIDE), tl.arange(0, LANES)
+    exists = (row < aligned(rows, ALIGN if ACROSS else 1))[:, None]
+    in_last = (lane + (PIECES - 1) * LANES < aligned(length, 1 if ACROSS else ALIGN))[None, :]
+    x: tl.tuple = ()
+    y: tl.tuple = ()
+    for piece in tl.static_range(PIECES):
+        column, inside = piece * LANES + lane, exists & in_last if piece == PIECES - 1 else exists
+        value = load(tile_of(xs, row, column, walks[0]), inside, LAST)
+        if BACKWARD:
+            y += (load(tile_of(ys, row, column, walks[1]), inside, LAST),)
+        elif piece == PIECES - 1:
+            value = tl.where(in_last, value, -float("inf"))
+        x += (value,)
+    top = 0.0
+    if not BACKWARD:
+        y, top = x, x[0]
+        for piece in tl.static_range(1, PIECES):
+            top = tl.maximum(top, x[piece])
+        top = tl.max(top, 1)[:, None]
+    total = _term(x[0], y[0], top, LOG, BACKWARD)
+    for piece in tl.static_range(1, PIECES):
+        total += _term(x[piece], y[piece], top, LOG, BACKWARD)
+    total = tl.sum(total, 1)[:, None]
+    for piece in tl.static_range(PIECES):
+        column, inside = piece * LANES + lane, exists & in_last if piece == PIECES - 1 else exists
+        result = _finish(x[piece], y[piece], top, total, LOG, BACKWARD)
+        tl.store(tile_of(out, row, column, walks[2]), result, inside)
 
 
 @triton.jit
@@ -68,10 +87,10 @@ def _accumulate(
     BACKWARD: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Folds a [lanes, 8] tile into each lane's running maximum and sum."""
-    x = tl.load(xs, inside, 0.0, eviction_policy="evict_last").to(tl.float32)
+    x = tl.load(xs, inside, 0.0).to(tl.float32)
     if BACKWARD:
         if not LOG:
-            x *= tl.load(ys, inside, 0.0, eviction_policy="evict_last").to(tl.float32)
+            x *= tl.load(ys, inside, 0.0).to(tl.float32)
         total += tl.sum(x, 1)
     else:
         x = tl.where(inside, x, -float("inf"))
@@ -91,10 +110,10 @@ def _write(
     tl.store(out, _finish(x, y, top, total, LOG, BACKWARD), inside, eviction_policy="evict_first")
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["length"])
 def _long_rows(
-    out: tl.tensor, xs: tl.tensor, ys: tl.tensor, length: tl.tensor, sizes: tl.tuple, strides: tl.tuple,
-    steps: tl.tuple, LOG: tl.constexpr, BACKWARD: tl.constexpr, DENSE: tl.constexpr, LANES: tl.constexpr,
+    out: tl.tensor, xs: tl.tensor, ys: tl.tensor, length: tl.tensor, walks: tl.tuple, steps: tl.tuple,
+    LOG: tl.constexpr, BACKWARD: tl.constexpr, DENSE: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     tile = tl.arange(0, LANES)[:, None] * 8 + tl.arange(0, 8)[None, :]
@@ -111,9 +130,9 @@ def _long_rows(
     else:
         body = length
         tile = tile.to(tl.int64)
-        out += offsets(row, sizes, strides[0], 1)
-        xs += offsets(row, sizes, strides[1], 1)
-        ys += offsets(row, sizes, strides[2], 1)
+        out += offsets(row, walks[0])
+        xs += offsets(row, walks[1])
+        ys += offsets(row, walks[2])
 
     tops, totals = tl.full([LANES], _LOWEST, tl.float32), tl.zeros([LANES], tl.float32)
     done = body * 0
@@ -146,39 +165,44 @@ def _launch(x: Tensor, y: Tensor | None, dim: int, dtype: torch.dtype, log: bool
         return out
     backward = y is not None
     tensors = [tensor if tensor.dim() else tensor.view(1) for tensor in (out, x, x if y is None else y)]
-    shape = list(tensors[0].shape)
-    length = shape[dim]
-    shape[dim] = 1
-    rows = out.numel() // length
-    sizes, strides = collapse(shape, [tensor.stride() for tensor in tensors])
-    steps = tuple(tensor.stride(dim) for tensor in tensors)
+    layout = tiling.layout_of([tensors[2], tensors[1], tensors[0]], [dim % tensors[0].dim()])
+    rows, length, (y_walks, x_walks, out_walks) = layout.kept, layout.reduced, layout.walks
     if length > _LONGEST_IN_REGISTERS:
+        steps = tuple(tensor.stride(dim) for tensor in tensors)
         dense = steps[0] == 1 and length < 2**31 - 2**20 and all(tensor.is_contiguous() for tensor in tensors)
-        lanes = 1024 if length > 24576 else 512
-        _long_rows[(rows,)](*tensors, length, sizes, strides, steps, log, backward, dense, lanes, num_warps=lanes // 32)
+        # The rows in progress at one time must fit in L2, so longer ones get wider programs.
+        lanes = 4096 if length > (2**15 if backward else 2**16) else 2048
+        starts = None if dense else (out_walks[0], x_walks[0], y_walks[0])
+        constants = log, backward, dense, lanes
+        _long_rows[(rows,)](*tensors, length, starts, steps, *constants, num_warps=lanes // 128, maxnreg=ROOMY)
         return out
-    block = power_of_two(length)
-    align = alignment(length, *(step for found in strides for step in found)) if set(steps) == {1} else 1
-    # With few rows the time is latency, so they are spread thin. Along an outer dimension, neighbouring rows are what
-    # lies together in memory.
-    per_thread = 4 if out.numel() < 2**19 else 16
-    tile = 32768 if INTERPRETED else min(8192, 32 * block) if steps[1] != 1 and length > 1 else 64 * per_thread
-    tile_rows = max(1, min(tile // block, power_of_two(rows)))
-    arguments = (
-        rows,
-        length,
-        sizes,
-        strides,
-        steps,
-        log,
-        backward,
-        tile_rows,
-        block,
-        align,
-        needs_wide_offsets(*tensors),
-    )
-    _short_rows[(cdiv(rows, tile_rows),)](*tensors, *arguments, num_warps=warps_for(tile_rows * block, per_thread))
+    tile_rows, lanes, warps = _short_tile(layout, backward)
+    last = worth_keeping(out) and all(tensor.is_contiguous() for tensor in tensors)
+    tile = tile_rows, lanes, cdiv(length, lanes), layout.across, layout.vector, layout.wide
+    walks = x_walks, y_walks, out_walks
+    _short_rows[(cdiv(rows, tile_rows),)](*tensors, rows, length, walks, log, backward, last, *tile, num_warps=warps)
     return out
+
+
+def _short_tile(layout: Layout, backward: bool) -> tuple[int, int, int]:
+    """Rows, lanes and warps."""
+    length, vector = power_of_two(layout.reduced), layout.vector
+    few = layout.kept * length <= 2**19  # then the time is latency, and rows are spread thin
+    if INTERPRETED:
+        return min(32768 // length, power_of_two(layout.kept)), max(length // 4, 1), 1
+    if layout.across:  # neighbouring rows are what lies together in memory
+        if length <= 8:
+            return 128 * (1 if few else vector), 1, 4
+        rows = within(8192 // length, 1, min(32, power_of_two(layout.kept)))
+        return rows, length if backward or few else length // 8, max(warps_for(rows * length, 16 if few else 64), 4)
+    # The fewer threads share a row, the less they exchange.
+    if vector > 2:
+        threads = length // (8 if backward or few else 16)
+    else:
+        threads = max(within(power_of_two(cdiv(layout.reduced, 6)), 4, 32), length // 16)
+    threads = within(threads, 1, min(512 if backward or vector == 1 else 256, length // vector))
+    warps = max(threads // 32, 8 if vector == 1 and threads <= 16 and not few else 4)
+    return 32 * warps // threads, threads * vector, warps
 
 
 @implements("_softmax")
