@@ -47,11 +47,7 @@ def _state(reader: Reader, summary: Summary) -> Exit:
     if summary.exit_code is not Exit.INCOMPLETE:
         return Exit.CLEAN  # a report on failures is not itself a failure
     cause = "has lost parts" if summary.state == "complete" else f"is unfinished ({summary.state})"
-    cure = (
-        ""
-        if summary.state == "running"
-        else f" To finish it: {summary_view.command([f'resume={run.id}'], reader.store)}"
-    )
+    cure = "" if summary.state == "running" else f" {summary_view.how_to_finish(run.id, reader.store)}"
     log.warning(f"Run {run.id} {cause}: it has {summary.total['cases']:,} of {run.start['cases']:,} cases.{cure}")
     return Exit.INCOMPLETE
 

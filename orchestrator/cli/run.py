@@ -122,7 +122,10 @@ def _prepare(overrides: list[str], config_dir: str | None) -> Job:
     command = [*(["--config-dir", config_dir] if config_dir else []), *overrides]
     if any(composition.key_of(override) == "resume" and override != "resume=null" for override in overrides):
         config, run, plan = resuming.load(overrides, config_dir)
-        code, store = gather(config.backend, config.plugins), _with_baseline(config, run)
+        code, store = gather(config.backend, config.plugins), Store(config.lake.uri)
+        config.baseline = _baseline_id(config.baseline, store)
+        if config.baseline == run.id:
+            raise UserError(f"Run {run.id} cannot be its own baseline.")
         return Job(config, run.start["command"], plan, code, store, run, run.start["parent_run_id"])
     config = composition.resolve(overrides, config_dir)
     if config.resume:
@@ -132,17 +135,14 @@ def _prepare(overrides: list[str], config_dir: str | None) -> Job:
     if config.backend["_target_"].endswith(".DirectoryBackend"):
         config.backend["path"] = _absolute(str(config.backend["path"]))
     config.plugins = [_absolute(plugin) if plugin.endswith(".py") else plugin for plugin in config.plugins]
-    return Job(config, command, suites.load(config.suite, config.operators), code, _with_baseline(config))
+    plan, store = suites.load(config.suite, config.operators), Store(config.lake.uri)
+    config.baseline = _baseline_id(config.baseline, store)
+    return Job(config, command, plan, code, store)
 
 
-def _with_baseline(config: Config, resumed: Run | None = None) -> Store:
-    """Opens the lake, and fixes what `baseline=latest` means before this run becomes the latest."""
-    store = Store(config.lake.uri)
-    if config.baseline:
-        config.baseline = Reader(store).find(config.baseline).id
-        if resumed and config.baseline == resumed.id:
-            raise UserError(f"Run {resumed.id} cannot be its own baseline.")
-    return store
+def _baseline_id(baseline: str | None, store: Store) -> str | None:
+    """What `baseline=latest` means must be fixed before this run becomes the latest."""
+    return Reader(store).find(baseline).id if baseline else baseline
 
 
 def _absolute(path: str) -> str:
@@ -175,7 +175,7 @@ def _execute(job: Job, session: Session) -> Exit:
     if found:
         summary.show(found, job.store)
     if code is not Exit.CLEAN and (found or code is Exit.INCOMPLETE):
-        print(f"To finish it: {summary.command([f'resume={run_id}'], job.store)}", file=sys.stderr)
+        print(summary.how_to_finish(run_id, job.store), file=sys.stderr)
     code = combined([code, found.exit_code if found else Exit.CLEAN])
     if job.config.baseline and not job.parent and code in (Exit.CLEAN, Exit.FAILED):
         return _judge(job, session, job.config.baseline, run_id)
@@ -201,7 +201,7 @@ def _judge(job: Job, session: Session, base_id: str, run_id: str) -> Exit:
     terminal.say()
     comparison_view.show(found)
     if code is not Exit.CLEAN:
-        print(f"To finish it: {summary.command([f'resume={run_id}'], job.store)}", file=sys.stderr)
+        print(summary.how_to_finish(run_id, job.store), file=sys.stderr)
     return combined([code, found.exit_code])
 
 

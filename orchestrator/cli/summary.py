@@ -22,6 +22,10 @@ def command(arguments: list[str], store: Store) -> str:
     return shlex.join(["python", "-m", "orchestrator", *arguments, *lake])
 
 
+def how_to_finish(run_id: str, store: Store) -> str:
+    return f"To finish it: {command([f'resume={run_id}'], store)}"
+
+
 def rerun_command(run: Run, case_id: str, store: Store) -> str:
     kept = [word for word in run.start["command"] if not word.lstrip("+").startswith(_NOT_RERUN)]
     one_gpu = ["cluster.gpus=1"] if run.config["cluster"]["gpus"] else []

@@ -33,11 +33,10 @@ class Timer(Protocol):
         """Microseconds for each sample since the last call; None where nothing ran on the device."""
 
 
-class WallTimer:
-    name = "wall"
+class _DirectTimer:
+    """A timer that knows each sample as it ends."""
 
     def __init__(self) -> None:
-        self._started = 0.0
         self._samples: list[float | None] = []
 
     def session(self) -> contextlib.AbstractContextManager[None]:
@@ -47,15 +46,20 @@ class WallTimer:
     def begin(self) -> None:
         pass
 
+    def collect(self) -> list[float | None]:
+        samples, self._samples = self._samples, []
+        return samples
+
+
+class WallTimer(_DirectTimer):
+    name = "wall"
+    _started = 0.0
+
     def arm(self, host_us: float) -> None:
         self._started = time.perf_counter()
 
     def end(self) -> None:
         self._samples.append((time.perf_counter() - self._started) * 1e6)
-
-    def collect(self) -> list[float | None]:
-        samples, self._samples = self._samples, []
-        return samples
 
 
 class LeadIn:
@@ -168,23 +172,16 @@ def device_time_us(records: list[Record], lead_in_end_ns: int, tracing_us: float
     return max(total_ns, 1) / 1000
 
 
-class EventTimer:
-    """Reads about 3 µs high, and cannot tell a call that launches nothing."""
+class EventTimer(_DirectTimer):
+    """Reads high, as the events take time themselves, and cannot tell a call that launches nothing."""
 
     name = "events"
     _IDLE_SYNC_US = 25.0  # waiting for an idle device takes less than this
 
     def __init__(self, device: torch.device) -> None:
+        super().__init__()
         self._lead_in = LeadIn(device)
         self._start, self._end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        self._samples: list[float | None] = []
-
-    def session(self) -> contextlib.AbstractContextManager[None]:
-        self._samples = []
-        return contextlib.nullcontext()
-
-    def begin(self) -> None:
-        pass
 
     def arm(self, host_us: float) -> None:
         self._lead_in(host_us + 10)
@@ -197,10 +194,6 @@ class EventTimer:
         wait_for_gpu()  # other streams may still be busy
         overrun_us = (time.perf_counter() - started) * 1e6
         self._samples.append(self._start.elapsed_time(self._end) * 1e3 + (overrun_us > self._IDLE_SYNC_US) * overrun_us)
-
-    def collect(self) -> list[float | None]:
-        samples, self._samples = self._samples, []
-        return samples
 
 
 def elapsed_us(work: Callable[[], object]) -> float:

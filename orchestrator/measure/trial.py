@@ -122,7 +122,8 @@ class Trial:
         self._require_fresh(actual)
         twin = Operands(operands.prepared, operands.slots, operands.frozen, reference.operands.writable)
         if self.check not in (Check.RANDOM, Check.UNINITIALISED):
-            judge = values.Judge(values.observed(twin, reference.call, expected), self.check, self._pristine)
+            rule = operands.prepared.rule
+            judge = values.Judge(values.observed(twin, reference.call, expected), rule, self._pristine)
             del reference, expected  # its read-only inputs have served, and a wider reference may need the room
             try:
                 judge.require(values.observed(operands, call, actual))

@@ -12,8 +12,7 @@ from orchestrator.measure.operands import Operands
 from orchestrator.measure.structure import Incorrect
 from orchestrator.measure.tolerance import Difference
 from orchestrator.operators.call import Call
-from orchestrator.operators.families import family
-from orchestrator.operators.rules import Check
+from orchestrator.operators.rules import Check, Rule
 
 _EAGER_REPEATS = 4  # atomics make eager's error a random draw, and one draw can be luckily small
 _NUDGES = 3
@@ -38,9 +37,9 @@ def observed(operands: Operands, call: Call, outputs: dict[str, Any]) -> dict[st
 class Judge:
     """For one round. `pristine` gives operands as they were before the call, for the reference to run on again."""
 
-    def __init__(self, expected: dict[str, Tensor], check: Check, pristine: Callable[[], Operands]) -> None:
-        self._expected, self._check, self._pristine = expected, _BOUNDS.get(check, check), pristine
-        self._rounds_scalars = check is Check.EXACT
+    def __init__(self, expected: dict[str, Tensor], rule: Rule, pristine: Callable[[], Operands]) -> None:
+        self._expected, self._check, self._pristine = expected, _BOUNDS.get(rule.check, rule.check), pristine
+        self._rule = rule
         self.max_abs = self.max_rel = 0.0
 
     def require(self, actual: dict[str, Tensor]) -> None:
@@ -52,7 +51,7 @@ class Judge:
                 self.max_rel = max(self.max_rel, difference.max_rel)
                 if difference.count:
                     doubts[label] = difference
-        if doubts and self._rounds_scalars:
+        if doubts and self._check is Check.EXACT and self._rule.compares:
             doubts = self._settle_exactly(actual, doubts)
         elif doubts and self._check is not Check.EXACT and all(actual[label].is_floating_point() for label in doubts):
             doubts = self._settle(actual, doubts)
@@ -66,8 +65,7 @@ class Judge:
         call = self._pristine().bind()
         scalars = [*call.leaves(float), *call.leaves(int), *(pair for pair in call.leaves(Tensor) if not pair[1].dim())]
         sizes = [tensor.element_size() for _, tensor in call.leaves(Tensor) if tensor.is_floating_point()]
-        compares = scalars and sizes and family(str(call.op)) in ("pointwise", "activation")
-        wide = self._wide(torch.float32 if min(sizes) == 2 else torch.float64) if compares else {}
+        wide = self._wide(torch.float32 if min(sizes) == 2 else torch.float64) if scalars and sizes else {}
         return {
             label: difference
             for label, difference in doubts.items()
@@ -76,11 +74,7 @@ class Judge:
 
     def _settle(self, actual: dict[str, Tensor], doubts: dict[str, Difference]) -> dict[str, Difference]:
         halves = all(actual[label].element_size() == 2 for label in doubts)
-        # A quotient that is rounded to a whole number jumps, and f32 can land on the other side from the truth.
-        jumps = any(
-            word in str(self._pristine().prepared.call.op) for word in ("floor_divide", "fmod", "remainder", "_mode")
-        )
-        dtype = torch.float32 if halves and not jumps else torch.float64
+        dtype = torch.float32 if halves and not self._rule.jumps else torch.float64
         truth = self._wide(dtype) or self._expected
         slack = dict.fromkeys(doubts, 0.0)
         for allowance in self._allowances(list(doubts), truth, dtype):
@@ -128,7 +122,7 @@ class Judge:
     def _wide(self, dtype: torch.dtype, nudge_seed: int | None = None) -> dict[str, Tensor]:
         """The reference in a wider precision, or nothing where it has none."""
         operands, call = self._bound()
-        if not operands.prepared.rule.widens or any(t.dtype is torch.float64 for t in self._expected.values()):
+        if not self._rule.widens or any(t.dtype is torch.float64 for t in self._expected.values()):
             return {}
 
         seeds = random.Random(nudge_seed)

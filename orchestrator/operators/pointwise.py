@@ -160,11 +160,12 @@ _LARGE = 32.0  # reaches past 88, where exp overflows f32
 
 # Infinities are planted only where the answer is no matter of formula: gelu(-inf) is NaN as -inf * 0, but tends to 0.
 define("relu abs neg sgn sign", Check.EXACT, branching(), large=_LARGE, specials=NON_FINITE)
-define("clamp clamp_min clamp_max hardtanh threshold", Check.EXACT, _tied, large=1024, specials=NON_FINITE)
-define("threshold_backward", Check.EXACT, branching(), large=_LARGE, specials=NON_FINITE)
+define("clamp clamp_min clamp_max", Check.EXACT, _tied, large=1024, specials=NON_FINITE, compares=True)
+define("hardtanh threshold", Check.EXACT, _tied, large=1024, specials=NON_FINITE, compares=True)
+define("threshold_backward", Check.EXACT, branching(), large=_LARGE, specials=NON_FINITE, compares=True)
 # PyTorch's own kernels for it disagree about NaN.
-define("hardtanh_backward", Check.EXACT, branching(), large=_LARGE, specials=(math.inf, -math.inf))
-define("eq ne lt le gt ge maximum minimum", Check.EXACT, _tied, large=1024, specials=NON_FINITE)
+define("hardtanh_backward", Check.EXACT, branching(), large=_LARGE, specials=(math.inf, -math.inf), compares=True)
+define("eq ne lt le gt ge maximum minimum", Check.EXACT, _tied, large=1024, specials=NON_FINITE, compares=True)
 define("where masked_fill", Check.EXACT, _selecting, large=1024, specials=NON_FINITE)
 define("bitwise_and bitwise_or bitwise_xor bitwise_not", Check.EXACT, signed)
 define("logical_and logical_or logical_xor logical_not", Check.EXACT, _logical)
@@ -173,7 +174,7 @@ define("floor ceil trunc round.default", Check.EXACT, _rounding, large=256, spec
 define("add sub rsub", Check.POINTWISE, _add, large=1024, specials=NON_FINITE)
 define("mul", Check.POINTWISE, _multiply, large=_LARGE, specials=NON_FINITE)
 define("div", Check.POINTWISE, _divide, large=_LARGE, specials=NON_FINITE)
-define("floor_divide fmod remainder div.Tensor_mode div.Scalar_mode", Check.POINTWISE, _divide)
+define("floor_divide fmod remainder div.Tensor_mode div.Scalar_mode div.out_mode", Check.POINTWISE, _divide, jumps=True)
 define("addcmul lerp", Check.SUMMED, signed, large=_LARGE, specials=NAN)
 define("pow", Check.POINTWISE, _power, large=6, specials=NAN)
 define("reciprocal", Check.POINTWISE, _reciprocal, specials=NON_FINITE)

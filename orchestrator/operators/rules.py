@@ -47,6 +47,8 @@ class Rule:
     statistics: Collection[int] = ()  # outputs that CPU eager narrows to the input's dtype, and GPUs do not
     # Turns outputs that may validly differ, like indices among ties, into labelled tensors that may not.
     observe: Callable[[Call, list[Tensor]], dict[str, Tensor]] | None = None
+    jumps: bool = False  # rounds a quotient to a whole number, so f32 can land on the other side from the truth
+    compares: bool = False  # with a scalar, which eager first rounds to the tensor's type
     widens: bool = True  # whether the operator can be run again in a wider precision
     unread: Collection[str] = ()  # arguments that give only a shape, or are only written
     gathered: Collection[str] = ()  # arguments of which no more is read than the output holds
