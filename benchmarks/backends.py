@@ -1,20 +1,23 @@
-"""The Triton backend on a whole corpus, and Inductor and FlagGems on a seeded sample of what it covers.
+"""The Triton backend on a whole corpus, and against Inductor and FlagGems on a seeded sample of what it covers.
 
-    python -m benchmarks.backends ROWS LAKE [--cases 10] [--measure quick] [--peers inductor flag_gems]
+    python -m benchmarks.backends ROWS LAKE [--cases 100] [--measure default] [--peers inductor flag_gems]
 
-Needs one GPU to itself. Prints the table of docs/backends.md.
+Needs one GPU to itself, and idle CPUs, since the peers autotune. Prints the table of docs/backends.md.
 """
 
 import argparse
+import math
+import random
+import statistics
 
 from benchmarks.sweeps import corpus_cases, sample, sweep, write_suite
-from orchestrator.analysis.contest import contest
 from orchestrator.analysis.summary import summarise
 from orchestrator.analysis.words import share, times
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
 
-MEMORY_BOUND = ("activation", "pointwise", "norm", "softmax", "reduction", "copy")
+MEMORY_BOUND = ("activation", "pointwise", "norm", "softmax", "reduction", "copy", "index")
+NO_PEER = "aten._embedding_bag_per_sample_weights_backward.default"  # it would crowd out the rest of its family
 
 
 def peer_cases(cases, count):
@@ -22,7 +25,7 @@ def peer_cases(cases, count):
     from orchestrator.backends.triton.common import KERNELS
     from orchestrator.operators.migration import current_name
 
-    covered = [case for case in cases if current_name(case.op) in KERNELS and "f16" in case.args]
+    covered = [case for case in cases if current_name(case.op) in KERNELS and "f16" in case.args and case.op != NO_PEER]
     return [case for family in MEMORY_BOUND for case in sample([c for c in covered if c.family == family], count)]
 
 
@@ -30,35 +33,41 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows")
     parser.add_argument("lake")
-    parser.add_argument("--cases", type=int, default=10, help="of each family, for the peers")
-    parser.add_argument("--measure", default="quick")
+    parser.add_argument("--cases", type=int, default=100, help="of each family, for the peers")
+    parser.add_argument("--measure", default="default")
     parser.add_argument("--peers", nargs="*", default=["inductor", "flag_gems"])
     args = parser.parse_args()
-    ours = sweep(args.lake, args.rows, "backend=triton", f"measure={args.measure}")
-    print(ours.stdout[ours.stdout.rindex("triton on") :], f"{ours.wall_s:.0f} s", flush=True)
+    whole = sweep(args.lake, args.rows, "backend=triton", f"measure={args.measure}")
+    first_calls_s = sum(row["candidate_first_call_us"] or 0 for row in whole.rows) / 1e6
+    print(whole.stdout[whole.stdout.rindex("triton on") :])
+    print(f"{whole.wall_s:.0f} s, of which {first_calls_s:.0f} s in first calls, which compile", flush=True)
     chosen = write_suite(f"{args.lake}/peers.csv", peer_cases(corpus_cases(args.rows), args.cases))
-    peers = [sweep(args.lake, chosen, f"backend={peer}", f"measure={args.measure}") for peer in args.peers]
-    table(Reader(Store(args.lake)), ours.run_id, [peer.run_id for peer in peers])
+    entrants = ["triton", *args.peers] if args.peers else []
+    runs = [sweep(args.lake, chosen, f"backend={name}", f"measure={args.measure}").rows for name in entrants]
+    reader = Reader(Store(args.lake))
+    table(summarise(reader, reader.runs[whole.run_id]).families, *runs)
 
 
-def table(reader, ours, peers):
-    """Each peer meets the Triton backend alone, on the cases that both timed."""
-    duels = [
-        (run.start["backend"], contest(reader, [reader.runs[ours], run], "family")) for run in map(reader.find, peers)
-    ]
-    for row in summarise(reader, reader.runs[ours]).families:
+def table(families, ours=(), *peers):
+    for row in families:
         cells = [row["family"], f"{row['passed']:,} of {row['cases']:,}", times(row["speedup"]), share(row["roofline"])]
-        for name, rows in duels:
-            duel = next((found for found in rows if found["family"] == row["family"]), {"speedup": {}})
-            met = name in duel["speedup"]
-            cells.append(
-                met
-                * "{} against {} ({})".format(
-                    *(times(duel["speedup"].get(b)) for b in ("triton", name)), duel.get("cases")
-                )
-            )
         if row["passed"]:
-            print(f"| {' | '.join(cells)} |")
+            print(f"| {' | '.join([*cells, *(lead(ours, peer, row['family']) for peer in peers)])} |")
+
+
+def lead(ours, peer, family):
+    """Our speedup over the peer's, on the cases that both passed, with the 95% interval of a bootstrap over cases."""
+    mine, theirs = (
+        {row["case_id"]: row["speedup"] for row in rows if row["speedup"] and row["family"] == family}
+        for rows in (ours, peer)
+    )
+    logs = [math.log(mine[case] / theirs[case]) for case in sorted(mine.keys() & theirs.keys())]
+    if not logs:
+        return ""
+    draw = random.Random(0)
+    means = statistics.quantiles([statistics.fmean(draw.choices(logs, k=len(logs))) for _ in range(2000)], n=40)
+    centre, low, high = (math.exp(value) for value in (statistics.fmean(logs), means[0], means[-1]))
+    return f"{centre:.3f}x ({low:.3f} - {high:.3f}), {len(logs)} cases"
 
 
 if __name__ == "__main__":
