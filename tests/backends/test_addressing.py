@@ -1,12 +1,14 @@
 import math
 
+import pytest
 import torch
 import triton
 import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.backends.triton.addressing import divisor, offsets, quotient, walk
+from orchestrator.backends.triton import batch_norm, matmul
+from orchestrator.backends.triton.addressing import blocks_in, divisor, offsets, quotient, walk
 
 LIMIT = 2**31 - 1
 COUNT = 64
@@ -61,3 +63,23 @@ def test_offsets_follow_any_strides_even_where_their_terms_wrap_around(triton_de
         return sum(position // math.prod(shape[dim + 1 :]) % shape[dim] * strides[dim] for dim in range(len(shape)))
 
     assert run(_offsets, triton_device, wide, positions, walk(*view)) == list(map(expected, positions))
+
+
+@triton.jit(do_not_specialize=["count"])
+def _blocks(values, count, COUNT: tl.constexpr):
+    tl.store(values, blocks_in(count, COUNT))
+
+
+@pytest.mark.parametrize("count", [1, COUNT, COUNT + 1, LIMIT, LIMIT + 2])
+def test_blocks_are_counted_without_overflow(triton_device, count):
+    assert run(_blocks, triton_device, True, [0], count) == [-(-count // COUNT)]
+
+
+def test_vectors_whose_strides_pass_32_bits_are_read_and_written_in_place(triton_device):
+    # Only the three elements are ever touched, so the host does not have to find the memory.
+    far = torch.empty(2**31 + 1, dtype=torch.float16, device=triton_device)[:: 2**30]
+    far.copy_(torch.tensor([1.0, 2.0, 3.0]))
+    zeros = far.new_zeros(3, 3)
+    assert matmul.addmm(far, zeros, zeros).tolist() == [[1, 2, 3]] * 3
+    out, *_ = batch_norm.batch_norm(zeros, None, far, far, far.new_ones(3), True, 0.5, 1e-5)
+    assert (out.tolist(), far.tolist()) == ([[1, 2, 3]] * 3, [0.5, 1, 1.5])

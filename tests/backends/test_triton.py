@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from orchestrator.backends.triton import TritonBackend, batch_norm, elementwise, layer_norm, layout, reduction, softmax
 from orchestrator.backends.triton.common import KERNELS
@@ -47,6 +48,14 @@ def test_kernel_passes_in_the_interpreter_with_a_gpus_launch_settings(bench, cas
         monkeypatch.setattr(module, "INTERPRETED", False)
     row = bench.measure(case)
     assert (row.status, row.reason) == ("passed", None)
+
+
+@pytest.mark.parametrize("at", [0, 2**16, -1])
+def test_one_outlier_does_not_spoil_batch_norms_variance(triton_device, at):
+    x = torch.randn(1, 1, 2**17, generator=torch.Generator().manual_seed(0)).to(triton_device)
+    x[0, 0, at] = 1e4
+    _, _, invstd = batch_norm.batch_norm(x, None, None, None, None, True, 0.1, 0.0)
+    assert invstd.item() == pytest.approx(1 / x.double().std(correction=0).item(), rel=1e-5)
 
 
 def test_every_kernel_has_a_case():

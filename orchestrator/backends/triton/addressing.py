@@ -17,6 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+MOST_NARROW = 2**31 - 2**20  # elements that 32-bit offsets serve, with room for a block past the end
+
 Ints = tuple[int, ...]
 # Whether offsets need 64 bits; how many positions make a run; the unit that strides are counted in; how the innermost
 # elements lie; the stride from run to run; then a divisor and a jump for each outer dimension.
@@ -24,10 +26,13 @@ Walk = tuple[Any, ...]
 _REPEATED, _TOGETHER, _APART = map(tl.constexpr, range(3))
 
 
-def needs_wide_offsets(*tensors: Tensor) -> bool:
-    """32-bit offsets are faster, and must leave room for a block past the end."""
-    limit = 2**31 - 2**20
-    return any(t.numel() > limit or t.untyped_storage().nbytes() > limit * t.element_size() for t in tensors)
+def needs_wide_offsets(*tensors: Tensor | None) -> bool:
+    """32-bit offsets are faster. Either way, a count under 2^31 reaches a kernel in 32 bits: see `blocks_in`."""
+    return any(
+        t.numel() > MOST_NARROW or t.untyped_storage().nbytes() > MOST_NARROW * t.element_size()
+        for t in tensors
+        if t is not None
+    )
 
 
 def collapse(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[Ints, tuple[Ints, ...]]:
@@ -80,6 +85,7 @@ def walk(shape: Ints, strides: Ints, wide: bool, align: int = 1) -> Walk:
 
 
 def _packed(step: int, wide: bool) -> int:
+    """An odd number that needs 64 bits, whatever the step's size and sign."""
     return 2**62 + 2 * step + 1 if wide else ctypes.c_int32(step).value << 32 | 1
 
 
@@ -138,6 +144,12 @@ def aligned(value: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
     """A multiple of ALIGN, in a form that shows the compiler so. By itself it notices only multiples of 16."""
     tl.assume(value >= 0)
     return value // ALIGN * ALIGN
+
+
+@triton.jit
+def blocks_in(count: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """At least 1. `tl.cdiv` overflows for a count just under 2^31."""
+    return (count - 1) // BLOCK + 1
 
 
 @triton.jit

@@ -32,12 +32,17 @@ _MAX_SPLITS = 128
 
 
 @triton.jit
+def _at(vector: tl.tuple, kept: tl.tensor) -> tl.tensor:
+    return vector[0] + kept.to(tl.int64) * vector[1]
+
+
+@triton.jit
 def _vector(vector: tl.tuple, kept: tl.tensor, exists: tl.tensor, default: tl.constexpr) -> tl.tensor:
     """A per-channel argument, given as a pointer and a stride, or as None."""
     if vector is None:
         return tl.full(kept.shape, default, tl.float32)
     else:
-        return load(vector[0] + kept * vector[1], exists)
+        return load(_at(vector, kept), exists)
 
 
 @triton.jit
@@ -64,6 +69,14 @@ def _gather(
     split = tl.arange(0, SPLITS)[None, :]
     at, inside = parts + split * 2 * channels + kept[:, None], exists[:, None] & (split < splits)
     return _sum_tile(load(at, inside)), _sum_tile(load(at + channels, inside))
+
+
+@triton.jit
+def _pivot(starts: tl.tensor, exists: tl.tensor, count: tl.tensor, walk: tl.tuple) -> tl.tensor:
+    """Sums are taken around a typical element, so that a large mean does not swamp the variance: a median of three."""
+    first, last = load(starts, exists), load(starts + offsets(count - 1, walk), exists)
+    middle = load(starts + offsets(count // 2, walk), exists)
+    return tl.maximum(tl.minimum(first, last), tl.minimum(tl.maximum(first, last), middle))
 
 
 @triton.jit
@@ -124,8 +137,7 @@ def _forward(
         scale, offset = _vector(weight, kept, exists, 1.0), _vector(bias, kept, exists, 0.0)
         mean, variance = _vector(running_mean, kept, exists, 0.0), _vector(running_var, kept, exists, 1.0)
     if TRAINING:
-        # Sums are taken around the channel's first element, so that a large mean does not swamp the variance.
-        pivot = load(xs + offsets(kept, x_walks[0]), exists)
+        pivot = _pivot(xs + offsets(kept, x_walks[0]), exists, reduced_count, x_walks[1])
     if SUM:
         sums, squares = _moments(x, pivot, first, exists, reduced_count, ACROSS, ALIGN)
         if not WHOLE:
@@ -162,8 +174,8 @@ def _forward(
             if running_mean is not None:
                 tl.debug_barrier()  # several threads hold each channel, and all must read it before one writes
                 variance = (1 - momentum) * old_variance + momentum * variance * count / (count - 1)
-                tl.store(running_mean[0] + kept * running_mean[1], (1 - momentum) * old_mean + momentum * mean, once)
-                tl.store(running_var[0] + kept * running_var[1], variance, once)
+                tl.store(_at(running_mean, kept), (1 - momentum) * old_mean + momentum * mean, once)
+                tl.store(_at(running_var, kept), variance, once)
 
 
 @triton.jit(do_not_specialize=["splits", *tiling.COUNTS])

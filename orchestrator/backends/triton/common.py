@@ -76,7 +76,10 @@ def warps_for(elements: int, per_thread: int) -> int:
 
 @cache
 def can_overlap(device: torch.device) -> bool:
-    """From sm_90 on, a kernel launched with `launch_pdl` starts while the one before it runs, and waits inside."""
+    """From sm_90 on, a kernel launched with `launch_pdl` starts while the one before it runs, and waits inside.
+
+    Triton builds for the current device, which is where the tensors are.
+    """
     return not INTERPRETED and triton.runtime.driver.active.get_current_target().arch >= 90
 
 

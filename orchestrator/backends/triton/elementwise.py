@@ -15,6 +15,7 @@ from orchestrator.backends.triton.addressing import (
     aligned,
     alignment,
     block_of,
+    blocks_in,
     collapse,
     divisor,
     needs_wide_offsets,
@@ -78,8 +79,8 @@ def _tiled(
     """
     line = quotient(tl.program_id(0), across, False)
     plane = quotient(line, down, False)
-    columns = block_of(tl.program_id(0) - line * tl.cdiv(width, COLUMNS), COLUMNS, WIDE)
-    rows = block_of(line - plane * tl.cdiv(height, ROWS), ROWS, WIDE)
+    columns = block_of(tl.program_id(0) - line * blocks_in(width, COLUMNS), COLUMNS, WIDE)
+    rows = block_of(line - plane * blocks_in(height, ROWS), ROWS, WIDE)
     inside = (rows < aligned(height, ROW_ALIGN))[:, None] & (columns < aligned(width, ALIGN))[None, :]
     values = ()
     for at in tl.static_range(len(inputs)):
@@ -108,7 +109,8 @@ def apply(function: Any, *inputs: Any, out: Tensor | None = None, dtype: torch.d
     numbers = _mask(not isinstance(value, Tensor) for value in inputs)
     last = _mask(0 not in found and 1 in found for found in strides[1:]) if worth_keeping(out) else 0
     wide = needs_wide_offsets(out, *tensors)
-    if crossing := next((found.index(1) for found in strides if found[0] > 1 and 1 in found), None):
+    crossing = next((found.index(1) for found in strides if found[0] > 1 and 1 in found), None)
+    if crossing and sizes[0] * sizes[crossing] >= 64:  # smaller planes lie within a cache line or two
         width, height = sizes[0], sizes[crossing]
         rows, columns, warps = _tile(width, height, count)
         across, down = cdiv(width, columns), cdiv(height, rows)

@@ -19,7 +19,7 @@ def _sample_dots(
     row, bag = tl.load(indices + sample * steps[0], sample < count), tl.load(bags + sample * steps[1], sample < count)
     grad, weight = grad + bag.to(tl.int64)[:, None] * steps[2], weight + row.to(tl.int64)[:, None] * steps[4]
     total = tl.zeros([SAMPLES, BLOCK], tl.float32)
-    block = tl.program_id(0) * 0
+    block = tl.zeros([], tl.int64)
     while block * BLOCK < width:
         column = block_of(block, BLOCK, True)[None, :]
         inside = (sample < count)[:, None] & (column < width)

@@ -12,6 +12,7 @@ from orchestrator.backends.triton.addressing import (
     aligned,
     alignment,
     block_of,
+    blocks_in,
     collapse,
     needs_wide_offsets,
     offsets,
@@ -76,7 +77,7 @@ def _backward(
     scale = 1.0 if weight is None else load(weight + column, column < length)
     weight_sums, bias_sums = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
     tile = tl.program_id(0)
-    while tile < tl.cdiv(rows, ROWS):
+    while tile < blocks_in(rows, ROWS):
         row = block_of(tile, ROWS, WIDE)[:, None]
         inside = (row < rows) & (column < length)
         x = load(xs + _at(row, column, x_walks), inside, LAST)
@@ -97,7 +98,7 @@ def _tile(rows: int, block: int, together: bool, backward: bool) -> tuple[int, i
     """Rows, warps, and for the backward operator the programs on each multiprocessor."""
     if INTERPRETED:
         return 32768 // block, 1, 2
-    if not together:  # neighbouring rows are what lies together in memory
+    if not together:  # most often transposed, so that neighbouring rows share cache lines
         tile, per_thread, crowd = 4096, 32, 2
     elif backward and block >= 512:
         tile, per_thread, crowd = 4096 if rows * block > 2**21 or block > 512 else 2048, 32, 2

@@ -60,14 +60,14 @@ def _pad_rows(
     inside = index < aligned(count, ALIGN)
     row = quotient(index // RUN, by_width, WIDE)
     column = index // RUN - row * width - start
-    kept = inside & (column >= 0)
+    taking = inside & (column >= 0)
     if step is not None:
         steps = quotient(column, by_step, WIDE)
         column -= steps * step
-        kept &= column < inner
+        taking &= column < inner
         column += steps * inner
     at = offsets_in_runs(row * taken + column, index % RUN, grad_walk)
-    tl.store(out + index, load(grad + at, kept & (column < taken), LAST), inside)
+    tl.store(out + index, load(grad + at, taking & (column < taken), LAST), inside)
 
 
 @implements("slice_backward")

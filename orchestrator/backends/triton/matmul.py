@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from orchestrator.backends.triton.addressing import aligned, alignment, block_of, needs_wide_offsets
+from orchestrator.backends.triton.addressing import aligned, alignment, block_of, blocks_in, needs_wide_offsets
 from orchestrator.backends.triton.common import (
     INTERPRETED,
     cdiv,
@@ -46,7 +46,7 @@ def _matmul(
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, WIDE: tl.constexpr, UPCAST: tl.constexpr,
 ) -> None:  # fmt: skip
     """Axis 1 of the grid splits the sum into runs of `chunk` tiles, each with an output of its own."""
-    down, across = tl.cdiv(m, M), tl.cdiv(n, N)
+    down, across = blocks_in(m, M), blocks_in(n, N)
     batch, program = (tl.program_id(0) // (down * across)).to(tl.int64), tl.program_id(0) % (down * across)
     top = program // (_GROUP * across) * _GROUP
     height = tl.minimum(down - top, _GROUP)
@@ -55,7 +55,7 @@ def _matmul(
     a, b = a + batch * aligned(a_batch, A_ALIGN), b + batch * aligned(b_batch, B_ALIGN)
     first = tl.program_id(1) * chunk
     total = tl.zeros([M, N], tl.float32)
-    for step in range(tl.minimum(chunk, tl.cdiv(k, K) - first)):
+    for step in range(tl.minimum(chunk, blocks_in(k, K) - first)):
         terms = block_of(first + step, K, WIDE)
         left_at, left_inside = _tile(a, rows, terms, m, k, a_row, a_column, A_UNIT, A_ALIGN)
         right_at, right_inside = _tile(b, terms, columns, k, n, b_row, b_column, B_UNIT, B_ALIGN)
@@ -107,7 +107,7 @@ def _multiply(a: Tensor, b: Tensor, bias: Tensor | None = None, alpha: float = 1
     parts = out if splits == 1 else out.new_empty((splits, m, n), dtype=torch.float32)
     bias = bias.expand(m, n) if bias is not None and beta else None  # a beta of 0 ignores even NaN
     bias_steps = (None, None) if bias is None else (bias.stride(0) or None, bias.stride(1))
-    constants = *layouts, 8 if n % 8 == 0 else 1, *tile, needs_wide_offsets(a, b, parts), INTERPRETED
+    constants = *layouts, 8 if n % 8 == 0 else 1, *tile, needs_wide_offsets(a, b, bias, parts), INTERPRETED
     sizes = m, n, k, chunk, *a.stride(), *b.stride(), *bias_steps
     _matmul[(tiles, splits)](
         parts, a, b, bias, float(alpha), float(beta), *sizes, *constants, num_stages=stages, num_warps=warps

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from orchestrator.backends.triton import tiling
-from orchestrator.backends.triton.addressing import aligned, block_of, offsets
+from orchestrator.backends.triton.addressing import MOST_NARROW, aligned, block_of, offsets
 from orchestrator.backends.triton.common import (
     INTERPRETED,
     ROOMY,
@@ -128,7 +128,7 @@ def _long_rows(
         edge_out, edge_xs, edge_ys = out + first + edge, xs + first + edge, ys + first + edge
         out, xs, ys = out + start, xs + start, ys + start
     else:
-        body = length
+        body = length.to(tl.int64)
         tile = tile.to(tl.int64)
         out += offsets(row, walks[0])
         xs += offsets(row, walks[1])
@@ -169,7 +169,7 @@ def _launch(x: Tensor, y: Tensor | None, dim: int, dtype: torch.dtype, log: bool
     rows, length, (y_walks, x_walks, out_walks) = layout.kept, layout.reduced, layout.walks
     if length > _LONGEST_IN_REGISTERS:
         steps = tuple(tensor.stride(dim) for tensor in tensors)
-        dense = steps[0] == 1 and length < 2**31 - 2**20 and all(tensor.is_contiguous() for tensor in tensors)
+        dense = steps[0] == 1 and length <= MOST_NARROW and all(tensor.is_contiguous() for tensor in tensors)
         # The rows in progress at one time must fit in L2, so longer ones get wider programs.
         lanes = 4096 if length > (2**15 if backward else 2**16) else 2048
         starts = None if dense else (out_walks[0], x_walks[0], y_walks[0])

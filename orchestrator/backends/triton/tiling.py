@@ -105,7 +105,7 @@ def terms_of(
     ALIGN: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """A block's reduced positions, and the mask of its tile."""
-    reduced = block_of(block, REDUCED, False)
+    reduced = block_of(block, REDUCED, False)  # `block` is already as wide as it needs to be
     return reduced, exists[:, None] & (reduced < aligned(reduced_count, 1 if ACROSS else ALIGN))[None, :]
 
 
