@@ -48,6 +48,7 @@ CASES += [
     case("mul.Tensor", "T([4, 6, 1, 1], f16), T([4, 6, 7, 7], f16)"),
     case("mul.Tensor", "T([33, 2, 1], f16), T([33, 2, 1000], f16)"),  # one element stands for runs of 8
     case("add.Tensor", "T([6, 5, 196], f16, stride=(1960, 196, 1)), T([6, 5, 196], f16)"),
+    case("mul_.Tensor", "T([3, 21851], f16), T([3, 1], f16)"),  # an odd count, whose last elements are done apart
     case("mul_.Tensor", "T([9, 8], f16, stride=(20, 2), offset=1), T([], f32)"),
     case("rsub.Scalar", f"{MATRIX}, 1.0"),
     case("rsub.Tensor", f"{MATRIX}, {MATRIX}"),
@@ -97,6 +98,11 @@ CASES += [
     ),
     case("index_put", "T([7, 4], f16), [T([20], i64)], T([20, 4], f16, stride=(1, 20)), True"),
     case("index_put", "T([7, 4], f16), [T([0], i64)], T([0, 4], f16), True"),
+    case("index_put", "T([2, 7, 3], f16), [None, T([20, 20], i64)], T([2, 20, 20, 3], f16), True"),  # many indices
+    case(
+        "index_put_",
+        "T([3, 5, 6], f16, stride=(1, 20, 3)), [None, T([9], i64), T([], i64)], T([9], f16), True",
+    ),
     case("index_put_", "T([50, 4], f32), [T([20], i64)], T([], f32)"),
     case("index_put", "T([4, 9], f32), [None, T([5, 5], i64)], T([4, 5, 5], f32), True"),
 ]

@@ -62,17 +62,27 @@ def test_every_kernel_has_a_case():
     assert {case.op for case in CASES} >= set(KERNELS)
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY_BYTES)
-def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
+def compiled(script, argument, given=""):
+    """Runs a script beside this file without the interpreter."""
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     result = subprocess.run(
-        [sys.executable, Path(__file__).with_name("compile_ahead.py"), str(capability)],
-        input=json.dumps([(case.op, case.args) for case in CASES]),
+        [sys.executable, Path(__file__).with_name(script), str(argument)],
+        input=given,
         env=env | {"PYTHONPATH": f"{ROOT}:{env.get('PYTHONPATH', '')}"},
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stderr[-3000:]
-    built = json.loads(result.stdout)
+    return json.loads(result.stdout)
+
+
+def test_a_kernels_cache_key_does_not_depend_on_what_ran_before_it():
+    """It does once a shared Triton function reads a global constant, and then workers rebuild each other's kernels."""
+    assert compiled("cache_keys.py", 1) == compiled("cache_keys.py", -1)
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY_BYTES)
+def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
+    built = compiled("compile_ahead.py", capability, given=json.dumps([(case.op, case.args) for case in CASES]))
     assert built["launched_in_source"] == sorted(built["shared"])
     assert max(built["shared"].values()) <= SHARED_MEMORY_BYTES[capability]

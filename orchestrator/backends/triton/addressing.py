@@ -20,10 +20,9 @@ from torch import Tensor
 MOST_NARROW = 2**31 - 2**20  # elements that 32-bit offsets serve, with room for a block past the end
 
 Ints = tuple[int, ...]
-# Whether offsets need 64 bits; how many positions make a run; the unit that strides are counted in; how the innermost
-# elements lie; the stride from run to run; then a divisor and a jump for each outer dimension.
+# Whether offsets need 64 bits; how many positions make a run; the unit that strides are counted in; the innermost
+# stride as 0, 1, or 2 for any other; that stride itself; then a divisor and a jump for each outer dimension.
 Walk = tuple[Any, ...]
-_REPEATED, _TOGETHER, _APART = map(tl.constexpr, range(3))
 
 
 def needs_wide_offsets(*tensors: Tensor | None) -> bool:
@@ -72,16 +71,15 @@ def walk(shape: Ints, strides: Ints, wide: bool, align: int = 1) -> Walk:
         run = unit = math.gcd(align, sizes[0], *steps[1:])
     else:
         run, unit = 1 if steps[0] else math.gcd(align, sizes[0]), math.gcd(align, *steps)
-    together = steps[0] == 1
+    spacing = min(steps[0], 2)
     sizes = (sizes[0] // run, *sizes[1:])
-    steps = (1 if together else steps[0] // unit, *(step // unit for step in steps[1:]))
+    steps = (1 if spacing == 1 else steps[0] // unit, *(step // unit for step in steps[1:]))
     levels = []
     for dim in range(1, len(sizes)):
         # How far the address jumps, beyond an even stride, each time this dimension moves on.
         jump = steps[dim] - sizes[dim - 1] * steps[dim - 1]
         levels += [divisor(math.prod(sizes[:dim]), wide), _packed(jump, wide)]
-    spacing = _TOGETHER if together else _APART if steps[0] else _REPEATED
-    return *map(tl.constexpr, (wide, run, unit)), spacing, _packed(steps[0] or 1, wide), *levels
+    return *map(tl.constexpr, (wide, run, unit, spacing)), _packed(steps[0] or 1, wide), *levels
 
 
 def _packed(step: int, wide: bool) -> int:
@@ -120,7 +118,7 @@ def _times(count: tl.tensor, packed: tl.tensor, WIDE: tl.constexpr) -> tl.tensor
 @triton.jit
 def offsets(index: tl.tensor, walk: tl.tuple) -> tl.tensor:
     """Where the elements at these row-major positions lie."""
-    if walk[3] == _TOGETHER and len(walk) == 5:
+    if walk[3] == 1 and len(walk) == 5:
         return index.to(tl.int64) if walk[0] else index
     else:
         return offsets_in_runs(index // walk[1], index % walk[1], walk)
@@ -130,11 +128,11 @@ def offsets(index: tl.tensor, walk: tl.tuple) -> tl.tensor:
 def offsets_in_runs(run: tl.tensor, place: tl.tensor, walk: tl.tuple) -> tl.tensor:
     """The same, given an element's run and its place there. The terms may wrap around; their sum does not."""
     run = run.to(tl.int64 if walk[0] else tl.int32)
-    at = _times(run, walk[4], walk[0]) if walk[3] == _APART else run if walk[3] == _TOGETHER else run * 0
+    at = _times(run, walk[4], walk[0]) if walk[3] == 2 else run * walk[3]
     for level in tl.static_range(5, len(walk), 2):
         at = tl.add(at, _times(quotient(run, walk[level], walk[0]), walk[level + 1], walk[0]), sanitize_overflow=False)
     at *= walk[2]
-    if walk[3] == _TOGETHER and walk[1] > 1:
+    if walk[3] == 1 and walk[1] > 1:
         at += place.to(run.dtype)
     return at
 

@@ -37,29 +37,43 @@ from orchestrator.backends.triton.common import (
     worth_keeping,
 )
 
+_FEW = 2**16  # elements whose time is latency, which more threads hide
 
-@triton.jit(do_not_specialize=["count"])
-def _flat(
-    out: tl.tensor, inputs: tl.tuple, count: tl.tensor, walks: tl.tuple, FUNCTION: tl.constexpr, NUMBERS: tl.constexpr,
-    LAST: tl.constexpr, SPREAD: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, WIDE: tl.constexpr,
+
+@triton.jit
+def _compute(
+    out: tl.tensor, inputs: tl.tuple, index: tl.tensor, end: tl.tensor, walks: tl.tuple, FUNCTION: tl.constexpr,
+    NUMBERS: tl.constexpr, LAST: tl.constexpr, SPREAD: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`walks` has the output's, then each input's. Three masks have a bit for each input: NUMBERS for what is no
-    tensor, LAST as in `load`, and SPREAD where each element stands for 8 in a row.
-    """
-    index = block_of(tl.program_id(0), BLOCK, WIDE)
-    inside = index < aligned(count, ALIGN)
+    inside = index < end
     values = ()
     for at in tl.static_range(len(inputs)):
         if (NUMBERS >> at) & 1:
             values += (inputs[at],)  # type: ignore[assignment]
         elif (SPREAD >> at) & 1:
-            run = block_of(tl.program_id(0), BLOCK // 8, WIDE)
-            value = load(inputs[at] + offsets_in_runs(run, run, walks[at + 1]), run * 8 < count)
-            values += (value[:, None].broadcast_to([BLOCK // 8, 8]).reshape([BLOCK]),)  # type: ignore[assignment]
+            run = block_of(tl.program_id(0), index.shape[0] // 8, WIDE)
+            value = load(inputs[at] + offsets_in_runs(run, run, walks[at + 1]), run * 8 < end)
+            values += (value[:, None].broadcast_to([run.shape[0], 8]).reshape(index.shape),)  # type: ignore[assignment]
         else:
             value = load(inputs[at] + offsets(index, walks[at + 1]), inside, (LAST >> at) & 1)
             values += (value,)  # type: ignore[assignment]
     tl.store(out + offsets(index, walks[0]), FUNCTION(*values), inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _flat(
+    out: tl.tensor, inputs: tl.tuple, count: tl.tensor, walks: tl.tuple, FUNCTION: tl.constexpr, NUMBERS: tl.constexpr,
+    LAST: tl.constexpr, SPREAD: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, TAIL: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    """`walks` has the output's, then each input's. Three masks have a bit for each input: NUMBERS for what is no
+    tensor, LAST as in `load`, and SPREAD where each element stands for 8 in a row.
+    """
+    body = aligned(count, ALIGN)
+    _compute(out, inputs, block_of(tl.program_id(0), BLOCK, WIDE), body, walks, FUNCTION, NUMBERS, LAST, SPREAD, WIDE)
+    if TAIL:  # noqa: SIM102
+        if tl.program_id(0) == 0:  # the few past a multiple of ALIGN, which would deny all the others wide accesses
+            _compute(out, inputs, body + tl.arange(0, ALIGN), count, walks, FUNCTION, NUMBERS, 0, 0, WIDE)
 
 
 @triton.jit
@@ -120,12 +134,12 @@ def apply(function: Any, *inputs: Any, out: Tensor | None = None, dtype: torch.d
         _tiled[(across * down * count // (width * height),)](out, operands, *shape, walks, *constants, num_warps=warps)
         return out
     block, warps = _block(count, streams=sum(0 not in found for found in strides[1:]))
-    align = min(alignment(count), block // (32 * warps))
+    align = min(8 if count > _FEW else alignment(count), block // (32 * warps))
     aligns = [align if found[0] < 2 and any(found) else 1 for found in strides]  # no more builds where it is no use
     walks = tuple(walk(sizes[::-1], found[::-1], wide, own) for found, own in zip(strides, aligns, strict=True))
     # Only where a thread's 8 elements lie together, as halves do, can it spread one without an exchange.
     spread = _mask(out.itemsize == 2 and run_of(walks[at]) == 8 and not strides[at][0] for at in range(1, len(walks)))
-    launch = function, numbers, last, spread, block, align, wide
+    launch = function, numbers, last, spread, block, align, count % align > 0, wide
     _flat[(cdiv(count, block),)](out, operands, count, walks, *launch, num_warps=warps)
     return out
 
@@ -144,12 +158,12 @@ def _block(count: int, streams: int) -> tuple[int, int]:
     """Elements and warps, given how many inputs are as large as the output."""
     if INTERPRETED:
         return 32768, 1
-    if count <= 2**16:  # the time is latency, which more threads hide
+    if count <= _FEW:
         return 512, 8
     if streams > 1:
         return 1024, 8 if 2**20 < count <= 2**23 else 4
-    # With little to read, it is the rate at which programs start that limits.
-    return 4096 if 2**19 < count <= 2**20 and streams else 2048 if count > 2**19 and not streams else 1024, 4
+    # With nothing to read, it is the rate at which programs start that limits.
+    return 2048 if count > 2**19 and not streams else 1024, 4
 
 
 def _tile(width: int, height: int, count: int) -> tuple[int, int, int]:
