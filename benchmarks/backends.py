@@ -1,6 +1,6 @@
 """The Triton backend on a whole corpus, and against Inductor and FlagGems on a seeded sample of what it covers.
 
-    python -m benchmarks.backends ROWS LAKE [--cases 100] [--measure default] [--peers inductor flag_gems]
+    python -m benchmarks.backends ROWS LAKE [--cases 80] [--measure default] [--peers inductor flag_gems]
 
 Needs one GPU to itself, and idle CPUs, since the peers autotune. Prints the table of docs/backends.md.
 """
@@ -33,7 +33,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows")
     parser.add_argument("lake")
-    parser.add_argument("--cases", type=int, default=100, help="of each family, for the peers")
+    parser.add_argument("--cases", type=int, default=80, help="of each family, for the peers")
     parser.add_argument("--measure", default="default")
     parser.add_argument("--peers", nargs="*", default=["inductor", "flag_gems"])
     args = parser.parse_args()
