@@ -13,6 +13,11 @@ from orchestrator.backends.triton import TritonBackend, batch_norm, elementwise,
 from orchestrator.backends.triton.common import KERNELS
 from orchestrator.config import MeasureConfig
 from orchestrator.measure.bench import Bench
+from orchestrator.measure.operands import Operands
+from orchestrator.measure.prepare import prepare
+from orchestrator.measure.trial import Referee, Trial
+from orchestrator.operators.draw import Round
+from orchestrator.records import Measurement
 from tests.backends.kernel_cases import CASES
 from tests.helpers import ROOT
 
@@ -41,13 +46,18 @@ def test_kernel_passes_and_torch_does_none_of_the_work(bench, case):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("case", [case for case in CASES if case.family in TILED], ids=name)
-def test_kernel_passes_in_the_interpreter_with_a_gpus_launch_settings(bench, case, triton_device, monkeypatch):
+def test_kernel_passes_in_the_interpreter_with_a_gpus_launch_settings(case, triton_device, monkeypatch):
+    """One round of the check only: small tiles are slow to interpret."""
     if triton_device == "cuda":
         pytest.skip("a GPU uses them anyway")
     for module in (batch_norm, elementwise, layer_norm, layout, reduction, softmax):
         monkeypatch.setattr(module, "INTERPRETED", False)
-    row = bench.measure(case)
-    assert (row.status, row.reason) == ("passed", None)
+    device, row = torch.device("cpu"), Measurement(case)
+    operands = Operands.allocate(prepare(case, device), device)
+    operands.fill(Round.ORDINARY, case.id)
+    kernel = TritonBackend().kernel(operands.prepared.call.op)
+    Trial(Referee(device, lambda side: None), operands, kernel, row).first()  # raises if any element is out of bounds
+    assert row.max_rel_error < 0.05
 
 
 @pytest.mark.parametrize("at", [0, 2**16, -1])
