@@ -17,6 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from orchestrator.backends.triton.common import cdiv
+
 MOST_NARROW = 2**31 - 2**20  # elements that 32-bit offsets serve, with room for a block past the end
 
 Ints = tuple[int, ...]
@@ -60,7 +62,7 @@ def divisor(value: int, wide: bool) -> int:
     if wide:
         return _packed(value, wide)
     shift = 31 + (value - 1).bit_length()
-    return -(-(1 << shift) // value) << 32 | shift  # Granlund and Montgomery: exact below 2^31
+    return cdiv(1 << shift, value) << 32 | shift  # Granlund and Montgomery: exact below 2^31
 
 
 @lru_cache(maxsize=1024)

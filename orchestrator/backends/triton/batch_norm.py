@@ -277,13 +277,15 @@ def _tile(layout: Layout, training: bool, backward: bool) -> Tile:
     return Tile(1, lanes, 8 if vector < 4 and warps == 32 else 2 if backward and vector == 8 else 4, warps, 1)
 
 
-def _plan(tensors: list[Tensor], training: bool) -> tuple[Layout, Launch, Tensor, list[dict[str, object]]]:
+def _plan(
+    tensors: list[Tensor], training: bool, backward: bool
+) -> tuple[Layout, Launch, Tensor, list[dict[str, object]]]:
     """The layout, the launch, room for the splits' sums, and the constants of each pass."""
     source = tensors[0]
     require(source.numel(), "empty batches")
     layout = tiling.layout_of(tensors, [0, *range(2, source.dim())])
-    launch = tiling.launch(layout, _tile(layout, training, len(tensors) > 2))
-    summing = training or len(tensors) > 2
+    launch = tiling.launch(layout, _tile(layout, training, backward))
+    summing = training or backward
     splits = launch.grid[1] if summing else 1
     parts = source.new_empty((splits, 2, layout.kept), dtype=torch.float32)
     overlap = splits > 1 and can_overlap(source.device)
@@ -303,7 +305,7 @@ def batch_norm(
     require((running_mean is None) == (running_var is None), "one running statistic without the other")
     out = torch.empty_like(input)
     saved = [input.new_empty(input.shape[1] if training else 0, dtype=torch.float32) for _ in range(2)]
-    layout, launch, parts, passes = _plan([input, out], training)
+    layout, launch, parts, passes = _plan([input, out], training, backward=False)
     vectors = [_strided(vector) for vector in (weight, bias, running_mean, running_var)]
     scalars = launch.grid[1], float(momentum), float(eps), *launch.counts
     for constants in passes:
@@ -320,7 +322,7 @@ def batch_norm_backward(
     require_floats(grad_out, input, weight, *statistics)
     out = torch.empty_like(input)
     sums = [input.new_empty(input.shape[1], dtype=torch.float32 if weight is None else weight.dtype) for _ in range(2)]
-    layout, launch, parts, passes = _plan([input, grad_out, out], train)
+    layout, launch, parts, passes = _plan([input, grad_out, out], train, backward=True)
     vectors = [_strided(vector) for vector in (weight, *statistics)]
     scalars = launch.grid[1], float(eps), *launch.counts
     for constants in passes:

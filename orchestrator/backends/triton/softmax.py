@@ -87,10 +87,10 @@ def _accumulate(
     BACKWARD: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Folds a [lanes, 8] tile into each lane's running maximum and sum."""
-    x = tl.load(xs, inside, 0.0).to(tl.float32)
+    x = load(xs, inside)
     if BACKWARD:
         if not LOG:
-            x *= tl.load(ys, inside, 0.0).to(tl.float32)
+            x *= load(ys, inside)
         total += tl.sum(x, 1)
     else:
         x = tl.where(inside, x, -float("inf"))
@@ -105,16 +105,18 @@ def _write(
     out: tl.tensor, xs: tl.tensor, ys: tl.tensor, inside: tl.tensor, top: tl.tensor, total: tl.tensor,
     LOG: tl.constexpr, BACKWARD: tl.constexpr,
 ) -> None:  # fmt: skip
-    x = tl.load(xs, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
-    y = tl.load(ys, inside, 0.0, eviction_policy="evict_first").to(tl.float32) if BACKWARD else x
+    x = load(xs, inside, True)
+    y = load(ys, inside, True) if BACKWARD else x
     tl.store(out, _finish(x, y, top, total, LOG, BACKWARD), inside, eviction_policy="evict_first")
 
 
 @triton.jit(do_not_specialize=["length"])
 def _long_rows(
     out: tl.tensor, xs: tl.tensor, ys: tl.tensor, length: tl.tensor, walks: tl.tuple, steps: tl.tuple,
-    LOG: tl.constexpr, BACKWARD: tl.constexpr, DENSE: tl.constexpr, LANES: tl.constexpr,
+    LOG: tl.constexpr, BACKWARD: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
+    """`walks` finds the rows' starts, and is None where all three tensors are dense."""
+    DENSE: tl.constexpr = walks is None
     row = tl.program_id(0).to(tl.int64)
     tile = tl.arange(0, LANES)[:, None] * 8 + tl.arange(0, 8)[None, :]
     if DENSE:
@@ -173,8 +175,8 @@ def _launch(x: Tensor, y: Tensor | None, dim: int, dtype: torch.dtype, log: bool
         # The rows in progress at one time must fit in L2, so longer ones get wider programs.
         lanes = 4096 if length > (2**15 if backward else 2**16) else 2048
         starts = None if dense else (out_walks[0], x_walks[0], y_walks[0])
-        constants = log, backward, dense, lanes
-        _long_rows[(rows,)](*tensors, length, starts, steps, *constants, num_warps=lanes // 128, maxnreg=ROOMY)
+        options = {"num_warps": lanes // 128, "maxnreg": ROOMY}
+        _long_rows[(rows,)](*tensors, length, starts, steps, log, backward, lanes, **options)
         return out
     tile_rows, lanes, warps = _short_tile(layout, backward)
     last = worth_keeping(out) and all(tensor.is_contiguous() for tensor in tensors)
