@@ -67,7 +67,7 @@ def lead(ours, peer, family):
     draw = random.Random(0)
     means = statistics.quantiles([statistics.fmean(draw.choices(logs, k=len(logs))) for _ in range(2000)], n=40)
     centre, low, high = (math.exp(value) for value in (statistics.fmean(logs), means[0], means[-1]))
-    return f"{centre:.3f}x ({low:.3f} - {high:.3f}), {len(logs)} cases"
+    return f"{centre:.2f}x ({low:.2f} - {high:.2f}), {len(logs)} cases"
 
 
 if __name__ == "__main__":
