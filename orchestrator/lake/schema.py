@@ -40,6 +40,8 @@ COLUMNS: dict[str, dict[str, tuple[pa.DataType, str]]] = {
         "calls": (_INT, "How often they make it, in all"),
         "status": (_TEXT, "The verdict"),
         "reason": (_TEXT, "Why, for every status but `passed`"),
+        "traceback": (_TEXT, "The Python traceback of a failure that raised or crashed"),
+        "printed": (_TEXT, "The end of what a failing candidate printed"),
         "flags": (_TEXTS, "Caveats"),
         "adaptation": (_TEXT, "What was changed, where the case cannot run as recorded"),
         "attempts": (_INT, "Times the case was started, counting those that killed a worker"),
