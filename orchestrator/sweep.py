@@ -14,7 +14,7 @@ from orchestrator.actors import cluster
 from orchestrator.backends.code import Code, backend_name
 from orchestrator.config import Config
 from orchestrator.errors import Exit, UserError
-from orchestrator.lake.reader import Run
+from orchestrator.lake.runs import Run
 from orchestrator.lake.schema import Stamp, measurement_table
 from orchestrator.lake.store import redact
 from orchestrator.lake.writer import Writer

@@ -14,7 +14,8 @@ import pyarrow.compute as pc
 from orchestrator.analysis import noise, verdicts
 from orchestrator.analysis.verdicts import Finding, Noise, Row, Verdict
 from orchestrator.errors import Exit
-from orchestrator.lake.reader import Reader, Run
+from orchestrator.lake.reader import Reader
+from orchestrator.lake.runs import Run, earlier_alike, second_measurements
 
 HISTORY_RUNS = 8
 _TIMES = ["candidate_us", "reference_us"]
@@ -64,13 +65,13 @@ class Comparison:
 
 
 def compare(reader: Reader, base: Run, new: Run) -> Comparison:
-    children = reader.children(new)
+    children = second_measurements(reader, new)
     before, after = _rows(reader, base), _rows(reader, new)
     again: dict[str, Row] = {}
     for child in children:
         again |= _rows(reader, child)
     ids = list(before | after)
-    mismatch = _mismatch(base, new)
+    mismatch = base.conditions.mismatch(new.conditions)
     cases, suspects, slow = [], [], []
     for case_id, case_noise in zip(ids, _noise(reader, new, ids, before, after), strict=True):
         old, latest = before.get(case_id), after.get(case_id)
@@ -89,10 +90,10 @@ def compare(reader: Reader, base: Run, new: Run) -> Comparison:
 
     notes = [f"Times cannot be compared: {mismatch}."] if mismatch else []
     notes += _shared_gpu(slow, after.values())
-    short = [(run, rows) for run, rows in ((base, before), (new, after)) if len(rows) < run.start["cases"]]
+    short = [(run, rows) for run, rows in ((base, before), (new, after)) if len(rows) < run.planned]
     for run, rows in short:
         notes.append(
-            f"Run {run.id} is unfinished ({reader.state(run)}): it has {len(rows):,} of {run.start['cases']:,} cases."
+            f"Run {run.id} is unfinished ({reader.state(run)}): it has {len(rows):,} of {run.planned:,} cases."
         )
     unconfirmed = [child for child in children[-1:] if suspects and reader.state(child) != "complete"]
     notes += [f"Run {child.id}, which was to measure the suspects again, is unfinished." for child in unconfirmed]
@@ -111,28 +112,14 @@ def compare(reader: Reader, base: Run, new: Run) -> Comparison:
     )
 
 
-def earlier_alike(reader: Reader, run: Run, count: int) -> list[Run]:
-    """The latest sweeps before a run with its backend, GPU model and method, oldest first."""
-    sweeps = (other for other in reader.newest_first(before=run) if not other.start["parent_run_id"])
-    alike = (other for other in sweeps if other.start["backend"] == run.start["backend"] and not _mismatch(other, run))
-    return list(itertools.islice(alike, count))[::-1]
-
-
 def _rows(reader: Reader, run: Run) -> dict[str, Row]:
     return {row["case_id"]: row for row in reader.read("measurements", [run.id], _COLUMNS).to_pylist()}
-
-
-def _mismatch(base: Run, new: Run) -> str | None:
-    for key, name in (("gpu_name", "GPU"), ("method_version", "method version")):
-        if base.start[key] != new.start[key]:
-            return f"{name} {base.start[key] or 'none'} against {new.start[key] or 'none'}"
-    return None
 
 
 def _changes(base: Run, new: Run) -> dict[str, tuple[Any, Any]]:
     def facts(run: Run) -> dict[str, Any]:
         named = {"backend": "backend", "kernel digest": "backend_digest", "GPU": "gpu_name", "method": "method_version"}
-        found = {name: run.start[key] for name, key in named.items()} | run.environment["versions"]
+        found = {name: run.start[key] for name, key in named.items()} | run.versions
         settings = {f"measure.{key}": value for key, value in run.config["measure"].items()} | {
             "seed": run.config["seed"]
         }
@@ -158,7 +145,7 @@ def _noise(reader: Reader, new: Run, ids: list[str], before: dict[str, Row], aft
         table = reader.read("measurements", [run.id], ["case_id", *_TIMES])
         table = table.take(pc.index_in(wanted, table["case_id"]))
         candidate[at], reference[at] = (table[name].to_numpy() for name in _TIMES)
-    code = [(run.start["backend_digest"], run.environment["versions"]) for run in history]
+    code = [(run.backend_digest, run.versions) for run in history]
     changed = np.array([first != second for first, second in itertools.pairwise(code)], bool)
     series = (candidate, pooled), (reference, pooled), (candidate / reference, math.sqrt(2) * pooled)
     own = (np.maximum(least, noise.historical(times, changed)) for times, least in series)

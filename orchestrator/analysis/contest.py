@@ -5,12 +5,13 @@ from collections import defaultdict
 from typing import Any
 
 from orchestrator.errors import Exit, UserError
-from orchestrator.lake.reader import Reader, Run
+from orchestrator.lake.reader import Reader
+from orchestrator.lake.runs import Run
 from orchestrator.records import FAILURES
 
 
 def labels(runs: list[Run]) -> list[str]:
-    backends = [run.start["backend"] for run in runs]
+    backends = [run.backend for run in runs]
     return [name if backends.count(name) == 1 else f"{name} {run.id}" for name, run in zip(backends, runs, strict=True)]
 
 
@@ -19,7 +20,7 @@ def contest(reader: Reader, runs: list[Run], by: str) -> list[dict[str, Any]]:
 
     An entrant is a run that timed any of its cases. One with a failure there cannot be the best.
     """
-    if len({(run.start["gpu_name"], run.start["method_version"]) for run in runs}) > 1:
+    if any(run.conditions.mismatch(runs[0].conditions) for run in runs):
         raise UserError("These runs cannot be set side by side: their GPU models or methods differ.", Exit.NOTHING)
     speedups: dict[str, dict[str, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
     failed: dict[str, dict[str, int]] = defaultdict(lambda: dict.fromkeys(labels(runs), 0))

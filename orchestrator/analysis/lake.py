@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from orchestrator.analysis import sql
 from orchestrator.errors import UserError
-from orchestrator.lake.reader import Reader, Run
+from orchestrator.lake.reader import Reader
+from orchestrator.lake.runs import Run
 from orchestrator.lake.schema import SCHEMAS
 from orchestrator.lake.store import Store, redact
 from orchestrator.records import FAILURES, Status
@@ -72,7 +73,7 @@ def _listed(reader: Reader, run: Run) -> dict[str, object]:
         statuses = Counter(reader.read("measurements", [run.id], ["status"])["status"].to_pylist())
     return {name: run.start[name] for name in _FROM_START} | {
         "tags": run.tags,
-        "started_at": run.start["occurred_at"],
+        "started_at": run.started_at,
         "state": reader.state(run),
         "done": statuses.total(),
         "passed": statuses[Status.PASSED],

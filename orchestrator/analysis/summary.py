@@ -6,7 +6,8 @@ from typing import Any
 
 from orchestrator.analysis import sql
 from orchestrator.errors import Exit
-from orchestrator.lake.reader import Reader, Run
+from orchestrator.lake.reader import Reader
+from orchestrator.lake.runs import Run
 from orchestrator.records import FAILURES, VERDICTS, Status
 
 Row = dict[str, Any]
@@ -39,7 +40,7 @@ class Summary:
 
     @property
     def exit_code(self) -> Exit:
-        if self.total["cases"] < self.run.start["cases"]:
+        if self.total["cases"] < self.run.planned:
             return Exit.INCOMPLETE
         if not self.total["coverage"]:
             return Exit.NOTHING

@@ -1,14 +1,13 @@
 """What a run means for whole models: operator time weighted by calls, and where the rest of it goes."""
 
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.analysis import sql
-from orchestrator.lake.reader import Reader, Run
+from orchestrator.lake.reader import Reader
+from orchestrator.lake.runs import Run, eager_beside
 from orchestrator.records import FAILURES
 
-_SEARCHED_RUNS = 128  # for a run of eager; an older one says little about today's PyTorch
 _JOINED = f"""CREATE TEMP TABLE t AS
     SELECT c.model, c.op, coalesce(c.calls, 1) AS calls, c.calls IS NOT NULL AS counted, m.speedup,
         m.status IN {tuple(map(str, FAILURES))} AS failed, m.status != 'passed' AS lacking,
@@ -39,19 +38,7 @@ class Workload:
 
 
 def weigh(reader: Reader, run: Run) -> Workload:
-    alike = [
-        other
-        for other in itertools.islice(reader.newest_first(), _SEARCHED_RUNS)
-        if other.start["backend"] == "eager"
-        and other.config["measure"]["timing"]
-        and all(other.start[key] == run.start[key] for key in ("gpu_name", "method_version"))
-    ]
-    # Of the runs of eager, the latest that is on the same suite, or else the largest.
-    eager = max(
-        alike,
-        key=lambda other: (other.start["suite"] == run.start["suite"], other.start["cases"]),
-        default=None,
-    )
+    eager = eager_beside(reader, run)
     db = sql.connect(
         c=reader.read("cases", [run.id], ["case_id", "op", "model", "calls"]),
         m=reader.read(

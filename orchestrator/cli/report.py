@@ -12,7 +12,8 @@ from orchestrator.cli import summary as summary_view
 from orchestrator.cli.arguments import ReadingParser, write_output
 from orchestrator.cli.terminal import say, show_json, show_table
 from orchestrator.errors import Exit, UserError
-from orchestrator.lake.reader import Reader, Run
+from orchestrator.lake.reader import Reader
+from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ def _state(reader: Reader, summary: Summary) -> Exit:
         return Exit.CLEAN  # a report on failures is not itself a failure
     cause = "has lost parts" if summary.state == "complete" else f"is unfinished ({summary.state})"
     cure = "" if summary.state == "running" else f" {summary_view.how_to_finish(run.id, reader.store)}"
-    log.warning(f"Run {run.id} {cause}: it has {summary.total['cases']:,} of {run.start['cases']:,} cases.{cure}")
+    log.warning(f"Run {run.id} {cause}: it has {summary.total['cases']:,} of {run.planned:,} cases.{cure}")
     return Exit.INCOMPLETE
 
 

@@ -8,7 +8,8 @@ from omegaconf import OmegaConf
 from orchestrator.cli import composition
 from orchestrator.config import Config
 from orchestrator.errors import UserError
-from orchestrator.lake.reader import Reader, Run
+from orchestrator.lake.reader import Reader
+from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store
 from orchestrator.records import Row
 from orchestrator.suites import Plan
@@ -31,7 +32,7 @@ def load(overrides: list[str], config_dir: str | None) -> tuple[Config, Run, Pla
         raise UserError(f"Run {run.id} cannot be resumed with other settings: {changed}.")
     columns = reader.read("cases", [run.id], list(Row.__slots__)).to_pydict()
     plan = Plan.of([Row(*values) for values in zip(*columns.values(), strict=True)])
-    if len(plan.cases) != run.start["cases"]:
+    if len(plan.cases) != run.planned:
         raise UserError(f"Run {run.id} cannot be resumed: its plan is missing from cases/ in {reader.store.shown}.")
     return config, run, plan
 

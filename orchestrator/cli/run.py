@@ -22,7 +22,8 @@ from orchestrator.cli.arguments import Parser
 from orchestrator.cli.progress import Display
 from orchestrator.config import ClusterConfig, Config
 from orchestrator.errors import Exit, UserError, combined
-from orchestrator.lake.reader import Reader, Run
+from orchestrator.lake.reader import Reader
+from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store, redact
 from orchestrator.lake.writer import Writer, new_run_id
 from orchestrator.suites import Plan
@@ -126,7 +127,7 @@ def _prepare(overrides: list[str], config_dir: str | None) -> Job:
         config.baseline = _baseline_id(config.baseline, store)
         if config.baseline == run.id:
             raise UserError(f"Run {run.id} cannot be its own baseline.")
-        return Job(config, run.start["command"], plan, code, store, run, run.start["parent_run_id"])
+        return Job(config, run.command, plan, code, store, run, run.parent_id)
     config = composition.resolve(overrides, config_dir)
     if config.resume:
         raise UserError("Give resume=RUN on the command line, not in a config file.")

@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator.analysis.summary import Summary
 from orchestrator.analysis.words import counted, short_args, short_op, times
 from orchestrator.cli.terminal import say, show_table
-from orchestrator.lake.reader import Run
+from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store
 from orchestrator.records import FAILURES, Status
 
@@ -27,7 +27,7 @@ def how_to_finish(run_id: str, store: Store) -> str:
 
 
 def rerun_command(run: Run, case_id: str, store: Store) -> str:
-    kept = [word for word in run.start["command"] if not word.lstrip("+").startswith(_NOT_RERUN)]
+    kept = [word for word in run.command if not word.lstrip("+").startswith(_NOT_RERUN)]
     one_gpu = ["cluster.gpus=1"] if run.config["cluster"]["gpus"] else []
     return command([*kept, *one_gpu, f"operators.cases={case_id}"], store)
 
@@ -46,10 +46,10 @@ def show(summary: Summary, store: Store) -> None:
     if summary.flags or summary.not_measured:
         say()
     counts = ", ".join(f"{total[status]:,} {status}" for status in Status if total[status])
-    of = f"{total['cases']:,} of " if total["cases"] != run.start["cases"] else ""
-    where = run.start["gpu_name"] or "CPU"
-    size = of + counted(run.start["cases"], "case")
-    say(f"{run.start['backend']} on {where}, {size}: {counts or 'none yet'}.", "bold")
+    of = f"{total['cases']:,} of " if total["cases"] != run.planned else ""
+    where = run.gpu_name or "CPU"
+    size = of + counted(run.planned, "case")
+    say(f"{run.backend} on {where}, {size}: {counts or 'none yet'}.", "bold")
     if total["timed"]:
         timed = counted(total["timed"], "timed case")
         say(f"Speedup over eager: {times(total['speedup'])} (geometric mean of {timed}).", "bold")

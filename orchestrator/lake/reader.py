@@ -1,12 +1,10 @@
 """Reads a lake: its runs, and the rows of the ones asked for."""
 
 import itertools
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +12,9 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
-from orchestrator.errors import Exit, UserError, suggestion
+from orchestrator.errors import Exit, UserError
 from orchestrator.lake.lease import Lease
+from orchestrator.lake.runs import Run, find
 from orchestrator.lake.schema import SCHEMAS
 from orchestrator.lake.store import Store, folder, redact
 
@@ -24,39 +23,8 @@ _STAMP = len("r20261225-041500")
 _BATCH = 64
 
 
-@dataclass(frozen=True)
-class Run:
-    """A run's events, oldest first."""
-
-    events: list[dict[str, Any]]
-
-    @property
-    def start(self) -> dict[str, Any]:
-        return self.events[0]
-
-    @property
-    def id(self) -> str:
-        return self.start["run_id"]
-
-    @property
-    def finish(self) -> dict[str, Any] | None:
-        return self.events[-1] if self.events[-1]["event"] == "finish" else None
-
-    @property
-    def config(self) -> dict[str, Any]:
-        return json.loads(self.start["config"])
-
-    @property
-    def environment(self) -> dict[str, Any]:
-        return json.loads(self.start["environment"])
-
-    @property
-    def tags(self) -> dict[str, str]:
-        return dict(self.events[-1]["tags"] or [])
-
-
 def _age(run: Run) -> tuple[str, Any]:
-    return run.id[:_STAMP], run.start["occurred_at"]
+    return run.id[:_STAMP], run.started_at
 
 
 class Reader:
@@ -78,39 +46,27 @@ class Reader:
             (one for one in self._listing("runs") if not before or one[:_STAMP] <= before.id[:_STAMP]), reverse=True
         )
         for start in range(0, len(ids), _BATCH):
-            batch = sorted(self._load(ids[start : start + _BATCH]), key=_age, reverse=True)
+            batch = sorted(self.load(ids[start : start + _BATCH]), key=_age, reverse=True)
             yield from (run for run in batch if not before or _age(run) < _age(before))
 
-    def children(self, run: Run) -> list[Run]:
-        """The runs that measured this one's suspects again, oldest first."""
-        later = itertools.takewhile(lambda other: other.id != run.id, self.newest_first())
-        return [other for other in later if other.start["parent_run_id"] == run.id][::-1]
+    def later_than(self, run: Run) -> list[Run]:
+        """Oldest first."""
+        return list(itertools.takewhile(lambda other: other.id != run.id, self.newest_first()))[::-1]
+
+    def run_ids(self) -> list[str]:
+        return list(self._listing("runs"))
 
     def require_runs(self) -> None:
         if not self._listing("runs"):
             raise UserError(f"The lake at {self.store.shown} has no runs. Run a sweep, or set lake.uri.", Exit.NOTHING)
 
     def get(self, run_id: str) -> Run | None:
-        return self._load([run_id])[0] if run_id in self._listing("runs") else None
+        return self.load([run_id])[0] if run_id in self._listing("runs") else None
 
     def find(self, name: str) -> Run:
-        """A run by its id, a unique prefix of it, `latest` or `previous`."""
-        self.require_runs()
-        if name in ("latest", "previous"):
-            # A run that only measured another's suspects again is not what anyone means by the latest.
-            sweeps = (run for run in self.newest_first() if not run.start["parent_run_id"])
-            for run in itertools.islice(sweeps, name == "previous", None):
-                return run
-            raise UserError(f"The lake at {self.store.shown} has no '{name}' run yet.", Exit.NOTHING)
-        found = sorted(run_id for run_id in self._listing("runs") if run_id.startswith(name))
-        if not found:
-            hint = suggestion(name, ["latest", "previous"]) or " `python -m orchestrator runs` lists them."
-            raise UserError(f"The lake at {self.store.shown} has no run '{name}'.{hint}")
-        if len(found) > 1:
-            raise UserError(f"'{name}' fits {len(found)} runs, such as {found[-2]} and {found[-1]}. Give more of it.")
-        return self._load(found)[0]
+        return find(self, name)
 
-    def _load(self, run_ids: list[str]) -> list[Run]:
+    def load(self, run_ids: list[str]) -> list[Run]:
         if missing := [one for one in run_ids if one not in self._runs]:
             events = defaultdict(list)
             paths = [path for one in missing for path in self._listing("runs")[one]]

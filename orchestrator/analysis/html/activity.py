@@ -8,7 +8,7 @@ from matplotlib.collections import PolyCollection
 from orchestrator.analysis.html import canvas, units
 from orchestrator.analysis.html.canvas import FONT_SIZE, GREY, MUTED, Plot
 from orchestrator.analysis.html.table import Row
-from orchestrator.lake.reader import Run
+from orchestrator.lake.runs import Run
 
 # No red: on these pages that means a failure.
 _COLOURS = (canvas.BLUE, "#e8a33d", "#2f9c8b", "#8b6bc2", "#86bdea", "#d983ab", "#96b854", "#8a6448")

@@ -6,12 +6,12 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from orchestrator.analysis import sql
-from orchestrator.analysis.compare import earlier_alike
 from orchestrator.analysis.html import canvas, table, units
 from orchestrator.analysis.html.canvas import BLUE, GREY, RED, Plot
 from orchestrator.analysis.html.table import Row
 from orchestrator.analysis.words import percent, times
-from orchestrator.lake.reader import Reader, Run
+from orchestrator.lake.reader import Reader
+from orchestrator.lake.runs import Run, earlier_alike
 from orchestrator.records import FAILURES
 
 _MAX_EARLIER = 30
@@ -42,7 +42,7 @@ def as_table(history: list[Row]) -> dict[str, Any] | None:
     runs = [row["run"] for row in rows]
     columns = [
         table.text("run", (run.id for run in runs)),
-        table.text("kernel digest", (run.start["backend_digest"] for run in runs), minor=True),
+        table.text("kernel digest", (run.backend_digest for run in runs), minor=True),
         table.text("tags", (", ".join(f"{k}={v}" for k, v in run.tags.items()) for run in runs), minor=True),
         table.number("shared cases", rows, "shared", units.whole),
         table.number("failed", rows, "failed", units.nonzero, "bad"),
@@ -83,7 +83,7 @@ def _lines(rows: list[Row], series: dict[str, list[float]]) -> Axes:
         ax.plot(values, color=colour, linewidth=1.4, zorder=4)
         faces = [colour if row["timed"] == rows[-1]["timed"] else "white" for row in rows]
         ax.scatter(range(len(rows)), values, s=20, c=faces, edgecolors=colour, zorder=5)
-    labels = [row["run"].start["occurred_at"].strftime("%b %d\n%H:%M") for row in rows[:-1]] + ["this run"]
+    labels = [row["run"].started_at.strftime("%b %d\n%H:%M") for row in rows[:-1]] + ["this run"]
     ticks = range(len(rows) - 1, -1, -math.ceil(len(rows) / 7))
     ax.set_xticks(ticks, [labels[at] for at in ticks])
     ax.set_xlim(-0.5, len(rows) - 0.5)

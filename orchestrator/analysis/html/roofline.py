@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from orchestrator.analysis.html import canvas, units
 from orchestrator.analysis.html.canvas import BLUE, GREY, INK, Plot
 from orchestrator.analysis.html.table import Row
-from orchestrator.lake.reader import Run
+from orchestrator.lake.runs import Run
 
 _SIDES = {"eager": GREY, "candidate": BLUE}
 
