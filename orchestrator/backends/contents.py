@@ -1,0 +1,55 @@
+"""Which of the files in a user's folder are sent to workers, and which of those make up its digest."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+_SOURCE_SUFFIXES = {".py", ".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".ptx", ".cubin", ".so"}
+_RUN_ID = re.compile(rb"r\d{8}-\d{6}-[0-9a-f]{6}")
+_LAKE_PARTITION = re.compile(r"date=\d{4}-\d\d-\d\d")
+# run.log, run.log.1, nohup.out, slurm-7.err, log.txt, stderr, out-2.txt, and whatever is in logs/.
+_LOG = re.compile(r"\.(log|out|err)(\.\d+)?$|(^|[/_.-])(log|(std)?(out|err)|output)[\d_-]*(\.txt)?$|(^|/)logs?/")
+_REPORT_SUFFIXES = {".html", ".xml"}
+
+
+def files_in(source: Path) -> list[Path]:
+    """Every ordinary file, following links, but for hidden ones, caches, environments and a lake's tables."""
+    if not source.is_dir():
+        return [source]
+    return list(_walk(source, {source.resolve(), *source.resolve().parents}))
+
+
+def _walk(folder: Path, enclosing: set[Path]) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
+        if path.is_file():  # false of a dangling link, a link to itself, a socket and a pipe
+            yield path
+        elif path.is_dir() and not _is_foreign(path) and (real := path.resolve()) not in enclosing:
+            yield from _walk(path, enclosing | {real})
+
+
+def _is_foreign(folder: Path) -> bool:
+    is_environment = (folder / "pyvenv.cfg").is_file() or (folder / "conda-meta").is_dir()
+    return is_environment or folder.name == "__pycache__" or bool(_LAKE_PARTITION.fullmatch(folder.name))
+
+
+def without_outputs(root: Path, files: list[Path]) -> list[Path]:
+    """Leaves out the logs and reports that running a sweep puts beside its kernels.
+
+    A file that the sources name may be data that a kernel reads, so it stays, unless it is named like a log.
+    """
+    sources = b"\n".join(file.read_bytes() for file in files if file.suffix in _SOURCE_SUFFIXES)
+
+    def is_output(file: Path) -> bool:
+        if file.suffix in _SOURCE_SUFFIXES:
+            return False
+        if _LOG.search(file.relative_to(root).as_posix()):
+            return True
+        if re.search(rb"""["'/<]%b["'>]""" % re.escape(bytes(Path(file.name))), sources):
+            return False
+        # A shell makes the target of `> FILE` before the command starts, so a report is empty at first.
+        content = file.read_bytes()
+        return file.suffix in _REPORT_SUFFIXES or not content or bool(_RUN_ID.search(content))
+
+    return [file for file in files if not is_output(file)]
