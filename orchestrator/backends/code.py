@@ -7,14 +7,16 @@ import hashlib
 import importlib
 import importlib.util
 import logging
+import re
 import sys
 import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from orchestrator.backends import Backend
-from orchestrator.backends.directory import implementations
+from orchestrator.backends import Backend, layout
+from orchestrator.backends.contents import files_in
+from orchestrator.backends.fresh_import import user_modules
 from orchestrator.errors import UserError, suggestion
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,8 @@ class Code:
     backend: dict[str, Any]
     plugins: list[str] = field(default_factory=list)  # module names
     files: dict[str, bytes] = field(default_factory=dict)  # under kernels/ and modules/
+    origins: dict[str, Path] = field(default_factory=dict)  # where kernels, and each entry of modules/, came from
+    _unpacked_in: Path | None = field(default=None, init=False, compare=False)
 
     @property
     def module_digest(self) -> str:
@@ -38,18 +42,38 @@ class Code:
 
     def load(self, folder: Path) -> Backend:
         """On a worker: unpack into a folder of its own, import the plugins and build the backend."""
-        from hydra.errors import InstantiationException
-        from hydra.utils import instantiate
-
         for name, content in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
-        sys.path.insert(0, str(folder / "modules"))
+        self._unpacked_in = folder
+        sys.path.insert(0, str(folder / "modules"))  # for the processes that a kernel starts
+        return self._build({name: folder / name for name in self.origins})
+
+    def load_in_place(self) -> Backend:
+        """The same backend and plugins from the user's own files, so that tracebacks and debuggers show those."""
+        return self._build(self.origins)
+
+    def with_user_paths(self, text: str) -> str:
+        """Rewrites the paths of the files that `load` unpacked into the paths that they were read from."""
+        if self._unpacked_in is None:
+            return text
+        folders = "|".join(re.escape(str(folder)) for folder in (self._unpacked_in.resolve(), self._unpacked_in))
+        for name, origin in self.origins.items():
+            text = str(origin).join(re.split(rf"(?:{folders})/{re.escape(name)}(?!\w)", text))
+        return text
+
+    def _build(self, places: dict[str, Path]) -> Backend:
+        from hydra.errors import InstantiationException
+        from hydra.utils import instantiate
+
+        for name, place in places.items():
+            if name.startswith("modules/"):
+                user_modules.add(place.name.partition(".")[0], place, self.module_digest)
         for plugin in self.plugins:
             importlib.import_module(plugin)
         config = {key: value for key, value in self.backend.items() if key != "name"}
         if config["_target_"] == _DIRECTORY:
-            config["path"] = str(folder / "kernels")
+            config["path"] = str(places["kernels"])
         try:
             return instantiate(config, _convert_="all")
         except InstantiationException as error:  # it only repeats its cause, less readably
@@ -64,66 +88,69 @@ def backend_name(backend: dict[str, Any]) -> str:
 def gather(backend: dict[str, Any], plugins: list[str]) -> Code:
     """On the driver: read the code, without importing any of it."""
     code = Code(backend)
-    if backend["_target_"] == _DIRECTORY:
-        code.files |= _kernel_folder(Path(str(backend["path"])).expanduser())
-    elif not backend["_target_"].startswith(_BUILT_IN):
-        code.files |= _module("backend._target_", backend["_target_"])
-    for plugin in plugins:
-        if plugin.endswith(".py"):
-            file = Path(plugin).expanduser()
-            if not file.is_file():
-                raise UserError(f"plugins names {plugin}, and there is no such file.")
-            code.files |= _read(file, f"modules/{file.name}")
-            code.plugins.append(file.stem)
-        else:
-            code.files |= _module("plugins", plugin)
-            code.plugins.append(plugin)
+    try:
+        if backend["_target_"] == _DIRECTORY:
+            _add(code, "kernels", _kernel_root(_expanded(str(backend["path"]))))
+        elif not backend["_target_"].startswith(_BUILT_IN):
+            _add_module(code, "backend._target_", backend["_target_"])
+        for plugin in plugins:
+            _add_plugin(code, plugin)
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
     return code
 
 
-def _kernel_folder(root: Path) -> dict[str, bytes]:
-    if not root.is_dir():
-        siblings = [str(path) for path in root.parent.glob("*") if path.is_dir()]
-        raise UserError(f"backend.path={root} is not a folder.{suggestion(str(root), siblings)}")
-    found = [files for folder in sorted(root.iterdir()) if (files := implementations(folder))]
-    if not found:
+def _expanded(path: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise UserError(f"{path} starts with the home folder of a user who does not exist.") from None
+
+
+def _kernel_root(folder: Path) -> Path:
+    if not folder.is_dir():
+        siblings = [str(path) for path in folder.parent.glob("*") if path.is_dir()]
+        raise UserError(f"backend.path={folder} is not a folder.{suggestion(str(folder), siblings)}")
+    root = layout.kernel_root(folder)
+    if not (found := layout.all_implementations(root)):
         example = "relu__default/relu__default_implementation_v1.py"
         raise UserError(f"backend.path={root} holds no kernels. They are laid out like {root / example}.")
-    for files in found:
-        if len(files) > 1:
-            log.warning(
-                "%s has %d implementations; the first by name runs: %s", files[0].parent, len(files), files[0].name
-            )
-    return _read(root, "kernels")
+    if root != folder:
+        log.warning("Running %s, the newest generated run. Give another as backend.path to run that.", root)
+    for first, *others in found.values():
+        if others:
+            message = "%s has %d implementations; the first by name runs: %s"
+            log.warning(message, first.file.parent, 1 + len(others), first.file.name)
+    return root
 
 
-def _module(key: str, dotted: str) -> dict[str, bytes]:
-    """The files of a module or package, unless it is installed: then the workers are expected to have it too."""
+def _add_plugin(code: Code, plugin: str) -> None:
+    if not plugin.endswith(".py"):
+        _add_module(code, "plugins", plugin)
+        code.plugins.append(plugin)
+        return
+    file = _expanded(plugin)
+    if not file.is_file():
+        raise UserError(f"plugins names {plugin}, and there is no such file.")
+    _add(code, f"modules/{file.name}", file)
+    code.plugins.append(file.stem)
+
+
+def _add_module(code: Code, key: str, dotted: str) -> None:
+    """Adds a module or package, unless it is installed: then the workers are expected to have it too."""
     top = dotted.partition(".")[0]
     spec = importlib.util.find_spec(top) if top.isidentifier() else None
     if spec is None:
         raise UserError(f"{key} names {dotted}, and there is no module {top} in this folder or on PYTHONPATH.")
     source = Path(next(iter(spec.submodule_search_locations or []), None) or spec.origin or "")
     installed = "site-packages" in source.parts or source.is_relative_to(sysconfig.get_path("stdlib"))
-    return (
-        {}
-        if installed or top == "orchestrator" or not source.is_absolute()
-        else _read(source, f"modules/{source.name}")
-    )
+    if not installed and top != "orchestrator" and source.is_absolute():
+        _add(code, f"modules/{source.name}", source)
 
 
-def _read(source: Path, name: str) -> dict[str, bytes]:
-    try:
-        files = dict(_walk(source, name))
-        if sum(file.stat().st_size for file in files.values()) > MAX_BYTES:
-            raise UserError(f"{source} holds more than {MAX_BYTES >> 20} MiB, too much to send to each worker.")
-        return {name: file.read_bytes() for name, file in files.items()}
-    except OSError as error:
-        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
-
-
-def _walk(source: Path, name: str) -> list[tuple[str, Path]]:
-    if not source.is_dir():
-        return [(name, source)]
-    wanted = [path for path in sorted(source.iterdir()) if not path.name.startswith(".") and path.name != "__pycache__"]
-    return [found for path in wanted for found in _walk(path, f"{name}/{path.name}")]
+def _add(code: Code, name: str, source: Path) -> None:
+    files = files_in(source)
+    if sum(file.stat().st_size for file in files) > MAX_BYTES:
+        raise UserError(f"{source} holds more than {MAX_BYTES >> 20} MiB, too much to send to each worker.")
+    code.files |= {(name / file.relative_to(source)).as_posix(): file.read_bytes() for file in files}
+    code.origins[name] = source.absolute()

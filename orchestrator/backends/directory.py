@@ -1,53 +1,70 @@
 """A folder of kernels in BackendBench's layout: `add__Tensor/add__Tensor_implementation_v1.py`."""
 
-import importlib.util
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.backends import digest_files
+from orchestrator.backends.contents import files_in, without_outputs
+from orchestrator.backends.kernel_package import NEVER_HELPERS, KernelPackage
+from orchestrator.backends.layout import Implementation, implementations_of, kernel_root
+from orchestrator.errors import UserError
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload
 
 
-def folder_names(op: str) -> list[str]:
-    """Where an operator's kernel may be, most specific first. A folder without an overload serves them all."""
-    namespace, name, overload = op.split(".")
-    if namespace != "aten":
-        name = f"{namespace}__{name}"
-    return [f"{name}__{overload}", name]
-
-
-def implementations(folder: Path) -> list[Path]:
-    """The first is the one that runs, as in BackendBench."""
-    return sorted(folder.glob("*_implementation*.py"))
-
-
 class DirectoryBackend:
     def __init__(self, path: str) -> None:
-        self._root = Path(path)
+        self._root = kernel_root(Path(path).expanduser().absolute())
+        self._package = KernelPackage(self._root)
 
     def kernel(self, op: "OpOverload") -> Callable[..., Any] | None:
-        for name in folder_names(str(op)):
-            if files := implementations(self._root / name):
-                return self._load(files[0], f"{name}_kernel_impl")
-        return None
+        found = implementations_of(self._root, str(op))
+        return self._load(found[0]) if found else None
 
     def digest(self) -> str:
-        files = (file for file in self._root.rglob("*") if file.is_file() and "__pycache__" not in file.parts)
-        return digest_files(self._root, files)
+        return digest_files(self._root, without_outputs(self._root, files_in(self._root)))
 
-    def _load(self, file: Path, function: str) -> Callable[..., Any]:
-        for folder in (self._root, file.parent):  # for helpers that lie beside the kernel, or at the top
-            if str(folder) not in sys.path:
-                sys.path.append(str(folder))
-        name = f"_kernel_{file.parent.name}"
-        spec = importlib.util.spec_from_file_location(name, file)
-        assert spec and spec.loader
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        if not callable(kernel := getattr(module, function, None)):
-            raise ImportError(f"{file.relative_to(self._root)} defines no function {function}")
-        return kernel
+    def standalone_source(self, op: "OpOverload | str") -> str:
+        """Lines of Python that bind the operator's kernel to the name `kernel`, without this package."""
+        if not (found := implementations_of(self._root, str(op))):
+            raise UserError(f"{self._root} has no kernel for {op}.")
+        return _python_source(self._root, found[0])
+
+    def _load(self, implementation: Implementation) -> Callable[..., Any]:
+        module = self._package.load(implementation.file)
+        for function in implementation.functions:
+            if callable(kernel := getattr(module, function, None)):
+                return kernel
+        file = implementation.file.relative_to(self._root)
+        near = [name for name in vars(module) if name.endswith("_impl") or name in ("kernel", "kernel_function")]
+        advice = f": rename {near[0]}" if len(near) == 1 else ""
+        raise ImportError(f"{file} defines no function {implementation.functions[0]}{advice}")
+
+
+def _python_source(root: Path, implementation: Implementation) -> str:
+    file = implementation.file
+    name = ".".join(["user_kernels", *file.parent.relative_to(root).parts, file.stem.replace(".", "_")])
+    folders = list(dict.fromkeys([file.parent, root]))
+    helpers = {path.stem for folder in folders for path in folder.glob("*.py")}
+    hidden = sorted(helpers & (sys.stdlib_module_names | {"numpy"}) - NEVER_HELPERS)
+    lines = [
+        "import importlib.util",
+        "import sys",
+        "import types",
+        "",
+        "# Load the kernel as part of its folder, so that it finds its helpers.",
+        *(f"import {library}  # before {library}.py can hide it" for library in sorted(helpers & {"torch", "triton"})),
+        "sys.dont_write_bytecode = True",
+        f"sys.path[:0] = {[str(folder) for folder in folders]!r}",
+        *(f"sys.modules.pop({helper!r}, None)  # a helper has this name" for helper in hidden),
+        'sys.modules["user_kernels"] = types.ModuleType("user_kernels")',
+        f'sys.modules["user_kernels"].__path__ = [{str(root)!r}]',
+        f"spec = importlib.util.spec_from_file_location({name!r}, {str(file)!r})",
+        "module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)",
+        "spec.loader.exec_module(module)",
+        f"kernel = module.{implementation.function_in_text()}",
+    ]
+    return "\n".join(lines) + "\n"
