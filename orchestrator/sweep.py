@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -16,7 +16,7 @@ from orchestrator.config import Config
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake.runs import Run
 from orchestrator.lake.schema import Stamp, measurement_table
-from orchestrator.lake.store import redact
+from orchestrator.lake.store import Store, redact
 from orchestrator.lake.writer import Writer
 from orchestrator.records import METHOD_VERSION, Environment
 from orchestrator.scheduler import Restart, Scheduler, Shard
@@ -33,18 +33,31 @@ class Progress(Protocol):
     def update(self, statuses: Counter[str]) -> None: ...
 
 
-@dataclass
-class Sweep:
+@dataclass(frozen=True)
+class SweepRequest:
+    """One sweep, with everything that can be checked before Ray starts already checked."""
+
     config: Config
     command: list[str]
     plan: Plan
     code: Code
-    writer: Writer
-    progress: Progress
-    interrupted: Callable[[], bool]
+    store: Store
     resumed: Run | None = None
-    done: dict[str, str] = field(default_factory=dict)  # statuses of the cases that a resumed run already has
-    parent: str | None = None
+    parent_id: str | None = None  # the sweep whose suspects this one measures again
+
+
+class Sweep:
+    def __init__(
+        self,
+        request: SweepRequest,
+        writer: Writer,
+        progress: Progress,
+        interrupted: Callable[[], bool],
+        done: dict[str, str],
+    ) -> None:
+        """`done` has the status of each case that a resumed run already has."""
+        self.request, self.config, self.plan, self.resumed = request, request.config, request.plan, request.resumed
+        self.writer, self.progress, self.interrupted, self.done = writer, progress, interrupted, done
 
     def run(self, demand: cluster.Demand) -> Exit:
         """Says whether the run is complete. What its rows amount to is for the analysis to say."""
@@ -59,7 +72,9 @@ class Sweep:
         self._uuids: dict[str, str] = {}
         self._workers = demand.workers
         measure = replace(self.config.measure, timing=self.config.measure.timing and not demand.simulated)
-        self._pool = Pool(demand, Job(self._stamp, self.code, measure, self.config.seed, demand.device, demand.workers))
+        self._pool = Pool(
+            demand, Job(self._stamp, self.request.code, measure, self.config.seed, demand.device, demand.workers)
+        )
         try:
             if not self._assemble():
                 return Exit.INTERRUPTED
@@ -186,11 +201,11 @@ class Sweep:
     def _event(self) -> dict[str, Any]:
         assert self._environment
         return self._stamp.columns(self._environment) | {
-            "parent_run_id": self.parent,
+            "parent_run_id": self.request.parent_id,
             "suite": redact(self.config.suite.path or self.config.suite.name),
             "cases": len(self.plan.cases),
             "workers": self._workers,
-            "command": [redact(word) for word in self.command],
+            "command": [redact(word) for word in self.request.command],
             "tags": self.config.tags,
             "config": json.dumps(_redacted(asdict(self.config))),
             "environment": json.dumps(asdict(self._environment)),

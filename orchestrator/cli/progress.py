@@ -8,7 +8,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from orchestrator.analysis.words import counted
+from orchestrator.analysis.words import counted, printable
+from orchestrator.lake.store import redact
 from orchestrator.records import FAILURES
 
 _LINE_EVERY_S = 10.0
@@ -36,9 +37,13 @@ class Display:
             self._printed = time.monotonic()
             print(self._line(statuses), file=sys.stderr, flush=True)
 
+    def tell(self, message: str) -> None:
+        print(printable(redact(message)), file=sys.stderr, flush=True)
+
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
+            self._bar = None
 
     def _line(self, statuses: Counter[str]) -> str:
         done = statuses.total()

@@ -37,12 +37,6 @@ def load(overrides: list[str], config_dir: str | None) -> tuple[Config, Run, Pla
     return config, run, plan
 
 
-def finished(store: Store, run_id: str) -> dict[str, str]:
-    """The status of each case that already has a row."""
-    columns = Reader(store).read("measurements", [run_id], ["case_id", "status"]).to_pydict()
-    return dict(zip(*columns.values(), strict=True))
-
-
 def _fixed(config: dict[str, Any]) -> dict[str, Any]:
     flat = composition.flattened(config)
     return {key: value for key, value in flat.items() if key == "cluster.simulate" or not key.startswith(_FREE)}

@@ -1,33 +1,27 @@
 """The main job: run a sweep, or several with --multirun."""
 
-import contextlib
-import signal
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from omegaconf import OmegaConf
 
 import orchestrator
 from orchestrator import suites
-from orchestrator.actors import cluster
 from orchestrator.analysis.compare import Comparison, compare
 from orchestrator.analysis.summary import summarise
 from orchestrator.analysis.words import printable
-from orchestrator.backends.code import Code, gather
+from orchestrator.application.session import Session
+from orchestrator.backends.code import gather
 from orchestrator.cli import VERBS, composition, resuming, summary, terminal
 from orchestrator.cli import compare as comparison_view
 from orchestrator.cli.arguments import Parser
 from orchestrator.cli.progress import Display
-from orchestrator.config import ClusterConfig, Config
 from orchestrator.errors import Exit, UserError, combined
 from orchestrator.lake.reader import Reader
-from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store, redact
-from orchestrator.lake.writer import Writer, new_run_id
 from orchestrator.suites import Plan
-from orchestrator.sweep import Sweep
+from orchestrator.sweep import SweepRequest
 
 _EXAMPLES = """
 examples:
@@ -37,43 +31,6 @@ examples:
   python -m orchestrator baseline=latest
   python -m orchestrator resume=latest
 """
-
-
-@dataclass
-class Job:
-    """One sweep, with everything that can be checked before Ray starts already checked."""
-
-    config: Config
-    command: list[str]
-    plan: Plan
-    code: Code
-    store: Store
-    resumed: Run | None = None
-    parent: str | None = None
-
-
-@dataclass
-class Session:
-    """What the jobs of one command share: the connection to Ray, and the interrupt."""
-
-    interrupted: bool = False
-    _stack: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-    _connected: tuple[ClusterConfig, cluster.Demand] | None = None
-
-    def connect(self, config: ClusterConfig) -> cluster.Demand:
-        if not self._connected or self._connected[0] != config:
-            self.close()
-            self._connected = config, self._stack.enter_context(cluster.connect(config))
-            self.catch_signals()  # Ray has just put in a SIGTERM handler of its own
-        return self._connected[1]
-
-    def catch_signals(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: setattr(self, "interrupted", True))
-
-    def close(self) -> None:
-        self._connected = None
-        self._stack.close()
 
 
 def main(argv: list[str]) -> Exit:
@@ -90,7 +47,7 @@ def main(argv: list[str]) -> Exit:
         return Exit.CLEAN
     jobs = [_prepare(overrides, args.config_dir) for overrides in job_overrides]
     codes: list[Exit] = []
-    with _session() as session:
+    with Session.open(Display()) as session:
         for job in jobs:
             if len(jobs) > 1:
                 print(f"\n#{len(codes)}: {printable(redact(' '.join(job.command)))}", file=sys.stderr)
@@ -119,7 +76,7 @@ def _parser() -> Parser:
     return parser
 
 
-def _prepare(overrides: list[str], config_dir: str | None) -> Job:
+def _prepare(overrides: list[str], config_dir: str | None) -> SweepRequest:
     command = [*(["--config-dir", config_dir] if config_dir else []), *overrides]
     if any(composition.key_of(override) == "resume" and override != "resume=null" for override in overrides):
         config, run, plan = resuming.load(overrides, config_dir)
@@ -127,7 +84,7 @@ def _prepare(overrides: list[str], config_dir: str | None) -> Job:
         config.baseline = _baseline_id(config.baseline, store)
         if config.baseline == run.id:
             raise UserError(f"Run {run.id} cannot be its own baseline.")
-        return Job(config, run.command, plan, code, store, run, run.parent_id)
+        return SweepRequest(config, run.command, plan, code, store, run, run.parent_id)
     config = composition.resolve(overrides, config_dir)
     if config.resume:
         raise UserError("Give resume=RUN on the command line, not in a config file.")
@@ -138,7 +95,7 @@ def _prepare(overrides: list[str], config_dir: str | None) -> Job:
     config.plugins = [_absolute(plugin) if plugin.endswith(".py") else plugin for plugin in config.plugins]
     plan, store = suites.load(config.suite, config.operators), Store(config.lake.uri)
     config.baseline = _baseline_id(config.baseline, store)
-    return Job(config, command, plan, code, store)
+    return SweepRequest(config, command, plan, code, store)
 
 
 def _baseline_id(baseline: str | None, store: Store) -> str | None:
@@ -150,21 +107,9 @@ def _absolute(path: str) -> str:
     return str(Path(path).expanduser().absolute())
 
 
-@contextlib.contextmanager
-def _session() -> Iterator[Session]:
-    session = Session()
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    session.catch_signals()
-    try:
-        yield session
-    finally:
-        session.close()
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-
-
-def _execute(job: Job, session: Session) -> Exit:
-    run_id, code = _sweep(job, session)
+def _execute(job: SweepRequest, session: Session) -> Exit:
+    swept = session.sweep(job)
+    run_id, code = swept.run_id, swept.code
     try:
         reader = Reader(job.store)
         run = reader.get(run_id)
@@ -178,12 +123,12 @@ def _execute(job: Job, session: Session) -> Exit:
     if code is not Exit.CLEAN and (found or code is Exit.INCOMPLETE):
         print(summary.how_to_finish(run_id, job.store), file=sys.stderr)
     code = combined([code, found.exit_code if found else Exit.CLEAN])
-    if job.config.baseline and not job.parent and code in (Exit.CLEAN, Exit.FAILED):
+    if job.config.baseline and not job.parent_id and code in (Exit.CLEAN, Exit.FAILED):
         return _judge(job, session, job.config.baseline, run_id)
     return code
 
 
-def _judge(job: Job, session: Session, base_id: str, run_id: str) -> Exit:
+def _judge(job: SweepRequest, session: Session, base_id: str, run_id: str) -> Exit:
     """Compare with the baseline, and raise an alarm only for what fresh workers find too."""
 
     def comparison() -> Comparison:
@@ -197,24 +142,10 @@ def _judge(job: Job, session: Session, base_id: str, run_id: str) -> Exit:
         closer = replace(usual, min_samples=3 * usual.min_samples, max_samples=3 * usual.max_samples)
         config = replace(job.config, resume=None, measure=replace(closer, budget_ms=5 * usual.budget_ms))
         plan = Plan.of([row for row in job.plan.rows if row.case_id in suspects])
-        _, code = _sweep(replace(job, config=config, plan=plan, resumed=None, parent=run_id), session)
+        code = session.sweep(replace(job, config=config, plan=plan, resumed=None, parent_id=run_id)).code
         found = comparison()
     terminal.say()
     comparison_view.show(found)
     if code is not Exit.CLEAN:
         print(summary.how_to_finish(run_id, job.store), file=sys.stderr)
     return combined([code, found.exit_code])
-
-
-def _sweep(job: Job, session: Session) -> tuple[str, Exit]:
-    run_id = job.resumed.id if job.resumed else new_run_id()
-    with contextlib.closing(Writer(job.store, run_id, resuming=bool(job.resumed))) as writer:
-        # Read only now that the lease is held, so that nobody can add to it.
-        done = resuming.finished(job.store, run_id) if job.resumed else {}
-        if job.resumed and job.resumed.finish and len(done) == len(job.plan.cases):
-            print(f"Run {run_id} is already complete.", file=sys.stderr)
-            return run_id, Exit.CLEAN
-        demand = session.connect(job.config.cluster)
-        with contextlib.closing(Display()) as display:
-            parts = job.config, job.command, job.plan, job.code, writer, display, lambda: session.interrupted
-            return run_id, Sweep(*parts, job.resumed, done, job.parent).run(demand)
