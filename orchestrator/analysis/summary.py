@@ -10,7 +10,7 @@ from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
 from orchestrator.records import FAILURES, VERDICTS, Status
 
-Row = dict[str, Any]
+Figures = dict[str, Any]  # what SQL gives for one group of cases, under the names that --json prints
 
 PERF_AT = (1.0, 1.1, 1.5, 2.0)
 _FAILED = f"status IN {tuple(map(str, FAILURES))}"
@@ -31,11 +31,11 @@ _COLUMNS = ["case_id", "op", "args", "family", "status", "reason", "flags", "spe
 class Summary:
     run: Run
     state: str
-    total: Row
-    families: list[Row]
-    operators: list[Row]
-    failures: list[Row]
-    not_measured: list[Row]  # a reason for each operator and status
+    total: Figures
+    families: list[Figures]
+    operators: list[Figures]
+    failures: list[Figures]
+    not_measured: list[Figures]  # a reason for each operator and status
     flags: dict[str, int]
 
     @property
@@ -47,7 +47,7 @@ class Summary:
         return Exit.FAILED if self.total["failed"] else Exit.CLEAN
 
     @property
-    def scores(self) -> Row:
+    def scores(self) -> Figures:
         """BackendBench's, which weigh each operator that the backend has equally."""
         covered = [row for row in self.operators if row["coverage"]]
         correct = [row for row in covered if not row["failed"]]

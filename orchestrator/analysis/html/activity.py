@@ -7,7 +7,7 @@ from matplotlib.collections import PolyCollection
 
 from orchestrator.analysis.html import canvas, units
 from orchestrator.analysis.html.canvas import FONT_SIZE, GREY, MUTED, Plot
-from orchestrator.analysis.html.table import Row
+from orchestrator.analysis.html.table import Fields
 from orchestrator.lake.runs import Run
 
 # No red: on these pages that means a failure.
@@ -15,7 +15,7 @@ _COLOURS = (canvas.BLUE, "#e8a33d", "#2f9c8b", "#8b6bc2", "#86bdea", "#d983ab", 
 _MAX_LABELS = 32
 
 
-def plots(run: Run, cases: list[Row]) -> list[Plot]:
+def plots(run: Run, cases: list[Fields]) -> list[Plot]:
     rows = [row for row in cases if row["worker"] is not None and row["wall_s"] and row["measured_at"]]
     if not rows:
         return []
@@ -63,7 +63,7 @@ def _timeline(run: Run, started: np.ndarray, wall_s: np.ndarray) -> tuple[np.nda
     return start_s, ends_s[1:-1]
 
 
-def _legend(rows: list[Row]) -> dict[str, str]:
+def _legend(rows: list[Fields]) -> dict[str, str]:
     """The families that took longest get a colour each."""
     spent: dict[str, float] = defaultdict(float)
     for row in rows:

@@ -2,13 +2,13 @@
 
 from orchestrator.analysis.html import canvas, units
 from orchestrator.analysis.html.canvas import AMBER, GREEN, GREY, RED, Plot
-from orchestrator.analysis.html.table import Row
+from orchestrator.analysis.html.table import Fields
 from orchestrator.analysis.verdicts import Verdict
 
 _COLOURS = {Verdict.SAME: GREY, Verdict.INCONCLUSIVE: AMBER, Verdict.FASTER: GREEN, Verdict.SLOWER: RED}  # last on top
 
 
-def plots(cases: list[Row]) -> list[Plot]:
+def plots(cases: list[Fields]) -> list[Plot]:
     rows = [case for case in cases if case["change"] is not None and case["verdict"] in _COLOURS]
     if not rows:
         return []
@@ -18,7 +18,7 @@ def plots(cases: list[Row]) -> list[Plot]:
     ]
 
 
-def _plot(rows: list[Row], key: str, title: str, caption: str) -> Plot:
+def _plot(rows: list[Fields], key: str, title: str, caption: str) -> Plot:
     ax = canvas.axes("the candidate's time in the base run", "change in time")
     legend = {}
     for verdict, colour in _COLOURS.items():

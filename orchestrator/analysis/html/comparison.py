@@ -6,7 +6,7 @@ from orchestrator.analysis.compare import Comparison
 from orchestrator.analysis.exports import ALARMS
 from orchestrator.analysis.html import changes, table, units
 from orchestrator.analysis.html.render import render
-from orchestrator.analysis.html.table import Column, Row
+from orchestrator.analysis.html.table import Column, Fields
 from orchestrator.analysis.verdicts import Verdict
 from orchestrator.analysis.words import percent, short_op
 from orchestrator.errors import Exit
@@ -40,7 +40,7 @@ def comparison_page(reader: Reader, comparison: Comparison) -> str:
     )
 
 
-def _roll_up(names: Column, rows: list[Row]) -> dict[str, Any] | None:
+def _roll_up(names: Column, rows: list[Fields]) -> dict[str, Any] | None:
     counts = [
         table.number(verdict.replace("_", " "), rows, verdict, units.nonzero, tone, minor=verdict not in ALARMS)
         for verdict, tone in _TONES.items()
@@ -48,7 +48,7 @@ def _roll_up(names: Column, rows: list[Row]) -> dict[str, Any] | None:
     return table.table([names, *counts, table.number("time", rows, "change", percent)])
 
 
-def _cases(rows: list[Row]) -> dict[str, Any] | None:
+def _cases(rows: list[Fields]) -> dict[str, Any] | None:
     columns = [
         table.label("verdict", [row["verdict"] for row in rows], _TONES),
         table.case(rows, map(_note, rows)),
@@ -60,5 +60,5 @@ def _cases(rows: list[Row]) -> dict[str, Any] | None:
     return table.table(columns, page_size=25)
 
 
-def _note(row: Row) -> str:
+def _note(row: Fields) -> str:
     return "; ".join(filter(None, (row["note"], _SIDES.get(row["side"]))))

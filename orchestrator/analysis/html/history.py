@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from orchestrator.analysis import sql
 from orchestrator.analysis.html import canvas, table, units
 from orchestrator.analysis.html.canvas import BLUE, GREY, RED, Plot
-from orchestrator.analysis.html.table import Row
+from orchestrator.analysis.html.table import Fields
 from orchestrator.analysis.words import percent, times
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run, earlier_alike
@@ -28,7 +28,7 @@ _FIGURES = f"""SELECT run_id, count(*) AS shared, count(*) FILTER (status IN {tu
     ) GROUP BY run_id"""
 
 
-def gather(reader: Reader, run: Run) -> list[Row]:
+def gather(reader: Reader, run: Run) -> list[Fields]:
     """A row for each run that shares a case with this one, oldest first. Empty if no earlier run does."""
     runs = [*earlier_alike(reader, run, _MAX_EARLIER), run]
     db = sql.connect(m=reader.read("measurements", [one.id for one in runs], _COLUMNS))
@@ -37,7 +37,7 @@ def gather(reader: Reader, run: Run) -> list[Row]:
     return rows if len(rows) > 1 else []
 
 
-def as_table(history: list[Row]) -> dict[str, Any] | None:
+def as_table(history: list[Fields]) -> dict[str, Any] | None:
     rows = history[::-1]
     runs = [row["run"] for row in rows]
     columns = [
@@ -52,7 +52,7 @@ def as_table(history: list[Row]) -> dict[str, Any] | None:
     return table.table(columns, page_size=5)
 
 
-def plots(history: list[Row]) -> list[Plot]:
+def plots(history: list[Fields]) -> list[Plot]:
     rows = [row for row in history if row["timed"]]
     if len(rows) < 2:
         return []
@@ -77,7 +77,7 @@ def plots(history: list[Row]) -> list[Plot]:
     ]
 
 
-def _lines(rows: list[Row], series: dict[str, list[float]]) -> Axes:
+def _lines(rows: list[Fields], series: dict[str, list[float]]) -> Axes:
     ax = canvas.axes("runs in order, by start (UTC)", height=2.6)
     for colour, values in series.items():
         ax.plot(values, color=colour, linewidth=1.4, zorder=4)

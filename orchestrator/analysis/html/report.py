@@ -4,7 +4,7 @@ from typing import Any
 
 from orchestrator.analysis.html import activity, history, roofline, speedups, table, units
 from orchestrator.analysis.html.render import render
-from orchestrator.analysis.html.table import Row
+from orchestrator.analysis.html.table import Fields
 from orchestrator.analysis.summary import Summary
 from orchestrator.analysis.words import share, short_op, times
 from orchestrator.analysis.workload import Workload
@@ -50,7 +50,7 @@ def report_page(reader: Reader, summary: Summary, workload: Workload) -> str:
     )
 
 
-def _operators(operators: list[Row]) -> dict[str, Any] | None:
+def _operators(operators: list[Fields]) -> dict[str, Any] | None:
     rows = sorted(operators, key=lambda row: (-row["failed"], -(row["speedup"] or 0), -row["passed"], -row["cases"]))
     columns = [
         table.text("operator", (short_op(row["op"]) for row in rows)),
@@ -65,7 +65,7 @@ def _operators(operators: list[Row]) -> dict[str, Any] | None:
     return table.table(columns)
 
 
-def _models(rows: list[Row]) -> dict[str, Any] | None:
+def _models(rows: list[Fields]) -> dict[str, Any] | None:
     rows = [row for row in rows if row["speedup"] or row["failed"]]
     columns = [
         table.text("model", (row["model"] for row in rows)),
@@ -78,7 +78,7 @@ def _models(rows: list[Row]) -> dict[str, Any] | None:
     return table.table(columns)
 
 
-def _next_kernels(rows: list[Row]) -> dict[str, Any] | None:
+def _next_kernels(rows: list[Fields]) -> dict[str, Any] | None:
     columns = [
         table.text("operator", (short_op(row["op"]) for row in rows)),
         table.number("calls", rows, "calls", units.whole),
@@ -89,7 +89,7 @@ def _next_kernels(rows: list[Row]) -> dict[str, Any] | None:
     return table.table(columns)
 
 
-def _cases(cases: list[Row]) -> dict[str, Any] | None:
+def _cases(cases: list[Fields]) -> dict[str, Any] | None:
     rank = {status: at for at, status in enumerate(_TONES)}
     rows = sorted(
         cases,
@@ -106,6 +106,6 @@ def _cases(cases: list[Row]) -> dict[str, Any] | None:
     return table.table(columns, page_size=25)
 
 
-def _note(row: Row) -> str:
+def _note(row: Fields) -> str:
     flags = f"flags: {', '.join(row['flags'])}" if row["flags"] else None
     return "; ".join(filter(None, (row["reason"], flags, row["adaptation"])))

@@ -5,13 +5,13 @@ from matplotlib.axes import Axes
 
 from orchestrator.analysis.html import canvas, units
 from orchestrator.analysis.html.canvas import BLUE, GREY, INK, Plot
-from orchestrator.analysis.html.table import Row
+from orchestrator.analysis.html.table import Fields
 from orchestrator.lake.runs import Run
 
 _SIDES = {"eager": GREY, "candidate": BLUE}
 
 
-def plots(run: Run, timed: list[Row]) -> list[Plot]:
+def plots(run: Run, timed: list[Fields]) -> list[Plot]:
     """Only products, convolutions and attention have a FLOP count, so the rest are set against the copy rate alone."""
     copy, matmul = run.start["copy_gb_per_s"], run.start["matmul_tflops"]
     memory = [row for row in timed if row["bytes"] and not row["flops"]]
@@ -19,7 +19,7 @@ def plots(run: Run, timed: list[Row]) -> list[Plot]:
     return ([_memory(memory, copy)] if memory else []) + ([_compute(compute, copy, matmul)] if compute else [])
 
 
-def _memory(rows: list[Row], copy: float | None) -> Plot:
+def _memory(rows: list[Fields], copy: float | None) -> Plot:
     moved = _column(rows, "bytes")
     ax = canvas.axes("bytes read and written", "GB/s")
     _both_sides(ax, rows, moved, moved / 1e3, copy)
@@ -32,7 +32,7 @@ def _memory(rows: list[Row], copy: float | None) -> Plot:
     return canvas.finish(ax, "Memory-bound cases", caption, _SIDES | {f"copy rate, {copy:,.0f} GB/s": INK})
 
 
-def _compute(rows: list[Row], copy: float | None, matmul: float | None) -> Plot:
+def _compute(rows: list[Fields], copy: float | None, matmul: float | None) -> Plot:
     title, flops = "Products, convolutions and attention", _column(rows, "flops")
     intensity = flops / _column(rows, "bytes")
     ax = canvas.axes("FLOPs per byte", "TFLOP/s")
@@ -49,12 +49,12 @@ def _compute(rows: list[Row], copy: float | None, matmul: float | None) -> Plot:
     return canvas.finish(ax, title, caption, _SIDES | {f"roof, {copy:,.0f} GB/s and {matmul:,.0f} TFLOP/s": INK})
 
 
-def _both_sides(ax: Axes, rows: list[Row], x: np.ndarray, work: np.ndarray, roof: float | None) -> None:
+def _both_sides(ax: Axes, rows: list[Fields], x: np.ndarray, work: np.ndarray, roof: float | None) -> None:
     rates = [work / _column(rows, name) for name in ("reference_us", "candidate_us")]
     for rate, colour in zip(rates, _SIDES.values(), strict=True):
         canvas.dots(ax, x, rate, colour)
     canvas.log_axis(ax, "y", np.concatenate([*rates, [roof] if roof else []]), units.plain)
 
 
-def _column(rows: list[Row], name: str) -> np.ndarray:
+def _column(rows: list[Fields], name: str) -> np.ndarray:
     return np.array([row[name] for row in rows], float)

@@ -6,13 +6,13 @@ import numpy as np
 
 from orchestrator.analysis.html import canvas, units
 from orchestrator.analysis.html.canvas import BLUE, FONT_SIZE, INK, Plot
-from orchestrator.analysis.html.table import Row
+from orchestrator.analysis.html.table import Fields
 from orchestrator.analysis.words import short_op, times
 
 _MAX_OPERATORS = 24
 
 
-def plots(operators: list[Row], timed: list[Row]) -> list[Plot]:
+def plots(operators: list[Fields], timed: list[Fields]) -> list[Plot]:
     if not timed:
         return []
     ranked = sorted((row for row in operators if row["speedup"]), key=lambda row: -row["speedup"])
@@ -20,7 +20,7 @@ def plots(operators: list[Row], timed: list[Row]) -> list[Plot]:
     return [_by_operator(ranked, timed, height), _by_time(timed, height)]
 
 
-def _by_operator(ranked: list[Row], timed: list[Row], height: float) -> Plot:
+def _by_operator(ranked: list[Fields], timed: list[Fields], height: float) -> Plot:
     half, cut = _MAX_OPERATORS // 2, len(ranked) > _MAX_OPERATORS
     shown = ranked[:half] + ranked[-half:] if cut else ranked
     lanes = {row["op"]: lane for lane, row in enumerate(shown)}
@@ -47,7 +47,7 @@ def _by_operator(ranked: list[Row], timed: list[Row], height: float) -> Plot:
     return canvas.finish(ax, "By operator", caption, {"case": BLUE, "geometric mean": INK})
 
 
-def _by_time(timed: list[Row], height: float) -> Plot:
+def _by_time(timed: list[Fields], height: float) -> Plot:
     eager_us, speedups = ([row[name] for row in timed] for name in ("reference_us", "speedup"))
     ax = canvas.axes("eager's time", "speedup over eager", height=height)
     canvas.dots(ax, eager_us, speedups, BLUE)

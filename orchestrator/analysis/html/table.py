@@ -10,7 +10,7 @@ from typing import Any
 
 from orchestrator.analysis.words import printable, short_op
 
-Row = dict[str, Any]
+Fields = dict[str, Any]  # the values that one line of a table or one dot of a plot is made from
 Column = dict[str, Any]
 
 
@@ -26,7 +26,7 @@ def text(title: str, values: Iterable[str | None], minor: bool = False) -> Colum
 
 
 def number(
-    title: str, rows: Sequence[Row], key: str, write: Callable[[Any], str], tone: str = "", minor: bool = False
+    title: str, rows: Sequence[Fields], key: str, write: Callable[[Any], str], tone: str = "", minor: bool = False
 ) -> Column:
     values = [row[key] if row[key] is not None and math.isfinite(row[key]) else None for row in rows]
     column = text(title, (None if value is None else write(value) for value in values), minor)
@@ -40,7 +40,7 @@ def label(title: str, values: Sequence[str], tones: Mapping[str, str]) -> Column
     return text(title, (value.replace("_", " ") for value in values)) | {"kind": "label", "tones": spaced}
 
 
-def case(rows: Sequence[Row], notes: Iterable[str | None]) -> Column:
+def case(rows: Sequence[Fields], notes: Iterable[str | None]) -> Column:
     """The operator, its arguments and a note, which open to show the id and the models. All of it can be searched."""
     return text("case", (short_op(row["op"]) for row in rows)) | {
         "kind": "case",
