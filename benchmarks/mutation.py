@@ -15,11 +15,11 @@ import torch
 
 from benchmarks import mutants
 from orchestrator import suites
+from orchestrator.checking import structure, tolerance, values
 from orchestrator.config import MeasureConfig, OperatorsConfig, SuiteConfig
-from orchestrator.measure import structure, tolerance, values
-from orchestrator.measure.bench import Bench
-from orchestrator.measure.operands import Operands
-from orchestrator.measure.prepare import prepare
+from orchestrator.engine import Bench
+from orchestrator.inputs.operands import Operands
+from orchestrator.inputs.prepare import prepare
 from orchestrator.operators.draw import Round
 from orchestrator.operators.sequence import NeedsGpu
 

@@ -6,10 +6,10 @@ import pyarrow.dataset as ds
 import torch
 from torch.utils._pytree import tree_leaves
 
-from orchestrator.measure.prepare import prepare
-from orchestrator.measure.timers import elapsed_us
+from orchestrator.inputs.prepare import prepare
 from orchestrator.notation import TensorSpec
 from orchestrator.records import Case
+from orchestrator.timing.timers import elapsed_us
 
 
 def _signature(op, args, kwargs):

@@ -29,8 +29,8 @@ def baseline(cases):
     import torch
     from triton.testing import do_bench
 
-    from orchestrator.measure.operands import Operands
-    from orchestrator.measure.prepare import prepare
+    from orchestrator.inputs.operands import Operands
+    from orchestrator.inputs.prepare import prepare
     from orchestrator.operators.draw import Round
 
     device, spent, errors = torch.device("cuda", 0), [], []

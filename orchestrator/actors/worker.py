@@ -82,7 +82,7 @@ class Worker:
             _set_environment(job.device)
             if problem := _self_test(job.device):
                 return Refusal(f"fails with PyTorch eager ({problem})", bad_gpu=True)
-            from orchestrator.measure.bench import Bench
+            from orchestrator.engine import Bench
 
             self._bench = Bench(
                 lambda: job.code.load(self._folder),
@@ -101,7 +101,7 @@ class Worker:
         return self._environment
 
     def run(self, shard: Shard) -> Reply:
-        from orchestrator.measure.integrity import Poisoned
+        from orchestrator.checking.integrity import Poisoned
 
         rows: list[Measurement] = []
         fault, worn_out = None, False

@@ -18,7 +18,7 @@ from triton.runtime.jit import JITFunction
 
 from orchestrator.backends.triton import TritonBackend
 from orchestrator.errors import Unsupported
-from orchestrator.measure.prepare import prepare, torch_value
+from orchestrator.inputs.prepare import prepare, torch_value
 from orchestrator.notation import TensorSpec
 from orchestrator.records import Case
 

@@ -9,7 +9,7 @@ from orchestrator import UserError
 from orchestrator.backends.directory import DirectoryBackend
 from orchestrator.backends.flag_gems import FlagGemsBackend
 from orchestrator.config import MeasureConfig
-from orchestrator.measure.bench import Bench
+from orchestrator.engine import Bench
 from tests.helpers import ROOT, case, vectors
 
 CHECK = MeasureConfig(timing=False)

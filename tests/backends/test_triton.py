@@ -11,11 +11,11 @@ import torch
 
 from orchestrator.backends.triton import TritonBackend, batch_norm, elementwise, layer_norm, layout, reduction, softmax
 from orchestrator.backends.triton.common import KERNELS
+from orchestrator.checking.trial import Referee, Trial
 from orchestrator.config import MeasureConfig
-from orchestrator.measure.bench import Bench
-from orchestrator.measure.operands import Operands
-from orchestrator.measure.prepare import prepare
-from orchestrator.measure.trial import Referee, Trial
+from orchestrator.engine import Bench
+from orchestrator.inputs.operands import Operands
+from orchestrator.inputs.prepare import prepare
 from orchestrator.operators.draw import Round
 from orchestrator.records import Measurement
 from tests.backends.kernel_cases import CASES

@@ -8,7 +8,7 @@ import torch
 from orchestrator import UserError, capture, notation, suites
 from orchestrator.backends.eager import EagerBackend
 from orchestrator.config import MeasureConfig, OperatorsConfig, SuiteConfig
-from orchestrator.measure.bench import Bench
+from orchestrator.engine import Bench
 from tests.helpers import run
 
 SCRIPT = """

@@ -7,9 +7,10 @@ import random
 import pytest
 import torch
 
-from orchestrator.measure import bench, statistics
-from orchestrator.measure.cupti import CuptiError, Record
-from orchestrator.measure.timers import WallTimer, device_time_us
+from orchestrator import engine
+from orchestrator.timing import statistics
+from orchestrator.timing.cupti import CuptiError, Record
+from orchestrator.timing.timers import WallTimer, device_time_us
 from tests.helpers import measure
 
 X = "T([64, 33], f16)"
@@ -63,7 +64,7 @@ class Scripted(WallTimer):
     ],
 )
 def test_sampling_says_why_it_stopped(monkeypatch, times, settings, reason, samples):
-    monkeypatch.setattr(bench, "make_timer", lambda *_: Scripted(times))
+    monkeypatch.setattr(engine, "make_timer", lambda *_: Scripted(times))
     row = measure("neg", X, timing=True, **{"budget_ms": 1e6} | settings)
     assert (row.status, row.stop_reason, len(row.candidate_samples_us or [])) == ("passed", reason, samples)
     if samples:
@@ -77,7 +78,7 @@ def test_a_timer_that_fails_is_not_the_candidates_fault(monkeypatch):
         def collect(self):
             raise CuptiError("lost records")
 
-    monkeypatch.setattr(bench, "make_timer", lambda _, choice: WallTimer() if choice == "events" else Broken())
+    monkeypatch.setattr(engine, "make_timer", lambda _, choice: WallTimer() if choice == "events" else Broken())
     row = measure("neg_", X, timing=True)
     assert (row.status, row.timer) == ("passed", "wall")
 

@@ -8,7 +8,7 @@ from benchmarks import mutation
 from orchestrator import recipe, suites
 from orchestrator.backends.eager import EagerBackend
 from orchestrator.config import MeasureConfig, OperatorsConfig, SuiteConfig
-from orchestrator.measure.bench import Bench
+from orchestrator.engine import Bench
 from orchestrator.suites.selection import input_bytes
 from tests.helpers import measure
 

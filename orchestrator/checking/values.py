@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.measure import structure, tolerance
-from orchestrator.measure.operands import Operands
-from orchestrator.measure.structure import Incorrect
-from orchestrator.measure.tolerance import Difference
+from orchestrator.checking import structure, tolerance
+from orchestrator.checking.structure import Incorrect
+from orchestrator.checking.tolerance import Difference
+from orchestrator.inputs.operands import Operands
 from orchestrator.operators.call import Call
 from orchestrator.operators.rules import Check, Rule
 

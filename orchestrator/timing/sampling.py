@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from orchestrator.checking.trial import Trial
 from orchestrator.config import MeasureConfig
-from orchestrator.measure import statistics
-from orchestrator.measure.timers import Timer
-from orchestrator.measure.trial import Trial
 from orchestrator.operators.call import Call
 from orchestrator.records import Flag, Measurement, Side
+from orchestrator.timing import statistics
+from orchestrator.timing.timers import Timer
 
 _SLOW_PAIRS = 3  # a kernel that takes milliseconds varies little, and gets this many once far past the budget
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.measure.operands import Operands, Slot
+from orchestrator.inputs.operands import Operands, Slot
 from orchestrator.operators.call import Call
 from orchestrator.operators.rules import Check
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from orchestrator.measure import tolerance
-from orchestrator.measure.integrity import Poisoned
+from orchestrator.checking import tolerance
+from orchestrator.checking.integrity import Poisoned
 from tests.helpers import measure
 
 aten = torch.ops.aten

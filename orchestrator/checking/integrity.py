@@ -72,7 +72,9 @@ class Integrity:
         self._values = {name: read() for name, (read, _) in self._settings.items()}
         self._places: list[tuple[Any, str]] = [(owner, name) for owner, names in _BORROWED for name in names.split()]
         for name, module in list(sys.modules.items()):
-            if name.startswith("orchestrator.measure."):
+            if name.startswith(
+                ("orchestrator.engine", "orchestrator.inputs.", "orchestrator.checking.", "orchestrator.timing.")
+            ):
                 classes = [value for value in vars(module).values() if getattr(value, "__module__", None) == name]
                 for owner in (module, *(value for value in classes if isinstance(value, type))):
                     self._places += [(owner, key) for key, value in vars(owner).items() if _is_guarded(key, value)]

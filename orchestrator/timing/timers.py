@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 
 from orchestrator.errors import UserError
-from orchestrator.measure.cupti import Cupti, CuptiError, Record
+from orchestrator.timing.cupti import Cupti, CuptiError, Record
 
 _MAX_LEAD_US = 2000.0
 

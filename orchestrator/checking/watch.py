@@ -8,8 +8,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from orchestrator.measure.operands import GUARD_BYTES, POISON
-from orchestrator.measure.structure import Incorrect
+from orchestrator.checking.structure import Incorrect
+from orchestrator.inputs.operands import GUARD_BYTES, POISON
 
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _NO_WORK = {"_unsafe_view", "set_", "resize_", "record_stream", "_local_scalar_dense"}

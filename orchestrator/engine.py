@@ -14,22 +14,22 @@ from torch._ops import OpOverload
 
 import orchestrator
 from orchestrator.backends import Backend, runs_triton
+from orchestrator.checking import integrity
+from orchestrator.checking.structure import Incorrect
+from orchestrator.checking.trial import CandidateError, Kernel, Referee, Trial
 from orchestrator.config import MeasureConfig
 from orchestrator.errors import Unsupported, UserError, describe
-from orchestrator.measure import integrity
-from orchestrator.measure.cupti import CuptiError
-from orchestrator.measure.gpu import Gpu
-from orchestrator.measure.operands import Operands, seed_of
-from orchestrator.measure.prepare import Prepared, prepare
-from orchestrator.measure.sampling import Sampler
-from orchestrator.measure.structure import Incorrect
-from orchestrator.measure.timers import Timer, make_timer
-from orchestrator.measure.trial import CandidateError, Kernel, Referee, Trial
+from orchestrator.inputs.operands import Operands, seed_of
+from orchestrator.inputs.prepare import Prepared, prepare
 from orchestrator.operators.call import find_operator
 from orchestrator.operators.draw import Round
 from orchestrator.operators.migration import current_name
 from orchestrator.operators.sequence import NeedsGpu
 from orchestrator.records import Case, Environment, Flag, Measurement, Side, Status
+from orchestrator.timing.cupti import CuptiError
+from orchestrator.timing.gpu import Gpu
+from orchestrator.timing.sampling import Sampler
+from orchestrator.timing.timers import Timer, make_timer
 
 INTERPRETER_ELEMENTS = 2**18  # about a second for each case's rounds
 # Host memory is not guarded by an exception, so a case needs room for both sides, their outputs and a wide reference.
@@ -213,5 +213,6 @@ def _installed(package: str) -> str | None:
 def _source_digest() -> str:
     """Of the code that makes a measurement, so that two nodes cannot differ under one version number."""
     root = Path(orchestrator.__file__).parent
-    files = sorted(file for package in ("measure", "operators") for file in (root / package).glob("*.py"))
+    packages = "operators", "inputs", "checking", "timing"
+    files = sorted([root / "engine.py", *(file for package in packages for file in (root / package).glob("*.py"))])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]

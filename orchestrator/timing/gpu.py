@@ -7,8 +7,8 @@ from typing import Any
 import pynvml
 import torch
 
-from orchestrator.measure.timers import elapsed_us
 from orchestrator.records import Flag, Measurement
+from orchestrator.timing.timers import elapsed_us
 
 # Power cap, hardware slowdown, thermal limits and the power brake. Idling and user-set clocks are not throttling.
 _THROTTLES = 0x4 | 0x8 | 0x20 | 0x40 | 0x80

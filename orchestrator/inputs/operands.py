@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from orchestrator.measure.prepare import Prepared, torch_value
+from orchestrator.inputs.prepare import Prepared, torch_value
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from orchestrator.checking import randomness, structure, values
+from orchestrator.checking.integrity import Integrity, Poisoned
+from orchestrator.checking.structure import Incorrect, Outcome
+from orchestrator.checking.watch import Watch
 from orchestrator.errors import Unsupported, describe
-from orchestrator.measure import randomness, structure, values
-from orchestrator.measure.cupti import CuptiError
-from orchestrator.measure.integrity import Integrity, Poisoned
-from orchestrator.measure.operands import POISON, Operands
-from orchestrator.measure.structure import Incorrect, Outcome
-from orchestrator.measure.timers import wait_for_gpu
-from orchestrator.measure.watch import Watch
+from orchestrator.inputs.operands import POISON, Operands
 from orchestrator.operators import cost
 from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.rules import Check
 from orchestrator.records import Flag, Measurement, Side
+from orchestrator.timing.cupti import CuptiError
+from orchestrator.timing.timers import wait_for_gpu
 
 Kernel = Callable[..., Any]
 

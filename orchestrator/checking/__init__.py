@@ -1,0 +1,1 @@
+"""From an operator, a candidate and operands to a verdict."""

@@ -1,0 +1,1 @@
+"""From named callables and operands to samples of their times."""
