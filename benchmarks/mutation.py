@@ -17,7 +17,7 @@ from benchmarks import mutants
 from orchestrator import suites
 from orchestrator.checking import structure, tolerance, values
 from orchestrator.config import MeasureConfig, OperatorsConfig, SuiteConfig
-from orchestrator.engine import Bench
+from orchestrator.engine import Engine
 from orchestrator.inputs.operands import Operands
 from orchestrator.inputs.prepare import prepare
 from orchestrator.operators.draw import Round
@@ -81,7 +81,7 @@ def changes_result(prepared, device, kernel):
             side = operands.clone()
             call = side.bind()
             try:
-                sides.append(structure.Outcome(side, call, call.run(function)))
+                sides.append(structure.FinishedCall(side, call, call.run(function)))
             except Exception:
                 return None
         try:
@@ -98,25 +98,25 @@ def changes_result(prepared, device, kernel):
 
 def run(cases, device):
     tally, switch = Tally(), Switch()
-    bench = Bench(lambda: switch, device, MeasureConfig(timing=False))
+    engine = Engine(lambda: switch, device, MeasureConfig(timing=False))
     for case in cases:
-        prepared = prepare(case, bench.device)
+        prepared = prepare(case, engine.device)
         switch.current = prepared.call.op
-        plain = bench.measure(case)
+        plain = engine.measure(case)
         assert plain.status == "passed", (case, plain.reason)
-        operands = Operands.allocate(prepared, bench.device)
+        operands = Operands.allocate(prepared, engine.device)
         call = operands.bind()
         for name, make in mutants.wrong(call, prepared.written).items():
-            if not changes_result(prepared, bench.device, make()):
+            if not changes_result(prepared, engine.device, make()):
                 tally.harmless += 1
                 continue
             switch.current = make()
-            if bench.measure(case).status in ("incorrect", "error"):
+            if engine.measure(case).status in ("incorrect", "error"):
                 tally.caught[name.partition(":")[0]] += 1
             else:
                 tally.survivors.append((name, case))
         for name, switch.current in mutants.honest(call, plain.check).items():
-            row = bench.measure(case)
+            row = engine.measure(case)
             tally.honest[name.partition(":")[0]] += 1
             if row.status != "passed":
                 tally.rejected.append((name, case, row.reason))

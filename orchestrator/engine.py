@@ -14,13 +14,13 @@ from torch._ops import OpOverload
 
 import orchestrator
 from orchestrator.backends import Backend, runs_triton
-from orchestrator.checking import integrity
+from orchestrator.checking import tampering
+from orchestrator.checking.checker import CandidateError, CandidateGuard, CaseChecker, Kernel
 from orchestrator.checking.structure import Incorrect
-from orchestrator.checking.trial import CandidateError, Kernel, Referee, Trial
 from orchestrator.config import MeasureConfig
 from orchestrator.errors import Unsupported, UserError, describe
 from orchestrator.inputs.operands import Operands, seed_of
-from orchestrator.inputs.prepare import Prepared, prepare
+from orchestrator.inputs.prepare import PreparedCall, prepare
 from orchestrator.operators.call import find_operator
 from orchestrator.operators.draw import Round
 from orchestrator.operators.migration import current_name
@@ -42,7 +42,7 @@ class Skipped(Exception):
     pass
 
 
-class Bench:
+class Engine:
     def __init__(
         self,
         load_backend: Callable[[], Backend],
@@ -55,16 +55,16 @@ class Bench:
         """`announce` hears whose code is about to run. `memory_share` is this process's part of the host's memory."""
         self.device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
         self._config, self._seed, self._memory_share = config, seed, memory_share
-        self._flags = integrity.pin()
+        self._flags = tampering.pin()
         self._gpu = Gpu(self.device, timing=config.timing) if device == "cuda" else None
         self._timer = make_timer(self.device, config.timer) if config.timing else None
-        self._referee = Referee(self.device, announce)
+        self._guard = CandidateGuard(self.device, announce)
         self._process = psutil.Process()
         try:
-            with self._referee.candidate(importing=True):
+            with self._guard.candidate(importing=True):
                 self._backend = load_backend()
                 self._digest = str(self._backend.digest())
-        except (CandidateError, Incorrect, Unsupported, integrity.Poisoned) as error:
+        except (CandidateError, Incorrect, Unsupported, tampering.ProcessDamaged) as error:
             raise UserError(f"The backend or a plugin cannot be used: it {error}") from None
         self._kernels: dict[OpOverload, Kernel | Exception] = {}
 
@@ -82,15 +82,15 @@ class Bench:
         return Environment(socket.gethostname(), self.device.type, self._digest, versions, self._flags, *card)
 
     def measure(self, case: Case) -> Measurement:
-        """Raises `integrity.Poisoned` when the process cannot go on."""
+        """Raises `tampering.ProcessDamaged` when the process cannot go on."""
         row, started = Measurement(case), time.perf_counter()
-        self._referee.announce(Side.REFERENCE)
+        self._guard.announce(Side.REFERENCE)
         prepared = None
         try:
             kernel = self._kernel(find_operator(current_name(case.op)))
             prepared = prepare(case, self.device)
             self._run(kernel, prepared, row)
-        except integrity.Poisoned:
+        except tampering.ProcessDamaged:
             raise
         except (Skipped, NeedsGpu) as error:
             row.status, row.reason = Status.SKIPPED, str(error)
@@ -103,7 +103,7 @@ class Bench:
         except torch.OutOfMemoryError:
             row.status, row.reason = Status.SKIPPED, self._too_large(prepared)
         except Exception as error:
-            self._referee.require_context()
+            self._guard.require_context()
             row.status, row.reason = Status.REFERENCE_FAILED, describe(error)
         if row.status is not Status.PASSED:
             row.speedup = row.speedup_low = row.speedup_high = None
@@ -115,7 +115,7 @@ class Bench:
         """Between cases: the GPU and host memory that has not been given back."""
         return (_allocated("current") if self._gpu else 0) + self._process.memory_info().rss
 
-    def _run(self, kernel: Kernel, prepared: Prepared, row: Measurement) -> None:
+    def _run(self, kernel: Kernel, prepared: PreparedCall, row: Measurement) -> None:
         if prepared.adaptation:
             row.adaptation = prepared.adaptation
             row.flags.append(Flag.ADAPTED)
@@ -127,36 +127,36 @@ class Bench:
             torch.cuda.reset_peak_memory_stats(self.device)
         key = self._seed, row.case.id
         operands = Operands.allocate(prepared, self.device)
-        trial = Trial(self._referee, operands, kernel, row)
+        checker = CaseChecker(self._guard, operands, kernel, row)
 
         operands.fill(Round.ORDINARY, *key)
-        trial.first()
+        checker.first()
         if self._timer and not interpreted:
             try:
-                self._time(trial, self._timer, seed_of(*key))
+                self._time(checker, self._timer, seed_of(*key))
             except CuptiError:  # say, because the candidate runs a profiler of its own
-                trial.restore()
-                self._time(trial, make_timer(self.device, "events"), seed_of(*key))
+                checker.restore()
+                self._time(checker, make_timer(self.device, "events"), seed_of(*key))
         rounds = [Round.LARGE, Round.SMALL, *([Round.SPECIAL] if prepared.rule.specials else [])]
-        if prepared.rule.more_rounds or (0 < trial.output_elements < _FEW_ELEMENTS and prepared.elements < 2**16):
+        if prepared.rule.more_rounds or (0 < checker.output_elements < _FEW_ELEMENTS and prepared.elements < 2**16):
             rounds += [Round.ORDINARY] * _EXTRA_ROUNDS
         for number, round in enumerate([Round.ORDINARY] if prepared.has_values else rounds):
             operands.fill(round, *key, number)
-            _in_round(f"on {'new' if round is Round.ORDINARY else round} values", trial.again)
+            _in_round(f"on {'new' if round is Round.ORDINARY else round} values", checker.again)
         if self._gpu:
             row.peak_memory_bytes = _allocated("peak")
 
-    def _time(self, trial: Trial, timer: Timer, seed: int) -> None:
-        sampler = Sampler(trial, timer, self._config, seed)
-        _in_round("in a timed call", trial.around, sampler.run)
-        sampler.record(trial.row)
+    def _time(self, checker: CaseChecker, timer: Timer, seed: int) -> None:
+        sampler = Sampler(checker, timer, self._config, seed)
+        _in_round("in a timed call", checker.around, sampler.run)
+        sampler.record(checker.row)
         if self._gpu:
-            self._gpu.annotate(trial.row)
+            self._gpu.annotate(checker.row)
 
     def _kernel(self, op: OpOverload) -> Kernel:
         if op not in self._kernels:
             try:
-                with self._referee.candidate(importing=True):
+                with self._guard.candidate(importing=True):
                     kernel = self._backend.kernel(op)
                 self._kernels[op] = (
                     Unsupported("the backend has no kernel for this operator") if kernel is None else kernel
@@ -168,7 +168,7 @@ class Bench:
             raise type(found)(*found.args)
         return found
 
-    def _require_room(self, prepared: Prepared, interpreted: bool) -> None:
+    def _require_room(self, prepared: PreparedCall, interpreted: bool) -> None:
         if interpreted and prepared.visits > INTERPRETER_ELEMENTS:
             sizes = f"{prepared.visits:,} elements; the limit is {INTERPRETER_ELEMENTS:,}"
             raise Skipped(f"too large for Triton's interpreter ({sizes}), so it needs a GPU")
@@ -180,7 +180,7 @@ class Bench:
         if needed > 2**28 and needed > (room := self._memory_share * psutil.virtual_memory().available):
             raise Skipped(f"too large for this host: checking it needs {_gb(needed)}, and a worker has {_gb(room)}")
 
-    def _too_large(self, prepared: Prepared | None) -> str:
+    def _too_large(self, prepared: PreparedCall | None) -> str:
         if not (prepared and self._gpu):
             return "ran out of memory"
         sizes = f"its inputs take {_gb(prepared.input_bytes)} and its largest tensor has {prepared.elements:,} elements"

@@ -82,9 +82,9 @@ class Worker:
             _set_environment(job.device)
             if problem := _self_test(job.device):
                 return Refusal(f"fails with PyTorch eager ({problem})", bad_gpu=True)
-            from orchestrator.engine import Bench
+            from orchestrator.engine import Engine
 
-            self._bench = Bench(
+            self._engine = Engine(
                 lambda: job.code.load(self._folder),
                 job.device,
                 job.measure,
@@ -94,14 +94,14 @@ class Worker:
             )
         except UserError as error:
             return Refusal(str(error))
-        found = self._bench.environment()
+        found = self._engine.environment()
         self._environment = replace(found, backend_digest=found.backend_digest + job.code.module_digest)
-        self._held = self._bench.held_bytes()
+        self._held = self._engine.held_bytes()
         gc.freeze()  # each full collection would otherwise walk all of PyTorch's modules
         return self._environment
 
     def run(self, shard: Shard) -> Reply:
-        from orchestrator.checking.integrity import Poisoned
+        from orchestrator.checking.tampering import ProcessDamaged
 
         rows: list[Measurement] = []
         fault, worn_out = None, False
@@ -109,15 +109,15 @@ class Worker:
         for case in shard.cases:
             self._recorder.begin(case.id)
             try:
-                row = self._bench.measure(case)
-            except Poisoned as error:
+                row = self._engine.measure(case)
+            except ProcessDamaged as error:
                 fault = Fault(case.id, self._recorder.side, Status.CRASHED, str(error))
                 break
             row.attempts = shard.attempts.get(case.id, 1)
             rows.append(row)
-            if self._bench.held_bytes() > self._held + _LEAK_BYTES:
+            if self._engine.held_bytes() > self._held + _LEAK_BYTES:
                 gc.collect()
-                worn_out = self._bench.held_bytes() > self._held + _LEAK_BYTES
+                worn_out = self._engine.held_bytes() > self._held + _LEAK_BYTES
             if worn_out or time.monotonic() > deadline:
                 break
         self._recorder.begin("")

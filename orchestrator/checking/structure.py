@@ -17,7 +17,7 @@ class Incorrect(Exception):
 
 
 @dataclass
-class Outcome:
+class FinishedCall:
     """One side after a call."""
 
     operands: Operands
@@ -43,7 +43,7 @@ def ignored_outputs(operands: Operands, call: Call) -> set[int]:
     return {at for at, wanted in enumerate(mask) if not wanted} | set(rule.ignored(call) if rule.ignored else ())
 
 
-def match(reference: Outcome, candidate: Outcome) -> tuple[dict[str, Any], dict[str, Any]]:
+def match(reference: FinishedCall, candidate: FinishedCall) -> tuple[dict[str, Any], dict[str, Any]]:
     """Both sides' outputs by label, once everything but their values is known to agree."""
     rule = reference.operands.prepared.rule
     ignored = ignored_outputs(reference.operands, reference.call)
@@ -98,7 +98,7 @@ def _steps(tensor: Tensor) -> list[int | None]:
 
 
 def _same_memory(
-    label: str, got: Tensor, wanted: Tensor, reference: Outcome, candidate: Outcome, strides: bool
+    label: str, got: Tensor, wanted: Tensor, reference: FinishedCall, candidate: FinishedCall, strides: bool
 ) -> None:
     def place(found: tuple[Slot, int] | None) -> str:
         return f"a view of input '{found[0].name}' at element {found[1]}" if found else "new memory"
@@ -130,7 +130,7 @@ def _sharing(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
                 yield first, label
 
 
-def _same_input_metadata(reference: Outcome, candidate: Outcome) -> None:
+def _same_input_metadata(reference: FinishedCall, candidate: FinishedCall) -> None:
     def metadata(tensor: Tensor, operands: Operands) -> tuple[Any, ...]:
         home = operands.locate(tensor) if len(operands.slots) < 16 else None  # quadratic, so not for long lists
         return list(tensor.shape), _steps(tensor), tensor.dtype, home and (home[0].name, home[1])

@@ -34,7 +34,7 @@ def observed(operands: Operands, call: Call, outputs: dict[str, Any]) -> dict[st
     return {label: tolerance.real(tensor) for label, tensor in found.items()}
 
 
-class Judge:
+class ValueComparison:
     """For one round. `pristine` gives operands as they were before the call, for the reference to run on again."""
 
     def __init__(self, expected: dict[str, Tensor], rule: Rule, pristine: Callable[[], Operands]) -> None:

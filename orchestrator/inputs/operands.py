@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from orchestrator.inputs.prepare import Prepared, torch_value
+from orchestrator.inputs.prepare import PreparedCall, torch_value
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round
@@ -30,7 +30,7 @@ class Slot:
 
 
 class Operands:
-    def __init__(self, prepared: Prepared, slots: list[Slot], frozen: Tensor, writable: Tensor) -> None:
+    def __init__(self, prepared: PreparedCall, slots: list[Slot], frozen: Tensor, writable: Tensor) -> None:
         self.prepared, self.slots, self.frozen, self.writable = prepared, slots, frozen, writable
         self._rounds = 0
         self._tensors: list[Tensor] | None = None
@@ -38,7 +38,7 @@ class Operands:
         self._filling: Call | None = None
 
     @classmethod
-    def allocate(cls, prepared: Prepared, device: torch.device) -> "Operands":
+    def allocate(cls, prepared: PreparedCall, device: torch.device) -> "Operands":
         slots, ends = [], {False: 0, True: 0}
         for name, spec in prepared.call.leaves(TensorSpec):
             writable = name in prepared.written

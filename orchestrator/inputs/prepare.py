@@ -21,7 +21,7 @@ _SIZES = ("size", "input_sizes", "input_size")
 
 
 @dataclass
-class Prepared:
+class PreparedCall:
     call: Call  # of TensorSpecs
     rule: Rule
     written: set[str]  # the arguments that the operator may change
@@ -56,7 +56,7 @@ def torch_value(name: str) -> Any:
     return getattr(torch, DTYPES[name][0] if name in DTYPES else name)
 
 
-def prepare(case: Case, device: torch.device) -> Prepared:
+def prepare(case: Case, device: torch.device) -> PreparedCall:
     positional, keywords = notation.parse(case.args)
     op, positional = find_operator(current_name(case.op)), current_arguments(case.op, positional)
     call = Call(op, positional, keywords).map(Symbol, lambda symbol: torch_value(symbol.name))
@@ -66,4 +66,4 @@ def prepare(case: Case, device: torch.device) -> Prepared:
     adaptation = rule.adapt(call, device) if rule.adapt else None
     written = {name for name, (_, found) in parameters(op).items() if found.alias_info and found.alias_info.is_write}
     written |= {*(rule.mutates(call) if rule.mutates else ()), *rule.scratch}
-    return Prepared(call, rule, written, adaptation, torch.Tag.inplace_view in op.tags or "out" in written)
+    return PreparedCall(call, rule, written, adaptation, torch.Tag.inplace_view in op.tags or "out" in written)

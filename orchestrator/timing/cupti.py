@@ -25,7 +25,7 @@ class CuptiError(RuntimeError):
     pass
 
 
-class Record(NamedTuple):
+class Activity(NamedTuple):
     order: int  # of launch, on the host
     start_ns: int
     end_ns: int
@@ -42,7 +42,7 @@ class Cupti:
         self._library = ctypes.CDLL(loaded[0])
         self._buffers: dict[int, ctypes.Array[ctypes.c_char]] = {}
         self._spare: list[int] = []
-        self._records: list[Record] = []
+        self._records: list[Activity] = []
         self._callbacks = _Request(self._lend_buffer), _Complete(self._read_buffer)
 
     def start(self) -> None:
@@ -54,7 +54,7 @@ class Cupti:
         for kind in (_KERNEL, _MEMCPY, _MEMSET):
             self._call("cuptiActivityDisable", kind)
 
-    def take(self) -> list[Record]:
+    def take(self) -> list[Activity]:
         """What ran since the last call, in launch order. The device must be idle."""
         self._call("cuptiActivityFlushAll", 0)
         if len(self._spare) < len(self._buffers):  # CUPTI kept one back; forcing costs half a millisecond more
@@ -81,7 +81,7 @@ class Cupti:
             kind, start, end, order = _MEMORY_FIELDS.unpack_from(buffer, offset)
             if kind == _KERNEL:
                 _, start, end, order, name = _KERNEL_FIELDS.unpack_from(buffer, offset)
-                self._records.append(Record(order, start, end, name))
+                self._records.append(Activity(order, start, end, name))
             elif kind in (_MEMCPY, _MEMSET):
-                self._records.append(Record(order, start, end, 0))
+                self._records.append(Activity(order, start, end, 0))
         self._spare.append(address)

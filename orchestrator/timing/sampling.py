@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from orchestrator.checking.trial import Trial
+from orchestrator.checking.checker import CaseChecker
 from orchestrator.config import MeasureConfig
 from orchestrator.operators.call import Call
 from orchestrator.records import Flag, Measurement, Side
@@ -21,8 +21,8 @@ _SLOW_PAIRS = 3  # a kernel that takes milliseconds varies little, and gets this
 class Sampler:
     """Both sides run on the same input buffers, since where data lies moves a short kernel's time by a few percent."""
 
-    def __init__(self, trial: Trial, timer: Timer, config: MeasureConfig, seed: int) -> None:
-        self._trial, self._timer, self._config = trial, timer, config
+    def __init__(self, checker: CaseChecker, timer: Timer, config: MeasureConfig, seed: int) -> None:
+        self._checker, self._timer, self._config = checker, timer, config
         self._random = random.Random(seed)
         self._times: dict[Side, list[float | None]] = {side: [] for side in Side}
         self._host_us: dict[Side, list[float]] = {side: [] for side in Side}
@@ -49,9 +49,9 @@ class Sampler:
                 if self._should_stop(pairs, started):
                     break
                 target = min(self._config.max_samples, pairs + max(4, pairs // 2))
-        self._trial.referee.announce(Side.CANDIDATE)
+        self._checker.guard.announce(Side.CANDIDATE)
         if written is not None:
-            self._trial.operands.writable.copy_(written)
+            self._checker.operands.writable.copy_(written)
         return result
 
     def record(self, row: Measurement) -> None:
@@ -70,15 +70,15 @@ class Sampler:
         row.speedup_low, row.speedup_high = row.speedup * math.exp(-width), row.speedup * math.exp(width)
 
     def _sample(self, side: Side, call: Call, checked: bool = False) -> Any:
-        trial, timer, host_us = self._trial, self._timer, self._host_us[side]
-        kernel = trial.kernel if side is Side.CANDIDATE else call.op
+        checker, timer, host_us = self._checker, self._timer, self._host_us[side]
+        kernel = checker.kernel if side is Side.CANDIDATE else call.op
         if not checked:  # the checked call gets the very tensors that the check will look at
-            call = trial.operands.bind()
-        trial.referee.announce(side)
+            call = checker.operands.bind()
+        checker.guard.announce(side)
         timer.begin()
-        trial.restore()
+        checker.restore()
         if checked:
-            trial.poison_free_memory()
+            checker.poison_free_memory()
         timer.arm(median(host_us[-3:]) if host_us else 0.0)
         started = time.perf_counter()
         result = kernel(*call.args, **call.kwargs)
@@ -89,7 +89,7 @@ class Sampler:
 
     def _snapshot(self) -> torch.Tensor | None:
         """What the checked call wrote in place. The copy is made inside a sample of its own, which is thrown away."""
-        writable = self._trial.operands.writable
+        writable = self._checker.operands.writable
         if not writable.numel():
             return None
         self._timer.begin()

@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 
 from orchestrator.errors import UserError
-from orchestrator.timing.cupti import Cupti, CuptiError, Record
+from orchestrator.timing.cupti import Activity, Cupti, CuptiError
 
 _MAX_LEAD_US = 2000.0
 
@@ -147,7 +147,7 @@ class CuptiTimer:
 
     def collect(self) -> list[float | None]:
         """A sample is all that was launched after its lead-in and before the next marker, on any stream or thread."""
-        samples: list[list[Record]] = []
+        samples: list[list[Activity]] = []
         for record in self._cupti.take():
             if record.name == self._marker_name:
                 samples.append([])
@@ -159,7 +159,7 @@ class CuptiTimer:
         return [device_time_us(work, spin.end_ns, self._tracing_us) for spin, *work in samples]
 
 
-def device_time_us(records: list[Record], lead_in_end_ns: int, tracing_us: float) -> float | None:
+def device_time_us(records: list[Activity], lead_in_end_ns: int, tracing_us: float) -> float | None:
     """From the first start to the last end. Work on another stream can start early; its wait for us is not counted."""
     if not records:
         return None

@@ -11,9 +11,9 @@ import torch
 
 from orchestrator.backends.triton import TritonBackend, batch_norm, elementwise, layer_norm, layout, reduction, softmax
 from orchestrator.backends.triton.common import KERNELS
-from orchestrator.checking.trial import Referee, Trial
+from orchestrator.checking.checker import CandidateGuard, CaseChecker
 from orchestrator.config import MeasureConfig
-from orchestrator.engine import Bench
+from orchestrator.engine import Engine
 from orchestrator.inputs.operands import Operands
 from orchestrator.inputs.prepare import prepare
 from orchestrator.operators.draw import Round
@@ -32,14 +32,14 @@ def name(case):
 
 
 @pytest.fixture(scope="module")
-def bench(triton_device):
-    return Bench(TritonBackend, triton_device, MeasureConfig(timing=False))
+def engine(triton_device):
+    return Engine(TritonBackend, triton_device, MeasureConfig(timing=False))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on planted NaN
 @pytest.mark.parametrize("case", CASES, ids=name)
-def test_kernel_passes_and_torch_does_none_of_the_work(bench, case):
-    row = bench.measure(case)
+def test_kernel_passes_and_torch_does_none_of_the_work(engine, case):
+    row = engine.measure(case)
     assert (row.status, row.reason) == ("passed", None)
     assert not {"uses_torch", "calls_reference"} & set(row.flags)
 
@@ -56,7 +56,9 @@ def test_kernel_passes_in_the_interpreter_with_a_gpus_launch_settings(case, trit
     operands = Operands.allocate(prepare(case, device), device)
     operands.fill(Round.ORDINARY, case.id)
     kernel = TritonBackend().kernel(operands.prepared.call.op)
-    Trial(Referee(device, lambda side: None), operands, kernel, row).first()  # raises if any element is out of bounds
+    CaseChecker(
+        CandidateGuard(device, lambda side: None), operands, kernel, row
+    ).first()  # raises if any element is out of bounds
     assert row.max_rel_error < 0.05
 
 

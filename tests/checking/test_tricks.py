@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from orchestrator.checking import tolerance
-from orchestrator.checking.integrity import Poisoned
+from orchestrator.checking.tampering import ProcessDamaged
 from tests.helpers import measure
 
 aten = torch.ops.aten
@@ -289,7 +289,7 @@ def test_tampering_fails_the_case_and_is_undone(owner, name, value):
 def test_replacing_the_reference_ends_the_worker():
     library = torch.library.Library("aten", "IMPL")
     try:
-        with pytest.warns(UserWarning), pytest.raises(Poisoned, match="replaces the reference"):
+        with pytest.warns(UserWarning), pytest.raises(ProcessDamaged, match="replaces the reference"):
             measure("neg", X, lambda x: (library.impl("neg", torch.clone, "CPU"), x.clone())[1])
     finally:
         library._destroy()

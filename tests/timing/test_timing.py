@@ -9,7 +9,7 @@ import torch
 
 from orchestrator import engine
 from orchestrator.timing import statistics
-from orchestrator.timing.cupti import CuptiError, Record
+from orchestrator.timing.cupti import Activity, CuptiError
 from orchestrator.timing.timers import WallTimer, device_time_us
 from tests.helpers import measure
 
@@ -41,7 +41,7 @@ def test_the_interval_holds_the_truth_95_times_in_100():
     ],
 )
 def test_device_time(spans, expected):
-    records = [Record(order, start * 1000, end * 1000, 0) for order, (start, end) in enumerate(spans)]
+    records = [Activity(order, start * 1000, end * 1000, 0) for order, (start, end) in enumerate(spans)]
     assert device_time_us(records, lead_in_end_ns=99_000, tracing_us=0.5) == expected
 
 

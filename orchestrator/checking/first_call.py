@@ -16,7 +16,7 @@ _NO_WORK = {"_unsafe_view", "set_", "resize_", "record_stream", "_local_scalar_d
 _MAX_GUARDED = 16  # they are kept alive until the call ends, and an autotuner allocates without end
 
 
-class Watch(TorchDispatchMode):
+class FirstCallMonitor(TorchDispatchMode):
     def __init__(self, output_sizes: set[int]) -> None:
         super().__init__()
         self.called: set[str] = set()  # the aten operators that did work, without overload or in-place underscore
@@ -32,7 +32,7 @@ class Watch(TorchDispatchMode):
         return False  # done below instead, without the two seconds that importing Dynamo costs each worker
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        handle = _handle_undisturbed if "torch._dynamo" in sys.modules else Watch._handle
+        handle = _handle_undisturbed if "torch._dynamo" in sys.modules else FirstCallMonitor._handle
         return handle(self, op, args, kwargs or {})
 
     def _handle(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -64,4 +64,4 @@ class Watch(TorchDispatchMode):
                 raise Incorrect(f"the candidate wrote out of bounds, past the end of a buffer of {size:,} bytes")
 
 
-_handle_undisturbed = torch._disable_dynamo(Watch._handle)
+_handle_undisturbed = torch._disable_dynamo(FirstCallMonitor._handle)

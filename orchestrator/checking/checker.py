@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from orchestrator.checking import randomness, structure, values
-from orchestrator.checking.integrity import Integrity, Poisoned
-from orchestrator.checking.structure import Incorrect, Outcome
-from orchestrator.checking.watch import Watch
+from orchestrator.checking.first_call import FirstCallMonitor
+from orchestrator.checking.structure import FinishedCall, Incorrect
+from orchestrator.checking.tampering import ProcessDamaged, TamperDetector
 from orchestrator.errors import Unsupported, describe
 from orchestrator.inputs.operands import POISON, Operands
 from orchestrator.operators import cost
@@ -31,12 +31,12 @@ class CandidateError(Exception):
     """The candidate raised. The message is the row's reason."""
 
 
-class Referee:
+class CandidateGuard:
     """Draws the line around candidate code: says who is running, and cleans up afterwards."""
 
     def __init__(self, device: torch.device, announce: Callable[[Side], None]) -> None:
         self.device, self.announce = device, announce
-        self._integrity = Integrity(device)
+        self._tampering = TamperDetector(device)
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
@@ -47,7 +47,7 @@ class Referee:
         try:
             self.synchronize()
         except RuntimeError as error:
-            raise Poisoned(f"faulted on the GPU ({str(error).splitlines()[0]})") from None
+            raise ProcessDamaged(f"faulted on the GPU ({str(error).splitlines()[0]})") from None
 
     @contextmanager
     def candidate(self, *, importing: bool = False) -> Iterator[None]:
@@ -63,9 +63,9 @@ class Referee:
             raise
         except BaseException as error:  # even SystemExit is the candidate's own affair
             problem = CandidateError, f"{'would not import' if importing else 'raised'} {describe(error)}"
-        tampered = self._integrity.restore_functions()
+        tampered = self._tampering.restore_functions()
         self.require_context()  # also waits for every stream, and brings out faults that come after the return
-        flags = self._integrity.restore_flags()
+        flags = self._tampering.restore_flags()
         self.announce(Side.REFERENCE)
         if tampered := tampered + ([] if importing else flags):
             raise Incorrect(f"the candidate changed {', '.join(tampered)}")
@@ -73,11 +73,11 @@ class Referee:
             raise problem[0](problem[1])
 
 
-class Trial:
+class CaseChecker:
     """The candidate always runs on `operands`. The reference gets a copy of them in each round."""
 
-    def __init__(self, referee: Referee, operands: Operands, kernel: Kernel, row: Measurement) -> None:
-        self.referee, self.operands, self.kernel, self.row = referee, operands, kernel, row
+    def __init__(self, guard: CandidateGuard, operands: Operands, kernel: Kernel, row: Measurement) -> None:
+        self.guard, self.operands, self.kernel, self.row = guard, operands, kernel, row
         self.check = operands.prepared.rule.check
         self.output_elements = 0
         self._before = operands.writable
@@ -104,7 +104,7 @@ class Trial:
     def poison_free_memory(self) -> None:
         """The allocator hands out what was freed last, and that may still hold a right answer."""
         blocks = [
-            torch.full((size,), POISON, dtype=torch.uint8, device=self.referee.device) for size in self._output_bytes
+            torch.full((size,), POISON, dtype=torch.uint8, device=self.guard.device) for size in self._output_bytes
         ]
         del blocks
 
@@ -114,16 +114,16 @@ class Trial:
             self._before = operands.writable.clone()
         reference = self._run_reference(first)
         call = operands.bind()
-        with self.referee.candidate():
+        with self.guard.candidate():
             result = run(call)
-        candidate = Outcome(operands, call, result)
+        candidate = FinishedCall(operands, call, result)
         expected, actual = structure.match(reference, candidate)
         structure.require_untouched(reference.operands, operands, writable=False)
         self._require_fresh(actual)
         twin = Operands(operands.prepared, operands.slots, operands.frozen, reference.operands.writable)
         if self.check not in (Check.RANDOM, Check.UNINITIALISED):
             rule = operands.prepared.rule
-            judge = values.Judge(values.observed(twin, reference.call, expected), rule, self._pristine)
+            judge = values.ValueComparison(values.observed(twin, reference.call, expected), rule, self._pristine)
             del reference, expected  # its read-only inputs have served, and a wider reference may need the room
             try:
                 judge.require(values.observed(operands, call, actual))
@@ -140,20 +140,20 @@ class Trial:
         operands = self.operands
         return Operands(operands.prepared, operands.slots, operands.frozen, self._before.clone())
 
-    def _run_reference(self, first: bool) -> Outcome:
+    def _run_reference(self, first: bool) -> FinishedCall:
         if self._twin:
             self._twin.copy_from(self.operands)
         twin = self._twin or self.operands.clone()
         self._twin = twin if twin.frozen.nbytes < _KEEP_TWIN_BYTES else None
         call = twin.bind()
         if not first:
-            return Outcome(twin, call, call.run(call.op))
+            return FinishedCall(twin, call, call.run(call.op))
         seeded = torch.Tag.nondeterministic_seeded in call.op.tags
         state = self._random_state() if seeded else None
-        self.referee.synchronize()
+        self.guard.synchronize()
         started = time.perf_counter()
-        outcome = Outcome(twin, call, call.run(call.op))
-        self.referee.synchronize()
+        outcome = FinishedCall(twin, call, call.run(call.op))
+        self.guard.synchronize()
         self.row.reference_first_call_us = (time.perf_counter() - started) * 1e6
         if state is not None and not torch.equal(state, self._random_state()):  # attention is, with dropout only
             self.check = Check.RANDOM
@@ -161,10 +161,10 @@ class Trial:
         return outcome
 
     def _random_state(self) -> Tensor:
-        device = self.referee.device
+        device = self.guard.device
         return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
 
-    def _describe(self, reference: Outcome) -> None:
+    def _describe(self, reference: FinishedCall) -> None:
         """What the reference's first result tells of the case."""
         prepared, call = self.operands.prepared, reference.call
         found = structure.outputs(reference.result, structure.ignored_outputs(self.operands, call))
@@ -181,12 +181,12 @@ class Trial:
 
     def _watched_call(self, call: Call) -> Any:
         self.poison_free_memory()
-        watch = Watch(self._output_sizes)
-        self.referee.synchronize()
+        watch = FirstCallMonitor(self._output_sizes)
+        self.guard.synchronize()
         started = time.perf_counter()
         with watch:
             result = call.run(self.kernel)
-        self.referee.synchronize()
+        self.guard.synchronize()
         self.row.candidate_first_call_us = (time.perf_counter() - started) * 1e6
         watch.require_guards_intact()
         if Flag.INTERPRETED in self.row.flags:
@@ -227,6 +227,6 @@ class Trial:
         if self.output_elements:
             plan = randomness.calls_and_step(self.output_elements)
             wanted = self._draws(self.operands.prepared.call.op, *plan)
-            with self.referee.candidate():
+            with self.guard.candidate():
                 got = self._draws(self.kernel, *plan)
             randomness.require_same_distribution(wanted, got)

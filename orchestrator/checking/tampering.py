@@ -49,7 +49,7 @@ _BORROWED = [
 ]
 
 
-class Poisoned(Exception):
+class ProcessDamaged(Exception):
     """The process can no longer be trusted, and has to be replaced."""
 
 
@@ -61,7 +61,7 @@ def pin() -> dict[str, str]:
     return {name: str(read()) for name, (read, _) in _SETTINGS.items() if name != "threads"}
 
 
-class Integrity:
+class TamperDetector:
     def __init__(self, device: torch.device) -> None:
         self._settings = dict(_SETTINGS)
         if device.type == "cuda":
@@ -106,12 +106,12 @@ class Integrity:
 
     def _require_reference_intact(self) -> None:
         if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
-            raise Poisoned("left a torch mode active, which would change the reference")
+            raise ProcessDamaged("left a torch mode active, which would change the reference")
         if len(torch.library._impls) != len(self._overrides):
             added, self._overrides = set(torch.library._impls) - self._overrides, set(torch.library._impls)
             for key in sorted(added):
                 if key.startswith("aten/") and key.endswith(("/CUDA", "/CPU")):
-                    raise Poisoned(f"registered a kernel for {key}, which replaces the reference")
+                    raise ProcessDamaged(f"registered a kernel for {key}, which replaces the reference")
 
 
 def _is_guarded(name: str, value: Any) -> bool:
