@@ -6,7 +6,8 @@ import torch
 from torch._decomp import decomposition_table
 from torch.utils._pytree import tree_leaves, tree_map
 
-from orchestrator.operators.call import Call, parameters
+from orchestrator.compat import schema_of
+from orchestrator.operators.call import Call
 
 aten = torch.ops.aten
 
@@ -117,7 +118,8 @@ def wrong(call, written):
         "strides ignored": lambda: _with_inputs(op, written, _as_if_contiguous),
         "stale result": lambda: _stale(op),
     }
-    for name, (_, parameter) in parameters(op).items():
+    for parameter in schema_of(op).arguments:
+        name = parameter.name
         value, replace = call[name], None
         if name in written or name in ("output_mask", "pin_memory", "train", "training", "transposed"):
             continue

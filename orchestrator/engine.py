@@ -10,20 +10,20 @@ from pathlib import Path
 
 import psutil
 import torch
-from torch._ops import OpOverload
 
 import orchestrator
 from orchestrator.backends import Backend, runs_triton
 from orchestrator.checking import tampering
 from orchestrator.checking.checker import CandidateError, CandidateGuard, CaseChecker, Kernel
 from orchestrator.checking.structure import Incorrect
+from orchestrator.compat import OpOverload
 from orchestrator.config import MeasureConfig
 from orchestrator.errors import Unsupported, UserError, describe
 from orchestrator.inputs.operands import Operands, seed_of
 from orchestrator.inputs.prepare import PreparedCall, prepare
-from orchestrator.operators.call import find_operator
 from orchestrator.operators.draw import Round
 from orchestrator.operators.migration import current_name
+from orchestrator.operators.operator import find_operator
 from orchestrator.operators.sequence import NeedsGpu
 from orchestrator.records import Case, Environment, Flag, Measurement, Side, Status
 from orchestrator.timing.cupti import CuptiError
@@ -87,7 +87,7 @@ class Engine:
         self._guard.announce(Side.REFERENCE)
         prepared = None
         try:
-            kernel = self._kernel(find_operator(current_name(case.op)))
+            kernel = self._kernel(find_operator(current_name(case.op)).overload)
             prepared = prepare(case, self.device)
             self._run(kernel, prepared, row)
         except tampering.ProcessDamaged:

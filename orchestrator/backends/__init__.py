@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from torch._ops import OpOverload
+    from orchestrator.compat import OpOverload
 
 
 class Backend(Protocol):

@@ -1,7 +1,8 @@
 """PyTorch as its own candidate."""
 
 import torch
-from torch._ops import OpOverload
+
+from orchestrator.compat import OpOverload
 
 
 class EagerBackend:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from orchestrator.compat import OpOverload
 from orchestrator.errors import Unsupported
 
 

@@ -4,12 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._dynamo
-import torch._inductor.config
-from torch._inductor import metrics
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
+from orchestrator import compat
+from orchestrator.compat import OpOverload
 from orchestrator.errors import Unsupported
 
 
@@ -17,11 +14,12 @@ class InductorBackend:
     uses_triton = False  # on a CPU it generates C++
 
     def __init__(self, mode: str = "default") -> None:
-        self._options = torch._inductor.list_mode_options(mode) | {
+        self._options = compat.inductor_options(mode) | {
             "compile_threads": 1,  # one kernel at a time gains nothing from a pool of processes
             "triton.cudagraphs": False,  # a replayed graph returns the same buffer each time
         }
         self._mode = mode
+        self._dynamo = compat.dynamo()  # Loaded now, since it sets flags as it is imported.
         self._signature: object = None
         self._compiled: Callable[..., Any] | None = None
 
@@ -30,20 +28,20 @@ class InductorBackend:
             return op(*args, **kwargs)
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            signature = op, *map(_form, tree_leaves((args, kwargs)))
+            signature = op, *map(_form, compat.tree_leaves((args, kwargs)))
             if signature == self._signature and self._compiled:
                 return self._compiled(*args, **kwargs)
             # Past its limit of recompilations Dynamo runs eager. So each case starts afresh, and with fullgraph
             # anything that cannot be compiled is an error.
-            torch._dynamo.reset()
-            metrics.reset()
+            self._dynamo.reset()
+            generated_kernels = compat.count_inductor_kernels()
             compiled = torch.compile(call, fullgraph=True, dynamic=False, options=self._options)
             try:
-                with torch._dynamo.config.patch(suppress_errors=False, specialize_float=True):
+                with self._dynamo.config.patch(suppress_errors=False, specialize_float=True):
                     result = compiled(*args, **kwargs)
-            except torch._dynamo.exc.Unsupported as error:
+            except self._dynamo.exc.Unsupported as error:
                 raise Unsupported(f"Dynamo cannot trace it: {str(error).splitlines()[0]}") from None
-            if not metrics.generated_kernel_count:
+            if not generated_kernels():
                 raise Unsupported("Inductor generates no kernel for it, and would run eager's own")
             self._signature, self._compiled = signature, compiled
             return result

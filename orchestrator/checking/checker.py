@@ -13,6 +13,7 @@ from orchestrator.checking import randomness, structure, values
 from orchestrator.checking.first_call import FirstCallMonitor
 from orchestrator.checking.structure import FinishedCall, Incorrect
 from orchestrator.checking.tampering import ProcessDamaged, TamperDetector
+from orchestrator.compat import wait_for_gpu
 from orchestrator.errors import Unsupported, describe
 from orchestrator.inputs.operands import POISON, Operands
 from orchestrator.operators import cost
@@ -20,7 +21,6 @@ from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.rules import Check
 from orchestrator.records import Flag, Measurement, Side
 from orchestrator.timing.cupti import CuptiError
-from orchestrator.timing.timers import wait_for_gpu
 
 Kernel = Callable[..., Any]
 
@@ -148,7 +148,7 @@ class CaseChecker:
         call = twin.bind()
         if not first:
             return FinishedCall(twin, call, call.run(call.op))
-        seeded = torch.Tag.nondeterministic_seeded in call.op.tags
+        seeded = call.operator.may_be_random
         state = self._random_state() if seeded else None
         self.guard.synchronize()
         started = time.perf_counter()
@@ -173,7 +173,7 @@ class CaseChecker:
         self._output_bytes = [cost.distinct_bytes(tensor) for tensor in created]
         self._output_sizes = {tensor.numel() for tensor in created}
         self.output_elements = max((tensor.numel() for tensor in tensors), default=0)
-        moves_nothing = not prepared.written or torch.Tag.inplace_view in call.op.tags
+        moves_nothing = not prepared.written or call.operator.reshapes_in_place
         is_view = tensors and not created and moves_nothing and self.check is not Check.SPARSE
         self.row.check = Check.VIEW if is_view else self.check
         self.row.bytes = 0 if is_view else cost.bytes_moved(call, prepared.rule, created, prepared.written)
@@ -192,7 +192,7 @@ class CaseChecker:
         if Flag.INTERPRETED in self.row.flags:
             watch.called.discard("aten.copy")  # the interpreter copies each argument back
         if self.kernel is not call.op:
-            if f"{call.op.namespace}.{call.op._opname.removesuffix('_')}" in watch.called:
+            if call.operator.name.rpartition(".")[0].removesuffix("_") in watch.called:
                 self.row.flags.append(Flag.CALLS_REFERENCE)
             elif any(name.startswith("aten.") for name in watch.called):
                 self.row.flags.append(Flag.USES_TORCH)

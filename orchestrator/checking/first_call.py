@@ -1,14 +1,12 @@
 """Watches a candidate's first call: poisons what it allocates, and notes which PyTorch operators it calls."""
 
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from orchestrator.checking.structure import Incorrect
+from orchestrator.compat import OperatorObserver, OpOverload, base_name
 from orchestrator.inputs.operands import GUARD_BYTES, POISON
 
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -16,31 +14,19 @@ _NO_WORK = {"_unsafe_view", "set_", "resize_", "record_stream", "_local_scalar_d
 _MAX_GUARDED = 16  # they are kept alive until the call ends, and an autotuner allocates without end
 
 
-class FirstCallMonitor(TorchDispatchMode):
+class FirstCallMonitor(OperatorObserver):
     def __init__(self, output_sizes: set[int]) -> None:
         super().__init__()
         self.called: set[str] = set()  # the aten operators that did work, without overload or in-place underscore
         self._output_sizes = output_sizes
         self._guarded: list[tuple[Tensor, int]] = []
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # or torch.compile would fall back to eager while it is watched
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # done below instead, without the two seconds that importing Dynamo costs each worker
-
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        handle = _handle_undisturbed if "torch._dynamo" in sys.modules else FirstCallMonitor._handle
-        return handle(self, op, args, kwargs or {})
-
-    def _handle(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
-        if op.namespace == "aten" and op._opname in _ALLOCATORS:
+        if op.namespace == "aten" and base_name(op) in _ALLOCATORS:
             return self._poisoned(result)
-        if not (op.is_view or op._opname in _NO_WORK or torch.Tag.inplace_view in op.tags):
-            self.called.add(f"{op.namespace}.{op._opname.removesuffix('_')}")
+        if not (op.is_view or base_name(op) in _NO_WORK or torch.Tag.inplace_view in op.tags):
+            self.called.add(f"{op.namespace}.{base_name(op).removesuffix('_')}")
         return result
 
     def _poisoned(self, tensor: Tensor) -> Tensor:
@@ -62,6 +48,3 @@ class FirstCallMonitor(TorchDispatchMode):
         for raw, size in guarded:
             if raw.untyped_storage().nbytes() == size + GUARD_BYTES and raw[size:].min() != POISON:
                 raise Incorrect(f"the candidate wrote out of bounds, past the end of a buffer of {size:,} bytes")
-
-
-_handle_undisturbed = torch._disable_dynamo(FirstCallMonitor._handle)

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from orchestrator import compat
+
 _matmul, _cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-_unfrozen = torch.backends.__allow_nonbracketed_mutation  # importing PyTorch's test utilities freezes the flags
 _Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
@@ -42,10 +43,10 @@ _BORROWED = [
     (time, "perf_counter monotonic"),
     (torch, "equal stack full as_tensor view_as_real"),
     (torch.Tensor, "__eq__ __ne__ __lt__ __sub__ __bool__ all view clone copy_ to detach tolist data_ptr set_ abs_"),
-    (torch.cuda, "synchronize _sleep Event"),
-    (torch._C, "_cuda_synchronize _cuda_sleep" if torch.backends.cuda.is_built() else ""),
+    (torch.cuda, "synchronize Event"),
     (torch.cuda.Event, "record elapsed_time"),
-    (torch._ops.OpOverload, "__call__"),
+    (compat.OpOverload, "__call__"),
+    *compat.functions_that_timing_trusts(),
 ]
 
 
@@ -55,7 +56,7 @@ class ProcessDamaged(Exception):
 
 def pin() -> dict[str, str]:
     """Set the flags that every measurement runs under, and say what they are. f32 means f32, never TF32."""
-    with _unfrozen():
+    with compat.flags_unfrozen():
         _matmul.allow_tf32 = _cudnn.allow_tf32 = _cudnn.benchmark = False
     torch.set_grad_enabled(False)
     return {name: str(read()) for name, (read, _) in _SETTINGS.items() if name != "threads"}
@@ -66,7 +67,7 @@ class TamperDetector:
         self._settings = dict(_SETTINGS)
         if device.type == "cuda":
             self._settings["the current stream"] = (
-                lambda: torch._C._cuda_getCurrentRawStream(0),
+                lambda: compat.current_stream_handle(device),
                 lambda _: torch.cuda.set_stream(torch.cuda.default_stream()),
             )
         self._values = {name: read() for name, (read, _) in self._settings.items()}
@@ -80,13 +81,13 @@ class TamperDetector:
                     self._places += [(owner, key) for key, value in vars(owner).items() if _is_guarded(key, value)]
         self._owners, self._names = zip(*self._places, strict=True)
         self._originals = list(map(getattr, self._owners, self._names))
-        self._overrides = set(torch.library._impls)
+        self._overrides = set(compat.python_kernels())
 
     def restore_flags(self) -> list[str]:
         """Put changed flags back, and name them."""
         changed = [name for name, (read, _) in self._settings.items() if read() != self._values[name]]
         for name in changed:
-            with _unfrozen():
+            with compat.flags_unfrozen():
                 self._settings[name][1](self._values[name])
         if changed:
             pin()  # TF32 has an older switch too, and PyTorch refuses to run while the two disagree
@@ -105,10 +106,10 @@ class TamperDetector:
         return replaced
 
     def _require_reference_intact(self) -> None:
-        if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
+        if compat.active_modes():
             raise ProcessDamaged("left a torch mode active, which would change the reference")
-        if len(torch.library._impls) != len(self._overrides):
-            added, self._overrides = set(torch.library._impls) - self._overrides, set(torch.library._impls)
+        if len(compat.python_kernels()) != len(self._overrides):
+            added, self._overrides = set(compat.python_kernels()) - self._overrides, set(compat.python_kernels())
             for key in sorted(added):
                 if key.startswith("aten/") and key.endswith(("/CUDA", "/CPU")):
                     raise ProcessDamaged(f"registered a kernel for {key}, which replaces the reference")

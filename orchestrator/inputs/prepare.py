@@ -9,9 +9,9 @@ import torch
 
 from orchestrator import notation
 from orchestrator.notation import DTYPES, Symbol, TensorSpec
-from orchestrator.operators import catalog
-from orchestrator.operators.call import Call, find_operator, parameters
+from orchestrator.operators.call import Call
 from orchestrator.operators.migration import current_arguments, current_name
+from orchestrator.operators.operator import find_operator
 from orchestrator.operators.rules import Rule
 from orchestrator.records import Case
 
@@ -20,11 +20,11 @@ _GPU = re.compile(r"cuda(:\d+)?")
 _SIZES = ("size", "input_sizes", "input_size")
 
 
-@dataclass
+@dataclass(frozen=True)
 class PreparedCall:
     call: Call  # of TensorSpecs
     rule: Rule
-    written: set[str]  # the arguments that the operator may change
+    written: frozenset[str]  # the arguments that the operator may change
     adaptation: str | None
     reshapes_inputs: bool
 
@@ -58,12 +58,22 @@ def torch_value(name: str) -> Any:
 
 def prepare(case: Case, device: torch.device) -> PreparedCall:
     positional, keywords = notation.parse(case.args)
-    op, positional = find_operator(current_name(case.op)), current_arguments(case.op, positional)
-    call = Call(op, positional, keywords).map(Symbol, lambda symbol: torch_value(symbol.name))
+    operator, positional = find_operator(current_name(case.op)), current_arguments(case.op, positional)
+    return prepare_call(with_torch_values(Call(operator, positional, keywords), device), device)
+
+
+def with_torch_values(call: Call, device: torch.device) -> Call:
+    """Replaces the notation's names of dtypes, layouts and devices. A recorded GPU stands for this device."""
+    call = call.map(Symbol, lambda symbol: torch_value(symbol.name))
     if isinstance(recorded := call.get("device"), str):
         call["device"] = device if _GPU.fullmatch(recorded) else torch.device(recorded)
-    rule = catalog.lookup(op)
+    return call
+
+
+def prepare_call(call: Call, device: torch.device) -> PreparedCall:
+    operator = call.operator
+    rule = operator.rule()
     adaptation = rule.adapt(call, device) if rule.adapt else None
-    written = {name for name, (_, found) in parameters(op).items() if found.alias_info and found.alias_info.is_write}
+    written = {name for name, parameter in operator.parameters.items() if parameter.written}
     written |= {*(rule.mutates(call) if rule.mutates else ()), *rule.scratch}
-    return PreparedCall(call, rule, written, adaptation, torch.Tag.inplace_view in op.tags or "out" in written)
+    return PreparedCall(call, rule, frozenset(written), adaptation, operator.reshapes_in_place or "out" in written)

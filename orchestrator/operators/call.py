@@ -1,37 +1,36 @@
-"""An operator and its arguments, reachable by position and by the names in its schema."""
+"""An operator and its arguments, reachable by position and by the names of its parameters."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-import torch
-from torch._ops import OpOverload
-
-from orchestrator.operators.permitted import refusal
-
-
-class NoSuchOperator(LookupError):
-    pass
+from orchestrator.operators.operator import Kernel, Operator
 
 
 @dataclass
 class Call:
     """Its tensors are `TensorSpec`s while a case is being prepared, and real ones afterwards."""
 
-    op: OpOverload
+    operator: Operator
     args: list[Any]
     kwargs: dict[str, Any]
 
+    @property
+    def op(self) -> Kernel:
+        """The reference: an overload in `torch.ops`, or a function."""
+        return self.operator.reference
+
     def __contains__(self, name: str) -> bool:
-        return name in parameters(self.op)
+        return name in self.operator.parameters
 
     def __getitem__(self, name: str) -> Any:
-        position, parameter = parameters(self.op)[name]
-        return self.args[position] if position < len(self.args) else self.kwargs.get(name, parameter.default_value)
+        parameter = self.operator.parameters[name]
+        if parameter.position < len(self.args):
+            return self.args[parameter.position]
+        return self.kwargs.get(name, parameter.default)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        position, _ = parameters(self.op)[name]
+        position = self.operator.parameters[name].position
         if position < len(self.args):
             self.args[position] = value
         else:
@@ -41,48 +40,40 @@ class Call:
         return self[name] if name in self else None  # noqa: SIM401
 
     def leaves(self, kind: type) -> Iterator[tuple[str, Any]]:
-        """Every value of a kind, in lists too, with its parameter's name. `map` visits them in the same order."""
-        for name, value in (*zip(parameters(self.op), self.args, strict=False), *self.kwargs.items()):
+        """Every value of a kind, in containers too, with its parameter's name. `map` visits them in the same order."""
+        for name, value in (*zip(self.operator.parameters, self.args, strict=False), *self.kwargs.items()):
             if isinstance(value, kind):
                 yield name, value
-            elif type(value) is list:
-                yield from ((name, leaf) for leaf in flatten(value) if isinstance(leaf, kind))
+            elif type(value) in _CONTAINERS:
+                yield from ((name, leaf) for leaf in _contents(value) if isinstance(leaf, kind))
 
     def map(self, kind: type, change: Callable[[Any], Any]) -> "Call":
-        args = _mapped(self.args, kind, change)
-        return Call(self.op, args, {name: _mapped(value, kind, change) for name, value in self.kwargs.items()})
+        return Call(self.operator, mapped(self.args, kind, change), mapped(self.kwargs, kind, change))
 
-    def run(self, kernel: Callable[..., Any]) -> Any:
+    def run(self, kernel: Kernel) -> Any:
         return kernel(*self.args, **self.kwargs)
 
 
-def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    # Not a closure: one that calls itself is a reference cycle, and would keep tensors alive until a collection.
+_CONTAINERS = (list, tuple, dict)
+
+
+def _contents(container: Any) -> list[Any]:
+    items = container.values() if type(container) is dict else container
+    return [leaf for item in items for leaf in (_contents(item) if type(item) in _CONTAINERS else (item,))]
+
+
+def mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """A copy of nested lists, tuples and dicts, with `change` applied to each value of a kind."""
+    # This is no closure, since one that calls itself is a reference cycle, and keeps tensors until a collection.
     if isinstance(value, kind):
         return change(value)
-    return [_mapped(item, kind, change) for item in value] if type(value) is list else value
+    container = type(value)
+    if container is list or container is tuple:
+        return container([mapped(item, kind, change) for item in value])
+    return {key: mapped(item, kind, change) for key, item in value.items()} if container is dict else value
 
 
 def flatten(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return [leaf for item in value for leaf in (flatten(item) if isinstance(item, list | tuple) else (item,))]
     return [value]
-
-
-@cache
-def parameters(op: OpOverload) -> dict[str, tuple[int, torch.Argument]]:
-    return {parameter.name: (position, parameter) for position, parameter in enumerate(op._schema.arguments)}
-
-
-def find_operator(name: str) -> OpOverload:
-    if why := refusal(name):
-        raise NoSuchOperator(f"{name} is not allowed: {why}")
-    namespace, packet, overload = name.split(".")
-    try:
-        found = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
-    except (AttributeError, RuntimeError):
-        found = None
-    if not isinstance(found, OpOverload):
-        hint = "" if namespace == "aten" else "; import the code that defines it with plugins=[...]"
-        raise NoSuchOperator(f"torch {torch.__version__} has no operator {name}{hint}")
-    return found

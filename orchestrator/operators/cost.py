@@ -18,7 +18,7 @@ def distinct_bytes(tensor: Tensor) -> int:
 
 def bytes_moved(call: Call, rule: Rule, created: list[Tensor], written: Collection[str]) -> int:
     """Each input read once and each result written once. `created` are the outputs that alias no input."""
-    if rule.check is Check.UNINITIALISED or torch.Tag.inplace_view in call.op.tags:
+    if rule.check is Check.UNINITIALISED or call.operator.reshapes_in_place:
         return 0
     total = output = sum(map(distinct_bytes, created))
     for name, tensor in call.leaves(Tensor):

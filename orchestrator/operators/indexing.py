@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from orchestrator.compat import raw_indices_and_values
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round
 from orchestrator.operators.pointwise import signed
@@ -115,7 +116,7 @@ def _sparse(draw: Draw) -> None:
 def _densified(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
     """Order and repeats of the entries are free, so what counts is the tensor that they add up to."""
     sparse = outputs[0]
-    indices, values = sparse._indices(), sparse._values()
+    indices, values = raw_indices_and_values(sparse)
     limits = torch.tensor(sparse.shape[: indices.shape[0]], device=indices.device)[:, None]
     inside = indices % limits.clamp(min=1)
     wide = torch.promote_types(values.dtype, torch.float32) if values.is_floating_point() else values.dtype

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from orchestrator.compat import OpOverloadPacket
 from orchestrator.operators.draw import Draw, Round
 from orchestrator.operators.rules import NAN, NON_FINITE, Check, Recipe, define
 
@@ -72,7 +73,7 @@ def _reciprocal(draw: Draw) -> None:
 def _divide(draw: Draw) -> None:
     numerator, divisor = draw["self"], draw["other"]
     _away_from_zero(draw, divisor)
-    if isinstance(divisor, Tensor) and divisor.is_floating_point() and draw.call.op._opname.startswith("div"):
+    if isinstance(divisor, Tensor) and divisor.is_floating_point() and draw.call.operator.base_name.startswith("div"):
         if draw.round is Round.SMALL:
             draw.assign(divisor, divisor * draw.gain)
         elif draw.round is Round.SPECIAL:
@@ -138,7 +139,7 @@ def _finding(draw: Draw) -> None:
     draw.plant("self", [*NON_FINITE, 65504.0, 0.0])
 
 
-def _after(forward: torch._ops.OpOverloadPacket) -> Recipe:
+def _after(forward: OpOverloadPacket) -> Recipe:
     """The backward operator takes the forward one's output."""
 
     def fill(draw: Draw) -> None:

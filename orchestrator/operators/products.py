@@ -5,11 +5,11 @@ They get no NaN or infinity: how far one spreads depends on the algorithm (Winog
 
 import math
 
-import torch
 from torch import Tensor
 
-from orchestrator.operators.call import Call, parameters
+from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw
+from orchestrator.operators.operator import find_operator
 from orchestrator.operators.rules import Check, define
 
 
@@ -60,15 +60,15 @@ def _attention(draw: Draw) -> None:
 def _attention_backward(draw: Draw) -> None:
     """Runs the forward operator, and hands its outputs to the parameters of the same names."""
     call = draw.call
-    forward = getattr(torch.ops.aten, call.op._opname.removesuffix("_backward")).default
+    forward = find_operator(f"aten.{call.operator.base_name.removesuffix('_backward')}.default")
     _attention(draw)
     for name in ("value", "attn_bias", "attn_mask"):
         draw.normal(call.get(name))
-    given = {name: call[name] for name in parameters(forward) if name in call}
-    if "compute_log_sumexp" in parameters(forward):
+    given = {name: call[name] for name in forward.parameters if name in call}
+    if "compute_log_sumexp" in forward.parameters:
         given["compute_log_sumexp"] = True
-    names = [result.name for result in forward._schema.returns]
-    for name, value in zip(["out", "logsumexp", *names[2:]], forward(**given), strict=True):
+    names = ["out", "logsumexp", *forward.result_names[2:]]
+    for name, value in zip(names, forward.reference(**given), strict=True):
         if isinstance(call.get(name), Tensor) and isinstance(value, Tensor) and value.numel() == call[name].numel():
             draw.assign(name, value.nan_to_num() if name == "logsumexp" else value)  # its padding is uninitialised
 

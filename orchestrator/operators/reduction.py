@@ -34,7 +34,7 @@ def _mean(draw: Draw) -> None:
     """An offset in the large round overflows a sum kept in f16, and shows a wrong count."""
     if draw.round is Round.LARGE:
         draw.normal("self", draw.gain, mean=draw.gain)
-    elif draw.round is Round.SMALL and draw.call.op._opname == "mean":
+    elif draw.round is Round.SMALL and draw.call.operator.base_name == "mean":
         draw.normal("self")
         draw.put("self", {0: math.sqrt(_terms(draw.call)), -1: 2 * math.sqrt(_terms(draw.call))})
     signed(draw)
@@ -49,7 +49,7 @@ def last_row(tensor: Tensor, dim: int) -> Tensor | None:
 
 def _extreme(draw: Draw) -> None:
     """In turn: the winner comes first; it comes last, and all are on the far side of zero; a row is infinitely far."""
-    source, sign = draw["self"], 1 if "min" in draw.call.op._opname else -1
+    source, sign = draw["self"], 1 if "min" in draw.call.operator.base_name else -1
     alone = source.dtype.is_signed and len(draw.unfilled()) == 1
     signed(draw)
     if alone and draw.round is Round.SMALL:
@@ -65,7 +65,7 @@ def _extreme(draw: Draw) -> None:
 
 def _rare(draw: Draw) -> None:
     """`any` of random values is always true, so each round has its own few deciding elements, or all."""
-    usual = int(draw.call.op._opname == "all")
+    usual = int(draw.call.operator.base_name == "all")
     anywhere = [[draw.random.randrange(2**40)] for _ in range(4)]
     deciding = [[], [-1], [0], [0, -1], list(range(256)), None, *anywhere]
     positions = deciding[draw.number % len(deciding)]

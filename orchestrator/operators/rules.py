@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from orchestrator.compat import OpOverload
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw
@@ -87,7 +87,8 @@ def recipe(op: str, *, check: str | None = None, mutates: Collection[str] = ()) 
 def lookup(op: OpOverload) -> Rule:
     name = short_name(str(op))
     plain = name.removesuffix("_")
-    keys = [f"{name}.{op._overloadname}", name, f"{plain}.{op._overloadname}", plain]
+    overload = str(op).rpartition(".")[2]
+    keys = [f"{name}.{overload}", name, f"{plain}.{overload}", plain]
     rule = next((_RULES[key] for key in keys if key in _RULES), None)
     if rule is None:
         rule = Rule(Check.POINTWISE if torch.Tag.pointwise in op.tags else Check.SUMMED)

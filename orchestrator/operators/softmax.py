@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from orchestrator.compat import OpOverloadPacket
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round
 from orchestrator.operators.reduction import last_row
@@ -36,7 +37,7 @@ def _logits(draw: Draw) -> None:
         draw.plant(logits, NON_FINITE if logits.numel() > 16 * len(first) else [-math.inf])
 
 
-def _backward(forward: torch._ops.OpOverloadPacket) -> Recipe:
+def _backward(forward: OpOverloadPacket) -> Recipe:
     def fill(draw: Draw) -> None:
         output = draw["output"]
         draw.normal(output, _PEAKED)

@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from orchestrator import notation
+from orchestrator.compat import OperatorObserver, OpOverload, base_name
 from orchestrator.errors import Exit, UserError
 from orchestrator.notation import Symbol, TensorSpec
 from orchestrator.operators.permitted import refusal
@@ -25,16 +24,19 @@ _MAX_DATA_BYTES = 8192
 _NO_WORK = {"_local_scalar_dense", "set_", "resize_", "record_stream", "is_pinned", "is_same_size", "_unsafe_view"}
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(OperatorObserver):
     def __init__(self, values: bool = False) -> None:
         super().__init__()
         self._values = values
         self.calls: Counter[tuple[str, str]] = Counter()
         self.left_out: Counter[str] = Counter()
 
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not (op.is_view or op._opname in _NO_WORK or op.namespace in ("profiler", "prim")):
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return False  # A compiled model then runs eagerly, so that its operators are seen.
+
+    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not (op.is_view or base_name(op) in _NO_WORK or op.namespace in ("profiler", "prim")):
             try:
                 if why := refusal(str(op)):
                     raise ValueError(why)

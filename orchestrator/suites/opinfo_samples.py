@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_leaves
 
+from orchestrator.compat import opinfo_database, tree_leaves
 from orchestrator.operators.families import family
 from orchestrator.suites.capture import Recorder, write_rows
 
@@ -45,7 +44,7 @@ def main(path: str) -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     rows = []
-    for info in op_db:
+    for info in opinfo_database():
         name = info.name.rpartition(".")[2]
         if (family(f"aten.{name}.default") == "other" and name not in _ALSO) or info.name.startswith(
             ("masked.", "sparse.")

@@ -9,15 +9,11 @@ from typing import Protocol
 
 import torch
 
+from orchestrator.compat import spin, wait_for_gpu
 from orchestrator.errors import UserError
 from orchestrator.timing.cupti import Activity, Cupti, CuptiError
 
 _MAX_LEAD_US = 2000.0
-
-
-def wait_for_gpu() -> None:
-    """Waits for every stream. `torch.cuda.synchronize` also switches devices, which takes longer than most kernels."""
-    torch._C._cuda_synchronize()
 
 
 class Timer(Protocol):
@@ -73,13 +69,13 @@ class LeadIn:
         # Reading leaves clean lines. Writing would leave dirty ones, and bill their eviction to the call.
         self._buffer = torch.ones(2 * properties.L2_cache_size // 4096, 1024, device=device)
         self._sums = self._buffer.sum(1)
-        self._cycles_per_us = 1e6 / min(elapsed_us(lambda: torch.cuda._sleep(1_000_000)) for _ in range(3))
+        self._cycles_per_us = 1e6 / min(elapsed_us(lambda: spin(1_000_000)) for _ in range(3))
         self._flush_us = min(elapsed_us(self._flush) for _ in range(3))
 
     def __call__(self, host_us: float) -> None:
         self._flush()
         wait_us = min(1.25 * host_us + 25 - self._flush_us, _MAX_LEAD_US)
-        torch.cuda._sleep(int(max(wait_us, 2.0) * self._cycles_per_us))
+        spin(int(max(wait_us, 2.0) * self._cycles_per_us))
 
     def _flush(self) -> None:
         torch.sum(self._buffer, 1, out=self._sums)
@@ -95,7 +91,7 @@ class CuptiTimer:
         self._count = 0
         with self.session():
             self._marker.fill_(1)
-            torch.cuda._sleep(1)
+            spin(1)
             wait_for_gpu()
             records = self._cupti.take()
         if len(records) != 2 or b"spin" not in ctypes.string_at(records[1].name):
@@ -112,15 +108,15 @@ class CuptiTimer:
                 for _ in range(5):
                     self.begin()
                     self.arm(_MAX_LEAD_US)
-                    spin(kernels)
+                    spin_often(kernels)
                     self.end()
                 return min(filter(None, self.collect()))
 
-        def spin(kernels: int) -> None:
+        def spin_often(kernels: int) -> None:
             for _ in range(kernels):
-                torch.cuda._sleep(2000)
+                spin(2000)
 
-        untraced = [min(elapsed_us(partial(spin, kernels)) for _ in range(5)) for kernels in (1, 51)]
+        untraced = [min(elapsed_us(partial(spin_often, kernels)) for _ in range(5)) for kernels in (1, 51)]
         return min(max((traced(51) - traced(1) - untraced[1] + untraced[0]) / 50, 0.0), 0.5)
 
     @contextlib.contextmanager
@@ -156,7 +152,7 @@ class CuptiTimer:
         count, self._count = self._count, 0
         if len(samples) != count or not all(samples):
             raise CuptiError(f"CUPTI reported {len(samples)} of {count} samples")
-        return [device_time_us(work, spin.end_ns, self._tracing_us) for spin, *work in samples]
+        return [device_time_us(work, lead_in.end_ns, self._tracing_us) for lead_in, *work in samples]
 
 
 def device_time_us(records: list[Activity], lead_in_end_ns: int, tracing_us: float) -> float | None:
@@ -198,7 +194,7 @@ class EventTimer(_DirectTimer):
 
 def elapsed_us(work: Callable[[], object]) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(2_000_000)  # so that the launch is not timed
+    spin(2_000_000)  # so that the launch is not timed
     start.record()
     work()
     end.record()

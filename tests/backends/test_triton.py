@@ -56,9 +56,7 @@ def test_kernel_passes_in_the_interpreter_with_a_gpus_launch_settings(case, trit
     operands = Operands.allocate(prepare(case, device), device)
     operands.fill(Round.ORDINARY, case.id)
     kernel = TritonBackend().kernel(operands.prepared.call.op)
-    CaseChecker(
-        CandidateGuard(device, lambda side: None), operands, kernel, row
-    ).first()  # raises if any element is out of bounds
+    CaseChecker(CandidateGuard(device, lambda side: None), operands, kernel, row).first()
     assert row.max_rel_error < 0.05
 
 

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch._ops import OpOverload
-
 from orchestrator.backends import digest_files
 from orchestrator.backends.triton import (  # noqa: F401
     activation,
@@ -20,6 +18,7 @@ from orchestrator.backends.triton import (  # noqa: F401
     softmax,
 )
 from orchestrator.backends.triton.common import KERNELS
+from orchestrator.compat import OpOverload
 
 
 class TritonBackend:

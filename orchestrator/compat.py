@@ -1,0 +1,127 @@
+"""Every private name of PyTorch that the package uses. tests/test_compat.py says which one moved after an upgrade.
+
+Private operators of aten, such as `_softmax`, are not here: suites name them, so they are data.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+__all__ = ["OpOverload", "OpOverloadPacket", "tree_leaves"]
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def base_name(op: OpOverload) -> str:
+    """`add_` for `aten.add_.Tensor`."""
+    return op._opname
+
+
+def raw_indices_and_values(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """The public accessors refuse a tensor that is not coalesced."""
+    return sparse._indices(), sparse._values()
+
+
+class OperatorObserver(TorchDispatchMode):
+    """While it is entered, every operator call goes through `handle`. Compiled code stays compiled."""
+
+    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise torch.compile falls back to eager while it is observed.
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # This is done below instead, without the two seconds that importing Dynamo costs.
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        handle = _handle_hidden_from_dynamo if "torch._dynamo" in sys.modules else _handle
+        return handle(self, op, args, kwargs or {})
+
+
+def _handle(observer: OperatorObserver, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    return observer.handle(op, args, kwargs)
+
+
+_handle_hidden_from_dynamo = torch._disable_dynamo(_handle)
+
+
+def active_modes() -> int:
+    """How many dispatch modes and function modes are entered on this thread."""
+    return torch._C._len_torch_dispatch_stack() + torch._C._len_torch_function_stack()
+
+
+def chosen_default_device() -> torch.device | None:
+    """What `torch.set_default_device` was last given. The public getter cannot tell "cpu" from nothing."""
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return context and context.device
+
+
+def python_kernels() -> set[str]:
+    """The live set of kernels registered through `torch.library`, with keys such as `aten/relu/CUDA`."""
+    return torch.library._impls
+
+
+def flags_unfrozen() -> AbstractContextManager[None]:
+    """Importing PyTorch's test utilities makes `torch.backends` refuse changes outside this context."""
+    return torch.backends.__allow_nonbracketed_mutation()
+
+
+def functions_that_timing_trusts() -> list[tuple[Any, str]]:
+    """The private functions behind `wait_for_gpu` and `spin`, each as its owner and its name."""
+    in_c = ["_cuda_synchronize", "_cuda_sleep"] if torch.backends.cuda.is_built() else []
+    return [(torch.cuda, "_sleep"), *((torch._C, name) for name in in_c)]
+
+
+def wait_for_gpu() -> None:
+    """Waits for every stream. `torch.cuda.synchronize` also switches devices, which takes longer than most kernels."""
+    torch._C._cuda_synchronize()
+
+
+def spin(cycles: int) -> None:
+    """Launches a kernel that keeps the current stream busy for this many clock cycles."""
+    torch.cuda._sleep(cycles)
+
+
+def current_stream_handle(device: torch.device) -> int:
+    """`torch.cuda.current_stream` builds an object, which takes ten times as long."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def opinfo_database() -> list[Any]:
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return op_db
+
+
+def dynamo() -> ModuleType:
+    """It takes seconds to import, so it is loaded only by those who compile."""
+    import torch._dynamo
+
+    return torch._dynamo
+
+
+def inductor_options(mode: str) -> dict[str, Any]:
+    import torch._inductor.config
+
+    return torch._inductor.list_mode_options(mode)
+
+
+def count_inductor_kernels() -> Callable[[], int]:
+    """Starts a count of the kernels that Inductor generates, and returns the function that reads it."""
+    from torch._inductor import metrics
+
+    metrics.reset()
+    return lambda: metrics.generated_kernel_count

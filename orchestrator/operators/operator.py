@@ -1,0 +1,82 @@
+"""What is computed: one protocol, and its form for an operator that PyTorch's dispatcher knows."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+
+from orchestrator import compat
+from orchestrator.compat import OpOverload
+from orchestrator.operators.permitted import refusal
+
+if TYPE_CHECKING:
+    from orchestrator.operators.rules import Rule
+
+Kernel = Callable[..., Any]
+
+
+class NoSuchOperator(LookupError):
+    pass
+
+
+@dataclass(frozen=True)
+class Parameter:
+    position: int
+    default: Any = None
+    written: bool = False
+
+
+class Operator(Protocol):
+    """The reference of a case, with what the check has to know of it before it runs."""
+
+    name: str  # `aten.add_.Tensor`
+    base_name: str  # `add_`
+    reference: Kernel
+    parameters: Mapping[str, Parameter]
+    may_be_random: bool
+    reshapes_in_place: bool  # It changes the shape or strides of an input, and moves no data.
+
+    def rule(self) -> "Rule": ...
+
+
+class AtenOperator:
+    """An overload in `torch.ops`, whether PyTorch's own or one from `torch.library`."""
+
+    def __init__(self, overload: OpOverload) -> None:
+        self.overload = overload
+        self.reference: Kernel = overload
+        self.name, self.base_name = str(overload), compat.base_name(overload)
+        self.may_be_random = torch.Tag.nondeterministic_seeded in overload.tags
+        self.reshapes_in_place = torch.Tag.inplace_view in overload.tags
+        schema = compat.schema_of(overload)
+        self.result_names = [result.name for result in schema.returns]
+        self.parameters: Mapping[str, Parameter] = {
+            found.name: Parameter(position, found.default_value, bool(found.alias_info and found.alias_info.is_write))
+            for position, found in enumerate(schema.arguments)
+        }
+
+    def rule(self) -> "Rule":
+        from orchestrator.operators import catalog  # The rules are written in terms of this module.
+
+        return catalog.lookup(self.overload)
+
+
+@cache
+def aten_operator(overload: OpOverload) -> AtenOperator:
+    return AtenOperator(overload)
+
+
+def find_operator(name: str) -> AtenOperator:
+    if why := refusal(name):
+        raise NoSuchOperator(f"{name} is not allowed: {why}")
+    namespace, packet, overload = name.split(".")
+    try:
+        found = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+    except (AttributeError, RuntimeError):
+        found = None
+    if not isinstance(found, OpOverload):
+        hint = "" if namespace == "aten" else "; import the code that defines it with plugins=[...]"
+        raise NoSuchOperator(f"torch {torch.__version__} has no operator {name}{hint}")
+    return aten_operator(found)

@@ -1,0 +1,87 @@
+"""Each private name of PyTorch that we use still does what we need. After an upgrade, a failure here names it."""
+
+
+import pytest
+import torch
+
+from orchestrator import compat
+
+aten = torch.ops.aten
+
+
+def test_overloads_have_their_types_names_and_schemas():
+    assert isinstance(aten.add_.Tensor, compat.OpOverload)
+    assert isinstance(aten.add_, compat.OpOverloadPacket)
+    assert compat.base_name(aten.add_.Tensor) == "add_"
+    assert [argument.name for argument in compat.schema_of(aten.add_.Tensor).arguments] == ["self", "other", "alpha"]
+
+
+def test_tree_leaves_flattens_arguments():
+    assert compat.tree_leaves(([1, (2,)], {"a": 3})) == [1, 2, 3]
+
+
+def test_raw_indices_and_values_keep_repeats():
+    sparse = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (4,), check_invariants=True)
+    assert [part.tolist() for part in compat.raw_indices_and_values(sparse)] == [[[1, 1]], [2.0, 3.0]]
+
+
+def test_an_observer_sees_each_call_and_counts_as_an_active_mode():
+    seen = []
+
+    class Observer(compat.OperatorObserver):
+        def handle(self, op, args, kwargs):
+            seen.append(op)
+            return op(*args, **kwargs)
+
+    x = torch.ones(2)
+    with Observer():
+        x.neg()
+        assert compat.active_modes() == 1
+    with torch.device("cpu"):
+        assert compat.active_modes() == 1
+    assert (seen, compat.active_modes()) == ([aten.neg.default], 0)
+    assert all(hasattr(compat.TorchDispatchMode, hook) for hook in ("ignore_compile_internals", "_should_skip_dynamo"))
+
+
+def test_the_chosen_default_device_tells_cpu_from_none():
+    torch.set_default_device("cpu")
+    try:
+        assert compat.chosen_default_device() == torch.device("cpu")
+    finally:
+        torch.set_default_device(None)
+    assert compat.chosen_default_device() is None
+
+
+def test_python_kernels_lists_a_registration():
+    library = torch.library.Library("compatlib", "DEF")
+    library.define("same(Tensor x) -> Tensor")
+    library.impl("same", torch.clone, "CPU")
+    assert "compatlib/same/CPU" in compat.python_kernels()
+
+
+def test_flags_can_be_set_once_unfrozen(monkeypatch):
+    monkeypatch.setattr(torch.backends, "__allow_nonbracketed_mutation_flag", False, raising=False)
+    with compat.flags_unfrozen():
+        assert not torch.backends.flags_frozen()
+
+
+def test_the_functions_that_timing_trusts_exist():
+    assert all(callable(getattr(owner, name)) for owner, name in compat.functions_that_timing_trusts())
+
+
+def test_dynamo_and_inductor_have_what_the_inductor_backend_uses():
+    dynamo = compat.dynamo()
+    assert callable(dynamo.reset) and callable(dynamo.config.patch) and issubclass(dynamo.exc.Unsupported, Exception)
+    assert compat.inductor_options("max-autotune")["max_autotune"] is True
+    assert compat.count_inductor_kernels()() == 0
+
+
+@pytest.mark.gpu
+def test_spin_holds_the_current_stream_until_it_is_waited_for():
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        assert compat.current_stream_handle(torch.device("cuda", 0)) == stream.cuda_stream
+        compat.spin(10**9)
+    assert not stream.query()
+    compat.wait_for_gpu()
+    assert stream.query()
