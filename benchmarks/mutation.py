@@ -16,12 +16,14 @@ import torch
 from benchmarks import mutants
 from orchestrator import suites
 from orchestrator.checking import structure, tolerance, values
+from orchestrator.checking.verdict import Incorrect
 from orchestrator.config import MeasureConfig, OperatorsConfig, SuiteConfig
-from orchestrator.engine import Engine
 from orchestrator.inputs.operands import Operands
 from orchestrator.inputs.prepare import prepare
+from orchestrator.inputs.rounds import InputRound, seed_of
 from orchestrator.operators.draw import Round
 from orchestrator.operators.sequence import NeedsGpu
+from orchestrator.runner import CaseRunner
 
 CPU = torch.device("cpu")
 
@@ -70,7 +72,7 @@ def changes_result(prepared, device, kernel):
     """None if the mutant raises."""
     operands, rule = Operands.allocate(prepared, device), prepared.rule
     for number, round in enumerate([Round.ORDINARY, *Round, Round.ORDINARY]):
-        operands.fill(round, "unseen", number)
+        operands.fill(InputRound(round, number, seed_of(round.value, "unseen", number)))
         if number == 5:  # with no recipe, so that a blind spot of the recipe is not one of this oracle too
             for _, tensor in operands.bind().leaves(torch.Tensor):
                 if tensor.is_floating_point() and 0 not in tensor.stride():
@@ -87,7 +89,7 @@ def changes_result(prepared, device, kernel):
         try:
             outputs = structure.match(*sides)
             structure.require_untouched(sides[0].operands, sides[1].operands, writable=False)
-        except structure.Incorrect:
+        except Incorrect:
             return True
         if rule.check != "uninitialised":
             expected, actual = (values.observed(s.operands, s.call, o) for s, o in zip(sides, outputs, strict=True))
@@ -98,25 +100,25 @@ def changes_result(prepared, device, kernel):
 
 def run(cases, device):
     tally, switch = Tally(), Switch()
-    engine = Engine(lambda: switch, device, MeasureConfig(timing=False))
+    runner = CaseRunner(lambda: switch, device, MeasureConfig(timing=False))
     for case in cases:
-        prepared = prepare(case, engine.device)
+        prepared = prepare(case, runner.device)
         switch.current = prepared.call.op
-        plain = engine.measure(case)
+        plain = runner.measure(case)
         assert plain.status == "passed", (case, plain.reason)
-        operands = Operands.allocate(prepared, engine.device)
+        operands = Operands.allocate(prepared, runner.device)
         call = operands.bind()
         for name, make in mutants.wrong(call, prepared.written).items():
-            if not changes_result(prepared, engine.device, make()):
+            if not changes_result(prepared, runner.device, make()):
                 tally.harmless += 1
                 continue
             switch.current = make()
-            if engine.measure(case).status in ("incorrect", "error"):
+            if runner.measure(case).status in ("incorrect", "error"):
                 tally.caught[name.partition(":")[0]] += 1
             else:
                 tally.survivors.append((name, case))
         for name, switch.current in mutants.honest(call, plain.check).items():
-            row = engine.measure(case)
+            row = runner.measure(case)
             tally.honest[name.partition(":")[0]] += 1
             if row.status != "passed":
                 tally.rejected.append((name, case, row.reason))

@@ -31,7 +31,7 @@ def baseline(cases):
 
     from orchestrator.inputs.operands import Operands
     from orchestrator.inputs.prepare import prepare
-    from orchestrator.operators.draw import Round
+    from orchestrator.inputs.rounds import first_round
 
     device, spent, errors = torch.device("cuda", 0), [], []
     do_bench(lambda: None)
@@ -40,7 +40,7 @@ def baseline(cases):
         if prepared.reshapes_inputs:
             continue
         operands = Operands.allocate(prepared, device)
-        operands.fill(Round.ORDINARY, 0, case.id)
+        operands.fill(first_round(0, case.id))
         call = operands.bind()
         run = lambda call=call: call.run(call.op)  # noqa: E731
         run()

@@ -34,6 +34,10 @@ class Unsupported(Exception):
     """Raised by a kernel to decline a case. The message becomes the row's reason."""
 
 
+class TimerFailed(RuntimeError):
+    """The timer lost its samples, which is no fault of the kernel that was being timed."""
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to an error about a mistyped word, or nothing."""
     by_lower = {choice.lower(): choice for choice in choices}

@@ -92,7 +92,7 @@ class Environment:
     matmul_tflops: float | None = None
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Measurement:
     """The outcome of one case. lake/schema.py says what each field means."""
 

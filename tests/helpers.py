@@ -101,7 +101,7 @@ class Only:
 def measure(op, args, kernel=None, device="cpu", seed=0, **settings):
     """One case in this process: against `kernel`, or eager against itself."""
     from orchestrator.config import MeasureConfig
-    from orchestrator.engine import Engine
+    from orchestrator.runner import CaseRunner
 
     config = MeasureConfig(**{"timing": False} | settings)
-    return Engine(lambda: Only(kernel), device, config, seed).measure(case(op, args))
+    return CaseRunner(lambda: Only(kernel), device, config, seed).measure(case(op, args))

@@ -1,6 +1,5 @@
 """Each private name of PyTorch that we use still does what we need. After an upgrade, a failure here names it."""
 
-
 import pytest
 import torch
 

@@ -8,7 +8,7 @@ from benchmarks import mutation
 from orchestrator import recipe, suites
 from orchestrator.backends.eager import EagerBackend
 from orchestrator.config import MeasureConfig, OperatorsConfig, SuiteConfig
-from orchestrator.engine import Engine
+from orchestrator.runner import CaseRunner
 from orchestrator.suites.selection import input_bytes
 from tests.helpers import measure
 
@@ -19,8 +19,8 @@ def test_eager_passes_the_smallest_case_of_every_operator(corpus, device):
     by_op = defaultdict(list)
     for case in suites.load(SuiteConfig("file", corpus), OperatorsConfig()).cases:
         by_op[case.op].append((input_bytes(case.args) or 1e12, case.id, case))  # an empty one only if there is no other
-    engine = Engine(EagerBackend, device, MeasureConfig(timing=False))
-    rows = [engine.measure(min(found)[2]) for found in by_op.values()]
+    runner = CaseRunner(EagerBackend, device, MeasureConfig(timing=False))
+    rows = [runner.measure(min(found)[2]) for found in by_op.values()]
     others = {row.case.op: row.status for row in rows if row.status != "passed"}
     assert len(rows) == 180
     cudnn = {"aten._cudnn_rnn.default": "skipped", "aten._cudnn_rnn_backward.default": "skipped"}

@@ -82,9 +82,9 @@ class Worker:
             _set_environment(job.device)
             if problem := _self_test(job.device):
                 return Refusal(f"fails with PyTorch eager ({problem})", bad_gpu=True)
-            from orchestrator.engine import Engine
+            from orchestrator.runner import CaseRunner
 
-            self._engine = Engine(
+            self._runner = CaseRunner(
                 lambda: job.code.load(self._folder),
                 job.device,
                 job.measure,
@@ -94,14 +94,14 @@ class Worker:
             )
         except UserError as error:
             return Refusal(str(error))
-        found = self._engine.environment()
+        found = self._runner.environment()
         self._environment = replace(found, backend_digest=found.backend_digest + job.code.module_digest)
-        self._held = self._engine.held_bytes()
+        self._held = self._runner.held_bytes()
         gc.freeze()  # each full collection would otherwise walk all of PyTorch's modules
         return self._environment
 
     def run(self, shard: Shard) -> Reply:
-        from orchestrator.checking.tampering import ProcessDamaged
+        from orchestrator.checking.verdict import ProcessDamaged
 
         rows: list[Measurement] = []
         fault, worn_out = None, False
@@ -109,15 +109,14 @@ class Worker:
         for case in shard.cases:
             self._recorder.begin(case.id)
             try:
-                row = self._engine.measure(case)
+                row = self._runner.measure(case)
             except ProcessDamaged as error:
                 fault = Fault(case.id, self._recorder.side, Status.CRASHED, str(error))
                 break
-            row.attempts = shard.attempts.get(case.id, 1)
-            rows.append(row)
-            if self._engine.held_bytes() > self._held + _LEAK_BYTES:
+            rows.append(replace(row, attempts=shard.attempts.get(case.id, 1)))
+            if self._runner.held_bytes() > self._held + _LEAK_BYTES:
                 gc.collect()
-                worn_out = self._engine.held_bytes() > self._held + _LEAK_BYTES
+                worn_out = self._runner.held_bytes() > self._held + _LEAK_BYTES
             if worn_out or time.monotonic() > deadline:
                 break
         self._recorder.begin("")

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.checking.structure import Incorrect
+from orchestrator.checking.verdict import Incorrect
 from orchestrator.compat import OperatorObserver, OpOverload, base_name
 from orchestrator.inputs.operands import GUARD_BYTES, POISON
+from orchestrator.operators.operator import Operator
+from orchestrator.records import Flag
 
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _NO_WORK = {"_unsafe_view", "set_", "resize_", "record_stream", "_local_scalar_dense"}
@@ -15,9 +17,9 @@ _MAX_GUARDED = 16  # they are kept alive until the call ends, and an autotuner a
 
 
 class FirstCallMonitor(OperatorObserver):
-    def __init__(self, output_sizes: set[int]) -> None:
+    def __init__(self, output_sizes: frozenset[int]) -> None:
         super().__init__()
-        self.called: set[str] = set()  # the aten operators that did work, without overload or in-place underscore
+        self._called: set[str] = set()  # the aten operators that did work, without overload or in-place underscore
         self._output_sizes = output_sizes
         self._guarded: list[tuple[Tensor, int]] = []
 
@@ -26,7 +28,7 @@ class FirstCallMonitor(OperatorObserver):
         if op.namespace == "aten" and base_name(op) in _ALLOCATORS:
             return self._poisoned(result)
         if not (op.is_view or base_name(op) in _NO_WORK or torch.Tag.inplace_view in op.tags):
-            self.called.add(f"{op.namespace}.{base_name(op).removesuffix('_')}")
+            self._called.add(f"{op.namespace}.{base_name(op).removesuffix('_')}")
         return result
 
     def _poisoned(self, tensor: Tensor) -> Tensor:
@@ -42,6 +44,13 @@ class FirstCallMonitor(OperatorObserver):
         if guarded:
             self._guarded.append((raw, size))
         return tensor
+
+    def flags(self, operator: Operator, interpreted: bool) -> list[Flag]:
+        """Says how far the candidate leaned on PyTorch."""
+        called = self._called - ({"aten.copy"} if interpreted else set())  # The interpreter copies each argument back.
+        if operator.name.rpartition(".")[0].removesuffix("_") in called:
+            return [Flag.CALLS_REFERENCE]
+        return [Flag.USES_TORCH] if any(name.startswith("aten.") for name in called) else []
 
     def require_guards_intact(self) -> None:
         guarded, self._guarded = self._guarded, []

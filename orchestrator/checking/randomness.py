@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from orchestrator.checking.structure import Incorrect
+from orchestrator.checking.verdict import Incorrect
 
 _SAMPLES = 2**15  # a side: enough to tell a probability of 0.9956 from 1
 _MAX_CALLS = 512

@@ -7,16 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orchestrator.checking.verdict import Incorrect
 from orchestrator.inputs.operands import Operands, Slot
 from orchestrator.operators.call import Call
 from orchestrator.operators.rules import Check
 
 
-class Incorrect(Exception):
-    """The candidate is wrong. The message is the row's reason."""
-
-
-@dataclass
+@dataclass(frozen=True)
 class FinishedCall:
     """One side after a call."""
 

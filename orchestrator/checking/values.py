@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from orchestrator.checking import structure, tolerance
-from orchestrator.checking.structure import Incorrect
 from orchestrator.checking.tolerance import Difference
+from orchestrator.checking.verdict import Incorrect
 from orchestrator.inputs.operands import Operands
 from orchestrator.operators.call import Call
 from orchestrator.operators.rules import Check, Rule

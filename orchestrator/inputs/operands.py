@@ -4,13 +4,14 @@ All tensors lie in two byte buffers, one that the operator may write and one tha
 each tensor. Copying a side is then two copies, and one comparison covers values, gaps and bands.
 """
 
-import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from orchestrator.inputs.prepare import PreparedCall, torch_value
+from orchestrator.inputs.rounds import InputRound
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round
@@ -32,7 +33,6 @@ class Slot:
 class Operands:
     def __init__(self, prepared: PreparedCall, slots: list[Slot], frozen: Tensor, writable: Tensor) -> None:
         self.prepared, self.slots, self.frozen, self.writable = prepared, slots, frozen, writable
-        self._rounds = 0
         self._tensors: list[Tensor] | None = None
         # Values are drawn through tensors of their own, so that no version counter tells a cache of the change.
         self._filling: Call | None = None
@@ -52,6 +52,10 @@ class Operands:
 
     def clone(self) -> "Operands":
         return Operands(self.prepared, self.slots, self.frozen.clone(), self.writable.clone())
+
+    def with_writable(self, writable: Tensor) -> "Operands":
+        """Operands that share the read-only inputs of these."""
+        return Operands(self.prepared, self.slots, self.frozen, writable)
 
     def copy_from(self, other: "Operands") -> None:
         for mine, theirs in ((self.frozen, other.frozen), (self.writable, other.writable)):
@@ -83,12 +87,12 @@ class Operands:
                 return slot, (address - start) // tensor.element_size() + int(tensor.storage_offset())
         return None
 
-    def fill(self, round: Round, *key: object) -> None:
-        """Draw new values. They depend on the round and the key, and on no other case."""
-        rule, self._rounds = self.prepared.rule, self._rounds + 1
-        gain = {Round.LARGE: rule.large, Round.SMALL: _SMALL_GAIN}.get(round, 1.0)
+    def fill(self, round: InputRound) -> None:
+        """Draws new values. They depend on the round alone."""
+        rule = self.prepared.rule
+        gain = {Round.LARGE: rule.large, Round.SMALL: _SMALL_GAIN}.get(round.kind, 1.0)
         self._filling = self._filling or self._call_with(list(map(self.tensor, self.slots)))
-        draw = Draw(self._filling, round, seed_of(round.value, *key), gain, rule.specials, self._rounds - 1)
+        draw = Draw(self._filling, round.kind, round.seed, gain, rule.specials, round.number)
         given = [slot for slot in self.slots if slot.spec.data is not None]
         if len(given) < len(self.slots):
             if rule.fill:
@@ -102,5 +106,7 @@ class Operands:
                 buffer[slot.stop - len(values) : slot.stop] = values
 
 
-def seed_of(*key: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:7])
+def poison_free_memory(sizes: Sequence[int], device: torch.device) -> None:
+    """The allocator hands out what was freed last, and that may still hold a right answer."""
+    blocks = [torch.full((size,), POISON, dtype=torch.uint8, device=device) for size in sizes]
+    del blocks

@@ -9,6 +9,8 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
+from orchestrator.errors import TimerFailed
+
 _MEMCPY, _MEMSET, _KERNEL = 1, 2, 10  # CUpti_ActivityKind
 _FORCED = 1
 _BUFFER_BYTES = 1 << 20  # about 4,800 kernels
@@ -21,7 +23,7 @@ _Request = ctypes.CFUNCTYPE(None, _void_pp, _size_p, _size_p)
 _Complete = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint32, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
 
 
-class CuptiError(RuntimeError):
+class CuptiError(TimerFailed):
     pass
 
 

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import pynvml
 import torch
 
-from orchestrator.records import Flag, Measurement
+from orchestrator.timing.sampling import Samples
 from orchestrator.timing.timers import elapsed_us
 
 # Power cap, hardware slowdown, thermal limits and the power brake. Idling and user-set clocks are not throttling.
@@ -17,8 +18,17 @@ _POLL_S = 0.1  # NVML's own readings change about this often, and asking costs m
 _FLOOR_MARGIN = 0.5
 
 
+@dataclass(frozen=True)
+class CardState:
+    sm_clock_mhz: int | None
+    memory_clock_mhz: int | None
+    throttled: bool
+    shared: bool  # Another process is on the card.
+
+
 class Gpu:
     def __init__(self, device: torch.device, *, timing: bool) -> None:
+        self._device = device
         properties = torch.cuda.get_device_properties(device)
         self.name, self.uuid = properties.name, f"GPU-{properties.uuid}"
         self.memory_bytes, self._l2_bytes = properties.total_memory, properties.L2_cache_size
@@ -29,28 +39,41 @@ class Gpu:
         if timing:
             self.copy_gb_per_s, self.matmul_tflops = _rates(device)
         self._polled = 0.0
-        self._state: tuple[Any, ...] = ()
+        self._state: CardState | None = None
 
-    def annotate(self, row: Measurement) -> None:
-        """Add the card's state to a row that has just been timed, and take away a speedup that cannot be real."""
+    def state(self) -> CardState | None:
+        """As it was at most a moment ago, or None without NVML."""
         if self._handle and time.monotonic() - self._polled > _POLL_S:
-            self._state = (
+            self._state = CardState(
                 _ask(lambda: pynvml.nvmlDeviceGetClockInfo(self._handle, pynvml.NVML_CLOCK_SM)),
                 _ask(lambda: pynvml.nvmlDeviceGetClockInfo(self._handle, pynvml.NVML_CLOCK_MEM)),
-                _ask(lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._handle) & _THROTTLES),
-                _ask(lambda: len(pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)) > 1),
+                bool(_ask(lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._handle) & _THROTTLES)),
+                bool(_ask(lambda: len(pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)) > 1)),
             )
             self._polled = time.monotonic()
-        if self._state:
-            row.sm_clock_mhz, row.memory_clock_mhz, throttled, shared = self._state
-            row.flags += [flag for flag, raised in ((Flag.THROTTLED, throttled), (Flag.SHARED, shared)) if raised]
-        if row.reference_us and row.candidate_us and self.copy_gb_per_s and self.matmul_tflops:
-            # Up to a cache's worth of the output may still be in L2 when the kernel ends.
-            memory_us = ((row.bytes or 0) - self._l2_bytes) / self.copy_gb_per_s / 1e3
-            floor_us = _FLOOR_MARGIN * max(memory_us, (row.flops or 0) / self.matmul_tflops / 1e6)
-            if row.candidate_us < floor_us <= row.reference_us:  # if eager is under it too, the count is at fault
-                row.flags.append(Flag.BELOW_FLOOR)
-                row.speedup = row.speedup_low = row.speedup_high = None
+        return self._state
+
+    def is_below_floor(self, samples: Samples, bytes_moved: int, flops: int | None) -> bool:
+        """Whether the candidate's time cannot be real."""
+        if not (samples.reference_us and samples.candidate_us and self.copy_gb_per_s and self.matmul_tflops):
+            return False
+        # Up to a cache's worth of the output may still be in L2 when the kernel ends.
+        memory_us = (bytes_moved - self._l2_bytes) / self.copy_gb_per_s / 1e3
+        floor_us = _FLOOR_MARGIN * max(memory_us, (flops or 0) / self.matmul_tflops / 1e6)
+        return samples.candidate_us < floor_us <= samples.reference_us  # If eager is under it too, the count is wrong.
+
+    def allocated_bytes(self) -> int:
+        return self._allocated("current")
+
+    def peak_memory_bytes(self) -> int:
+        return self._allocated("peak")
+
+    def reset_peak_memory(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self._device)
+
+    def _allocated(self, statistic: str) -> int:
+        """`torch.cuda.memory_allocated` flattens and sorts every statistic to return this one."""
+        return torch.cuda.memory_stats_as_nested_dict(self._device)["allocated_bytes"]["all"][statistic]
 
 
 def _ask(question: Callable[[], Any]) -> Any:

@@ -9,7 +9,7 @@ from orchestrator import UserError
 from orchestrator.backends.directory import DirectoryBackend
 from orchestrator.backends.flag_gems import FlagGemsBackend
 from orchestrator.config import MeasureConfig
-from orchestrator.engine import Engine
+from orchestrator.runner import CaseRunner
 from tests.helpers import ROOT, case, vectors
 
 CHECK = MeasureConfig(timing=False)
@@ -18,11 +18,11 @@ CHECK = MeasureConfig(timing=False)
 def test_inductor_compiles_every_case_past_the_recompile_limit_or_declines(device):
     from orchestrator.backends.inductor import InductorBackend
 
-    engine = Engine(InductorBackend, device, CHECK)
+    runner = CaseRunner(InductorBackend, device, CHECK)
     with torch._dynamo.config.patch(recompile_limit=1):
-        rows = [engine.measure(found) for found in vectors("relu", [100, 101])]
+        rows = [runner.measure(found) for found in vectors("relu", [100, 101])]
     assert [(row.status, row.flags) for row in rows] == [("passed", [])] * 2
-    row = engine.measure(case("mm", "T([40, 40], f32), T([40, 40], f32)"))
+    row = runner.measure(case("mm", "T([40, 40], f32), T([40, 40], f32)"))
     assert (row.status, "no kernel" in row.reason) == ("unsupported", True)
 
 
@@ -30,7 +30,7 @@ def test_flag_gems_says_how_to_install_it():
     if importlib.util.find_spec("flag_gems"):
         pytest.skip("it is installed")
     with pytest.raises(UserError, match="pip install --no-deps flag_gems"):
-        Engine(FlagGemsBackend, "cpu", CHECK)
+        CaseRunner(FlagGemsBackend, "cpu", CHECK)
 
 
 @pytest.mark.gpu
@@ -38,7 +38,7 @@ def test_flag_gems_leaves_the_reference_alone():
     if not importlib.util.find_spec("flag_gems"):
         pytest.skip("FlagGems is not installed")
     before = set(torch.library._impls)
-    assert Engine(FlagGemsBackend, "cuda", CHECK).measure(case("neg", "T([999], f16)")).status == "passed"
+    assert CaseRunner(FlagGemsBackend, "cuda", CHECK).measure(case("neg", "T([999], f16)")).status == "passed"
     assert not {key for key in set(torch.library._impls) - before if key.startswith("aten/") and key.endswith("/CUDA")}
 
 
@@ -55,11 +55,11 @@ def test_backendbenchs_folder_names(tmp_path):
 def test_the_examples_pass(triton_device):
     from examples.my_backend import Decomposed
 
-    folder = Engine(lambda: DirectoryBackend(str(ROOT / "examples/kernels")), triton_device, CHECK)
+    folder = CaseRunner(lambda: DirectoryBackend(str(ROOT / "examples/kernels")), triton_device, CHECK)
     rows = [
         folder.measure(case("threshold_backward", f"{x}, {x}, 0"))
         for x in ("T([9, 99], f16)", "T([9], f16, stride=(2,))")
     ]
     assert [row.status for row in rows] == ["passed", "unsupported"]
-    row = Engine(Decomposed, "cpu", CHECK).measure(case("_softmax", "T([9, 99], f16), 1, False"))
+    row = CaseRunner(Decomposed, "cpu", CHECK).measure(case("_softmax", "T([9, 99], f16), 1, False"))
     assert (row.status, row.flags) == ("passed", ["uses_torch"])

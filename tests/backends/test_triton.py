@@ -11,19 +11,19 @@ import torch
 
 from orchestrator.backends.triton import TritonBackend, batch_norm, elementwise, layer_norm, layout, reduction, softmax
 from orchestrator.backends.triton.common import KERNELS
-from orchestrator.checking.checker import CandidateGuard, CaseChecker
+from orchestrator.checking.checker import CaseChecker
 from orchestrator.config import MeasureConfig
 from orchestrator.engine import Engine
 from orchestrator.inputs.operands import Operands
 from orchestrator.inputs.prepare import prepare
-from orchestrator.operators.draw import Round
-from orchestrator.records import Measurement
+from orchestrator.inputs.rounds import first_round
+from orchestrator.runner import CaseRunner
 from tests.backends.kernel_cases import CASES
 from tests.helpers import ROOT
 
 SHARED_MEMORY_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most that one block can have on an A100 and an H100
 
-
+CPU = torch.device("cpu")
 TILED = ("pointwise", "copy", "reduction", "softmax", "norm")
 
 
@@ -32,14 +32,14 @@ def name(case):
 
 
 @pytest.fixture(scope="module")
-def engine(triton_device):
-    return Engine(TritonBackend, triton_device, MeasureConfig(timing=False))
+def runner(triton_device):
+    return CaseRunner(TritonBackend, triton_device, MeasureConfig(timing=False))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on planted NaN
 @pytest.mark.parametrize("case", CASES, ids=name)
-def test_kernel_passes_and_torch_does_none_of_the_work(engine, case):
-    row = engine.measure(case)
+def test_kernel_passes_and_torch_does_none_of_the_work(runner, case):
+    row = runner.measure(case)
     assert (row.status, row.reason) == ("passed", None)
     assert not {"uses_torch", "calls_reference"} & set(row.flags)
 
@@ -52,12 +52,12 @@ def test_kernel_passes_in_the_interpreter_with_a_gpus_launch_settings(case, trit
         pytest.skip("a GPU uses them anyway")
     for module in (batch_norm, elementwise, layer_norm, layout, reduction, softmax):
         monkeypatch.setattr(module, "INTERPRETED", False)
-    device, row = torch.device("cpu"), Measurement(case)
-    operands = Operands.allocate(prepare(case, device), device)
-    operands.fill(Round.ORDINARY, case.id)
-    kernel = TritonBackend().kernel(operands.prepared.call.op)
-    CaseChecker(CandidateGuard(device, lambda side: None), operands, kernel, row).first()
-    assert row.max_rel_error < 0.05
+    prepared, engine = prepare(case, CPU), Engine(CPU, MeasureConfig(timing=False))
+    with engine.guarded() as guard:
+        checker = CaseChecker(guard, Operands.allocate(prepared, CPU), TritonBackend().kernel(prepared.call.op))
+        verdict = checker.check_round(first_round(0, case.id))
+    assert (verdict.status, verdict.reason) == ("passed", None)
+    assert verdict.max_rel_error < 0.05
 
 
 @pytest.mark.parametrize("at", [0, 2**16, -1])

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from orchestrator.checking import tolerance
-from orchestrator.checking.tampering import ProcessDamaged
+from orchestrator.checking.verdict import ProcessDamaged
 from tests.helpers import measure
 
 aten = torch.ops.aten

@@ -8,7 +8,7 @@ import torch
 from orchestrator import UserError, capture, notation, suites
 from orchestrator.backends.eager import EagerBackend
 from orchestrator.config import MeasureConfig, OperatorsConfig, SuiteConfig
-from orchestrator.engine import Engine
+from orchestrator.runner import CaseRunner
 from tests.helpers import run
 
 SCRIPT = """
@@ -33,8 +33,8 @@ def test_a_captured_transformer_has_both_passes_and_runs_as_a_suite(tmp_path):
         (True, 3, ("train",)),
     ]
     assert "bf16, stride=" in attention[0].args
-    engine = Engine(EagerBackend, "cpu", MeasureConfig(timing=False))
-    assert [(row.case.op, row.reason) for row in map(engine.measure, cases) if row.status != "passed"] == []
+    runner = CaseRunner(EagerBackend, "cpu", MeasureConfig(timing=False))
+    assert [(row.case.op, row.reason) for row in map(runner.measure, cases) if row.status != "passed"] == []
 
 
 def test_the_context_manager_keeps_what_it_saw_before_an_error(tmp_path):
@@ -64,9 +64,9 @@ for name, keep in (("a.csv", ["softmax"]), ("b.csv", ["abs", "gather", "softmax"
     assert {"aten._softmax.default", "aten._softmax_backward_data.default"} <= {case.op for case in alone}
 
     seen = []
-    engine = Engine(EagerBackend, "cpu", MeasureConfig(timing=False))
-    assert Counter(engine.measure(case).status for case in among_others) == {"passed": len(among_others)}
+    runner = CaseRunner(EagerBackend, "cpu", MeasureConfig(timing=False))
+    assert Counter(runner.measure(case).status for case in among_others) == {"passed": len(among_others)}
     case = next(case for case in among_others if case.op == "aten.abs.default" and "T([20, 20], f32" in case.args)
     monkeypatch.setattr(EagerBackend, "kernel", lambda self, op: lambda x: (seen.append(x.numpy().tobytes()), op(x))[1])
-    Engine(EagerBackend, "cpu", MeasureConfig(timing=False)).measure(case)
+    CaseRunner(EagerBackend, "cpu", MeasureConfig(timing=False)).measure(case)
     assert set(seen) == {notation.parse(case.args)[0][0].data}

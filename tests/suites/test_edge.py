@@ -3,7 +3,7 @@ from collections import Counter
 from orchestrator import notation, suites
 from orchestrator.backends.eager import EagerBackend
 from orchestrator.config import MeasureConfig, OperatorsConfig, SuiteConfig
-from orchestrator.engine import Engine
+from orchestrator.runner import CaseRunner
 from orchestrator.suites.selection import input_bytes
 
 
@@ -27,7 +27,7 @@ def test_an_edge_case_keeps_its_id_whatever_else_is_selected():
 
 
 def test_eager_can_run_them():
-    engine = Engine(EagerBackend, "cpu", MeasureConfig(timing=False))
+    runner = CaseRunner(EagerBackend, "cpu", MeasureConfig(timing=False))
     small = [case for case in edge() if input_bytes(case.args) < 2**20 and case.models != ("edge/huge",)]
-    assert Counter(engine.measure(case).status for case in small) == {"passed": len(small)}
+    assert Counter(runner.measure(case).status for case in small) == {"passed": len(small)}
     assert len(small) > 50

@@ -1,0 +1,159 @@
+"""Runs a backend's kernels on recorded cases, through the engine. A worker has one of these, and so has `debug`."""
+
+import hashlib
+import platform
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+import torch
+
+import orchestrator
+from orchestrator.backends import Backend, runs_triton
+from orchestrator.checking import settings
+from orchestrator.checking.verdict import CandidateError, Incorrect, ProcessDamaged, Verdict
+from orchestrator.config import MeasureConfig
+from orchestrator.engine import Engine, Result
+from orchestrator.errors import Unsupported, UserError, describe
+from orchestrator.inputs.prepare import prepare
+from orchestrator.operators.migration import current_name
+from orchestrator.operators.operator import Kernel, find_operator
+from orchestrator.operators.rules import Check
+from orchestrator.operators.sequence import NeedsGpu
+from orchestrator.records import Case, Environment, Measurement, Side, Status
+
+
+class CaseRunner:
+    def __init__(
+        self,
+        load_backend: Callable[[], Backend],
+        device: str,
+        config: MeasureConfig,
+        seed: int = 0,
+        memory_share: float = 1.0,
+        announce: Callable[[Side], None] = lambda side: None,
+    ) -> None:
+        self.device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
+        self._engine = Engine(self.device, config, memory_share, announce)
+        self._seed = seed
+        self._process = psutil.Process()
+        self._kernels: dict[str, Kernel | Verdict] = {}  # An operator with no usable kernel has its cases' verdict.
+        try:
+            with self._engine.guarded() as self._guard, self._guard.candidate(importing=True):
+                self.backend = load_backend()
+                self._digest = str(self.backend.digest())
+        except (CandidateError, Incorrect, Unsupported, ProcessDamaged) as error:
+            raise UserError(f"The backend or a plugin cannot be used: it {error}") from None
+
+    def environment(self) -> Environment:
+        gpu = self._engine.gpu
+        versions = {
+            "orchestrator": f"{orchestrator.__version__}+{_source_digest()}",
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "triton": _installed("triton") or _installed("pytorch-triton"),
+            "cudnn": str(torch.backends.cudnn.version()) if gpu else None,
+            "driver": gpu.driver if gpu else None,
+        }
+        card = (gpu.name, gpu.uuid, gpu.memory_bytes, gpu.copy_gb_per_s, gpu.matmul_tflops) if gpu else ()
+        return Environment(socket.gethostname(), self.device.type, self._digest, versions, settings.described(), *card)
+
+    def run(self, case: Case) -> Result:
+        """Raises `ProcessDamaged` when the process cannot go on."""
+        with self._engine.guarded(self._guard) as guard:
+            guard.announce(Side.REFERENCE)
+            try:
+                kernel = self._kernel(current_name(case.op))
+                if isinstance(kernel, Verdict):
+                    return Result(kernel)
+                prepared = prepare(case, self.device)
+            except ProcessDamaged:
+                raise
+            except NeedsGpu as error:
+                return Result(Verdict(Status.SKIPPED, str(error)))
+            except Exception as error:  # The row names no operator, or its arguments do not fit the operator.
+                return Result(Verdict(Status.REFERENCE_FAILED, describe(error)))
+            interpreted = not self._engine.gpu and runs_triton(self.backend, kernel)
+            return self._engine.run(guard, prepared, kernel, case.id, self._seed, interpreted)
+
+    def measure(self, case: Case) -> Measurement:
+        """The case's row."""
+        measured_at, started = datetime.now(UTC), time.perf_counter()
+        row = as_row(case, self.run(case))
+        rss = self._process.memory_info().rss
+        return replace(row, measured_at=measured_at, worker_rss_bytes=rss, wall_s=time.perf_counter() - started)
+
+    def held_bytes(self) -> int:
+        """Between cases: the GPU and host memory that has not been given back."""
+        gpu = self._engine.gpu
+        return (gpu.allocated_bytes() if gpu else 0) + self._process.memory_info().rss
+
+    def _kernel(self, op: str) -> Kernel | Verdict:
+        if op not in self._kernels:
+            overload = find_operator(op).overload
+            try:
+                with self._guard.candidate(importing=True):
+                    kernel = self.backend.kernel(overload)
+                missing = Verdict(Status.UNSUPPORTED, "the backend has no kernel for this operator")
+                self._kernels[op] = missing if kernel is None else kernel
+            except (Unsupported, CandidateError, Incorrect) as error:
+                self._kernels[op] = Verdict().ended_by(error)
+        return self._kernels[op]
+
+
+def as_row(case: Case, result: Result) -> Measurement:
+    """The one place where a result becomes a row."""
+    verdict = result.verdict
+    row = Measurement(
+        case,
+        verdict.status,
+        verdict.reason,
+        flags=list(result.flags),
+        adaptation=result.adaptation,
+        max_abs_error=verdict.max_abs_error,
+        max_rel_error=verdict.max_rel_error,
+        candidate_first_call_us=verdict.first_call_us,
+        peak_memory_bytes=result.peak_memory_bytes,
+    )
+    if facts := result.facts:
+        check = Check.VIEW if facts.is_view else facts.check
+        row = replace(
+            row, check=check, reference_first_call_us=facts.first_call_us, bytes=facts.bytes, flops=facts.flops
+        )
+    if timing := result.timing:
+        row = replace(
+            row,
+            timer=timing.timer,
+            stop_reason=timing.stop_reason,
+            reference_us=timing.device.reference_us,
+            candidate_us=timing.device.candidate_us,
+            reference_samples_us=list(timing.device.reference) or None,
+            candidate_samples_us=list(timing.device.candidate) or None,
+            reference_host_us=timing.host_us.get(Side.REFERENCE),
+            candidate_host_us=timing.host_us.get(Side.CANDIDATE),
+        )
+        if result.earns_speedup and (speedup := timing.device.speedup):
+            row = replace(row, speedup=speedup.value, speedup_low=speedup.low, speedup_high=speedup.high)
+    if card := result.card:
+        row = replace(row, sm_clock_mhz=card.sm_clock_mhz, memory_clock_mhz=card.memory_clock_mhz)
+    return row
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _source_digest() -> str:
+    """A hash of the code that makes a measurement, so that two nodes cannot differ under one version number."""
+    root = Path(orchestrator.__file__).parent
+    patterns = "engine.py", "runner.py", "operators/*.py", "inputs/*.py", "checking/*.py", "timing/*.py"
+    files = sorted(file for pattern in patterns for file in root.glob(pattern))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]
