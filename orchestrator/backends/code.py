@@ -16,6 +16,7 @@ from typing import Any
 
 from orchestrator.backends import Backend, layout
 from orchestrator.backends.contents import files_in
+from orchestrator.backends.extensions import manage_builds
 from orchestrator.backends.fresh_import import user_modules
 from orchestrator.errors import UserError, suggestion
 
@@ -69,6 +70,7 @@ class Code:
         for name, place in places.items():
             if name.startswith("modules/"):
                 user_modules.add(place.name.partition(".")[0], place, self.module_digest)
+        manage_builds({place: self.origins[name] for name, place in places.items()})
         for plugin in self.plugins:
             importlib.import_module(plugin)
         config = {key: value for key, value in self.backend.items() if key != "name"}

@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.backends import digest_files
 from orchestrator.backends.contents import files_in, without_outputs
 from orchestrator.backends.kernel_package import NEVER_HELPERS, KernelPackage
 from orchestrator.backends.layout import Implementation, implementations_of, kernel_root
-from orchestrator.errors import UserError
+from orchestrator.errors import Unsupported, UserError
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload
@@ -31,10 +32,10 @@ class DirectoryBackend:
         """Lines of Python that bind the operator's kernel to the name `kernel`, without this package."""
         if not (found := implementations_of(self._root, str(op))):
             raise UserError(f"{self._root} has no kernel for {op}.")
-        return _python_source(self._root, found[0])
+        return _native_source(found[0]) if found[0].is_native else _python_source(self._root, found[0])
 
     def _load(self, implementation: Implementation) -> Callable[..., Any]:
-        module = self._package.load(implementation.file)
+        module = _build(implementation) if implementation.is_native else self._package.load(implementation.file)
         for function in implementation.functions:
             if callable(kernel := getattr(module, function, None)):
                 return kernel
@@ -42,6 +43,51 @@ class DirectoryBackend:
         near = [name for name in vars(module) if name.endswith("_impl") or name in ("kernel", "kernel_function")]
         advice = f": rename {near[0]}" if len(near) == 1 else ""
         raise ImportError(f"{file} defines no function {implementation.functions[0]}{advice}")
+
+
+def _native_files(implementation: Implementation) -> dict[str, Path]:
+    """The files of a C++ or CUDA kernel, by the argument of `load_inline` that takes the text of each."""
+    pair = {"cpp_sources": ".cpp", "cuda_sources": ".cu"}
+    return {name: file for name, suffix in pair.items() if (file := implementation.file.with_suffix(suffix)).is_file()}
+
+
+def _native_options(implementation: Implementation) -> dict[str, Any]:
+    files = _native_files(implementation)
+    options: dict[str, Any] = {"name": f"kernel_{implementation.name}"}
+    if any(b"TORCH_EXTENSION_NAME" in file.read_bytes() for file in files.values()):
+        options["no_implicit_headers"] = True  # whoever binds a function has included what that takes
+    else:
+        options["functions"] = [implementation.function_in_text()]
+    if "cpp_sources" not in files:
+        options["cpp_sources"] = ""
+    return options | {"extra_include_paths": [str(folder) for folder in implementation.file.parents[:2]]}
+
+
+def _build(implementation: Implementation) -> ModuleType:
+    import torch
+    from torch.utils import cpp_extension
+
+    files = _native_files(implementation)
+    if "cuda_sources" in files and not torch.cuda.is_available():
+        raise Unsupported(f"{files['cuda_sources'].name} is CUDA, so it needs a GPU")
+    # With #line, the compiler's messages name the user's file and not the one that PyTorch makes of it.
+    texts = {name: f'#line 1 "{file.name}"\n{file.read_text()}' for name, file in files.items()}
+    return cpp_extension.load_inline(**_native_options(implementation) | texts)
+
+
+def _native_source(implementation: Implementation) -> str:
+    lines = [
+        "from pathlib import Path",
+        "",
+        "from torch.utils.cpp_extension import load_inline",
+        "",
+        "module = load_inline(",
+        *(f"    {name}={value!r}," for name, value in _native_options(implementation).items()),
+        *(f"    {name}=Path({str(file)!r}).read_text()," for name, file in _native_files(implementation).items()),
+        ")",
+        f"kernel = module.{implementation.function_in_text()}",
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def _python_source(root: Path, implementation: Implementation) -> str:

@@ -33,7 +33,7 @@ class Implementation:
     def function_in_text(self) -> str:
         """The first of `functions` that the file defines or declares, judging by its text alone."""
         text = self.file.read_text(errors="replace")
-        defined = (name for name in self.functions if re.search(rf"\b{re.escape(name)}\s*[(=]", text))
+        defined = (name for name in self.functions if re.search(rf'\b{re.escape(name)}\s*[(="]', text))
         return next(defined, self.functions[0])
 
 
