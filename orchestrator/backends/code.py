@@ -18,6 +18,7 @@ from orchestrator.backends import Backend, layout
 from orchestrator.backends.contents import files_in
 from orchestrator.backends.extensions import manage_builds
 from orchestrator.backends.fresh_import import user_modules
+from orchestrator.backends.misnamed import naming_mistakes
 from orchestrator.errors import UserError, suggestion
 
 log = logging.getLogger(__name__)
@@ -92,7 +93,7 @@ def gather(backend: dict[str, Any], plugins: list[str]) -> Code:
     code = Code(backend)
     try:
         if backend["_target_"] == _DIRECTORY:
-            _add(code, "kernels", _kernel_root(_expanded(str(backend["path"]))))
+            _add(code, "kernels", _kernel_root(_expanded(str(backend["path"])), has_plugins=bool(plugins)))
         elif not backend["_target_"].startswith(_BUILT_IN):
             _add_module(code, "backend._target_", backend["_target_"])
         for plugin in plugins:
@@ -109,14 +110,18 @@ def _expanded(path: str) -> Path:
         raise UserError(f"{path} starts with the home folder of a user who does not exist.") from None
 
 
-def _kernel_root(folder: Path) -> Path:
+def _kernel_root(folder: Path, *, has_plugins: bool) -> Path:
     if not folder.is_dir():
         siblings = [str(path) for path in folder.parent.glob("*") if path.is_dir()]
         raise UserError(f"backend.path={folder} is not a folder.{suggestion(str(folder), siblings)}")
     root = layout.kernel_root(folder)
+    mistakes = naming_mistakes(root, has_plugins=has_plugins)
     if not (found := layout.all_implementations(root)):
         example = "relu__default/relu__default_implementation_v1.py"
-        raise UserError(f"backend.path={root} holds no kernels. They are laid out like {root / example}.")
+        advice = " ".join(mistakes[:5]) or f"They are laid out like {root / example}."
+        raise UserError(f"backend.path={root} holds no kernels. {advice}")
+    for mistake in mistakes:
+        log.warning("%s", mistake)
     if root != folder:
         log.warning("Running %s, the newest generated run. Give another as backend.path to run that.", root)
     for first, *others in found.values():

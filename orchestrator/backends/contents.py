@@ -8,7 +8,7 @@ _SOURCE_SUFFIXES = {".py", ".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".h
 _RUN_ID = re.compile(rb"r\d{8}-\d{6}-[0-9a-f]{6}")
 _LAKE_PARTITION = re.compile(r"date=\d{4}-\d\d-\d\d")
 # run.log, run.log.1, nohup.out, slurm-7.err, log.txt, stderr, out-2.txt, and whatever is in logs/.
-_LOG = re.compile(r"\.(log|out|err)(\.\d+)?$|(^|[/_.-])(log|(std)?(out|err)|output)[\d_-]*(\.txt)?$|(^|/)logs?/")
+_LOG = re.compile(r"\.(log|out|err)(\.\d+)?$|(^|[/_.-])(log|(std)?(out|err)|output)[\d_-]*(\.txt)?$|(^|/)logs/")
 _REPORT_SUFFIXES = {".html", ".xml"}
 
 
