@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _SOURCE_SUFFIXES = {".py", ".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".ptx", ".cubin", ".so"}
-_RUN_ID = re.compile(rb"r\d{8}-\d{6}-[0-9a-f]{6}")
+# A run's id anywhere, or one of this program's messages at the start.
+_OUR_WORDS = re.compile(rb"r\d{8}-\d{6}-[0-9a-f]{6}|\A(warning|error): ")
 _LAKE_PARTITION = re.compile(r"date=\d{4}-\d\d-\d\d")
 # run.log, run.log.1, nohup.out, slurm-7.err, log.txt, stderr, out-2.txt, and whatever is in logs/.
 _LOG = re.compile(r"\.(log|out|err)(\.\d+)?$|(^|[/_.-])(log|(std)?(out|err)|output)[\d_-]*(\.txt)?$|(^|/)logs/")
@@ -50,6 +51,6 @@ def without_outputs(root: Path, files: list[Path]) -> list[Path]:
             return False
         # A shell makes the target of `> FILE` before the command starts, so a report is empty at first.
         content = file.read_bytes()
-        return file.suffix in _REPORT_SUFFIXES or not content or bool(_RUN_ID.search(content))
+        return file.suffix in _REPORT_SUFFIXES or not content or bool(_OUR_WORDS.search(content))
 
     return [file for file in files if not is_output(file)]

@@ -28,7 +28,7 @@ def test_an_ordinary_folder_has_the_digest_that_stored_runs_have(tmp_path):
 
 
 def test_what_running_a_sweep_leaves_in_the_folder_does_not_change_its_digest(tmp_path):
-    root = write(tmp_path / "kernels", returning("relu", 1) | {"progress.txt": "", "run.log": "started"})
+    root = write(tmp_path / "kernels", returning("relu", 1) | {"report.json": "", "progress.txt": "warning: "})
     before = digests(root, tmp_path / "first")
     for lake in (root / "results", root / "elsewhere/lake", root):
         shutil.copytree(ROOT / "examples/lake", lake, dirs_exist_ok=True)
