@@ -1,191 +1,297 @@
-"""Two runs, case by case, rolled up by operator and by model."""
+"""A run against its baseline, case by case, rolled up by operator and by model."""
 
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.analysis import noise, verdicts
-from orchestrator.analysis.verdicts import Finding, Noise, Row, Verdict
+from orchestrator.analysis import noise
+from orchestrator.analysis.judging import JudgedCase, Judgement, OperatorShift, judge_run
+from orchestrator.analysis.noise import Floats
+from orchestrator.analysis.verdicts import RANK, Pairing, Verdict
+from orchestrator.analysis.words import counted, short_op
 from orchestrator.errors import Exit
 from orchestrator.lake.reader import Reader
-from orchestrator.lake.runs import Run, earlier_alike, second_measurements
+from orchestrator.lake.results import WATCHED, Results, WatchedTime
+from orchestrator.lake.runs import Run, noise_history, second_measurements
 
 HISTORY_RUNS = 8
-_TIMES = ["candidate_us", "reference_us"]
-_COLUMNS = ["case_id", "op", "args", "models", "status", "reason", "flags", "timer", "speedup", "speedup_high", *_TIMES]
-_COLUMNS += ["gpu_uuid", "host"]
-_UNCOMPARED = (Verdict.MISSING, Verdict.NOT_COMPARABLE, Verdict.NEW)
+_LEAST_COMPARED = 0.1  # of the cases that have a verdict; a baseline with fewer of them says nothing about the run
+_MAX_SHIFT_NOTES = 5
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What a run is judged against: another run, or the accepted levels."""
+
+    name: str
+    run: Run  # for accepted levels, the run that most of them rest on
+    results: Results
+    accepted: bool = False
+    measured_once: Collection[str] = ()  # the cases whose accepted level rests on one measurement
+
+
+class CaseChange(NamedTuple):
+    case_id: str
+    op: str
+    args: str
+    verdict: str
+    side: str | None
+    note: str | None
+    models: list[str]
+    remeasured: bool
+    base_us: float | None
+    new_us: float | None
+    change: float | None
+    reference_change: float | None
+    time: str  # the watched time that the last four fields are of
+    alarm: bool
+    still_failing: bool
+    base_run_id: str | None
+
+
 CASES = pa.schema(
     [(name, pa.string()) for name in ("case_id", "op", "args", "verdict", "side", "note")]
     + [("models", pa.list_(pa.string())), ("remeasured", pa.bool_())]
     + [(name, pa.float64()) for name in ("base_us", "new_us", "change", "reference_change")]
+    + [("time", pa.string()), ("alarm", pa.bool_()), ("still_failing", pa.bool_()), ("base_run_id", pa.string())]
 )
+RollUp = dict[str, Any]  # an operator or a model, its cases' count for each verdict, and their mean change
 
 
 @dataclass(frozen=True)
 class Comparison:
-    base: Run
+    baseline: Baseline
     new: Run
-    changes: dict[str, tuple[Any, Any]]  # what differs between the runs themselves
-    cases: list[Row]  # worst first, with the columns of CASES
-    operators: list[Row]
-    models: list[Row]
-    counts: dict[str, int]
-    suspects: list[str]  # ids of the cases that are worth measuring again, and have not been
+    judgement: Judgement
     notes: list[str]
     unfinished: bool
 
     @property
+    def base(self) -> Run:
+        return self.baseline.run
+
+    @property
+    def title(self) -> str:
+        return f"{self.new.id} against {self.baseline.name}"
+
+    @cached_property
+    def changes(self) -> dict[str, tuple[Any, Any]]:
+        return differences_between(self.base, self.new)
+
+    @cached_property
+    def cases(self) -> list[CaseChange]:
+        """Worst first."""
+        return sorted(
+            map(_change, self.judgement.cases.values()),
+            key=lambda case: (
+                not case.alarm,
+                RANK[Verdict(case.verdict)],
+                -abs(case.change or 0),
+                case.op,
+                case.case_id,
+            ),
+        )
+
+    @cached_property
+    def operators(self) -> list[RollUp]:
+        return _roll_up(self.cases, "op", lambda case: [case.op])
+
+    @cached_property
+    def models(self) -> list[RollUp]:
+        return _roll_up(self.cases, "model", lambda case: case.models)
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        found = Counter(case.finding.verdict for case in self.judgement.cases.values())
+        return {str(verdict): found[verdict] for verdict in Verdict}
+
+    @property
+    def alarms(self) -> list[CaseChange]:
+        return [case for case in self.cases if case.alarm]
+
+    @property
+    def still_failing(self) -> list[CaseChange]:
+        return [case for case in self.cases if case.still_failing]
+
+    @cached_property
+    def lost(self) -> int:
+        return sum(case.finding.lost for case in self.judgement.cases.values())
+
+    @cached_property
+    def compared(self) -> int:
+        """How many cases have a verdict that rests on both runs."""
+        findings = (case.finding for case in self.judgement.cases.values())
+        unpaired = (Verdict.MISSING, Verdict.NOT_COMPARABLE, Verdict.NEW)
+        return sum(not finding.blind and finding.verdict not in unpaired for finding in findings)
+
+    def worth_measuring_again(self, gains: bool) -> set[str]:
+        waiting = ((case_id, case.finding) for case_id, case in self.judgement.cases.items() if not case.again)
+        return {
+            case_id
+            for case_id, found in waiting
+            if found.suspect or (gains and found.gain and found.side == "candidate")
+        }
+
+    @cached_property
     def exit_code(self) -> Exit:
         if self.unfinished:
             return Exit.INCOMPLETE
-        if all(verdict in _UNCOMPARED for verdict, count in self.counts.items() if count):
-            return Exit.NOTHING
-        if self.counts[Verdict.NEWLY_FAILING]:
+        if self.counts[Verdict.NEWLY_FAILING] or self.lost:
             return Exit.FAILED
-        return Exit.REGRESSION if self.counts[Verdict.SLOWER] else Exit.CLEAN
+        if self.counts[Verdict.SLOWER]:
+            return Exit.REGRESSION
+        cases = self.judgement.cases.values()
+        blind = sum(case.finding.blind for case in cases)
+        with_verdict = sum(bool(case.first and case.first.has_verdict) for case in cases)
+        return Exit.NOTHING if self.compared < max(1, blind, _LEAST_COMPARED * with_verdict) else Exit.CLEAN
 
     @property
     def headline(self) -> str:
         counts = ", ".join(f"{count:,} {verdict.replace('_', ' ')}" for verdict, count in self.counts.items() if count)
         outcome = {
             Exit.INCOMPLETE: "Unfinished",
-            Exit.NOTHING: "Nothing can be compared",
-            Exit.FAILED: "New failures",
+            Exit.NOTHING: "Too little can be compared" if self.compared else "Nothing can be compared",
+            Exit.FAILED: "New failures" if self.counts[Verdict.NEWLY_FAILING] else "Lost cases",
             Exit.REGRESSION: "Regression",
         }.get(self.exit_code, "No regression")
-        return f"{outcome}: {counts or 'no cases'}."
+        sentences = [f"{outcome}: {counts or 'no cases'}."]
+        if self.lost:
+            sentences.append(f"{counted(self.lost, 'case')} passed before and can no longer run.")
+        if failing := len(self.still_failing):
+            sentences.append(f"{counted(failing, 'case')} still failing.")
+        return " ".join(sentences)
 
 
-def compare(reader: Reader, base: Run, new: Run) -> Comparison:
+def compare(reader: Reader, base: Run | Baseline, new: Run) -> Comparison:
+    baseline = base if isinstance(base, Baseline) else Baseline(base.id, base, reader.results([base]))
     children = second_measurements(reader, new)
-    before, after = _rows(reader, base), _rows(reader, new)
-    again: dict[str, Row] = {}
-    for child in children:
-        again |= _rows(reader, child)
-    ids = list(before | after)
-    mismatch = base.conditions.mismatch(new.conditions)
-    cases, suspects, slow = [], [], []
-    for case_id, case_noise in zip(ids, _noise(reader, new, ids, before, after), strict=True):
-        old, latest = before.get(case_id), after.get(case_id)
-        finding = verdicts.judge(old, latest, case_noise, mismatch)
-        if finding.verdict is Verdict.SLOWER:
-            slow.append(after[case_id])
-        remeasured = finding.suspect and case_id in again
-        if remeasured:
-            latest = again[case_id]
-            finding = verdicts.confirm(finding, verdicts.judge(old, latest, case_noise, mismatch), latest)
-        elif finding.suspect:
-            suspects.append(case_id)
-        cases.append(_case(old, latest, finding, remeasured))
-    rank = {verdict: at for at, verdict in enumerate(Verdict)}
-    cases.sort(key=lambda case: (rank[case["verdict"]], -abs(case["change"] or 0), case["op"], case["case_id"]))
-
-    notes = [f"Times cannot be compared: {mismatch}."] if mismatch else []
-    notes += _shared_gpu(slow, after.values())
-    short = [(run, rows) for run, rows in ((base, before), (new, after)) if len(rows) < run.planned]
-    for run, rows in short:
-        notes.append(
-            f"Run {run.id} is unfinished ({reader.state(run)}): it has {len(rows):,} of {run.planned:,} cases."
-        )
-    unconfirmed = [child for child in children[-1:] if suspects and reader.state(child) != "complete"]
-    notes += [f"Run {child.id}, which was to measure the suspects again, is unfinished." for child in unconfirmed]
-    found = Counter(case["verdict"] for case in cases)
-    return Comparison(
-        base,
-        new,
-        _changes(base, new),
-        cases,
-        _roll_up(cases, "op", lambda case: [case["op"]]),
-        _roll_up(cases, "model", lambda case: case["models"]),
-        {str(verdict): found[verdict] for verdict in Verdict},
-        suspects,
-        notes,
-        unfinished=bool(unconfirmed) or any(run is new for run, _ in short),
+    before, after = baseline.results, reader.results([new])
+    if baseline.accepted:  # levels cover every case that was ever run, and those outside the plan are not missing
+        before = {case_id: before[case_id] for case_id in after if case_id in before}
+    pairing = Pairing(
+        baseline.run.conditions.mismatch(new.conditions),
+        same_kernels=(baseline.run.backend, baseline.run.gpu_name) == (new.backend, new.gpu_name),
     )
+    past = partial(_past_noise, reader, new, baseline.run.branch)
+    judgement = judge_run(before, after, reader.results(children), pairing, past, baseline.measured_once)
+
+    notes = [f"Times cannot be compared: {pairing.mismatch}."] if pairing.mismatch else []
+    notes += _shift_notes(judgement.shifts) + _shared_gpu(judgement)
+    short = [(new, after)] if baseline.accepted else [(baseline.run, before), (new, after)]
+    notes += [
+        f"Run {run.id} is unfinished ({reader.state(run)}): it has {len(results):,} of {run.planned:,} cases."
+        for run, results in short
+        if len(results) < run.planned
+    ]
+    waiting = any(case.finding.suspect and not case.again for case in judgement.cases.values())
+    stopped = [child for child in children[-1:] if waiting and not child.complete]
+    notes += [f"Run {child.id}, which was to measure the suspects again, is unfinished." for child in stopped]
+    return Comparison(baseline, new, judgement, notes, unfinished=bool(stopped) or len(after) < new.planned)
 
 
-def _rows(reader: Reader, run: Run) -> dict[str, Row]:
-    return {row["case_id"]: row for row in reader.read("measurements", [run.id], _COLUMNS).to_pylist()}
+def differences_between(base: Run, new: Run) -> dict[str, tuple[Any, Any]]:
+    """What differs between two runs themselves: kernels, software, settings and tags."""
 
-
-def _changes(base: Run, new: Run) -> dict[str, tuple[Any, Any]]:
     def facts(run: Run) -> dict[str, Any]:
         named = {"backend": "backend", "kernel digest": "backend_digest", "GPU": "gpu_name", "method": "method_version"}
         found = {name: run.start[key] for name, key in named.items()} | run.versions
-        settings = {f"measure.{key}": value for key, value in run.config["measure"].items()} | {
-            "seed": run.config["seed"]
-        }
-        return found | settings | {f"tags.{key}": value for key, value in run.tags.items()}
+        found |= {f"measure.{key}": value for key, value in run.config["measure"].items()}
+        return found | {"seed": run.config["seed"]} | {f"tags.{key}": value for key, value in run.tags.items()}
 
     before, after = facts(base), facts(new)
     return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
 
 
-def _noise(reader: Reader, new: Run, ids: list[str], before: dict[str, Row], after: dict[str, Row]) -> list[Noise]:
-    old, latest = (
-        np.array([rows[one]["reference_us"] if one in rows else None for one in ids], float) for rows in (before, after)
-    )
-    timers = Counter(row["timer"] for row in after.values() if row["timer"])
-    pooled = noise.pooled(np.log(latest / old), np.nan_to_num(old), timers.most_common(1)[0][0] if timers else "")
-    z = noise.critical_z(int(np.isfinite(latest / old).sum()))
-
+def _past_noise(
+    reader: Reader, new: Run, branch: str | None, watched: WatchedTime, ids: list[str]
+) -> tuple[Floats, Floats, Floats]:
     # History ends at the new run's start, so that a comparison reads the same on any later day.
-    history = earlier_alike(reader, new, HISTORY_RUNS)
+    history = noise_history(reader, new, branch, HISTORY_RUNS)
     candidate, reference = np.full((2, len(history), len(ids)), np.nan)
     wanted = pa.array(ids, pa.string())
     for at, run in enumerate(history):
-        table = reader.read("measurements", [run.id], ["case_id", *_TIMES])
+        table = reader.read("measurements", [run.id], ["case_id", watched.candidate, watched.reference])
         table = table.take(pc.index_in(wanted, table["case_id"]))
-        candidate[at], reference[at] = (table[name].to_numpy() for name in _TIMES)
+        candidate[at], reference[at] = table[watched.candidate].to_numpy(), table[watched.reference].to_numpy()
     code = [(run.backend_digest, run.versions) for run in history]
     changed = np.array([first != second for first, second in itertools.pairwise(code)], bool)
-    series = (candidate, pooled), (reference, pooled), (candidate / reference, math.sqrt(2) * pooled)
-    own = (np.maximum(least, noise.historical(times, changed)) for times, least in series)
-    return [Noise(z, *deviations) for deviations in zip(*(found.tolist() for found in own), strict=True)]
+    own = partial(noise.historical, code_changed=changed)
+    return own(candidate), own(reference), own(candidate / reference)
 
 
-def _case(old: Row | None, latest: Row | None, finding: Finding, remeasured: bool) -> Row:
-    known = latest or old or {}
-    case = {name: known[name] for name in ("case_id", "op", "args", "models")}
-    case |= {"verdict": str(finding.verdict), "side": finding.side, "note": finding.note, "remeasured": remeasured}
-    case |= {"base_us": old and old["candidate_us"], "new_us": latest and latest["candidate_us"]}
-    case |= {"change": None, "reference_change": None}
-    if old and latest and old["speedup"] and latest["speedup"] and finding.verdict is not Verdict.NOT_COMPARABLE:
-        case["change"], case["reference_change"] = (latest[name] / old[name] - 1 for name in _TIMES)
-    return case
+def _change(case: JudgedCase) -> CaseChange:
+    base, latest, finding = case.base, case.latest, case.finding
+    known = latest or base
+    assert known
+    before, after = (result.times[finding.watched] if result else None for result in (base, latest))
+    change = reference_change = None
+    if before and after and finding.verdict is not Verdict.NOT_COMPARABLE:
+        change = after.candidate_us / before.candidate_us - 1
+        reference_change = after.reference_us / before.reference_us - 1
+    return CaseChange(
+        known.case_id,
+        known.op,
+        known.args,
+        str(finding.verdict),
+        finding.side if finding.verdict in (Verdict.SLOWER, Verdict.FASTER) else None,
+        finding.note,
+        known.models or [],
+        remeasured=case.again is not None,
+        base_us=before.candidate_us if before else None,
+        new_us=after.candidate_us if after else None,
+        change=change,
+        reference_change=reference_change,
+        time=WATCHED[finding.watched].name,
+        alarm=finding.alarm,
+        still_failing=bool(base and base.failed and latest and latest.failed),
+        base_run_id=base.run_id if base else None,
+    )
 
 
-def _roll_up(cases: list[Row], name: str, keys: Callable[[Row], list[str]]) -> list[Row]:
+def _roll_up(cases: list[CaseChange], name: str, keys: Callable[[CaseChange], list[str]]) -> list[RollUp]:
     groups = defaultdict(list)
     for case in cases:
         for key in keys(case):
             groups[key].append(case)
-    rows = []
+    rows: list[RollUp] = []
     for key, members in groups.items():
-        counts = Counter(case["verdict"] for case in members)
-        changes = [math.log1p(case["change"]) for case in members if case["change"] is not None]
+        counts = Counter(case.verdict for case in members)
+        changes = [math.log1p(case.change) for case in members if case.change is not None]
         change = math.expm1(sum(changes) / len(changes)) if changes else None
-        rows.append({name: key, "cases": len(members), "change": change} | {str(v): counts[v] for v in Verdict})
-    return sorted(rows, key=lambda row: (-row["newly_failing"], -row["slower"], -(row["change"] or 0), row[name]))
+        totals = {"cases": len(members), "alarms": sum(case.alarm for case in members), "change": change}
+        rows.append({name: key} | totals | {str(verdict): counts[verdict] for verdict in Verdict})
+    return sorted(rows, key=lambda row: (-row["newly_failing"], -row["alarms"], -(row["change"] or 0), row[name]))
 
 
-def _shared_gpu(slow: list[Row], everything: Iterable[Row]) -> list[str]:
+def _shift_notes(shifts: list[OperatorShift]) -> list[str]:
+    slower = sorted((found for found in shifts if found.shift.change > 0), key=lambda found: -found.shift.change)
+    return [
+        f"{'Eager in ' if found.shift.side == 'reference' else ''}{short_op(found.op)} is "
+        f"{math.expm1(found.shift.change):.1%} slower as a whole, over {found.shift.cases:,} cases."
+        for found in slower[:_MAX_SHIFT_NOTES]
+    ]
+
+
+def _shared_gpu(judgement: Judgement) -> list[str]:
+    """Looks at first measurements, since a bad card's cases come out well when measured again on another."""
+    timed = [case for case in judgement.cases.values() if case.first and any(case.first.times)]
+    slow = [case.first for case in timed if case.first and case.ran_slower]
     if len(slow) < 3:
         return []
-    timed = Counter((row["gpu_uuid"], row["host"]) for row in everything if row["speedup"])
-    (uuid, host), count = Counter((row["gpu_uuid"], row["host"]) for row in slow).most_common(1)[0]
-    share = timed[uuid, host] / timed.total()
+    cards = Counter((case.first.gpu_uuid, case.first.host) for case in timed if case.first)
+    (uuid, host), count = Counter((result.gpu_uuid, result.host) for result in slow).most_common(1)[0]
+    share = cards[uuid, host] / cards.total()
     if not uuid or count < 0.8 * len(slow) or share > 0.6:
         return []
-    ops = len({row["op"] for row in slow})
+    ops = len({result.op for result in slow})
     return [
         f"{count:,} of the {len(slow):,} cases that ran slower, in {ops} operators, were on one GPU, which timed "
         f"{share:.0%} of the run: {uuid} on {host}. Check that card."

@@ -1,40 +1,41 @@
-"""A comparison as JSON data, as Markdown for a pull request, and as JUnit XML."""
+"""A comparison as JSON data, and as Markdown for a pull request."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
-from xml.etree import ElementTree
 
-from orchestrator.analysis.compare import Comparison
-from orchestrator.analysis.verdicts import Row, Verdict
+from orchestrator.analysis.compare import CaseChange, Comparison, RollUp
+from orchestrator.analysis.verdicts import Verdict
 from orchestrator.analysis.words import percent, printable, short_args, short_op
-from orchestrator.errors import Exit
+from orchestrator.lake.results import WATCHED, Results
 
-ALARMS = (Verdict.NEWLY_FAILING, Verdict.SLOWER)
 _MAX_ROWS = 25  # a pull request's comment holds 65,536 characters
 
 
 def as_data(comparison: Comparison) -> dict[str, Any]:
     return {
         "base": comparison.base.id,
+        "baseline": comparison.baseline.name,
         "new": comparison.new.id,
         "exit_code": int(comparison.exit_code),
+        "headline": comparison.headline,
         "counts": comparison.counts,
+        "lost": comparison.lost,
+        "still_failing": len(comparison.still_failing),
         "changes": {key: {"base": before, "new": after} for key, (before, after) in comparison.changes.items()},
         "notes": comparison.notes,
         "operators": comparison.operators,
         "models": comparison.models,
-        "cases": comparison.cases,
+        "cases": [case._asdict() for case in comparison.cases],
     }
 
 
-def moved(rows: list[Row]) -> list[Row]:
+def moved(rows: list[RollUp]) -> list[RollUp]:
     """The operators or models in which any case got worse or better."""
-    return [row for row in rows if any(row[verdict] for verdict in (*ALARMS, Verdict.FIXED, Verdict.FASTER))]
+    return [row for row in rows if row["alarms"] or row[Verdict.FIXED] or row[Verdict.FASTER]]
 
 
-def roll_up_table(rows: list[Row], key: str) -> tuple[list[str], list[list[str]]]:
+def roll_up_table(rows: list[RollUp], key: str) -> tuple[list[str], list[list[str]]]:
     verdicts = [verdict for verdict in Verdict if any(row[verdict] for row in rows)]
     headers = ["operator" if key == "op" else key, *(verdict.replace("_", " ") for verdict in verdicts), "time"]
     cells = [
@@ -48,39 +49,54 @@ def roll_up_table(rows: list[Row], key: str) -> tuple[list[str], list[list[str]]
     return headers, cells
 
 
-def explanation(case: Row) -> str:
-    if case["verdict"] != Verdict.SLOWER:
-        return case["note"] or ""
-    times = f"{case['base_us']:,.1f} -> {case['new_us']:,.1f} us ({percent(case['change'])})"
-    reference = f", eager {percent(case['reference_change'])}" if case["side"] != "candidate" else ""
-    return f"{times}{reference}{', confirmed' if case['remeasured'] else ''}"
+def label(case: CaseChange) -> str:
+    return "still_failing" if case.still_failing else case.verdict
+
+
+def explanation(case: CaseChange) -> str:
+    if case.verdict != Verdict.SLOWER:
+        return (case.note or "").removeprefix("still failing: ")
+    kind = "" if case.time == WATCHED[0].name else f"{case.time} time "
+    parts = [f"{kind}{case.base_us:,.1f} -> {case.new_us:,.1f} us ({percent(case.change)})"]
+    parts += [f"eager {percent(case.reference_change)}"] if case.side != "candidate" else []
+    parts += [case.note] if case.note and case.note != "confirmed" else []
+    return ", ".join([*parts, *(["confirmed"] if case.remeasured else [])])
 
 
 def markdown(comparison: Comparison) -> str:
-    blocks = [f"### {comparison.headline}", f"{_code(comparison.new.id)} against {_code(comparison.base.id)}"]
-    blocks += [f"> {_code(note)}" for note in comparison.notes]
     changes = [[key, str(before), str(after)] for key, (before, after) in comparison.changes.items()]
-    alarms = [
-        [case["verdict"], short_op(case["op"]), short_args(case["args"]), explanation(case)]
-        for case in comparison.cases
-        if case["verdict"] in ALARMS
+    cases = [
+        [[label(case), short_op(case.op), short_args(case.args), explanation(case)] for case in listed]
+        for listed in (comparison.alarms, comparison.still_failing)
     ]
-    for headers, rows in (
+    tables = [
         (["changed", "base", "new"], changes),
         roll_up_table(moved(comparison.operators), "op"),
         roll_up_table(moved(comparison.models), "model"),
-        (["verdict", "operator", "arguments", "detail"], alarms),
-    ):
+        *((["verdict", "operator", "arguments", "detail"], rows) for rows in cases),
+    ]
+    title = f"{_code(comparison.new.id)} against {_code(comparison.baseline.name)}"
+    return _document(comparison.headline, title, comparison.notes, tables)
+
+
+def markdown_alone(headline: str, run_id: str | None, notes: list[str], results: Results) -> str:
+    """Of a sweep that was not compared with anything."""
+    failures = [
+        [found.status, short_op(found.op), short_args(found.args), short_args(found.reason or "")]
+        for found in results.values()
+        if found.failed
+    ]
+    return _document(headline, _code(run_id or ""), notes, [(["status", "operator", "arguments", "reason"], failures)])
+
+
+def _document(headline: str, title: str, notes: list[str], tables: list[tuple[list[str], list[list[str]]]]) -> str:
+    blocks = [f"### {headline}", title, *(f"> {_code(note)}" for note in notes)]
+    for headers, rows in tables:
         if rows:
-            lines = [
-                _line(headers),
-                _line("---" for _ in headers),
-                *(_line(map(_code, row)) for row in rows[:_MAX_ROWS]),
-            ]
-            blocks.append(
-                "\n".join(lines) + (f"\n\nAnd {len(rows) - _MAX_ROWS:,} more." if len(rows) > _MAX_ROWS else "")
-            )
-    return "\n\n".join(blocks) + "\n"
+            lines = [_line(headers), _line("---" for _ in headers)]
+            blocks.append("\n".join([*lines, *(_line(map(_code, row)) for row in rows[:_MAX_ROWS])]))
+            blocks += [f"And {len(rows) - _MAX_ROWS:,} more."] if len(rows) > _MAX_ROWS else []
+    return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 def _line(cells: Iterable[str]) -> str:
@@ -96,28 +112,3 @@ def _code(text: str) -> str:
     padding = " " if "`" in text else ""
     # A bar would end a table's cell, and so would an escaped one after a backslash of the text's own.
     return fence + padding + re.sub(r"(\\*)\|", lambda found: found[1] * 2 + "\\|", text) + padding + fence
-
-
-def junit(comparison: Comparison) -> str:
-    by_op = defaultdict(list)
-    for case in comparison.cases:
-        by_op[case["op"]].append(case)
-    root = ElementTree.Element("testsuites", name=f"{comparison.new.id} against {comparison.base.id}")
-    for op, cases in by_op.items():
-        _suite(root, op, [(f"{c['case_id']} {short_args(c['args'])}", c["verdict"], explanation(c)) for c in cases])
-    if comparison.exit_code in (Exit.INCOMPLETE, Exit.NOTHING):  # or a job that compared nothing would look green
-        _suite(root, "comparison", [("complete", "error", " ".join([comparison.headline, *comparison.notes]))])
-    ElementTree.indent(root)
-    return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
-
-
-def _suite(root: ElementTree.Element, name: str, cases: Sequence[tuple[str, str, str]]) -> None:
-    tags = dict.fromkeys(map(str, ALARMS), "failure") | {"error": "error"}
-    tags |= dict.fromkeys((Verdict.INCONCLUSIVE, Verdict.MISSING, Verdict.NOT_COMPARABLE), "skipped")
-    suite = ElementTree.SubElement(root, "testsuite", name=printable(name), tests=str(len(cases)))
-    for title, verdict, detail in cases:
-        element = ElementTree.SubElement(suite, "testcase", classname=printable(name), name=printable(title))
-        if verdict in tags:
-            ElementTree.SubElement(element, tags[verdict], message=printable(f"{verdict}: {detail}"))
-    for tag, attribute in (("failure", "failures"), ("error", "errors"), ("skipped", "skipped")):
-        suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))

@@ -50,7 +50,8 @@ class Lake:
         from orchestrator.analysis.compare import CASES, compare
 
         reader = Reader(self._store)
-        return pa.Table.from_pylist(compare(reader, reader.find(base), reader.find(new)).cases, CASES)
+        cases = compare(reader, reader.find(base), reader.find(new)).cases
+        return pa.Table.from_pylist([case._asdict() for case in cases], CASES)
 
     def query(self, text: str) -> pa.Table:
         """DuckDB SQL over the tables `measurements`, `cases` and `runs`."""

@@ -1,6 +1,9 @@
 """How far a time moves from run to run when nothing has changed. Pure. All changes are logarithms of ratios."""
 
+import math
+from dataclasses import dataclass
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +19,30 @@ _EXPLAINED_STEP = 0.05
 # The wall clock of a CPU is at the mercy of the scheduler and of frequency scaling.
 _LEAST, _ASSUMED = {"wall": 0.02}, {"wall": 0.04, "events": 0.03}
 _LEAST_OTHERWISE, _ASSUMED_OTHERWISE = 0.005, 0.012
+# Real noise has a far longer tail than the normal curve: on an H100, one change in a thousand is past 10 deviations.
+_TAIL, _MIN_TAIL_CLASS, _TAIL_MARGIN = 0.999, 1000, 1.25
+MOST_LUCK = math.log(4 / 3)  # neither a tail, nor a case's past, nor a lucky first run excuses a change past this
+
+
+class Bounds(NamedTuple):
+    """How far one case's times and their ratio can move by chance, and how many standard deviations that is."""
+
+    z: float
+    candidate: float
+    reference: float
+    ratio: float
+
+
+@dataclass(frozen=True)
+class Changes:
+    """How one watched time moved, for each case that has it in both runs."""
+
+    candidate: Floats
+    reference: Floats
+    ratio: Floats  # of the candidate's time to the reference's
+    reference_us: Floats  # in the earlier run
+    candidate_us: Floats
+    operator: NDArray[np.intp]  # a number for each
 
 
 def critical_z(cases: int) -> float:
@@ -23,17 +50,59 @@ def critical_z(cases: int) -> float:
     return NormalDist().inv_cdf(1 - FALSE_ALARMS / 2 / max(cases, 1))
 
 
+def least_deviation(timer: str) -> float:
+    return _LEAST.get(timer, _LEAST_OTHERWISE)
+
+
+def assumed_deviation(timer: str) -> float:
+    return _ASSUMED.get(timer, _ASSUMED_OTHERWISE)
+
+
+def spread(changes: Floats) -> float:
+    """A standard deviation from the median deviation, so that real changes in a minority do not count as noise."""
+    return float(1.4826 * np.median(np.abs(changes - np.median(changes))))
+
+
 def pooled(reference_change: Floats, reference_us: Floats, timer: str) -> Floats:
     """Eager is the same code in both runs, so the spread of its changes over many cases is noise."""
-    noise = np.full(len(reference_us), _ASSUMED.get(timer, _ASSUMED_OTHERWISE))
+    noise = np.full(len(reference_us), assumed_deviation(timer))
     classes = np.digitize(reference_us, _CLASSES_US)
     for found in np.unique(classes):
         changes = reference_change[(classes == found) & np.isfinite(reference_change)]
         if len(changes) >= _MIN_CLASS:
-            # The median deviation, so that real changes in a minority of the cases do not count as noise.
-            spread = 1.4826 * np.median(np.abs(changes - np.median(changes)))
-            noise[classes == found] = max(spread, _LEAST.get(timer, _LEAST_OTHERWISE))
+            noise[classes == found] = max(spread(changes), least_deviation(timer))
     return noise
+
+
+def tails(changes: Changes) -> tuple[Floats, Floats]:
+    """For each case, the change that one case of its length in a thousand shows by chance: in a time, and in the ratio.
+
+    Noise goes both ways, so it is read from the cases that got faster, and a slowdown can never excuse itself.
+    """
+    reference, ratio = (-_apart_from_operator(found, changes) for found in (changes.reference, changes.ratio))
+    own, controlled = np.zeros((2, len(reference)))
+    classes = np.digitize(changes.reference_us, _CLASSES_US)
+    for members in (classes == found for found in np.unique(classes)):
+        if members.sum() >= _MIN_TAIL_CLASS:
+            eager = np.quantile(reference[members], _TAIL)
+            own[members] = eager
+            controlled[members] = min(np.quantile(ratio[members], _TAIL), math.sqrt(2) * eager)  # some gains are real
+    return np.minimum(_TAIL_MARGIN * own, MOST_LUCK), np.minimum(_TAIL_MARGIN * controlled, MOST_LUCK)
+
+
+def luck(changes: Changes) -> float:
+    """How fast a single measurement may have been by chance: a little past the most that eager gained in any case."""
+    gains = -_apart_from_operator(changes.reference, changes)
+    gains = gains[gains * changes.reference_us > 1]  # under a microsecond, a change is the timer's tick
+    return min(_TAIL_MARGIN * gains.max(initial=0), MOST_LUCK) if len(changes.reference) >= _MIN_CLASS else 0.0
+
+
+def _apart_from_operator(values: Floats, changes: Changes) -> Floats:
+    """What a whole operator shares is not chance."""
+    apart = values.copy()
+    for members in (changes.operator == found for found in np.unique(changes.operator)):
+        apart[members] -= np.median(values[members])
+    return apart
 
 
 def historical(times: Floats, code_changed: NDArray[np.bool_]) -> Floats:

@@ -1,18 +1,18 @@
-"""The verdict on one case, from its rows in two runs. Pure. docs/regressions.md explains the rule."""
+"""The verdict on one case, from its results in two runs. Pure. docs/regressions.md explains the rule."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Any
+from typing import NamedTuple
 
-from orchestrator.records import FAILURES, VERDICTS, Flag, Status
+from orchestrator.analysis.noise import Bounds
+from orchestrator.lake.results import WATCHED, CaseResult, Floor, Times, WatchedTime
 
-Row = dict[str, Any]
-
-# The least change that counts, as a share and in microseconds. When the candidate moves against the reference that was
-# timed beside it, the machine's state cancels out. A change that has no such control has to be larger.
-CONTROLLED = 0.05, 1.0
-UNCONTROLLED = 0.08, 2.0
+# On a CPU's wall clock, a call of some microseconds takes several times as long when its process has just been
+# switched in or woken, for whole runs at a time. A change must be larger than that.
+WALL_CONTROLLED_US = 50.0
+_WALL_UNCONTROLLED = Floor(0.25, 200.0)
 
 
 class Verdict(StrEnum):
@@ -29,14 +29,7 @@ class Verdict(StrEnum):
     SAME = "same"
 
 
-@dataclass(frozen=True)
-class Noise:
-    """Standard deviations of a case's change between runs, and how many of them a real change must span."""
-
-    z: float
-    candidate: float
-    reference: float
-    ratio: float
+RANK = {verdict: at for at, verdict in enumerate(Verdict)}
 
 
 @dataclass(frozen=True)
@@ -44,88 +37,141 @@ class Finding:
     verdict: Verdict
     side: str | None = None  # what got slower or faster: candidate, reference or both
     note: str | None = None
-    suspect: bool = False  # worth measuring again
+    suspect: bool = False  # it may be worse, and is worth measuring again
+    gain: bool = False  # it is faster, alone or with the rest of its operator
+    lost: bool = False  # it passed, and the same backend no longer gives it a verdict
+    blind: bool = False  # both runs have a verdict on it, and their times say nothing
+    watched: int = 0  # the place in WATCHED of the time that moved
+
+    @property
+    def alarm(self) -> bool:
+        return self.lost or self.verdict in (Verdict.NEWLY_FAILING, Verdict.SLOWER)
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """What is known of the two runs as wholes."""
+
+    mismatch: str | None  # why their times cannot be compared, if they cannot
+    same_kernels: bool  # one backend on one GPU model, so what ran in the first should run in the second
+
+
+class _Move(NamedTuple):
+    direction: int  # 1 is slower, -1 is faster, and 0 is under a floor
+    clear: bool  # of the noise
 
 
 _SAME = Finding(Verdict.SAME)
-_SETTLED = math.sqrt(1 + CONTROLLED[0])
 
 
-def judge(base: Row | None, new: Row | None, noise: Noise, mismatch: str | None) -> Finding:
-    """`mismatch` says why the two runs' times cannot be compared, if they cannot."""
-    before, after = (row["status"] if row and row["status"] in VERDICTS else None for row in (base, new))
-    if new and after in FAILURES and before not in FAILURES:
-        return Finding(Verdict.NEWLY_FAILING, note=f"{after}: {new['reason']}", suspect=True)
-    if not (base and new and before and after):
-        if before or not new:
-            return Finding(Verdict.MISSING, note=f"{new['status']}: {new['reason']}" if new else None)
-        return (
-            Finding(Verdict.NEW)
-            if after or not base
-            else Finding(Verdict.NOT_COMPARABLE, note="neither run measured it")
-        )
-    if before in FAILURES and after == Status.PASSED:
+def judge(
+    base: CaseResult | None, new: CaseResult | None, pairing: Pairing, bounds: Callable[[int, str], Bounds]
+) -> Finding:
+    """`bounds` gives the noise of a watched time of a case."""
+    if not new:
+        return Finding(Verdict.MISSING)
+    if new.failed and not (base and base.failed):
+        return Finding(Verdict.NEWLY_FAILING, note=_why(new), suspect=True)
+    if not (base and base.has_verdict):
+        if new.has_verdict or not base:
+            return Finding(Verdict.NEW)
+        return Finding(Verdict.NOT_COMPARABLE, note="neither run measured it")
+    if not new.has_verdict:
+        lost = base.passed and pairing.same_kernels
+        return Finding(Verdict.MISSING, note=_why(new), suspect=lost, lost=lost)
+    if base.failed and new.passed:
         return Finding(Verdict.FIXED)
-    if mismatch:
-        return Finding(Verdict.NOT_COMPARABLE, note=mismatch)
-    if after in FAILURES:
-        return Finding(Verdict.SAME, note=f"still failing: {new['reason']}")
-    if base["timer"] != new["timer"]:
-        return Finding(Verdict.NOT_COMPARABLE, note=f"timer {base['timer'] or 'none'} against {new['timer'] or 'none'}")
-    if not (base["speedup"] and new["speedup"]):
-        same = not (base["speedup"] or new["speedup"])
-        return (
-            Finding(Verdict.SAME, note="not timed")
-            if same
-            else Finding(Verdict.NOT_COMPARABLE, note="timed in one run only")
-        )
-    return _by_time(base, new, noise)
+    if pairing.mismatch:
+        return _not_comparable(pairing.mismatch)
+    if new.failed:
+        return Finding(Verdict.SAME, note=f"still failing: {new.reason}")
+    if base.timer != new.timer:
+        return _not_comparable(f"timer {base.timer or 'none'} against {new.timer or 'none'}")
+    findings = [_by_time(base, new, at, bounds) for at in range(len(WATCHED)) if base.times[at] and new.times[at]]
+    if findings:
+        return min(findings, key=lambda finding: (RANK[finding.verdict], not finding.suspect))
+    if any(base.times) or any(new.times):
+        return _not_comparable("timed in one run only")
+    return Finding(Verdict.SAME, note="not timed")
 
 
-def confirm(first: Finding, again: Finding, new: Row) -> Finding:
-    """A suspect's final verdict, once it has been measured again. `new` is its row in that second measurement."""
-    if first.verdict is Verdict.NEWLY_FAILING:
-        if new["status"] == Status.PASSED:
+def confirm(first: Finding, second: Finding, again: CaseResult) -> Finding:
+    """A case's final verdict, from the findings on its two measurements. `again` is the second of those."""
+    if first.verdict is Verdict.NEWLY_FAILING or first.lost:
+        if again.passed:
             return Finding(Verdict.INCONCLUSIVE, note=f"passed when measured again; before that, {first.note}")
-        return Finding(Verdict.NEWLY_FAILING, note=first.note)
-    if again.verdict in (Verdict.SLOWER, Verdict.SAME):
-        return Finding(again.verdict, again.side, "confirmed" if again.side else "noise: gone when measured again")
-    return Finding(Verdict.INCONCLUSIVE, note=f"when measured again: {again.note or again.verdict}")
+        return replace(first, suspect=False)
+    if second.verdict is Verdict.NEWLY_FAILING or second.lost:
+        return replace(second, note=f"when measured again, {second.note}", suspect=False)
+    if not (first.suspect or first.gain):
+        return first
+    if second.verdict is (Verdict.FASTER if first.gain else Verdict.SLOWER):
+        side = first.side if first.gain and first.side == "both" else second.side
+        return replace(second, side=side, note="confirmed", suspect=False)
+    if second.verdict is Verdict.SAME:
+        return Finding(Verdict.SAME, note="noise: gone when measured again")
+    return Finding(
+        Verdict.INCONCLUSIVE, note=f"when measured again: {second.note or second.verdict}", blind=second.blind
+    )
 
 
-def _by_time(base: Row, new: Row, noise: Noise) -> Finding:
-    if all(1 / _SETTLED < new[name] / base[name] < _SETTLED for name in ("candidate_us", "reference_us")):
+def floors(watched: WatchedTime, timer: str | None) -> tuple[Floor, Floor]:
+    """The controlled floor and the uncontrolled one."""
+    if timer == "wall":
+        return Floor(watched.controlled.share, WALL_CONTROLLED_US), _WALL_UNCONTROLLED
+    return watched.controlled, watched.uncontrolled
+
+
+def _why(result: CaseResult) -> str:
+    return f"{result.status}: {result.reason}"
+
+
+def _not_comparable(why: str) -> Finding:
+    return Finding(Verdict.NOT_COMPARABLE, note=why, blind=True)
+
+
+def _by_time(base: CaseResult, new: CaseResult, at: int, bounds: Callable[[int, str], Bounds]) -> Finding:
+    before, after = base.times[at], new.times[at]
+    assert before and after
+    near = math.sqrt(1 + WATCHED[at].controlled.share)
+    if 1 / near < after.candidate_us / before.candidate_us < near > after.reference_us / before.reference_us:
         return _SAME  # most cases, and far under every floor
-    sampling = math.hypot(*(math.log(row["speedup_high"] / row["speedup"]) / 2 for row in (base, new)))
-    disturbed = {Flag.THROTTLED, Flag.SHARED} & {*base["flags"], *new["flags"]}
-
-    def moved(before_us: float, after_us: float, floors: tuple[float, float], deviation: float) -> tuple[int, bool]:
-        """The direction of a change that is large enough to count, and whether it stands clear of the noise."""
-        change = math.log(after_us / before_us)
-        if abs(change) < math.log1p(floors[0]) or abs(after_us - before_us) < floors[1]:
-            return 0, False
-        return (1 if change > 0 else -1), abs(change) > noise.z * max(deviation, sampling)
-
-    before, after = base["candidate_us"], new["candidate_us"]
-    moves = {
-        side: moved(base[f"{side}_us"], new[f"{side}_us"], UNCONTROLLED, getattr(noise, side))
-        for side in ("candidate", "reference")
-    }
-    if disturbed:
-        moves = {side: (direction, False) for side, (direction, _) in moves.items()}
-    direction, clear = moved(before, before * base["speedup"] / new["speedup"], CONTROLLED, noise.ratio)
-    # The ratio also moves when only the reference does, so the candidate's own time has to follow it.
-    follows = direction * math.log(after / before) > math.log1p(CONTROLLED[0]) / 2
-    if follows and not moves["candidate"][1]:
-        moves["candidate"] = direction, clear
-
-    slower = [side for side, move in moves.items() if move == (1, True)]
+    disturbed = base.disturbances | new.disturbances
+    candidate, reference = _moves(
+        before, after, floors(WATCHED[at], new.timer), bounds(at, new.case_id), bool(disturbed)
+    )
+    slower = [side for side, move in (("candidate", candidate), ("reference", reference)) if move == (1, True)]
     if slower:
-        return Finding(Verdict.SLOWER, "both" if len(slower) == 2 else slower[0], suspect=True)
-    if moves["candidate"] == (-1, True):
-        return Finding(Verdict.FASTER, "both" if moves["reference"] == (-1, True) else "candidate")
-    maybe_slower = any(direction == 1 for direction, _ in moves.values())
-    if maybe_slower or moves["candidate"][0]:
+        return Finding(Verdict.SLOWER, "both" if len(slower) == 2 else slower[0], suspect=True, watched=at)
+    if candidate == (-1, True):
+        return Finding(Verdict.FASTER, "both" if reference.direction == -1 else "candidate", gain=True, watched=at)
+    maybe_slower = 1 in (candidate.direction, reference.direction)
+    if maybe_slower or candidate.direction:
         note = f"the GPU was {' and '.join(sorted(disturbed))}" if disturbed else "within this case's noise"
-        return Finding(Verdict.INCONCLUSIVE, note=note, suspect=maybe_slower)
+        return Finding(Verdict.INCONCLUSIVE, note=note, suspect=maybe_slower, blind=bool(disturbed), watched=at)
     return _SAME
+
+
+def _moves(
+    before: Times, after: Times, least: tuple[Floor, Floor], bounds: Bounds, disturbed: bool
+) -> tuple[_Move, _Move]:
+    """The candidate's and the reference's."""
+    controlled, uncontrolled = least
+    sampling = bounds.z * math.hypot(*(math.log(times.speedup_high / times.speedup) / 2 for times in (before, after)))
+
+    def moved(before_us: float, after_us: float, floor: Floor, bound: float) -> _Move:
+        change = math.log(after_us / before_us)
+        if abs(change) < math.log1p(floor.share) or abs(after_us - before_us) < floor.us:
+            return _Move(0, False)
+        return _Move(1 if change > 0 else -1, abs(change) > max(bound, sampling))
+
+    candidate = moved(
+        before.candidate_us, after.candidate_us, uncontrolled, math.inf if disturbed else bounds.candidate
+    )
+    reference = moved(
+        before.reference_us, after.reference_us, uncontrolled, math.inf if disturbed else bounds.reference
+    )
+    ratio = moved(before.candidate_us, before.candidate_us * before.speedup / after.speedup, controlled, bounds.ratio)
+    # The ratio also moves when only the reference does, so the candidate's own time has to follow it.
+    follows = ratio.direction * math.log(after.candidate_us / before.candidate_us) > math.log1p(controlled.share) / 2
+    return (ratio if follows and not candidate.clear else candidate), reference

@@ -1,7 +1,7 @@
 """`compare`: a verdict on each case of two runs."""
 
-from orchestrator.analysis import exports
-from orchestrator.analysis.compare import Comparison, compare
+from orchestrator.analysis import exports, junit
+from orchestrator.analysis.compare import CaseChange, Comparison, compare
 from orchestrator.analysis.words import short_args, short_op
 from orchestrator.cli.arguments import ReadingParser, write_output
 from orchestrator.cli.terminal import say, show_json, show_table
@@ -28,7 +28,10 @@ def main(argv: list[str]) -> Exit:
         from orchestrator.analysis.html import comparison_page
 
         write_output(args.html, comparison_page(reader, comparison))
-    for file, export in ((args.markdown, exports.markdown), (args.junit, exports.junit)):
+    for file, export in (
+        (args.markdown, exports.markdown),
+        (args.junit, lambda found: junit.document([junit.of_comparison(found)])),
+    ):
         if file:
             write_output(file, export(comparison))
     if args.json:
@@ -39,7 +42,7 @@ def main(argv: list[str]) -> Exit:
 
 
 def show(comparison: Comparison) -> None:
-    say(f"{comparison.new.id} against {comparison.base.id}", "bold")
+    say(comparison.title, "bold")
     for key, (before, after) in comparison.changes.items():
         say(f"  {key}: {before} -> {after}")
     if not comparison.changes:
@@ -49,14 +52,18 @@ def show(comparison: Comparison) -> None:
         if rows:
             show_table(*exports.roll_up_table(rows[: _MAX_ROWS[key]], key))
             say(f"... and {len(rows) - _MAX_ROWS[key]} more\n" if len(rows) > _MAX_ROWS[key] else "")
-    alarms = [case for case in comparison.cases if case["verdict"] in exports.ALARMS]
-    for case in alarms[:_MAX_CASES]:
-        say(f"{case['verdict'].replace('_', ' ')}: {short_op(case['op'])} {short_args(case['args'])}", "red")
-        say(f"  {case['case_id']}: {exports.explanation(case)}")
-    if alarms:
-        say(f"... and {len(alarms) - _MAX_CASES:,} more, in --json\n" if len(alarms) > _MAX_CASES else "")
+    for cases, style in ((comparison.alarms, "red"), (comparison.still_failing, "yellow")):
+        _show_cases(cases, style)
     for note in comparison.notes:
         say(note, "yellow")
-    if any(not case["remeasured"] for case in alarms):
+    if not all(case.remeasured for case in comparison.alarms):
         say("Not all of these were measured again. A sweep with baseline=RUN confirms its suspects.", "dim")
     say(comparison.headline, "bold")
+
+
+def _show_cases(cases: list[CaseChange], style: str) -> None:
+    for case in cases[:_MAX_CASES]:
+        say(f"{exports.label(case).replace('_', ' ')}: {short_op(case.op)} {short_args(case.args)}", style)
+        say(f"  {case.case_id}: {exports.explanation(case)}")
+    if cases:
+        say(f"... and {len(cases) - _MAX_CASES:,} more, in --json\n" if len(cases) > _MAX_CASES else "")

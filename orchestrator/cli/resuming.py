@@ -11,7 +11,6 @@ from orchestrator.errors import UserError
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store
-from orchestrator.records import Row
 from orchestrator.suites import Plan
 from orchestrator.sweep import differences
 
@@ -30,8 +29,7 @@ def load(overrides: list[str], config_dir: str | None) -> tuple[Config, Run, Pla
     config = composition.resolve(overrides, config_dir, stored)
     if changed := differences(_fixed(asdict(composition.resolve([], None, stored))), _fixed(asdict(config))):
         raise UserError(f"Run {run.id} cannot be resumed with other settings: {changed}.")
-    columns = reader.read("cases", [run.id], list(Row.__slots__)).to_pydict()
-    plan = Plan.of([Row(*values) for values in zip(*columns.values(), strict=True)])
+    plan = Plan.of(reader.plan(run))
     if len(plan.cases) != run.planned:
         raise UserError(f"Run {run.id} cannot be resumed: its plan is missing from cases/ in {reader.store.shown}.")
     return config, run, plan

@@ -136,7 +136,7 @@ def _judge(job: SweepRequest, session: Session, base_id: str, run_id: str) -> Ex
         return compare(reader, reader.find(base_id), reader.find(run_id))
 
     found, code = comparison(), Exit.CLEAN
-    if suspects := set(found.suspects):
+    if suspects := found.worth_measuring_again(gains=False):
         print(f"Measuring {len(suspects):,} suspects again", file=sys.stderr)
         usual = job.config.measure
         closer = replace(usual, min_samples=3 * usual.min_samples, max_samples=3 * usual.max_samples)

@@ -14,9 +14,11 @@ import pyarrow.parquet as pq
 
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake.lease import Lease
+from orchestrator.lake.results import RESULT_COLUMNS, Results, typed_results
 from orchestrator.lake.runs import Run, find
 from orchestrator.lake.schema import SCHEMAS
 from orchestrator.lake.store import Store, folder, redact
+from orchestrator.records import Row
 
 _PART = re.compile(r"\w+/date=[\d-]+/(r\d{8}-\d{6}-[0-9a-f]{6})-\w+\.parquet")
 _STAMP = len("r20261225-041500")
@@ -83,6 +85,18 @@ class Reader:
     def read(self, table: str, run_ids: Iterable[str] | None = None, columns: list[str] | None = None) -> pa.Table:
         """Rows of some runs, or of all, in today's schema: a column that an old part lacks is null."""
         return self._read(table, self._paths(table, run_ids), columns)
+
+    def results(self, runs: Iterable[Run]) -> Results:
+        """Of one run, or of several with the later ones laid over the earlier."""
+        tables = (self.read("measurements", [run.id], RESULT_COLUMNS) for run in runs)
+        return {result.case_id: result for table in tables for result in typed_results(table)}
+
+    def has(self, table: str, run: Run) -> bool:
+        return bool(self._paths(table, [run.id]))
+
+    def plan(self, run: Run) -> list[Row]:
+        columns = self.read("cases", [run.id], list(Row.__slots__)).to_pydict()
+        return [Row(*values) for values in zip(*columns.values(), strict=True)]
 
     def _read(self, table: str, paths: list[str], columns: list[str] | None = None) -> pa.Table:
         try:

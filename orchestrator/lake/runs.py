@@ -205,6 +205,14 @@ def _same_series(first: Run, second: Run) -> bool:
     return first.backend == second.backend and not first.conditions.mismatch(second.conditions)
 
 
+def noise_history(reader: "Reader", run: Run, branch: str | None, count: int) -> list[Run]:
+    """The sweeps before a run that show how its cases move by chance, oldest first. Reruns of a few cases do not."""
+    recent = itertools.islice(sweeps(reader, run), _RECENT_RUNS)
+    alike = (other for other in recent if _same_series(other, run) and other.branch == branch and other.timed)
+    whole = (other for other in alike if other.complete and 2 * other.planned >= run.planned)
+    return list(itertools.islice(whole, count))[::-1]
+
+
 def eager_beside(reader: "Reader", run: Run) -> Run | None:
     """The run of eager that lends its times to a run: one on the same suite if there is one, and the largest."""
     alike = [

@@ -91,7 +91,7 @@ def test_history_quiets_a_case_that_always_wanders_but_not_one_that_once_stepped
         ({"status": "error"}, {}, "fixed", 0),
         ({"status": "error"}, {"status": "incorrect"}, "same", 0),
         ({"status": "unsupported"}, {}, "new", 0),
-        ({}, {"status": "skipped"}, "missing", 0),
+        ({}, {"status": "skipped"}, "missing", 5),
         ({"status": "unsupported"}, {"status": "unsupported"}, "not_comparable", 0),
         ({}, {"timer": "events"}, "not_comparable", 0),
         ({"candidate_us": 2.0}, {"candidate_us": 2.6}, "same", 0),

@@ -3,7 +3,6 @@
 from typing import Any
 
 from orchestrator.analysis.compare import Comparison
-from orchestrator.analysis.exports import ALARMS
 from orchestrator.analysis.html import changes, table, units
 from orchestrator.analysis.html.render import render
 from orchestrator.analysis.html.table import Column, Fields
@@ -12,6 +11,7 @@ from orchestrator.analysis.words import percent, short_op
 from orchestrator.errors import Exit
 from orchestrator.lake.reader import Reader
 
+ALARMS = (Verdict.NEWLY_FAILING, Verdict.SLOWER)
 _TONES: dict[str, str] = {
     **dict.fromkeys(Verdict, ""),
     **dict.fromkeys(ALARMS, "bad"),
@@ -24,18 +24,19 @@ _SIDES = {"reference": "eager moved, not the candidate", "both": "eager moved to
 
 def comparison_page(reader: Reader, comparison: Comparison) -> str:
     operators, models = comparison.operators, comparison.models
+    cases = [case._asdict() for case in comparison.cases]
     return render(
         "comparison.html",
         comparison=comparison,
         tone=_OUTCOMES.get(comparison.exit_code, "warn"),
         tones=_TONES,
         runs=[(name, run, reader.state(run)) for name, run in (("Base", comparison.base), ("New", comparison.new))],
-        unconfirmed=any(case["verdict"] in ALARMS and not case["remeasured"] for case in comparison.cases),
-        plots=changes.plots(comparison.cases),
+        unconfirmed=not all(case.remeasured for case in comparison.alarms),
+        plots=changes.plots(cases),
         tables={
             "operators": _roll_up(table.text("operator", (short_op(row["op"]) for row in operators)), operators),
             "models": _roll_up(table.text("model", (row["model"] for row in models)), models),
-            "cases": _cases(comparison.cases),
+            "cases": _cases(cases),
         },
     )
 

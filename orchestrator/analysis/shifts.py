@@ -1,0 +1,74 @@
+"""A change too small to see in one case, but shared by an operator's cases. Pure. Changes are logarithms of ratios."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.analysis import noise
+from orchestrator.analysis.noise import Changes, Floats
+from orchestrator.analysis.verdicts import WALL_CONTROLLED_US
+
+MIN_CASES = 8
+CONTROLLED = math.log1p(0.02)  # the least shift of the candidate against the reference beside it
+UNCONTROLLED = math.log1p(0.05)  # the least shift of a side's own time, against eager's over the whole run
+_MEDIAN_ERROR = 1.2533  # a median is this much less exact than a mean
+
+
+@dataclass(frozen=True)
+class Shift:
+    change: float  # the median over the cases; above 0 is slower
+    side: str  # candidate, reference or both
+    cases: int
+
+
+@dataclass(frozen=True)
+class Background:
+    """What the whole run says of chance."""
+
+    z: float
+    timer: str
+    deviation: Floats  # of each case's own time
+    steady: NDArray[np.bool_]  # false where the GPU was throttled or shared
+    machine: float  # eager's median change
+
+
+def find(changes: Changes, members: NDArray[np.bool_], background: Background) -> Shift | None:
+    """The shift of the cases that `members` marks, if they have one."""
+    count = int(members.sum())
+    if count < MIN_CASES:
+        return None
+    deviation = float(np.median(background.deviation[members]))
+
+    def clear(values: Floats, floor: float, least: float) -> float:
+        """The median, or 0 if it is under the floor or within the noise."""
+        median = float(np.median(values))
+        of_median = _MEDIAN_ERROR * max(least, noise.spread(values)) / math.sqrt(len(values))
+        # An operator's cases run close together in time, so part of their noise is shared, and never averages out.
+        error = math.hypot(of_median, noise.least_deviation(background.timer) / 2)
+        return median if abs(median) > max(floor, background.z * error) else 0.0
+
+    ratio, own = changes.ratio[members], changes.candidate[members]
+    if background.timer == "wall":
+        # A CPU's load changes from one operator to the next, and moves a short reference most. So the candidate's own
+        # time must shift, by more than one case's floor in microseconds, and the ratio need only follow.
+        shift = clear(own, UNCONTROLLED, noise.least_deviation("wall"))
+        large = abs(math.expm1(shift)) * np.median(changes.candidate_us[members]) >= WALL_CONTROLLED_US
+        return Shift(shift, "candidate", count) if large and _follows(ratio, shift) else None
+    if (shift := clear(ratio, CONTROLLED, math.sqrt(2) * deviation)) and _follows(own, shift):
+        return Shift(min(shift, float(np.median(own)), key=abs), "candidate", count)
+    steady = members & background.steady
+    if steady.sum() < MIN_CASES:
+        return None
+    candidate, reference = (
+        clear(values[steady] - background.machine, UNCONTROLLED, deviation)
+        for values in (changes.candidate, changes.reference)
+    )
+    if reference > 0:
+        return Shift(max(candidate, reference), "both" if candidate > 0 else "reference", count)
+    return Shift(candidate, "both", count) if candidate > 0 else None
+
+
+def _follows(values: Floats, shift: float) -> bool:
+    return float(np.median(values)) * math.copysign(1, shift) > CONTROLLED / 2

@@ -1,0 +1,98 @@
+"""The part of a measurement that runs are judged on, as typed records."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from orchestrator.records import FAILURES, VERDICTS, Flag, Status
+
+
+class Floor(NamedTuple):
+    """The least change that counts."""
+
+    share: float
+    us: float
+
+
+@dataclass(frozen=True)
+class WatchedTime:
+    """A pair of times that the regression rule, the accepted levels and `history` all follow."""
+
+    name: str
+    reference: str  # this and the next three are columns of `measurements`
+    candidate: str
+    speedup: str
+    speedup_high: str
+    # When the candidate moves against the reference that was timed beside it, the machine's state cancels out.
+    # A change that has no such control has to be larger.
+    controlled: Floor
+    uncontrolled: Floor
+
+    @property
+    def columns(self) -> tuple[str, str, str, str]:
+        return self.reference, self.candidate, self.speedup, self.speedup_high
+
+
+WATCHED = (
+    WatchedTime("device", "reference_us", "candidate_us", "speedup", "speedup_high", Floor(0.05, 1), Floor(0.08, 2)),
+)
+TIME_COLUMNS = [column for watched in WATCHED for column in watched.columns]
+
+
+class Times(NamedTuple):
+    reference_us: float
+    candidate_us: float
+    speedup: float
+    speedup_high: float
+
+
+class CaseResult(NamedTuple):
+    """One case in one run. An accepted level keeps only the fields that have no default."""
+
+    times: tuple[Times | None, ...]  # for each of WATCHED; None where the case earned no speedup
+    run_id: str
+    case_id: str
+    status: str
+    timer: str | None
+    flags: list[str]
+    op: str = ""
+    args: str = ""
+    models: list[str] | None = None
+    reason: str | None = None
+    gpu_uuid: str | None = None
+    host: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.status == Status.PASSED
+
+    @property
+    def failed(self) -> bool:
+        return self.status in FAILURES
+
+    @property
+    def has_verdict(self) -> bool:
+        return self.status in VERDICTS
+
+    @property
+    def disturbances(self) -> set[str]:
+        return {flag for flag in self.flags if flag in (Flag.THROTTLED, Flag.SHARED)}
+
+
+Results = dict[str, CaseResult]  # by case id
+RESULT_COLUMNS = [*CaseResult._fields[1:], *TIME_COLUMNS]
+
+
+def typed_results(table: pa.Table) -> list[CaseResult]:
+    """From a table that has the time columns, and a leading part of the other fields."""
+    fields = [table[name].to_pylist() for name in CaseResult._fields if name in table.column_names]
+    times = zip(*(_times(table, watched) for watched in WATCHED), strict=True)
+    return [CaseResult(*values) for values in zip(times, *fields, strict=True)]
+
+
+def _times(table: pa.Table, watched: WatchedTime) -> list[Times | None]:
+    rows = zip(*(table[name].to_pylist() for name in watched.columns), strict=True)
+    return [
+        Times(eager, kernel, speedup, high or speedup) if speedup else None for eager, kernel, speedup, high in rows
+    ]
