@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -36,6 +36,7 @@ class Baseline:
     results: Results
     accepted: bool = False
     measured_once: Collection[str] = ()  # the cases whose accepted level rests on one measurement
+    notes: Sequence[str] = ()
 
 
 class CaseChange(NamedTuple):
@@ -184,7 +185,7 @@ def compare(reader: Reader, base: Run | Baseline, new: Run) -> Comparison:
     judgement = judge_run(before, after, reader.results(children), pairing, past, baseline.measured_once)
 
     notes = [f"Times cannot be compared: {pairing.mismatch}."] if pairing.mismatch else []
-    notes += _shift_notes(judgement.shifts) + _shared_gpu(judgement)
+    notes += [*baseline.notes, *_shift_notes(judgement.shifts), *_shared_gpu(judgement)]
     short = [(new, after)] if baseline.accepted else [(baseline.run, before), (new, after)]
     notes += [
         f"Run {run.id} is unfinished ({reader.state(run)}): it has {len(results):,} of {run.planned:,} cases."

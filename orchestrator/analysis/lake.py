@@ -29,7 +29,8 @@ _RUNS = pa.schema(
 class Lake:
     """A lake of results. Every method reads it afresh, returns an Arrow table, and raises `UserError` on bad input.
 
-    A run is named by its id, a unique prefix of it, `latest` or `previous`.
+    A run is named by its id, a unique prefix of it, `latest` or `previous`; the last two take filters, as in
+    `latest@branch:main`.
     """
 
     def __init__(self, uri: str | os.PathLike[str] = "results") -> None:
@@ -38,7 +39,7 @@ class Lake:
     def runs(self) -> pa.Table:
         """A row for each run, oldest first."""
         reader = Reader(self._store)
-        return pa.Table.from_pylist([_listed(reader, run) for run in reader.runs.values()], _RUNS)
+        return listing(reader, list(reader.runs.values()))
 
     def measurements(self, run: str = "latest") -> pa.Table:
         """A row for each case of a run."""
@@ -46,15 +47,17 @@ class Lake:
         return reader.read("measurements", [reader.find(run).id])
 
     def compare(self, base: str = "previous", new: str = "latest") -> pa.Table:
-        """A row for each case of either run, with its verdict, worst first."""
+        """A row for each case of either run, with its verdict, worst first. `base` may also be `accepted`."""
+        from orchestrator.analysis.accepted import named_baseline
         from orchestrator.analysis.compare import CASES, compare
 
         reader = Reader(self._store)
-        cases = compare(reader, reader.find(base), reader.find(new)).cases
+        run = reader.find(new)
+        cases = compare(reader, named_baseline(reader, base, run), run).cases
         return pa.Table.from_pylist([case._asdict() for case in cases], CASES)
 
     def query(self, text: str) -> pa.Table:
-        """DuckDB SQL over the tables `measurements`, `cases` and `runs`."""
+        """DuckDB SQL over the lake's tables."""
         reader = Reader(self._store)
         reader.require_runs()
         tables = [table for table in SCHEMAS if re.search(rf"\b({table}|tables)\b", text, re.IGNORECASE)]
@@ -65,6 +68,10 @@ class Lake:
                 for table in tables:
                     reader.name_damaged_part(table)
             raise UserError(f"The query failed: {redact(str(error))}") from None
+
+
+def listing(reader: Reader, runs: list[Run]) -> pa.Table:
+    return pa.Table.from_pylist([_listed(reader, run) for run in runs], _RUNS)
 
 
 def _listed(reader: Reader, run: Run) -> dict[str, object]:

@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from orchestrator.lake.reader import Reader
 
 LATEST, PREVIOUS, ACCEPTED = "latest", "previous", "accepted"
+TRUNKS = ("main", "master")  # the branches whose accepted levels others are held to
+_BETTER_BASELINE_WITHIN = 16  # sweeps, once one with most of the cases is found
 _RECENT_RUNS = (
     256  # how far back a search goes when finding nothing does no harm, so that it costs the same in any lake
 )
@@ -139,6 +141,11 @@ class RunName:
             raise UserError(f"In '{text}', the only filter of accepted is branch.")
         return cls(word, filters)
 
+    @classmethod
+    def of_filters(cls, words: list[str]) -> "RunName":
+        """Filters that stand alone, each with or without its `@`."""
+        return cls.parse("".join("@" + word.removeprefix(f"{LATEST}@").removeprefix("@") for word in words))
+
     def __str__(self) -> str:
         return self.word + "".join(f"@{key}:{value}" for key, value in self.filters.items())
 
@@ -197,18 +204,19 @@ def find(reader: "Reader", text: str) -> Run:
 
 def earlier_alike(reader: "Reader", run: Run, count: int) -> list[Run]:
     """The latest sweeps before a run that have its backend and whose times compare with its own, oldest first."""
-    alike = (other for other in sweeps(reader, run) if _same_series(other, run))
+    alike = (other for other in sweeps(reader, run) if same_series(other, run))
     return list(itertools.islice(alike, count))[::-1]
 
 
-def _same_series(first: Run, second: Run) -> bool:
+def same_series(first: Run, second: Run) -> bool:
+    """Software versions are left out, so that an upgrade shows as a change."""
     return first.backend == second.backend and not first.conditions.mismatch(second.conditions)
 
 
 def noise_history(reader: "Reader", run: Run, branch: str | None, count: int) -> list[Run]:
     """The sweeps before a run that show how its cases move by chance, oldest first. Reruns of a few cases do not."""
     recent = itertools.islice(sweeps(reader, run), _RECENT_RUNS)
-    alike = (other for other in recent if _same_series(other, run) and other.branch == branch and other.timed)
+    alike = (other for other in recent if same_series(other, run) and other.branch == branch and other.timed)
     whole = (other for other in alike if other.complete and 2 * other.planned >= run.planned)
     return list(itertools.islice(whole, count))[::-1]
 
@@ -221,3 +229,107 @@ def eager_beside(reader: "Reader", run: Run) -> Run | None:
         if other.backend == "eager" and other.timed and not other.conditions.mismatch(run.conditions)
     ]
     return max(alike, key=lambda other: (other.suite == run.suite, other.planned), default=None)
+
+
+def to_resume(reader: "Reader", text: str) -> Run:
+    """For `resume=`, `latest` passes over runs that are complete or still being written."""
+    name, newest = RunName.parse(text), find(reader, text)
+    if name.word != LATEST:
+        return newest
+    last_sitting = {run.parent_id or run.id: run for run in reader.runs.values()}  # a second measurement, or the sweep
+    unfinished = [run for run in sweeps(reader) if name.admits(run) and not last_sitting[run.id].complete]
+    stopped = [run for run in unfinished if reader.state(last_sitting[run.id]) != "running"]
+    if len(stopped) > 1 and stopped[0].id != newest.id:
+        choices = ", ".join(f"resume={run.id} ({run.backend}, {run.planned:,} cases)" for run in stopped[:5])
+        raise UserError(f"{len(stopped)} runs are unfinished, and the latest run is none of them. Name one: {choices}.")
+    return (stopped or unfinished or [newest])[0]
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a sweep asks of its baseline."""
+
+    backend: str
+    case_ids: frozenset[str]
+    timed: bool
+    conditions: Conditions | None = None  # unknown until a worker has started; any will do till then
+    before: Run | None = None
+
+
+def baseline_for(reader: "Reader", name: RunName, needs: Needs) -> Run | None:
+    """For `baseline=`, `latest` is the newest complete sweep of this backend and GPU model that has these cases.
+
+    If none has them all, as when the suite has grown, it is the one that has most. A filter on the backend or the GPU
+    takes the place of the sweep's own.
+    """
+    best, best_fit = None, (False, 0)
+    patience = _BETTER_BASELINE_WITHIN
+    for run in sweeps(reader, needs.before):
+        if not (run.complete and name.admits(run) and _serves(run, name, needs)):
+            continue
+        comparable = run.timed == needs.timed and not (needs.conditions and run.conditions.mismatch(needs.conditions))
+        if _fit(min(run.planned, len(needs.case_ids)), comparable, needs) > best_fit:  # saves reading its plan
+            planned = reader.read("cases", [run.id], ["case_id"])["case_id"].to_pylist()
+            fit = _fit(len(needs.case_ids.intersection(planned)), comparable, needs)
+            best, best_fit = (run, fit) if fit > best_fit else (best, best_fit)
+        patience -= best_fit[0]
+        if best_fit == (True, len(needs.case_ids)) or not patience:
+            break
+    if best and name.word == PREVIOUS:
+        return baseline_for(reader, RunName(LATEST, name.filters), replace(needs, before=best))
+    return best
+
+
+def _serves(run: Run, name: RunName, needs: Needs) -> bool:
+    backend = "backend" in name.filters or run.backend == needs.backend
+    return backend and ("gpu" in name.filters or not needs.conditions or run.gpu_name == needs.conditions.gpu_name)
+
+
+def _fit(shared: int, comparable: bool, needs: Needs) -> tuple[bool, int]:
+    """Times that compare, for at least half of the cases, count for more than having every case."""
+    return comparable and 2 * shared >= len(needs.case_ids), shared
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """The complete sweeps that a branch's accepted levels follow from."""
+
+    branch: str | None
+    stored: Run | None  # the last to store its levels
+    since: list[Run]  # those after it, oldest first
+    untagged_before: datetime | None = None  # a trunk carries on from the runs that came before it and had no branch
+
+    def includes(self, run: Run) -> bool:
+        inherited = self.untagged_before and not run.branch and run.started_at < self.untagged_before
+        return run.branch == self.branch or bool(inherited)
+
+
+def lineage(reader: "Reader", run: Run, branch: str | None = None) -> Lineage:
+    """Whose levels a run is held to: the named branch's, else the trunk's, else its own branch's.
+
+    The search ends at the first stored levels that can serve, so it does not grow with the lake.
+    """
+    ahead = itertools.takewhile(lambda trunk: trunk != run.branch, TRUNKS)
+    order: list[str | None] = [branch] if branch else [*ahead, run.branch]
+    seen: list[Run] = []  # newest first
+    stored = None
+    for other in sweeps(reader, run):
+        if other.complete and same_series(other, run) and (other.branch in order or not other.branch):
+            seen.append(other)
+            if other.branch in order and reader.has("levels", other):
+                stored = other
+                break
+    present = {other.branch for other in seen}
+    holder = next((trunk for trunk in order if trunk in present and trunk in TRUNKS), order[-1])
+    if not (branch or stored) and holder not in TRUNKS and None in present:
+        holder = None  # a pull request, in a lake whose nightly job names no branch
+    found = Lineage(holder, None, [])
+    if holder in TRUNKS and not (stored and stored.branch == holder):
+        starts = [other.started_at for other in (run, *seen) if other.branch == holder]
+        found = replace(found, untagged_before=min(starts, default=None))
+    since: list[Run] = []
+    for other in filter(found.includes, seen):
+        if reader.has("levels", other):
+            return replace(found, stored=other, since=since[::-1])
+        since.append(other)
+    return replace(found, since=since[::-1])

@@ -1,10 +1,11 @@
-"""The three tables. A released schema only ever gains nullable columns, so every old part stays readable."""
+"""The tables. A released schema only ever gains nullable columns, so every old part stays readable."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
+from orchestrator.lake.results import TIME_COLUMNS
 from orchestrator.records import METHOD_VERSION, Environment, Flag, Measurement
 
 SCHEMA_VERSION = 1
@@ -100,6 +101,23 @@ COLUMNS: dict[str, dict[str, tuple[pa.DataType, str]]] = {
         "wall_s": (_FLOAT, "On `finish`: wall time since the last `start` or `resume`, s"),
         "notes": (_TEXTS, "On `finish`: lost nodes, retired GPUs, and why an incomplete run stopped"),
     },
+}
+COLUMNS["acceptances"] = {
+    **_EVERY_TABLE,
+    "accepted_at": (_TIME, "When `accept` made this run's results the accepted levels"),
+    "reason": (_TEXT, "Why, in the user's words"),
+    "until": (pa.date32(), "The last day, in UTC, on which it holds; null is for good"),
+    "case_ids": (_TEXTS, "The cases accepted; null is the whole run"),
+}
+COLUMNS["levels"] = {
+    **_EVERY_TABLE,
+    "case_id": _CASE["case_id"],
+    "source_run_id": (_TEXT, "The run that made this measurement, one of the few that the case's level rests on"),
+    **{name: COLUMNS["measurements"][name] for name in ("status", "timer", "flags")},
+    **{name: (pa.float32(), COLUMNS["measurements"][name][1]) for name in TIME_COLUMNS},
+    "accepted_at": (_TIME, "When `accept` last moved the level"),
+    "until": (pa.date32(), "The last day of a temporary level, which till then hides the case's other level"),
+    "faster_runs": (_INT, "Runs in a row that were faster than the level, and not confirmed"),
 }
 SCHEMAS = {
     table: pa.schema([(name, kind) for name, (kind, _) in columns.items()]) for table, columns in COLUMNS.items()

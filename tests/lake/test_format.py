@@ -17,6 +17,8 @@ FIXTURE = ROOT / "examples/lake"
 TYPES = {
     "string": pa.string(),
     "int64": pa.int64(),
+    "float32": pa.float32(),
+    "date": pa.date32(),
     "float64": pa.float64(),
     "list of string": pa.list_(pa.string()),
     "list of float32": pa.list_(pa.float32()),
@@ -44,7 +46,7 @@ def test_each_recipe_runs(recipe, tmp_path, monkeypatch):
     assert len(names["table"]) > 3
 
 
-@pytest.mark.parametrize("table", SCHEMAS)
+@pytest.mark.parametrize("table", ["measurements", "cases", "runs"])
 def test_no_column_of_version_1_is_lost_or_retyped(table):
     released = pq.read_schema(next((FIXTURE / table).rglob("*.parquet")))
     assert {field.name: SCHEMAS[table].field(field.name).type for field in released} == {

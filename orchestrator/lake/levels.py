@@ -1,0 +1,96 @@
+"""Accepted levels and acceptances, as records and as tables.
+
+Levels follow from the runs and the acceptances. What a judged night stores is only where the next one can start.
+"""
+
+import secrets
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field
+from datetime import date, datetime
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from orchestrator.lake import schema
+from orchestrator.lake.reader import Reader
+from orchestrator.lake.results import WATCHED, CaseResult, typed_results
+from orchestrator.lake.runs import Run
+from orchestrator.lake.store import Store, folder
+from orchestrator.lake.writer import serialise
+
+
+class Level(NamedTuple):
+    """What one case is held to."""
+
+    results: tuple[CaseResult, ...]  # the measurements that it rests on, oldest first
+    accepted_at: datetime | None = None  # when `accept` last moved it
+    until: date | None = None  # the last day of a temporary level
+    faster_runs: int = 0  # how many runs in a row were faster, with no second measurement to confirm it
+
+
+@dataclass
+class Levels:
+    """By case id. A temporary level hides the standing one until it ends."""
+
+    standing: dict[str, Level] = field(default_factory=dict)
+    temporary: dict[str, Level] = field(default_factory=dict)
+
+    def on(self, day: date) -> dict[str, Level]:
+        current = {case_id: level for case_id, level in self.temporary.items() if level.until and day <= level.until}
+        return self.standing | current
+
+    @property
+    def run_ids(self) -> set[str]:
+        """The runs that they rest on."""
+        levels = (*self.standing.values(), *self.temporary.values())
+        return {result.run_id for level in levels for result in level.results}
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    run_id: str
+    accepted_at: datetime
+    reason: str
+    until: date | None
+    case_ids: list[str] | None  # None is the whole run
+
+
+def read_acceptances(reader: Reader) -> list[Acceptance]:
+    table = reader.read("acceptances", columns=list(Acceptance.__annotations__)).sort_by("accepted_at")
+    return [Acceptance(**row) for row in table.to_pylist()]
+
+
+def write_acceptance(store: Store, acceptance: Acceptance) -> None:
+    path = f"{folder('acceptances', acceptance.run_id)}/{acceptance.run_id}-{secrets.token_hex(6)}.parquet"
+    store.write(path, serialise(schema.build("acceptances", [asdict(acceptance)])))
+
+
+def read_levels(reader: Reader, run: Run) -> Levels:
+    """As they were after a run that stored them."""
+    table = reader.read("levels", [run.id])
+    measured = table.drop_columns("run_id").rename_columns({"source_run_id": "run_id"})
+    by_level: dict[tuple[str, date | None], list[CaseResult]] = defaultdict(list)
+    states = {}
+    columns = (table[name].to_pylist() for name in Level._fields[1:])
+    for result, accepted_at, until, faster_runs in zip(typed_results(measured), *columns, strict=True):
+        by_level[result.case_id, until].append(result)
+        states[result.case_id, until] = accepted_at, until, faster_runs
+    levels = Levels()
+    for (case_id, until), results in by_level.items():
+        (levels.temporary if until else levels.standing)[case_id] = Level(tuple(results), *states[case_id, until])
+    return levels
+
+
+def write_levels(store: Store, run: Run, levels: Levels) -> None:
+    """One file with a fixed name, so that two writers cannot double it."""
+    every = (*levels.standing.values(), *levels.temporary.values())
+    rows = [(level, result) for level in every for result in level.results]
+    columns: dict[str, Any] = {"schema_version": [schema.SCHEMA_VERSION] * len(rows), "run_id": [run.id] * len(rows)}
+    columns["source_run_id"] = [result.run_id for _, result in rows]
+    columns |= {name: [getattr(result, name) for _, result in rows] for name in ("case_id", "status", "timer", "flags")}
+    columns |= {name: [getattr(level, name) for level, _ in rows] for name in Level._fields[1:]}
+    for at, watched in enumerate(WATCHED):
+        times = [result.times[at] for _, result in rows]
+        columns |= {name: [one and one[place] for one in times] for place, name in enumerate(watched.columns)}
+    table = pa.table(columns, schema.SCHEMAS["levels"])
+    store.write(f"{folder('levels', run.id)}/{run.id}-levels.parquet", serialise(table))
