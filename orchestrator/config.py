@@ -61,7 +61,7 @@ class Config:
     plugins: list[str] = field(default_factory=list)  # modules or .py files for workers to import: operators, recipes
     seed: int = 0  # inputs depend on this and the case id alone
     resume: str | None = None  # a run to finish
-    baseline: str | None = None  # a run to judge this one against
+    baseline: str | None = None  # a run to judge this one against, or accepted
     tags: dict[str, str] = field(default_factory=dict)  # stored with the run
 
 

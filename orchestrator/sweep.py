@@ -14,7 +14,7 @@ from orchestrator.actors import cluster
 from orchestrator.backends.code import Code, backend_name
 from orchestrator.config import Config
 from orchestrator.errors import Exit, UserError
-from orchestrator.lake.runs import Run
+from orchestrator.lake.runs import Conditions, Run
 from orchestrator.lake.schema import Stamp, measurement_table
 from orchestrator.lake.store import Store, redact
 from orchestrator.lake.writer import Writer
@@ -44,6 +44,8 @@ class SweepRequest:
     store: Store
     resumed: Run | None = None
     parent_id: str | None = None  # the sweep whose suspects this one measures again
+    # Called once the first worker has told the GPU model. What it returns is stored as the run's `baseline`.
+    choose_baseline: Callable[[Conditions], str | None] | None = None
 
 
 class Sweep:
@@ -99,6 +101,8 @@ class Sweep:
 
     def _open(self, demand: cluster.Demand) -> None:
         assert self._environment
+        if choose := self.request.choose_baseline:
+            self.config = replace(self.config, baseline=choose(Conditions(self._environment.gpu_name, METHOD_VERSION)))
         if not self.resumed:
             self.writer.plan(self.plan.rows)  # first, so that any run that can be found can be resumed
         self.writer.event("resume" if self.resumed else "start", self._event())

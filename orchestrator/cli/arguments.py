@@ -9,6 +9,9 @@ from typing import NoReturn
 from orchestrator.config import LakeConfig
 from orchestrator.errors import UserError
 
+_RUN_NAMES = """A run is named by its id, a unique prefix of it, latest or previous. The last two take filters, as in
+latest@branch:main@gpu:H100, where a key is a tag, backend, gpu or suite."""
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, verb: str, description: str, epilog: str | None = None) -> None:
@@ -23,6 +26,12 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See {self.prog} --help.")
 
+    def add_formats(self, csv: bool = True) -> None:
+        formats = self.add_mutually_exclusive_group()
+        formats.add_argument("--json", action="store_true", help="print JSON")
+        if csv:
+            formats.add_argument("--csv", action="store_true", help="print CSV")
+
     def add_overrides(self) -> None:
         self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
         self.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder with more options for the config groups")
@@ -31,11 +40,11 @@ class Parser(argparse.ArgumentParser):
 class ReadingParser(Parser):
     """For the verbs that only read a lake. Their one setting does not need Hydra, which is slow to import."""
 
-    def __init__(self, verb: str, description: str, words: str = "") -> None:
-        super().__init__(verb, description, "A run is named by its id, a unique prefix of it, latest or previous.")
+    def __init__(self, verb: str, description: str, words: str = "", csv: bool = False) -> None:
+        super().__init__(verb, description, _RUN_NAMES)
         self._words = words
         self.add_argument("words", nargs="*", metavar=f"{words} lake.uri=URI".strip())
-        self.add_argument("--json", action="store_true", help="print JSON")
+        self.add_formats(csv)
 
     def read(self, argv: list[str], at_least: int = 0, at_most: float = float("inf")) -> argparse.Namespace:
         args = self.parse_intermixed_args(argv)
@@ -49,6 +58,12 @@ class ReadingParser(Parser):
         if not at_least <= len(args.words) <= at_most:
             self.error(f"expected {self._words or 'no argument'}, and got {len(args.words)} arguments")
         return args
+
+
+def positive(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return int(text)
 
 
 def write_output(file: str, text: str) -> None:

@@ -1,11 +1,14 @@
 """`compare`: a verdict on each case of two runs."""
 
 from orchestrator.analysis import exports, junit
+from orchestrator.analysis.accepted import named_baseline
 from orchestrator.analysis.compare import CaseChange, Comparison, compare
 from orchestrator.analysis.words import short_args, short_op
 from orchestrator.cli.arguments import ReadingParser, write_output
-from orchestrator.cli.terminal import say, show_json, show_table
-from orchestrator.errors import Exit, UserError
+from orchestrator.cli.commands import command
+from orchestrator.cli.outputs import Outputs, add_file_flags
+from orchestrator.cli.terminal import say, show_csv, show_json, show_table
+from orchestrator.errors import Exit
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
 
@@ -14,35 +17,33 @@ _MAX_CASES = 10
 
 
 def main(argv: list[str]) -> Exit:
-    parser = ReadingParser("compare", "Judge run NEW against run BASE.", "BASE NEW")
-    parser.add_argument("--html", metavar="FILE", help="also write a self-contained page")
-    parser.add_argument("--markdown", metavar="FILE", help="also write Markdown for a pull request; - is stdout")
-    parser.add_argument("--junit", metavar="FILE", help="also write JUnit XML; - is stdout")
+    parser = ReadingParser("compare", "Judge run NEW against run BASE, or against `accepted`.", "BASE NEW", csv=True)
+    add_file_flags(parser)
     args = parser.read(argv, at_least=2, at_most=2)
-    to_stdout = [args.html, args.markdown, args.junit].count("-")
-    if to_stdout + args.json > 1:
-        raise UserError("Only one output can go to stdout.")
+    outputs = Outputs.of(args)
     reader = Reader(Store(args.lake))
-    comparison = compare(reader, *map(reader.find, args.words))
+    new = reader.find(args.words[1])
+    comparison = compare(reader, named_baseline(reader, args.words[0], new), new)
     if args.html:
         from orchestrator.analysis.html import comparison_page
 
         write_output(args.html, comparison_page(reader, comparison))
-    for file, export in (
-        (args.markdown, exports.markdown),
-        (args.junit, lambda found: junit.document([junit.of_comparison(found)])),
-    ):
-        if file:
-            write_output(file, export(comparison))
+    if args.markdown:
+        write_output(args.markdown, exports.markdown(comparison))
+    if args.junit:
+        write_output(args.junit, junit.document([junit.of_comparison(comparison)]))
     if args.json:
         show_json(exports.as_data(comparison))
-    elif not to_stdout:
-        show(comparison)
+    elif args.csv:
+        show_csv(CaseChange._fields, comparison.cases)
+    elif not outputs.takes_stdout:
+        show(comparison, reader.store)
     return comparison.exit_code
 
 
-def show(comparison: Comparison) -> None:
-    say(comparison.title, "bold")
+def show(comparison: Comparison, store: Store) -> None:
+    resting = f", mostly as of {comparison.base.id}" if comparison.baseline.accepted else ""
+    say(comparison.title + resting, "bold")
     for key, (before, after) in comparison.changes.items():
         say(f"  {key}: {before} -> {after}")
     if not comparison.changes:
@@ -52,16 +53,19 @@ def show(comparison: Comparison) -> None:
         if rows:
             show_table(*exports.roll_up_table(rows[: _MAX_ROWS[key]], key))
             say(f"... and {len(rows) - _MAX_ROWS[key]} more\n" if len(rows) > _MAX_ROWS[key] else "")
-    for cases, style in ((comparison.alarms, "red"), (comparison.still_failing, "yellow")):
-        _show_cases(cases, style)
+    alarms = comparison.alarms
+    _show_cases(alarms, "red", store)
+    _show_cases(comparison.still_failing, "yellow", store)
     for note in comparison.notes:
         say(note, "yellow")
-    if not all(case.remeasured for case in comparison.alarms):
+    if not all(case.remeasured for case in alarms):
         say("Not all of these were measured again. A sweep with baseline=RUN confirms its suspects.", "dim")
+    elif alarms and comparison.baseline.accepted:
+        say(f"If this is meant: {command(['accept', comparison.new.id, '--reason', 'WHY'], store)}", "dim")
     say(comparison.headline, "bold")
 
 
-def _show_cases(cases: list[CaseChange], style: str) -> None:
+def _show_cases(cases: list[CaseChange], style: str, store: Store) -> None:
     for case in cases[:_MAX_CASES]:
         say(f"{exports.label(case).replace('_', ' ')}: {short_op(case.op)} {short_args(case.args)}", style)
         say(f"  {case.case_id}: {exports.explanation(case)}")

@@ -10,6 +10,7 @@ from orchestrator.analysis.words import share, short_op, times
 from orchestrator.analysis.workload import Workload, weigh
 from orchestrator.cli import summary as summary_view
 from orchestrator.cli.arguments import ReadingParser, write_output
+from orchestrator.cli.commands import how_to_finish
 from orchestrator.cli.terminal import say, show_json, show_table
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake.reader import Reader
@@ -48,7 +49,7 @@ def _state(reader: Reader, summary: Summary) -> Exit:
     if summary.exit_code is not Exit.INCOMPLETE:
         return Exit.CLEAN  # a report on failures is not itself a failure
     cause = "has lost parts" if summary.state == "complete" else f"is unfinished ({summary.state})"
-    cure = "" if summary.state == "running" else f" {summary_view.how_to_finish(run.id, reader.store)}"
+    cure = "" if summary.state == "running" else f" {how_to_finish(run.id, reader.store)}"
     log.warning(f"Run {run.id} {cause}: it has {summary.total['cases']:,} of {run.planned:,} cases.{cure}")
     return Exit.INCOMPLETE
 

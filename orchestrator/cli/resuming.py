@@ -9,7 +9,7 @@ from orchestrator.cli import composition
 from orchestrator.config import Config
 from orchestrator.errors import UserError
 from orchestrator.lake.reader import Reader
-from orchestrator.lake.runs import Run
+from orchestrator.lake.runs import Run, to_resume
 from orchestrator.lake.store import Store
 from orchestrator.suites import Plan
 from orchestrator.sweep import differences
@@ -22,7 +22,7 @@ def load(overrides: list[str], config_dir: str | None) -> tuple[Config, Run, Pla
     locating = [o for o in overrides if not composition.key_of(o).startswith(("backend.", "suite."))]
     given = composition.composed(locating, config_dir)
     reader = Reader(Store(given.lake.uri))
-    run = reader.find(str(given.resume))
+    run = to_resume(reader, str(given.resume))
     stored: dict[str, Any] = run.config | {"lake": OmegaConf.to_container(given.lake)}
     if not stored["cluster"]["simulate"]:
         stored["cluster"]["gpus"] = None  # what is left can run on however many there are now

@@ -1,5 +1,6 @@
 """Text for a terminal. Names and messages come from users' files and kernels, so none is taken as markup or control."""
 
+import csv
 import json
 import shutil
 import sys
@@ -41,6 +42,19 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], text_colum
         cells = (cell if isinstance(cell, tuple) else (cell, "") for cell in row)
         table.add_row(*(Text("" if value is None else printable(value), style) for value, style in cells))
     console().print(table)
+
+
+def show_csv(headers: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+    """A list or a mapping is written as JSON. A quote goes before any text that a spreadsheet would run."""
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, list | tuple | dict):
+            return json.dumps(value, default=str)
+        if isinstance(value, str):
+            return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+        return value.isoformat() if isinstance(value, date) else value
+
+    csv.writer(sys.stdout, lineterminator="\n").writerows([cell(value) for value in row] for row in (headers, *rows))
 
 
 def show_json(value: Any) -> None:

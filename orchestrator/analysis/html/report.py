@@ -1,5 +1,6 @@
 """The page of one run."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from orchestrator.analysis.html import activity, history, roofline, speedups, table, units
@@ -22,7 +23,12 @@ _TONES: dict[str, str] = {
 }
 
 
-def report_page(reader: Reader, summary: Summary, workload: Workload) -> str:
+def notice_page(headline: str, notes: list[str]) -> str:
+    """In the place of a report, for a sweep that stored no run."""
+    return render("notice.html", headline=headline, notes=notes)
+
+
+def report_page(reader: Reader, summary: Summary, workload: Workload, notices: Sequence[str] = ()) -> str:
     run = summary.run
     cases = reader.read("measurements", [run.id], _COLUMNS).to_pylist()
     timed = [row for row in cases if row["speedup"]]
@@ -30,6 +36,7 @@ def report_page(reader: Reader, summary: Summary, workload: Workload) -> str:
     return render(
         "report.html",
         run=run,
+        notices=notices,
         summary=summary,
         workload=workload,
         statuses={status: summary.total[status] for status in Status if summary.total[status]},

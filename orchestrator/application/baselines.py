@@ -1,0 +1,125 @@
+"""`baseline=`: choose what a sweep is judged against, judge it, and measure its suspects again."""
+
+import logging
+from dataclasses import replace
+
+from orchestrator.analysis import accepted, levels
+from orchestrator.analysis.compare import Baseline, Comparison, compare
+from orchestrator.analysis.judging import Judgement, judge_run
+from orchestrator.analysis.verdicts import Pairing
+from orchestrator.analysis.words import counted
+from orchestrator.application.session import Session
+from orchestrator.backends.code import backend_name
+from orchestrator.config import MeasureConfig
+from orchestrator.errors import Exit, UserError
+from orchestrator.lake import runs
+from orchestrator.lake.levels import write_levels
+from orchestrator.lake.reader import Reader
+from orchestrator.lake.runs import Conditions, Needs, Run, RunName
+from orchestrator.suites import Plan
+from orchestrator.sweep import SweepRequest
+
+log = logging.getLogger(__name__)
+
+
+def with_baseline(request: SweepRequest) -> SweepRequest:
+    """Check the baseline's name before anything runs, and arrange for `latest` to become a run's id."""
+    text = request.config.baseline
+    if text == "":
+        log.warning("baseline= is empty, so this run is not compared with anything.")
+    if not text or request.parent_id:
+        return request
+    name = RunName.parse(text)
+    if name.word == runs.ACCEPTED:
+        return request
+    reader = Reader(request.store)
+    if not name.relative:
+        base_id = reader.find(text).id
+        if request.resumed and base_id == request.resumed.id:
+            raise UserError(f"Run {base_id} cannot be its own baseline.")
+        return replace(request, config=replace(request.config, baseline=base_id))
+    # This reader lists the lake now, so the jobs of one --multirun are never each other's baselines.
+    if not runs.baseline_for(reader, name, _needs(request, None)):
+        log.warning("No run can serve as baseline=%s yet. This one will be stored, and exit 4.", name)
+
+    def choose(conditions: Conditions) -> str:
+        found = runs.baseline_for(reader, name, _needs(request, conditions))
+        return found.id if found else text
+
+    return replace(request, choose_baseline=choose)
+
+
+def judge(session: Session, request: SweepRequest, run: Run) -> Comparison | None:
+    """Compare a complete sweep with its baseline. None if it has none yet."""
+    reader, name = Reader(request.store), RunName.parse(request.config.baseline or "")
+    if name.word == runs.ACCEPTED:
+        return _judge_by_levels(session, request, run, accepted.held_for(reader, name, run))
+    base = _chosen(reader, request, name, run)
+    return confirmed(session, request, base, run) if base else None
+
+
+def confirmed(
+    session: Session, request: SweepRequest, base: Run | Baseline, run: Run, gains: bool = False
+) -> Comparison:
+    """A comparison that raises an alarm only for what fresh workers find too. With `gains`, they confirm those also."""
+    found = compare(Reader(request.store), base, run)
+    if not (suspects := found.worth_measuring_again(gains)):
+        return found
+    session.display.tell(f"Measuring {counted(len(suspects), 'suspect')} again")
+    config = replace(
+        request.config, resume=None, baseline=run.config["baseline"], measure=closer(request.config.measure)
+    )
+    second = replace(narrowed(request, suspects), config=config, resumed=None, parent_id=run.id, choose_baseline=None)
+    try:
+        why = "" if session.sweep(second).code is Exit.CLEAN else "the run was stopped."
+    except UserError as error:
+        why = str(error)
+    baseline = found.baseline
+    del found  # two comparisons of a large run need not be in memory at once
+    found = compare(Reader(request.store), baseline, run)
+    if why and not found.unfinished and found.worth_measuring_again(gains):
+        return replace(found, unfinished=True, notes=[*found.notes, f"The suspects were not measured again: {why}"])
+    return found
+
+
+def closer(usual: MeasureConfig) -> MeasureConfig:
+    """The settings of a second measurement."""
+    return replace(
+        usual, min_samples=3 * usual.min_samples, max_samples=3 * usual.max_samples, budget_ms=5 * usual.budget_ms
+    )
+
+
+def narrowed(request: SweepRequest, case_ids: set[str]) -> SweepRequest:
+    return replace(request, plan=Plan.of([row for row in request.plan.rows if row.case_id in case_ids]))
+
+
+def _needs(request: SweepRequest, conditions: Conditions | None) -> Needs:
+    config, case_ids = request.config, frozenset(case.id for case in request.plan.cases)
+    timed = config.measure.timing and not config.cluster.simulate
+    return Needs(backend_name(config.backend), case_ids, timed, conditions, before=request.resumed)
+
+
+def _chosen(reader: Reader, request: SweepRequest, name: RunName, run: Run) -> Run | None:
+    if not name.relative:
+        return reader.find(name.word)
+    assert request.choose_baseline
+    return reader.get(request.choose_baseline(run.conditions) or "")
+
+
+def _judge_by_levels(session: Session, request: SweepRequest, run: Run, held: accepted.Held) -> Comparison | None:
+    found = confirmed(session, request, held.baseline, run, gains=held.own) if held.baseline else None
+    if held.own and not (found and found.unfinished):
+        reader = Reader(request.store)
+        judgement = found.judgement if found else judge_run({}, reader.results([run]), {}, Pairing(None, True))
+        _store_levels(reader, run, held, judgement)
+    return found
+
+
+def _store_levels(reader: Reader, run: Run, held: accepted.Held, judgement: Judgement) -> None:
+    if reader.has("levels", run):  # it has been judged before
+        return
+    levels.advance(held.levels, judgement, run.started_at.date())
+    try:
+        write_levels(reader.store, run, held.levels)
+    except OSError as error:
+        log.warning("Cannot store the levels in %s: %s. The next run works them out again.", reader.store.shown, error)

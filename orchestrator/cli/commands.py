@@ -1,0 +1,24 @@
+"""Commands that a message offers, ready to copy."""
+
+import shlex
+
+from orchestrator.lake.runs import Run
+from orchestrator.lake.store import Store
+
+# Overrides that a command to rerun one case leaves out.
+_NOT_RERUN = ("operators.cases=", "operators.top=", "resume=", "baseline=", "lake.uri=", "cluster.gpus=")
+
+
+def command(arguments: list[str], store: Store) -> str:
+    lake = [] if store.shown == "results" else [f"lake.uri={store.shown}"]
+    return shlex.join(["python", "-m", "orchestrator", *arguments, *lake])
+
+
+def how_to_finish(run_id: str, store: Store) -> str:
+    return f"To finish it: {command([f'resume={run_id}'], store)}"
+
+
+def rerun_command(run: Run, case_id: str, store: Store) -> str:
+    kept = [word for word in run.command if not word.lstrip("+").startswith(_NOT_RERUN)]
+    one_gpu = ["cluster.gpus=1"] if run.config["cluster"]["gpus"] else []
+    return command([*kept, *one_gpu, f"operators.cases={case_id}"], store)
