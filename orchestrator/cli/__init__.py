@@ -9,7 +9,7 @@ from importlib import import_module
 from orchestrator.analysis.words import printable
 from orchestrator.errors import Exit, UserError, suggestion
 
-VERBS = ("plan", "runs", "report", "compare", "query", "capture")
+VERBS = ("plan", "runs", "report", "compare", "accept", "query", "capture")
 
 
 def main(argv: list[str]) -> int:

@@ -99,6 +99,16 @@ def resolve(overrides: list[str], config_dir: str | None, stored: dict[str, Any]
     return typed(config)
 
 
+def resolve_only(overrides: list[str], config_dir: str | None, groups: tuple[str, ...]) -> Config:
+    """For a verb that some groups of settings mean nothing to. It refuses those, where ignoring them would mislead."""
+    (overrides,) = expand(overrides, multirun=False)
+    for override in overrides:
+        if key_of(override).partition(".")[0] not in groups:
+            _require_known(override, config_dir)
+            raise UserError(f"'{override}' is not a setting of this command, which takes {', '.join(groups)}.")
+    return resolve(overrides, config_dir)
+
+
 def typed(config: DictConfig) -> Config:
     try:
         # Merging again catches the keys that `+key=value` slips past the schema.

@@ -1,20 +1,31 @@
 """`runs`: list the lake's runs."""
 
-from orchestrator.analysis.lake import Lake
+import itertools
+
+from orchestrator.analysis.lake import listing
 from orchestrator.cli import terminal
-from orchestrator.cli.arguments import ReadingParser
-from orchestrator.errors import Exit
+from orchestrator.cli.arguments import ReadingParser, positive
+from orchestrator.errors import Exit, UserError
 from orchestrator.lake.reader import Reader
+from orchestrator.lake.runs import RunName
 from orchestrator.lake.store import Store
 
 
 def main(argv: list[str]) -> Exit:
-    args = ReadingParser("runs", "List the lake's runs, oldest first.").read(argv, at_most=0)
-    runs = [run | {"tags": dict(run["tags"])} for run in Lake(args.lake).runs().to_pylist()]
-    if not runs:
-        Reader(Store(args.lake)).require_runs()
+    parser = ReadingParser("runs", "List the lake's runs, oldest first.", "@KEY:VALUE", csv=True)
+    parser.add_argument("--limit", type=positive, metavar="N", help="only the newest N")
+    args = parser.read(argv)
+    reader, filters = Reader(Store(args.lake)), RunName.of_filters(args.words)
+    reader.require_runs()
+    chosen = list(itertools.islice(filter(filters.admits, reader.newest_first()), args.limit))
+    if not chosen:
+        raise UserError(f"The lake at {reader.store.shown} has no run that fits {filters}.", Exit.NOTHING)
+    runs = [run | {"tags": dict(run["tags"])} for run in listing(reader, chosen[::-1]).to_pylist()]
     if args.json:
         terminal.show_json(runs)
+        return Exit.CLEAN
+    if args.csv:
+        terminal.show_csv(list(runs[0]), (run.values() for run in runs))
         return Exit.CLEAN
     rows = [
         (
