@@ -7,6 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ import torch
 from orchestrator import notation
 from orchestrator.compat import OperatorObserver, OpOverload, base_name
 from orchestrator.errors import Exit, UserError
-from orchestrator.notation import Symbol, TensorSpec
+from orchestrator.notation import TensorSpec
 from orchestrator.operators.permitted import refusal
+from orchestrator.operators.specs import described, spec_of
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +29,7 @@ _NO_WORK = {"_local_scalar_dense", "set_", "resize_", "record_stream", "is_pinne
 class Recorder(OperatorObserver):
     def __init__(self, values: bool = False) -> None:
         super().__init__()
-        self._values = values
+        self._describe = partial(described, describe_tensor=_with_values if values else spec_of)
         self.calls: Counter[tuple[str, str]] = Counter()
         self.left_out: Counter[str] = Counter()
 
@@ -40,39 +42,15 @@ class Recorder(OperatorObserver):
             try:
                 if why := refusal(str(op)):
                     raise ValueError(why)
-                keywords = {key: _described(value, self._values) for key, value in kwargs.items()}
-                self.calls[str(op), notation.spell((_described(args, self._values), keywords))] += 1
+                keywords = {key: self._describe(value) for key, value in kwargs.items()}
+                self.calls[str(op), notation.spell((self._describe(args), keywords))] += 1
             except ValueError as error:
                 self.left_out[f"{op}: {error}"] += 1
         return op(*args, **kwargs)
 
 
-def _described(value: Any, values: bool = False) -> Any:
-    if isinstance(value, torch.Tensor):
-        if value.layout is not torch.strided or value.is_nested:
-            raise ValueError("a sparse or nested tensor cannot be written as a row")
-        shape, stride = tuple(value.shape), value.stride()
-        # Of where a tensor starts, only its distance from a 16-byte boundary can matter to a kernel.
-        offset = int(value.storage_offset()) % max(16 // value.element_size(), 1)
-        plain = stride == notation.contiguous_strides(shape)
-        spec = TensorSpec(shape, _described(value.dtype).name, None if plain else stride, offset)
-        return _with_values(spec, value) if values else spec
-    if isinstance(value, list | tuple):
-        return [_described(item, values) for item in value]
-    if isinstance(value, torch.dtype) and (name := notation.short_dtype(str(value))):
-        return Symbol(name)
-    if isinstance(value, torch.layout | torch.memory_format):
-        return Symbol(str(value).removeprefix("torch."))
-    if isinstance(value, torch.device):  # "cuda" stands for whichever device the sweep runs on
-        return "cpu" if value.type == "cpu" and torch.cuda.is_initialized() else "cuda"
-    if isinstance(value, torch.Generator):
-        return None
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    raise ValueError(f"{value!r} cannot be written as a row")
-
-
-def _with_values(spec: TensorSpec, tensor: torch.Tensor) -> TensorSpec:
+def _with_values(tensor: torch.Tensor) -> TensorSpec:
+    spec = spec_of(tensor)
     if spec.span * spec.itemsize > _MAX_DATA_BYTES or tensor.is_conj() or tensor.is_neg():
         raise ValueError("its values do not fit in a row")
     storage = tensor.new_zeros(spec.span)  # so that the gaps hold nothing that varies
