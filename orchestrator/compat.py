@@ -27,6 +27,16 @@ def base_name(op: OpOverload) -> str:
     return op._opname
 
 
+def overload_for(qualified_name: str, args: list[Any], kwargs: dict[str, Any]) -> str:
+    """The overload of `aten::add` that these arguments fit. Raises RuntimeError if none does."""
+    return torch._C._jit_resolve_packet(qualified_name, *args, **kwargs)
+
+
+def version_of(tensor: Tensor) -> int:
+    """Goes up each time PyTorch writes to the tensor."""
+    return tensor._version
+
+
 def raw_indices_and_values(sparse: Tensor) -> tuple[Tensor, Tensor]:
     """The public accessors refuse a tensor that is not coalesced."""
     return sparse._indices(), sparse._values()

@@ -15,6 +15,15 @@ def test_overloads_have_their_types_names_and_schemas():
     assert [argument.name for argument in compat.schema_of(aten.add_.Tensor).arguments] == ["self", "other", "alpha"]
 
 
+def test_an_overload_is_found_from_its_arguments():
+    assert compat.overload_for("aten::sum", [torch.ones(2), [0]], {}) == "dim_IntList"
+
+
+def test_a_write_moves_the_version():
+    x = torch.ones(2)
+    assert compat.version_of(x) < compat.version_of(x.neg_())
+
+
 def test_tree_leaves_flattens_arguments():
     assert compat.tree_leaves(([1, (2,)], {"a": 3})) == [1, 2, 3]
 

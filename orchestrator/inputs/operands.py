@@ -93,6 +93,11 @@ class Operands:
         gain = {Round.LARGE: rule.large, Round.SMALL: _SMALL_GAIN}.get(round.kind, 1.0)
         self._filling = self._filling or self._call_with(list(map(self.tensor, self.slots)))
         draw = Draw(self._filling, round.kind, round.seed, gain, rule.specials, round.number)
+        if round.given:
+            for tensor, values in zip(draw.unfilled(), round.given, strict=True):
+                if tensor.shape == values.shape:  # A rule may have adapted a scratch buffer to another size.
+                    draw.assign(tensor, values)
+            return
         given = [slot for slot in self.slots if slot.spec.data is not None]
         if len(given) < len(self.slots):
             if rule.fill:

@@ -1,5 +1,6 @@
 """Seeded values for a case's tensors. This is what a recipe works with."""
 
+import copy
 import math
 import random
 from collections.abc import Sequence
@@ -46,6 +47,12 @@ class Draw:
     def __getitem__(self, name: str) -> Any:
         """An argument, by its name in the operator's schema."""
         return self.call[name]
+
+    def for_call(self, call: Call) -> "Draw":
+        """The same draw, with its tensors under the names of another call."""
+        other = copy.copy(self)
+        other.call = call
+        return other
 
     def normal(self, target: Target, std: float = 1.0, mean: float = 0.0) -> None:
         for _, storage in self._claim(target):

@@ -31,12 +31,26 @@ class Parameter:
 class Operator(Protocol):
     """The reference of a case, with what the check has to know of it before it runs."""
 
-    name: str  # `aten.add_.Tensor`
-    base_name: str  # `add_`
-    reference: Kernel
-    parameters: Mapping[str, Parameter]
-    may_be_random: bool
-    reshapes_in_place: bool  # It changes the shape or strides of an input, and moves no data.
+    @property
+    def name(self) -> str:
+        """Such as `aten.add_.Tensor`."""
+
+    @property
+    def base_name(self) -> str:
+        """Such as `add_`."""
+
+    @property
+    def reference(self) -> Kernel: ...
+
+    @property
+    def parameters(self) -> Mapping[str, Parameter]: ...
+
+    @property
+    def may_be_random(self) -> bool: ...
+
+    @property
+    def reshapes_in_place(self) -> bool:
+        """Whether it changes the shape or strides of an input, and moves no data."""
 
     def rule(self) -> "Rule": ...
 

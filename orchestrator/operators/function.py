@@ -1,0 +1,169 @@
+"""A plain Python function as the reference.
+
+It has no schema, so one call of it is observed: that shows which arguments it writes, and whether it is one aten
+operator under another name, as `torch.softmax` is. If so, it gets that operator's recipe and check.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from orchestrator import compat
+from orchestrator.compat import OpOverload
+from orchestrator.errors import UserError
+from orchestrator.operators.call import Call, flatten
+from orchestrator.operators.draw import Draw
+from orchestrator.operators.operator import Kernel, Parameter, aten_operator
+from orchestrator.operators.rules import Check, Rule
+
+
+@dataclass(frozen=True)
+class FunctionOperator:
+    reference: Kernel
+    name: str
+    parameters: Mapping[str, Parameter]
+    known_rule: Rule
+    may_be_random: bool = True
+    reshapes_in_place: bool = False
+
+    @property
+    def base_name(self) -> str:
+        return self.name.split(".")[-2]
+
+    def rule(self) -> Rule:
+        return self.known_rule
+
+    @classmethod
+    def of(cls, function: Kernel, positional: int, keywords: Sequence[str]) -> "FunctionOperator":
+        """What is known before it has been called with this many positional arguments and these keywords."""
+        names = _positional_names(function, positional)
+        parameters = {name: Parameter(position) for position, name in enumerate([*names, *keywords])}
+        return cls(function, f"function.{getattr(function, '__name__', 'reference')}.default", parameters, Rule())
+
+    def observed(self, call: Call, given: Sequence[Tensor]) -> "FunctionOperator":
+        """What one call adds to that. `given` are the user's own tensors, if there are any."""
+        inputs = list(call.leaves(Tensor))
+        before = [(tensor.clone(), compat.version_of(tensor)) for _, tensor in inputs]
+        with _Trace() as trace:
+            result = call.run(self.reference)
+        written = {name for (name, tensor), was in zip(inputs, before, strict=True) if _was_written(tensor, *was)}
+        _require_comparable(result, written)
+        parameters = {name: replace(found, written=name in written) for name, found in self.parameters.items()}
+        tensors = [tensor for _, tensor in inputs]
+        if (only := trace.only_call(tensors, result)) is None:
+            return replace(self, parameters=parameters, known_rule=Rule(fill=_keeping_integers(given)))
+        rule = _borrowed_rule(only, [name for name, _ in inputs])
+        return replace(self, name=only.call.operator.name, parameters=parameters, known_rule=rule)
+
+
+@dataclass(frozen=True)
+class _Input:
+    """Stands for one of the function's tensors, by its place among them."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class _OnlyCall:
+    call: Call  # Its tensors are `_Input`s.
+    returned_whole: bool  # `F.layer_norm` returns one of its operator's three outputs.
+
+    def within(self, outer: Call) -> Call:
+        tensors = [tensor for _, tensor in outer.leaves(Tensor)]
+        return self.call.map(_Input, lambda found: tensors[found.index])
+
+
+class _Trace(compat.OperatorObserver):
+    def __init__(self) -> None:
+        super().__init__()
+        self._count = 0
+        self._last: tuple[Call, Any] | None = None
+
+    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if not op.is_view and compat.base_name(op) != "empty":  # `F.batch_norm` makes a buffer that it never uses.
+            self._count += 1
+            self._last = Call(aten_operator(op), list(args), kwargs), result
+        return result
+
+    def only_call(self, inputs: list[Tensor], returned: Any) -> _OnlyCall | None:
+        """The one operator call that the function made, if it passed its own tensors and returned what came back."""
+        if self._count != 1 or self._last is None:
+            return None
+        call, result = self._last
+        places = {id(tensor): _Input(index) for index, tensor in enumerate(inputs)}
+        ours, theirs = ([id(value) for value in flatten(found)] for found in (returned, result))
+        if not (all(id(tensor) in places for _, tensor in call.leaves(Tensor)) and set(ours) <= set(theirs)):
+            return None
+        return _OnlyCall(call.map(Tensor, lambda tensor: places[id(tensor)]), ours == theirs)
+
+
+def _borrowed_rule(only: _OnlyCall, names: list[str]) -> Rule:
+    """The operator's rule, translated to the function's arguments. `names` has the parameter of each tensor."""
+    rule = only.call.operator.rule()
+
+    def renamed(parameters: Any) -> list[str]:
+        return [names[found.index] for name, found in only.call.leaves(_Input) if name in parameters]
+
+    def translated(function: Callable[..., Any] | None) -> Any:
+        return function and (lambda call, *rest: function(only.within(call), *rest))
+
+    def fill(draw: Draw) -> None:
+        if rule.fill:
+            rule.fill(draw.for_call(only.within(draw.call)))
+
+    borrowed = replace(
+        rule,
+        fill=fill,
+        adapt=None,
+        mutates=None,
+        scratch=renamed(rule.scratch),
+        unread=renamed(rule.unread),
+        gathered=renamed(rule.gathered),
+        flops=translated(rule.flops),
+        ignored=translated(rule.ignored),
+        observe=translated(rule.observe),
+    )
+    if only.returned_whole:
+        return borrowed
+    check = Check.EXACT if rule.check is Check.TIES else rule.check
+    return replace(borrowed, check=check, ignored=None, observe=None, statistics=())
+
+
+def _keeping_integers(given: Sequence[Tensor]) -> Callable[[Draw], None]:
+    """Integers and bools may be indices, lengths or masks, and only the given ones are known to be valid."""
+
+    def fill(draw: Draw) -> None:
+        for tensor, values in zip(draw.unfilled(), given, strict=False):
+            if not (tensor.is_floating_point() or tensor.is_complex()):
+                draw.assign(tensor, values)
+
+    return fill
+
+
+def _was_written(tensor: Tensor, before: Tensor, version: int) -> bool:
+    """Batch norm and Triton kernels write without moving the version counter, and a write may change no value."""
+    unchanged = (tensor == before) | ((tensor != tensor) & (before != before))
+    return compat.version_of(tensor) != version or not unchanged.all()
+
+
+def _require_comparable(result: Any, written: set[str]) -> None:
+    outputs = [value for value in flatten(result) if value is not None]
+    if not (outputs or written):
+        raise UserError("The reference returned nothing and changed no argument, so there is nothing to compare.")
+    for value in outputs:
+        if not isinstance(value, Tensor | bool | int | float):
+            kind = type(value).__name__
+            raise UserError(f"The reference returned a {kind}. Return tensors or numbers, alone or in a tuple or list.")
+
+
+def _positional_names(function: Kernel, count: int) -> list[str]:
+    try:
+        found = inspect.signature(function).parameters.values()
+        names = [one.name for one in found if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    except (TypeError, ValueError):  # Built-in functions have no signature.
+        names = []
+    return [names[at] if at < len(names) else f"args[{at}]" for at in range(count)]
