@@ -22,11 +22,23 @@ ACCUMULATOR_NOISE = 64 * 2.0**-23
 
 
 @dataclass(frozen=True)
+class Bound:
+    """An element passes if it errs by less than `relative` times its true size, plus `absolute`."""
+
+    relative: float
+    absolute: float
+
+
+EQUAL = Bound(0.0, 0.0)
+
+
+@dataclass(frozen=True)
 class Difference:
-    count: int  # of elements out of bounds
+    count: int  # Of the elements that are out of bounds.
     max_abs: float
     max_rel: float
     worst: str
+    bound: Bound
 
 
 def real(tensor: Tensor) -> Tensor:
@@ -44,30 +56,13 @@ def compare(actual: Tensor, truth: Tensor, check: Check, eager: Tensor | None = 
 
     `slack` is an absolute error that is allowed in any case.
     """
-    exact = check not in _HALF or not actual.is_floating_point()
     rms, peak = size(truth, actual.dtype) if actual.is_floating_point() else (1.0, 1.0)
-    relative = floor = 0.0
-    if not exact:
-        info = torch.finfo(actual.dtype)
-        relative, scaled = (bound * info.eps for bound in (_HALF if info.bits == 16 else _FULL)[check])
-        # Subnormals: f16 keeps them, in steps of tiny * eps; GPUs may flush the other types' to zero.
-        floor = info.tiny * (info.eps if actual.dtype is torch.float16 else 1)
-        floor += max(scaled * min(peak / 2, 2 * rms), slack)
-
+    allowed = _bound(actual.dtype, check, min(peak / 2, 2 * rms), slack)
     count, max_abs, max_rel, worst, worst_excess = 0, 0.0, 0.0, "", -1.0
     for origin, (got, wanted, *plain) in _chunks([actual, truth, *([] if eager is None else [eager])]):
-        if got.dtype is torch.bool:  # as bytes, since an unwritten one is neither True nor False
+        if got.dtype is torch.bool:  # As bytes, since an unwritten one is neither True nor False.
             got, wanted = got.view(torch.uint8), wanted.view(torch.uint8)
-        good = got == wanted
-        value, target = _widened(got, wanted), _widened(wanted, got)
-        error, magnitude = (value - target).abs_(), target.abs()
-        bound = magnitude * relative + floor
-        if not exact:
-            good |= error < bound  # false where either is NaN or infinite
-        if not good.all() and got.is_floating_point():
-            good |= _agree_beyond_range(got, wanted, magnitude + bound)
-            for other in plain:
-                good |= (got == other) | (got.isnan() & other.isnan())
+        good, error, magnitude, bound = _judged(got, wanted, plain, allowed)
         finite = error.nan_to_num(0.0, 0.0)
         share = (finite / magnitude.clamp_(min=rms or 1.0)).nan_to_num_(0.0)
         bad, top, top_share = torch.stack([(~good).count_nonzero().double(), finite.max(), share.max()]).tolist()
@@ -79,9 +74,44 @@ def compare(actual: Tensor, truth: Tensor, check: Check, eager: Tensor | None = 
             if float(excess[at]) > worst_excess:
                 worst_excess = float(excess[at])
                 where = [start + index for start, index in zip(origin, at, strict=True)]
-                allowed = f", allowed error {float(bound[at]):.2g}" if not exact and bound[at].isfinite() else ""
-                worst = f"worst at {where}: got {_show(got[at])}, expected {_show(wanted[at])}{allowed}"
-    return Difference(count, max_abs, max_rel, worst)
+                limit = f", allowed error {float(bound[at]):.2g}" if allowed != EQUAL and bound[at].isfinite() else ""
+                worst = f"worst at {where}: got {_show(got[at])}, expected {_show(wanted[at])}{limit}"
+    return Difference(count, max_abs, max_rel, worst, allowed)
+
+
+def out_of_bounds(actual: Tensor, truth: Tensor, eager: Tensor, allowed: Bound) -> Tensor:
+    """Which elements `compare` counted, as a mask of their shape."""
+    mask = torch.zeros(actual.shape, dtype=torch.bool, device=actual.device)
+    for _, (got, wanted, plain, wrong) in _chunks([actual, truth, eager, mask]):
+        if got.dtype is torch.bool:
+            got, wanted = got.view(torch.uint8), wanted.view(torch.uint8)
+        wrong.copy_(~_judged(got, wanted, [plain], allowed)[0])
+    return mask
+
+
+def _bound(dtype: torch.dtype, check: Check, scale: float, slack: float) -> Bound:
+    if check not in _HALF or not dtype.is_floating_point:
+        return EQUAL
+    info = torch.finfo(dtype)
+    relative, scaled = (bound * info.eps for bound in (_HALF if info.bits == 16 else _FULL)[check])
+    # f16 keeps subnormals, in steps of tiny * eps. GPUs may flush those of the other types to zero.
+    subnormal = info.tiny * (info.eps if dtype is torch.float16 else 1)
+    return Bound(relative, subnormal + max(scaled * scale, slack))
+
+
+def _judged(got: Tensor, wanted: Tensor, eager: list[Tensor], allowed: Bound) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For each element: whether it passes, its error, its true magnitude, and the error that it is allowed."""
+    good = got == wanted
+    value, target = _widened(got, wanted), _widened(wanted, got)
+    error, magnitude = (value - target).abs_(), target.abs()
+    bound = magnitude * allowed.relative + allowed.absolute
+    if allowed != EQUAL:
+        good |= error < bound  # This is false where either is NaN or infinite.
+    if not good.all() and got.is_floating_point():
+        good |= _agree_beyond_range(got, wanted, magnitude + bound)
+        for other in eager:
+            good |= (got == other) | (got.isnan() & other.isnan())
+    return good, error, magnitude, bound
 
 
 def size(tensor: Tensor, dtype: torch.dtype) -> tuple[float, float]:
