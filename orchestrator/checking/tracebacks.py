@@ -1,0 +1,75 @@
+"""Where in the candidate's own code an exception was raised, and its traceback without the engine's frames."""
+
+import linecache
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from traceback import StackSummary, TracebackException, extract_tb
+
+import orchestrator
+
+_MAX_CHARACTERS = 20_000
+_OURS = str(Path(orchestrator.__file__).parent)
+_BUILT_IN_KERNELS = f"{_OURS}/backends/triton/"
+_LIBRARIES = ("/site-packages/torch/", "/site-packages/triton/", "/site-packages/numpy/")
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, then the one that it was raised from, and so on."""
+    seen: set[int] = set()
+    current: BaseException | None = error
+    while current is not None and id(current) not in seen:
+        seen.add(id(current))
+        yield current
+        current = current.__cause__
+
+
+def formatted(error: BaseException) -> str:
+    summary = TracebackException.from_exception(error)
+    part: TracebackException | None = summary
+    while part is not None:
+        part.stack = StackSummary.from_list([frame for frame in part.stack if not is_plumbing(frame.filename)])
+        part = part.__cause__ or part.__context__
+    text = "".join(summary.format()).encode(errors="replace").decode()
+    half = _MAX_CHARACTERS // 2
+    return text if len(text) <= _MAX_CHARACTERS else f"{text[:half]}\n...\n{text[-half:]}"
+
+
+def location(error: BaseException) -> str | None:
+    """`FILE:LINE` of the innermost line that is the candidate's own."""
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        return f"{error.filename}:{error.lineno}"
+    found = None
+    files: list[str] = []
+    for cause in causes(error):
+        frames = extract_tb(cause.__traceback__)
+        own = [frame for frame in frames if is_candidates(frame.filename)]
+        files += [frame.filename for frame in own]
+        found = _line_that_triton_refused(cause, files) or (f"{own[-1].filename}:{own[-1].lineno}" if own else found)
+        if own and own[-1] is frames[-1]:
+            break  # The candidate raised this itself. Only an error that a library wrapped has a better line inside.
+    return found
+
+
+def is_plumbing(file: str) -> bool:
+    ours = file.startswith(f"{_OURS}/") and not file.startswith(_BUILT_IN_KERNELS)
+    return ours or file.startswith("<frozen importlib") or file.endswith("/contextlib.py")
+
+
+def is_candidates(file: str) -> bool:
+    standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "/site-packages/" not in file
+    return not (standard or is_plumbing(file) or any(library in file for library in _LIBRARIES))
+
+
+def _line_that_triton_refused(error: BaseException, files: list[str]) -> str | None:
+    """Triton's compiler counts lines from the `def`, and names no file. The function is looked for in `files`."""
+    source, line = getattr(error, "src", None), getattr(getattr(error, "node", None), "lineno", None)
+    if not (isinstance(source, str) and source and isinstance(line, int)):
+        return None
+    wanted = [text.strip() for text in source.splitlines()[:line]]
+    for file in reversed(files):
+        lines = [text.strip() for text in linecache.getlines(file)]
+        for start in range(len(lines)):
+            if lines[start : start + line] == wanted:
+                return f"{file}:{start + line}"
+    return None
