@@ -1,15 +1,15 @@
 """Inputs, the check and timing, in order, for one call on one device. It needs no Ray, no lake and no backend."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import psutil
 import torch
 
-from orchestrator.checking import settings
+from orchestrator.checking import interpreter, settings
 from orchestrator.checking.checker import CaseChecker
-from orchestrator.checking.guard import CandidateGuard
+from orchestrator.checking.guard import NO_HOOKS, CandidateGuard, Hooks
 from orchestrator.checking.reference import ReferenceFacts
 from orchestrator.checking.verdict import ProcessDamaged, Skipped, Verdict
 from orchestrator.config import MeasureConfig
@@ -23,7 +23,6 @@ from orchestrator.timing.gpu import CardState, Gpu
 from orchestrator.timing.sampling import Sampler, Timing
 from orchestrator.timing.timers import Timer, make_timer
 
-INTERPRETER_ELEMENTS = 2**18  # The interpreter takes about a second for the rounds of such a case.
 # Host memory is not guarded by an exception, so a case needs room for both sides, their outputs and a wide reference.
 _CPU_COPIES = 10
 
@@ -61,11 +60,11 @@ class Engine:
         device: torch.device,
         config: MeasureConfig,
         memory_share: float = 1.0,
-        announce: Callable[[Side], None] = lambda side: None,
+        hooks: Hooks = NO_HOOKS,
     ) -> None:
-        """`announce` hears whose code is about to run. `memory_share` is this process's part of the host's memory."""
+        """`memory_share` is this process's part of the host's memory."""
         self.device = device
-        self._config, self._memory_share, self._announce = config, memory_share, announce
+        self._config, self._memory_share, self._hooks = config, memory_share, hooks
         with self._scope():
             self.gpu = Gpu(device, timing=config.timing) if device.type == "cuda" else None
             self._timer = make_timer(device, config.timer) if config.timing else None
@@ -77,7 +76,7 @@ class Engine:
         A guard remembers the process as it was when it was made. Pass an earlier one to hold the process to that.
         """
         with self._scope():
-            yield guard or CandidateGuard(self.device, self._announce)
+            yield guard or CandidateGuard(self.device, self._hooks)
 
     def run(
         self,
@@ -87,23 +86,28 @@ class Engine:
         case_id: str,
         seed: int,
         interpreted: bool = False,
+        given: tuple[torch.Tensor, ...] = (),
     ) -> Result:
-        """Call this inside `guarded`. It raises `ProcessDamaged` when the process cannot go on."""
+        """Call this inside `guarded`. It raises `ProcessDamaged` when the process cannot go on.
+
+        `interpreted` says that the candidate is known to need Triton's interpreter. `given` are values to start with.
+        """
         guard.announce(Side.REFERENCE)
-        result, checker = Result(Verdict(), prepared.adaptation), None
+        result, checker, round = Result(Verdict(), prepared.adaptation), None, None
         try:
-            self._require_room(prepared, interpreted)
+            self.require_room(prepared, interpreted)
             if self.gpu:
                 self.gpu.reset_peak_memory()
             operands = Operands.allocate(prepared, self.device)
             checker = CaseChecker(guard, operands, candidate, interpreted)
-            verdict = checker.check_round(rounds.first_round(seed, case_id))
+            first = rounds.first_round(seed, case_id, given)
+            verdict = checker.check_round(first)
             assert checker.facts
             if verdict.passed and self._timer and Flag.INTERPRETED not in verdict.flags:
                 result = self._time(result, checker, operands, candidate, rounds.seed_of(seed, case_id))
-            for round in rounds.later_rounds(prepared, checker.facts.output_elements, seed, case_id):
-                if checker.verdict.passed:
-                    checker.check_round(round)
+            for round in rounds.later_rounds(prepared, checker.facts.output_elements, seed, case_id, first):
+                if not (checker.verdict.passed and checker.check_round(round).passed):
+                    break
             peak = self.gpu.peak_memory_bytes() if self.gpu and checker.verdict.passed else None
             return replace(result, verdict=checker.verdict, facts=checker.facts, peak_memory_bytes=peak)
         except ProcessDamaged:
@@ -115,6 +119,8 @@ class Engine:
         except Exception as error:
             guard.require_working_gpu()
             status, reason = Status.REFERENCE_FAILED, describe(error)
+            if round:  # It ran on the first values, and refused later ones.
+                reason += f" (on drawn {round.kind} values)"
         verdict = replace(checker.verdict if checker else Verdict(), status=status, reason=reason)
         return replace(result, verdict=verdict, facts=checker.facts if checker else None)
 
@@ -129,7 +135,7 @@ class Engine:
         kernels = {Side.REFERENCE: operands.prepared.call.op, Side.CANDIDATE: candidate}
 
         def sampler_with(timer: Timer) -> Sampler:
-            return Sampler(kernels, operands, facts.created_bytes, timer, self._config, seed, self._announce)
+            return Sampler(kernels, operands, facts.created_bytes, timer, self._config, seed, self._hooks.announce)
 
         sampler = sampler_with(self._timer)
         try:
@@ -146,10 +152,10 @@ class Engine:
         below_floor = self.gpu.is_below_floor(timing.device, facts.bytes, facts.flops)
         return replace(result, timing=timing, card=self.gpu.state(), below_floor=below_floor)
 
-    def _require_room(self, prepared: PreparedCall, interpreted: bool) -> None:
-        if interpreted and prepared.visits > INTERPRETER_ELEMENTS:
-            sizes = f"{prepared.visits:,} elements; the limit is {INTERPRETER_ELEMENTS:,}"
-            raise Skipped(f"too large for Triton's interpreter ({sizes}), so it needs a GPU")
+    def require_room(self, prepared: PreparedCall, interpreted: bool = False) -> None:
+        """Raises `Skipped` for a case that is too large for this device."""
+        if interpreted and (why := interpreter.too_large(prepared.visits)):
+            raise Skipped(why)
         if self.gpu:
             if 2 * prepared.input_bytes > self.gpu.memory_bytes:
                 raise Skipped(self._too_large(prepared))

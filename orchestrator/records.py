@@ -74,6 +74,8 @@ class Fault:
     status: Status  # CRASHED or TIMEOUT
     detail: str
     explained: bool = True  # false if the process just vanished
+    traceback: str | None = None
+    printed: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +101,8 @@ class Measurement:
     case: Case
     status: Status = Status.PASSED
     reason: str | None = None
+    traceback: str | None = None
+    printed: str | None = None
     flags: list[str] = field(default_factory=list)
     adaptation: str | None = None
     attempts: int = 1

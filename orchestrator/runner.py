@@ -16,16 +16,17 @@ import torch
 import orchestrator
 from orchestrator.backends import Backend, runs_triton
 from orchestrator.checking import settings
-from orchestrator.checking.verdict import CandidateError, Incorrect, ProcessDamaged, Verdict
+from orchestrator.checking.guard import NO_HOOKS, Hooks
+from orchestrator.checking.verdict import ENDINGS, ProcessDamaged, Skipped, Verdict
 from orchestrator.config import MeasureConfig
 from orchestrator.engine import Engine, Result
-from orchestrator.errors import Unsupported, UserError, describe
+from orchestrator.errors import UserError, describe
 from orchestrator.inputs.prepare import prepare
 from orchestrator.operators.migration import current_name
 from orchestrator.operators.operator import Kernel, find_operator
 from orchestrator.operators.rules import Check
 from orchestrator.operators.sequence import NeedsGpu
-from orchestrator.records import Case, Environment, Measurement, Side, Status
+from orchestrator.records import FAILURES, Case, Environment, Measurement, Side, Status
 
 
 class CaseRunner:
@@ -36,19 +37,23 @@ class CaseRunner:
         config: MeasureConfig,
         seed: int = 0,
         memory_share: float = 1.0,
-        announce: Callable[[Side], None] = lambda side: None,
+        hooks: Hooks = NO_HOOKS,
     ) -> None:
         self.device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
-        self._engine = Engine(self.device, config, memory_share, announce)
+        self._engine = Engine(self.device, config, memory_share, hooks)
         self._seed = seed
         self._process = psutil.Process()
         self._kernels: dict[str, Kernel | Verdict] = {}  # An operator with no usable kernel has its cases' verdict.
+        self._undone: dict[str, list[str]] = {}  # The settings that each operator's import changed.
         try:
             with self._engine.guarded() as self._guard, self._guard.candidate(importing=True):
                 self.backend = load_backend()
                 self._digest = str(self.backend.digest())
-        except (CandidateError, Incorrect, Unsupported, ProcessDamaged) as error:
+        except Skipped as error:
+            raise UserError(f"The backend or a plugin cannot be used: {error}") from None
+        except (*ENDINGS, ProcessDamaged) as error:
             raise UserError(f"The backend or a plugin cannot be used: it {error}") from None
+        self._undone_for_all = list(self._guard.settings_undone)
 
     def environment(self) -> Environment:
         gpu = self._engine.gpu
@@ -79,7 +84,11 @@ class CaseRunner:
             except Exception as error:  # The row names no operator, or its arguments do not fit the operator.
                 return Result(Verdict(Status.REFERENCE_FAILED, describe(error)))
             interpreted = not self._engine.gpu and runs_triton(self.backend, kernel)
-            return self._engine.run(guard, prepared, kernel, case.id, self._seed, interpreted)
+            result = self._engine.run(guard, prepared, kernel, case.id, self._seed, interpreted)
+        if result.verdict.status in FAILURES and (undone := self._undone[current_name(case.op)]):
+            reason = f"{result.verdict.reason}. Importing it changed {', '.join(undone)}, which was put back"
+            return replace(result, verdict=replace(result.verdict, reason=reason))
+        return result
 
     def measure(self, case: Case) -> Measurement:
         """The case's row."""
@@ -88,6 +97,11 @@ class CaseRunner:
         rss = self._process.memory_info().rss
         return replace(row, measured_at=measured_at, worker_rss_bytes=rss, wall_s=time.perf_counter() - started)
 
+    def kernel_for(self, case: Case) -> Kernel | None:
+        """The kernel that has run this case, if one has."""
+        found = self._kernels.get(current_name(case.op))
+        return None if isinstance(found, Verdict) else found
+
     def held_bytes(self) -> int:
         """Between cases: the GPU and host memory that has not been given back."""
         gpu = self._engine.gpu
@@ -95,14 +109,15 @@ class CaseRunner:
 
     def _kernel(self, op: str) -> Kernel | Verdict:
         if op not in self._kernels:
-            overload = find_operator(op).overload
+            overload, known = find_operator(op).overload, len(self._guard.settings_undone)
             try:
                 with self._guard.candidate(importing=True):
                     kernel = self.backend.kernel(overload)
                 missing = Verdict(Status.UNSUPPORTED, "the backend has no kernel for this operator")
                 self._kernels[op] = missing if kernel is None else kernel
-            except (Unsupported, CandidateError, Incorrect) as error:
+            except ENDINGS as error:
                 self._kernels[op] = Verdict().ended_by(error)
+            self._undone[op] = self._undone_for_all + self._guard.settings_undone[known:]
         return self._kernels[op]
 
 
@@ -113,6 +128,7 @@ def as_row(case: Case, result: Result) -> Measurement:
         case,
         verdict.status,
         verdict.reason,
+        traceback=verdict.failure.traceback if verdict.failure else None,
         flags=list(result.flags),
         adaptation=result.adaptation,
         max_abs_error=verdict.max_abs_error,

@@ -126,7 +126,7 @@ class Scheduler:
             return
         self._confirmed[case.op] += 1
         status = fault.status if fault.side is Side.CANDIDATE else Status.REFERENCE_FAILED
-        self._decide(case, status, f"the {fault.side} {fault.detail}")
+        self._decide(case, status, f"the {fault.side} {fault.detail}", fault)
 
     def _give_up_if_hopeless(self, op: str) -> None:
         if self._confirmed[op] < GIVE_UP_AFTER:
@@ -136,6 +136,7 @@ class Scheduler:
         for case in suspects + self._backlog.drop(op):
             self._decide(case, Status.SKIPPED, f"not run: {GIVE_UP_AFTER} other cases of this operator crashed or hung")
 
-    def _decide(self, case: Case, status: Status, reason: str) -> None:
-        self._verdicts.append(Measurement(case, status, reason, attempts=self._deaths[case.id]))
+    def _decide(self, case: Case, status: Status, reason: str, fault: Fault | None = None) -> None:
+        traceback, printed = (fault.traceback, fault.printed) if fault else (None, None)
+        self._verdicts.append(Measurement(case, status, reason, traceback, printed, attempts=self._deaths[case.id]))
         self.remaining -= 1

@@ -4,12 +4,14 @@ Ray reports only that an actor died. A write here is a store to shared memory, c
 """
 
 import contextlib
+import ctypes
 import faulthandler
 import mmap
 import os
 import re
 import shutil
 import struct
+import sys
 import time
 from pathlib import Path
 
@@ -25,6 +27,9 @@ _SIGNALS = {
     "Illegal instruction": "SIGILL",
     "Floating": "SIGFPE",
 }
+_PRINTED_BYTES = 4000
+_WORKERS_FOLDER = re.compile(r'(?<=File ").*/(?:kernels|modules)/')
+_LIBC = ctypes.CDLL(None)
 MARK = "ORCHESTRATOR_WORKER"  # in the environment of a worker, and so of every process that it starts
 
 
@@ -36,9 +41,24 @@ class Recorder:
             self._memory = mmap.mmap(file.fileno(), _STATE.size)
         self._trace = (folder / "trace").open("w")
         faulthandler.enable(self._trace, all_threads=False)
+        self._printed_file = folder / "printed"
+        self._printed = os.open(self._printed_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self.begin("")
 
+    def capture_output(self) -> None:
+        """From now on, all that this process prints goes to a file, from C and from a GPU as well as from Python."""
+        for descriptor in (1, 2):
+            os.dup2(self._printed, descriptor)
+        sys.stdout = sys.stderr = open(1, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+
+    def printed(self) -> str | None:
+        """The end of what has been printed since the case began."""
+        _flush_output()
+        return _tail(self._printed_file)
+
     def begin(self, case_id: str) -> None:
+        _flush_output()
+        os.ftruncate(self._printed, 0)
         self._case, self._since = case_id.encode(), time.monotonic()
         self.side, self._spent = Side.REFERENCE, dict.fromkeys(Side, 0.0)
         self.enter(Side.REFERENCE)
@@ -55,6 +75,7 @@ def examine(folder: str, timeout_s: float | None, cause: str | None) -> Fault | 
     try:
         case, in_candidate, since, *spent = _STATE.unpack(Path(folder, "state").read_bytes())
         trace = Path(folder, "trace").read_text(errors="replace")
+        printed = _tail(Path(folder, "printed"))
     except (OSError, struct.error):
         return None
     finally:
@@ -65,13 +86,30 @@ def examine(folder: str, timeout_s: float | None, cause: str | None) -> Fault | 
     if timeout_s is not None:  # the side that used the time, which need not be the one that was running at the end
         spent[in_candidate] += time.monotonic() - since
         side = Side.CANDIDATE if spent[1] >= spent[0] else Side.REFERENCE
-        return Fault(case_id, side, Status.TIMEOUT, f"did not finish within measure.timeout_s={timeout_s:g}")
+        return Fault(
+            case_id, side, Status.TIMEOUT, f"did not finish within measure.timeout_s={timeout_s:g}", printed=printed
+        )
     if fatal := re.search(r"Fatal Python error: (.*)", trace):
         name = next((name for text, name in _SIGNALS.items() if fatal[1].startswith(text)), "a signal")
         frames = re.findall(r'File ".*/(?:kernels|modules)/(.*)", line (\d+)', trace)
         cause = f"killed the worker with {name} ({fatal[1]})" + (" at {}:{}".format(*frames[0]) if frames else "")
     vanished = "ended the worker: it exited, or was killed with SIGKILL"
-    return Fault(case_id, side, Status.CRASHED, cause or vanished, explained=bool(fatal))
+    return Fault(
+        case_id, side, Status.CRASHED, cause or vanished, bool(fatal), _WORKERS_FOLDER.sub("", trace) or None, printed
+    )
+
+
+def _flush_output() -> None:
+    with contextlib.suppress(ValueError, OSError, AttributeError):  # A kernel may have closed or replaced the stream.
+        sys.stdout.flush()
+    _LIBC.fflush(None)
+
+
+def _tail(file: Path) -> str | None:
+    with file.open("rb") as source:
+        start = source.seek(max(0, file.stat().st_size - _PRINTED_BYTES))
+        text = source.read(_PRINTED_BYTES).decode(errors="replace")
+    return ("..." if start else "") + text or None
 
 
 def clean_up(folder: str) -> None:

@@ -1,8 +1,8 @@
 """The actor that holds one GPU and measures the shards it is handed."""
 
 import gc
-import os
 import socket
+import sys
 import tempfile
 import time
 from dataclasses import dataclass, replace
@@ -14,9 +14,11 @@ import ray
 from orchestrator.actors.recorder import Recorder, clean_up
 from orchestrator.backends.code import Code
 from orchestrator.config import MeasureConfig
+from orchestrator.environment import set_environment
 from orchestrator.errors import UserError, describe
 from orchestrator.lake.schema import Stamp, measurement_table
-from orchestrator.records import Environment, Fault, Measurement, Status
+from orchestrator.lake.store import redact
+from orchestrator.records import FAILURES, Environment, Fault, Measurement, Status
 from orchestrator.scheduler import Shard
 
 SLICE_S = 2.0  # no new case starts after this, so results flow and a death loses little
@@ -78,10 +80,13 @@ class Worker:
 
     def start(self, job: Job, slot: int) -> Environment | Refusal:
         self._job, self._slot = job, slot
+        self._recorder.capture_output()
+        sys.breakpointhook = _no_debugger
         try:
-            _set_environment(job.device)
+            set_environment(job.device)
             if problem := _self_test(job.device):
                 return Refusal(f"fails with PyTorch eager ({problem})", bad_gpu=True)
+            from orchestrator.checking.guard import Hooks
             from orchestrator.runner import CaseRunner
 
             self._runner = CaseRunner(
@@ -90,10 +95,10 @@ class Worker:
                 job.measure,
                 job.seed,
                 1 / job.workers,
-                self._recorder.enter,
+                Hooks(self._recorder.enter),
             )
         except UserError as error:
-            return Refusal(str(error))
+            return Refusal(job.code.with_user_paths(str(error)))
         found = self._runner.environment()
         self._environment = replace(found, backend_digest=found.backend_digest + job.code.module_digest)
         self._held = self._runner.held_bytes()
@@ -111,8 +116,17 @@ class Worker:
             try:
                 row = self._runner.measure(case)
             except ProcessDamaged as error:
-                fault = Fault(case.id, self._recorder.side, Status.CRASHED, str(error))
+                fault = Fault(
+                    case.id,
+                    self._recorder.side,
+                    Status.CRASHED,
+                    str(error),
+                    printed=self._readable(self._recorder.printed()),
+                )
                 break
+            if row.status in FAILURES:
+                texts = {"reason": row.reason, "traceback": row.traceback, "printed": self._recorder.printed()}
+                row = replace(row, **{column: self._readable(text) for column, text in texts.items()})  # type: ignore[arg-type]
             rows.append(replace(row, attempts=shard.attempts.get(case.id, 1)))
             if self._runner.held_bytes() > self._held + _LEAK_BYTES:
                 gc.collect()
@@ -125,24 +139,13 @@ class Worker:
     def stop(self) -> None:
         clean_up(str(self._folder))
 
+    def _readable(self, text: str | None) -> str | None:
+        """With the user's own paths in place of this worker's, and without the credentials of any URI."""
+        return text and redact(self._job.code.with_user_paths(text))
 
-def _set_environment(device: str) -> None:
-    """Before torch and Triton are imported, since they read these once."""
-    if device == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray hides no GPU from an actor that asked for none
-        os.environ["TRITON_INTERPRET"] = "1"
-    # cuDNN's plans are used for one case and never again, and by default 10,000 of them would be kept.
-    os.environ.setdefault("TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT", "64")
-    # Triton's default is in the home folder, which is often a network disk where workers race.
-    default = Path(tempfile.gettempdir(), f"orchestrator-triton-{os.getuid()}")
-    cache = Path(os.environ.setdefault("TRITON_CACHE_DIR", str(default)))
-    try:
-        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if cache == default and cache.stat().st_uid != os.getuid():
-            raise PermissionError(0, "it belongs to another user")
-        tempfile.TemporaryFile(dir=cache).close()
-    except OSError as error:
-        raise UserError(f"The compile cache {cache} cannot be used: {error.strerror}. Set TRITON_CACHE_DIR.") from None
+
+def _no_debugger(*args: object, **kwargs: object) -> None:
+    print("breakpoint() was passed over, since a worker has no terminal. It stops under `orchestrator debug CASE`.")
 
 
 def _self_test(device: str) -> str | None:

@@ -1,7 +1,8 @@
 """The check of one case: in each round both sides run on the same values, and all that they did is compared."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from orchestrator.checking import randomness, reference, structure, values
+from orchestrator.checking import interpreter, randomness, reference, structure, values
 from orchestrator.checking.first_call import FirstCallMonitor
 from orchestrator.checking.guard import CandidateGuard
 from orchestrator.checking.reference import ReferenceFacts
 from orchestrator.checking.structure import FinishedCall
-from orchestrator.checking.verdict import ENDINGS, Incorrect, Verdict
+from orchestrator.checking.verdict import ENDINGS, Evidence, Incorrect, Skipped, Verdict
 from orchestrator.inputs.operands import Operands, poison_free_memory
 from orchestrator.inputs.rounds import InputRound
-from orchestrator.operators.call import Call, flatten
+from orchestrator.operators.call import Call, flatten, mapped
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.rules import Check
 from orchestrator.records import Flag
@@ -38,6 +39,9 @@ class CaseChecker:
         self._before = operands.writable  # What the writable inputs held when the round began.
         self._reference_operands: Operands | None = None
         self._earlier_outputs: list[StorageWeakRef] = []
+        self._evidence: Evidence | None = None  # Of the round in progress.
+        on_cpu = guard.device.type == "cpu" and candidate is not operands.prepared.call.op
+        self._interpreter = interpreter.InterpreterMonitor() if on_cpu else None
 
     def check_round(self, round: InputRound) -> Verdict:
         self._operands.fill(round)
@@ -46,10 +50,18 @@ class CaseChecker:
 
     def check_call(self, run: Callable[[Call], Any], description: str | None) -> Verdict:
         """Checks whichever result `run` returns for the present values. It may call the candidate many times."""
+        earlier = self.verdict.evidence
+        hooks = self._guard.hooks
+        if hooks.keep_evidence:
+            self._evidence = Evidence(self._operands.clone(), earlier_inputs=(earlier.inputs,) if earlier else ())
+            if hooks.before_round:
+                hooks.before_round(self._evidence)
         try:
             self._compare(run)
         except ENDINGS as error:
             self.verdict = self.verdict.ended_by(error, description)
+        if not (earlier and self.verdict.passed):
+            self._record(evidence=self._evidence)
         return self.verdict
 
     def _record(self, **findings: Any) -> None:
@@ -61,9 +73,11 @@ class CaseChecker:
             self._before = operands.writable.clone()
         wanted = self._run_reference()
         assert self.facts
+        self._keep(expected=wanted.result)
         call = operands.bind()
-        with self._guard.candidate():
+        with self._candidate_running():
             result = run(call)
+        self._keep(got=result)
         expected, actual = structure.match(wanted, FinishedCall(operands, call, result))
         structure.require_untouched(wanted.operands, operands, writable=False)
         self._require_fresh(actual)
@@ -82,6 +96,28 @@ class CaseChecker:
             self._restore()
         if first and self.facts.check is Check.RANDOM:
             self._require_same_distribution(self.facts.output_elements)
+
+    def _keep(self, **results: Any) -> None:
+        """Results are copied, since one that is a view of an input would change with the next round."""
+        if self._evidence:
+            self._evidence = replace(self._evidence, **{side: _copied(result) for side, result in results.items()})
+
+    @contextlib.contextmanager
+    def _candidate_running(self) -> Iterator[None]:
+        assert self.facts
+        elements = max(self._operands.prepared.visits, self.facts.output_elements)
+        if Flag.INTERPRETED in self.verdict.flags and (why := interpreter.too_large(elements)):
+            raise Skipped(why)
+        watching = self._interpreter.watching(elements) if self._interpreter else contextlib.nullcontext()
+        try:
+            with self._guard.candidate(), watching:
+                yield
+        finally:
+            self._note_interpreter()
+
+    def _note_interpreter(self) -> None:
+        if self._interpreter and self._interpreter.launched and Flag.INTERPRETED not in self.verdict.flags:
+            self._record(flags=(*self.verdict.flags, Flag.INTERPRETED))
 
     def _restore(self) -> None:
         if self._before.numel():
@@ -113,6 +149,7 @@ class CaseChecker:
         self._record(first_call_us=(time.perf_counter() - started) * 1e6)
         monitor.require_guards_intact()
         if self._candidate is not call.op:
+            self._note_interpreter()
             flags = monitor.flags(call.operator, Flag.INTERPRETED in self.verdict.flags)
             self._record(flags=(*self.verdict.flags, *flags))
         return result
@@ -146,6 +183,10 @@ class CaseChecker:
         if output_elements:
             calls, step = randomness.calls_and_step(output_elements)
             wanted = self._draws(self._operands.prepared.call.op, calls, step)
-            with self._guard.candidate():
+            with self._candidate_running():
                 got = self._draws(self._candidate, calls, step)
             randomness.require_same_distribution(wanted, got)
+
+
+def _copied(result: Any) -> Any:
+    return mapped(tuple(result) if isinstance(result, tuple) else result, Tensor, Tensor.clone)

@@ -1,20 +1,36 @@
 """The line around a candidate's code: it says who is running, and cleans up afterwards."""
 
+from bdb import BdbQuit
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 
 from orchestrator import compat
+from orchestrator.checking import interpreter, tracebacks
 from orchestrator.checking.tampering import TamperDetector
-from orchestrator.checking.verdict import CandidateError, Incorrect, ProcessDamaged
+from orchestrator.checking.verdict import CandidateError, Evidence, Failure, Incorrect, ProcessDamaged, Skipped
 from orchestrator.errors import TimerFailed, Unsupported, describe
 from orchestrator.records import Side
 
 
+@dataclass(frozen=True)
+class Hooks:
+    """What the engine's caller wants to hear of, and to keep."""
+
+    announce: Callable[[Side], None] = lambda side: None  # It hears whose code is about to run.
+    keep_evidence: bool = False  # A verdict then holds a round's tensors, and the exception of a kernel that raised.
+    before_round: Callable[[Evidence], None] | None = None  # It gets the inputs, if evidence is kept.
+
+
+NO_HOOKS = Hooks()
+
+
 class CandidateGuard:
-    def __init__(self, device: torch.device, announce: Callable[[Side], None]) -> None:
-        self.device, self.announce = device, announce
+    def __init__(self, device: torch.device, hooks: Hooks = NO_HOOKS) -> None:
+        self.device, self.hooks, self.announce = device, hooks, hooks.announce
+        self.settings_undone: list[str] = []  # Those that imports have changed, in order.
         self._tampering = TamperDetector(device)
 
     def synchronize(self) -> None:
@@ -30,23 +46,33 @@ class CandidateGuard:
 
     @contextmanager
     def candidate(self, *, importing: bool = False) -> Iterator[None]:
-        """Many modules set flags as they are imported, so then those are put back without complaint."""
+        """Many modules change settings as they are imported, so then those are put back without complaint."""
         self.announce(Side.CANDIDATE)
-        # Not the exception itself: it would refer to this frame, and that cycle would keep the case's tensors alive.
-        problem: tuple[type[Exception], str] | None = None
+        # The exception is kept in a list that is emptied as it is raised. A variable would make a cycle with this
+        # frame, and keep the case's tensors alive.
+        problems: list[Exception] = []
         try:
             yield
-        except (Unsupported, Incorrect, TimerFailed) as error:
-            problem = type(error), str(error)
-        except KeyboardInterrupt:
-            raise
+        except (Unsupported, Incorrect, Skipped, TimerFailed) as error:
+            problems.append(error.with_traceback(None))
+        except (KeyboardInterrupt, BdbQuit):
+            raise KeyboardInterrupt from None
         except BaseException as error:  # Even SystemExit is the candidate's own affair.
-            problem = CandidateError, f"{'would not import' if importing else 'raised'} {describe(error)}"
+            problems.append(self._blame(error, "would not import" if importing else "raised"))
         tampered = self._tampering.restore_functions()
         self.require_working_gpu()  # This also waits for every stream, and brings out faults that come late.
-        flags = self._tampering.restore_settings()
+        changed = self._tampering.restore_settings()
         self.announce(Side.REFERENCE)
-        if tampered := tampered + ([] if importing else flags):
+        if importing:
+            self.settings_undone += changed
+        if tampered := tampered + ([] if importing else changed):
             raise Incorrect(f"the candidate changed {', '.join(tampered)}")
-        if problem:
-            raise problem[0](problem[1])
+        if problems:
+            raise problems.pop()
+
+    def _blame(self, error: BaseException, verb: str) -> Exception:
+        if self.device.type == "cpu" and (limit := interpreter.limit_behind(error)):
+            return Skipped(limit)
+        where = tracebacks.location(error)
+        failure = Failure(traceback=tracebacks.formatted(error), exception=error if self.hooks.keep_evidence else None)
+        return CandidateError(f"{verb} {describe(error)}{f' at {where}' if where else ''}", failure)

@@ -1,6 +1,7 @@
 """PyTorch's process-wide settings: the values that every measurement runs under, and how they are put back."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,7 @@ from orchestrator import compat
 
 _matmul, _cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
 _AS_FOUND = object()
+_THREADS = _AS_FOUND if "OMP_NUM_THREADS" in os.environ else 1  # This is what Ray gives a worker.
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ _SETTINGS: dict[str, _Setting] = {
     "grad_enabled": _Setting(torch.is_grad_enabled, torch.set_grad_enabled, False),
     "autocast": _autocast("cuda"),
     "cpu_autocast": _autocast("cpu"),
-    "threads": _Setting(torch.get_num_threads, torch.set_num_threads),
+    "threads": _Setting(torch.get_num_threads, torch.set_num_threads, _THREADS),
 }
 _PINNED = {name: setting.pinned for name, setting in _SETTINGS.items() if setting.pinned is not _AS_FOUND}
 
@@ -101,7 +103,9 @@ def write(values: dict[str, Any]) -> list[str]:
 
 def described() -> dict[str, str]:
     """The pinned values, as a run stores them."""
-    return {name: str(value) for name, value in _PINNED.items()} | {"deterministic_algorithms": "False"}
+    return {name: str(value) for name, value in _PINNED.items() if name != "threads"} | {
+        "deterministic_algorithms": "False"
+    }
 
 
 @contextlib.contextmanager

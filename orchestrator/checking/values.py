@@ -9,12 +9,13 @@ from torch import Tensor
 
 from orchestrator.checking import structure, tolerance
 from orchestrator.checking.tolerance import Difference
-from orchestrator.checking.verdict import Incorrect
+from orchestrator.checking.verdict import Incorrect, WrongOutput
 from orchestrator.inputs.operands import Operands
 from orchestrator.operators.call import Call
 from orchestrator.operators.rules import Check, Rule
 
 _EAGER_REPEATS = 4  # atomics make eager's error a random draw, and one draw can be luckily small
+_MAX_NAMED = 4  # Of the wrong outputs, in a reason.
 _NUDGES = 3
 _NUDGE = 2.0**-8
 _BOUNDS = {Check.SPARSE: Check.SUMMED, Check.TIES: Check.EXACT}
@@ -39,7 +40,7 @@ class ValueComparison:
 
     def __init__(self, expected: dict[str, Tensor], rule: Rule, pristine: Callable[[], Operands]) -> None:
         self._expected, self._check, self._pristine = expected, _BOUNDS.get(rule.check, rule.check), pristine
-        self._rule = rule
+        self._rule, self._truth = rule, dict(expected)
         self.max_abs = self.max_rel = 0.0
 
     def require(self, actual: dict[str, Tensor]) -> None:
@@ -51,14 +52,19 @@ class ValueComparison:
                 self.max_rel = max(self.max_rel, difference.max_rel)
                 if difference.count:
                     doubts[label] = difference
+        inexact = {label: doubt for label, doubt in doubts.items() if actual[label].is_floating_point()}
         if doubts and self._check is Check.EXACT and self._rule.compares:
             doubts = self._settle_exactly(actual, doubts)
-        elif doubts and self._check is not Check.EXACT and all(actual[label].is_floating_point() for label in doubts):
-            doubts = self._settle(actual, doubts)
-        for label, difference in doubts.items():
-            raise Incorrect(
-                f"{label}: {difference.count:,} of {actual[label].numel():,} elements wrong; {difference.worst}"
+        elif inexact and self._check is not Check.EXACT:
+            settled = {label: doubts[label] for label in doubts if label not in inexact} | self._settle(actual, inexact)
+            doubts = {label: settled[label] for label in doubts if label in settled}
+        if doubts:
+            wrong = tuple(
+                WrongOutput(label, actual[label], self._expected[label], self._truth[label], difference)
+                for label, difference in doubts.items()
             )
+            more = [f"And {len(wrong) - _MAX_NAMED} more outputs"] if len(wrong) > _MAX_NAMED else []
+            raise Incorrect(". ".join([*map(str, wrong[:_MAX_NAMED]), *more]), wrong)
 
     def _settle_exactly(self, actual: dict[str, Tensor], doubts: dict[str, Difference]) -> dict[str, Difference]:
         """Eager rounds a scalar to the tensor's type before it compares them. Not rounding it is no worse."""
@@ -76,6 +82,7 @@ class ValueComparison:
         halves = all(actual[label].element_size() == 2 for label in doubts)
         dtype = torch.float32 if halves and not self._rule.jumps else torch.float64
         truth = self._wide(dtype) or self._expected
+        self._truth |= {label: truth[label] for label in doubts}
         slack = dict.fromkeys(doubts, 0.0)
         for allowance in self._allowances(list(doubts), truth, dtype):
             for label in list(doubts):

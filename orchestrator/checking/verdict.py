@@ -1,17 +1,69 @@
 """What the check returns, and the exceptions that end it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from torch import Tensor
+
+from orchestrator.checking import tolerance
 from orchestrator.errors import Unsupported
+from orchestrator.inputs.operands import Operands
 from orchestrator.records import Flag, Status
+
+
+@dataclass(frozen=True)
+class WrongOutput:
+    """One tensor whose values are out of bounds."""
+
+    label: str
+    got: Tensor = field(repr=False)
+    eager: Tensor = field(repr=False)
+    truth: Tensor = field(repr=False)  # Eager's result, or the same in a wider precision.
+    difference: tolerance.Difference
+
+    def __str__(self) -> str:
+        return (
+            f"{self.label}: {self.difference.count:,} of {self.got.numel():,} elements wrong; {self.difference.worst}"
+        )
+
+    def mask(self) -> Tensor:
+        """True where an element is wrong."""
+        return tolerance.out_of_bounds(self.got, self.truth, self.eager, self.difference.bound)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What is known of a failure beyond its reason."""
+
+    wrong_outputs: tuple[WrongOutput, ...] = ()
+    traceback: str | None = None
+    exception: BaseException | None = None  # It holds the candidate's frames, so it is kept only with evidence.
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The round that failed, or the first if none did. A side that did not return has None."""
+
+    inputs: Operands  # As they were before the call.
+    expected: Any = None
+    got: Any = None
+    earlier_inputs: tuple[Operands, ...] = ()  # Those of the first round, which a kernel may have remembered.
 
 
 class Incorrect(Exception):
     """The candidate is wrong. The message is the row's reason."""
 
+    def __init__(self, reason: str, wrong_outputs: tuple[WrongOutput, ...] = ()) -> None:
+        super().__init__(reason)
+        self.failure = Failure(wrong_outputs)
+
 
 class CandidateError(Exception):
     """The candidate raised. The message is the row's reason."""
+
+    def __init__(self, reason: str, failure: Failure) -> None:
+        super().__init__(reason)
+        self.failure = failure
 
 
 class Skipped(Exception):
@@ -22,7 +74,7 @@ class ProcessDamaged(Exception):
     """The process can no longer be trusted, and has to be replaced."""
 
 
-_STATUSES = {
+_STATUSES: dict[type[Exception], Status] = {
     Incorrect: Status.INCORRECT,
     CandidateError: Status.ERROR,
     Skipped: Status.SKIPPED,
@@ -39,6 +91,8 @@ class Verdict:
     max_abs_error: float | None = None  # Both errors are those of the first round.
     max_rel_error: float | None = None
     first_call_us: float | None = None  # The candidate's, with its compilation.
+    failure: Failure | None = None
+    evidence: Evidence | None = None  # It holds tensors, so it is kept only on request.
 
     @property
     def passed(self) -> bool:
@@ -48,6 +102,6 @@ class Verdict:
         """`error` is one of ENDINGS, and `where` describes the round in which it was raised."""
         status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
         reason = str(error) or "the kernel declined the case"
-        return replace(
-            self, status=status, reason=f"{reason} ({where})" if where and status is Status.INCORRECT else reason
-        )
+        if where and status is Status.INCORRECT:
+            reason += f" ({where})"
+        return replace(self, status=status, reason=reason, failure=getattr(error, "failure", None))

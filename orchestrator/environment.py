@@ -1,0 +1,25 @@
+"""The environment of a process that measures. Set it before importing torch and Triton, which read it once."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from orchestrator.errors import UserError
+
+
+def set_environment(device: str) -> None:
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray hides no GPU from an actor that asked for none
+        os.environ["TRITON_INTERPRET"] = "1"
+    # cuDNN's plans are used for one case and never again, and by default 10,000 of them would be kept.
+    os.environ.setdefault("TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT", "64")
+    # Triton's default is in the home folder, which is often a network disk where workers race.
+    default = Path(tempfile.gettempdir(), f"orchestrator-triton-{os.getuid()}")
+    cache = Path(os.environ.setdefault("TRITON_CACHE_DIR", str(default)))
+    try:
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if cache == default and cache.stat().st_uid != os.getuid():
+            raise PermissionError(0, "it belongs to another user")
+        tempfile.TemporaryFile(dir=cache).close()
+    except OSError as error:
+        raise UserError(f"The compile cache {cache} cannot be used: {error.strerror}. Set TRITON_CACHE_DIR.") from None
