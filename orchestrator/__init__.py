@@ -15,7 +15,9 @@ _HOMES = {
     "Lake": "orchestrator.analysis.lake",
     "Unsupported": "orchestrator.errors",
     "UserError": "orchestrator.errors",
+    "benchmark": "orchestrator.api",
     "capture": "orchestrator.suites.capture",
+    "check": "orchestrator.api",
     "recipe": "orchestrator.operators.rules",
 }
 __all__ = list(_HOMES)

@@ -1,0 +1,148 @@
+"""`check` and `benchmark`: a sweep's check and timer, in the caller's process."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from orchestrator.checking.guard import Hooks
+from orchestrator.checking.verdict import ProcessDamaged, Skipped, Verdict
+from orchestrator.checking.wrong_map import describe_wrong_output
+from orchestrator.config import MeasureConfig
+from orchestrator.engine import Engine, Result
+from orchestrator.errors import UserError, describe
+from orchestrator.inputs.arguments import Arguments, Reference
+from orchestrator.operators.operator import Kernel
+from orchestrator.operators.sequence import NeedsGpu
+from orchestrator.records import Case, Status
+from orchestrator.runner import as_row
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_BENCHMARK_COLUMNS = (
+    "status speedup speedup_low speedup_high reference_us candidate_us reason flags timer stop_reason "
+    "max_abs_error max_rel_error bytes flops reference_samples_us candidate_samples_us"
+)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class CheckResult:
+    """What `check` found. It is true only if the candidate passed.
+
+    `inputs`, `kwargs`, `expected` and `got` are those of the round that failed, or of the first round if none did.
+    """
+
+    status: str
+    reason: str | None
+    flags: tuple[str, ...]
+    inputs: tuple[Any, ...] | None
+    kwargs: dict[str, Any] | None
+    expected: Any
+    got: Any
+    _verdict: Verdict
+
+    @property
+    def passed(self) -> bool:
+        return self.status == Status.PASSED
+
+    def raise_for_status(self) -> None:
+        """Raises AssertionError unless the candidate passed. A case that was skipped has not passed."""
+        __tracebackhide__ = True  # So that pytest shows the caller's line.
+        if not self.passed:
+            failure = self._verdict.failure
+            maps = [describe_wrong_output(wrong) for wrong in failure.wrong_outputs] if failure else []
+            cause = failure.exception if failure else None
+            raise AssertionError("\n\n".join([f"{self.status}: {self.reason}", *maps])) from cause
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        flags = f" [{', '.join(self.flags)}]" if self.flags else ""
+        if self.passed and (error := self._verdict.max_abs_error) is not None:
+            return f"<check passed{flags}: largest error {error:.2g}>"
+        return f"<check {self.status}{flags}{f': {self.reason}' if self.reason else ''}>"
+
+
+def check(
+    candidate: Kernel,
+    reference: Reference,
+    args: Sequence[Any] | str,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+) -> CheckResult:
+    """Whether `candidate(*args, **kwargs)` computes what the reference does.
+
+    `reference` is an operator of `torch.ops`, its name, or any function. `args` is a tuple of values, or a string such
+    as `"T([8, 99], f16), 1"`. Real tensors are never changed: their values are copied for one round, and their shapes
+    and strides serve for the rest. `device` is by default theirs, or else a GPU if there is one.
+    """
+    result = _run(candidate, reference, Arguments.of(args, kwargs, device), seed, timing=False)
+    verdict, evidence = result.verdict, result.verdict.evidence
+    call = evidence.inputs.bind() if evidence else None
+    return CheckResult(
+        status=str(verdict.status),
+        reason=verdict.reason,
+        flags=tuple(map(str, result.flags)),
+        inputs=tuple(call.args) if call else None,
+        kwargs=call.kwargs if call else None,
+        expected=evidence.expected if evidence else None,
+        got=evidence.got if evidence else None,
+        _verdict=verdict,
+    )
+
+
+def benchmark(
+    candidates: Mapping[str, Kernel],
+    reference: Reference,
+    args: Sequence[Any] | str,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+) -> "pa.Table":
+    """Checks each candidate as `check` does, and times it beside the reference.
+
+    The table has a row for each, with its `name` and some of the lake's columns. One that fails has no speedup.
+    """
+    import pyarrow as pa
+
+    from orchestrator.lake.schema import SCHEMAS
+
+    if not (isinstance(candidates, Mapping) and candidates):
+        raise UserError('candidates must name at least one kernel, as in {"v1": kernel}.')
+    arguments, columns = Arguments.of(args, kwargs, device), _BENCHMARK_COLUMNS.split()
+    rows = []
+    for name, candidate in candidates.items():
+        row = as_row(Case("", "", "", ""), _run(candidate, reference, arguments, seed, timing=True))
+        rows.append({"name": str(name)} | {column: getattr(row, column) for column in columns})
+    return pa.Table.from_pylist(rows, pa.schema([("name", pa.string()), *map(SCHEMAS["measurements"].field, columns)]))
+
+
+def _run(candidate: Kernel, reference: Reference, arguments: Arguments, seed: int, timing: bool) -> Result:
+    if not callable(candidate):
+        raise UserError(f"The candidate is a {type(candidate).__name__}, and has to be a function.")
+    device = arguments.device
+    engine = _engine(device, timing)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), engine.guarded() as guard:
+        try:
+            prepared, case_id = arguments.prepare(reference, seed, engine.require_room)
+            return engine.run(guard, prepared, candidate, case_id, seed, given=arguments.given)
+        except (NeedsGpu, Skipped) as error:
+            return Result(Verdict(Status.SKIPPED, str(error)))
+        except ProcessDamaged as error:
+            return Result(Verdict(Status.CRASHED, f"the call {error}. Restart this process before you check again"))
+        except (LookupError, AttributeError, TypeError) as error:  # A rule has read arguments that do not fit.
+            return Result(Verdict(Status.REFERENCE_FAILED, describe(error)))
+
+
+@cache
+def _engine(device: torch.device, timing: bool) -> Engine:
+    """An engine that times measures its card's rates as it starts, so it is kept."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        return Engine(device, MeasureConfig(timing=timing), hooks=Hooks(keep_evidence=not timing))
