@@ -1,0 +1,1 @@
+"""One case in this process: finding it, surviving its crash, and writing a script that reproduces it."""
