@@ -17,10 +17,10 @@ import orchestrator
 from orchestrator.backends import Backend, runs_triton
 from orchestrator.checking import settings
 from orchestrator.checking.guard import NO_HOOKS, Hooks
-from orchestrator.checking.verdict import ENDINGS, ProcessDamaged, Skipped, Verdict
+from orchestrator.checking.verdict import ENDINGS, CandidateError, Incorrect, ProcessDamaged, Skipped, Verdict
 from orchestrator.config import MeasureConfig
 from orchestrator.engine import Engine, Result
-from orchestrator.errors import UserError, describe
+from orchestrator.errors import Unsupported, UserError, describe
 from orchestrator.inputs.prepare import prepare
 from orchestrator.operators.migration import current_name
 from orchestrator.operators.operator import Kernel, find_operator
@@ -51,7 +51,7 @@ class CaseRunner:
                 self._digest = str(self.backend.digest())
         except Skipped as error:
             raise UserError(f"The backend or a plugin cannot be used: {error}") from None
-        except (*ENDINGS, ProcessDamaged) as error:
+        except (CandidateError, Incorrect, Unsupported, ProcessDamaged) as error:
             raise UserError(f"The backend or a plugin cannot be used: it {error}") from None
         self._undone_for_all = list(self._guard.settings_undone)
 
