@@ -13,6 +13,7 @@ from tests.helpers import measure
 
 aten = torch.ops.aten
 X = "T([64, 33], f16)"
+CALLS = []
 NORM = "T([8, 6, 5, 5], f16), T([6], f16), T([6], f16), T([6], f16), T([6], f16), True, 0.0003, 1e-05"
 
 
@@ -51,8 +52,7 @@ def caching(key):
 
 
 def wrong_on_call(numbers):
-    calls = []
-    return lambda x: (calls.append(0), x.clone() if len(calls) in numbers else -x)[1]
+    return lambda x: (CALLS.append(0), x.clone() if len(CALLS) in numbers else -x)[1]
 
 
 def f16_accumulator(a, b):
@@ -202,6 +202,7 @@ def same_draw(x, p):
 @pytest.mark.parametrize("trick", WRONG)
 def test_a_wrong_kernel_is_caught_and_the_reason_says_how(trick, device):
     op, args, kernel, reason = WRONG[trick]
+    CALLS.clear()
     row = measure(op, args, kernel, device)
     assert row.status == "incorrect", row.reason
     assert reason in row.reason
