@@ -14,7 +14,7 @@ from orchestrator.inputs.prepare import PreparedCall, torch_value
 from orchestrator.inputs.rounds import InputRound
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call
-from orchestrator.operators.draw import Draw, Round
+from orchestrator.operators.draw import Draw, Origin, Round
 
 GUARD_BYTES = 512  # also the alignment of PyTorch's allocator, so a tensor is aligned as a fresh one would be
 POISON = 0xFF  # NaN as a float, -1 as an integer, and not a valid bool
@@ -33,6 +33,7 @@ class Slot:
 class Operands:
     def __init__(self, prepared: PreparedCall, slots: list[Slot], frozen: Tensor, writable: Tensor) -> None:
         self.prepared, self.slots, self.frozen, self.writable = prepared, slots, frozen, writable
+        self.origins: list[Origin | None] = []  # Of each slot's last values. None stands for values that were given.
         self._tensors: list[Tensor] | None = None
         # Values are drawn through tensors of their own, so that no version counter tells a cache of the change.
         self._filling: Call | None = None
@@ -93,6 +94,7 @@ class Operands:
         gain = {Round.LARGE: rule.large, Round.SMALL: _SMALL_GAIN}.get(round.kind, 1.0)
         self._filling = self._filling or self._call_with(list(map(self.tensor, self.slots)))
         draw = Draw(self._filling, round.kind, round.seed, gain, rule.specials, round.number)
+        self.origins = draw.origins()
         if round.given:
             for tensor, values in zip(draw.unfilled(), round.given, strict=True):
                 if tensor.shape == values.shape:  # A rule may have adapted a scratch buffer to another size.
@@ -104,6 +106,7 @@ class Operands:
                 rule.fill(draw)
             for tensor in draw.unfilled():
                 draw.default(tensor)
+            self.origins = draw.origins()
         for slot in given:
             if slot.spec.data:
                 buffer = (self.writable if slot.writable else self.frozen).view(torch.uint8)

@@ -4,7 +4,7 @@ import copy
 import math
 import random
 from collections.abc import Sequence
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from typing import Any
 
 import torch
@@ -27,6 +27,14 @@ class Round(StrEnum):
     SPECIAL = "special"  # holds NaN and infinities
 
 
+class Origin(Enum):
+    """How a tensor was filled, which says how its values can be varied and stay valid."""
+
+    NOISE = auto()  # Any other noise of about that size would do.
+    RANGE = auto()  # Each element may take any other's place.
+    DERIVED = auto()  # Its values have an order, or follow from another tensor's.
+
+
 class Draw:
     """Fills a call's tensors in place. Whatever a recipe leaves unfilled gets `default`.
 
@@ -41,7 +49,7 @@ class Draw:
         self.random = random.Random(seed)
         self._specials = specials if round is Round.SPECIAL else ()
         self._tensors: list[Tensor] = [tensor for _, tensor in call.leaves(Tensor)]
-        self._filled: set[int] = set()
+        self._origins: dict[int, Origin] = {}  # Of the tensors that have been filled, by their ids.
         self.generator = torch.Generator(self._tensors[0].device if self._tensors else "cpu").manual_seed(seed)
 
     def __getitem__(self, name: str) -> Any:
@@ -55,7 +63,7 @@ class Draw:
         return other
 
     def normal(self, target: Target, std: float = 1.0, mean: float = 0.0) -> None:
-        for _, storage in self._claim(target):
+        for _, storage in self._claim(target, Origin.NOISE):
             if storage.is_floating_point():
                 storage.normal_(mean, std, generator=self.generator)
             else:
@@ -103,9 +111,9 @@ class Draw:
     def assign(self, target: Target, values: Tensor) -> None:
         """Copy values in, keeping the tensor's strides. Where elements share memory, the first one's value stays."""
         for tensor in self._resolve(target):
-            if id(tensor) not in self._filled and _span(tensor) != tensor.numel():
+            if id(tensor) not in self._origins and _span(tensor) != tensor.numel():
                 self.integers(tensor, 0, 2)  # the gaps
-            self._filled.add(id(tensor))
+            self._origins[id(tensor)] = Origin.DERIVED
             if tensor.numel():
                 first = tuple(slice(None if step else 1) for step in tensor.stride())
                 source = values.reshape(tensor.shape) if values.numel() == tensor.numel() else values
@@ -142,15 +150,18 @@ class Draw:
                 self.integers(tensor, 0, 2 if tensor.dtype is torch.bool else min(100, *sizes, 100))
 
     def unfilled(self) -> list[Tensor]:
-        return [tensor for tensor in self._tensors if id(tensor) not in self._filled]
+        return [tensor for tensor in self._tensors if id(tensor) not in self._origins]
+
+    def origins(self) -> list[Origin | None]:
+        return [self._origins.get(id(tensor)) for tensor in self._tensors]
 
     def _resolve(self, target: Target) -> list[Tensor]:
         found = self.call[target] if isinstance(target, str) else target
         return [leaf for leaf in flatten(found) if isinstance(leaf, Tensor)]
 
-    def _claim(self, target: Target) -> list[tuple[Tensor, Tensor]]:
+    def _claim(self, target: Target, origin: Origin = Origin.RANGE) -> list[tuple[Tensor, Tensor]]:
         tensors = self._resolve(target)
-        self._filled.update(map(id, tensors))
+        self._origins.update(dict.fromkeys(map(id, tensors), origin))
         return [(tensor, _storage(tensor)) for tensor in tensors]
 
     def _whole(self, storage: Tensor, low: int, high: int) -> None:

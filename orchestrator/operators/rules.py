@@ -36,6 +36,7 @@ class Check(StrEnum):
 class Rule:
     check: Check = Check.SUMMED
     fill: Recipe | None = None
+    users_recipe: bool = False  # What its values must obey is then not known.
     large: float = 8.0  # the gain of the large round
     specials: Sequence[float] = ()  # planted in the special round; with none, there is no such round
     more_rounds: bool = False  # of ordinary values, as an output of few elements always gets
@@ -73,7 +74,7 @@ def recipe(op: str, *, check: str | None = None, mutates: Collection[str] = ()) 
     """
 
     def register(fill: Recipe) -> Recipe:
-        changes: dict[str, Any] = {"fill": fill}
+        changes: dict[str, Any] = {"fill": fill, "users_recipe": True}
         if check:
             changes["check"] = Check(check)
         if mutates:
