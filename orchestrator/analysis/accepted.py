@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 
 from orchestrator.analysis import levels as rules
 from orchestrator.analysis.compare import Baseline
-from orchestrator.analysis.judging import judge_run
+from orchestrator.analysis.judging import RunJudge
 from orchestrator.analysis.verdicts import Pairing
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake import runs
@@ -69,7 +69,7 @@ def _baseline(reader: Reader, label: str, current: dict[str, Level], run: Run, n
 
 
 def _measured_once(current: dict[str, Level]) -> set[str]:
-    return {case_id for case_id, level in current.items() if len(level.results) == 1}
+    return {case_id for case_id, level in current.items() if len(level.results) == 1 and not level.settled}
 
 
 def _acceptances(reader: Reader, run: Run) -> list[tuple[Acceptance, Run]]:
@@ -119,7 +119,7 @@ def _learn(reader: Reader, levels: Levels, run: Run) -> None:
     current = {case_id: level for case_id, level in levels.on(day).items() if case_id in first}
     base = {case_id: rules.held_to(level) for case_id, level in current.items()}
     again = reader.results(runs.second_measurements(reader, run))
-    judgement = judge_run(base, first, again, Pairing(None, True), measured_once=_measured_once(current))
+    judgement = RunJudge(base, first, Pairing(None, True), measured_once=_measured_once(current)).judgement(again)
     rules.advance(levels, judgement, day)
 
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.analysis import noise
-from orchestrator.analysis.judging import JudgedCase, Judgement, OperatorShift, judge_run
+from orchestrator.analysis.judging import JudgedCase, Judgement, OperatorShift, RunJudge
 from orchestrator.analysis.noise import Floats
 from orchestrator.analysis.verdicts import RANK, Pairing, Verdict
 from orchestrator.analysis.words import counted, short_op
@@ -172,8 +172,12 @@ class Comparison:
 
 
 def compare(reader: Reader, base: Run | Baseline, new: Run) -> Comparison:
+    return comparer(reader, base, new)(reader)
+
+
+def comparer(reader: Reader, base: Run | Baseline, new: Run) -> Callable[[Reader], Comparison]:
+    """Judges a run's own results. The function returned adds whatever second measurement a reader then finds."""
     baseline = base if isinstance(base, Baseline) else Baseline(base.id, base, reader.results([base]))
-    children = second_measurements(reader, new)
     before, after = baseline.results, reader.results([new])
     if baseline.accepted:  # levels cover every case that was ever run, and those outside the plan are not missing
         before = {case_id: before[case_id] for case_id in after if case_id in before}
@@ -181,21 +185,26 @@ def compare(reader: Reader, base: Run | Baseline, new: Run) -> Comparison:
         baseline.run.conditions.mismatch(new.conditions),
         same_kernels=(baseline.run.backend, baseline.run.gpu_name) == (new.backend, new.gpu_name),
     )
-    past = partial(_past_noise, reader, new, baseline.run.branch)
-    judgement = judge_run(before, after, reader.results(children), pairing, past, baseline.measured_once)
-
+    judge = RunJudge(
+        before, after, pairing, partial(_past_noise, reader, new, baseline.run.branch), baseline.measured_once
+    )
     notes = [f"Times cannot be compared: {pairing.mismatch}."] if pairing.mismatch else []
-    notes += [*baseline.notes, *_shift_notes(judgement.shifts), *_shared_gpu(judgement)]
-    short = [(new, after)] if baseline.accepted else [(baseline.run, before), (new, after)]
     notes += [
         f"Run {run.id} is unfinished ({reader.state(run)}): it has {len(results):,} of {run.planned:,} cases."
-        for run, results in short
+        for run, results in ([(new, after)] if baseline.accepted else [(baseline.run, before), (new, after)])
         if len(results) < run.planned
     ]
-    waiting = any(case.finding.suspect and not case.again for case in judgement.cases.values())
-    stopped = [child for child in children[-1:] if waiting and not child.complete]
-    notes += [f"Run {child.id}, which was to measure the suspects again, is unfinished." for child in stopped]
-    return Comparison(baseline, new, judgement, notes, unfinished=bool(stopped) or len(after) < new.planned)
+
+    def comparison(now: Reader) -> Comparison:
+        children = second_measurements(now, new)
+        judgement = judge.judgement(now.results(children))
+        waiting = any(case.finding.suspect and not case.again for case in judgement.cases.values())
+        stopped = [child for child in children[-1:] if waiting and not child.complete]
+        found = [*baseline.notes, *_shift_notes(judgement.shifts), *_shared_gpu(judgement), *notes]
+        found += [f"Run {child.id}, which was to measure the suspects again, is unfinished." for child in stopped]
+        return Comparison(baseline, new, judgement, found, unfinished=bool(stopped) or len(after) < new.planned)
+
+    return comparison
 
 
 def differences_between(base: Run, new: Run) -> dict[str, tuple[Any, Any]]:
@@ -283,11 +292,11 @@ def _shift_notes(shifts: list[OperatorShift]) -> list[str]:
 
 def _shared_gpu(judgement: Judgement) -> list[str]:
     """Looks at first measurements, since a bad card's cases come out well when measured again on another."""
-    timed = [case for case in judgement.cases.values() if case.first and any(case.first.times)]
-    slow = [case.first for case in timed if case.first and case.ran_slower]
+    slow = [case.first for case in judgement.cases.values() if case.ran_slower and case.first]
     if len(slow) < 3:
         return []
-    cards = Counter((case.first.gpu_uuid, case.first.host) for case in timed if case.first)
+    timed = (case.first for case in judgement.cases.values() if case.first and any(case.first.times))
+    cards = Counter((result.gpu_uuid, result.host) for result in timed)
     (uuid, host), count = Counter((result.gpu_uuid, result.host) for result in slow).most_common(1)[0]
     share = cards[uuid, host] / cards.total()
     if not uuid or count < 0.8 * len(slow) or share > 0.6:

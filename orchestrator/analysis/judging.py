@@ -1,5 +1,6 @@
 """The verdicts on a whole run: each case, then each operator, then what a second measurement makes of them. Pure."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -8,6 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from orchestrator.analysis import noise, shifts, verdicts
 from orchestrator.analysis.noise import Bounds, Changes, Floats
@@ -45,33 +47,43 @@ class Judgement:
     shifts: list[OperatorShift]
 
 
-def judge_run(
-    base: Results,
-    first: Results,
-    again: Results,
-    pairing: Pairing,
-    past: PastNoise | None = None,
-    measured_once: Collection[str] = (),
-) -> Judgement:
-    """`measured_once` are the cases whose accepted level rests on one measurement, which may have been lucky."""
-    timed = [_Timed(at, base, {} if pairing.mismatch else first, past, measured_once) for at in range(len(WATCHED))]
+class RunJudge:
+    """Judges a run's own results once, and then any second measurement in their light."""
 
-    def bounds(at: int, case_id: str) -> Bounds:
-        return timed[at].bounds(case_id)
+    def __init__(
+        self,
+        base: Results,
+        first: Results,
+        pairing: Pairing,
+        past: PastNoise | None = None,
+        measured_once: Collection[str] = (),
+    ) -> None:
+        """`measured_once` are the cases whose accepted level rests on one measurement, which may have been lucky."""
+        comparable = {} if pairing.mismatch else first
+        self._timed = [_Timed(at, base, comparable, past, measured_once) for at in range(len(WATCHED))]
+        self._pairing = pairing
+        self._cases = {}
+        for case_id in base | first:
+            old, new = base.get(case_id), first.get(case_id)
+            finding = verdicts.judge(old, new, pairing, self._bounds)
+            self._cases[case_id] = JudgedCase(old, new, None, finding, finding.verdict is Verdict.SLOWER)
 
-    cases = {}
-    for case_id in base | first:
-        old, new = base.get(case_id), first.get(case_id)
-        finding = verdicts.judge(old, new, pairing, bounds)
-        ran_slower = finding.verdict is Verdict.SLOWER
-        if second := again.get(case_id) if new else None:
-            finding = verdicts.confirm(finding, verdicts.judge(old, second, pairing, bounds), second)
-        cases[case_id] = JudgedCase(old, new, second, finding, ran_slower)
-    found = [shift for times in timed for shift in times.operator_shifts(again)]
-    for shift in sorted(found, key=lambda one: one.shift.change):  # slowdowns last, so that they have the last word
-        for case_id in timed[shift.watched].cases_of(shift.op):
-            cases[case_id] = cases[case_id]._replace(finding=_with_operator(cases[case_id], shift))
-    return Judgement(cases, found)
+    def judgement(self, again: Results) -> Judgement:
+        cases = dict(self._cases)
+        for case_id, second in again.items():
+            if (case := cases.get(case_id)) and case.first:
+                finding = verdicts.confirm(
+                    case.finding, verdicts.judge(case.base, second, self._pairing, self._bounds), second
+                )
+                cases[case_id] = case._replace(again=second, finding=finding)
+        found = [shift for times in self._timed for shift in times.operator_shifts(again)]
+        for shift in sorted(found, key=lambda one: one.shift.change):  # slowdowns last, so that they have the last word
+            for case_id in self._timed[shift.watched].cases_of(shift.op):
+                cases[case_id] = cases[case_id]._replace(finding=_with_operator(cases[case_id], shift))
+        return Judgement(cases, found)
+
+    def _bounds(self, at: int, case_id: str) -> Bounds:
+        return self._timed[at].bounds(case_id)
 
 
 def _with_operator(case: JudgedCase, found: OperatorShift) -> Finding:
@@ -103,7 +115,7 @@ class _Timed:
         self._timer = (
             Counter(new[case_id].timer or "" for case_id in self._ids).most_common(1)[0][0] if self._ids else ""
         )
-        self._changes = self._changes_in(new)
+        self._changes = self._changes_in(new, self._ids)
         self._deviation = noise.pooled(self._changes.reference, self._changes.reference_us, self._timer)
         self._z = noise.critical_z(len(self._ids))
 
@@ -113,40 +125,58 @@ class _Timed:
         return Bounds(self._z, *self._bounds[self._place[case_id]].tolist())
 
     def cases_of(self, op: str) -> list[str]:
-        return [self._ids[place] for place in np.flatnonzero(self._ops[self._operator] == op)]
+        return [self._ids[place] for place in np.flatnonzero(self._operator == np.searchsorted(self._ops, op))]
 
     def operator_shifts(self, again: Results) -> list[OperatorShift]:
-        if not self._ids:
-            return []
-        steady = np.array([not (self._base[one].disturbances or self._new[one].disturbances) for one in self._ids])
-        machine = float(np.median(self._changes.reference))
-        background = shifts.Background(noise.critical_z(len(self._ops)), self._timer, self._deviation, steady, machine)
-        second = self._changes_in(again)
         found = []
-        for number, op in enumerate(self._ops.tolist()):
-            members = self._operator == number
-            shift = shifts.find(self._changes, members, background)
-            repeated = members & np.isfinite(second.ratio)
-            confirmed = sum(self._ids[place] in again for place in np.flatnonzero(members)) >= shifts.MIN_CASES
-            if shift and confirmed:
-                repeat = shifts.find(second, repeated, background)
-                shift = repeat if repeat and repeat.change * shift.change > 0 else None
-            if shift:
-                found.append(OperatorShift(op, self._at, shift, confirmed))
+        for op, shift in self._first_shifts.items():
+            repeated = [case_id for case_id in self.cases_of(op) if case_id in again]
+            if len(repeated) < shifts.MIN_CASES:
+                found.append(OperatorShift(op, self._at, shift, confirmed=False))
+                continue
+            timed = [case_id for case_id in repeated if self._paired(again[case_id])]
+            places = [self._place[case_id] for case_id in timed]
+            repeat = shifts.find(
+                self._changes_in(again, timed), self._deviation[places], self._steady(again, timed), self._background
+            )
+            if repeat and repeat.change * shift.change > 0:
+                found.append(OperatorShift(op, self._at, repeat, confirmed=True))
         return found
+
+    @cached_property
+    def _background(self) -> shifts.Background:
+        machine = float(np.median(self._changes.reference))
+        return shifts.Background(noise.critical_z(len(self._ops)), self._timer, machine)
+
+    @cached_property
+    def _first_shifts(self) -> dict[str, Shift]:
+        steady, found = self._steady(self._new, self._ids), {}
+        for number, op in enumerate(self._ops.tolist()):
+            members = np.flatnonzero(self._operator == number)
+            if shift := shifts.find(
+                self._changes.of(members), self._deviation[members], steady[members], self._background
+            ):
+                found[op] = shift
+        return found
+
+    def _steady(self, results: Results, ids: list[str]) -> NDArray[np.bool_]:
+        pairs = ((self._base[case_id], results[case_id]) for case_id in ids)
+        return np.array([not any(side.flags and side.disturbances for side in pair) for pair in pairs], bool)
 
     def _paired(self, result: CaseResult | None) -> bool:
         base = result and self._base.get(result.case_id)
         return bool(result and base and result.times[self._at] and base.times[self._at] and base.timer == result.timer)
 
-    def _changes_in(self, results: Results) -> Changes:
-        """NaN for a case that these results did not time."""
-        none = (math.nan,) * 4
-        before = [self._base[one].times[self._at] for one in self._ids]
-        after = [results[one].times[self._at] if self._paired(results.get(one)) else none for one in self._ids]
-        old, new = (np.array(times, float).reshape(-1, 4) for times in (before, after))
+    def _changes_in(self, results: Results, ids: list[str]) -> Changes:
+        old, new = (
+            np.fromiter(itertools.chain.from_iterable(side[one].times[self._at] or () for one in ids), float).reshape(
+                -1, 4
+            )
+            for side in (self._base, results)
+        )
         reference, candidate, speedup, _ = np.log(new / old).T
-        return Changes(candidate, reference, -speedup, old[:, 0], old[:, 1], self._operator)
+        operator = self._operator[[self._place[case_id] for case_id in ids]]
+        return Changes(candidate, reference, -speedup, old[:, 0], old[:, 1], operator)
 
     @cached_property
     def _bounds(self) -> Floats:

@@ -60,15 +60,25 @@ def _moved(level: Level, case: JudgedCase) -> Level:
     if finding.alarm or not latest.passed or not any(latest.times):
         return level._replace(faster_runs=0) if level.faster_runs else level
     if not any(case.base.times):  # the level comes from a run that only checked
-        return level._replace(results=(latest,))
+        return Level((latest,), level.accepted_at, level.until)
     if latest.timer != case.base.timer:
         return level
     if finding.gain:
         runs = level.faster_runs + 1 + (case.again is not None and finding.side == "candidate")
         if runs >= _RUNS_TO_CONFIRM[finding.side or "both"]:
-            return level._replace(results=_both(case.first, case.again), faster_runs=0)
+            return Level(_both(case.first, case.again), level.accepted_at, level.until)
         return level._replace(faster_runs=runs)
-    return Level(_settling(level, case.base, latest), level.accepted_at, level.until)
+    level = level._replace(faster_runs=0) if level.faster_runs else level
+    if level.settled and all(level.results[0].times):
+        return level  # nearly every case, on nearly every night
+    level = level._replace(results=_settling(level, case.base, latest))
+    if all(_has_settled(level, at) for at in range(len(WATCHED)) if _samples(level, at)):
+        return level._replace(results=(held_to(level),), settled=True)
+    return level
+
+
+def _has_settled(level: Level, at: int) -> bool:
+    return (level.settled and level.results[0].times[at] is not None) or len(_samples(level, at)) >= SETTLED
 
 
 def _settling(level: Level, held: CaseResult, latest: CaseResult) -> tuple[CaseResult, ...]:
@@ -76,7 +86,7 @@ def _settling(level: Level, held: CaseResult, latest: CaseResult) -> tuple[CaseR
 
     def wanted(at: int) -> Times | None:
         old, new = held.times[at], latest.times[at]
-        if len(_samples(level, at)) >= SETTLED:
+        if _has_settled(level, at):
             return None
         return None if old and new and abs(math.log(new.candidate_us / old.candidate_us)) > MOST_LUCK else new
 

@@ -1,7 +1,7 @@
 """How far a time moves from run to run when nothing has changed. Pure. All changes are logarithms of ratios."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -43,6 +43,9 @@ class Changes:
     reference_us: Floats  # in the earlier run
     candidate_us: Floats
     operator: NDArray[np.intp]  # a number for each
+
+    def of(self, places: NDArray[np.intp]) -> "Changes":
+        return Changes(*(getattr(self, field.name)[places] for field in fields(self)))
 
 
 def critical_z(cases: int) -> float:

@@ -29,36 +29,34 @@ class Background:
 
     z: float
     timer: str
-    deviation: Floats  # of each case's own time
-    steady: NDArray[np.bool_]  # false where the GPU was throttled or shared
     machine: float  # eager's median change
 
 
-def find(changes: Changes, members: NDArray[np.bool_], background: Background) -> Shift | None:
-    """The shift of the cases that `members` marks, if they have one."""
-    count = int(members.sum())
+def find(changes: Changes, deviations: Floats, steady: NDArray[np.bool_], background: Background) -> Shift | None:
+    """The shift of one operator's cases, if they have one. `steady` is false where the GPU was throttled or shared."""
+    count = len(deviations)
     if count < MIN_CASES:
         return None
-    deviation = float(np.median(background.deviation[members]))
+    deviation = float(np.median(deviations))
 
     def clear(values: Floats, floor: float, least: float) -> float:
         """The median, or 0 if it is under the floor or within the noise."""
-        median = float(np.median(values))
+        if abs(median := float(np.median(values))) < floor:
+            return 0.0
         of_median = _MEDIAN_ERROR * max(least, noise.spread(values)) / math.sqrt(len(values))
         # An operator's cases run close together in time, so part of their noise is shared, and never averages out.
         error = math.hypot(of_median, noise.least_deviation(background.timer) / 2)
-        return median if abs(median) > max(floor, background.z * error) else 0.0
+        return median if abs(median) > background.z * error else 0.0
 
-    ratio, own = changes.ratio[members], changes.candidate[members]
+    ratio, own = changes.ratio, changes.candidate
     if background.timer == "wall":
         # A CPU's load changes from one operator to the next, and moves a short reference most. So the candidate's own
         # time must shift, by more than one case's floor in microseconds, and the ratio need only follow.
         shift = clear(own, UNCONTROLLED, noise.least_deviation("wall"))
-        large = abs(math.expm1(shift)) * np.median(changes.candidate_us[members]) >= WALL_CONTROLLED_US
+        large = abs(math.expm1(shift)) * np.median(changes.candidate_us) >= WALL_CONTROLLED_US
         return Shift(shift, "candidate", count) if large and _follows(ratio, shift) else None
     if (shift := clear(ratio, CONTROLLED, math.sqrt(2) * deviation)) and _follows(own, shift):
         return Shift(min(shift, float(np.median(own)), key=abs), "candidate", count)
-    steady = members & background.steady
     if steady.sum() < MIN_CASES:
         return None
     candidate, reference = (

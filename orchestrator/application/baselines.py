@@ -1,11 +1,14 @@
 """`baseline=`: choose what a sweep is judged against, judge it, and measure its suspects again."""
 
+import contextlib
+import gc
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 
 from orchestrator.analysis import accepted, levels
-from orchestrator.analysis.compare import Baseline, Comparison, compare
-from orchestrator.analysis.judging import Judgement, judge_run
+from orchestrator.analysis.compare import Baseline, Comparison, comparer
+from orchestrator.analysis.judging import Judgement, RunJudge
 from orchestrator.analysis.verdicts import Pairing
 from orchestrator.analysis.words import counted
 from orchestrator.application.session import Session
@@ -49,6 +52,18 @@ def with_baseline(request: SweepRequest) -> SweepRequest:
     return replace(request, choose_baseline=choose)
 
 
+@contextlib.contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """Judging makes hundreds of thousands of small objects, and collecting at the usual rate only slows it."""
+    usual = gc.get_threshold()
+    gc.set_threshold(1_000_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@_seldom_collecting()
 def judge(session: Session, request: SweepRequest, run: Run) -> Comparison | None:
     """Compare a complete sweep with its baseline. None if it has none yet."""
     reader, name = Reader(request.store), RunName.parse(request.config.baseline or "")
@@ -62,7 +77,9 @@ def confirmed(
     session: Session, request: SweepRequest, base: Run | Baseline, run: Run, gains: bool = False
 ) -> Comparison:
     """A comparison that raises an alarm only for what fresh workers find too. With `gains`, they confirm those also."""
-    found = compare(Reader(request.store), base, run)
+    reader = Reader(request.store)
+    comparison = comparer(reader, base, run)
+    found = comparison(reader)
     if not (suspects := found.worth_measuring_again(gains)):
         return found
     session.display.tell(f"Measuring {counted(len(suspects), 'suspect')} again")
@@ -74,9 +91,7 @@ def confirmed(
         why = "" if session.sweep(second).code is Exit.CLEAN else "the run was stopped."
     except UserError as error:
         why = str(error)
-    baseline = found.baseline
-    del found  # two comparisons of a large run need not be in memory at once
-    found = compare(Reader(request.store), baseline, run)
+    found = comparison(Reader(request.store))
     if why and not found.unfinished and found.worth_measuring_again(gains):
         return replace(found, unfinished=True, notes=[*found.notes, f"The suspects were not measured again: {why}"])
     return found
@@ -110,7 +125,7 @@ def _judge_by_levels(session: Session, request: SweepRequest, run: Run, held: ac
     found = confirmed(session, request, held.baseline, run, gains=held.own) if held.baseline else None
     if held.own and not (found and found.unfinished):
         reader = Reader(request.store)
-        judgement = found.judgement if found else judge_run({}, reader.results([run]), {}, Pairing(None, True))
+        judgement = found.judgement if found else RunJudge({}, reader.results([run]), Pairing(None, True)).judgement({})
         _store_levels(reader, run, held, judgement)
     return found
 

@@ -4,7 +4,6 @@ Levels follow from the runs and the acceptances. What a judged night stores is o
 """
 
 import secrets
-from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from datetime import date, datetime
 from typing import Any, NamedTuple
@@ -26,6 +25,7 @@ class Level(NamedTuple):
     accepted_at: datetime | None = None  # when `accept` last moved it
     until: date | None = None  # the last day of a temporary level
     faster_runs: int = 0  # how many runs in a row were faster, with no second measurement to confirm it
+    settled: bool = False  # the first result is the median of enough measurements, and stands for them all
 
 
 @dataclass
@@ -69,15 +69,13 @@ def read_levels(reader: Reader, run: Run) -> Levels:
     """As they were after a run that stored them."""
     table = reader.read("levels", [run.id])
     measured = table.drop_columns("run_id").rename_columns({"source_run_id": "run_id"})
-    by_level: dict[tuple[str, date | None], list[CaseResult]] = defaultdict(list)
-    states = {}
-    columns = (table[name].to_pylist() for name in Level._fields[1:])
-    for result, accepted_at, until, faster_runs in zip(typed_results(measured), *columns, strict=True):
-        by_level[result.case_id, until].append(result)
-        states[result.case_id, until] = accepted_at, until, faster_runs
+    states = zip(*(table[name].to_pylist() for name in Level._fields[1:]), strict=True)
     levels = Levels()
-    for (case_id, until), results in by_level.items():
-        (levels.temporary if until else levels.standing)[case_id] = Level(tuple(results), *states[case_id, until])
+    for result, state in zip(typed_results(measured), states, strict=True):
+        level = Level((result,), *state)
+        kind = levels.temporary if level.until else levels.standing
+        earlier = kind.get(result.case_id)
+        kind[result.case_id] = level._replace(results=(*earlier.results, result)) if earlier else level
     return levels
 
 

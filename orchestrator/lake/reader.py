@@ -22,7 +22,7 @@ from orchestrator.records import Row
 
 _PART = re.compile(r"\w+/date=[\d-]+/(r\d{8}-\d{6}-[0-9a-f]{6})-\w+\.parquet")
 _STAMP = len("r20261225-041500")
-_BATCH = 64
+_FIRST_BATCH, _LARGEST_BATCH = 4, 64
 
 
 def _age(run: Run) -> tuple[str, Any]:
@@ -47,8 +47,12 @@ class Reader:
         ids = sorted(
             (one for one in self._listing("runs") if not before or one[:_STAMP] <= before.id[:_STAMP]), reverse=True
         )
-        for start in range(0, len(ids), _BATCH):
-            batch = sorted(self.load(ids[start : start + _BATCH]), key=_age, reverse=True)
+        start = 0
+        while start < len(ids):
+            end = start + min(max(start, _FIRST_BATCH), _LARGEST_BATCH)
+            while end < len(ids) and ids[end][:_STAMP] == ids[end - 1][:_STAMP]:  # ids do not order within a second
+                end += 1
+            batch, start = sorted(self.load(ids[start:end]), key=_age, reverse=True), end
             yield from (run for run in batch if not before or _age(run) < _age(before))
 
     def later_than(self, run: Run) -> list[Run]:

@@ -118,6 +118,7 @@ COLUMNS["levels"] = {
     "accepted_at": (_TIME, "When `accept` last moved the level"),
     "until": (pa.date32(), "The last day of a temporary level, which till then hides the case's other level"),
     "faster_runs": (_INT, "Runs in a row that were faster than the level, and not confirmed"),
+    "settled": (pa.bool_(), "Whether the level's first row is the median of three runs, from `source_run_id` on"),
 }
 SCHEMAS = {
     table: pa.schema([(name, kind) for name, (kind, _) in columns.items()]) for table, columns in COLUMNS.items()

@@ -15,7 +15,7 @@ from collections import Counter
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 
-from orchestrator.config import Config
+from orchestrator.config import Config, MeasureConfig
 from orchestrator.lake import schema
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store, folder
@@ -54,7 +54,13 @@ def cases(count, ops=OPS):
     return rows
 
 
+def config(**measure):
+    return json.dumps(asdict(Config(measure=MeasureConfig(**measure))))
+
+
 class Synthetic:
+    first_day = datetime(2026, 1, 1, tzinfo=UTC)
+
     def __init__(self, path):
         self.path, self.store, self.uri, self.count = path, Store(str(path)), f"lake.uri={path}", 0
 
@@ -64,7 +70,7 @@ class Synthetic:
     def add(self, rows, change=None, noise=0.005, written=None, versions=None, **start):
         """`written` leaves the run killed after that many rows. `start` overwrites columns of `runs`."""
         self.count += 1
-        began = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(days=self.count - 1)
+        began = self.first_day + timedelta(days=self.count - 1)
         run_id, draw = f"r{began:%Y%m%d-%H%M%S}-{self.count:06x}", random.Random(self.count)
         shared = {
             "run_id": run_id,
@@ -87,7 +93,7 @@ class Synthetic:
                 row |= {"speedup": speedup, "speedup_low": speedup / 1.008, "speedup_high": speedup * 1.008}
             measured.append(row)
         event = shared | {"suite": "sample", "cases": len(rows), "workers": 4, "tags": {}, "command": []}
-        event |= {"copy_gb_per_s": 3000.0, "matmul_tflops": 700.0, "config": json.dumps(asdict(Config()))}
+        event |= {"copy_gb_per_s": 3000.0, "matmul_tflops": 700.0, "config": config()}
         event |= {
             "environment": json.dumps({"versions": {"torch": "2.11.0", "triton": "3.6.0"} | (versions or {})})
         } | start

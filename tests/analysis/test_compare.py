@@ -128,6 +128,45 @@ def test_a_second_measurement_settles_the_suspects(lake, compared):
     assert (code, found["new"], verdicts) == (6, new, {real: "slower", fluke: "same", flaky: "inconclusive"})
 
 
+@pytest.mark.parametrize(("factor", "code"), [(1.03, 6), (1.01, 0)])
+def test_a_slowdown_too_small_for_one_case_alarms_when_its_operator_shares_it(lake, compared, factor, code):
+    plan = cases(200)
+    lake.add(plan, noise=0.007)
+    new = lake.add(plan, slowed("aten.mm.default", factor), noise=0.007)
+    found = compared()
+    assert (found[0], [row["op"] for row in found[1]["operators"] if row["slower"]]) == (
+        code,
+        ["aten.mm.default"][:code],
+    )
+    lake.add([row for row in plan if row["op"] == "aten.mm.default"], noise=0.007, parent_run_id=new)
+    assert compared()[0] == 0  # it was gone when measured again
+
+
+@pytest.mark.parametrize(
+    ("base", "new", "other"),
+    [
+        ({"timer": "events"}, {}, {}),
+        ({}, {}, {"gpu_name": "A100"}),
+        ({"status": "unsupported"}, {}, {}),
+        ({}, {"flags": ["shared"], "reference_us": 9e4, "candidate_us": 7.2e4}, {}),
+    ],
+)
+def test_two_fixed_cases_do_not_make_up_for_378_that_cannot_be_compared(lake, compared, base, new, other):
+    plan = cases(380)
+    fixed = {row["case_id"] for row in plan[:2]}
+    lake.add(plan, lambda row: {"status": "error"} if row["case_id"] in fixed else base)
+    lake.add(plan, lambda row: new, noise=0, **other)
+    code, found = compared()
+    assert (code, found["counts"]["fixed"], found["headline"].startswith("Too little")) == (4, 2, True)
+
+
+@pytest.mark.parametrize(("other", "code"), [({}, 5), ({"backend": "inductor"}, 0), ({"gpu_name": None}, 4)])
+def test_only_the_same_backend_on_the_same_gpu_can_lose_a_case(lake, compared, other, code):
+    lake.add(cases(40))
+    lake.add(cases(40), lambda row: {"status": "unsupported"} if row["op"] == "aten.mm.default" else None, **other)
+    assert compared()[0] == code
+
+
 def test_users_text_stays_text_in_every_output(lake, in_process, tmp_path):
     plan = [row | {"models": [HOSTILE]} for row in cases(8, ops=[f"x.{HOSTILE}.default"])]
     lake.add(plan), lake.add(plan, lambda row: {"status": "error", "reason": HOSTILE}, tags={HOSTILE: HOSTILE})

@@ -18,6 +18,7 @@ TYPES = {
     "string": pa.string(),
     "int64": pa.int64(),
     "float32": pa.float32(),
+    "boolean": pa.bool_(),
     "date": pa.date32(),
     "float64": pa.float64(),
     "list of string": pa.list_(pa.string()),
