@@ -213,6 +213,15 @@ def same_series(first: Run, second: Run) -> bool:
     return first.backend == second.backend and not first.conditions.mismatch(second.conditions)
 
 
+def series(reader: "Reader", name: RunName) -> list[list[Run]]:
+    """The complete sweeps that pass some filters, oldest first, in a list for each backend, conditions and branch."""
+    found: dict[tuple[str, Conditions, str | None], list[Run]] = {}
+    for run in reader.runs.values():
+        if run.complete and not run.parent_id and name.admits(run):
+            found.setdefault((run.backend, run.conditions, run.branch), []).append(run)
+    return list(found.values())
+
+
 def noise_history(reader: "Reader", run: Run, branch: str | None, count: int) -> list[Run]:
     """The sweeps before a run that show how its cases move by chance, oldest first. Reruns of a few cases do not."""
     recent = itertools.islice(sweeps(reader, run), _RECENT_RUNS)

@@ -1,0 +1,81 @@
+"""The whole command line, on a real lake, with a script in the place of Ray's workers.
+
+    scripted.write(neg=2.0, abs="incorrect")     # neg takes twice as long, and abs is wrong
+    scripted.write(neg=[2.0, "crashed"])         # slow at first, and crashes when measured again
+    code, out, err = scripted.sweep("baseline=latest")
+
+The script is a file in the kernel folder, so a commit can change it.
+"""
+
+import contextlib
+import json
+import os
+import signal
+
+from orchestrator.actors import cluster, pool
+from orchestrator.config import MeasureConfig
+from orchestrator.lake.reader import Reader
+from orchestrator.lake.schema import measurement_table
+from orchestrator.lake.store import Store
+from orchestrator.records import Environment, Measurement, Status
+from tests.helpers import kernels, suite, vectors
+
+CASES = vectors("neg", [100, 101]) + vectors("abs", [100, 101])
+
+
+class ScriptedPool:
+    starting = placing = expecting = busy = False
+    alive = True
+
+    def __init__(self, demand, job):
+        self.job, self.notes = job, []
+        script = next((text for name, text in job.code.files.items() if name.endswith("script.json")), b"{}")
+        self.script = json.loads(script)
+        versions = dict.fromkeys(("torch", "triton", "driver"), "1")
+        self.environment = Environment("node", "cuda", "digest", versions, {}, self.script.get("gpu", "H100"))
+        self.events, self.starting = [pool.Joined(0, "node/0", self.environment)], True
+
+    def send(self, slot, shard):
+        table = measurement_table(list(map(self.measure, shard.cases)), self.job.stamp, self.environment, slot)
+        self.events.append(pool.Answered(slot, table, None, True))
+
+    def measure(self, case):
+        fate = self.script.get(case.op.split(".")[1], 1.0)
+        if isinstance(fate, list):
+            fate = fate[self.job.measure.min_samples > MeasureConfig().min_samples]
+        if fate == "interrupt":
+            os.kill(os.getpid(), signal.SIGINT)
+            self.events.clear()
+            self.send = None
+            fate = 1.0
+        if isinstance(fate, str):
+            status, _, reason = fate.partition(" ")
+            return Measurement(case, Status(status), reason or "scripted")
+        times = {"reference_us": 100.0, "candidate_us": 100.0 * fate, "speedup": 1 / fate, "speedup_high": 1.005 / fate}
+        return Measurement(case, timer="cupti", **times)
+
+    def poll(self, timeout_s):
+        events, self.events, self.starting = self.events, [], False
+        return events if self.send else []
+
+    def close(self):
+        pass
+
+
+class Scripted:
+    def __init__(self, folder, in_process, monkeypatch):
+        self.folder, self.command = folder, in_process
+        self.job = *kernels(folder, neg="return -x"), *suite(folder, CASES)
+        self.write()
+        demand = cluster.Demand(1, True, None, False, False)
+        monkeypatch.setattr(cluster, "connect", lambda config: contextlib.nullcontext(demand))
+        monkeypatch.setattr(pool, "Pool", ScriptedPool)
+
+    def write(self, **script):
+        (self.folder / "kernels/script.json").write_text(json.dumps(script))
+
+    def sweep(self, *argv):
+        return self.command(*self.job, *argv)
+
+    def runs(self):
+        return list(Reader(Store(str(self.folder / "results"))).runs.values())
