@@ -57,11 +57,11 @@ class Session:
             if resumed and resumed.finish and len(done) == len(request.plan.cases):
                 self.display.tell(f"Run {run_id} is already complete.")
                 return Swept(run_id, Exit.CLEAN)
-            demand = self._connect(request.config.cluster)
+            demand = self.connect(request.config.cluster)
             with contextlib.closing(self.display):
                 return Swept(run_id, Sweep(request, writer, self.display, lambda: self.interrupted, done).run(demand))
 
-    def _connect(self, config: ClusterConfig) -> cluster.Demand:
+    def connect(self, config: ClusterConfig) -> cluster.Demand:
         if not self._connected or self._connected[0] != config:
             self._disconnect()
             self._connected = config, self._stack.enter_context(cluster.connect(config))

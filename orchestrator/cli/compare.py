@@ -54,8 +54,8 @@ def show(comparison: Comparison, store: Store) -> None:
             show_table(*exports.roll_up_table(rows[: _MAX_ROWS[key]], key))
             say(f"... and {len(rows) - _MAX_ROWS[key]} more\n" if len(rows) > _MAX_ROWS[key] else "")
     alarms = comparison.alarms
-    _show_cases(alarms, "red", store)
-    _show_cases(comparison.still_failing, "yellow", store)
+    show_cases(alarms, "red")
+    show_cases(comparison.still_failing, "yellow")
     for note in comparison.notes:
         say(note, "yellow")
     if not all(case.remeasured for case in alarms):
@@ -65,7 +65,7 @@ def show(comparison: Comparison, store: Store) -> None:
     say(comparison.headline, "bold")
 
 
-def _show_cases(cases: list[CaseChange], style: str, store: Store) -> None:
+def show_cases(cases: list[CaseChange], style: str) -> None:
     for case in cases[:_MAX_CASES]:
         say(f"{exports.label(case).replace('_', ' ')}: {short_op(case.op)} {short_args(case.args)}", style)
         say(f"  {case.case_id}: {exports.explanation(case)}")

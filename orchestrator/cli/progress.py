@@ -15,7 +15,23 @@ from orchestrator.records import FAILURES
 _LINE_EVERY_S = 10.0
 
 
-class Display:
+class Messages:
+    """Shows messages and no progress, for a command that runs many short sweeps."""
+
+    def tell(self, message: str) -> None:
+        print(printable(redact(message)), file=sys.stderr, flush=True)
+
+    def start(self, run_id: str, total: int, statuses: Counter[str], pool: str) -> None:
+        pass
+
+    def update(self, statuses: Counter[str]) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class Display(Messages):
     def __init__(self) -> None:
         self._bar: Progress | None = None
 
@@ -36,9 +52,6 @@ class Display:
         elif time.monotonic() - self._printed > _LINE_EVERY_S or statuses.total() == self._total:
             self._printed = time.monotonic()
             print(self._line(statuses), file=sys.stderr, flush=True)
-
-    def tell(self, message: str) -> None:
-        print(printable(redact(message)), file=sys.stderr, flush=True)
 
     def close(self) -> None:
         if self._bar:
