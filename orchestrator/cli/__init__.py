@@ -9,7 +9,7 @@ from importlib import import_module
 from orchestrator.analysis.words import printable
 from orchestrator.errors import Exit, UserError, suggestion
 
-VERBS = ("plan", "runs", "report", "compare", "accept", "history", "bisect", "query", "capture")
+VERBS = ("plan", "runs", "report", "compare", "accept", "history", "bisect", "debug", "query", "capture")
 
 
 def main(argv: list[str]) -> int:
@@ -20,7 +20,7 @@ def main(argv: list[str]) -> int:
             hint = suggestion(argv[0], VERBS) or f" The commands are {', '.join(VERBS)}; settings are KEY=VALUE."
             raise UserError(f"'{argv[0]}' is not a command.{hint}")
         # These make hundreds of thousands of small objects and no cycles, so collecting only slows them.
-        if verb not in ("run", "bisect", "capture"):
+        if verb not in ("run", "bisect", "debug", "capture"):
             gc.disable()
         code = import_module(f"orchestrator.cli.{verb}").main(rest)
         sys.stdout.flush()

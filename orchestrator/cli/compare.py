@@ -3,9 +3,10 @@
 from orchestrator.analysis import exports, junit
 from orchestrator.analysis.accepted import named_baseline
 from orchestrator.analysis.compare import CaseChange, Comparison, compare
+from orchestrator.analysis.verdicts import Verdict
 from orchestrator.analysis.words import short_args, short_op
 from orchestrator.cli.arguments import ReadingParser, write_output
-from orchestrator.cli.commands import command
+from orchestrator.cli.commands import command, debug_command
 from orchestrator.cli.outputs import Outputs, add_file_flags
 from orchestrator.cli.terminal import say, show_csv, show_json, show_table
 from orchestrator.errors import Exit
@@ -54,7 +55,7 @@ def show(comparison: Comparison, store: Store) -> None:
             show_table(*exports.roll_up_table(rows[: _MAX_ROWS[key]], key))
             say(f"... and {len(rows) - _MAX_ROWS[key]} more\n" if len(rows) > _MAX_ROWS[key] else "")
     alarms = comparison.alarms
-    show_cases(alarms, "red")
+    show_cases(alarms, "red", store)
     show_cases(comparison.still_failing, "yellow")
     for note in comparison.notes:
         say(note, "yellow")
@@ -65,9 +66,12 @@ def show(comparison: Comparison, store: Store) -> None:
     say(comparison.headline, "bold")
 
 
-def show_cases(cases: list[CaseChange], style: str) -> None:
+def show_cases(cases: list[CaseChange], style: str, store: Store | None = None) -> None:
+    """With the lake that they are in, new failures get a command to debug them."""
     for case in cases[:_MAX_CASES]:
         say(f"{exports.label(case).replace('_', ' ')}: {short_op(case.op)} {short_args(case.args)}", style)
         say(f"  {case.case_id}: {exports.explanation(case)}")
+        if store and case.verdict == Verdict.NEWLY_FAILING:
+            say(f"  debug: {debug_command(case.case_id, store)}", "dim")
     if cases:
         say(f"... and {len(cases) - _MAX_CASES:,} more, in --json\n" if len(cases) > _MAX_CASES else "")

@@ -5,7 +5,7 @@ from typing import Any
 
 from orchestrator.analysis.summary import Summary
 from orchestrator.analysis.words import counted, short_args, short_op, times
-from orchestrator.cli.commands import rerun_command
+from orchestrator.cli.commands import debug_command, rerun_command
 from orchestrator.cli.terminal import say, show_table
 from orchestrator.lake.store import Store
 from orchestrator.records import FAILURES, Status
@@ -78,6 +78,7 @@ def _failures(summary: Summary, store: Store) -> None:
     for _, failure in sorted(ranked, key=lambda pair: pair[0])[:_MAX_FAILURES]:
         say(f"{failure['status']}: {short_op(failure['op'])} {short_args(failure['args'])}", "red")
         say(f"  {failure['reason']}")
+        say(f"  debug: {debug_command(failure['case_id'], store)}", "dim")
         say(f"  rerun: {rerun_command(summary.run, failure['case_id'], store)}", "dim")
     if len(ranked) > _MAX_FAILURES:
         say(f"... and {len(ranked) - _MAX_FAILURES:,} more failures, all in the lake")

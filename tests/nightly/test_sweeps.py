@@ -5,6 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from tests.nightly.scripted import CASES
+
 EXPORTS = "--json", "--markdown", "out/a.md", "--junit", "out/a.xml"
 
 
@@ -36,8 +38,9 @@ def test_lost_cases_and_a_crash_on_the_second_measurement_exit_5(scripted):
     code, data, _ = judged(scripted, base)
     assert (code, data["lost"], "4 cases passed before" in data["headline"]) == (5, 4, True)
     scripted.write(neg=[2.0, "crashed"], abs=["skipped", 1.0])
-    code, data, _ = judged(scripted, base)
+    code, data, err = judged(scripted, base)
     assert (code, data["counts"]["newly_failing"], data["counts"]["inconclusive"]) == (5, 2, 2)
+    assert f"debug: python -m orchestrator debug {CASES[0].id}\n" in err
     assert judged(scripted, base, "operators.include=abs")[0] == 0  # neg is left out on purpose
 
 
@@ -45,6 +48,7 @@ def test_a_failure_that_persists_is_in_the_headline_and_every_export(scripted):
     scripted.write(abs="incorrect off by one")
     code, _, err = judged(scripted, "baseline=")
     assert (code, "warning: baseline= is empty" in err) == (5, True)
+    assert f"debug: python -m orchestrator debug {CASES[2].id}\n" in err
     code, data, err = judged(scripted, "baseline=latest", "--html", "out/a.html")
     assert (code, data["still_failing"]) == (0, 2)
     assert data["headline"] == "No regression: 4 same. 2 cases still failing."
