@@ -21,15 +21,13 @@ _LAST_REPLAYED = 3
 
 
 @dataclass(frozen=True)
-class Held:
-    """The levels for one run."""
-
+class LevelsForRun:
     levels: Levels
     baseline: Baseline | None  # None if no case has a level yet
     own: bool  # they are the levels of the run's own branch, so it may move them
 
 
-def held_for(reader: Reader, name: RunName, run: Run) -> Held:
+def levels_for(reader: Reader, name: RunName, run: Run) -> LevelsForRun:
     lineage = runs.lineage(reader, run, name.filters.get("branch"))
     acceptances = _acceptances(reader, run)
     levels = _replay(reader, lineage, acceptances)
@@ -41,7 +39,7 @@ def held_for(reader: Reader, name: RunName, run: Run) -> Held:
     current = levels.on(run.started_at.date())
     label = runs.ACCEPTED + (f"@branch:{lineage.branch}" if lineage.branch else "")
     notes = _temporary_notes(levels, run, [acceptance for acceptance, _ in acceptances])
-    return Held(levels, _baseline(reader, label, current, run, notes) if current else None, own)
+    return LevelsForRun(levels, _baseline(reader, label, current, run, notes) if current else None, own)
 
 
 def named_baseline(reader: Reader, name: str, run: Run) -> Run | Baseline:
@@ -49,7 +47,7 @@ def named_baseline(reader: Reader, name: str, run: Run) -> Run | Baseline:
     parsed = RunName.parse(name)
     if parsed.word != runs.ACCEPTED:
         return reader.find(name)
-    if baseline := held_for(reader, parsed, run).baseline:
+    if baseline := levels_for(reader, parsed, run).baseline:
         return baseline
     raise UserError(f"No complete run before {run.id} has set accepted levels for it.", Exit.NOTHING)
 

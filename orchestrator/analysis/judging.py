@@ -60,7 +60,7 @@ class RunJudge:
     ) -> None:
         """`measured_once` are the cases whose accepted level rests on one measurement, which may have been lucky."""
         comparable = {} if pairing.mismatch else first
-        self._timed = [_Timed(at, base, comparable, past, measured_once) for at in range(len(WATCHED))]
+        self._timed = [_PairedTimes(at, base, comparable, past, measured_once) for at in range(len(WATCHED))]
         self._pairing = pairing
         self._cases = {}
         for case_id in base | first:
@@ -102,7 +102,7 @@ def _with_operator(case: JudgedCase, found: OperatorShift) -> Finding:
     return Finding(Verdict.SLOWER, shift.side, note, suspect=not found.confirmed, watched=found.watched)
 
 
-class _Timed:
+class _PairedTimes:
     """The cases that have one watched time in both runs, and what they show together."""
 
     def __init__(

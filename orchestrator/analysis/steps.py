@@ -34,7 +34,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class _Record:
+class _Series:
     """Arrays of [runs, cases]."""
 
     runs: list[Run]
@@ -45,21 +45,21 @@ class _Record:
 
 def find_steps(reader: Reader, runs: list[Run], rows: list[Row], by_case: bool) -> list[Step]:
     """`runs` are one series, oldest first, and `rows` has each case once."""
-    record = _read(reader, runs, [row.case_id for row in rows])
+    series = _read(reader, runs, [row.case_id for row in rows])
     groups: dict[str, list[int]] = {}
     for at, row in enumerate(rows):
         groups.setdefault(row.case_id if by_case else row.op, []).append(at)
     steps = []
     for members in groups.values():
         row = rows[members[0]]
-        found = list(_status_steps(record, row.op, members))
+        found = list(_status_steps(series, row.op, members))
         for watched in WATCHED:
-            found += _time_steps(record, row.op, members, watched)
+            found += _time_steps(series, row.op, members, watched)
         steps += [replace(step, case=row if by_case else None) for step in found]
     return sorted(steps, key=lambda step: (step.after.started_at, step.op))
 
 
-def _read(reader: Reader, runs: list[Run], case_ids: list[str]) -> _Record:
+def _read(reader: Reader, runs: list[Run], case_ids: list[str]) -> _Series:
     """A case's second measurement takes the place of its first, so a fluke that did not repeat is no step."""
     columns = [column for watched in WATCHED for column in (watched.candidate, watched.reference)]
     wanted, shape = pa.array(case_ids, pa.string()), (len(runs), len(case_ids))
@@ -84,11 +84,11 @@ def _read(reader: Reader, runs: list[Run], case_ids: list[str]) -> _Record:
     usual = max(range(len(names)), key=lambda number: (timers == number).sum(), default=-1)
     for values in times.values():
         values[timers != usual] = np.nan
-    return _Record(runs, names[usual] if names else "", statuses, times)
+    return _Series(runs, names[usual] if names else "", statuses, times)
 
 
-def _status_steps(record: _Record, op: str, members: list[int]) -> Iterator[Step]:
-    statuses = record.statuses[:, members]
+def _status_steps(series: _Series, op: str, members: list[int]) -> Iterator[Step]:
+    statuses = series.statuses[:, members]
     if len(np.unique(statuses[statuses > 0])) < 2:
         return
     last, last_run = np.zeros(len(members), np.int8), np.zeros(len(members), int)
@@ -101,12 +101,12 @@ def _status_steps(record: _Record, op: str, members: list[int]) -> Iterator[Step
         for kind, changed in kinds.items():
             if changed.any():
                 before = Counter(last_run[changed].tolist()).most_common(1)[0][0]
-                yield Step(op, kind, record.runs[before], record.runs[at], int(changed.sum()))
+                yield Step(op, kind, series.runs[before], series.runs[at], int(changed.sum()))
         last, last_run = np.where(now > 0, now, last), np.where(now > 0, at, last_run)
 
 
-def _time_steps(record: _Record, op: str, members: list[int], watched: WatchedTime) -> Iterator[Step]:
-    own, eager = (record.times[column][:, members].astype(float) for column in (watched.candidate, watched.reference))
+def _time_steps(series: _Series, op: str, members: list[int], watched: WatchedTime) -> Iterator[Step]:
+    own, eager = (series.times[column][:, members].astype(float) for column in (watched.candidate, watched.reference))
     counts = np.isfinite(own + eager).sum(axis=1)
     if not counts.any():
         return
@@ -115,16 +115,16 @@ def _time_steps(record: _Record, op: str, members: list[int], watched: WatchedTi
     own, eager = (
         times[kept, 0] if len(members) == 1 else changepoints.common_level(times[kept]) for times in (own, eager)
     )
-    least = noise.least_deviation(record.timer) / 2
-    assumed = math.hypot(least, noise.assumed_deviation(record.timer) / math.sqrt(2 * cases))
+    least = noise.least_deviation(series.timer) / 2
+    assumed = math.hypot(least, noise.assumed_deviation(series.timer) / math.sqrt(2 * cases))
     # The ratio shows a small step through the machine's moods, which move both sides. A CPU's eager is too noisy.
-    signals = [own] if record.timer == "wall" else [own, own - eager]
+    signals = [own] if series.timer == "wall" else [own, own - eager]
     edges = [0, *changepoints.find(np.stack(signals, axis=1), assumed, least), len(kept)]
     for start, at, end in zip(edges, edges[1:], edges[2:], strict=False):
         old, new = slice(max(start, at - _AROUND), at), slice(at, min(end, at + _AROUND))
         change, eager_change = (float(np.median(times[new]) - np.median(times[old])) for times in (own, eager))
-        if kind := _kind(change, eager_change, typical_us, cases, watched, record.timer):
-            before, after = record.runs[kept[at - 1]], record.runs[kept[at]]
+        if kind := _kind(change, eager_change, typical_us, cases, watched, series.timer):
+            before, after = series.runs[kept[at - 1]], series.runs[kept[at]]
             sizes = math.expm1(change), math.expm1(eager_change)
             yield Step(op, kind, before, after, int(counts[kept[at]]), None, watched.name, *sizes)
 

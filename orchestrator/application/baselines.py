@@ -68,7 +68,7 @@ def judge(session: Session, request: SweepRequest, run: Run) -> Comparison | Non
     """Compare a complete sweep with its baseline. None if it has none yet."""
     reader, name = Reader(request.store), RunName.parse(request.config.baseline or "")
     if name.word == runs.ACCEPTED:
-        return _judge_by_levels(session, request, run, accepted.held_for(reader, name, run))
+        return _judge_by_levels(session, request, run, accepted.levels_for(reader, name, run))
     base = _chosen(reader, request, name, run)
     return confirmed(session, request, base, run) if base else None
 
@@ -121,7 +121,9 @@ def _chosen(reader: Reader, request: SweepRequest, name: RunName, run: Run) -> R
     return reader.get(request.choose_baseline(run.conditions) or "")
 
 
-def _judge_by_levels(session: Session, request: SweepRequest, run: Run, held: accepted.Held) -> Comparison | None:
+def _judge_by_levels(
+    session: Session, request: SweepRequest, run: Run, held: accepted.LevelsForRun
+) -> Comparison | None:
     found = confirmed(session, request, held.baseline, run, gains=held.own) if held.baseline else None
     if held.own and not (found and found.unfinished):
         reader = Reader(request.store)
@@ -130,7 +132,7 @@ def _judge_by_levels(session: Session, request: SweepRequest, run: Run, held: ac
     return found
 
 
-def _store_levels(reader: Reader, run: Run, held: accepted.Held, judgement: Judgement) -> None:
+def _store_levels(reader: Reader, run: Run, held: accepted.LevelsForRun, judgement: Judgement) -> None:
     if reader.has("levels", run):  # it has been judged before
         return
     levels.advance(held.levels, judgement, run.started_at.date())

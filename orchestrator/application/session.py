@@ -16,7 +16,7 @@ from orchestrator.sweep import Progress, Sweep, SweepRequest
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-class Display(Progress, Protocol):
+class Reporter(Progress, Protocol):
     def tell(self, message: str) -> None: ...
     def close(self) -> None: ...
 
@@ -28,7 +28,7 @@ class Swept:
 
 
 class Session:
-    def __init__(self, display: Display) -> None:
+    def __init__(self, display: Reporter) -> None:
         self.display = display
         self.interrupted = False
         self._stack = contextlib.ExitStack()
@@ -36,7 +36,7 @@ class Session:
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, display: Display) -> Iterator["Session"]:
+    def open(cls, display: Reporter) -> Iterator["Session"]:
         session = cls(display)
         handlers = {number: signal.getsignal(number) for number in _SIGNALS}
         session._catch_signals()
