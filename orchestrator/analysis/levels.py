@@ -12,6 +12,7 @@ SETTLED = 3  # a level is the median of this many measurements, so that one luck
 # How many runs in a row confirm a gain that was not measured again. When eager gained too, the machine may only be
 # having a good night.
 _RUNS_TO_CONFIRM = {"candidate": 2, "both": 3}
+_UNACCEPTED = "unaccepted"  # the status of a level whose case has only ever failed
 
 
 def held_to(level: Level) -> CaseResult:
@@ -31,7 +32,7 @@ def advance(levels: Levels, judgement: Judgement, day: date) -> None:
     first_run = not any(case.base and case.base.has_verdict for case in judgement.cases.values())
     for case_id, case in judgement.cases.items():
         latest, level = case.latest, current.get(case_id)
-        if not (latest and latest.has_verdict):
+        if not latest:
             continue
         if level and level.results[0].passed:
             (levels.temporary if level.until else levels.standing)[case_id] = _moved(level, case)
@@ -40,6 +41,8 @@ def advance(levels: Levels, judgement: Judgement, day: date) -> None:
             standing = levels.standing.get(case_id)
             kept = standing if standing and standing.results[0].passed else Level((latest,))
             levels.standing[case_id] = kept._replace(accepted_at=level.accepted_at if level else None)
+        elif not level:  # noted, or a rerun of this case alone would look like a first run, and excuse its failure
+            levels.standing[case_id] = Level((latest._replace(status=_UNACCEPTED) if latest.failed else latest,))
 
 
 def accept(levels: Levels, acceptance: Acceptance, first: Results, again: Results) -> None:
@@ -49,8 +52,11 @@ def accept(levels: Levels, acceptance: Acceptance, first: Results, again: Result
         superseded = any(old and old.accepted_at and old.accepted_at >= acceptance.accepted_at for old in existing)
         if superseded or case_id not in first:
             continue
-        levels.temporary.pop(case_id, None)
         level = Level(_both(first[case_id], again.get(case_id)), acceptance.accepted_at, acceptance.until)
+        old, new = levels.standing.get(case_id), level.results[0]
+        if old and old.results[0].passed and new.passed and not new.timer:
+            continue  # a run that only checked says nothing of times
+        levels.temporary.pop(case_id, None)
         (levels.temporary if level.until else levels.standing)[case_id] = level
 
 

@@ -130,6 +130,21 @@ def test_reruns_new_cases_and_other_series_leave_the_levels_right(lake, night):
     assert [night(new), night(new), night({PLAN[-2]["case_id"]: 2})] == [5, 5, 6]
 
 
+@pytest.mark.parametrize("before", [PLAN[1:], [PLAN[0] | {"status": "unsupported"}, *PLAN[1:]]], ids=["case", "kernel"])
+def test_a_rerun_does_not_excuse_the_failure_of_something_new(lake, night, before):
+    assert [night(plan=before), night({ONE: "error"})] == [4, 5]
+    lake.add(PLAN[:1], fates({ONE: "error"}), tags={"branch": "main"})
+    assert night({ONE: "error"}) == 5
+
+
+def test_accepting_a_run_that_only_checked_keeps_the_times(lake, night):
+    night()
+    untimed = {"timer": None, "reference_us": None, "candidate_us": None}
+    lake.add(PLAN, lambda row: {"status": "error"} if row["case_id"] == ONE else untimed, tags={"branch": "main"})
+    accept_latest(lake)
+    assert night({ONE: "error", MM: 2}) == 6
+
+
 def test_a_night_reads_no_run_from_before_the_recent_ones(lake, night, monkeypatch):
     night(), night(), night()
     stored = (lake.path / "levels").exists()
