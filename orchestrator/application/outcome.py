@@ -39,6 +39,7 @@ class Outcome:
             f"{total['passed']:,} passed and {total['failed']:,} failed, of {counted(self.summary.run.planned, 'case')}"
         )
         words = {Exit.CLEAN: "Passed", Exit.FAILED: "Failures", Exit.NOTHING: "Nothing was measured"}
+        words[Exit.USAGE] = "Not judged"
         return f"{'No baseline yet' if self.lacks_baseline else words.get(self.code, 'Unfinished')}: {counts}."
 
 
@@ -50,12 +51,17 @@ def carry_out(session: Session, request: SweepRequest, show: Callable[[Summary],
     show(outcome.summary)
     if not request.config.baseline or request.parent_id or outcome.resumable:
         return outcome
-    comparison = baselines.judge(session, request, outcome.summary.run)
+    try:
+        comparison = baselines.judge(session, request, outcome.summary.run)
+    except UserError as error:
+        session.display.tell(f"error: {error}")
+        return replace(outcome, code=error.code, notes=[redact(str(error))])
     if not comparison:
         note = f"No complete run before this one can serve as baseline={request.config.baseline}."
         return replace(outcome, code=Exit.NOTHING, notes=[note], lacks_baseline=True)
-    stopped = comparison.unfinished and session.interrupted
-    return replace(outcome, code=Exit.INTERRUPTED if stopped else comparison.exit_code, comparison=comparison)
+    if session.interrupted:
+        return replace(outcome, code=Exit.INTERRUPTED, comparison=replace(comparison, unfinished=True))
+    return replace(outcome, code=comparison.exit_code, comparison=comparison)
 
 
 def refused(request: SweepRequest, error: UserError) -> Outcome:

@@ -81,6 +81,13 @@ def test_an_interrupted_night_is_resumed_and_judged_after_anothers_run_has_finis
     assert (code, json.loads(out)["run_id"], json.loads(out)["base"]) == (6, stopped["run_id"], base)
 
 
+def test_a_damaged_baseline_is_an_error_that_keeps_the_new_run(scripted):
+    scripted.sweep()
+    next((scripted.folder / "results/measurements").rglob("*.parquet")).write_bytes(b"damaged")
+    code, data, err = judged(scripted, "baseline=latest")
+    assert (code, data["run_id"], "is corrupt" in err) == (2, scripted.runs()[1].id, True)
+
+
 def test_a_sweep_that_is_refused_still_leaves_exports_that_say_so(scripted):
     (scripted.folder / "a-file").touch()
     code, data, _ = judged(scripted, "lake.uri=a-file/lake", "--html", "out/a.html")
