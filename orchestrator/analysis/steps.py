@@ -120,13 +120,19 @@ def _time_steps(series: _Series, op: str, members: list[int], watched: WatchedTi
     # The ratio shows a small step through the machine's moods, which move both sides. A CPU's eager is too noisy.
     signals = [own] if series.timer == "wall" else [own, own - eager]
     edges = [0, *changepoints.find(np.stack(signals, axis=1), assumed, least), len(kept)]
-    for start, at, end in zip(edges, edges[1:], edges[2:], strict=False):
-        old, new = slice(max(start, at - _AROUND), at), slice(at, min(end, at + _AROUND))
-        change, eager_change = (float(np.median(times[new]) - np.median(times[old])) for times in (own, eager))
-        if kind := _kind(change, eager_change, typical_us, cases, watched, series.timer):
-            before, after = series.runs[kept[at - 1]], series.runs[kept[at]]
-            sizes = math.expm1(change), math.expm1(eager_change)
-            yield Step(op, kind, before, after, int(counts[kept[at]]), None, watched.name, *sizes)
+    settled = 1  # the edge at which the level after the last reported step ends
+    for number, at in enumerate(edges[1:-1], start=1):
+        new = slice(at, min(edges[number + 1], at + _AROUND))
+        # A step under the floors is measured again from further back, so that drift adds up to one.
+        for since in dict.fromkeys((number, settled)):
+            old = slice(max(edges[since - 1], edges[since] - _AROUND), edges[since])
+            change, eager_change = (float(np.median(times[new]) - np.median(times[old])) for times in (own, eager))
+            if kind := _kind(change, eager_change, typical_us, cases, watched, series.timer):
+                before, after = series.runs[kept[old.stop - 1]], series.runs[kept[at]]
+                sizes = math.expm1(change), math.expm1(eager_change)
+                yield Step(op, kind, before, after, int(counts[kept[at]]), None, watched.name, *sizes)
+                settled = number + 1
+                break
 
 
 def _kind(

@@ -63,6 +63,14 @@ def test_two_runs_are_enough_and_a_fluke_that_did_not_repeat_is_no_step(lake, in
     assert [(step["op"], round(step["change"], 1)) for step in steps(in_process, lake.uri)] == [("aten.mm.default", 1)]
 
 
+def test_drift_adds_up_to_steps(lake, in_process):
+    for night in range(20):
+        factor = 1.01 ** max(night - 11, 0)
+        lake.add(PLAN, lambda row, factor=factor: {"candidate_us": row["candidate_us"] * factor}, noise=0.002)
+    found = steps(in_process, "operators=matmul", lake.uri)
+    assert 0.05 < sum(step["change"] for step in found) < 0.09
+
+
 def test_a_released_lake_has_a_history(in_process):
     code, out, _ = in_process("history", f"lake.uri={ROOT / 'examples/lake'}")
     assert (code, "in 2 runs" in out) == (0, True)
