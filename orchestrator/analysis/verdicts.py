@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple
 
-from orchestrator.analysis.noise import Bounds
+from orchestrator.analysis.noise import MOST_LUCK, Bounds
 from orchestrator.lake.results import WATCHED, CaseResult, Floor, Times, WatchedTime
 
-# On a CPU's wall clock, a call of some microseconds takes several times as long when its process has just been
+# On a CPU's wall clock, a call of some microseconds can take twice as long when its process has just been
 # switched in or woken, for whole runs at a time. A change must be larger than that.
 WALL_CONTROLLED_US = 50.0
 _WALL_UNCONTROLLED = Floor(0.25, 200.0)
@@ -137,9 +137,7 @@ def _by_time(base: CaseResult, new: CaseResult, at: int, bounds: Callable[[int, 
     if 1 / near < after.candidate_us / before.candidate_us < near > after.reference_us / before.reference_us:
         return _SAME  # most cases, and far under every floor
     disturbed = base.disturbances | new.disturbances
-    candidate, reference = _moves(
-        before, after, floors(WATCHED[at], new.timer), bounds(at, new.case_id), bool(disturbed)
-    )
+    candidate, reference = _moves(before, after, WATCHED[at], new.timer, bounds(at, new.case_id), bool(disturbed))
     slower = [side for side, move in (("candidate", candidate), ("reference", reference)) if move == (1, True)]
     if slower:
         return Finding(Verdict.SLOWER, "both" if len(slower) == 2 else slower[0], suspect=True, watched=at)
@@ -153,25 +151,29 @@ def _by_time(base: CaseResult, new: CaseResult, at: int, bounds: Callable[[int, 
 
 
 def _moves(
-    before: Times, after: Times, least: tuple[Floor, Floor], bounds: Bounds, disturbed: bool
+    before: Times, after: Times, watched: WatchedTime, timer: str | None, bounds: Bounds, disturbed: bool
 ) -> tuple[_Move, _Move]:
     """The candidate's and the reference's."""
-    controlled, uncontrolled = least
+    controlled, uncontrolled = floors(watched, timer)
     sampling = bounds.z * math.hypot(*(math.log(times.speedup_high / times.speedup) / 2 for times in (before, after)))
-
-    def moved(before_us: float, after_us: float, floor: Floor, bound: float) -> _Move:
-        change = math.log(after_us / before_us)
-        if abs(change) < math.log1p(floor.share) or abs(after_us - before_us) < floor.us:
-            return _Move(0, False)
-        return _Move(1 if change > 0 else -1, abs(change) > max(bound, sampling))
-
-    candidate = moved(
-        before.candidate_us, after.candidate_us, uncontrolled, math.inf if disturbed else bounds.candidate
-    )
-    reference = moved(
-        before.reference_us, after.reference_us, uncontrolled, math.inf if disturbed else bounds.reference
-    )
-    ratio = moved(before.candidate_us, before.candidate_us * before.speedup / after.speedup, controlled, bounds.ratio)
+    candidate_bound, reference_bound, ratio_bound = (max(bound, sampling) for bound in bounds[1:])
     # The ratio also moves when only the reference does, so the candidate's own time has to follow it.
-    follows = ratio.direction * math.log(after.candidate_us / before.candidate_us) > math.log1p(controlled.share) / 2
+    following = math.log1p(controlled.share) / 2
+    if timer == "wall":
+        # These bounds come from eager, which on a CPU is far noisier than a candidate that takes longer. They must not
+        # hide a large change in such a candidate, nor may eager's swings pass for a small one.
+        candidate_bound, following = min(candidate_bound, MOST_LUCK), min(bounds.candidate, MOST_LUCK)
+    if disturbed:
+        candidate_bound = reference_bound = math.inf
+    candidate = _moved(before.candidate_us, after.candidate_us, uncontrolled, candidate_bound)
+    reference = _moved(before.reference_us, after.reference_us, uncontrolled, reference_bound)
+    ratio = _moved(before.candidate_us, before.candidate_us * before.speedup / after.speedup, controlled, ratio_bound)
+    follows = ratio.direction * math.log(after.candidate_us / before.candidate_us) > following
     return (ratio if follows and not candidate.clear else candidate), reference
+
+
+def _moved(before_us: float, after_us: float, floor: Floor, bound: float) -> _Move:
+    change = math.log(after_us / before_us)
+    if abs(change) < math.log1p(floor.share) or abs(after_us - before_us) < floor.us:
+        return _Move(0, False)
+    return _Move(1 if change > 0 else -1, abs(change) > bound)

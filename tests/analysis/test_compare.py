@@ -167,6 +167,15 @@ def test_only_the_same_backend_on_the_same_gpu_can_lose_a_case(lake, compared, o
     assert compared()[0] == code
 
 
+@pytest.mark.parametrize(("factor", "code"), [(1.06, 0), (1.5, 6)])
+def test_on_a_cpu_the_noise_of_a_short_reference_neither_hides_nor_makes_a_slowdown(lake, compared, factor, code):
+    plan = [row | {"timer": "wall", "reference_us": 40.0} for row in cases(24)]
+    lake.add(plan, lambda row: {"candidate_us": 2e4}, noise=0.4)
+    lake.add(plan, lambda row: {"candidate_us": 2e4 * factor}, noise=0.4)
+    found = compared()
+    assert (found[0], found[1]["counts"]["slower"]) == (code, 24 if code else 0)
+
+
 def test_users_text_stays_text_in_every_output(lake, in_process, tmp_path):
     plan = [row | {"models": [HOSTILE]} for row in cases(8, ops=[f"x.{HOSTILE}.default"])]
     lake.add(plan), lake.add(plan, lambda row: {"status": "error", "reason": HOSTILE}, tags={HOSTILE: HOSTILE})
