@@ -27,8 +27,11 @@ _SIGNALS = {
     "Illegal instruction": "SIGILL",
     "Floating": "SIGFPE",
 }
-_PRINTED_BYTES = 4000
+_PRINTED_CHARACTERS = 4000
+_TAIL_BYTES = 1 << 16  # This leaves room for the notice that Ray prints after a fatal signal.
 _WORKERS_FOLDER = re.compile(r'(?<=File ").*/(?:kernels|modules)/')
+_ENGINES_FRAMES = re.compile(r'(?m)^  File ".*/orchestrator/(?!backends/)|^\nExtension modules')
+_RAYS_NOTICE = re.compile(r"\*\*\* SIG\w+ received at time=")
 _LIBC = ctypes.CDLL(None)
 MARK = "ORCHESTRATOR_WORKER"  # in the environment of a worker, and so of every process that it starts
 
@@ -95,7 +98,7 @@ def examine(folder: str, timeout_s: float | None, cause: str | None) -> Fault | 
         cause = f"killed the worker with {name} ({fatal[1]})" + (" at {}:{}".format(*frames[0]) if frames else "")
     vanished = "ended the worker: it exited, or was killed with SIGKILL"
     return Fault(
-        case_id, side, Status.CRASHED, cause or vanished, bool(fatal), _WORKERS_FOLDER.sub("", trace) or None, printed
+        case_id, side, Status.CRASHED, cause or vanished, bool(fatal), _candidates_frames(trace), printed
     )
 
 
@@ -107,9 +110,15 @@ def _flush_output() -> None:
 
 def _tail(file: Path) -> str | None:
     with file.open("rb") as source:
-        start = source.seek(max(0, file.stat().st_size - _PRINTED_BYTES))
-        text = source.read(_PRINTED_BYTES).decode(errors="replace")
-    return ("..." if start else "") + text or None
+        start = source.seek(max(0, file.stat().st_size - _TAIL_BYTES))
+        text = _RAYS_NOTICE.split(source.read(_TAIL_BYTES).decode(errors="replace"))[0]
+    cut = start or len(text) > _PRINTED_CHARACTERS
+    return ("..." if cut else "") + text[-_PRINTED_CHARACTERS:] or None
+
+
+def _candidates_frames(trace: str) -> str | None:
+    """The stack at a fatal signal, innermost first, as far as the first frame of the engine."""
+    return _WORKERS_FOLDER.sub("", _ENGINES_FRAMES.split(trace)[0]) or None
 
 
 def clean_up(folder: str) -> None:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -30,10 +31,16 @@ def swept(tmp_path_factory):
     return folder, result.stdout, {name: by_id[found.id] for name, found in CASES.items()}
 
 
+@pytest.fixture(autouse=True)
+def environment():
+    """`debug` sets it as a worker does."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
 @pytest.fixture
 def debug(swept, in_process, monkeypatch):
     monkeypatch.chdir(swept[0])
-    monkeypatch.setattr(os, "environ", os.environ | {"PYTHONBREAKPOINT": "0"})
     monkeypatch.setattr(sys, "breakpointhook", lambda: None)
     return lambda name, *argv: in_process("debug", CASES[name].id, *argv)
 
@@ -49,6 +56,7 @@ def test_a_failed_row_keeps_its_traceback_and_prints_and_names_the_users_file(sw
         "about to crash\n",
         True,
     )
+    assert "checker.py" not in crashed["traceback"]
     assert (found["cos"]["printed"], found["neg"]["printed"], found["neg"]["traceback"]) == (None, None, None)
     assert f"python -m orchestrator debug {raised['case_id']}" in summary
 
@@ -75,10 +83,10 @@ def test_debug_maps_the_wrong_elements(debug):
     assert "." * 16 + "#" * 9 in out
 
 
-def test_a_case_need_not_have_been_swept(in_process, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "environ", os.environ.copy())
+def test_a_case_need_not_have_been_swept(in_process, tmp_path):
     overrides = *kernels(tmp_path, neg="return -x"), *suite(tmp_path, [CASES["neg"], CASES["cos"]]), "cluster=cpu"
-    assert in_process("debug", CASES["neg"].id[:8], *overrides)[0] == 0
+    code, _, err = in_process("debug", CASES["neg"].id[:8], *overrides)
+    assert code == 0, err
     assert in_process("debug", CASES["cos"].id, *overrides)[0] == 4
     for name, message in [("c", "not a case's id"), ("relu", "not a case's id"), ("c0123", "No run in results has")]:
         code, _, err = in_process("debug", name, *overrides)
