@@ -81,6 +81,10 @@ def import_offline_ray() -> Any:
     if not hasattr(Node, "start_api_server"):
         raise UserError(f"Ray {ray.__version__} cannot be kept off the network. Install the version in pyproject.toml.")
     Node.start_api_server = lambda self, **kwargs: None  # type: ignore[method-assign]
+    # The autoscaler has nothing to scale and no log is shown, yet each costs over a second of CPU as workers start.
+    Node.start_monitor = Node.start_log_monitor = lambda self: None  # type: ignore[method-assign]
+    # Ray runs workers at nice 15, where any busy process on the machine stalls them, in the middle of a timing too.
+    os.environ.setdefault("RAY_worker_niceness", "0")
     return ray
 
 
