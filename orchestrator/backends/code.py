@@ -17,6 +17,7 @@ from typing import Any
 from orchestrator.backends import Backend, layout
 from orchestrator.backends.contents import files_in
 from orchestrator.backends.extensions import manage_builds
+from orchestrator.backends.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.fresh_import import user_modules
 from orchestrator.backends.misnamed import naming_mistakes
 from orchestrator.errors import UserError, suggestion
@@ -72,6 +73,7 @@ class Code:
             if name.startswith("modules/"):
                 user_modules.add(place.name.partition(".")[0], place, self.module_digest)
         manage_builds({place: self.origins[name] for name, place in places.items()})
+        speed_up_interpreter()
         for plugin in self.plugins:
             importlib.import_module(plugin)
         config = {key: value for key, value in self.backend.items() if key != "name"}

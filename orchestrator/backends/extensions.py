@@ -17,15 +17,14 @@ import shutil
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from orchestrator.backends.after_import import after_import
 from orchestrator.backends.contents import files_in
 
-_MODULE = "torch.utils.cpp_extension"
 # The linker's flags keep the worker's paths, since the libraries that they name are not copied.
 _COMPILER_ARGUMENTS = (
     "sources",
@@ -42,26 +41,9 @@ _origins: dict[Path, Path] = {}  # for each place that holds a user's code in th
 
 def manage_builds(origins: dict[Path, Path]) -> None:
     """Takes charge of the builds that involve the code in these places. Imports nothing of PyTorch's."""
-    if origins and not _origins:
-        if _MODULE in sys.modules:
-            _wrap_builders(sys.modules[_MODULE])
-        else:
-            sys.meta_path.insert(0, _WrapOnImport())
+    if origins:
+        after_import("torch.utils.cpp_extension", _wrap_builders)
     _origins.update(origins | {place.resolve(): origin for place, origin in origins.items()})
-
-
-class _WrapOnImport:
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == _MODULE else None
-        if spec and spec.origin:
-            spec.loader = _WrappingLoader(name, spec.origin)
-        return spec
-
-
-class _WrappingLoader(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        _wrap_builders(module)
 
 
 def _wrap_builders(module: ModuleType) -> None:

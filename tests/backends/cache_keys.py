@@ -1,6 +1,7 @@
-"""Prints each Triton function's key in the compile cache, having asked for them in the order `1` or `-1`."""
+"""Prints each Triton function's key in the compile cache, twice: asked for in one order, and in the other."""
 
 import json
+import multiprocessing
 import sys
 
 from triton.runtime.jit import JITFunction
@@ -14,4 +15,11 @@ functions = {
     for value in vars(module).values()
     if isinstance(value, JITFunction)
 }
-print(json.dumps({name: functions[name].cache_key for name in sorted(functions)[:: int(sys.argv[1])]}))
+
+
+def keys(step):
+    return {name: functions[name].cache_key for name in sorted(functions)[::step]}
+
+
+with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as fresh_processes:
+    print(json.dumps(fresh_processes.map(keys, [1, -1], chunksize=1)))

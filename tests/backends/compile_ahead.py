@@ -4,6 +4,7 @@ The real launch code runs on tensors that have no memory, so each build has the 
 launch. Prints, as JSON, the shared memory that each kernel needs.
 """
 
+import gc
 import inspect
 import json
 import re
@@ -44,6 +45,7 @@ def main(capability):
         builds.add(compiled.hash)
 
     JITFunction.run = build
+    gc.freeze()  # the compiler makes much garbage, and each collection would walk all of PyTorch
     for op, args in json.load(sys.stdin):
         call = prepare(Case("", op, args, ""), torch.device("meta")).call.map(TensorSpec, without_memory)
         try:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from orchestrator.backends.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.triton import TritonBackend, batch_norm, elementwise, layer_norm, layout, reduction, softmax
 from orchestrator.backends.triton.common import KERNELS
 from orchestrator.checking.checker import CaseChecker
@@ -29,6 +30,11 @@ TILED = ("pointwise", "copy", "reduction", "softmax", "norm")
 
 def name(case):
     return f"{case.op[5:]}{case.args[1:60]}"
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_worker():
+    speed_up_interpreter()
 
 
 @pytest.fixture(scope="module")
@@ -72,13 +78,13 @@ def test_every_kernel_has_a_case():
     assert {case.op for case in CASES} >= set(KERNELS)
 
 
-def compiled(script, argument, given=""):
+def compiled(script, *arguments, given=""):
     """Runs a script beside this file without the interpreter."""
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     result = subprocess.run(
-        [sys.executable, Path(__file__).with_name(script), str(argument)],
+        [sys.executable, Path(__file__).with_name(script), *map(str, arguments)],
         input=given,
-        env=env | {"PYTHONPATH": f"{ROOT}:{env.get('PYTHONPATH', '')}"},
+        env=env | {"PYTHONPATH": f"{ROOT}:{env.get('PYTHONPATH', '')}", "TRITON_DISABLE_LINE_INFO": "1"},
         capture_output=True,
         text=True,
     )
@@ -88,7 +94,8 @@ def compiled(script, argument, given=""):
 
 def test_a_kernels_cache_key_does_not_depend_on_what_ran_before_it():
     """It does once a shared Triton function reads a global constant, and then workers rebuild each other's kernels."""
-    assert compiled("cache_keys.py", 1) == compiled("cache_keys.py", -1)
+    forwards, backwards = compiled("cache_keys.py")
+    assert forwards and forwards == backwards
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY_BYTES)
