@@ -15,13 +15,16 @@ from orchestrator.operators.families import family
 from orchestrator.records import Case
 
 ROOT = Path(__file__).resolve().parents[1]
+# Small rows, written for the tests, of each operator that the corpus has.
+EVERY_OPERATOR = str(ROOT / "tests/every_operator.csv")
 ONE_CPU = ("cluster=cpu", "cluster.cpu_workers=1")
 
 
-def start(folder, *argv, env=None, **options):
+def start(folder, *argv, env=None, light=False, **options):
+    """The command line, in a process of its own. With `light`, its workers are those of light_workers.py."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return subprocess.Popen(
-        [sys.executable, "-m", "orchestrator", *map(str, argv)],
+        [sys.executable, "-m", "tests.light_workers" if light else "orchestrator", *map(str, argv)],
         cwd=folder,
         env=os.environ | {"PYTHONPATH": path} | (env or {}),
         text=True,
@@ -46,7 +49,7 @@ def wait_until(condition, timeout=120):
     deadline = time.monotonic() + timeout
     while not (found := condition()):
         assert time.monotonic() < deadline, "timed out waiting"
-        time.sleep(0.1)
+        time.sleep(0.25)
     return found
 
 

@@ -10,31 +10,41 @@ from orchestrator.backends.eager import EagerBackend
 from orchestrator.config import MeasureConfig, OperatorsConfig, SuiteConfig
 from orchestrator.runner import CaseRunner
 from orchestrator.suites.selection import input_bytes
-from tests.helpers import measure
+from tests.helpers import EVERY_OPERATOR, measure
 
 aten = torch.ops.aten
 
 
-def test_eager_passes_the_smallest_case_of_every_operator(corpus, device):
-    by_op = defaultdict(list)
-    for case in suites.load(SuiteConfig("file", corpus), OperatorsConfig()).cases:
-        by_op[case.op].append((input_bytes(case.args) or 1e12, case.id, case))  # an empty one only if there is no other
+def cases_in(path):
+    return suites.load(SuiteConfig("file", path), OperatorsConfig()).cases
+
+
+def assert_eager_passes_180_operators(cases, device):
     runner = CaseRunner(EagerBackend, device, MeasureConfig(timing=False))
-    rows = [runner.measure(min(found)[2]) for found in by_op.values()]
-    others = {row.case.op: row.status for row in rows if row.status != "passed"}
-    assert len(rows) == 180
+    others = {row.case.op: row.status for row in map(runner.measure, cases) if row.status != "passed"}
+    assert len({case.op for case in cases}) == 180
     cudnn = {"aten._cudnn_rnn.default": "skipped", "aten._cudnn_rnn_backward.default": "skipped"}
     assert others == (cudnn if device == "cpu" else {})
 
 
-def test_mutants_are_caught_and_honest_kernels_are_not(corpus):
+def test_eager_passes_every_operator(device):
+    assert_eager_passes_180_operators(cases_in(EVERY_OPERATOR), device)
+
+
+def test_the_corpus_has_the_same_operators_and_eager_passes_the_smallest_case_of_each(corpus, device):
+    by_op = defaultdict(list)
+    for case in cases_in(corpus):
+        by_op[case.op].append((input_bytes(case.args) or 1e12, case.id, case))  # an empty one only if there is no other
+    assert set(by_op) == {case.op for case in cases_in(EVERY_OPERATOR)}
+    assert_eager_passes_180_operators([min(found)[2] for found in by_op.values()], device)
+
+
+def test_mutants_are_caught_and_honest_kernels_are_not():
     ops = ["add_", "gelu", "_softmax", "mm", "sum", "native_layer_norm*", "scatter_add", "topk", "cat", "avg_pool2d"]
-    tally = mutation.run(mutation.pick(corpus, 1, ops, limit=2**16), "cpu")
+    tally = mutation.run(mutation.pick(EVERY_OPERATOR, 1, ops, limit=2**16), "cpu")
     assert tally.caught.total() > 200
     assert tally.honest.total() > 60
-    # A tensor that stores one element reads the same through any strides, so that mutant only sums in another order.
-    wrong = [(name, case) for name, case in tally.survivors if name != "strides ignored" or "(0, 0)" not in case.args]
-    assert (wrong, tally.rejected) == ([], [])
+    assert (tally.survivors, tally.rejected) == ([], [])
 
 
 def seen_inputs(args, **options):

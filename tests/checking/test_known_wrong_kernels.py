@@ -1,14 +1,11 @@
-"""The wrong kernels that pass a plain `allclose` on uniform inputs, on the corpus's own cases."""
-
-from collections import defaultdict
+"""The wrong kernels that pass a plain `allclose` on uniform inputs, on cases of as few as two elements."""
 
 import pytest
 import torch
 
 from orchestrator import suites
 from orchestrator.config import OperatorsConfig, SuiteConfig
-from orchestrator.suites.selection import input_bytes
-from tests.helpers import measure
+from tests.helpers import EVERY_OPERATOR, measure
 
 aten = torch.ops.aten
 IN_PLACE = "relu_ leaky_relu_ hardtanh_ add_ mul_ div_ silu_ hardswish_ sigmoid_ masked_fill_ fill_ bernoulli_"
@@ -50,22 +47,20 @@ WRONG = [
 
 
 @pytest.fixture(scope="module")
-def smallest(corpus):
-    by_op = defaultdict(list)
-    for case in suites.load(SuiteConfig("file", corpus), OperatorsConfig(include=[name for name, _ in WRONG])).cases:
-        # Dividing by one does nothing, and batch norm updates nothing in eval mode or without running statistics.
-        no_update = case.op.startswith("aten.native_batch") and ("False" in case.args or "None, True" in case.args)
-        harmless = no_update or case.args.endswith(", 1.0), {})")
-        if (size := input_bytes(case.args)) > 2 and not harmless:
-            by_op[case.op].append((size, case.id, case))
-    return {op: [case for *_, case in sorted(found)[:4]] for op, found in by_op.items()}
+def every_case():
+    return suites.load(SuiteConfig("file", EVERY_OPERATOR), OperatorsConfig()).cases
 
 
 @pytest.mark.parametrize(("name", "make"), WRONG, ids=[name for name, _ in WRONG])
-def test_is_caught(smallest, name, make):
-    cases = [case for op, found in smallest.items() if f"{op}.".startswith(f"aten.{name}.") for case in found]
+def test_is_caught(every_case, name, make):
+    cases = [case for case in every_case if f"{case.op}.".startswith(f"aten.{name}.")]
     assert cases
     for case in cases:
         _, packet, overload = case.op.split(".")
         row = measure(case.op, case.args, make(getattr(getattr(aten, packet), overload)))
         assert row.status == "incorrect", (case.args, row.reason)
+
+
+@pytest.mark.xfail(strict=True, reason="Each round gives two elements one special value at random, and none is NaN.")
+def test_a_constant_isnan_of_two_elements_is_caught():
+    assert measure("isnan", "T([2, 1, 1], f16)", constant(False)(aten.isnan.default)).status == "incorrect"
