@@ -1,5 +1,7 @@
+import gc
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,23 @@ if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("RAY_ADDRESS", None)
+
+
+# The files whose tests take tens of seconds. They go first, so that the short tests fill in at the end.
+_SLOW = ("test_sweep", "test_cluster", "test_resume", "test_faults", "test_s3", "test_packaging", "test_tutorial")
+
+
+def pytest_collection_modifyitems(items):
+    def rank(item):
+        if "compiles" in item.originalname:
+            return -1
+        return _SLOW.index(item.path.stem) if item.path.stem in _SLOW else len(_SLOW)
+
+    items.sort(key=rank)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each full collection would otherwise walk all of PyTorch's modules
 
 
 def pytest_runtest_setup(item):
@@ -51,3 +70,43 @@ def in_process(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(cluster, "connect", lambda config: pytest.fail("Ray was started"))
     return run
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch, capfd):
+    """Runs a command in this process, which saves its imports, and returns what `helpers.run` would."""
+    from orchestrator.cli import main
+    from tests.light_workers import lighten
+
+    def run(*argv, light=False):
+        with pytest.MonkeyPatch.context() as patch:
+            if light:
+                lighten(patch.setattr)
+            code = main([str(word) for word in argv])
+        return subprocess.CompletedProcess(argv, code, *capfd.readouterr())
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+@pytest.fixture(scope="session")
+def shared_ray():
+    """One node with eight logical A100s. Yields its address, and the environment that a driver needs to join it."""
+    from benchmarks.nodes import nodes
+
+    before = dict(os.environ)
+    with nodes() as cluster:
+        cluster.add(8)
+        needed = {name: value for name, value in os.environ.items() if name.startswith("RAY_AUTH")}
+        os.environ.clear()
+        os.environ.update(before)
+        yield cluster.address, needed
+
+
+@pytest.fixture
+def sweep(here, shared_ray, monkeypatch):
+    """Like `here`, for a sweep: on real workers, in a Ray that is already running."""
+    address, needed = shared_ray
+    for name, value in needed.items():
+        monkeypatch.setenv(name, value)
+    return lambda *argv, **options: here(*argv, f"cluster.address={address}", **options)

@@ -2,10 +2,13 @@
 
 import os
 import signal
+import threading
 
 import psutil
+import pytest
 
-from tests.helpers import ONE_CPU, finish, kernels, rows, run, start, suite, vectors, wait_until
+from orchestrator.actors import cluster
+from tests.helpers import ONE_CPU, finish, kernels, rows, start, suite, vectors, wait_until
 
 
 def slow_sweep(folder, count=150):
@@ -25,12 +28,12 @@ def running(processes):
     return [found for found in processes if found.is_running() and found.status() != psutil.STATUS_ZOMBIE]
 
 
-def test_a_run_survives_ctrl_c_sigterm_and_sigkill(tmp_path, in_process):
-    process = start(tmp_path, *slow_sweep(tmp_path), "tags.night=1", start_new_session=True)
+def test_a_run_survives_ctrl_c_sigterm_and_sigkill(tmp_path, here, sweep, monkeypatch):
+    process = start(tmp_path, *slow_sweep(tmp_path), "tags.night=1", light=True, start_new_session=True)
     family = once_more_rows(tmp_path, process)
     run_id = rows(tmp_path)[0]["run_id"]
-    code, _, message = in_process("resume=latest")
-    assert (code, f"still being written, by process {process.pid}" in message) == (2, True)
+    result = here("resume=latest")
+    assert (result.returncode, f"still being written, by process {process.pid}" in result.stderr) == (2, True)
 
     os.killpg(process.pid, signal.SIGINT)  # as a terminal does
     result = finish(process)
@@ -44,17 +47,17 @@ def test_a_run_survives_ctrl_c_sigterm_and_sigkill(tmp_path, in_process):
         ("measure=quick", "measure.timing"),
         ("backend=eager", "backend"),
     ]:
-        code, _, message = in_process("resume=latest", change)
-        assert (code, named in message) == (2, True)
+        result = here("resume=latest", change)
+        assert (result.returncode, named in result.stderr) == (2, True)
     (tmp_path / "rows.csv").unlink()  # the plan is in the lake
 
-    process = start(tmp_path, f"resume={run_id}")
+    process = start(tmp_path, f"resume={run_id}", light=True)
     family = once_more_rows(tmp_path, process)
     process.terminate()
     assert finish(process).returncode == 130
     wait_until(lambda: not running(family), timeout=10)
 
-    process = start(tmp_path, f"resume={run_id[:12]}")
+    process = start(tmp_path, f"resume={run_id[:12]}", light=True)
     family = once_more_rows(tmp_path, process)
     for found in [process, *family]:  # Ray's agents would linger for a minute
         found.kill() if found is process or found.is_running() else None
@@ -63,13 +66,13 @@ def test_a_run_survives_ctrl_c_sigterm_and_sigkill(tmp_path, in_process):
     assert 0 < len(kept) < 150
 
     (helper := tmp_path / "kernels/helper.py").touch()
-    result = run(tmp_path, "resume=latest")
+    result = sweep("resume=latest", light=True)
     assert (result.returncode, "the kernels' digest" in result.stderr) == (2, True)
     helper.unlink()
 
     (tmp_path / "slow").unlink()
     (tmp_path / "kernels").rename(tmp_path / "moved")
-    result = run(tmp_path, "resume=latest", "cluster.cpu_workers=2", "backend.path=moved")
+    result = sweep("resume=latest", "cluster.cpu_workers=2", "backend.path=moved", light=True)
     assert result.returncode == 0, result.stderr
     found = rows(tmp_path)
     assert len({row["case_id"] for row in found}) == len(found) == 150
@@ -80,21 +83,39 @@ def test_a_run_survives_ctrl_c_sigterm_and_sigkill(tmp_path, in_process):
     assert [event["outcome"] or event["event"] for event in events] == story
     assert events[-1]["tags"] == [("night", "1")]
 
-    code, _, message = in_process("resume=latest", "backend.path=moved")
-    assert (code, "already complete" in message, len(rows(tmp_path))) == (0, True, 150)
+    monkeypatch.setattr(cluster, "connect", lambda config: pytest.fail("Ray was started"))
+    result = here("resume=latest", "backend.path=moved")
+    assert (result.returncode, "already complete" in result.stderr, len(rows(tmp_path))) == (0, True, 150)
 
 
-def test_a_failing_store_is_retried_and_then_ends_the_run_with_exit_3(tmp_path):
-    process = start(tmp_path, *slow_sweep(tmp_path))
-    once_more_rows(tmp_path, process)
+def test_a_failing_store_is_retried_and_then_ends_the_run_with_exit_3(tmp_path, sweep):
     staging = tmp_path / "results/.staging"
-    staging.rename(tmp_path / "aside")
-    staging.touch()  # no file can be made under it now, even by root
-    result = finish(process)
+
+    def break_the_store():
+        wait_until(lambda: rows(tmp_path))
+        staging.rename(tmp_path / "aside")
+        staging.touch()  # no file can be made under it now, even by root
+
+    threading.Thread(target=break_the_store, daemon=True).start()
+    result = sweep(*slow_sweep(tmp_path), light=True)
     assert result.returncode == 3
     assert "trying again" in result.stderr
     assert "The run stopped: cannot write to the lake at results" in result.stderr
 
     staging.unlink(), (tmp_path / "slow").unlink()
-    assert run(tmp_path, "resume=latest").returncode == 0
+    assert sweep("resume=latest", light=True).returncode == 0
     assert len({row["case_id"] for row in rows(tmp_path)}) == len(rows(tmp_path)) == 150
+
+
+def test_a_run_whose_lake_and_log_lie_among_its_kernels_is_resumed(tmp_path, sweep):
+    (tmp_path / "progress.txt").touch()
+    stop = f"if x.numel() == 101 and os.path.exists('{tmp_path}/.stop'):\n    os.remove('{tmp_path}/.stop')\n"
+    backend = kernels(
+        tmp_path, root=".", neg=f"{stop}    os.kill({os.getpid()}, signal.SIGINT)\n    time.sleep(60)\nreturn -x"
+    )
+    (tmp_path / ".stop").touch()
+    result = sweep(*backend, *suite(tmp_path, vectors("neg", [100, 101])), *ONE_CPU, light=True)
+    assert result.returncode == 130
+    (tmp_path / "progress.txt").write_text(result.stderr)
+    assert sweep("resume=latest", light=True).returncode == 0
+    assert [row["status"] for row in rows(tmp_path)] == ["passed"] * 2

@@ -27,6 +27,7 @@ def test_the_bare_command_does_real_work_on_loopback_and_any_tool_reads_it(tmp_p
     family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
     sockets = [connection for member in family for connection in member.net_connections()]
     commands = [" ".join(member.cmdline()) for member in family]
+    priorities = {member.nice() for member in family}
     result = finish(process)
 
     assert result.returncode == 0, result.stderr
@@ -34,6 +35,7 @@ def test_the_bare_command_does_real_work_on_loopback_and_any_tool_reads_it(tmp_p
     assert addresses
     assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses), addresses
     assert not [command for command in commands if "dashboard/dashboard.py" in command]  # it probes cloud metadata
+    assert priorities == {psutil.Process().nice()}
     assert [path.name for path in work.iterdir()] == ["results"]
     assert not list(home.iterdir())
 
@@ -65,14 +67,15 @@ def test_the_bare_command_does_real_work_on_loopback_and_any_tool_reads_it(tmp_p
     assert sorted(event["event"] for event in rows(work, "runs")) == ["finish", "start"]
 
 
-def test_a_simulated_pool_has_eight_workers_and_claims_no_gpu_and_no_time(tmp_path):
-    result = run(tmp_path, "backend=triton", "cluster=8xA100", "cluster.simulate=true")
+def test_a_simulated_pool_has_eight_workers(tmp_path):
+    backend = kernels(tmp_path, neg="time.sleep(0.002)\nreturn -x")
+    cases = suite(tmp_path, vectors("neg", range(100, 480)))
+    result = run(tmp_path, *backend, *cases, "cluster=8xA100", "cluster.simulate=true", light=True)
     assert result.returncode == 0, result.stderr
     found = rows(tmp_path)
     assert len(found) == 380
     assert {row["worker"] for row in found} == set(range(8))
     assert all("simulated" in row["flags"] for row in found)
-    assert {(row["gpu_name"], row["gpu_uuid"], row["timer"], row["speedup"]) for row in found} == {(None,) * 4}
 
 
 def test_a_pool_that_is_not_there_is_refused(tmp_path):
@@ -81,7 +84,7 @@ def test_a_pool_that_is_not_there_is_refused(tmp_path):
     assert "needs 8 x A100. This machine has no GPU. Use cluster=local" in result.stderr
 
 
-def test_multirun_times_on_cpu_and_gives_each_kind_of_failure_its_status(tmp_path):
+def test_multirun_times_on_cpu_and_gives_each_kind_of_failure_its_status(tmp_path, sweep):
     ops = ("relu", "neg", "abs", "sin", "cos", "tanh", "exp")
     cases = [found for op in ops for found in vectors(op, [1000])] + [case("relu", "T([8], f32), 1, 2")]
     backend = kernels(
@@ -94,7 +97,7 @@ def test_multirun_times_on_cpu_and_gives_each_kind_of_failure_its_status(tmp_pat
         cos="return (",
         exp="return torch.exp(x)",
     )
-    result = run(tmp_path, "--multirun", *backend, *suite(tmp_path, cases), *ONE_CPU, "seed=0,1")
+    result = sweep("--multirun", *backend, *suite(tmp_path, cases), *ONE_CPU, "seed=0,1")
     assert result.returncode == 5
     found = rows(tmp_path)
     assert set(Counter(row["run_id"] for row in found).values()) == {8} and len(found) == 16
@@ -111,12 +114,15 @@ def test_multirun_times_on_cpu_and_gives_each_kind_of_failure_its_status(tmp_pat
     assert "[red]\\x1b[2Jno" in result.stdout
 
     rerun = next(line for line in result.stdout.splitlines() if "rerun:" in line and neg["case_id"] in line)
-    again = run(tmp_path, *rerun.split()[4:])
+    again = sweep(*rerun.split()[4:])
     assert again.returncode == 5
     assert "1 case: 1 incorrect" in again.stdout
 
 
-def test_a_backend_class_and_a_plugin_come_from_the_users_folder(tmp_path):
+def test_a_backend_class_and_a_plugin_come_from_the_users_folder_and_a_simulation_claims_no_time(
+    tmp_path, sweep, monkeypatch
+):
+    monkeypatch.syspath_prepend(tmp_path)  # as `python -m` does
     (tmp_path / "mine.py").write_text(
         "class Scaled:\n"
         "    def __init__(self, factor): self.factor = factor\n"
@@ -133,16 +139,19 @@ def test_a_backend_class_and_a_plugin_come_from_the_users_folder(tmp_path):
         "def fill(draw): draw.integers('index', 200, len(draw['table']))\n"
     )
     cases = suite(tmp_path, [case("mylib.pick.default", "T([300], f32), T([64], i64)")])
-    result = run(tmp_path, "backend._target_=mine.Scaled", "+backend.factor=2", "plugins=ops.py", *cases, *ONE_CPU)
+    pool = "cluster=8xA100", "cluster.gpus=1", "cluster.simulate=true"
+    result = sweep("backend._target_=mine.Scaled", "+backend.factor=2", "plugins=ops.py", *cases, *pool)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert [(row["status"], row["backend"]) for row in rows(tmp_path)] == [("passed", "Scaled")]
+    (row,) = rows(tmp_path)
+    assert (row["status"], row["backend"], "simulated" in row["flags"]) == ("passed", "Scaled", True)
+    assert (row["gpu_name"], row["gpu_uuid"], row["timer"], row["speedup"]) == (None,) * 4
 
 
 def test_a_terminal_gets_a_live_bar_and_a_run_with_no_verdict_exits_4(tmp_path):
     ours, theirs = pty.openpty()
     argv = [*kernels(tmp_path, relu="return x"), *ONE_CPU]
     env = os.environ | {"PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}", "TERM": "xterm"}
-    command = [sys.executable, "-m", "orchestrator", *argv]
+    command = [sys.executable, "-m", "tests.light_workers", *argv]
     result = subprocess.run(command, cwd=tmp_path, env=env, stdout=subprocess.PIPE, stderr=theirs, text=True)
     os.close(theirs)
     assert result.returncode == 4

@@ -97,9 +97,7 @@ def examine(folder: str, timeout_s: float | None, cause: str | None) -> Fault | 
         frames = re.findall(r'File ".*/(?:kernels|modules)/(.*)", line (\d+)', trace)
         cause = f"killed the worker with {name} ({fatal[1]})" + (" at {}:{}".format(*frames[0]) if frames else "")
     vanished = "ended the worker: it exited, or was killed with SIGKILL"
-    return Fault(
-        case_id, side, Status.CRASHED, cause or vanished, bool(fatal), _candidates_frames(trace), printed
-    )
+    return Fault(case_id, side, Status.CRASHED, cause or vanished, bool(fatal), _candidates_frames(trace), printed)
 
 
 def _flush_output() -> None:

@@ -1,5 +1,6 @@
 """Attached clusters: separate Ray nodes on loopback, with logical GPUs."""
 
+import functools
 import os
 import shlex
 import socket
@@ -10,7 +11,7 @@ import pytest
 
 from benchmarks import chaos
 from benchmarks.nodes import nodes
-from tests.helpers import ROOT, finish, kernels, rows, run, start, suite, vectors, wait_until
+from tests.helpers import ROOT, finish, kernels, rows, start, suite, vectors, wait_until
 
 NEIGHBOUR = """
 import os, sys
@@ -25,19 +26,21 @@ for _ in range(2):
 """
 
 
-def test_chaos_leaves_one_true_row_a_case(tmp_path):
+def test_chaos_leaves_one_true_row_a_case(tmp_path, monkeypatch):
+    monkeypatch.setattr(chaos, "start", functools.partial(start, light=True))
     problems, story = chaos.play(tmp_path, seed=0)
     assert problems == [], story
 
 
-def test_an_address_where_nothing_answers_is_refused(tmp_path):
+def test_an_address_where_nothing_answers_is_refused(here, monkeypatch):
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))  # and not listening
-        result = run(tmp_path, env={"RAY_ADDRESS": f"127.0.0.1:{ours.getsockname()[1]}"})
+        monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{ours.getsockname()[1]}")
+        result = here()
     assert (result.returncode, "No Ray cluster answers" in result.stderr) == (2, True)
 
 
-def test_a_mixed_shared_cluster_whose_nodes_cannot_see_the_drivers_files(tmp_path):
+def test_a_mixed_shared_cluster_whose_nodes_cannot_see_the_drivers_files(tmp_path, here):
     if subprocess.run("unshare -rm mount -t tmpfs none /mnt", shell=True, capture_output=True).returncode:
         pytest.skip("needs mount namespaces")
     source, private = tmp_path / "source", tmp_path / "private"
@@ -52,18 +55,18 @@ def test_a_mixed_shared_cluster_whose_nodes_cannot_see_the_drivers_files(tmp_pat
         wanted = [cluster.add(2), cluster.add(1)]
         cluster.add(2, "H100")
         address = f"cluster.address={cluster.address}"
-        result = run(tmp_path, address)
+        result = here(address)
         assert (result.returncode, "a run takes one model" in result.stderr) == (2, True)
 
         command = [sys.executable, "-c", NEIGHBOUR, cluster.address]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT) as neighbour:
             before = neighbour.stdout.readline()
-            result = run(tmp_path, address, "cluster=8xA100")
+            result = here(address, "cluster=8xA100")
             assert result.returncode == 2
             assert "1 of them are in use by other jobs. Use cluster.gpus=2 cluster.gpu_type=A100" in result.stderr
 
             pool = address, "cluster=8xA100", "cluster.gpus=2", "cluster.simulate=true"
-            sweep = shlex.join([sys.executable, "-m", "orchestrator", *backend, *cases, *pool])
+            sweep = shlex.join([sys.executable, "-m", "tests.light_workers", *backend, *cases, *pool])
             hidden = f"mount -t tmpfs none {private} && cd {private} && mv {source}/* ."
             script = f"{hidden} && {sweep} && cp -r results {tmp_path}"
             env = os.environ | {"PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}"}
@@ -81,10 +84,9 @@ def test_work_leaves_a_frozen_node_for_one_that_joins_and_with_none_left_the_run
     backend = kernels(tmp_path, "import ray", neg=f"{note}\ntime.sleep(0.1)\nreturn -x")
     with nodes() as cluster:
         first = cluster.add(1)
-        pool = f"cluster.address={cluster.address}", "cluster.gpus=1", "cluster.simulate=true", "cluster.wait_s=12"
-        driver = start(
-            tmp_path, *backend, *suite(tmp_path, vectors("neg", range(100, 500))), *pool, "measure.timeout_s=3"
-        )
+        pool = f"cluster.address={cluster.address}", "cluster.gpus=1", "cluster.simulate=true", "cluster.wait_s=8"
+        cases = suite(tmp_path, vectors("neg", range(100, 500)))
+        driver = start(tmp_path, *backend, *cases, *pool, "measure.timeout_s=3", light=True)
         wait_until(lambda: rows(tmp_path) or driver.poll() is not None)
         for process in cluster.processes(first):
             process.suspend()  # for longer than a case may take

@@ -23,14 +23,18 @@ def is_gone(pid):
     return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
-def test_each_fault_costs_its_own_case_only(tmp_path):
+def assert_only_13_fails(found, expected):
+    assert {row["status"] for (_, size), row in found.items() if size != 13} == {"passed"}
+    for op, status, reason in expected:
+        assert (found[op, 13]["status"], reason in found[op, 13]["reason"]) == (status, True), found[op, 13]["reason"]
+
+
+def test_each_fault_costs_its_own_case_only(tmp_path, sweep):
     child = "subprocess.Popen(['sleep', '600'], start_new_session=True)"
     orphan = f"open('{tmp_path}/children', 'a').write('%d ' % {child}.pid)"
     backend = kernels(
         tmp_path,
         neg=guilty(f"{orphan}; ctypes.string_at(0)", "-x"),
-        abs=guilty("os._exit(3)", "x.abs()"),
-        sin=guilty("ctypes.PyDLL(None).sleep(600)", "x.sin()"),  # holds the GIL
         cos=guilty("sys.exit(0)", "x.cos()"),
         exp=guilty("torch.empty(2**50)", "x.exp()"),
         tanh=guilty(orphan, "x.tanh()"),
@@ -42,68 +46,89 @@ def test_each_fault_costs_its_own_case_only(tmp_path):
         "library.impl('fragile', lambda x: os.abort() if x.numel() == 13 else -x, 'CPU')\n"
     )
     kernels(tmp_path, test__fragile__default="return -x")
-    ops = ["neg", "abs", "sin", "cos", "exp", "tanh", "test.fragile.default"]
+    ops = ["neg", "cos", "exp", "tanh", "test.fragile.default"]
     cases = suite(tmp_path, [found for op in ops for found in vectors(op, [100, 13, 101])])
-    result = run(tmp_path, *backend, *cases, *TWO_CPUS, "plugins=fragile.py", "measure.timeout_s=5")
+    result = sweep(*backend, *cases, *ONE_CPU, "measure=check", "plugins=fragile.py")
 
     assert result.returncode == 5
     found = outcomes(tmp_path)
-    assert len(found) == 21
-    assert {row["status"] for (_, size), row in found.items() if size != 13} == {"passed"}
-    for op, status, reason in [
+    assert len(found) == 15
+    expected = [
         ("neg", "crashed", "the candidate killed the worker with SIGSEGV (Segmentation fault) at neg__default/"),
-        ("abs", "crashed", "the candidate ended the worker: it exited"),
-        ("sin", "timeout", "the candidate did not finish within measure.timeout_s=5"),
         ("cos", "error", "raised SystemExit"),
         ("exp", "error", "can't allocate memory"),
         ("fragile", "reference_failed", "the reference killed the worker with SIGABRT"),
-    ]:
-        assert (found[op, 13]["status"], reason in found[op, 13]["reason"]) == (status, True), found[op, 13]["reason"]
+    ]
+    assert_only_13_fails(found, expected)
     assert (found["neg", 13]["attempts"], found["tanh", 13]["status"]) == (2, "passed")
     children = [int(pid) for pid in (tmp_path / "children").read_text().split()]
     assert len(children) > 2
     assert all(map(is_gone, children))
+
+
+def test_so_do_an_exit_and_a_hang_and_ray_says_nothing_of_them(tmp_path):
+    hang = "ctypes.PyDLL(None).sleep(600)"  # holds the GIL
+    backend = kernels(tmp_path, abs=guilty("os._exit(3)", "x.abs()"), neg=guilty(hang, "-x"))
+    cases = suite(tmp_path, [found for op in ("abs", "neg") for found in vectors(op, [100, 13, 101])])
+    result = run(tmp_path, *backend, *cases, *TWO_CPUS, "measure.timeout_s=2", light=True)
+
+    assert result.returncode == 5
+    found = outcomes(tmp_path)
+    assert len(found) == 6
+    expected = [
+        ("abs", "crashed", "the candidate ended the worker: it exited"),
+        ("neg", "timeout", "the candidate did not finish within measure.timeout_s=2"),
+    ]
+    assert_only_13_fails(found, expected)
     assert "raylet" not in result.stderr + result.stdout
 
 
-def test_an_operator_that_always_crashes_is_given_up_on(tmp_path):
+def test_an_operator_that_always_crashes_is_given_up_on(tmp_path, sweep):
     backend = kernels(tmp_path, neg="os.abort()", abs="return x.abs()")
     cases = suite(tmp_path, vectors("neg", range(1, 2001)) + vectors("abs", [100, 101]))
-    assert run(tmp_path, *backend, *cases, *ONE_CPU, "measure=check").returncode == 5
+    assert sweep(*backend, *cases, *ONE_CPU, light=True).returncode == 5
     statuses = sorted(row["status"] for row in rows(tmp_path))
     assert statuses == ["crashed"] * 3 + ["passed"] * 2 + ["skipped"] * 1997
 
 
-def test_a_worker_that_a_kernel_has_filled_with_garbage_is_replaced(tmp_path):
+def test_a_worker_that_a_kernel_has_filled_with_garbage_is_replaced(tmp_path, sweep):
     note_pid = f"open('{tmp_path}/pids', 'a').write(f'{{os.getpid()}} ')\n"
-    backend = kernels(
-        tmp_path, "HOARD = []", neg=note_pid + guilty("HOARD or HOARD.append(torch.ones(600 << 20))", "-x")
-    )
-    assert (
-        run(tmp_path, *backend, *suite(tmp_path, vectors("neg", [13, 100])), *ONE_CPU, "measure=check").returncode == 0
-    )
+    preamble = "HOARD = []\nsys.modules['orchestrator.actors.worker']._LEAK_BYTES = 200 << 20"
+    backend = kernels(tmp_path, preamble, neg=note_pid + guilty("HOARD or HOARD.append(torch.ones(60 << 20))", "-x"))
+    assert sweep(*backend, *suite(tmp_path, vectors("neg", [13, 100])), *ONE_CPU, "measure=check").returncode == 0
     assert len(set((tmp_path / "pids").read_text().split())) == 2
 
 
 BAD_GPUS = """
-import os, ray, torch
-gpu = str(ray.get_gpu_ids()[0])
-if gpu in {at_start}:
+import os, pathlib, ray, time
+from tests.light_workers import REFERENCES
+
+gpu, killers, second_opinions = str(ray.get_gpu_ids()[0]), pathlib.Path("{folder}"), set()
+if gpu == "0":
     os.abort()
-library = torch.library.Library('test', 'DEF')
-library.define('slow(Tensor x) -> Tensor')
-library.impl('slow', lambda x: os.abort() if gpu in {in_eager} else (__import__('time').sleep(0.02), -x)[1], 'CPU')
+
+def eager(x):
+    if gpu == "1":
+        (killers / str(x.numel())).touch()
+        os.abort()
+    if (killers / str(x.numel())).exists():
+        second_opinions.add(x.numel())
+    time.sleep(0.3 * (len(second_opinions) < 3))  # so that work is left when GPU 1 is found out
+    return -x
+
+REFERENCES["aten.neg.default"] = eager
 """
 
 
-def test_gpus_that_fail_with_eager_are_retired_and_named(tmp_path):
-    (tmp_path / "gpus.py").write_text(BAD_GPUS.format(at_start=["0"], in_eager=["1"]))
-    cases = suite(tmp_path, vectors("test.slow.default", range(100, 220)))
-    result = run(tmp_path, "backend=eager", "plugins=gpus.py", *cases, "cluster.gpus=3", "cluster.simulate=true")
+def test_gpus_that_fail_with_eager_are_retired_and_named(tmp_path, sweep):
+    (tmp_path / "gpus.py").write_text(BAD_GPUS.format(folder=tmp_path))
+    backend = kernels(tmp_path, neg="time.sleep(0.005)\nreturn -x")
+    cases = suite(tmp_path, vectors("neg", range(100, 220)))
+    result = sweep(*backend, "plugins=gpus.py", *cases, "cluster.gpus=3", "cluster.simulate=true", light=True)
     assert result.returncode == 0, result.stderr
     assert [row["status"] for row in rows(tmp_path)] == ["passed"] * 120
     (notes,) = (event["notes"] for event in rows(tmp_path, "runs") if event["event"] == "finish")
-    assert [note.split(" of ")[0] for note in notes] == ["retired GPU 0", "retired GPU 1"]
+    assert sorted(note.split(" of ")[0] for note in notes) == ["retired GPU 0", "retired GPU 1"]
     assert "retired GPU 1" in result.stderr
 
 

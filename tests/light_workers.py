@@ -1,0 +1,95 @@
+"""Real Ray workers without PyTorch, for tests of the pool, the scheduler and the lake, which start dozens of them.
+
+Such a worker starts in a third of the time. Only the engine is a stand-in. It has `neg` and `abs`, on vectors, through
+REFERENCES, which a plugin may change. `python -m tests.light_workers ARGS` is the command line with these workers.
+"""
+
+import socket
+import sys
+from types import ModuleType, SimpleNamespace
+
+import psutil
+
+from orchestrator.actors.cluster import import_offline_ray
+from orchestrator.records import Environment, Measurement, Side, Status
+
+REFERENCES = {"aten.neg.default": lambda x: -x, "aten.abs.default": lambda x: x.abs()}
+_ROUNDS = 4
+
+
+class Vector(int):
+    """All of its elements are -1, and its value is their sum."""
+
+    def numel(self):
+        return -self
+
+    def abs(self):
+        return -self
+
+
+class LightRunner:
+    def __init__(self, load_backend, device, config, seed, memory_share, announce):
+        self._backend, self._device, self._announce, self._kernels = load_backend(), device, announce, {}
+
+    def environment(self):
+        versions = dict.fromkeys(["orchestrator", "python", "torch", "triton", "cudnn", "driver"])
+        return Environment(socket.gethostname(), self._device, self._backend.digest(), versions, {})
+
+    def measure(self, case):
+        self._announce(Side.REFERENCE)
+        if case.op not in self._kernels:
+            self._kernels[case.op] = self._backend.kernel(case.op)
+        if not (kernel := self._kernels[case.op]):
+            return Measurement(case, Status.UNSUPPORTED, "no kernel")
+        x = Vector(-int(case.args.split("[")[1].split("]")[0]))
+        for _ in range(_ROUNDS):
+            self._announce(Side.REFERENCE)
+            expected = REFERENCES[case.op](x)
+            self._announce(Side.CANDIDATE)
+            if kernel(x) != expected:
+                return Measurement(case, Status.INCORRECT, "wrong")
+        return Measurement(case, Status.PASSED)
+
+    def held_bytes(self):
+        return psutil.Process().memory_info().rss
+
+
+def lighten(setattr=setattr):
+    """Makes this process's sweeps use light workers, and shortens the lake's waits."""
+    import_offline_ray()
+    from orchestrator.actors import pool, worker
+    from orchestrator.lake import writer
+
+    class Worker(worker.Worker):
+        def start(self, job, slot):
+            from tests.light_workers import LightRunner  # by name, so that plugins share its REFERENCES
+
+            worker._self_test = lambda device: None
+            sys.modules["orchestrator.runner"] = SimpleNamespace(CaseRunner=LightRunner)
+            sys.modules["orchestrator.checking.guard"] = SimpleNamespace(Hooks=lambda announce: announce)
+            sys.modules["orchestrator.checking.verdict"] = SimpleNamespace(ProcessDamaged=SystemError)
+            sys.modules["torch"] = ModuleType("torch")
+            sys.meta_path.insert(0, _NoPandas)
+            return super().start(job, slot)
+
+    setattr(pool, "Worker", Worker)
+    setattr(writer, "FLUSH_S", 1.0)
+    setattr(writer, "RETRY_DELAYS_S", (0.1, 0.2))
+
+
+class _NoPandas:
+    """Arrow imports it if it can, which would take a third of a light worker's start."""
+
+    @staticmethod
+    def find_spec(name, path, target=None):
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
+if __name__ == "__main__":
+    from orchestrator.cli import main
+    from tests import light_workers
+
+    sys.meta_path.insert(0, _NoPandas)
+    light_workers.lighten()
+    sys.exit(main(sys.argv[1:]))
