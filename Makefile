@@ -2,13 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint
+.PHONY: run test lint browser
 
 run: $(VENV)/.installed
 	$(BIN)/python -m orchestrator $(ARGS)
 
-test: $(VENV)/.installed
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+# Three at once keep two cores busy, since the tests of Ray often wait. They are handed out singly, longest first.
+test: $(VENV)/.installed browser
+	$(BIN)/python -m pytest -n 3 --maxschedchunk 1 $(ARGS)
+
+# The HTML pages are tested in Chromium, which pip cannot install. Only root, as in a container, gets it unasked.
+browser:
+	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null \
+	|| { [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && apt-get update -qq \
+		&& DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium >/dev/null; } \
+	|| echo "Install Chromium to test the HTML pages in a browser. Until then, those tests skip."
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
