@@ -32,7 +32,16 @@ class Flag(StrEnum):
     SHARED = "shared"
     SIMULATED = "simulated"
     THROTTLED = "throttled"
+    TOLERATED = "tolerated"
     USES_TORCH = "uses_torch"
+    WEAK = "weak"
+
+
+# What to do about rows that are flagged `weak`.
+WEAK_ADVICE = (
+    "Their inputs could not tell a wrong kernel from a right one, so give each operator an @orchestrator.recipe that "
+    "draws its integers over their whole range and makes its result vary (docs/checking.md#custom-operators)."
+)
 
 
 class Side(StrEnum):
