@@ -10,6 +10,7 @@ from torch import Tensor
 from orchestrator.checking.verdict import Incorrect
 from orchestrator.inputs.operands import Operands, Slot
 from orchestrator.operators.call import Call
+from orchestrator.operators.draw import overlaps
 from orchestrator.operators.rules import Check
 
 
@@ -60,9 +61,10 @@ def match(reference: FinishedCall, candidate: FinishedCall) -> tuple[dict[str, A
         statistic = label in (f"output {at}" for at in rule.statistics)
         if statistic and wanted.is_cpu and got.dtype is torch.float32:
             got = actual[label] = got.to(wanted.dtype)
-        for name in ("layout", "device", "dtype", "shape"):
+        any_shape = label in (f"output {at}" for at in rule.any_shape)
+        for name in ("layout", "device", "dtype", *([] if any_shape else ["shape"])):
             _same(f"{label} has {name}", getattr(got, name), getattr(wanted, name))
-        if wanted.layout is torch.strided:
+        if wanted.layout is torch.strided and not any_shape:
             _same_memory(label, got, wanted, reference, candidate, strides_matter)
     _same("the outputs that share memory are", list(_sharing(actual)), list(_sharing(expected)))
     _same_input_metadata(reference, candidate)
@@ -103,19 +105,8 @@ def _same_memory(
     alias = reference.operands.locate(wanted)
     if (got_alias := candidate.operands.locate(got)) != alias:
         raise Incorrect(f"{label} is {place(got_alias)}, expected {place(alias)}")
-    if _steps(got) != _steps(wanted) and (alias or strides or (_overlaps(got) and not _overlaps(wanted))):
+    if _steps(got) != _steps(wanted) and (alias or strides or (overlaps(got) and not overlaps(wanted))):
         raise Incorrect(f"{label} has strides {got.stride()}, expected {wanted.stride()}")
-
-
-def _overlaps(tensor: Tensor) -> bool:
-    reach = 1
-    for step, size in sorted(
-        (step, size) for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1
-    ):
-        if step < reach:
-            return True
-        reach += step * (size - 1)
-    return False
 
 
 def _sharing(found: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -14,11 +14,10 @@ from orchestrator.inputs.prepare import PreparedCall, torch_value
 from orchestrator.inputs.rounds import InputRound
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call
-from orchestrator.operators.draw import Draw, Origin, Round
+from orchestrator.operators.draw import GENERAL_ROUNDS, Origin, Round
 
 GUARD_BYTES = 512  # also the alignment of PyTorch's allocator, so a tensor is aligned as a fresh one would be
 POISON = 0xFF  # NaN as a float, -1 as an integer, and not a valid bool
-_SMALL_GAIN = 2.0**-8  # a variance of 1.5e-5, beside the usual epsilon of 1e-5
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,9 @@ class Operands:
     def __init__(self, prepared: PreparedCall, slots: list[Slot], frozen: Tensor, writable: Tensor) -> None:
         self.prepared, self.slots, self.frozen, self.writable = prepared, slots, frozen, writable
         self.origins: list[Origin | None] = []  # Of each slot's last values. None stands for values that were given.
+        self.round = Round.ORDINARY  # The kind of the last values.
+        self.guessed_integers = False  # Whether they include integers that no recipe chose.
+        self._was_given = False  # Whether any round had a caller's own values.
         self._tensors: list[Tensor] | None = None
         # Values are drawn through tensors of their own, so that no version counter tells a cache of the change.
         self._filling: Call | None = None
@@ -51,12 +53,22 @@ class Operands:
         frozen, writable_words = (torch.full((ends[kind] // 8,), -1, device=device) for kind in (False, True))
         return cls(prepared, slots, frozen, writable_words)
 
+    @property
+    def tentative(self) -> bool:
+        """Whether the values are a guess at what the operator can take, so that its result may mean nothing."""
+        return self.prepared.rule.general and self.round in GENERAL_ROUNDS
+
     def clone(self) -> "Operands":
-        return Operands(self.prepared, self.slots, self.frozen.clone(), self.writable.clone())
+        return self._with_buffers(self.frozen.clone(), self.writable.clone())
 
     def with_writable(self, writable: Tensor) -> "Operands":
         """Operands that share the read-only inputs of these."""
-        return Operands(self.prepared, self.slots, self.frozen, writable)
+        return self._with_buffers(self.frozen, writable)
+
+    def _with_buffers(self, frozen: Tensor, writable: Tensor) -> "Operands":
+        other = Operands(self.prepared, self.slots, frozen, writable)
+        other.round = self.round
+        return other
 
     def copy_from(self, other: "Operands") -> None:
         for mine, theirs in ((self.frozen, other.frozen), (self.writable, other.writable)):
@@ -91,11 +103,11 @@ class Operands:
     def fill(self, round: InputRound) -> None:
         """Draws new values. They depend on the round alone."""
         rule = self.prepared.rule
-        gain = {Round.LARGE: rule.large, Round.SMALL: _SMALL_GAIN}.get(round.kind, 1.0)
         self._filling = self._filling or self._call_with(list(map(self.tensor, self.slots)))
-        draw = Draw(self._filling, round.kind, round.seed, gain, rule.specials, round.number)
-        self.origins = draw.origins()
+        draw = round.draw(self.prepared, self._filling)
+        self.round, self.origins = round.kind, draw.origins()
         if round.given:
+            self._was_given = True
             for tensor, values in zip(draw.unfilled(), round.given, strict=True):
                 if tensor.shape == values.shape:  # A rule may have adapted a scratch buffer to another size.
                     draw.assign(tensor, values)
@@ -107,6 +119,7 @@ class Operands:
             for tensor in draw.unfilled():
                 draw.default(tensor)
             self.origins = draw.origins()
+            self.guessed_integers = rule.general and draw.guessed_integers and not self._was_given
         for slot in given:
             if slot.spec.data:
                 buffer = (self.writable if slot.writable else self.frozen).view(torch.uint8)

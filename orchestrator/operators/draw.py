@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.operators.call import Call, flatten
+from orchestrator.operators.magnitudes import far_from_zero
 
 Target = str | Tensor | None  # a parameter's name, or one of the call's tensors
 
@@ -25,6 +26,18 @@ class Round(StrEnum):
     LARGE = "large"  # overflows a naive exponential, or a half-precision accumulator
     SMALL = "small"  # makes an epsilon matter
     SPECIAL = "special"  # holds NaN and infinities
+    HUGE = "huge"  # within the dtype's range, and past that of the next narrower type
+    TINY = "tiny"  # likewise, towards zero
+    OFFSET = "offset"  # far from zero with a small spread, which cancels in a careless variance
+    IRRELEVANT = "irrelevant"  # holds NaN wherever the operator must not look
+    INFINITE = "infinite"  # holds infinities of one sign, and no NaN to hide what becomes of them
+    ZERO = "zero"  # shows an epsilon that should not be there
+    FLAT = "flat"  # nearly equal logits, beside which a tiny probability shows
+    LOGITS = "logits"  # attention scores that overflow and underflow an f32 exponential
+
+
+# The rounds that an operator with no recipe of its own gets as a guess, on one of its tensors at a time.
+GENERAL_ROUNDS = (Round.HUGE, Round.TINY, Round.OFFSET)
 
 
 class Origin(Enum):
@@ -42,13 +55,27 @@ class Draw:
     """
 
     def __init__(
-        self, call: Call, round: Round, seed: int, gain: float, specials: Sequence[float], number: int
+        self,
+        call: Call,
+        round: Round,
+        seed: int,
+        gain: float,
+        specials: Sequence[float],
+        number: int,
+        reach: float = 1.0,
+        focus: int | None = None,
     ) -> None:
+        """`focus` is the place, among the call's tensors, of the only one that a general round changes."""
         self.call, self.round, self.gain = call, round, gain
+        self.reach = (
+            reach  # A power of two in the huge and tiny rounds, and otherwise 1. Unlike `gain`, it ignores f16.
+        )
+        self.guessed_integers = False  # Whether `default` had to fill integers, whose valid range it cannot know.
         self.number = number  # of rounds before this one
         self.random = random.Random(seed)
-        self._specials = specials if round is Round.SPECIAL else ()
+        self._specials = specials
         self._tensors: list[Tensor] = [tensor for _, tensor in call.leaves(Tensor)]
+        self._focus = None if focus is None else self._tensors[focus]
         self._origins: dict[int, Origin] = {}  # Of the tensors that have been filled, by their ids.
         self.generator = torch.Generator(self._tensors[0].device if self._tensors else "cpu").manual_seed(seed)
 
@@ -93,13 +120,32 @@ class Draw:
         """
         for tensor in self._resolve(target):
             if tensor.is_floating_point() or tensor.is_complex():
-                self.normal(tensor, self.safe_std(tensor, std * self.gain, terms))
-                self.plant(tensor, self._specials)
+                self._float_signal(tensor, self.safe_std(tensor, std * self.gain, terms))
             elif self.round is Round.LARGE and tensor.dtype is not torch.bool:
                 reach = 2 ** (tensor.element_size() * 5)  # 64-bit values pass 2^32, and their sums still fit
                 self.integers(tensor, -reach, reach)
             else:
                 self.integers(tensor, -8, 9)
+
+    def _float_signal(self, tensor: Tensor, std: float) -> None:
+        if self._focus is not None and tensor is not self._focus:
+            self.normal(tensor, std / 8 if self.round is Round.OFFSET else std)  # It may be added to the offset one.
+        elif self.round is Round.OFFSET and tensor.is_floating_point():
+            self.normal(tensor)
+            self.assign(tensor, far_from_zero(tensor))
+        else:
+            self.normal(tensor, std * self.reach)
+            self.plant(tensor, self._specials)
+
+    def spoil(self, target: Target, where: Tensor | None = None) -> None:
+        """In the irrelevant round, overwrite a filled tensor with NaN: all of it, or where a mask is true."""
+        for tensor in self._resolve(target) if self.round is Round.IRRELEVANT else ():
+            if not tensor.is_floating_point():
+                continue
+            if where is None:
+                _storage(tensor).fill_(math.nan)
+            elif not overlaps(tensor):  # Elements that share memory may not all be irrelevant.
+                tensor.masked_fill_(where, math.nan)
 
     def safe_std(self, tensor: Tensor, std: float, terms: int) -> float:
         if terms <= 1:
@@ -146,6 +192,7 @@ class Draw:
             if tensor.is_floating_point() or tensor.is_complex():
                 self.signal(tensor)
             else:
+                self.guessed_integers |= tensor.dtype is not torch.bool and tensor.numel() > 0
                 sizes = [size for other in self._tensors if other.is_floating_point() for size in other.shape]
                 self.integers(tensor, 0, 2 if tensor.dtype is torch.bool else min(100, *sizes, 100))
 
@@ -184,6 +231,18 @@ def _fits(value: float, dtype: torch.dtype) -> bool:
         return not math.isfinite(value) or abs(value) <= torch.finfo(dtype).max
     low, high = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     return low <= value <= high and value == int(value)
+
+
+def overlaps(tensor: Tensor) -> bool:
+    """Whether two of its elements may share memory."""
+    reach = 1
+    for step, size in sorted(
+        (step, size) for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1
+    ):
+        if step < reach:
+            return True
+        reach += step * (size - 1)
+    return False
 
 
 def _span(tensor: Tensor) -> int:

@@ -14,10 +14,14 @@ from torch import Tensor
 from orchestrator import compat
 from orchestrator.compat import OpOverload
 from orchestrator.errors import UserError
+from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call, flatten
-from orchestrator.operators.draw import Draw
+from orchestrator.operators.draw import Draw, Round
 from orchestrator.operators.operator import Kernel, Parameter, aten_operator
-from orchestrator.operators.rules import Check, Rule
+from orchestrator.operators.rules import Check, Rule, always, general_rule
+
+# Common formulas for these subtract from 1, and so err near zero by as much as a trip through f16 would.
+_COARSE_NEAR_ZERO = {"tanh", "elu", "celu", "erf", "sin"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,10 @@ class FunctionOperator:
         parameters = {name: replace(found, written=name in written) for name, found in self.parameters.items()}
         tensors = [tensor for _, tensor in inputs]
         if (only := trace.only_call(tensors, result)) is None:
-            return replace(self, parameters=parameters, known_rule=Rule(fill=_keeping_integers(given)))
+            rule = general_rule(fill=_keeping_integers(given))
+            if trace.names & _COARSE_NEAR_ZERO:
+                rule = replace(rule, rounds=always(Round.HUGE, Round.OFFSET))
+            return replace(self, parameters=parameters, known_rule=rule)
         rule = _borrowed_rule(only, [name for name, _ in inputs])
         return replace(self, name=only.call.operator.name, parameters=parameters, known_rule=rule)
 
@@ -72,18 +79,20 @@ class _OnlyCall:
     returned_whole: bool  # `F.layer_norm` returns one of its operator's three outputs.
 
     def within(self, outer: Call) -> Call:
-        tensors = [tensor for _, tensor in outer.leaves(Tensor)]
+        tensors = [tensor for kind in (Tensor, TensorSpec) for _, tensor in outer.leaves(kind)]
         return self.call.map(_Input, lambda found: tensors[found.index])
 
 
 class _Trace(compat.OperatorObserver):
     def __init__(self) -> None:
         super().__init__()
+        self.names: set[str] = set()  # Of the operators that were called.
         self._count = 0
         self._last: tuple[Call, Any] | None = None
 
     def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
+        self.names.add(compat.base_name(op).removesuffix("_"))
         if not op.is_view and compat.base_name(op) != "empty":  # `F.batch_norm` makes a buffer that it never uses.
             self._count += 1
             self._last = Call(aten_operator(op), list(args), kwargs), result
@@ -113,13 +122,17 @@ def _borrowed_rule(only: _OnlyCall, names: list[str]) -> Rule:
 
     def fill(draw: Draw) -> None:
         if rule.fill:
-            rule.fill(draw.for_call(only.within(draw.call)))
+            inner = draw.for_call(only.within(draw.call))
+            rule.fill(inner)
+            draw.guessed_integers |= inner.guessed_integers
 
     borrowed = replace(
         rule,
         fill=fill,
         adapt=None,
         mutates=None,
+        formula=None,
+        rounds=translated(rule.rounds),
         scratch=renamed(rule.scratch),
         unread=renamed(rule.unread),
         gathered=renamed(rule.gathered),
@@ -130,7 +143,7 @@ def _borrowed_rule(only: _OnlyCall, names: list[str]) -> Rule:
     if only.returned_whole:
         return borrowed
     check = Check.EXACT if rule.check is Check.TIES else rule.check
-    return replace(borrowed, check=check, ignored=None, observe=None, statistics=())
+    return replace(borrowed, check=check, ignored=None, observe=None, statistics=(), any_shape=())
 
 
 def _keeping_integers(given: Sequence[Tensor]) -> Callable[[Draw], None]:

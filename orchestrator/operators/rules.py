@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -12,13 +12,20 @@ from torch import Tensor
 from orchestrator.compat import OpOverload
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call
-from orchestrator.operators.draw import Draw
+from orchestrator.operators.draw import GENERAL_ROUNDS, Draw, Round
 from orchestrator.operators.families import short_name
 
 NAN = (math.nan,)
 NON_FINITE = (math.nan, math.inf, -math.inf)
 
+RANGE = (Round.HUGE, Round.TINY)
+
 Recipe = Callable[[Draw], None]
+Rounds = Callable[[Call], Collection[Round]]  # It is given a call of TensorSpecs.
+
+
+def always(*rounds: Round) -> Rounds:
+    return lambda call: rounds
 
 
 class Check(StrEnum):
@@ -39,6 +46,10 @@ class Rule:
     users_recipe: bool = False  # What its values must obey is then not known.
     large: float = 8.0  # the gain of the large round
     specials: Sequence[float] = ()  # planted in the special round; with none, there is no such round
+    # Its rounds beyond the large, small and special ones. A call in f16 has no tiny round, nor as a rule a huge one.
+    rounds: Rounds = field(default=always(*RANGE))
+    f16_reach: float | None = None  # the size of f16 values in the huge round, if they are to have one
+    general: bool = False  # Nothing is known of what it computes, so those rounds are guesses.
     more_rounds: bool = False  # of ordinary values, as an output of few elements always gets
     # Changes a call of TensorSpecs that cannot run on the device as recorded, and says what it changed.
     adapt: Callable[[Call, torch.device], str | None] | None = None
@@ -46,16 +57,19 @@ class Rule:
     scratch: Collection[str] = ()  # arguments that may be overwritten with anything
     ignored: Callable[[Call], Collection[int]] | None = None  # outputs whose content is not specified
     statistics: Collection[int] = ()  # outputs that CPU eager narrows to the input's dtype, and GPUs do not
+    any_shape: Collection[int] = ()  # outputs whose shape differs from device to device, and is left to `observe`
     # Turns outputs that may validly differ, like indices among ties, into labelled tensors that may not.
     observe: Callable[[Call, list[Tensor]], dict[str, Tensor]] | None = None
     jumps: bool = False  # rounds a quotient to a whole number, so f32 can land on the other side from the truth
     compares: bool = False  # with a scalar, which eager first rounds to the tensor's type
     widens: bool = True  # whether the operator can be run again in a wider precision
+    formula: Callable[[Call], Any] | None = None  # the same result from plain operators, which run in any precision
     unread: Collection[str] = ()  # arguments that give only a shape, or are only written
     gathered: Collection[str] = ()  # arguments of which no more is read than the output holds
     flops: Callable[[Call, list[Tensor]], int] | None = None
 
 
+_GENERAL: dict[str, Any] = {"general": True, "rounds": always(*GENERAL_ROUNDS), "f16_reach": 256.0}
 _RULES: dict[str, Rule] = {}
 _RECIPES: dict[str, dict[str, Any]] = {}  # users' changes, laid over the rules
 
@@ -66,6 +80,10 @@ def define(names: str, check: Check, fill: Recipe | None = None, **fields: Any) 
         _RULES[name] = Rule(check, fill, **fields)
 
 
+def general_rule(check: Check = Check.SUMMED, fill: Recipe | None = None) -> Rule:
+    return Rule(check, fill, **_GENERAL)
+
+
 def recipe(op: str, *, check: str | None = None, mutates: Collection[str] = ()) -> Callable[[Recipe], Recipe]:
     """Register a function that fills an operator's inputs: `@recipe("mylib.lookup")`, for one overload or for all.
 
@@ -74,7 +92,7 @@ def recipe(op: str, *, check: str | None = None, mutates: Collection[str] = ()) 
     """
 
     def register(fill: Recipe) -> Recipe:
-        changes: dict[str, Any] = {"fill": fill, "users_recipe": True}
+        changes: dict[str, Any] = {"fill": fill, "users_recipe": True, **_GENERAL}
         if check:
             changes["check"] = Check(check)
         if mutates:
@@ -92,7 +110,7 @@ def lookup(op: OpOverload) -> Rule:
     keys = [f"{name}.{overload}", name, f"{plain}.{overload}", plain]
     rule = next((_RULES[key] for key in keys if key in _RULES), None)
     if rule is None:
-        rule = Rule(Check.POINTWISE if torch.Tag.pointwise in op.tags else Check.SUMMED)
+        rule = general_rule(Check.POINTWISE if torch.Tag.pointwise in op.tags else Check.SUMMED)
     return replace(rule, **next((_RECIPES[key] for key in keys if key in _RECIPES), {}))
 
 
