@@ -8,8 +8,8 @@ from torch import Tensor
 from orchestrator.compat import raw_indices_and_values
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round
-from orchestrator.operators.pointwise import signed
-from orchestrator.operators.rules import NON_FINITE, Check, define
+from orchestrator.operators.pointwise import signed, truth_values
+from orchestrator.operators.rules import NON_FINITE, RANGE, Check, always, define
 
 
 def _size(tensor: Tensor, dim: int) -> int:
@@ -29,6 +29,13 @@ def _embedding(draw: Draw) -> None:
 def _embedding_backward(draw: Draw) -> None:
     _table_indices(draw, draw["num_weights"])
     draw.signal("grad_output", terms=draw["indices"].numel())
+    if draw.round is Round.IRRELEVANT:
+        padding = draw["indices"] == draw["padding_idx"]
+        draw.spoil("grad_output", padding.reshape(*draw["grad_output"].shape[:-1], 1))
+
+
+def _with_padding(call: Call) -> list[Round]:
+    return [*RANGE, *([Round.IRRELEVANT] if call["padding_idx"] >= 0 else [])]
 
 
 def _bags(draw: Draw) -> None:
@@ -40,13 +47,62 @@ def _bags(draw: Draw) -> None:
     draw.normal(draw.call.get("per_sample_weights"))
     if "offset2bag" in draw.call:
         draw.normal("weight")
-        positions = torch.arange(count, device=offsets.device)
-        draw.assign("offset2bag", torch.searchsorted(offsets.contiguous(), positions, right=True) - 1)
+        draw.assign("offset2bag", _bag_of_each_index(draw.call))
+    if draw.round is Round.IRRELEVANT:  # The rows that no index names, and the padding's.
+        signed(draw)
+        table, indices = draw["weight"], draw["indices"].long().flatten()
+        unused = torch.ones(len(table), dtype=torch.bool, device=table.device).index_fill_(0, indices, False)
+        if (padding := draw["padding_idx"]) is not None and 0 <= padding < len(table):
+            unused[padding] = True
+        draw.spoil(table, unused[:, None])
+
+
+def _bag_of_each_index(call: Call) -> Tensor:
+    offsets = call["offsets"].contiguous()
+    return torch.searchsorted(offsets, torch.arange(call["indices"].numel(), device=offsets.device), right=True) - 1
+
+
+def _unused_by_backward(call: Call) -> list[int]:
+    """The backward pass of a sum reads offset2bag, a mean's bag_size too, and a maximum's bag_size and max_indices."""
+    if not (call["weight"].numel() and call["offsets"].numel() > call["include_last_offset"]):
+        return [1, 2, 3]  # With no output element to compute, CUDA writes none of them.
+    return [[2, 3], [3], [1]][call["mode"]]
+
+
+def _bag_results(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
+    """The bookkeeping, in a form that is the same on every device."""
+    output = outputs[0]
+    given = dict(zip((at for at in range(4) if at not in _unused_by_backward(call)), outputs, strict=True))
+    found = {"output 0": output}
+    if 1 in given:  # CPU may leave it empty, and then its backward pass works it out.
+        bags = _bag_of_each_index(call)
+        omitted = output.is_cpu and not given[1].numel()
+        found["output 1 (offset2bag)"] = bags if omitted else _shaped(given[1], bags.shape)
+    if 2 in given:  # With a last offset, it may have one more element, which nothing reads.
+        found["output 2 (bag_size)"] = sizes = _shaped(given[2].flatten()[: len(output)], output.shape[:1])
+    if 3 in given:  # Rows may tie, so what counts is the value in the row. An empty bag has none.
+        rows, empty = _shaped(given[3], output.shape), sizes[:, None] == 0
+        inside = rows.clamp(0, len(call["weight"]) - 1)
+        found["whether each of max_indices is in range"] = (inside == rows) | empty
+        found["the values at max_indices"] = call["weight"].gather(0, inside).masked_fill(empty, 0)
+    return found
+
+
+def _shaped(indices: Tensor, shape: torch.Size) -> Tensor:
+    """With any other shape than this, all of it is wrong."""
+    return indices.long() if indices.shape == shape else indices.new_full(shape, -1, dtype=torch.int64)
 
 
 def _along_dim(draw: Draw) -> None:
     draw.indices("index", _size(draw["self"], draw["dim"]))
     signed(draw)
+    draw.spoil("self")
+
+
+def _destination_rounds(call: Call) -> list[Round]:
+    """A destination full of NaN shows whether the elements that are to be replaced are read."""
+    replaces = call.get("include_self") is False or call.get("accumulate") is False
+    return [*RANGE, *([Round.IRRELEVANT] if replaces else [])]
 
 
 def _distinct(draw: Draw, shape: torch.Size, dim: int, size: int) -> Tensor:
@@ -66,6 +122,7 @@ def _overwriting(draw: Draw) -> None:
         dim = draw["dim"] % index.dim() if index.dim() > 1 else 0
         draw.assign(index, _distinct(draw, index.shape, dim, _size(draw["self"], draw["dim"])))
         signed(draw)
+        draw.spoil("self")
     else:
         _along_dim(draw)
 
@@ -86,6 +143,7 @@ def _advanced(draw: Draw) -> None:
     if draw.call.get("accumulate") is False and indexed and indexed[0][0].numel():
         _without_repeats(draw, indexed)
     signed(draw)
+    draw.spoil("self")
 
 
 def _mask(draw: Draw, mask: Tensor) -> None:
@@ -129,21 +187,35 @@ def _densified(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
 
 
 def _some_zeros(draw: Draw) -> None:
-    draw.integers("self", -1, 2)
+    truth_values(draw, draw["self"])
 
 
 _MOVES = {"large": 4096.0, "specials": NON_FINITE}
 define("embedding", Check.EXACT, _embedding, gathered=["weight"], **_MOVES)
-define("embedding_dense_backward", Check.SUMMED, _embedding_backward)
-# The other three outputs are bookkeeping, whose sizes differ from device to device.
-define("_embedding_bag _embedding_bag_forward_only", Check.SUMMED, _bags, ignored=lambda call: [1, 2, 3])
-define("_embedding_bag_per_sample_weights_backward", Check.SUMMED, _bags, unread=["offsets"])
+define("embedding_dense_backward", Check.SUMMED, _embedding_backward, rounds=_with_padding)
+_IGNORING = always(*RANGE, Round.IRRELEVANT)
+define(
+    "_embedding_bag",
+    Check.SUMMED,
+    _bags,
+    rounds=_IGNORING,
+    ignored=_unused_by_backward,
+    any_shape=[1, 2, 3],
+    observe=_bag_results,
+)
+define("_embedding_bag_forward_only", Check.SUMMED, _bags, rounds=_IGNORING, ignored=lambda call: [1, 2, 3])
+define("_embedding_bag_per_sample_weights_backward", Check.SUMMED, _bags, rounds=_IGNORING, unread=["offsets"])
 define("gather index_select", Check.EXACT, _along_dim, gathered=["self"], **_MOVES)
 define("index", Check.EXACT, _advanced, gathered=["self"], **_MOVES)
-define("scatter_add index_add scatter_reduce scatter.reduce scatter.value_reduce", Check.SUMMED, _along_dim)
-define("scatter index_copy index_fill", Check.EXACT, _overwriting, **_MOVES)
-define("index_put _index_put_impl _unsafe_index_put", Check.SUMMED, _advanced)
-define("nonzero", Check.EXACT, _some_zeros)
+define(
+    "scatter_add index_add scatter_reduce scatter.reduce scatter.value_reduce",
+    Check.SUMMED,
+    _along_dim,
+    rounds=_destination_rounds,
+)
+define("scatter index_copy index_fill", Check.EXACT, _overwriting, rounds=_IGNORING, **_MOVES)
+define("index_put _index_put_impl _unsafe_index_put", Check.SUMMED, _advanced, rounds=_destination_rounds)
+define("nonzero", Check.EXACT, _some_zeros, rounds=always(Round.TINY))
 define(
     "_sparse_coo_tensor_with_dims_and_tensors", Check.SPARSE, _sparse, observe=_densified, unread=["indices", "values"]
 )

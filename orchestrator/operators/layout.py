@@ -5,7 +5,7 @@ from torch import Tensor
 
 from orchestrator.operators.draw import Draw, Round
 from orchestrator.operators.pointwise import signed
-from orchestrator.operators.rules import NON_FINITE, Check, define
+from orchestrator.operators.rules import NON_FINITE, RANGE, Check, always, define
 
 
 def _convert(draw: Draw) -> None:
@@ -20,6 +20,7 @@ def _convert(draw: Draw) -> None:
         reach = limit if draw.round is Round.LARGE else min(limit, 100)
         draw.uniform(source, -reach if dtype.is_signed else 0, reach)
     signed(draw)
+    draw.spoil("self")
     if whole:
         draw.plant(source, [0, 0, 0.5, 1])
     elif draw.round is Round.LARGE:
@@ -28,8 +29,21 @@ def _convert(draw: Draw) -> None:
 
 def _fill(draw: Draw) -> None:
     """The value has to fit the destination."""
-    draw.normal("value", std=1 if draw.round is Round.ORDINARY else 100)
+    draw.normal("value", std=1 if draw.round is Round.ORDINARY else 100 * draw.reach)
+    self_unread(draw)
+
+
+def self_unread(draw: Draw) -> None:
+    """For operators that take only a shape from `self`, or only write it."""
     signed(draw)
+    draw.spoil("self")
+
+
+def _triangle(draw: Draw) -> None:
+    signed(draw)
+    if draw.round is Round.IRRELEVANT:
+        keep = torch.tril if draw.call.operator.base_name.startswith("tril") else torch.triu
+        draw.spoil("self", ~keep(torch.ones_like(draw["self"], dtype=torch.bool), draw["diagonal"]))
 
 
 def _probabilities(draw: Draw) -> None:
@@ -38,25 +52,47 @@ def _probabilities(draw: Draw) -> None:
 
 
 _MOVES = {"large": 4096.0, "specials": NON_FINITE}
+_IGNORING = always(*RANGE, Round.IRRELEVANT)
 define(
-    "clone lift_fresh_copy cat stack repeat roll flip tril triu constant_pad_nd reflection_pad2d replication_pad2d "
+    "clone lift_fresh_copy cat stack repeat roll flip constant_pad_nd reflection_pad2d replication_pad2d "
     "slice_backward select_backward im2col",
     Check.EXACT,
     signed,
     **_MOVES,
 )
 define("_to_copy", Check.EXACT, _convert, **_MOVES)
-define("copy", Check.EXACT, _convert, unread=["self"], **_MOVES)
-define("fill", Check.EXACT, _fill, unread=["self"])
+define("tril triu", Check.EXACT, _triangle, rounds=_IGNORING, **_MOVES)
+define("copy", Check.EXACT, _convert, rounds=_IGNORING, unread=["self"], **_MOVES)
+define("fill", Check.EXACT, _fill, rounds=_IGNORING, unread=["self"])
 define("col2im unfold_backward", Check.SUMMED, signed, large=64)
-define("reflection_pad2d_backward replication_pad2d_backward", Check.SUMMED, signed, large=64, unread=["self"])
+define(
+    "reflection_pad2d_backward replication_pad2d_backward",
+    Check.SUMMED,
+    self_unread,
+    large=64,
+    rounds=_IGNORING,
+    unread=["self"],
+)
 define(
     "_unsafe_view view as_strided unsqueeze squeeze unbind split split_with_sizes t transpose permute expand slice "
     "select alias detach",
     Check.EXACT,
     signed,
+    rounds=always(),
     unread=["self"],
 )
-define("new_zeros new_ones new_full zeros_like ones_like full_like zero", Check.EXACT, signed, unread=["self"])
-define("new_empty new_empty_strided empty empty_like empty_strided", Check.UNINITIALISED, signed, unread=["self"])
-define("bernoulli", Check.RANDOM, _probabilities)
+define(
+    "new_zeros new_ones new_full zeros_like ones_like full_like zero",
+    Check.EXACT,
+    self_unread,
+    rounds=always(Round.IRRELEVANT),
+    unread=["self"],
+)
+define(
+    "new_empty new_empty_strided empty empty_like empty_strided",
+    Check.UNINITIALISED,
+    signed,
+    rounds=always(),
+    unread=["self"],
+)
+define("bernoulli", Check.RANDOM, _probabilities, rounds=always())

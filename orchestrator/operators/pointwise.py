@@ -1,13 +1,16 @@
 """Pointwise operators and activations. Their inputs sit on, and on both sides of, every branch."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from orchestrator.compat import OpOverloadPacket
+from orchestrator.notation import TensorSpec
+from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round
-from orchestrator.operators.rules import NAN, NON_FINITE, Check, Recipe, define
+from orchestrator.operators.rules import NAN, NON_FINITE, RANGE, Check, Recipe, always, define
 
 _F16_STEP = 2.0**-10
 
@@ -30,7 +33,7 @@ def branching(*fixed: float) -> Recipe:
         values = _around([0, *fixed, *scalars])
         for tensor in draw.unfilled():
             draw.signal(tensor)
-            if draw.round is not Round.SPECIAL:
+            if draw.round not in (Round.SPECIAL, *RANGE):
                 draw.plant(tensor, values)
 
     return fill
@@ -46,9 +49,15 @@ def _tied(draw: Draw) -> None:
         draw.plant("self", [other + 2**32, other - 2**32])  # equal to it in their low 32 bits
 
 
+def _reach(draw: Draw, tensor: Tensor) -> float:
+    """A power's error grows with the logarithm of its result, so its base goes only half as far."""
+    reach = draw.reach if tensor.is_floating_point() else 1.0
+    return math.sqrt(reach) if "exponent" in draw.call else reach
+
+
 def _positive(draw: Draw) -> None:
     for tensor in draw.unfilled():
-        draw.uniform(tensor, 0.25 * draw.gain, 4 * draw.gain)
+        draw.uniform(tensor, 0.25 * draw.gain * _reach(draw, tensor), 4 * draw.gain * _reach(draw, tensor))
         if draw.round is Round.SPECIAL:
             draw.plant(tensor, [0.0, -1.0, math.inf, math.nan])
 
@@ -59,7 +68,7 @@ def _away_from_zero(draw: Draw, tensor: object) -> None:
     if tensor.is_floating_point() or tensor.is_complex():
         draw.uniform(tensor, -1.5, 1.5)
         if tensor.is_floating_point():
-            draw.assign(tensor, tensor + torch.where(tensor < 0, -0.5, 0.5).to(tensor.dtype))
+            draw.assign(tensor, (tensor + torch.where(tensor < 0, -0.5, 0.5).to(tensor.dtype)) * draw.reach)
     else:
         draw.integers(tensor, 1, 9)
 
@@ -83,10 +92,23 @@ def _divide(draw: Draw) -> None:
     size = abs(divisor) if isinstance(divisor, int | float) and math.isfinite(divisor) else 1
     if numerator.is_floating_point() or numerator.is_complex():
         # A large divisor would flush an ordinary quotient to zero, and a small one would overflow it.
-        draw.signal(numerator, std=min(size or 1, 8000 / draw.gain))
+        std = min(size or 1, 8000 / draw.gain)
+        if draw.call.operator.base_name.startswith("div") and not draw.call.get("rounding_mode") and _is_float(divisor):
+            std *= draw.reach  # So that the quotient is out of f16's range too.
+        draw.signal(numerator, std)
     elif draw.round is not Round.LARGE:
         draw.integers(numerator, -int(4 * size + 8), int(4 * size + 8))
     signed(draw)
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _same_scale(call: Call) -> tuple[Round, ...]:
+    """A quotient too large to hold its fraction cannot be rounded, so the divisor has to grow with the numerator."""
+    both = all(isinstance(call[name], TensorSpec) and "f" in call[name].dtype for name in ("self", "other"))
+    return RANGE if both else ()
 
 
 def _multiply(draw: Draw) -> None:
@@ -115,7 +137,14 @@ def _power(draw: Draw) -> None:
         draw.uniform("self", 0.25, 4)
     elif isinstance(exponent, complex) or exponent < 0 or exponent % 1:
         _positive(draw)
+    elif draw.round in RANGE:
+        draw.normal("self", _reach(draw, draw["self"]))
     signed(draw)
+
+
+def _low_power(call: Call) -> tuple[Round, ...]:
+    exponent = call["exponent"]
+    return RANGE if isinstance(exponent, int | float) and abs(exponent) <= 4 else ()
 
 
 def _rounding(draw: Draw) -> None:
@@ -127,11 +156,61 @@ def _selecting(draw: Draw) -> None:
     if "value" in draw.call and not draw["self"].is_floating_point():
         draw.integers(draw.call.get("value"), 0, 100)  # a float value still has to fit an integer destination
     signed(draw)
+    if draw.round is Round.IRRELEVANT and "condition" in draw.call:
+        for name, unused in (("self", draw["condition"] == 0), ("other", draw["condition"] != 0)):
+            _spoil_broadcast(draw, draw[name], unused)
+    elif draw.round is Round.IRRELEVANT:
+        _spoil_broadcast(draw, draw["self"], draw["mask"] != 0)
+
+
+def _spoil_broadcast(draw: Draw, tensor: object, unused: Tensor) -> None:
+    """An element that is broadcast gets NaN if any of its places is unused. At the others, NaN is the right answer."""
+    if isinstance(tensor, Tensor):
+        unused = unused.expand(torch.broadcast_shapes(unused.shape, tensor.shape))
+        draw.spoil(tensor, unused.int().sum_to_size(tensor.shape) > 0)
+
+
+def _gated(draw: Draw) -> None:
+    """Where the gate is shut, the gradient is not multiplied by 0 but replaced with it."""
+    branching()(draw)
+    if draw.round is Round.IRRELEVANT:
+        source, low = draw["self"], draw["threshold" if "threshold" in draw.call else "min_val"]
+        shut = (source < low) | (source > draw["max_val"]) if "max_val" in draw.call else source < low
+        _spoil_broadcast(draw, draw["grad_output"], shut)
+
+
+def _exponential(fill: Recipe) -> Recipe:
+    """Makes sure that even a small tensor has values on both sides past 88, where exp overflows f32."""
+
+    def with_logits(draw: Draw) -> None:
+        if draw.round is Round.HUGE and "grad_output" in draw.call:
+            # Only the gradient is huge, since sound formulas for the slope cancel once 1 - x rounds to -x.
+            draw.normal("self", 4)
+            draw.plant("self", [1e3, -1e3, 1e5, -1e5])
+        fill(draw)
+        if draw.round is Round.LARGE:
+            far = [300.0, -300.0] if "grad_output" in draw.call else []  # Their squares overflow f16.
+            draw.plant("self", [90.0, -90.0, *far])
+
+    return with_logits
+
+
+def _periodic(draw: Draw) -> None:
+    if draw.round is Round.HUGE:
+        draw.normal("self", 2.0**16)  # Past f16, as the angles of a long context's rotary embedding are.
+    signed(draw)
+
+
+def truth_values(draw: Draw, tensor: Tensor) -> None:
+    """A third are zero. In the tiny round, the rest would be zero in a narrower type."""
+    draw.integers(tensor, -1, 2)
+    if draw.round is Round.TINY and tensor.is_floating_point():
+        draw.assign(tensor, tensor * draw.reach)
 
 
 def _logical(draw: Draw) -> None:
     for tensor in draw.unfilled():
-        draw.integers(tensor, -1, 2)
+        truth_values(draw, tensor)
 
 
 def _finding(draw: Draw) -> None:
@@ -158,33 +237,48 @@ def _elu_backward(draw: Draw) -> None:
 
 
 _LARGE = 32.0  # reaches past 88, where exp overflows f32
+_SELECTS = always(*RANGE, Round.IRRELEVANT)
+_GATE: dict[str, Any] = {"large": _LARGE, "compares": True, "rounds": _SELECTS}
+_ACTIVATION: dict[str, Any] = {"large": _LARGE, "f16_reach": 2.0**13}
+# Near zero these are constant, or their common formulas subtract from 1 and err as much as a trip through f16 would.
+_NEVER_TINY: dict[str, Any] = _ACTIVATION | {"rounds": always(Round.HUGE)}
 
 # Infinities are planted only where the answer is no matter of formula: gelu(-inf) is NaN as -inf * 0, but tends to 0.
 define("relu abs neg sgn sign", Check.EXACT, branching(), large=_LARGE, specials=NON_FINITE)
 define("clamp clamp_min clamp_max", Check.EXACT, _tied, large=1024, specials=NON_FINITE, compares=True)
 define("hardtanh threshold", Check.EXACT, _tied, large=1024, specials=NON_FINITE, compares=True)
-define("threshold_backward", Check.EXACT, branching(), large=_LARGE, specials=NON_FINITE, compares=True)
+define("threshold_backward", Check.EXACT, _gated, specials=NON_FINITE, **_GATE)
 # PyTorch's own kernels for it disagree about NaN.
-define("hardtanh_backward", Check.EXACT, branching(), large=_LARGE, specials=(math.inf, -math.inf), compares=True)
+define("hardtanh_backward", Check.EXACT, _gated, specials=(math.inf, -math.inf), **_GATE)
 define("eq ne lt le gt ge maximum minimum", Check.EXACT, _tied, large=1024, specials=NON_FINITE, compares=True)
-define("where masked_fill", Check.EXACT, _selecting, large=1024, specials=NON_FINITE)
+define("where masked_fill", Check.EXACT, _selecting, large=1024, specials=NON_FINITE, rounds=_SELECTS)
 define("bitwise_and bitwise_or bitwise_xor bitwise_not", Check.EXACT, signed)
-define("logical_and logical_or logical_xor logical_not", Check.EXACT, _logical)
+define("logical_and logical_or logical_xor logical_not", Check.EXACT, _logical, rounds=always(Round.TINY))
 define("isnan isinf", Check.EXACT, _finding)
 define("floor ceil trunc round.default", Check.EXACT, _rounding, large=256, specials=NON_FINITE)
 define("add sub rsub", Check.POINTWISE, _add, large=1024, specials=NON_FINITE)
 define("mul", Check.POINTWISE, _multiply, large=_LARGE, specials=NON_FINITE)
 define("div", Check.POINTWISE, _divide, large=_LARGE, specials=NON_FINITE)
-define("floor_divide fmod remainder div.Tensor_mode div.Scalar_mode div.out_mode", Check.POINTWISE, _divide, jumps=True)
+define(
+    "floor_divide fmod remainder div.Tensor_mode div.Scalar_mode div.out_mode",
+    Check.POINTWISE,
+    _divide,
+    jumps=True,
+    rounds=_same_scale,
+)
 define("addcmul lerp", Check.SUMMED, signed, large=_LARGE, specials=NAN)
-define("pow", Check.POINTWISE, _power, large=6, specials=NAN)
+define("pow", Check.POINTWISE, _power, large=6, specials=NAN, rounds=_low_power)
 define("reciprocal", Check.POINTWISE, _reciprocal, specials=NON_FINITE)
 define("sqrt rsqrt log log2 log10 log1p", Check.POINTWISE, _positive, large=1024, specials=NON_FINITE)
-define("exp exp2 expm1 erf sigmoid tanh", Check.POINTWISE, signed, large=_LARGE, specials=NON_FINITE)
-define("sin cos gelu gelu_backward silu silu_backward mish", Check.POINTWISE, signed, large=_LARGE, specials=NAN)
-define("elu leaky_relu leaky_relu_backward softplus", Check.POINTWISE, branching(), large=_LARGE, specials=NAN)
+define("exp exp2 expm1", Check.POINTWISE, signed, large=_LARGE, specials=NON_FINITE)
+define("erf sigmoid tanh", Check.POINTWISE, _exponential(signed), specials=NON_FINITE, **_NEVER_TINY)
+define("sin cos", Check.POINTWISE, _periodic, large=_LARGE, specials=NAN, rounds=always(Round.HUGE))
+define("gelu silu mish", Check.POINTWISE, _exponential(signed), specials=NAN, **_ACTIVATION)
+define("gelu_backward silu_backward", Check.POINTWISE, _exponential(signed), large=_LARGE, specials=NAN)
+define("elu softplus", Check.POINTWISE, _exponential(branching()), specials=NAN, **_NEVER_TINY)
+define("leaky_relu leaky_relu_backward", Check.POINTWISE, branching(), large=_LARGE, specials=NAN)
 define("elu_backward", Check.POINTWISE, _elu_backward, large=_LARGE)
-define("hardswish hardsigmoid", Check.POINTWISE, branching(-3, 3), large=_LARGE, specials=NAN)
+define("hardswish hardsigmoid", Check.POINTWISE, branching(-3, 3), specials=NAN, **_ACTIVATION)
 define("hardswish_backward hardsigmoid_backward", Check.POINTWISE, branching(-3, 3), large=_LARGE)
 define("sigmoid_backward", Check.POINTWISE, _after(torch.ops.aten.sigmoid), large=_LARGE, specials=NAN)
 define("tanh_backward", Check.POINTWISE, _after(torch.ops.aten.tanh), large=_LARGE, specials=NAN)

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round
+from orchestrator.operators.layout import self_unread
 from orchestrator.operators.pointwise import signed
 from orchestrator.operators.reduction import picked
-from orchestrator.operators.rules import HALVES, NON_FINITE, Check, define, retype
+from orchestrator.operators.rules import HALVES, NON_FINITE, RANGE, Check, always, define, retype
 
 _WINDOW = ("kernel_size", "stride", "padding", "dilation")
 
@@ -49,6 +50,8 @@ def _pair(value: int | list[int]) -> list[int]:
 
 def _grid(draw: Draw) -> None:
     draw.uniform("grid", -1.1, 1.1)
+    if draw.round in (Round.LARGE, Round.SMALL):  # Far outside, where a reflection folds more than once.
+        draw.plant("grid", [sign * far for far in (1.37, 2.61, 3.29, 5.83) for sign in (1, -1)])
 
 
 def _half_grid(call: Call, device: torch.device) -> str | None:
@@ -60,6 +63,15 @@ def _half_grid(call: Call, device: torch.device) -> str | None:
 define("max_pool2d_with_indices", Check.TIES, _max_pool, large=1024, specials=NON_FINITE, observe=_in_window)
 define("max_pool2d_with_indices_backward", Check.SUMMED, _max_pool_backward, large=64, unread=["self"])
 define("avg_pool2d _adaptive_avg_pool2d", Check.SUMMED, signed, large=4096)
-define("avg_pool2d_backward _adaptive_avg_pool2d_backward", Check.SUMMED, signed, large=64, unread=["self"])
+define(
+    "avg_pool2d_backward _adaptive_avg_pool2d_backward",
+    Check.SUMMED,
+    self_unread,
+    large=64,
+    rounds=always(*RANGE, Round.IRRELEVANT),
+    unread=["self"],
+)
 define("upsample_nearest2d", Check.EXACT, signed, large=4096, specials=NON_FINITE)
+define("upsample_bilinear2d upsample_bicubic2d", Check.SUMMED)
+define("upsample_nearest2d_backward upsample_bilinear2d_backward upsample_bicubic2d_backward", Check.SUMMED)
 define("grid_sampler_2d grid_sampler_2d_backward", Check.SUMMED, _grid, large=2, adapt=_half_grid)

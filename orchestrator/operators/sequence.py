@@ -6,7 +6,7 @@ from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw
 from orchestrator.operators.operator import find_operator
-from orchestrator.operators.rules import Check, define, retype
+from orchestrator.operators.rules import Check, always, define, retype
 
 
 class NeedsGpu(Exception):
@@ -58,5 +58,13 @@ def _todays_reserve(call: Call, device: torch.device) -> str | None:
 
 define("_fft_c2c", Check.SUMMED, adapt=_half_fft)
 # The reserve and the packed weights are cuDNN's own formats, and the backward pass uses the reserve up.
-define("_cudnn_rnn", Check.SUMMED, _rnn, adapt=_cudnn_only, ignored=lambda call: [3, 4])
-define("_cudnn_rnn_backward", Check.SUMMED, _rnn_backward, adapt=_todays_reserve, scratch=["reserve"], widens=False)
+define("_cudnn_rnn", Check.SUMMED, _rnn, rounds=always(), adapt=_cudnn_only, ignored=lambda call: [3, 4])
+define(
+    "_cudnn_rnn_backward",
+    Check.SUMMED,
+    _rnn_backward,
+    rounds=always(),
+    adapt=_todays_reserve,
+    scratch=["reserve"],
+    widens=False,
+)
