@@ -8,7 +8,8 @@ from torch import Tensor
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round
-from orchestrator.operators.rules import HALVES, Check, define, retype
+from orchestrator.operators.magnitudes import offset_groups
+from orchestrator.operators.rules import HALVES, RANGE, Check, define, retype
 
 _EPSILON = 1e-5  # layer and group norm's backward operators do not record theirs
 
@@ -26,17 +27,41 @@ def _fill_input(draw: Draw) -> None:
     """Each group has a mean and a spread of its own, so that statistics taken from the wrong place show."""
     draw.normal("input")
     groups, dims = _grouped(draw.call, draw["input"])
-    shape = [1 if dim in dims else size for dim, size in enumerate(groups.shape)]
-    moments = groups.new_empty(2, *shape).uniform_(-0.5 * draw.gain, 0.5 * draw.gain, generator=draw.generator)
-    draw.assign("input", torch.addcmul(moments[0], groups, moments[1] + draw.gain))
+    if draw.round is Round.OFFSET:
+        # A mean that is saved in a half type has to be exact in it, or it would not be the mean of these values.
+        saved = draw.call.get("save_mean" if "save_mean" in draw.call else "mean")
+        exact_mean = saved is not None and saved.itemsize == 2
+        draw.assign("input", offset_groups(groups, dims, draw.generator, exact_mean))
+        return
+    size = draw.gain * draw.reach
+    shape = [1 if dim in dims else length for dim, length in enumerate(groups.shape)]
+    moments = groups.new_empty(2, *shape).uniform_(-0.5 * size, 0.5 * size, generator=draw.generator)
+    draw.assign("input", torch.addcmul(moments[0], groups, moments[1] + size))
 
 
 def _fill_parameters(draw: Draw) -> None:
-    draw.normal("weight")
-    draw.normal(draw.call.get("bias"))
+    # Huge inputs normalise to ordinary ones, so the weight makes them huge again. Tiny ones stay so, by the epsilon.
+    forward, size = not draw.call.operator.base_name.endswith("backward"), draw.gain * draw.reach
+    draw.normal("weight", max(draw.reach, 1) if forward else 1)
+    draw.normal(draw.call.get("bias"), draw.reach)
     if "running_var" in draw.call:
-        draw.normal("running_mean", draw.gain)
-        draw.uniform("running_var", 0.5 * draw.gain**2, 1.5 * draw.gain**2)
+        draw.normal("running_mean", size)
+        draw.uniform("running_var", 0.5 * size**2, 1.5 * size**2)
+        if draw.round is Round.OFFSET and draw["input"].numel():
+            variance, mean = torch.var_mean(*_grouped(draw.call, draw["input"]), correction=0)
+            draw.assign("running_mean", mean + 1 / 2 * bool(draw.call.get("training")))
+            draw.assign("running_var", variance + 2.0**-8)
+
+
+def _irrelevant(call: Call) -> list[str]:
+    """Outside training, CUDA's backward operator reads both the saved and the running statistics."""
+    if call.get("train") or (call.get("training") and call["momentum"] < 1):
+        return [name for name in ("running_mean", "running_var") if call.get(name) is not None]
+    return ["bias"] if "rstd" in call and call.get("bias") is not None else []
+
+
+def _rounds(call: Call) -> list[Round]:
+    return [*RANGE, Round.OFFSET, *([Round.IRRELEVANT] if _irrelevant(call) else [])]
 
 
 def _forward(draw: Draw) -> None:
@@ -51,6 +76,8 @@ def _forward(draw: Draw) -> None:
 def _fill_arguments(draw: Draw) -> None:
     _fill_input(draw)
     _fill_parameters(draw)
+    for name in _irrelevant(draw.call):
+        draw.spoil(name)
     if draw.round is Round.SMALL and draw.call.get("training"):
         # A momentum of 0.0003 moves an f16 statistic by less than its rounding, unless it starts from zero.
         draw.normal("running_mean", 0)
@@ -79,7 +106,7 @@ def _backward(draw: Draw) -> None:
     # with both adds up without cancelling, so it is scaled for those sums to fit f16.
     terms = source.numel() // (math.prod(call["normalized_shape"]) if "normalized_shape" in call else source.shape[1])
     draw.normal(grad, mean=0.5)
-    draw.assign(grad, standard.mul_(0.5).add_(grad).mul_(min(1, 4000 / terms)))
+    draw.assign(grad, standard.mul_(0.5).add_(grad).mul_(min(1, 4000 / terms) * draw.reach))
 
 
 def _mixed_dtypes(call: Call, device: torch.device) -> str | None:
@@ -96,14 +123,16 @@ define(
     Check.SUMMED,
     _forward,
     large=_LARGE,
+    rounds=_rounds,
     mutates=lambda call: ["running_mean", "running_var"] if call["training"] else [],
     ignored=lambda call: [] if call["training"] else [1, 2],
     statistics=[1, 2],
 )
-define("native_layer_norm native_group_norm", Check.SUMMED, _forward, large=_LARGE, statistics=[1, 2])
+define("native_layer_norm native_group_norm", Check.SUMMED, _forward, large=_LARGE, rounds=_rounds, statistics=[1, 2])
 define(
     "native_batch_norm_backward native_layer_norm_backward native_group_norm_backward",
     Check.SUMMED,
     _backward,
+    rounds=_rounds,
     adapt=_mixed_dtypes,
 )

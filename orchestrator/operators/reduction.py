@@ -7,15 +7,26 @@ from torch import Tensor
 
 from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.draw import Draw, Round
+from orchestrator.operators.magnitudes import offset_groups
 from orchestrator.operators.pointwise import signed
-from orchestrator.operators.rules import NAN, NON_FINITE, Check, define
+from orchestrator.operators.rules import NAN, NON_FINITE, RANGE, Check, always, define
+
+
+def _reduced_dims(call: Call) -> list[int]:
+    source, dims = call["self"], call.get("dim")
+    if dims is None or dims == [] or not source.dim():
+        return list(range(source.dim()))
+    return [range(source.dim())[dim] for dim in flatten(dims)]
 
 
 def _terms(call: Call) -> int:
-    source, dims = call["self"], call.get("dim")
-    if dims is None or dims == [] or not source.dim():
-        return source.numel()
-    return math.prod(source.shape[dim] for dim in flatten(dims))
+    return math.prod(call["self"].shape[dim] for dim in _reduced_dims(call))
+
+
+def _plant_infinity(draw: Draw) -> None:
+    """Compensated sums and running means subtract it from itself."""
+    if draw.round is Round.INFINITE and draw["self"].is_floating_point():
+        draw.put("self", dict.fromkeys([0, draw.random.randrange(2**40)], draw.random.choice([math.inf, -math.inf])))
 
 
 def _sum(draw: Draw) -> None:
@@ -28,6 +39,7 @@ def _sum(draw: Draw) -> None:
         # One term in a million is lost in the rounding, so the two likeliest to be dropped weigh as much as the rest.
         weight = draw.safe_std(source, draw.gain, terms) * math.sqrt(terms)
         draw.put(source, {0: weight, -1: 2 * weight})
+    _plant_infinity(draw)
 
 
 def _mean(draw: Draw) -> None:
@@ -37,7 +49,19 @@ def _mean(draw: Draw) -> None:
     elif draw.round is Round.SMALL and draw.call.operator.base_name == "mean":
         draw.normal("self")
         draw.put("self", {0: math.sqrt(_terms(draw.call)), -1: 2 * math.sqrt(_terms(draw.call))})
+    elif draw.round is Round.OFFSET:
+        draw.normal("self")
+        draw.assign("self", offset_groups(draw["self"], _reduced_dims(draw.call), draw.generator))
+    elif draw.round is Round.ZERO:
+        draw.integers("self", 0, 1)
     signed(draw)
+    _plant_infinity(draw)
+
+
+def _norm_rounds(call: Call) -> list[Round]:
+    """Higher powers of huge values overflow in eager too."""
+    order = call.get("ord" if "ord" in call else "p")
+    return [Round.ZERO, *(RANGE if order is None or abs(order) <= 2 or math.isinf(order) else ())]
 
 
 def last_row(tensor: Tensor, dim: int) -> Tensor | None:
@@ -72,6 +96,8 @@ def _rare(draw: Draw) -> None:
     value = 1 - usual if positions is None else usual
     draw.integers("self", value, value + 1)
     draw.put("self", dict.fromkeys(positions or [], 1 - usual))
+    if draw.round is Round.TINY:  # True, and yet zero in a narrower type.
+        draw.uniform("self", draw.reach, 2 * draw.reach)
 
 
 def picked(source: Tensor, dim: int, indices: Tensor) -> dict[str, Tensor]:
@@ -102,11 +128,13 @@ def _ranked(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
     return {"output 0": values} | picked(torch.atleast_1d(call["self"]), dim, indices) | distinct
 
 
-define("sum", Check.SUMMED, _sum, large=64, specials=NAN)
+_ADDING = always(*RANGE, Round.INFINITE)
+define("sum", Check.SUMMED, _sum, large=64, specials=NAN, rounds=_ADDING)
 define("cumsum", Check.SUMMED, _sum)
-define("mean", Check.SUMMED, _mean, large=64, specials=NAN)
-define("std var var_mean std_mean norm linalg_vector_norm", Check.SUMMED, _mean, large=100)
+define("mean", Check.SUMMED, _mean, large=64, specials=NAN, rounds=_ADDING)
+define("std var var_mean std_mean", Check.SUMMED, _mean, large=100, rounds=always(*RANGE, Round.OFFSET, Round.ZERO))
+define("norm linalg_vector_norm", Check.SUMMED, _mean, large=100, rounds=_norm_rounds)
 define("max min amax amin", Check.EXACT, _extreme, large=1024, specials=NON_FINITE)
 define("max.dim min.dim argmax argmin", Check.TIES, _extreme, large=1024, specials=NON_FINITE, observe=_arg_extreme)
 define("topk sort", Check.TIES, _extreme, large=1024, observe=_ranked)
-define("any all", Check.EXACT, _rare, more_rounds=True)
+define("any all", Check.EXACT, _rare, more_rounds=True, rounds=always(Round.TINY))
