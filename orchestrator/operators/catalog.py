@@ -1,6 +1,7 @@
 """Every built-in rule. Importing a family's module defines its rules."""
 
 from orchestrator.operators import (  # noqa: F401
+    attention,
     indexing,
     layout,
     norm,
