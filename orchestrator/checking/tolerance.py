@@ -39,6 +39,7 @@ class Difference:
     max_rel: float
     worst: str
     bound: Bound
+    worst_ratio: float  # The multiple of the bound that would let every element pass.
 
 
 def real(tensor: Tensor) -> Tensor:
@@ -51,14 +52,17 @@ def identical(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first.view(bits), second.view(bits))
 
 
-def compare(actual: Tensor, truth: Tensor, check: Check, eager: Tensor | None = None, slack: float = 0) -> Difference:
+def compare(
+    actual: Tensor, truth: Tensor, check: Check, eager: Tensor | None = None, slack: float = 0, multiple: float = 1
+) -> Difference:
     """Bound `actual` around `truth`: eager's result, or a wider one. An element equal to `eager`'s always passes.
 
-    `slack` is an absolute error that is allowed in any case.
+    `slack` is an absolute error that is allowed in any case, and `multiple` widens the whole bound.
     """
     rms, peak = size(truth, actual.dtype) if actual.is_floating_point() else (1.0, 1.0)
     allowed = _bound(actual.dtype, check, min(peak / 2, 2 * rms), slack)
-    count, max_abs, max_rel, worst, worst_excess = 0, 0.0, 0.0, "", -1.0
+    allowed = Bound(allowed.relative * multiple, allowed.absolute * multiple)
+    count, max_abs, max_rel, worst, worst_excess, ratio = 0, 0.0, 0.0, "", -1.0, 0.0
     for origin, (got, wanted, *plain) in _chunks([actual, truth, *([] if eager is None else [eager])]):
         if got.dtype is torch.bool:  # As bytes, since an unwritten one is neither True nor False.
             got, wanted = got.view(torch.uint8), wanted.view(torch.uint8)
@@ -69,6 +73,9 @@ def compare(actual: Tensor, truth: Tensor, check: Check, eager: Tensor | None = 
         max_abs, max_rel = max(max_abs, top), max(max_rel, top_share)
         if bad:
             count += int(bad)
+            ratio = max(
+                ratio, multiple * float((error / bound).nan_to_num_(math.inf, math.inf).masked_fill_(good, 0).max())
+            )
             excess = (error - bound).nan_to_num_(math.inf).clamp_(min=0).masked_fill_(good, -1)
             at = _unravel(int(excess.argmax()), excess.shape)
             if float(excess[at]) > worst_excess:
@@ -76,7 +83,7 @@ def compare(actual: Tensor, truth: Tensor, check: Check, eager: Tensor | None = 
                 where = [start + index for start, index in zip(origin, at, strict=True)]
                 limit = f", allowed error {float(bound[at]):.2g}" if allowed != EQUAL and bound[at].isfinite() else ""
                 worst = f"worst at {where}: got {_show(got[at])}, expected {_show(wanted[at])}{limit}"
-    return Difference(count, max_abs, max_rel, worst, allowed)
+    return Difference(count, max_abs, max_rel, worst, allowed, ratio)
 
 
 def out_of_bounds(actual: Tensor, truth: Tensor, eager: Tensor, allowed: Bound) -> Tensor:
@@ -134,6 +141,12 @@ def own_error(eager: Tensor, wide: Tensor) -> float:
         excess = (got - wanted).abs_().sub_(wanted.abs(), alpha=torch.finfo(eager.dtype).eps / 2)
         worst = max(worst, float(excess.nan_to_num_(0.0, 0.0, 0.0).max()))
     return worst
+
+
+def largest_difference(first: Tensor, second: Tensor) -> float:
+    """Over the elements where both are finite."""
+    gaps = ((_widened(one, other) - other).abs_() for _, (one, other) in _chunks([first, second]))
+    return max((float(gap.nan_to_num_(0.0, 0.0).max()) for gap in gaps), default=0.0)
 
 
 def _agree_beyond_range(got: Tensor, wanted: Tensor, reach: Tensor) -> Tensor:
