@@ -109,7 +109,7 @@ class Engine:
                 if not (checker.verdict.passed and checker.check_round(round).passed):
                     break
             peak = self.gpu.peak_memory_bytes() if self.gpu and checker.verdict.passed else None
-            return replace(result, verdict=checker.verdict, facts=checker.facts, peak_memory_bytes=peak)
+            return replace(result, verdict=checker.conclude(), facts=checker.facts, peak_memory_bytes=peak)
         except ProcessDamaged:
             raise
         except Skipped as error:

@@ -16,6 +16,7 @@ from orchestrator.checking.guard import CandidateGuard
 from orchestrator.checking.reference import ReferenceFacts
 from orchestrator.checking.structure import FinishedCall
 from orchestrator.checking.verdict import ENDINGS, Evidence, Incorrect, Skipped, Verdict
+from orchestrator.checking.weakness import WeaknessDetector
 from orchestrator.inputs.operands import Operands, poison_free_memory
 from orchestrator.inputs.rounds import InputRound
 from orchestrator.operators.call import Call, flatten, mapped
@@ -32,8 +33,16 @@ class CaseChecker:
     Each check returns the verdict so far. An error of the reference is raised, since it says nothing of the candidate.
     """
 
-    def __init__(self, guard: CandidateGuard, operands: Operands, candidate: Kernel, interpreted: bool = False) -> None:
+    def __init__(
+        self,
+        guard: CandidateGuard,
+        operands: Operands,
+        candidate: Kernel,
+        interpreted: bool = False,
+        tolerance: str = "strict",
+    ) -> None:
         self._guard, self._operands, self._candidate = guard, operands, candidate
+        self._tolerance, self._weakness = tolerance, WeaknessDetector()
         self.verdict = Verdict(flags=(Flag.INTERPRETED,) if interpreted else ())
         self.facts: ReferenceFacts | None = None  # These are known after the first round.
         self._before = operands.writable  # What the writable inputs held when the round began.
@@ -64,6 +73,16 @@ class CaseChecker:
             self._record(evidence=self._evidence)
         return self.verdict
 
+    def conclude(self) -> Verdict:
+        """Call this after the last round, for what only all of them together can tell."""
+        if self.verdict.passed and self._weakness.is_weak(self._operands):
+            self._flag(Flag.WEAK)
+        return self.verdict
+
+    def _flag(self, flag: Flag) -> None:
+        if flag not in self.verdict.flags:
+            self._record(flags=(*self.verdict.flags, flag))
+
     def _record(self, **findings: Any) -> None:
         self.verdict = replace(self.verdict, **findings)
 
@@ -71,7 +90,12 @@ class CaseChecker:
         operands, first = self._operands, self.facts is None
         if operands.writable.numel():
             self._before = operands.writable.clone()
-        wanted = self._run_reference()
+        try:
+            wanted = self._run_reference()
+        except Exception:
+            if operands.tentative:  # The values lie outside the operator's domain, so the round does not count.
+                return
+            raise
         assert self.facts
         self._keep(expected=wanted.result)
         call = operands.bind()
@@ -84,13 +108,16 @@ class CaseChecker:
         written = operands.with_writable(wanted.operands.writable)
         if self.facts.check not in (Check.RANDOM, Check.UNINITIALISED):
             observed = values.observed(written, wanted.call, expected)
-            comparison = values.ValueComparison(observed, operands.prepared.rule, self._pristine)
+            self._weakness.add(observed)
+            comparison = values.ValueComparison(observed, operands.prepared.rule, self._pristine, self._tolerance)
             del wanted, expected  # Its read-only inputs have served, and a wider reference may need the room.
             try:
                 comparison.require(values.observed(operands, call, actual))
             finally:
                 if first:
                     self._record(max_abs_error=comparison.max_abs, max_rel_error=comparison.max_rel)
+            if comparison.tolerated:
+                self._flag(Flag.TOLERATED)
         if self._before.numel():
             self._require_gaps_untouched(written)
             self._restore()
@@ -116,8 +143,8 @@ class CaseChecker:
             self._note_interpreter()
 
     def _note_interpreter(self) -> None:
-        if self._interpreter and self._interpreter.launched and Flag.INTERPRETED not in self.verdict.flags:
-            self._record(flags=(*self.verdict.flags, Flag.INTERPRETED))
+        if self._interpreter and self._interpreter.launched:
+            self._flag(Flag.INTERPRETED)
 
     def _restore(self) -> None:
         if self._before.numel():

@@ -1,57 +1,51 @@
 """Judges a result's values, paying for a wider reference only when a cheap comparison leaves doubt."""
 
-import random
+import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from orchestrator.checking import structure, tolerance
-from orchestrator.checking.tolerance import Difference
+from orchestrator.allowance import Allowance
+from orchestrator.checking import diagnosis, emulation, tolerance
+from orchestrator.checking.reruns import Reruns, Results, observed
+from orchestrator.checking.tolerance import EAGER_MULTIPLE, Difference, compare, identical, largest_difference, size
 from orchestrator.checking.verdict import Incorrect, WrongOutput
 from orchestrator.inputs.operands import Operands
-from orchestrator.operators.call import Call
+from orchestrator.operators.draw import Round
 from orchestrator.operators.rules import Check, Rule
+
+__all__ = ["ValueComparison", "observed"]
 
 _EAGER_REPEATS = 4  # atomics make eager's error a random draw, and one draw can be luckily small
 _MAX_NAMED = 4  # Of the wrong outputs, in a reason.
 _NUDGES = 3
 _NUDGE = 2.0**-8
+_OFFSET_NUDGE = 2.0**-12  # It has to stay under the spread of the values, or the output no longer follows it in scale.
+_ROUNDINGS = 8.0  # On values that magnify them, a kernel may err as if each input were off by this many.
 _BOUNDS = {Check.SPARSE: Check.SUMMED, Check.TIES: Check.EXACT}
 
-
-def observed(operands: Operands, call: Call, outputs: dict[str, Any]) -> dict[str, Tensor]:
-    """The tensors whose values count: the outputs, and the inputs that the operator writes."""
-    prepared = operands.prepared
-    if prepared.rule.observe:
-        found = prepared.rule.observe(call, list(outputs.values()))
-    else:
-        found = {label: torch.as_tensor(value) for label, value in outputs.items()}
-    returned = {value.data_ptr() for value in outputs.values() if isinstance(value, Tensor) and not value.is_sparse}
-    for at, (name, tensor) in enumerate(call.leaves(Tensor)):
-        if name in prepared.written and name not in prepared.rule.scratch and tensor.data_ptr() not in returned:
-            found[f"input '{name}' after the call" + (f" ({at})" if isinstance(call[name], list) else "")] = tensor
-    return {label: tolerance.real(tensor) for label, tensor in found.items()}
+Doubts = dict[str, Difference]
+Slack = dict[str, float]  # For each output, an absolute error that is allowed.
 
 
 class ValueComparison:
     """For one round. `pristine` gives operands as they were before the call, for the reference to run on again."""
 
-    def __init__(self, expected: dict[str, Tensor], rule: Rule, pristine: Callable[[], Operands]) -> None:
+    def __init__(
+        self, expected: Results, rule: Rule, pristine: Callable[[], Operands], tolerance: str = "strict"
+    ) -> None:
         self._expected, self._check, self._pristine = expected, _BOUNDS.get(rule.check, rule.check), pristine
         self._rule, self._truth = rule, dict(expected)
+        self._allowance, self._reruns = Allowance.parse(tolerance), Reruns(expected, pristine)
         self.max_abs = self.max_rel = 0.0
+        self.tolerated = False  # Whether the result passed only thanks to `tolerance`.
 
-    def require(self, actual: dict[str, Tensor]) -> None:
-        doubts: dict[str, Difference] = {}
-        for label, wanted in self._expected.items():
-            if not tolerance.identical(actual[label], wanted):
-                difference = tolerance.compare(actual[label], wanted, self._check)
-                self.max_abs = max(self.max_abs, difference.max_abs)
-                self.max_rel = max(self.max_rel, difference.max_rel)
-                if difference.count:
-                    doubts[label] = difference
+    def require(self, actual: Results) -> None:
+        doubts = self._doubts(actual)
+        if doubts and self._rule.general and self._pristine().tentative:
+            actual = {label: _where_meaningful(actual[label], wanted) for label, wanted in self._expected.items()}
+            doubts = self._doubts(actual)
         inexact = {label: doubt for label, doubt in doubts.items() if actual[label].is_floating_point()}
         if doubts and self._check is Check.EXACT and self._rule.compares:
             doubts = self._settle_exactly(actual, doubts)
@@ -64,99 +58,105 @@ class ValueComparison:
                 for label, difference in doubts.items()
             )
             more = [f"And {len(wrong) - _MAX_NAMED} more outputs"] if len(wrong) > _MAX_NAMED else []
-            raise Incorrect(". ".join([*map(str, wrong[:_MAX_NAMED]), *more]), wrong)
+            raise Incorrect(". ".join([*map(str, wrong[:_MAX_NAMED]), *more, *self._diagnosis(wrong[0])]), wrong)
 
-    def _settle_exactly(self, actual: dict[str, Tensor], doubts: dict[str, Difference]) -> dict[str, Difference]:
+    def _doubts(self, actual: Results) -> Doubts:
+        doubts = {}
+        for label, wanted in self._expected.items():
+            if not identical(actual[label], wanted):
+                difference = compare(actual[label], wanted, self._check)
+                self.max_abs = max(self.max_abs, difference.max_abs)
+                self.max_rel = max(self.max_rel, difference.max_rel)
+                if difference.count:
+                    doubts[label] = difference
+        return doubts
+
+    def _diagnosis(self, wrong: WrongOutput) -> list[str]:
+        with contextlib.suppress(torch.OutOfMemoryError):  # The verdict stands without it.
+            if found := diagnosis.explain(wrong, lambda how: self._reruns.emulated(how).get(wrong.label)):
+                return [found]
+        return []
+
+    def _settle_exactly(self, actual: Results, doubts: Doubts) -> Doubts:
         """Eager rounds a scalar to the tensor's type before it compares them. Not rounding it is no worse."""
         call = self._pristine().bind()
         scalars = [*call.leaves(float), *call.leaves(int), *(pair for pair in call.leaves(Tensor) if not pair[1].dim())]
         sizes = [tensor.element_size() for _, tensor in call.leaves(Tensor) if tensor.is_floating_point()]
-        wide = self._wide(torch.float32 if min(sizes) == 2 else torch.float64) if scalars and sizes else {}
+        wide = self._reruns.wide(torch.float32 if min(sizes) == 2 else torch.float64) if scalars and sizes else {}
         return {
             label: difference
             for label, difference in doubts.items()
-            if not wide or tolerance.compare(actual[label], wide[label].to(actual[label].dtype), Check.EXACT).count
+            if not wide or compare(actual[label], wide[label].to(actual[label].dtype), Check.EXACT).count
         }
 
-    def _settle(self, actual: dict[str, Tensor], doubts: dict[str, Difference]) -> dict[str, Difference]:
+    def _settle(self, actual: Results, doubts: Doubts) -> Doubts:
         halves = all(actual[label].element_size() == 2 for label in doubts)
         dtype = torch.float32 if halves and not self._rule.jumps else torch.float64
-        truth = self._wide(dtype) or self._expected
+        truth = self._reruns.wide(dtype) or self._expected
         self._truth |= {label: truth[label] for label in doubts}
         slack = dict.fromkeys(doubts, 0.0)
-        for allowance in self._allowances(list(doubts), truth, dtype):
-            for label in list(doubts):
-                slack[label] = max(slack[label], allowance[label])
-                eager = self._expected[label]
-                doubts[label] = tolerance.compare(actual[label], truth[label], self._check, eager, slack[label])
-            doubts = {label: difference for label, difference in doubts.items() if difference.count}
-            if not doubts:
-                break
+
+        def remaining(doubts: Doubts, more: Slack, multiple: float = 1.0) -> Doubts:
+            slack.update({label: max(slack[label], more.get(label, 0.0)) for label in doubts})
+            found = {
+                label: compare(actual[label], truth[label], self._check, self._expected[label], slack[label], multiple)
+                for label in doubts
+            }
+            return {label: difference for label, difference in found.items() if difference.count}
+
+        for more in self._honest_errors(list(doubts), truth, dtype):
+            if not (doubts := remaining(doubts, more)):
+                return doubts
+        if self._allowance != Allowance():
+            more = self._tf32_errors(list(doubts), truth) if self._allowance.tf32 else {}
+            doubts = remaining(doubts, more, self._allowance.multiple)
+            self.tolerated = not doubts
         return doubts
 
-    def _allowances(
-        self, labels: list[str], truth: dict[str, Tensor], dtype: torch.dtype
-    ) -> Iterator[dict[str, float]]:
+    def _honest_errors(self, labels: list[str], truth: Results, dtype: torch.dtype) -> Iterator[Slack]:
         """Absolute errors that an honest kernel can show, the cheapest to find first."""
 
-        def own_error(eager: dict[str, Tensor]) -> dict[str, float]:
-            return {
-                label: tolerance.EAGER_MULTIPLE * tolerance.own_error(eager[label], truth[label]) for label in labels
-            }
+        def own_error(eager: Results) -> Slack:
+            return {label: EAGER_MULTIPLE * tolerance.own_error(eager[label], truth[label]) for label in labels}
 
         yield own_error(self._expected)
+        operands, widened = self._pristine(), truth is not self._expected
+        if operands.tentative or (operands.round is Round.OFFSET and not widened):
+            yield self._instability(labels, truth, dtype if widened else None)
         if self._check is not Check.SUMMED:
             return
-        repeats = [own_error(self._run(*self._bound())) for _ in range(_EAGER_REPEATS)]
-        yield {label: max(repeat[label] for repeat in repeats) for label in labels}
+        yield _largest([own_error(self._reruns.again() or self._expected) for _ in range(_EAGER_REPEATS)])
         # Terms can cancel to nearly nothing, and then the output says little about the noise of summing them.
         # How far it moves when the inputs are nudged does.
-        terms = dict.fromkeys(labels, 0.0)
-        for seed in range(_NUDGES if truth is not self._expected else 0):
-            for label, nudged in self._wide(dtype, seed).items():
-                if label in terms:
-                    terms[label] = max(terms[label], tolerance.size(nudged.sub_(truth[label]), dtype)[0] / _NUDGE)
-        yield {label: tolerance.ACCUMULATOR_NOISE * terms[label] for label in labels}
+        nudge, noises = _OFFSET_NUDGE if operands.round is Round.OFFSET else _NUDGE, []
+        for seed in range(_NUDGES if widened else 0):
+            if nudged := self._reruns.wide(dtype, nudge, seed):
+                terms = {label: size(nudged[label].sub_(truth[label]), dtype)[0] / nudge for label in labels}
+                noises.append({label: tolerance.ACCUMULATOR_NOISE * terms[label] for label in labels})
+        yield _largest(noises)
 
-    def _bound(self) -> tuple[Operands, Call]:
-        operands = self._pristine()
-        return operands, operands.bind()
+    def _instability(self, labels: list[str], truth: Results, wide: torch.dtype | None) -> Slack:
+        """How much a rounding of the inputs decides. It can be much: far from zero, near a tie, or far along a sine."""
+        changes = []
+        for seed in range(_NUDGES):
+            rounding = torch.finfo(torch.float32).eps
+            if moved := self._reruns.wide(wide, rounding, seed) if wide else self._reruns.last_bit_changed(seed):
+                changes.append({label: _ROUNDINGS * largest_difference(moved[label], truth[label]) for label in labels})
+        return _largest(changes)
 
-    def _run(self, operands: Operands, call: Call) -> dict[str, Tensor]:
-        outputs = structure.outputs(call.run(call.op), structure.ignored_outputs(operands, call))
-        return observed(operands, call, outputs)
+    def _tf32_errors(self, labels: list[str], truth: Results) -> Slack:
+        """TF32 is allowed what eager is: a few times its own worst error, which is 0 with no product of f32s."""
+        errors = []
+        for narrow in (emulation.truncated_to_tf32, emulation.rounded_to_tf32):
+            if found := self._reruns.emulated(emulation.NarrowFactors(narrow)):
+                errors.append({at: EAGER_MULTIPLE * tolerance.own_error(found[at], truth[at]) for at in labels})
+        return _largest(errors)
 
-    def _wide(self, dtype: torch.dtype, nudge_seed: int | None = None) -> dict[str, Tensor]:
-        """The reference in a wider precision, or nothing where it has none."""
-        operands, call = self._bound()
-        if not self._rule.widens or any(t.dtype is torch.float64 for t in self._expected.values()):
-            return {}
 
-        seeds = random.Random(nudge_seed)
+def _largest(slacks: list[Slack]) -> Slack:
+    return {label: max(slack[label] for slack in slacks) for label in slacks[0]} if slacks else {}
 
-        def wider(narrow: torch.dtype) -> torch.dtype:
-            if narrow.is_complex:
-                return dtype.to_complex()
-            return dtype if narrow.is_floating_point else narrow
 
-        def widen(tensor: Tensor) -> Tensor:
-            if not (tensor.is_floating_point() or tensor.is_complex()):
-                return tensor
-            wide = tensor.to(wider(tensor.dtype), copy=True)
-            if nudge_seed is not None:
-                generator = torch.Generator(tensor.device).manual_seed(seeds.getrandbits(48))
-                noise = torch.empty_like(wide, dtype=torch.float16).normal_(0, _NUDGE, generator=generator)
-                wide.addcmul_(wide.clone() if wide.is_complex() else wide, noise)
-            return wide
-
-        call = call.map(Tensor, widen).map(torch.dtype, wider)
-        if "half_to_float" in call:
-            call["half_to_float"] = False
-        try:
-            found = self._run(operands, call)
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, TypeError):
-            return {}
-        fits = all(label in found and found[label].shape == wanted.shape for label, wanted in self._expected.items())
-        return found if fits else {}
+def _where_meaningful(got: Tensor, wanted: Tensor) -> Tensor:
+    """In a tentative round, eager's own overflow binds no kernel, and integers may be one choice among ties."""
+    return torch.where(wanted.isfinite(), got, wanted) if wanted.is_floating_point() else wanted
