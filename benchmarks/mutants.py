@@ -6,8 +6,10 @@ import torch
 from torch._decomp import decomposition_table
 from torch.utils._pytree import tree_leaves, tree_map
 
+from benchmarks import formulas
 from orchestrator.compat import schema_of
 from orchestrator.operators.call import Call
+from orchestrator.operators.operator import aten_operator
 
 aten = torch.ops.aten
 
@@ -60,11 +62,29 @@ def _coarse(tensor):
     return torch.ldexp((mantissa * 2**bits).round() / 2**bits, exponent).to(tensor.dtype)
 
 
-def _with_inputs(op, written, change):
+def _narrower(tensor):
+    return torch.finfo(torch.float32 if tensor.dtype is torch.float64 else torch.float16)
+
+
+def saturated(tensor):
+    """With all of its own precision, and the largest value of the next narrower type."""
+    if not tensor.is_floating_point() or tensor.is_sparse:
+        return tensor
+    return torch.where(tensor.isinf(), tensor, tensor.clamp(_narrower(tensor).min, _narrower(tensor).max))
+
+
+def flushed(tensor):
+    """Likewise, and zero for what would be zero in that type."""
+    if not tensor.is_floating_point() or tensor.is_sparse:
+        return tensor
+    return tensor.masked_fill(tensor.abs() < _narrower(tensor).tiny * _narrower(tensor).eps / 2, 0)
+
+
+def with_inputs(op, written, change):
     """Runs the operator on changed read-only inputs."""
 
     def kernel(*args, **kwargs):
-        call = Call(op, list(args), dict(kwargs))
+        call = Call(aten_operator(op), list(args), dict(kwargs))
         for name in {name for name, _ in call.leaves(torch.Tensor)} - written:
             call[name] = _on_tensors(change, call[name])
         return call.run(op)
@@ -82,7 +102,7 @@ def _as_if_contiguous(tensor):
 
 def _ignoring(op, name, replace):
     def kernel(*args, **kwargs):
-        call = Call(op, list(args), dict(kwargs))
+        call = Call(aten_operator(op), list(args), dict(kwargs))
         call[name] = replace(call[name])
         return call.run(op)
 
@@ -114,10 +134,13 @@ def wrong(call, written):
         "one element off: second output": lambda: _spoiling(op, _one_off(lambda: spot), 1),
         "one element off: any": lambda: _spoiling(op, _one_off(lambda: spot), 0),
         "lower precision: outputs": lambda: _spoiling(op, lambda tensor: tensor.copy_(_coarse(tensor))),
-        "lower precision: inputs": lambda: _with_inputs(op, written, _coarse),
-        "strides ignored": lambda: _with_inputs(op, written, _as_if_contiguous),
+        "lower precision: inputs": lambda: with_inputs(op, written, _coarse),
+        "range: large inputs saturate": lambda: with_inputs(op, written, saturated),
+        "range: small inputs vanish": lambda: with_inputs(op, written, flushed),
+        "strides ignored": lambda: with_inputs(op, written, _as_if_contiguous),
         "stale result": lambda: _stale(op),
     }
+    found |= {name: lambda kernel=kernel: kernel for name, kernel in formulas.CARELESS[op].items()}
     for parameter in schema_of(op).arguments:
         name = parameter.name
         value, replace = call[name], None
@@ -157,7 +180,7 @@ def _honestly(op, compute, wide):
         return leaf
 
     def kernel(*args, **kwargs):
-        call = Call(op, *tree_map(widen, (list(args), kwargs)))
+        call = Call(aten_operator(op), *tree_map(widen, (list(args), kwargs)))
         if "half_to_float" in call:
             call["half_to_float"] = False
         better = tree_leaves(call.run(compute))
@@ -174,7 +197,7 @@ def _reversed(op, dims):
     """The same terms, summed in the opposite order. `dims` says which dimension of which argument holds them."""
 
     def compute(*args, **kwargs):
-        call = Call(op, list(args), dict(kwargs))
+        call = Call(aten_operator(op), list(args), dict(kwargs))
         for name, dim in dims(call).items():
             call[name] = call[name].flip(dim)
         return call.run(op)
@@ -184,7 +207,7 @@ def _reversed(op, dims):
 
 def _last_among_ties(op):
     def compute(x, *args):
-        dim = Call(op, [x, *args], {})["dim"]
+        dim = Call(aten_operator(op), [x, *args], {})["dim"]
         values, indices = op(x.flip(dim), *args)
         return values, x.shape[dim] - 1 - indices
 
@@ -222,4 +245,4 @@ def honest(call, check):
         found["another choice among ties"] = _honestly(op, _last_among_ties(op), torch.float32)
     if op in decomposition_table and check in ("pointwise", "summed"):
         found["another formula"] = _honestly(op, decomposition_table[op], torch.float32)
-    return found
+    return found | formulas.SOUND[op]

@@ -2,8 +2,9 @@
 
     python -m benchmarks.mutation ROWS [--device cuda] [--cases N] [--include GLOB ...]
 
-A mutant counts if, on inputs that the check never sees, anything it returns or writes differs from eager at all. One
-that raises is left out: catching it proves nothing.
+A mutant counts if, on inputs that the check never sees, anything it returns or writes differs from eager at all. A
+careless formula always differs by its roundings, so it counts only where it errs plainly. One that raises is left out:
+catching it proves nothing.
 """
 
 import argparse
@@ -13,19 +14,20 @@ from dataclasses import dataclass, field
 
 import torch
 
-from benchmarks import mutants
+from benchmarks import formulas, mutants
 from orchestrator import suites
 from orchestrator.checking import structure, tolerance, values
 from orchestrator.checking.verdict import Incorrect
 from orchestrator.config import MeasureConfig, OperatorsConfig, SuiteConfig
 from orchestrator.inputs.operands import Operands
 from orchestrator.inputs.prepare import prepare
-from orchestrator.inputs.rounds import InputRound, seed_of
+from orchestrator.inputs.rounds import InputRound, first_round, later_rounds, seed_of
 from orchestrator.operators.draw import Round
 from orchestrator.operators.sequence import NeedsGpu
 from orchestrator.runner import CaseRunner
 
 CPU = torch.device("cpu")
+_PLAINLY = 8  # How many times the bound a careless formula must err by to count.
 
 
 @dataclass
@@ -68,11 +70,15 @@ def pick(rows, count, include=(), limit=2**18):
     return picked
 
 
-def changes_result(prepared, device, kernel):
+def changes_result(prepared, device, kernel, rounds_its_own_way=False):
     """None if the mutant raises."""
     operands, rule = Operands.allocate(prepared, device), prepared.rule
-    for number, round in enumerate([Round.ORDINARY, *Round, Round.ORDINARY]):
-        operands.fill(InputRound(round, number, seed_of(round.value, "unseen", number)))
+    first = first_round(0, "unseen")
+    kinds = [Round.ORDINARY, Round.ORDINARY, Round.LARGE, Round.SMALL, Round.SPECIAL, Round.ORDINARY]
+    rounds = [InputRound(kind, number, seed_of(kind.value, "unseen", number)) for number, kind in enumerate(kinds)]
+    rounds += [round for round in later_rounds(prepared, 0, 0, "unseen", first) if round.kind not in kinds]
+    for number, round in enumerate(rounds):
+        operands.fill(round)
         if number == 5:  # with no recipe, so that a blind spot of the recipe is not one of this oracle too
             for _, tensor in operands.bind().leaves(torch.Tensor):
                 if tensor.is_floating_point() and 0 not in tensor.stride():
@@ -93,7 +99,8 @@ def changes_result(prepared, device, kernel):
             return True
         if rule.check != "uninitialised":
             expected, actual = (values.observed(s.operands, s.call, o) for s, o in zip(sides, outputs, strict=True))
-            if any(tolerance.compare(actual[label], expected[label], "exact").count for label in expected):
+            check = "summed" if rounds_its_own_way else "exact"
+            if any(tolerance.compare(actual[at], expected[at], check, multiple=_PLAINLY).count for at in expected):
                 return True
     return False
 
@@ -109,7 +116,7 @@ def run(cases, device):
         operands = Operands.allocate(prepared, runner.device)
         call = operands.bind()
         for name, make in mutants.wrong(call, prepared.written).items():
-            if not changes_result(prepared, runner.device, make()):
+            if not changes_result(prepared, runner.device, make(), name in formulas.CARELESS[call.op]):
                 tally.harmless += 1
                 continue
             switch.current = make()
