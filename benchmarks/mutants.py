@@ -62,20 +62,24 @@ def _coarse(tensor):
     return torch.ldexp((mantissa * 2**bits).round() / 2**bits, exponent).to(tensor.dtype)
 
 
+def _has_narrower(tensor):
+    return tensor.dtype in (torch.bfloat16, torch.float32, torch.float64) and not tensor.is_sparse
+
+
 def _narrower(tensor):
     return torch.finfo(torch.float32 if tensor.dtype is torch.float64 else torch.float16)
 
 
 def saturated(tensor):
     """With all of its own precision, and the largest value of the next narrower type."""
-    if not tensor.is_floating_point() or tensor.is_sparse:
+    if not _has_narrower(tensor):
         return tensor
     return torch.where(tensor.isinf(), tensor, tensor.clamp(_narrower(tensor).min, _narrower(tensor).max))
 
 
 def flushed(tensor):
     """Likewise, and zero for what would be zero in that type."""
-    if not tensor.is_floating_point() or tensor.is_sparse:
+    if not _has_narrower(tensor):
         return tensor
     return tensor.masked_fill(tensor.abs() < _narrower(tensor).tiny * _narrower(tensor).eps / 2, 0)
 
