@@ -41,7 +41,7 @@ def main():
         "stepped over the broken one": [one["id"] for one in found["tested"] if one["why"]] == [commits[BROKEN]],
         "left the repository alone": contents(folder) == before,
     }
-    print(f"{checks}, in {time.monotonic() - began:.0f} s; {usage.ru_utime + usage.ru_stime:.0f} s of CPU")
+    print(f"{checks}, in {time.monotonic() - began:.0f} s; {usage.ru_utime + usage.ru_stime:.0f} s of CPU outside Ray")
     sys.exit(not all(checks.values()))
 
 

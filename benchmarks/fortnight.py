@@ -76,7 +76,8 @@ def main():
     lab.sweep("13, neg has lost its gain", 6, *MAIN, abs=40)
     lab.sweep("14, neg has it again", 0, *MAIN, neg=8, abs=40)
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    print(f"{lab.wrong} wrong, in {time.monotonic() - began:.0f} s; {usage.ru_utime + usage.ru_stime:.0f} s of CPU")
+    cpu_s = usage.ru_utime + usage.ru_stime
+    print(f"{lab.wrong} wrong, in {time.monotonic() - began:.0f} s; {cpu_s:.0f} s of CPU outside Ray")
     sys.exit(bool(lab.wrong))
 
 
