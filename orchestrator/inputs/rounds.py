@@ -108,6 +108,8 @@ def _narrowest_float(prepared: PreparedCall) -> torch.dtype | None:
 def _reach(prepared: PreparedCall, kind: Round) -> float | None:
     """The size of the values in the huge or the tiny round, or None if the call has no such round."""
     dtype, rule = _narrowest_float(prepared), prepared.rule
+    if dtype and dtype.is_complex and rule.check is not Check.SUMMED:  # What overflows in them depends on the formula.
+        return None
     if dtype is torch.float16 and kind is Round.HUGE:
         return rule.f16_reach
     found = magnitudes.reach(dtype, rule.general) if dtype else None
