@@ -51,6 +51,7 @@ def match(reference: FinishedCall, candidate: FinishedCall) -> tuple[dict[str, A
     actual = {label: returned.get(label) for label in expected}
     memory_format = reference.call.get("memory_format")
     strides_matter = rule.check is Check.UNINITIALISED or memory_format not in (None, torch.preserve_format)
+    free_shapes = [f"output {at}" for at in rule.any_shape(reference.call)] if rule.any_shape else []
     for label, wanted in expected.items():
         got = actual[label]
         if type(got) is not type(wanted):  # a subclass could put off its work until it is compared
@@ -61,7 +62,9 @@ def match(reference: FinishedCall, candidate: FinishedCall) -> tuple[dict[str, A
         statistic = label in (f"output {at}" for at in rule.statistics)
         if statistic and wanted.is_cpu and got.dtype is torch.float32:
             got = actual[label] = got.to(wanted.dtype)
-        any_shape = label in (f"output {at}" for at in rule.any_shape)
+        any_shape = label in free_shapes
+        if any_shape and not got.numel():  # It was left out, which `observe` judges.
+            continue
         for name in ("layout", "device", "dtype", *([] if any_shape else ["shape"])):
             _same(f"{label} has {name}", getattr(got, name), getattr(wanted, name))
         if wanted.layout is torch.strided and not any_shape:

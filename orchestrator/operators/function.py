@@ -138,12 +138,13 @@ def _borrowed_rule(only: _OnlyCall, names: list[str]) -> Rule:
         gathered=renamed(rule.gathered),
         flops=translated(rule.flops),
         ignored=translated(rule.ignored),
+        any_shape=translated(rule.any_shape),
         observe=translated(rule.observe),
     )
     if only.returned_whole:
         return borrowed
     check = Check.EXACT if rule.check is Check.TIES else rule.check
-    return replace(borrowed, check=check, ignored=None, observe=None, statistics=(), any_shape=())
+    return replace(borrowed, check=check, ignored=None, observe=None, statistics=(), any_shape=None)
 
 
 def _keeping_integers(given: Sequence[Tensor]) -> Callable[[Draw], None]:

@@ -77,20 +77,22 @@ def _bag_results(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
     if 1 in given:  # CPU may leave it empty, and then its backward pass works it out.
         bags = _bag_of_each_index(call)
         omitted = output.is_cpu and not given[1].numel()
-        found["output 1 (offset2bag)"] = bags if omitted else _shaped(given[1], bags.shape)
+        found["output 1 (offset2bag)"] = bags if omitted else _shaped(given[1], bags)
     if 2 in given:  # With a last offset, it may have one more element, which nothing reads.
-        found["output 2 (bag_size)"] = sizes = _shaped(given[2].flatten()[: len(output)], output.shape[:1])
+        found["output 2 (bag_size)"] = sizes = _shaped(given[2].flatten()[: len(output)], output[:, 0])
     if 3 in given:  # Rows may tie, so what counts is the value in the row. An empty bag has none.
-        rows, empty = _shaped(given[3], output.shape), sizes[:, None] == 0
+        rows, empty = _shaped(given[3], output), sizes[:, None] == 0
         inside = rows.clamp(0, len(call["weight"]) - 1)
         found["whether each of max_indices is in range"] = (inside == rows) | empty
         found["the values at max_indices"] = call["weight"].gather(0, inside).masked_fill(empty, 0)
     return found
 
 
-def _shaped(indices: Tensor, shape: torch.Size) -> Tensor:
-    """With any other shape than this, all of it is wrong."""
-    return indices.long() if indices.shape == shape else indices.new_full(shape, -1, dtype=torch.int64)
+def _shaped(indices: Tensor, like: Tensor) -> Tensor:
+    """With any other shape, all of it is wrong."""
+    if indices.shape == like.shape and indices.device == like.device:
+        return indices.long()
+    return torch.full_like(like, -1, dtype=torch.int64)
 
 
 def _along_dim(draw: Draw) -> None:
@@ -200,7 +202,7 @@ define(
     _bags,
     rounds=_IGNORING,
     ignored=_unused_by_backward,
-    any_shape=[1, 2, 3],
+    any_shape=lambda call: [1, 2, 3],
     observe=_bag_results,
 )
 define("_embedding_bag_forward_only", Check.SUMMED, _bags, rounds=_IGNORING, ignored=lambda call: [1, 2, 3])

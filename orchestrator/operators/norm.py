@@ -109,6 +109,25 @@ def _backward(draw: Draw) -> None:
     draw.assign(grad, standard.mul_(0.5).add_(grad).mul_(min(1, 4000 / terms) * draw.reach))
 
 
+def _backward_reads_statistics(call: Call) -> bool:
+    return call["training"] or call["input"].is_cuda
+
+
+def _with_statistics(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
+    """Outside training, CUDA's backward pass works out statistics that are empty, and trusts any others."""
+    if not call["training"] and len(outputs) > 1:
+        wide = torch.promote_types(call["input"].dtype, torch.float32)
+        implied = call["running_mean"].to(wide), (call["running_var"].to(wide) + call["eps"]).rsqrt()
+        outputs = [outputs[0], *map(_or_implied, outputs[1:], implied)]
+    return {f"output {at}": output for at, output in enumerate(outputs)}
+
+
+def _or_implied(saved: Tensor, implied: Tensor) -> Tensor:
+    if not saved.numel():
+        return implied
+    return saved.to(implied.dtype) if saved.shape == implied.shape else torch.full_like(implied, math.nan)
+
+
 def _mixed_dtypes(call: Call, device: torch.device) -> str | None:
     dtypes = {spec.dtype for _, spec in call.leaves(TensorSpec)}
     halves = call.get("weight") or call.get("running_mean") or call.get("bias")
@@ -125,7 +144,9 @@ define(
     large=_LARGE,
     rounds=_rounds,
     mutates=lambda call: ["running_mean", "running_var"] if call["training"] else [],
-    ignored=lambda call: [] if call["training"] else [1, 2],
+    ignored=lambda call: [] if _backward_reads_statistics(call) else [1, 2],
+    any_shape=lambda call: [] if call["training"] else [1, 2],
+    observe=_with_statistics,
     statistics=[1, 2],
 )
 define("native_layer_norm native_group_norm", Check.SUMMED, _forward, large=_LARGE, rounds=_rounds, statistics=[1, 2])

@@ -57,7 +57,8 @@ class Rule:
     scratch: Collection[str] = ()  # arguments that may be overwritten with anything
     ignored: Callable[[Call], Collection[int]] | None = None  # outputs whose content is not specified
     statistics: Collection[int] = ()  # outputs that CPU eager narrows to the input's dtype, and GPUs do not
-    any_shape: Collection[int] = ()  # outputs whose shape differs from device to device, and is left to `observe`
+    # Outputs that may be empty, or of another shape than eager's, and so are left to `observe`.
+    any_shape: Callable[[Call], Collection[int]] | None = None
     # Turns outputs that may validly differ, like indices among ties, into labelled tensors that may not.
     observe: Callable[[Call, list[Tensor]], dict[str, Tensor]] | None = None
     jumps: bool = False  # rounds a quotient to a whole number, so f32 can land on the other side from the truth

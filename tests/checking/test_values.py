@@ -12,6 +12,7 @@ from benchmarks.formulas import CARELESS, SOUND
 from orchestrator.inputs.operands import Operands
 from orchestrator.inputs.prepare import prepare
 from orchestrator.inputs.rounds import first_round, later_rounds
+from orchestrator.operators import norm
 from orchestrator.operators.attention import _backward_formula, _forward_formula
 from tests.helpers import case, measure
 
@@ -184,6 +185,26 @@ def test_running_statistics_must_not_reach_the_output_in_training(device):
 
     op = "native_batch_norm.default"
     assert_caught(run(op, CENTRING[op], "f16", kernel, device), IRRELEVANT)
+
+
+@pytest.mark.parametrize(("length", "status"), [(0, "passed"), (6, "incorrect"), (1, "incorrect")])
+def test_statistics_in_eval_mode_are_empty_or_right_where_the_backward_reads_them(length, status, device, monkeypatch):
+    def kernel(x, *rest):
+        return aten.native_batch_norm(x, *rest)[0], x.new_zeros(length), x.new_ones(length)
+
+    monkeypatch.setattr(norm, "_backward_reads_statistics", lambda call: True)  # As on a GPU.
+    op, args = "native_batch_norm.default", f"{IMAGES}, {C}, {C}, {C}, {C}, False, 0.1, 1e-05"
+    assert run(op, args, "f32", kernel, device).status == status
+    assert run(op, args, "f32", SOUND[overload(op)]["another formula: two_pass"], device).reason is None
+
+
+def test_a_function_that_is_one_operator_gets_that_operators_rounds():
+    result = orchestrator.check(
+        lambda *args: formulas.addmm_scaling_bias(*args, beta=0),
+        lambda *args: torch.addmm(*args, beta=0),
+        "T([5], f32), T([4, 3], f32), T([3, 5], f32)",
+    )
+    assert_caught(result, IRRELEVANT)
 
 
 def test_a_lone_target_is_ignored_too(device):
