@@ -38,7 +38,8 @@ def _logits(draw: Draw) -> None:
             last += 400
     elif draw.round is Round.FLAT and len(first) > 1:  # One probability of 5e-5 at most, which is subnormal in f16.
         draw.put(first, {-1: min(math.log(5e-5 * len(first)), -1)})
-    elif draw.round is Round.HUGE and last is not None:  # A masked row, below any finite stand-in for -inf.
+    elif draw.round is Round.HUGE and last is not None and draw.number % 2:
+        # A masked row, below any finite stand-in for -inf. Its size excuses much, so the other huge round has none.
         last.fill_(-(2.0**127))
     elif draw.round is Round.SPECIAL:
         # A mask is -inf, often over a long run at the start of a row, or f16's lowest value, now and then over all.
@@ -123,7 +124,8 @@ def _mse_loss(draw: Draw) -> None:
 
 
 _LOSS_ROUNDS = always(*RANGE, Round.IRRELEVANT)
-for _name, _rounds in {"_softmax": always(Round.HUGE, Round.FLAT), "_log_softmax": always(Round.HUGE)}.items():
+for _name, _more in {"_softmax": [Round.FLAT], "_log_softmax": []}.items():
+    _rounds = always(Round.HUGE, Round.HUGE, *_more)
     define(_name, Check.SUMMED, _logits, specials=NON_FINITE, adapt=_half_to_float, rounds=_rounds)
 define("_softmax_backward_data", Check.SUMMED, _backward(torch.ops.aten._softmax), large=64, adapt=_float_to_half)
 define("_log_softmax_backward_data", Check.SUMMED, _backward(torch.ops.aten._log_softmax), adapt=_float_to_half)

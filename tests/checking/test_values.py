@@ -122,6 +122,20 @@ def test_a_kernel_with_a_narrower_types_range_is_caught_at_both_ends(op, dtype):
         assert small.status == "incorrect"
 
 
+def test_log_softmax_is_judged_closely_on_huge_logits_and_has_a_masked_row_too():
+    def finite_start(x, dim, _):
+        shifted = x - x.amax(dim, keepdim=True).clamp(min=-1e30)
+        return shifted - shifted.exp().sum(dim, keepdim=True).log()
+
+    def one_subtraction(x, dim, _):
+        top = x.amax(dim, keepdim=True)
+        return x - (top + (x - top).exp().sum(dim, keepdim=True).log())
+
+    for kernel in (mutants.with_inputs(aten._log_softmax.default, set(), mutants.saturated), finite_start):
+        assert_caught(run("_log_softmax.default", f"{X}, 1, False", "f32", kernel), "(on huge values)")
+    assert run("_log_softmax.default", f"{X}, 1, False", "f32", one_subtraction).reason is None
+
+
 def test_rounding_through_a_64_bit_integer_is_caught():
     def kernel(x):
         return torch.where(x.isfinite(), x.long().to(x.dtype), x)
