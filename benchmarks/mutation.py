@@ -11,6 +11,7 @@ import argparse
 import contextlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
@@ -27,6 +28,7 @@ from orchestrator.operators.sequence import NeedsGpu
 from orchestrator.runner import CaseRunner
 
 CPU = torch.device("cpu")
+MORE_ROWS = Path(__file__).with_name("mutation_rows.csv")  # Attention, and arguments that the corpus never uses.
 _PLAINLY = 8  # How many times the bound a careless formula must err by to count.
 
 
@@ -140,6 +142,8 @@ def main():
     parser.add_argument("--include", nargs="*", default=[])
     args = parser.parse_args()
     cases = pick(args.rows, args.cases, args.include)
+    if not args.include:
+        cases += suites.load(SuiteConfig("file", str(MORE_ROWS)), OperatorsConfig()).cases
     tally = run(cases, args.device)
     for name, case in tally.survivors:
         print(f"survived: {name}: {case.op} {case.args[:200]}")
