@@ -103,17 +103,17 @@ BAD_GPUS = """
 import os, pathlib, ray, time
 from tests.light_workers import REFERENCES
 
-gpu, killers, second_opinions = str(ray.get_gpu_ids()[0]), pathlib.Path("{folder}"), set()
+gpu, notes = str(ray.get_gpu_ids()[0]), pathlib.Path("{folder}")
 if gpu == "0":
     os.abort()
 
 def eager(x):
     if gpu == "1":
-        (killers / str(x.numel())).touch()
+        (notes / f"died-{{x}}").touch()
         os.abort()
-    if (killers / str(x.numel())).exists():
-        second_opinions.add(x.numel())
-    time.sleep(0.3 * (len(second_opinions) < 3))  # so that work is left when GPU 1 is found out
+    if (notes / f"died-{{x}}").exists():
+        (notes / f"ran-{{x}}").touch()
+    time.sleep(0.3 * (len(list(notes.glob("ran-*"))) < 3))  # so that work is left when GPU 1 is found out
     return -x
 
 REFERENCES["aten.neg.default"] = eager
