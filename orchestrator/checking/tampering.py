@@ -3,7 +3,6 @@
 A candidate shares the process, so this finds accidents and known tricks. It is not a sandbox.
 """
 
-import operator
 import sys
 import time
 from typing import Any
@@ -35,14 +34,16 @@ class TamperDetector:
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._modes = compat.active_modes()
         self._kernels = set(compat.python_kernels())
-        self._places: list[tuple[Any, str]] = [(owner, name) for owner, names in _BORROWED for name in names.split()]
+        self._borrowed: list[tuple[Any, str]] = [(owner, name) for owner, names in _BORROWED for name in names.split()]
+        self._originals = [getattr(owner, name) for owner, name in self._borrowed]
+        self._ours: list[Any] = []  # The engine's modules, and the classes that they define.
         for name in [name for name in list(sys.modules) if name.startswith(_OUR_MODULES)]:
-            module = sys.modules[name]
-            classes = [value for value in vars(module).values() if getattr(value, "__module__", None) == name]
-            for owner in (module, *(value for value in classes if isinstance(value, type))):
-                self._places += [(owner, key) for key, value in vars(owner).items() if _is_guarded(key, value)]
-        self._owners, self._names = zip(*self._places, strict=True)
-        self._originals = list(map(getattr, self._owners, self._names))
+            defined = [
+                value for value in vars(sys.modules[name]).values() if getattr(value, "__module__", None) == name
+            ]
+            self._ours += [sys.modules[name], *(value for value in defined if isinstance(value, type))]
+        self._namespaces = [vars(owner) for owner in self._ours]
+        self._snapshots = [dict(namespace) for namespace in self._namespaces]
 
     def restore_settings(self) -> list[str]:
         """Puts changed settings back, and names them. The GPU must be working."""
@@ -55,13 +56,19 @@ class TamperDetector:
 
     def restore_functions(self) -> list[str]:
         """Puts replaced functions back, and names them."""
-        if all(map(operator.is_, map(getattr, self._owners, self._names), self._originals)):
-            return []
         replaced = []
-        for (owner, name), original in zip(self._places, self._originals, strict=True):
+        for (owner, name), original in zip(self._borrowed, self._originals, strict=True):
             if getattr(owner, name) is not original:
                 setattr(owner, name, original)
                 replaced.append(f"{owner.__name__}.{name}")
+        if self._namespaces == self._snapshots:  # This one comparison is all that an honest call costs.
+            return replaced
+        for owner, snapshot in zip(self._ours, self._snapshots, strict=True):
+            for name, original in snapshot.items():
+                if _is_guarded(name, original) and vars(owner).get(name) is not original:
+                    setattr(owner, name, original)
+                    replaced.append(f"{owner.__name__}.{name}")
+        self._snapshots = [dict(namespace) for namespace in self._namespaces]
         return replaced
 
     def _require_reference_intact(self) -> None:
@@ -75,5 +82,7 @@ class TamperDetector:
 
 
 def _is_guarded(name: str, value: Any) -> bool:
-    """Functions, classes and constants are guarded, unless reading one makes a new object each time."""
-    return not name.startswith("__") and not isinstance(value, classmethod) and (callable(value) or name.isupper())
+    """Functions, classes and constants are. Python itself adds other names, such as a module's record of warnings."""
+    return not name.startswith("__") and (
+        callable(value) or isinstance(value, classmethod | property) or name.isupper()
+    )
