@@ -110,6 +110,17 @@ def current_stream_handle(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)
 
 
+def stop_allocating_from(device: torch.device, pool: Any) -> None:
+    """After a capture that failed to end, the allocator still believes that it is under way."""
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+    torch._C._cuda_releasePool(device.index, pool)
+
+
+def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
+    """A storage over memory that the caller owns, and has to keep."""
+    return torch._C._construct_storage_from_data_pointer(address, device, size)  # type: ignore[return-value]
+
+
 def opinfo_database() -> list[Any]:
     from torch.testing._internal.common_methods_invocations import op_db
 

@@ -1,0 +1,63 @@
+"""The few calls of the CUDA driver that PyTorch does not offer. Each acts on the current context."""
+
+import ctypes
+from functools import cache
+
+_MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS = 36, 37  # CUdevice_attribute
+_PERSISTING_L2_BYTES = 6  # CUlimit
+_ACCESS_POLICY_WINDOW = 1  # CUstreamAttrID
+_NO_WINDOW = ctypes.create_string_buffer(64)  # A CUstreamAttrValue of zeros.
+
+
+class DriverError(RuntimeError):
+    pass
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def call(function: str, *args: object) -> None:
+    if code := getattr(_library(), function)(*args):
+        raise DriverError(f"{function} failed with CUDA error {code}")
+
+
+def peak_gb_per_s(device_index: int) -> float:
+    """What the memory's bus can carry: its width, twice in each clock cycle."""
+    clock, width = ctypes.c_int(), ctypes.c_int()
+    call("cuDeviceGetAttribute", ctypes.byref(clock), _MEMORY_CLOCK_KHZ, device_index)
+    call("cuDeviceGetAttribute", ctypes.byref(width), _MEMORY_BUS_BITS, device_index)
+    return 2 * clock.value * width.value / 8 / 1e6
+
+
+def persisting_l2_bytes() -> int:
+    """How much of L2 is set aside for persisting lines. It is 0 on a card that has none."""
+    size = ctypes.c_size_t()
+    _library().cuCtxGetLimit(ctypes.byref(size), _PERSISTING_L2_BYTES)
+    return size.value
+
+
+def release_persisting_l2(stream: int, set_aside_bytes: int) -> None:
+    """Undoes whatever pinned data in L2. Errors are passed over, since they mean that the card cannot pin any."""
+    library = _library()
+    library.cuStreamSetAttribute(ctypes.c_void_p(stream), _ACCESS_POLICY_WINDOW, _NO_WINDOW)
+    library.cuCtxResetPersistingL2Cache()
+    if persisting_l2_bytes() != set_aside_bytes:
+        library.cuCtxSetLimit(_PERSISTING_L2_BYTES, ctypes.c_size_t(set_aside_bytes))
+
+
+def captured_nodes(stream: int) -> int:
+    """How many nodes the graph that a stream is capturing has so far."""
+    status, graph, count = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_size_t()
+    call(
+        "cuStreamGetCaptureInfo_v2",
+        ctypes.c_void_p(stream),
+        ctypes.byref(status),
+        None,
+        ctypes.byref(graph),
+        None,
+        None,
+    )
+    call("cuGraphGetNodes", graph, None, ctypes.byref(count))
+    return count.value
