@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from orchestrator.allowance import Allowance
 from orchestrator.errors import UserError, suggestion
+from orchestrator.records import CacheMode
 
 
 @dataclass
@@ -38,11 +40,20 @@ class OperatorsConfig:
 class MeasureConfig:
     timing: bool = True  # false checks without timing
     timeout_s: float = 120.0  # for one case, compilation included
-    timer: str = "auto"  # on a GPU: cupti, events, or auto (CUPTI where it works)
+    tolerance: str = "strict"  # or tf32, or a multiple of the bound such as 4x
+    sanitize: int = 0  # how many cases of each operator also run under compute-sanitizer
+    cache: str = "auto"  # on a GPU: steady, cold, warm, or auto (the baseline's mode, else steady)
+    timer: str = "auto"  # for cache=cold: cupti, events, or auto (CUPTI where it works)
     precision_pct: float = 1.0  # sampling stops once the speedup's 95% interval is within this
     min_samples: int = 8  # a side
     max_samples: int = 64  # a side
     budget_ms: float = 8.0  # past min_samples, sampling stops after this much wall time
+
+    @property
+    def cache_mode(self) -> CacheMode:
+        if self.cache == "auto":  # A timer can be chosen only for single calls, so naming one asks for those.
+            return CacheMode.STEADY if self.timer == "auto" else CacheMode.COLD
+        return CacheMode(self.cache)
 
 
 @dataclass
@@ -81,9 +92,7 @@ def validate(config: Config) -> None:
         if value is not None and not value > 0:
             raise UserError(f"{key} must be above 0, not {value}.")
     require_choice("cluster.device", cluster.device, ["auto", "gpu", "cpu"])
-    require_choice("measure.timer", measure.timer, ["auto", "cupti", "events"])
-    if not 3 <= measure.min_samples <= measure.max_samples:
-        raise UserError("measure.min_samples must be at least 3, and at most measure.max_samples.")
+    validate_measure(measure)
     if cluster.device == "cpu" and (cluster.gpus or cluster.gpu_type or cluster.simulate):
         raise UserError("cluster=cpu has no GPUs to count, pick or simulate. Its size is cluster.cpu_workers.")
     if cluster.simulate and not cluster.gpus:
@@ -92,6 +101,18 @@ def validate(config: Config) -> None:
         raise UserError("lake.uri is empty. Give a folder or s3://bucket/prefix.")
     if not config.backend.get("_target_"):
         raise UserError("backend._target_ is missing. It names the backend's class.")
+
+
+def validate_measure(measure: MeasureConfig) -> None:
+    require_choice("measure.timer", measure.timer, ["auto", "cupti", "events"])
+    require_choice("measure.cache", measure.cache, ["auto", *CacheMode])
+    Allowance.parse(measure.tolerance)
+    if measure.timer != "auto" and measure.cache_mode is not CacheMode.COLD:
+        raise UserError(f"measure.cache={measure.cache} has one timer. measure.timer={measure.timer} goes with cold.")
+    if not 3 <= measure.min_samples <= measure.max_samples:
+        raise UserError("measure.min_samples must be at least 3, and at most measure.max_samples.")
+    if measure.sanitize < 0:
+        raise UserError(f"measure.sanitize is a number of cases for each operator, and cannot be {measure.sanitize}.")
 
 
 def require_choice(key: str, value: str, choices: list[str]) -> None:

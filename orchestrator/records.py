@@ -1,8 +1,9 @@
 """The plain data that passes between the driver, the workers and the lake."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from enum import StrEnum
+from typing import Any
 
 # Goes up when inputs or timing change enough to move results. Times are compared only within one version.
 METHOD_VERSION = 1
@@ -28,7 +29,10 @@ class Flag(StrEnum):
     BELOW_FLOOR = "below_floor"
     CALLS_REFERENCE = "calls_reference"
     INTERPRETED = "interpreted"
+    NOT_SANITIZED = "not_sanitized"
+    NO_GRAPH = "no_graph"
     NO_KERNEL = "no_kernel"
+    OVERCOUNTED = "overcounted"
     SHARED = "shared"
     SIMULATED = "simulated"
     THROTTLED = "throttled"
@@ -42,6 +46,14 @@ WEAK_ADVICE = (
     "Their inputs could not tell a wrong kernel from a right one, so give each operator an @orchestrator.recipe that "
     "draws its integers over their whole range and makes its result vary (docs/checking.md#custom-operators)."
 )
+
+
+class CacheMode(StrEnum):
+    """The state of a GPU's L2 cache while calls are timed. Times compare only within one mode."""
+
+    STEADY = "steady"
+    COLD = "cold"
+    WARM = "warm"
 
 
 class Side(StrEnum):
@@ -101,6 +113,7 @@ class Environment:
     gpu_memory_bytes: int | None = None
     copy_gb_per_s: float | None = None
     matmul_tflops: float | None = None
+    cache: str | None = None  # The CacheMode, if it times on a GPU.
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,17 +125,25 @@ class Measurement:
     reason: str | None = None
     traceback: str | None = None
     printed: str | None = None
+    findings: list[str] | None = None
     flags: list[str] = field(default_factory=list)
     adaptation: str | None = None
     attempts: int = 1
     check: str | None = None
     max_abs_error: float | None = None
     max_rel_error: float | None = None
+    capturable: bool | None = None
+    repeatable: bool | None = None
     reference_us: float | None = None
     candidate_us: float | None = None
     speedup: float | None = None
     speedup_low: float | None = None
     speedup_high: float | None = None
+    reference_call_us: float | None = None
+    candidate_call_us: float | None = None
+    call_speedup: float | None = None
+    call_speedup_low: float | None = None
+    call_speedup_high: float | None = None
     reference_samples_us: list[float] | None = None
     candidate_samples_us: list[float] | None = None
     reference_host_us: float | None = None
@@ -139,3 +160,8 @@ class Measurement:
     memory_clock_mhz: int | None = None
     wall_s: float | None = None
     measured_at: datetime = field(default_factory=lambda: datetime.now(UTC))
+
+    def as_incorrect(self, reason: str) -> "Measurement":
+        """For a fault that is found after the row has been made. Only a row that passed has a speedup."""
+        speedups: dict[str, Any] = {name: None for name in self.__slots__ if "speedup" in name}
+        return replace(self, status=Status.INCORRECT, reason=reason, **speedups)

@@ -8,7 +8,7 @@ import pyarrow as pa
 from orchestrator.lake.results import TIME_COLUMNS
 from orchestrator.records import METHOD_VERSION, Environment, Flag, Measurement
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 
 _TEXT, _INT, _FLOAT, _TIME = pa.string(), pa.int64(), pa.float64(), pa.timestamp("us", "UTC")
 _TEXTS, _SAMPLES = pa.list_(_TEXT), pa.list_(pa.float32())
@@ -31,6 +31,7 @@ _SOFTWARE = {
     "triton_version": (_TEXT, "Triton version"),
     "driver_version": (_TEXT, "NVIDIA driver version"),
     "method_version": (_INT, "Version of the inputs and timing; times compare only within one"),
+    "cache": (_TEXT, "`steady`, `cold` or `warm`; null without timing on a GPU, and in version 1, which is `cold`"),
 }
 COLUMNS: dict[str, dict[str, tuple[pa.DataType, str]]] = {
     "measurements": {
@@ -49,18 +50,26 @@ COLUMNS: dict[str, dict[str, tuple[pa.DataType, str]]] = {
         "check": (_TEXT, "The kind of check applied"),
         "max_abs_error": (_FLOAT, "Largest difference from eager, on ordinary inputs"),
         "max_rel_error": (_FLOAT, "Largest difference relative to eager's element, or to its output's RMS if larger"),
-        "reference_us": (_FLOAT, "Eager's time, µs: the mean of the middle half of the samples"),
+        "capturable": (pa.bool_(), "Whether the candidate can be captured in a CUDA graph, and replays rightly"),
+        "repeatable": (pa.bool_(), "Whether two calls gave the same bits; null if they did not, and nor did eager's"),
+        "findings": (_TEXTS, "What compute-sanitizer found; null if the case did not run under it"),
+        "reference_us": (_FLOAT, "Eager's time on the device, µs: the mean of the middle half of the samples"),
         "candidate_us": (_FLOAT, "The candidate's time, µs, likewise"),
         "speedup": (_FLOAT, "`reference_us / candidate_us`; only on `passed` rows that earned one"),
         "speedup_low": (_FLOAT, "Lower end of the speedup's 95% interval"),
         "speedup_high": (_FLOAT, "Upper end of that interval"),
+        "reference_call_us": (_FLOAT, "Eager's time for each call made back to back from Python, µs, launch included"),
+        "candidate_call_us": (_FLOAT, "The candidate's, likewise"),
+        "call_speedup": (_FLOAT, "`reference_call_us / candidate_call_us`; only on `passed` rows that earned one"),
+        "call_speedup_low": (_FLOAT, "Lower end of its 95% interval"),
+        "call_speedup_high": (_FLOAT, "Upper end of that interval"),
         "reference_samples_us": (_SAMPLES, "Eager's samples, µs, in the order taken"),
         "candidate_samples_us": (_SAMPLES, "The candidate's samples, µs, in the order taken"),
         "reference_host_us": (_FLOAT, "Median host time to launch eager, µs"),
         "candidate_host_us": (_FLOAT, "Median host time to launch the candidate, µs"),
         "reference_first_call_us": (_FLOAT, "Wall time of eager's first call, µs, planning included"),
         "candidate_first_call_us": (_FLOAT, "Wall time of the candidate's first call, µs, compilation included"),
-        "timer": (_TEXT, "`cupti`, `events` or `wall`"),
+        "timer": (_TEXT, "`burst`, `cupti`, `events` or `wall`"),
         "stop_reason": (_TEXT, "Why sampling stopped: `precise`, `budget`, `max_samples` or `no_kernel`"),
         "bytes": (_INT, "Bytes that the operator must read and write"),
         "flops": (_INT, "Floating-point operations, for matrix products, convolutions and attention"),
@@ -140,6 +149,7 @@ class Stamp:
             "backend_digest": environment.backend_digest,
             "gpu_name": environment.gpu_name,
             "method_version": METHOD_VERSION,
+            "cache": environment.cache,
             **{f"{name}_version": environment.versions[name] for name in ("torch", "triton", "driver")},
         }
 
