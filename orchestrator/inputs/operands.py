@@ -79,9 +79,9 @@ class Operands:
         """The call, with its tensors. They are made once, unless it is the operator's job to reshape them."""
         if self._tensors is None or self.prepared.reshapes_inputs:
             self._tensors = list(map(self.tensor, self.slots))
-        return self._call_with(self._tensors)
+        return self.call_with(self._tensors)
 
-    def _call_with(self, tensors: list[Tensor]) -> Call:
+    def call_with(self, tensors: list[Tensor]) -> Call:
         remaining = iter(tensors)
         return self.prepared.call.map(TensorSpec, lambda _: next(remaining))
 
@@ -103,7 +103,7 @@ class Operands:
     def fill(self, round: InputRound) -> None:
         """Draws new values. They depend on the round alone."""
         rule = self.prepared.rule
-        self._filling = self._filling or self._call_with(list(map(self.tensor, self.slots)))
+        self._filling = self._filling or self.call_with(list(map(self.tensor, self.slots)))
         draw = round.draw(self.prepared, self._filling)
         self.round, self.origins = round.kind, draw.origins()
         if round.given:
