@@ -2,7 +2,7 @@
 
 from bdb import BdbQuit
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -21,7 +21,7 @@ class Hooks:
 
     announce: Callable[[Side], None] = lambda side: None  # It hears whose code is about to run.
     keep_evidence: bool = False  # A verdict then holds a round's tensors, and the exception of a kernel that raised.
-    before_round: Callable[[Evidence], None] | None = None  # It gets the inputs, if evidence is kept.
+    before_round: Callable[[Evidence], None] = lambda evidence: None  # It gets the inputs, if evidence is kept.
 
 
 NO_HOOKS = Hooks()
@@ -69,6 +69,10 @@ class CandidateGuard:
             raise Incorrect(f"the candidate changed {', '.join(tampered)}")
         if problems:
             raise problems.pop()
+
+    def running(self, side: Side) -> AbstractContextManager[None]:
+        """An error of the reference passes through, and so is never taken for the candidate's."""
+        return self.candidate() if side is Side.CANDIDATE else nullcontext()
 
     def _blame(self, error: BaseException, verb: str) -> Exception:
         if self.device.type == "cpu" and (limit := interpreter.limit_behind(error)):

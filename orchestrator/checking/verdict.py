@@ -91,6 +91,7 @@ class Verdict:
     max_abs_error: float | None = None  # Both errors are those of the first round.
     max_rel_error: float | None = None
     first_call_us: float | None = None  # The candidate's, with its compilation.
+    repeatable: bool | None = None  # Whether it repeats bit for bit. It is None if it does not and nor does eager.
     failure: Failure | None = None
     evidence: Evidence | None = None  # It holds tensors, so it is kept only on request.
 

@@ -20,7 +20,7 @@ class DebugSession:
         self.case, self._config, self._code, self._repro = case, config, code, repro
         self._side = Side.REFERENCE
         self._write_repro: Callable[[Verdict], None] | None = None
-        hooks = Hooks(self._announce, keep_evidence=True, before_round=self._save_inputs if repro else None)
+        hooks = Hooks(self._announce, keep_evidence=True, before_round=self._save_inputs)
         self.runner = CaseRunner(code.load_in_place, device, config.measure, config.seed, hooks=hooks)
 
     def run(self, finish: Callable[[Result], int]) -> Result:
@@ -53,10 +53,11 @@ class DebugSession:
         self._side = side
 
     def _save_inputs(self, evidence: Evidence) -> None:
+        if not (file := self._repro):
+            return
         from orchestrator.debugging import repro
 
-        file, inputs = self._repro, repro.SavedInputs.of(evidence)
-        assert file
+        inputs = repro.SavedInputs.of(evidence)
         self._write_repro = lambda verdict: repro.write(
             file, self.case, inputs, verdict, self._code, self.runner.backend
         )
