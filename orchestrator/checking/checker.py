@@ -63,8 +63,7 @@ class CaseChecker:
         hooks = self._guard.hooks
         if hooks.keep_evidence:
             self._evidence = Evidence(self._operands.clone(), earlier_inputs=(earlier.inputs,) if earlier else ())
-            if hooks.before_round:
-                hooks.before_round(self._evidence)
+            hooks.before_round(self._evidence)
         try:
             self._compare(run)
         except ENDINGS as error:
@@ -83,6 +82,10 @@ class CaseChecker:
         if flag not in self.verdict.flags:
             self._record(flags=(*self.verdict.flags, flag))
 
+    def release(self) -> None:
+        """Lets go of the reference's copy of the inputs, to make room for timing."""
+        self._reference_operands, self._before = None, self._operands.writable
+
     def _record(self, **findings: Any) -> None:
         self.verdict = replace(self.verdict, **findings)
 
@@ -99,7 +102,7 @@ class CaseChecker:
         assert self.facts
         self._keep(expected=wanted.result)
         call = operands.bind()
-        with self._candidate_running():
+        with self.candidate_running():
             result = run(call)
         self._keep(got=result)
         expected, actual = structure.match(wanted, FinishedCall(operands, call, result))
@@ -130,12 +133,13 @@ class CaseChecker:
             self._evidence = replace(self._evidence, **{side: _copied(result) for side, result in results.items()})
 
     @contextlib.contextmanager
-    def _candidate_running(self) -> Iterator[None]:
+    def candidate_running(self) -> Iterator[None]:
         assert self.facts
         elements = max(self._operands.prepared.visits, self.facts.output_elements)
         if Flag.INTERPRETED in self.verdict.flags and (why := interpreter.too_large(elements)):
             raise Skipped(why)
         watching = self._interpreter.watching(elements) if self._interpreter else contextlib.nullcontext()
+        self._guard.synchronize()  # A kernel that ignores its stream is left to the check that can say so.
         try:
             with self._guard.candidate(), watching:
                 yield
@@ -210,7 +214,7 @@ class CaseChecker:
         if output_elements:
             calls, step = randomness.calls_and_step(output_elements)
             wanted = self._draws(self._operands.prepared.call.op, calls, step)
-            with self._candidate_running():
+            with self.candidate_running():
                 got = self._draws(self._candidate, calls, step)
             randomness.require_same_distribution(wanted, got)
 

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from orchestrator.checking.verdict import Incorrect
-from orchestrator.compat import OperatorObserver, OpOverload, base_name
+from orchestrator.compat import OperatorObserver, OpOverload, base_name, wait_for_gpu
 from orchestrator.inputs.operands import GUARD_BYTES, POISON
 from orchestrator.operators.operator import Operator
 from orchestrator.records import Flag
 
-_ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _NO_WORK = {"_unsafe_view", "set_", "resize_", "record_stream", "_local_scalar_dense"}
 _MAX_GUARDED = 16  # they are kept alive until the call ends, and an autotuner allocates without end
 
@@ -25,7 +25,7 @@ class FirstCallMonitor(OperatorObserver):
 
     def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
-        if op.namespace == "aten" and base_name(op) in _ALLOCATORS:
+        if op.namespace == "aten" and base_name(op) in ALLOCATORS:
             return self._poisoned(result)
         if not (op.is_view or base_name(op) in _NO_WORK or torch.Tag.inplace_view in op.tags):
             self._called.add(f"{op.namespace}.{base_name(op).removesuffix('_')}")
@@ -41,6 +41,8 @@ class FirstCallMonitor(OperatorObserver):
             storage.resize_(0)  # so that growing it copies nothing
             storage.resize_(size + GUARD_BYTES)
         raw = tensor.new_empty(0, dtype=torch.uint8).set_(storage).fill_(POISON)
+        if raw.is_cuda:
+            wait_for_gpu()  # The poison must not overwrite what a kernel on another stream has already written.
         if guarded:
             self._guarded.append((raw, size))
         return tensor

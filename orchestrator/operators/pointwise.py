@@ -166,7 +166,7 @@ def _selecting(draw: Draw) -> None:
 def _spoil_broadcast(draw: Draw, tensor: object, unused: Tensor) -> None:
     """An element that is broadcast gets NaN if any of its places is unused. At the others, NaN is the right answer."""
     if isinstance(tensor, Tensor):
-        unused = unused.expand(torch.broadcast_shapes(unused.shape, tensor.shape))
+        unused = torch.broadcast_tensors(unused, tensor)[0]  # `broadcast_shapes` takes a second to import SymPy.
         draw.spoil(tensor, unused.int().sum_to_size(tensor.shape) > 0)
 
 
