@@ -1,0 +1,78 @@
+"""How a candidate with right values behaves: whether it stays in bounds, minds its stream, and repeats bit for bit."""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+
+from orchestrator.checking import bounds, repeats
+from orchestrator.checking.checker import CaseChecker
+from orchestrator.checking.repeats import Answer
+from orchestrator.checking.verdict import ENDINGS, Verdict
+from orchestrator.inputs.operands import Operands
+from orchestrator.inputs.pages import GpuMemory, HostMemory
+from orchestrator.operators.call import Call
+from orchestrator.operators.operator import Kernel
+from orchestrator.operators.rules import Check
+from orchestrator.records import Flag
+
+_ON_A_STREAM = (
+    "when called on a stream that is not the default, with its inputs made and its outputs read there. "
+    "Launch on the current stream, and make it wait for any other that the kernel uses"
+)
+_EAGER_REPEATS = 3
+
+
+class ConductCheck:
+    def __init__(self, device: torch.device) -> None:
+        on_gpu = device.type == "cuda"
+        self._memory = GpuMemory(device) if on_gpu else HostMemory()
+        # Its priority lets a read of the outputs overtake work that was left on another stream.
+        self.stream = torch.cuda.Stream(device, priority=-1) if on_gpu else None
+
+    def run(self, checker: CaseChecker, operands: Operands, candidate: Kernel) -> Verdict:
+        """`operands` hold values on which the candidate has passed, and are left so."""
+        facts = checker.facts
+        assert facts
+        if facts.is_view or operands.prepared.reshapes_inputs:
+            return checker.verdict
+        try:
+            bounds.require_in_bounds(self._memory, operands, candidate, checker.candidate_running)
+            if Flag.INTERPRETED in checker.verdict.flags:  # The interpreter always repeats, whatever a GPU would do.
+                return checker.verdict
+            first = repeats.plain_answer(operands, candidate, checker.candidate_running)
+            if self.stream:
+                running = checker.candidate_running
+                second = repeats.answer_on_stream(operands, candidate, running, self.stream, facts, first.host_us)
+            else:
+                second = repeats.plain_answer(operands, candidate, checker.candidate_running)
+        except ENDINGS as error:
+            return checker.verdict.ended_by(error)
+        if facts.check in (Check.RANDOM, Check.UNINITIALISED, Check.SPARSE):
+            return checker.verdict
+        if first.is_identical_to(second):
+            return replace(checker.verdict, repeatable=True)
+        del first
+        verdict = _judged(checker, operands, second, _ON_A_STREAM if self.stream else "when called again")
+        return replace(verdict, repeatable=False) if verdict.passed and _eager_repeats(operands) else verdict
+
+
+@cache
+def conduct_check_on(device: torch.device) -> ConductCheck:
+    """A process has one for each device, since it keeps memory mapped."""
+    return ConductCheck(device)
+
+
+def _judged(checker: CaseChecker, operands: Operands, answer: Answer, description: str) -> Verdict:
+    def replay(call: Call) -> Any:
+        operands.writable.copy_(answer.written)
+        return answer.result
+
+    return checker.check_call(replay, description)
+
+
+def _eager_repeats(operands: Operands) -> bool:
+    reference = operands.prepared.call.op
+    first = repeats.plain_answer(operands, reference)
+    return all(first.is_identical_to(repeats.plain_answer(operands, reference)) for _ in range(_EAGER_REPEATS))
