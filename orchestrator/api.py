@@ -1,8 +1,9 @@
 """`check` and `benchmark`: a sweep's check and timer, in the caller's process."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from orchestrator.checking.guard import Hooks
 from orchestrator.checking.verdict import ProcessDamaged, Skipped, Verdict
 from orchestrator.checking.wrong_map import describe_wrong_output
-from orchestrator.config import MeasureConfig
+from orchestrator.config import MeasureConfig, validate_measure
 from orchestrator.engine import Engine, Result
 from orchestrator.errors import UserError, describe
 from orchestrator.inputs.arguments import Arguments, Reference
@@ -23,9 +24,17 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _BENCHMARK_COLUMNS = (
-    "status speedup speedup_low speedup_high reference_us candidate_us reason flags timer stop_reason "
+    "status speedup call_speedup reference_us candidate_us reference_call_us candidate_call_us reason flags "
+    "speedup_low speedup_high call_speedup_low call_speedup_high capturable repeatable timer stop_reason "
     "max_abs_error max_rel_error bytes flops reference_samples_us candidate_samples_us"
 )
+
+
+@dataclass(frozen=True)
+class _Settings:
+    timing: bool
+    tolerance: str
+    cache: str = "auto"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -75,14 +84,16 @@ def check(
     *,
     seed: int = 0,
     device: str | torch.device | None = None,
+    tolerance: str = "strict",
 ) -> CheckResult:
     """Whether `candidate(*args, **kwargs)` computes what the reference does.
 
     `reference` is an operator of `torch.ops`, its name, or any function. `args` is a tuple of values, or a string such
     as `"T([8, 99], f16), 1"`. Real tensors are never changed: their values are copied for one round, and their shapes
     and strides serve for the rest. `device` is by default theirs, or else a GPU if there is one.
+    `tolerance` is as `measure.tolerance`.
     """
-    result = _run(candidate, reference, Arguments.of(args, kwargs, device), seed, timing=False)
+    result = _run(candidate, reference, Arguments.of(args, kwargs, device), seed, _Settings(False, tolerance))
     verdict, evidence = result.verdict, result.verdict.evidence
     call = evidence.inputs.bind() if evidence else None
     return CheckResult(
@@ -105,10 +116,13 @@ def benchmark(
     *,
     seed: int = 0,
     device: str | torch.device | None = None,
+    tolerance: str = "strict",
+    cache: str = "steady",
 ) -> "pa.Table":
     """Checks each candidate as `check` does, and times it beside the reference.
 
     The table has a row for each, with its `name` and some of the lake's columns. One that fails has no speedup.
+    `cache` is as `measure.cache`.
     """
     import pyarrow as pa
 
@@ -119,17 +133,19 @@ def benchmark(
     arguments, columns = Arguments.of(args, kwargs, device), _BENCHMARK_COLUMNS.split()
     rows = []
     for name, candidate in candidates.items():
-        row = as_row(Case("", "", "", ""), _run(candidate, reference, arguments, seed, timing=True))
+        row = as_row(
+            Case("", "", "", ""), _run(candidate, reference, arguments, seed, _Settings(True, tolerance, cache))
+        )
         rows.append({"name": str(name)} | {column: getattr(row, column) for column in columns})
     return pa.Table.from_pylist(rows, pa.schema([("name", pa.string()), *map(SCHEMAS["measurements"].field, columns)]))
 
 
-def _run(candidate: Kernel, reference: Reference, arguments: Arguments, seed: int, timing: bool) -> Result:
+def _run(candidate: Kernel, reference: Reference, arguments: Arguments, seed: int, settings: _Settings) -> Result:
     if not callable(candidate):
         raise UserError(f"The candidate is a {type(candidate).__name__}, and has to be a function.")
     device = arguments.device
-    engine = _engine(device, timing)
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), engine.guarded() as guard:
+    engine = _engine(device, settings)
+    with _keeping_random_state(device), engine.guarded() as guard:
         try:
             prepared, case_id = arguments.prepare(reference, seed, engine.require_room)
             return engine.run(guard, prepared, candidate, case_id, seed, given=arguments.given)
@@ -141,8 +157,25 @@ def _run(candidate: Kernel, reference: Reference, arguments: Arguments, seed: in
             return Result(Verdict(Status.REFERENCE_FAILED, describe(error)))
 
 
-@cache
-def _engine(device: torch.device, timing: bool) -> Engine:
+@contextlib.contextmanager
+def _keeping_random_state(device: torch.device) -> Iterator[None]:
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        torch.cuda.init()
+        generators.append(torch.cuda.default_generators[device.index])
+    states = [generator.get_state() for generator in generators]
+    try:
+        yield
+    finally:
+        with contextlib.suppress(RuntimeError):  # After a fault, the GPU's generator refuses.
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+
+
+@lru_cache(maxsize=4)
+def _engine(device: torch.device, settings: _Settings) -> Engine:
     """An engine that times measures its card's rates as it starts, so it is kept."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        return Engine(device, MeasureConfig(timing=timing), hooks=Hooks(keep_evidence=not timing))
+    config = MeasureConfig(timing=settings.timing, tolerance=settings.tolerance, cache=settings.cache)
+    validate_measure(config)
+    with _keeping_random_state(device):
+        return Engine(device, config, hooks=Hooks(keep_evidence=not settings.timing))

@@ -1,6 +1,7 @@
 """Inputs, the check and timing, in order, for one call on one device. It needs no Ray, no lake and no backend."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -9,19 +10,22 @@ import torch
 
 from orchestrator.checking import interpreter, settings
 from orchestrator.checking.checker import CaseChecker
+from orchestrator.checking.conduct import conduct_check_on
 from orchestrator.checking.guard import NO_HOOKS, CandidateGuard, Hooks
 from orchestrator.checking.reference import ReferenceFacts
-from orchestrator.checking.verdict import ProcessDamaged, Skipped, Verdict
+from orchestrator.checking.timed_outputs import TimedOutputs
+from orchestrator.checking.verdict import ENDINGS, Incorrect, ProcessDamaged, Skipped, Verdict
 from orchestrator.config import MeasureConfig
-from orchestrator.errors import TimerFailed, describe
+from orchestrator.errors import describe
 from orchestrator.inputs import rounds
 from orchestrator.inputs.operands import Operands
 from orchestrator.inputs.prepare import PreparedCall
+from orchestrator.inputs.rotation import Rotation
 from orchestrator.operators.operator import Kernel
 from orchestrator.records import Flag, Side, Status
+from orchestrator.timing.bursts import LONE_CALL_BYTES, BurstShape, Match
 from orchestrator.timing.gpu import CardState, Gpu
-from orchestrator.timing.sampling import Sampler, Timing
-from orchestrator.timing.timers import Timer, make_timer
+from orchestrator.timing.methods import GpuTiming, Timing, Workload, time_on_cpu
 
 # Host memory is not guarded by an exception, so a case needs room for both sides, their outputs and a wide reference.
 _CPU_COPIES = 10
@@ -35,39 +39,46 @@ class Result:
     adaptation: str | None = None
     facts: ReferenceFacts | None = None
     timing: Timing | None = None
+    capturable: bool | None = None
     card: CardState | None = None
-    below_floor: bool = False  # The candidate's time is less than the card can reach, and earns nothing.
+    floor_us: float = 0.0  # The least time in which the card could do the case's work.
     peak_memory_bytes: int | None = None
 
     @property
     def flags(self) -> list[Flag]:
+        timing, under = self.timing, self._under_floor()
         raised = {
-            Flag.NO_KERNEL: self.timing and not self.timing.device.speedup,
+            Flag.NO_KERNEL: timing and not timing.device.speedup,
+            Flag.NO_GRAPH: timing and timing.wants_graph and not timing.in_graph,
             Flag.THROTTLED: self.card and self.card.throttled,
             Flag.SHARED: self.card and self.card.shared,
-            Flag.BELOW_FLOOR: self.below_floor,
+            Flag.BELOW_FLOOR: under == {Side.CANDIDATE},
+            Flag.OVERCOUNTED: Side.REFERENCE in under,
         }
         return [*([Flag.ADAPTED] if self.adaptation else []), *self.verdict.flags, *filter(raised.get, raised)]
 
     @property
     def earns_speedup(self) -> bool:
-        return self.verdict.passed and not self.below_floor
+        return self.verdict.passed and Flag.BELOW_FLOOR not in self.flags
+
+    def _under_floor(self) -> set[Side]:
+        samples = self.timing.device if self.timing else None
+        times = {Side.REFERENCE: samples.reference_us, Side.CANDIDATE: samples.candidate_us} if samples else {}
+        return {side for side, microseconds in times.items() if microseconds and microseconds < self.floor_us}
 
 
 class Engine:
     def __init__(
-        self,
-        device: torch.device,
-        config: MeasureConfig,
-        memory_share: float = 1.0,
-        hooks: Hooks = NO_HOOKS,
+        self, device: torch.device, config: MeasureConfig, memory_share: float = 1.0, hooks: Hooks = NO_HOOKS
     ) -> None:
         """`memory_share` is this process's part of the host's memory."""
         self.device = device
         self._config, self._memory_share, self._hooks = config, memory_share, hooks
+        self._times_timed: Counter[int] = Counter()  # By seed, so that timing a case again repeats no values.
         with self._scope():
             self.gpu = Gpu(device, timing=config.timing) if device.type == "cuda" else None
-            self._timer = make_timer(device, config.timer) if config.timing else None
+            self._conduct = conduct_check_on(device)
+            self._gpu_timing = GpuTiming(device, self._conduct.stream, config) if self._conduct.stream else None
 
     @contextlib.contextmanager
     def guarded(self, guard: CandidateGuard | None = None) -> Iterator[CandidateGuard]:
@@ -93,23 +104,27 @@ class Engine:
         `interpreted` says that the candidate is known to need Triton's interpreter. `given` are values to start with.
         """
         guard.announce(Side.REFERENCE)
-        result, checker, round = Result(Verdict(), prepared.adaptation), None, None
+        checker, later_round = None, None
         try:
             self.require_room(prepared, interpreted)
-            if self.gpu:
-                self.gpu.reset_peak_memory()
+            self._start_case()
             operands = Operands.allocate(prepared, self.device)
-            checker = CaseChecker(guard, operands, candidate, interpreted)
+            checker = CaseChecker(guard, operands, candidate, interpreted, self._config.tolerance)
             first = rounds.first_round(seed, case_id, given)
-            verdict = checker.check_round(first)
+            checker.check_round(first)
             assert checker.facts
-            if verdict.passed and self._timer and Flag.INTERPRETED not in verdict.flags:
-                result = self._time(result, checker, operands, candidate, rounds.seed_of(seed, case_id))
-            for round in rounds.later_rounds(prepared, checker.facts.output_elements, seed, case_id, first):
-                if not (checker.verdict.passed and checker.check_round(round).passed):
+            for later_round in rounds.later_rounds(prepared, checker.facts.output_elements, seed, case_id, first):
+                if not (checker.verdict.passed and checker.check_round(later_round).passed):
                     break
-            peak = self.gpu.peak_memory_bytes() if self.gpu and checker.verdict.passed else None
-            return replace(result, verdict=checker.conclude(), facts=checker.facts, peak_memory_bytes=peak)
+            later_round = None
+            result = Result(checker.conclude(), prepared.adaptation, checker.facts)
+            if result.verdict.passed:
+                operands.fill(first)
+                result = replace(result, verdict=self._conduct.run(checker, operands, candidate))
+            if result.verdict.passed and Flag.INTERPRETED not in result.verdict.flags:
+                checker.release()
+                result = self._timed(result, guard, operands, candidate, rounds.seed_of(seed, case_id))
+            return replace(result, peak_memory_bytes=self.gpu.peak_memory_bytes() if self.gpu else None)
         except ProcessDamaged:
             raise
         except Skipped as error:
@@ -119,38 +134,10 @@ class Engine:
         except Exception as error:
             guard.require_working_gpu()
             status, reason = Status.REFERENCE_FAILED, describe(error)
-            if round:  # It ran on the first values, and refused later ones.
-                reason += f" (on drawn {round.kind} values)"
+            if later_round:  # It ran on the first values, and refused others.
+                reason += f" (on drawn {later_round.kind} values)"
         verdict = replace(checker.verdict if checker else Verdict(), status=status, reason=reason)
-        return replace(result, verdict=verdict, facts=checker.facts if checker else None)
-
-    @contextlib.contextmanager
-    def _scope(self) -> Iterator[None]:
-        with settings.pinned(), torch.cuda.device(self.device if self.device.type == "cuda" else -1):
-            yield
-
-    def _time(self, result: Result, checker: CaseChecker, operands: Operands, candidate: Kernel, seed: int) -> Result:
-        facts = checker.facts
-        assert facts and self._timer
-        kernels = {Side.REFERENCE: operands.prepared.call.op, Side.CANDIDATE: candidate}
-
-        def sampler_with(timer: Timer) -> Sampler:
-            return Sampler(kernels, operands, facts.created_bytes, timer, self._config, seed, self._hooks.announce)
-
-        sampler = sampler_with(self._timer)
-        try:
-            verdict = checker.check_call(sampler.run, "in a timed call")
-        except TimerFailed:  # The candidate may run a profiler of its own.
-            sampler.restore()
-            sampler = sampler_with(make_timer(self.device, "events"))
-            verdict = checker.check_call(sampler.run, "in a timed call")
-        if not verdict.passed:
-            return result
-        timing = sampler.timing()
-        if not self.gpu:
-            return replace(result, timing=timing)
-        below_floor = self.gpu.is_below_floor(timing.device, facts.bytes, facts.flops)
-        return replace(result, timing=timing, card=self.gpu.state(), below_floor=below_floor)
+        return Result(verdict, prepared.adaptation, checker.facts if checker else None)
 
     def require_room(self, prepared: PreparedCall, interpreted: bool = False) -> None:
         """Raises `Skipped` for a case that is too large for this device."""
@@ -163,6 +150,60 @@ class Engine:
         needed = _CPU_COPIES * max(prepared.input_bytes, 4 * prepared.elements)
         if needed > 2**28 and needed > (room := self._memory_share * psutil.virtual_memory().available):
             raise Skipped(f"too large for this host: checking it needs {_gb(needed)}, and a worker has {_gb(room)}")
+
+    @contextlib.contextmanager
+    def _scope(self) -> Iterator[None]:
+        elsewhere = self.device.type == "cuda" and (before := torch.cuda.current_device()) != self.device.index
+        if elsewhere:
+            torch.cuda.set_device(self.device)
+        try:
+            with settings.pinned():
+                yield
+        finally:
+            if elsewhere:
+                with contextlib.suppress(RuntimeError):  # After a fault on the GPU, that fault is the error to report.
+                    torch.cuda.set_device(before)
+
+    def _start_case(self) -> None:
+        if self.gpu and self._gpu_timing:
+            # What is cached for graphs and for another stream cannot serve anything else, however much is needed.
+            if self.gpu.cached_bytes() > self.gpu.memory_bytes / 3:
+                self._gpu_timing.graphs.renew_pool()
+                torch.cuda.empty_cache()
+            self.gpu.reset_peak_memory()
+
+    def _timed(self, result: Result, guard: CandidateGuard, operands: Operands, candidate: Kernel, seed: int) -> Result:
+        """Without timing, a GPU still tells whether the candidate can be captured in a graph."""
+        facts, checks = result.facts, list[TimedOutputs]()
+        assert facts
+        footprint = operands.prepared.input_bytes + sum(facts.created_bytes)
+        kernels = {Side.REFERENCE: operands.prepared.call.op, Side.CANDIDATE: candidate}
+
+        def match_for(shape: BurstShape) -> Match:
+            checks.clear()
+            self._times_timed[seed] += 1
+            values_seed = rounds.seed_of(seed, self._times_timed[seed])
+            rotation = Rotation(operands, shape.calls, values_seed, own_memory=footprint <= LONE_CALL_BYTES)
+            checks.append(TimedOutputs(rotation, facts.check, self._config.tolerance))
+            return Match(kernels, shape, rotation, checks[0], guard.running, guard.announce)
+
+        workload = Workload(match_for, facts.bytes, footprint, facts.flops, seed, Incorrect)
+        try:
+            if not (self.gpu and self._gpu_timing):
+                return replace(result, timing=time_on_cpu(workload, self._config)) if self._config.timing else result
+            if not self._config.timing:
+                return replace(result, capturable=self._gpu_timing.can_capture(workload))
+            timing = self._gpu_timing.time(workload)
+        except ENDINGS as error:
+            verdict = result.verdict.ended_by(error, "in a timed call" if self._config.timing else "when called again")
+            if self._hooks.keep_evidence and (evidence := checks[0].evidence):
+                verdict = replace(verdict, evidence=evidence)
+                self._hooks.before_round(evidence)
+            return replace(result, verdict=verdict)
+        if checks[0].tolerated and Flag.TOLERATED not in result.verdict.flags:
+            result = replace(result, verdict=replace(result.verdict, flags=(*result.verdict.flags, Flag.TOLERATED)))
+        floor_us = self.gpu.floor_us(facts.bytes, facts.flops, self._gpu_timing.cache)
+        return replace(result, timing=timing, capturable=timing.capturable, card=self.gpu.state(), floor_us=floor_us)
 
     def _too_large(self, prepared: PreparedCall) -> str:
         if not self.gpu:

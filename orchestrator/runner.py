@@ -41,7 +41,7 @@ class CaseRunner:
     ) -> None:
         self.device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
         self._engine = Engine(self.device, config, memory_share, hooks)
-        self._seed = seed
+        self._config, self._seed = config, seed
         self._process = psutil.Process()
         self._kernels: dict[str, Kernel | Verdict] = {}  # An operator with no usable kernel has its cases' verdict.
         self._undone: dict[str, list[str]] = {}  # The settings that each operator's import changed.
@@ -66,7 +66,8 @@ class CaseRunner:
             "driver": gpu.driver if gpu else None,
         }
         card = (gpu.name, gpu.uuid, gpu.memory_bytes, gpu.copy_gb_per_s, gpu.matmul_tflops) if gpu else ()
-        return Environment(socket.gethostname(), self.device.type, self._digest, versions, settings.described(), *card)
+        found = Environment(socket.gethostname(), self.device.type, self._digest, versions, settings.described(), *card)
+        return replace(found, cache=str(self._config.cache_mode)) if gpu and self._config.timing else found
 
     def run(self, case: Case) -> Result:
         """Raises `ProcessDamaged` when the process cannot go on."""
@@ -134,6 +135,8 @@ def as_row(case: Case, result: Result) -> Measurement:
         max_abs_error=verdict.max_abs_error,
         max_rel_error=verdict.max_rel_error,
         candidate_first_call_us=verdict.first_call_us,
+        capturable=result.capturable,
+        repeatable=verdict.repeatable,
         peak_memory_bytes=result.peak_memory_bytes,
     )
     if facts := result.facts:
@@ -145,6 +148,8 @@ def as_row(case: Case, result: Result) -> Measurement:
         row = replace(
             row,
             timer=timing.timer,
+            reference_call_us=timing.call.reference_us,
+            candidate_call_us=timing.call.candidate_us,
             stop_reason=timing.stop_reason,
             reference_us=timing.device.reference_us,
             candidate_us=timing.device.candidate_us,
@@ -155,6 +160,8 @@ def as_row(case: Case, result: Result) -> Measurement:
         )
         if result.earns_speedup and (speedup := timing.device.speedup):
             row = replace(row, speedup=speedup.value, speedup_low=speedup.low, speedup_high=speedup.high)
+        if result.earns_speedup and (call := timing.call.speedup):
+            row = replace(row, call_speedup=call.value, call_speedup_low=call.low, call_speedup_high=call.high)
     if card := result.card:
         row = replace(row, sm_clock_mhz=card.sm_clock_mhz, memory_clock_mhz=card.memory_clock_mhz)
     return row

@@ -8,13 +8,14 @@ from typing import Any
 import pynvml
 import torch
 
-from orchestrator.timing.sampling import Samples
-from orchestrator.timing.timers import elapsed_us
+from orchestrator import cuda_driver
+from orchestrator.records import CacheMode
+from orchestrator.timing.lead_in import elapsed_us
 
 # Power cap, hardware slowdown, thermal limits and the power brake. Idling and user-set clocks are not throttling.
 _THROTTLES = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
 _POLL_S = 0.1  # NVML's own readings change about this often, and asking costs more than a short case
-# The floor is halved, so that a better copy or matrix product than the measured one is never mistaken for a cheat.
+# A floor from a measured rate is halved, so that a kernel that beats that rate is never mistaken for a cheat.
 _FLOOR_MARGIN = 0.5
 
 
@@ -31,13 +32,15 @@ class Gpu:
         self._device = device
         properties = torch.cuda.get_device_properties(device)
         self.name, self.uuid = properties.name, f"GPU-{properties.uuid}"
-        self.memory_bytes, self._l2_bytes = properties.total_memory, properties.L2_cache_size
+        self.memory_bytes, self.l2_bytes = properties.total_memory, properties.L2_cache_size
         self._handle = _ask(lambda: pynvml.nvmlInit() or pynvml.nvmlDeviceGetHandleByUUID(self.uuid))
         self.driver = _ask(pynvml.nvmlSystemGetDriverVersion)
         self.copy_gb_per_s: float | None = None
         self.matmul_tflops: float | None = None
         if timing:
             self.copy_gb_per_s, self.matmul_tflops = _rates(device)
+            # A driver that tells nothing of the bus, or too little, must not make honest times look impossible.
+            self._peak_gb_per_s = max(cuda_driver.peak_gb_per_s(device.index), 1.05 * self.copy_gb_per_s)
         self._polled = 0.0
         self._state: CardState | None = None
 
@@ -53,14 +56,20 @@ class Gpu:
             self._polled = time.monotonic()
         return self._state
 
-    def is_below_floor(self, samples: Samples, bytes_moved: int, flops: int | None) -> bool:
-        """Whether the candidate's time cannot be real."""
-        if not (samples.reference_us and samples.candidate_us and self.copy_gb_per_s and self.matmul_tflops):
-            return False
-        # Up to a cache's worth of the output may still be in L2 when the kernel ends.
-        memory_us = (bytes_moved - self._l2_bytes) / self.copy_gb_per_s / 1e3
-        floor_us = _FLOOR_MARGIN * max(memory_us, (flops or 0) / self.matmul_tflops / 1e6)
-        return samples.candidate_us < floor_us <= samples.reference_us  # If eager is under it too, the count is wrong.
+    def floor_us(self, bytes_moved: int, flops: int | None, cache: CacheMode) -> float:
+        """The least time in which this card could do a case's work."""
+        assert self.copy_gb_per_s and self.matmul_tflops
+        if cache is CacheMode.STEADY:
+            memory_us = bytes_moved / self._peak_gb_per_s / 1e3
+        else:  # A cache's worth of the output may still be in L2 when the kernel ends, and when warm, of the input too.
+            uncounted = self.l2_bytes * (2 if cache is CacheMode.WARM else 1)
+            memory_us = _FLOOR_MARGIN * (bytes_moved - uncounted) / self.copy_gb_per_s / 1e3
+        return max(memory_us, _FLOOR_MARGIN * (flops or 0) / self.matmul_tflops / 1e6)
+
+    def cached_bytes(self) -> int:
+        """What the allocator holds and nobody uses."""
+        statistics = torch.cuda.memory_stats_as_nested_dict(self._device)
+        return statistics["reserved_bytes"]["all"]["current"] - statistics["allocated_bytes"]["all"]["current"]
 
     def allocated_bytes(self) -> int:
         return self._allocated("current")

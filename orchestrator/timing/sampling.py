@@ -1,22 +1,14 @@
-"""Times a reference and a candidate, interleaved, until the speedup is known well enough."""
+"""Times a reference and a candidate in pairs of bursts, until the speedup is known well enough."""
 
 import math
 import random
 import time
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import median
-from typing import Any
-
-import torch
 
 from orchestrator.config import MeasureConfig
-from orchestrator.inputs.operands import Operands, poison_free_memory
-from orchestrator.operators.call import Call
-from orchestrator.operators.operator import Kernel
 from orchestrator.records import Side
 from orchestrator.timing import statistics
-from orchestrator.timing.timers import Timer
+from orchestrator.timing.bursts import BurstTimer, Match
 
 _SLOW_PAIRS = 3  # A kernel that takes milliseconds varies little, and gets this many once far past the budget.
 
@@ -34,6 +26,7 @@ class Samples:
 
     reference: tuple[float, ...]
     candidate: tuple[float, ...]
+    bias_us: float = 0.0  # How far all of one side's samples may be off together.
 
     @property
     def reference_us(self) -> float | None:
@@ -47,125 +40,61 @@ class Samples:
     def speedup(self) -> Speedup | None:
         if not (self.reference and self.candidate):
             return None
-        value = statistics.centre(self.reference) / statistics.centre(self.candidate)
-        width = statistics.half_width(self.reference, self.candidate)
+        reference, candidate = statistics.centre(self.reference), statistics.centre(self.candidate)
+        sampling = statistics.half_width(self.reference, self.candidate)
+        value, width = reference / candidate, math.hypot(sampling, self.bias_us / reference, self.bias_us / candidate)
         return Speedup(value, value * math.exp(-width), value * math.exp(width))
 
 
 @dataclass(frozen=True)
-class Timing:
-    timer: str
-    stop_reason: str
-    device: Samples
-    host_us: Mapping[Side, float]  # The median time to launch; empty on a CPU, where it is all the time there is.
+class StoppingRule:
+    least_pairs: int
+    most_pairs: int
+    precision_pct: float
+    budget_ms: float
+
+    @classmethod
+    def of(cls, config: MeasureConfig, least_pairs: int) -> "StoppingRule":
+        return cls(least_pairs, config.max_samples, config.precision_pct, config.budget_ms)
+
+    def reason(self, samples: Samples, spent_ms: float) -> str | None:
+        """Why sampling should stop now, if it should."""
+        if not (samples.reference and samples.candidate):
+            return "no_kernel"
+        if statistics.half_width(samples.reference, samples.candidate) * 100 <= self.precision_pct:
+            return "precise"
+        if len(samples.reference) >= self.most_pairs:
+            return "max_samples"
+        return "budget" if spent_ms >= self.budget_ms else None
 
 
-class Sampler:
-    """Both sides run on the same input buffers, since where data lies moves a short kernel's time by a few percent."""
+def sample(match: Match, timer: BurstTimer, rule: StoppingRule, seed: int) -> tuple[Samples, str]:
+    """Gives the samples, and why it stopped."""
+    shuffler, sides = random.Random(seed), list(Side)
+    times: dict[Side, list[float | None]] = {side: [] for side in Side}
+    pairs, target, spent_ms, started = 0, rule.least_pairs, 0.0, time.perf_counter()
+    while True:
+        order: list[Side] = []
+        while pairs < target and not (pairs >= _SLOW_PAIRS and spent_ms > 10 * rule.budget_ms):
+            if pairs % 2 or shuffler.random() < 0.5:  # Of every two pairs, each side goes first in one.
+                sides.reverse()
+            run_pair(match, timer, sides)
+            spent_ms = (time.perf_counter() - started) * 1e3
+            order += sides
+            pairs += 1
+        for side, microseconds in zip(order, timer.collect(), strict=True):
+            times[side].append(microseconds)
+        samples = Samples(*(() if None in times[side] else tuple(filter(None, times[side])) for side in Side))
+        if reason := rule.reason(samples, spent_ms):
+            return samples, reason
+        target = min(rule.most_pairs, pairs + max(2, pairs // 4 * 2))
 
-    def __init__(
-        self,
-        kernels: Mapping[Side, Kernel],
-        operands: Operands,
-        output_bytes: Sequence[int],
-        timer: Timer,
-        config: MeasureConfig,
-        seed: int,
-        announce: Callable[[Side], None],
-    ) -> None:
-        self._kernels, self._operands, self._output_bytes = kernels, operands, output_bytes
-        self._timer, self._config, self._announce = timer, config, announce
-        self._before = operands.writable.clone()
-        self._random = random.Random(seed)
-        self._times: dict[Side, list[float | None]] = {side: [] for side in Side}
-        self._host_us: dict[Side, list[float]] = {side: [] for side in Side}
-        self._order: list[Side | None] = []
-        self._stop_reason = ""
 
-    def run(self, call: Call) -> Any:
-        """Takes the samples, and returns the result of one of the candidate's timed calls, to be checked."""
-        started = time.perf_counter()
-        checked_pair = random.SystemRandom().randrange(_SLOW_PAIRS)  # a candidate cannot know which
-        with self._timer.session():
-            for side in Side:  # a warm-up, which also tells how long each side takes to launch
-                self._sample(side, call)
-            pairs, target = 0, self._config.min_samples
-            while True:
-                while pairs < target and not (pairs >= _SLOW_PAIRS and self._spent(started) > 10):
-                    for side in self._random.sample(list(Side), 2):
-                        if side is Side.CANDIDATE and pairs == checked_pair:
-                            result, written = self._sample(side, call, checked=True), self._snapshot()
-                        else:
-                            self._sample(side, call)
-                    pairs += 1
-                self._collect()
-                if self._should_stop(pairs, started):
-                    break
-                target = min(self._config.max_samples, pairs + max(4, pairs // 2))
-        self._announce(Side.CANDIDATE)
-        if written is not None:
-            self._operands.writable.copy_(written)
-        return result
-
-    def timing(self) -> Timing:
-        host_us = {side: median(self._host_us[side][1:]) for side in Side if self._timer.name != "wall"}
-        return Timing(self._timer.name, self._stop_reason, Samples(*map(self._taken, Side)), host_us)
-
-    def restore(self) -> None:
-        if self._before.numel():
-            self._operands.writable.copy_(self._before)
-
-    def _sample(self, side: Side, call: Call, checked: bool = False) -> Any:
-        timer, host_us, kernel = self._timer, self._host_us[side], self._kernels[side]
-        if not checked:  # the checked call gets the very tensors that the check will look at
-            call = self._operands.bind()
-        self._announce(side)
-        timer.begin()
-        self.restore()
-        if checked:
-            poison_free_memory(self._output_bytes, self._before.device)
-        timer.arm(median(host_us[-3:]) if host_us else 0.0)
-        started = time.perf_counter()
-        result = kernel(*call.args, **call.kwargs)
-        host_us.append((time.perf_counter() - started) * 1e6)
-        timer.end()
-        self._order.append(side)
-        return result
-
-    def _snapshot(self) -> torch.Tensor | None:
-        """What the checked call wrote in place. The copy is made inside a sample of its own, which is thrown away."""
-        writable = self._operands.writable
-        if not writable.numel():
-            return None
-        self._timer.begin()
-        written = writable.clone()
-        self._timer.arm(0.0)
-        self._timer.end()
-        self._order.append(None)
-        return written
-
-    def _collect(self) -> None:
-        for side, sample in zip(self._order, self._timer.collect(), strict=True):
-            if side:
-                self._times[side].append(sample)
-        self._order = []
-
-    def _taken(self, side: Side) -> tuple[float, ...]:
-        """Nothing if any call launched no kernel: it cannot have done the work each time."""
-        samples = self._times[side][1:]
-        return () if None in samples else tuple(sample for sample in samples if sample)
-
-    def _spent(self, started: float) -> float:
-        return (time.perf_counter() - started) * 1e3 / self._config.budget_ms
-
-    def _should_stop(self, pairs: int, started: float) -> bool:
-        reference, candidate = (self._taken(side) for side in Side)
-        if not (reference and candidate):
-            self._stop_reason = "no_kernel"
-        elif statistics.half_width(reference, candidate) * 100 <= self._config.precision_pct:
-            self._stop_reason = "precise"
-        elif pairs >= self._config.max_samples:
-            self._stop_reason = "max_samples"
-        elif self._spent(started) >= 1:
-            self._stop_reason = "budget"
-        return bool(self._stop_reason)
+def run_pair(match: Match, timer: BurstTimer, sides: list[Side]) -> None:
+    """Both sides run on the same new values, in the same buffers."""
+    match.rotation.refresh()
+    match.outputs.begin()
+    for side in sides:
+        match.rotation.restore()
+        timer.time(side)
+    match.outputs.verify()

@@ -1,0 +1,160 @@
+"""Which bursts and timers give a case its two times: the device's, and that of a call from Python."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+
+import torch
+
+from orchestrator.config import MeasureConfig
+from orchestrator.errors import TimerFailed, UserError
+from orchestrator.records import CacheMode, Side
+from orchestrator.timing import bursts
+from orchestrator.timing.bursts import BurstShape, Match, WallTimer
+from orchestrator.timing.cold import TracedTimer, Tracer
+from orchestrator.timing.events import CallTimer, QueuedTimer
+from orchestrator.timing.graphs import GraphRecorder, GraphTimer
+from orchestrator.timing.lead_in import LeadIn
+from orchestrator.timing.sampling import Samples, StoppingRule, run_pair, sample
+
+_LEAST_BURSTS = 4  # The fewest of which the slowest and the fastest can be left out.
+# Two graphs of the same calls differ by a little for each call, however often they are replayed. On an H100, an
+# interval has to allow each side this much to hold the true speedup 95 times in 100.
+_GRAPH_BIAS_US = 0.04
+
+
+@dataclass(frozen=True)
+class Timing:
+    timer: str
+    stop_reason: str
+    device: Samples
+    call: Samples
+    cache: CacheMode | None = None  # A CPU has none.
+    host_us: Mapping[Side, float] = field(default_factory=dict)  # The median time to launch a call on a GPU.
+    capturable: bool | None = None  # Whether the candidate ran rightly in a CUDA graph, if that was tried.
+    in_graph: bool = False
+
+    @property
+    def wants_graph(self) -> bool:
+        return self.cache in (CacheMode.STEADY, CacheMode.WARM)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A case, as far as timing has to know it."""
+
+    match_for: Callable[[BurstShape], Match]
+    moved_bytes: int
+    footprint_bytes: int  # Of one call's inputs and outputs.
+    flops: int | None
+    seed: int
+    wrong_output: type[Exception]  # What the check of a match raises.
+
+
+def time_on_cpu(workload: Workload, config: MeasureConfig) -> Timing:
+    """A call's time is all the time there is, so both figures come from the same samples."""
+    match = workload.match_for(bursts.cpu_shape(workload.footprint_bytes))
+    timer = WallTimer(match)
+    run_pair(match, timer, list(Side))  # The first burst of each side pays for fresh memory.
+    timer.collect()
+    samples, stop_reason = sample(match, timer, StoppingRule.of(config, config.min_samples), workload.seed)
+    return Timing("wall", stop_reason, samples, samples)
+
+
+class GpuTiming:
+    def __init__(self, device: torch.device, stream: torch.cuda.Stream, config: MeasureConfig) -> None:
+        """Graphs are captured on `stream`, where each candidate must have run before."""
+        self._config, self.cache = config, config.cache_mode
+        self._l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+        self.graphs = _recorder_on(device, stream)
+        self._lead_in = self.graphs.lead_in
+        self._tracer: Tracer | None = None
+        if config.timing and self.cache is CacheMode.COLD and config.timer != "events":
+            try:
+                self._tracer = Tracer(device, self._lead_in)
+            except (TimerFailed, OSError) as error:
+                if config.timer == "cupti":
+                    raise UserError(f"measure.timer=cupti cannot be used: {error}.") from None
+
+    def time(self, workload: Workload) -> Timing:
+        shape = bursts.steady_shape(workload.moved_bytes, workload.footprint_bytes, workload.flops, self._l2_bytes)
+        match = workload.match_for(shape)
+        calls = CallTimer(match, self._lead_in)
+        pairs = self._least_bursts()
+        call, _ = sample(match, calls, StoppingRule(pairs, pairs, 0.0, self._config.budget_ms), workload.seed)
+        timing = Timing("burst", "", call, call, self.cache, calls.host_us())
+        if self.cache is CacheMode.STEADY:
+            return self._in_bursts(workload, match, timing, self._lead_in.flush)
+        del match, calls  # Another rotation needs the room.
+        if self.cache is CacheMode.COLD:
+            return replace(self._cold(workload, timing), capturable=self.can_capture(workload))
+        match = workload.match_for(bursts.warm_shape(workload.footprint_bytes, self._l2_bytes))
+        run_pair(match, CallTimer(match, self._lead_in), list(Side))  # The check makes its buffers outside a capture.
+        return self._in_bursts(workload, match, timing, partial(_read_into_cache, match))
+
+    def can_capture(self, workload: Workload) -> bool | None:
+        """Whether the candidate can be captured in a graph, and replays rightly on new values.
+
+        It is not known where the reference cannot be captured.
+        """
+        match = workload.match_for(bursts.SINGLE_CALL)
+        run_pair(match, WallTimer(match), list(Side))
+        timer = GraphTimer(match, self.graphs, lambda: None)
+        if not (captured := self._capture(timer)):
+            return captured
+        try:
+            run_pair(match, timer, list(Side))
+        except workload.wrong_output:
+            return False
+        return True
+
+    def _in_bursts(self, workload: Workload, match: Match, timing: Timing, set_cache: Callable[[], None]) -> Timing:
+        """Both sides are timed in graphs, or neither is."""
+        rule = StoppingRule.of(self._config, self._least_bursts())
+        timer = GraphTimer(match, self.graphs, set_cache)
+        if capturable := self._capture(timer):
+            try:
+                device, stop_reason = sample(match, timer, rule, workload.seed)
+                device = replace(device, bias_us=_GRAPH_BIAS_US)
+                return replace(timing, device=device, stop_reason=stop_reason, capturable=True, in_graph=True)
+            except workload.wrong_output:  # It does part of its work on the host, which a replay leaves out.
+                capturable = False
+        del timer
+        queued = QueuedTimer(match, self._lead_in, set_cache, timing.host_us)
+        device, stop_reason = sample(match, queued, rule, workload.seed)
+        return replace(timing, device=device, stop_reason=stop_reason, capturable=capturable)
+
+    def _capture(self, timer: GraphTimer) -> bool | None:
+        reference, candidate = (timer.capture(side) for side in Side)
+        return candidate and (reference or None)
+
+    def _cold(self, workload: Workload, timing: Timing) -> Timing:
+        rule, host_us = StoppingRule.of(self._config, self._config.min_samples), dict(timing.host_us)
+        if self._tracer:
+            match = workload.match_for(bursts.cold_shape(workload.footprint_bytes))
+            try:
+                with self._tracer.session():
+                    device, stop_reason = sample(match, TracedTimer(match, self._tracer, host_us), rule, workload.seed)
+                return replace(timing, timer="cupti", device=device, stop_reason=stop_reason)
+            except TimerFailed:  # The candidate may run a profiler of its own.
+                pass
+        match = workload.match_for(bursts.SINGLE_CALL)
+        queued = QueuedTimer(match, self._lead_in, self._lead_in.flush, host_us)
+        device, stop_reason = sample(match, queued, rule, workload.seed)
+        return replace(timing, timer="events", device=device, stop_reason=stop_reason)
+
+    def _least_bursts(self) -> int:
+        """A burst has several calls, so half as many of them are asked for as of single calls."""
+        return min(self._config.min_samples, max(_LEAST_BURSTS, self._config.min_samples // 2))
+
+
+@cache
+def _recorder_on(device: torch.device, stream: torch.cuda.Stream) -> GraphRecorder:
+    """A process has one for each device, since it holds buffers and a pool of memory."""
+    return GraphRecorder(device, stream, LeadIn(device))
+
+
+def _read_into_cache(match: Match) -> None:
+    for buffer in (match.rotation.frozen, match.rotation.writable):
+        if buffer.numel():
+            buffer.sum()
