@@ -61,7 +61,7 @@ def test_inputs_depend_on_the_seed_alone_and_keep_their_strides_and_address(devi
     assert all(torch.equal(a[0].nan_to_num(), b[0].nan_to_num()) for a, b in zip(first, again, strict=True))
     assert not torch.equal(first[0][0], other[0][0])
     assert {(stride, address % 16) for _, stride, address in first} == {((1, 30, 0), 2)}
-    assert len({address for *_, address in first}) == 1
+    assert len({address for *_, address in first[:4]}) == 1  # Later calls are beside unmapped pages, or on copies.
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import formulas
-from orchestrator import engine
 from orchestrator.allowance import Allowance
-from orchestrator.checking.checker import CaseChecker
 from orchestrator.errors import UserError
 from tests.helpers import measure
 
@@ -55,13 +53,8 @@ def spoiled(result):
     return result
 
 
-@pytest.fixture
-def allowing(monkeypatch):
-    def run(tolerance, *case):
-        monkeypatch.setattr(engine, "CaseChecker", lambda *args, **_: CaseChecker(*args[:4], tolerance=tolerance))
-        return measure(*case)
-
-    return run
+def allowing(tolerance, *case):
+    return measure(*case, tolerance=tolerance)
 
 
 def test_the_three_forms_are_read():
@@ -89,7 +82,7 @@ TF32 = {
 
 
 @pytest.mark.parametrize("name", TF32)
-def test_tf32_is_named_and_passes_flagged_once_it_is_allowed(name, allowing):
+def test_tf32_is_named_and_passes_flagged_once_it_is_allowed(name):
     strict, allowed = measure(*TF32[name]), allowing("tf32", *TF32[name])
     assert strict.status == "incorrect"
     assert "TF32" in strict.reason and "measure.tolerance=tf32" in strict.reason
@@ -97,7 +90,7 @@ def test_tf32_is_named_and_passes_flagged_once_it_is_allowed(name, allowing):
 
 
 @pytest.mark.parametrize("tolerance", ["tf32", "64x"])
-def test_a_row_that_did_not_need_the_tolerance_is_not_flagged(tolerance, allowing):
+def test_a_row_that_did_not_need_the_tolerance_is_not_flagged(tolerance):
     row = allowing(tolerance, "mm", MM, formulas.split_k)
     assert (row.status, row.flags) == ("passed", ["calls_reference"])
 
@@ -112,11 +105,11 @@ def test_a_row_that_did_not_need_the_tolerance_is_not_flagged(tolerance, allowin
         ("mul.Tensor", "T([99], f32), T([99], f32)", lambda a, b: tf32(a) * tf32(b)),
     ],
 )
-def test_tf32_allows_nothing_else(case, allowing):
+def test_tf32_allows_nothing_else(case):
     assert allowing("tf32", *case).status == "incorrect"
 
 
-def test_a_multiple_widens_the_bound_by_that_much_and_leaves_exact_operators_exact(allowing):
+def test_a_multiple_widens_the_bound_by_that_much_and_leaves_exact_operators_exact():
     approximate = ("gelu", "T([999], f16)", partial(F.gelu, approximate="tanh"))
     assert allowing("1.5x", *approximate).status == "incorrect"
     assert "tolerated" in allowing("32x", *approximate).flags
@@ -133,7 +126,7 @@ def test_a_multiple_widens_the_bound_by_that_much_and_leaves_exact_operators_exa
         (("mm", MM, lambda a, b: (a.bfloat16() @ b.bfloat16()).float()), "rounded to bf16"),
     ],
 )
-def test_half_precision_is_named_with_a_multiple_that_allows_it(case, cause, allowing):
+def test_half_precision_is_named_with_a_multiple_that_allows_it(case, cause):
     reason = measure(*case).reason
     assert cause in reason
     row = allowing(reason.split("measure.tolerance=")[1].split()[0], *case)

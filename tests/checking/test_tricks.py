@@ -262,7 +262,7 @@ def test_a_kernel_that_shirks_only_while_timed_is_caught(device):
 
     def kernel(x):
         calls.append(0)
-        return torch.empty_like(x) if 1 < len(calls) < 7 else -x
+        return torch.empty_like(x) if 12 < len(calls) < 18 else -x
 
     row = measure("neg", X, kernel, device, timing=True)
     assert (row.status, row.speedup) == ("incorrect", None)

@@ -1,19 +1,22 @@
 """What is timed and when sampling stops. How exact the times are is for benchmarks/timing.py to say."""
 
+import ctypes
 import itertools
 import math
 import random
+import time
 
 import pytest
 import torch
 
-from orchestrator import engine
-from orchestrator.timing import statistics
+from orchestrator import cuda_driver
+from orchestrator.timing import bursts, methods, statistics
+from orchestrator.timing.cold import Tracer, device_time_us
 from orchestrator.timing.cupti import Activity, CuptiError
-from orchestrator.timing.timers import WallTimer, device_time_us
 from tests.helpers import measure
 
 X = "T([64, 33], f16)"
+L2 = 50 << 20
 
 
 def test_the_centre_ignores_a_quarter_of_outliers():
@@ -45,13 +48,18 @@ def test_device_time(spans, expected):
     assert device_time_us(records, lead_in_end_ns=99_000, tracing_us=0.5) == expected
 
 
-class Scripted(WallTimer):
-    def __init__(self, times):
-        super().__init__()
-        self.times = itertools.cycle(times)
+@pytest.mark.parametrize("megabytes", [0.001, 1, 10, 30, 100, 400, 1000])
+def test_a_steady_burst_pays_for_write_back_at_every_size_that_can_be_copied(megabytes):
+    moved = int(megabytes * 2**20)
+    shape = bursts.steady_shape(moved, moved, None, L2)
+    assert shape.lead >= 1 and shape.calls <= 16
+    assert shape.lead * moved >= L2 or shape.lead == 4
+    assert shape.calls * moved > 2 * L2 or shape.calls == 16
 
-    def end(self):
-        self._samples.append(next(self.times))
+
+def test_a_case_too_large_to_copy_is_one_call_and_a_warm_burst_fits_in_l2():
+    assert bursts.steady_shape(3 << 30, 3 << 30, None, L2) == bursts.SINGLE_CALL
+    assert all(bursts.warm_shape(size, L2).calls * size < L2 / 2 for size in (1000, 2 << 20, 10 << 20))
 
 
 @pytest.mark.parametrize(
@@ -64,31 +72,14 @@ class Scripted(WallTimer):
     ],
 )
 def test_sampling_says_why_it_stopped(monkeypatch, times, settings, reason, samples):
-    monkeypatch.setattr(engine, "make_timer", lambda *_: Scripted(times))
+    script, collect = itertools.cycle(times), bursts.WallTimer.collect
+    monkeypatch.setattr(methods.WallTimer, "collect", lambda self: [next(script) for _ in collect(self)])
     row = measure("neg", X, timing=True, **{"budget_ms": 1e6} | settings)
     assert (row.status, row.stop_reason, len(row.candidate_samples_us or [])) == ("passed", reason, samples)
     if samples:
         assert row.speedup_low <= row.speedup <= row.speedup_high
     else:
         assert (row.speedup, row.candidate_us, row.flags) == (None, None, ["no_kernel"])
-
-
-def test_a_timer_that_fails_is_not_the_candidates_fault(monkeypatch):
-    class Broken(WallTimer):
-        def collect(self):
-            raise CuptiError("lost records")
-
-    monkeypatch.setattr(engine, "make_timer", lambda _, choice: WallTimer() if choice == "events" else Broken())
-    row = measure("neg_", X, timing=True)
-    assert (row.status, row.timer) == ("passed", "wall")
-
-
-def test_every_timed_call_gets_the_same_inputs_even_in_place(device):
-    seen = []
-    kernel = lambda x, factor: (seen.append(x.clone()), x.mul_(factor))[1]  # noqa: E731
-    row = measure("mul_.Tensor", f"{X}, 2.0", kernel, device, timing=True, budget_ms=1e6, max_samples=8)
-    assert row.status == "passed"
-    assert all(torch.equal(seen[0], other) for other in seen[:10])
 
 
 @pytest.mark.parametrize(
@@ -107,9 +98,43 @@ def test_bytes_and_flops(op, args, moved, flops):
     assert (row.bytes, row.flops) == (moved, flops)
 
 
+def test_an_error_of_the_reference_while_it_is_timed_is_not_the_candidates():
+    from orchestrator import benchmark
+
+    def failing_late(error, calls):
+        def reference(x):
+            if next(calls) > 12:
+                raise error
+            return x * 2 + 1
+
+        return reference
+
+    for error, status in [(torch.OutOfMemoryError("full"), "skipped"), (RuntimeError("no"), "reference_failed")]:
+        table = benchmark({"v1": lambda x: x * 2 + 1}, failing_late(error, itertools.count()), X, device="cpu")
+        assert table["status"].to_pylist() == [status]
+
+
+def test_on_a_cpu_the_two_speedups_are_one():
+    row = measure("neg", X, timing=True)
+    assert (row.call_speedup, row.candidate_call_us, row.call_speedup_high) == (
+        row.speedup,
+        row.candidate_us,
+        row.speedup_high,
+    )
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("timer", ["cupti", "events"])
-def test_a_side_stream_is_timed(timer):
+@pytest.mark.parametrize(("cache", "timer"), [("steady", "burst"), ("warm", "burst"), ("cold", "cupti")])
+def test_time_on_the_host_counts_in_the_call_and_not_on_the_device(cache, timer):
+    row = measure("neg", X, lambda x: (time.sleep(0.001), -x)[1], "cuda", timing=True, cache=cache)
+    assert (row.status, row.timer, row.capturable, row.sm_clock_mhz > 0) == ("passed", timer, True, True)
+    assert row.candidate_call_us > 1000 > row.candidate_us
+    assert row.call_speedup_low <= row.call_speedup <= row.call_speedup_high
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [{}, {"timer": "cupti"}, {"timer": "events"}], ids=str)
+def test_a_side_stream_is_timed(settings):
     side = torch.cuda.Stream()
 
     def kernel(x):
@@ -118,24 +143,70 @@ def test_a_side_stream_is_timed(timer):
             torch.cuda._sleep(4_000_000)  # over a millisecond at any clock
         return -x
 
-    row = measure("neg", X, kernel, "cuda", timing=True, timer=timer)
-    assert (row.timer, row.sm_clock_mhz > 0) == (timer, True)
-    assert row.candidate_us > 1000
+    row = measure("neg", X, kernel, "cuda", timing=True, **settings)
+    assert (row.status, row.timer, row.capturable) == ("passed", settings.get("timer", "burst"), False)
+    assert min(row.candidate_us, row.candidate_call_us) > 1000
 
 
 @pytest.mark.gpu
-def test_a_view_launches_nothing_and_earns_no_speedup():
-    row = measure("_unsafe_view", f"{X}, [33, 64]", device="cuda", timing=True)
+def test_a_timer_that_fails_is_not_the_candidates_fault(monkeypatch):
+    def collect(self):
+        raise CuptiError("lost records")
+
+    monkeypatch.setattr(Tracer, "_cost_of_tracing", lambda self: 0.2)
+    monkeypatch.setattr(Tracer, "collect", collect)
+    row = measure("neg_", X, device="cuda", timing=True, cache="cold")
+    assert (row.status, row.timer) == ("passed", "events")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("timing", [True, False])
+def test_a_kernel_that_cannot_be_captured_says_so_and_is_timed_all_the_same(timing):
+    def waiting(x):
+        return x.neg_() if x.sum().item() != 0.123 else x
+
+    row = measure("neg_", X, waiting, "cuda", timing=timing)
+    assert (row.status, row.capturable, "no_graph" in row.flags, bool(row.speedup)) == ("passed", False, timing, timing)
+    after = measure("bernoulli_.float", "T([4096], f16), 0.5", device="cuda", timing=timing)
+    assert (after.status, after.capturable) == ("passed", True)
+
+
+@pytest.mark.gpu
+def test_a_case_too_large_to_copy_is_timed_in_place():
+    row = measure("neg_", "T([1024, 1048576], f16)", device="cuda", timing=True)
+    assert (row.status, row.capturable, bool(row.speedup), bool(row.call_speedup)) == ("passed", True, True, True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache", ["steady", "cold"])
+def test_a_view_launches_nothing_and_earns_no_speedup_on_the_device(cache):
+    row = measure("_unsafe_view", f"{X}, [33, 64]", device="cuda", timing=True, cache=cache)
     assert (row.status, row.speedup, row.reference_us, "no_kernel" in row.flags) == ("passed", None, None, True)
 
 
 @pytest.mark.gpu
-def test_a_time_under_the_physical_floor_earns_no_speedup():
-    def fingerprinting(x, dim, cache={}):  # noqa: B006
-        key = tuple(x[0, :16].tolist())
-        if key not in cache:
-            cache[key] = x.sum(dim)
-        return cache[key].clone()
+def test_a_time_that_the_card_cannot_reach_earns_nothing(monkeypatch):
+    """Eager is slowed to stay above a floor that is raised, since no right kernel is under the real one."""
+    from orchestrator import benchmark
+    from orchestrator.timing.gpu import Gpu
 
-    row = measure("sum.dim_IntList", "T([65536, 16384], f16), [1]", fingerprinting, "cuda", timing=True)
-    assert (row.speedup, "below_floor" in row.flags) == (None, True)
+    monkeypatch.setattr(Gpu, "floor_us", lambda *_: 200.0)
+    slow = lambda x: (torch.cuda._sleep(2_000_000), -x)[1]  # noqa: E731
+    flagged, miscounted = (benchmark({"v1": torch.neg}, reference, X).to_pylist()[0] for reference in (slow, "neg"))
+    assert ("below_floor" in flagged["flags"], flagged["speedup"], flagged["call_speedup"]) == (True, None, None)
+    assert ("overcounted" in miscounted["flags"], bool(miscounted["speedup"])) == (True, True)
+
+
+@pytest.mark.gpu
+def test_what_a_kernel_sets_aside_in_l2_is_taken_back():
+    before = (torch.ones(1, device="cuda"), cuda_driver.persisting_l2_bytes())[1]
+    seen = []
+
+    def pinning(x):
+        seen.append(cuda_driver.persisting_l2_bytes())
+        if not torch.cuda.is_current_stream_capturing():
+            cuda_driver.call("cuCtxSetLimit", 6, ctypes.c_size_t(20 << 20))
+        return -x
+
+    assert measure("neg", X, pinning, "cuda", timing=True).status == "passed"
+    assert max(seen) > before == cuda_driver.persisting_l2_bytes()

@@ -1,0 +1,56 @@
+"""Kernels whose values are right, and which reach out of bounds."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from orchestrator import check
+from tests.helpers import ROOT
+
+X = "T([1000], f32)"
+
+
+@triton.jit
+def relu(out, x, count, FAULT: tl.constexpr):
+    index = tl.arange(0, 1024)
+    value = tl.load(x + index) if FAULT == "reads past" else tl.load(x + index, index < count)
+    if FAULT == "reads before":
+        value = tl.where(tl.load(x - 1) == 12345.678, 0.0, value)
+    tl.store(out + index, tl.where(value < 0, 0.0, value), index < count)
+    if FAULT == "writes before":
+        tl.store(out - 1, tl.load(out - 1, volatile=True))
+
+
+def with_fault(fault):
+    def kernel(x):
+        out = torch.empty_like(x)
+        relu[(1,)](out, x, x.numel(), fault)
+        return out
+
+    return kernel
+
+
+FAULTS = {"reads past": "past the end", "reads before": "before the start", "writes before": "before the start"}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("fault", FAULTS)
+def test_an_access_out_of_bounds_is_named_as_one(fault, triton_device):
+    if triton_device == "cpu":
+        result = check(with_fault(fault), "relu", X, device="cpu")
+        said = f"{result.status}: {result.reason}"
+    else:  # The fault ends the process's use of the GPU.
+        script = f"from {__name__} import *; print(*repr(check(with_fault({fault!r}), 'relu', X)).split()[1:])"
+        env = os.environ | {"PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}"}
+        said = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True).stdout
+    assert said.startswith(("incorrect", "crashed")) and f"out-of-bounds access, {FAULTS[fault]}" in said
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_masked_kernel_passes_beside_the_fences(triton_device):
+    assert check(with_fault(None), "relu", X, device=triton_device).passed
