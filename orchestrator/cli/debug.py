@@ -4,15 +4,16 @@ import argparse
 import logging
 import re
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.analysis.words import short_args, short_op, times
-from orchestrator.backends.code import backend_name, gather
+from orchestrator.backends.code import Code, backend_name, gather
 from orchestrator.cli import composition
 from orchestrator.cli.arguments import Parser
-from orchestrator.cli.terminal import say
+from orchestrator.cli.terminal import say, show_table
 from orchestrator.config import Config
 from orchestrator.debugging import finding
 from orchestrator.environment import set_environment
@@ -25,6 +26,7 @@ from orchestrator.records import FAILURES, Case, Status
 if TYPE_CHECKING:
     from orchestrator.debugging.session import DebugSession
     from orchestrator.engine import Result
+    from orchestrator.operators.operator import Kernel
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +38,8 @@ def main(argv: list[str]) -> Exit:
     (overrides,) = composition.expand(args.overrides, multirun=False)
     case, config, run = _find(args.case, overrides, args.config_dir)
     code, device = gather(config.backend, config.plugins), _device(config, run, overrides)
+    if (args.sanitize or args.profile) and device != "cuda":
+        raise UserError("--sanitize and --profile need a GPU, and this case runs on the CPU.")
     set_environment(device)
     from orchestrator.debugging.session import DebugSession  # It imports torch, which reads that environment.
 
@@ -44,12 +48,19 @@ def main(argv: list[str]) -> Exit:
     say(f"Backend {backend_name(config.backend)} on {device}, seed {config.seed}, {origin}.", "dim")
     session = DebugSession(case, config, code, device, args.repro)
     finish = partial(_finish, session, args.repro, config.measure.timeout_s)
+    # A fault on the GPU ends this process's use of it, so the sanitizer goes first.
+    findings = _sanitize(code, case, config.seed) if args.sanitize else None
     result = session.run(finish)
+    kernel = session.runner.kernel_for(case)
+    if args.profile and kernel and result.verdict.status in (Status.PASSED, Status.INCORRECT):
+        _profile(code, case, kernel, config.seed)
+    if findings and result.verdict.passed:
+        result = replace(result, verdict=replace(result.verdict, status=Status.INCORRECT, reason=findings))
     exit_code = finish(result)
     if args.pdb and exit_code is Exit.FAILED:
         from orchestrator.debugging.stopping import stop_at
 
-        stop_at(result.verdict, session.runner.kernel_for(case))
+        stop_at(result.verdict, kernel)
     return exit_code
 
 
@@ -65,6 +76,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--repro", metavar="FILE", type=lambda file: Path(file).expanduser(), help="write a script that fails likewise"
     )
+    parser.add_argument("--sanitize", action="store_true", help="also run the candidate under compute-sanitizer")
+    parser.add_argument("--profile", action="store_true", help="list the kernels that each side launches")
     return parser
 
 
@@ -99,6 +112,44 @@ def _device(config: Config, run: Run | None, overrides: list[str]) -> str:
     return "cpu"
 
 
+def _sanitize(code: Code, case: Case, seed: int) -> str | None:
+    """Prints the findings, and gives the reason to fail the case if there are any."""
+    from orchestrator.debugging import sanitizer
+
+    findings = sanitizer.sanitize(code, [case], seed)
+    say()
+    for found in findings:
+        say(str(found), "red")
+    if not findings:
+        say(f"compute-sanitizer found nothing with {', '.join(sanitizer.TOOLS)}.")
+    return sanitizer.reason(findings) if findings else None
+
+
+def _profile(code: Code, case: Case, kernel: "Kernel", seed: int) -> None:
+    from orchestrator.debugging.profile import profile
+
+    launches = profile(code, case, kernel, seed)
+    headers = ["side", "kernel", "us", "grid", "block", "registers", "shared bytes", "memory", "compute", "occupancy"]
+    rows = [
+        (
+            launch.side,
+            launch.name.removeprefix("void ")[:70],
+            f"{launch.microseconds:,.1f}",
+            *("x".join(map(str, sizes or ())) for sizes in (launch.grid, launch.block)),
+            launch.registers,
+            launch.shared_bytes,
+            *(
+                pct if pct is None else f"{pct:.0f}%"
+                for pct in (launch.memory_pct, launch.compute_pct, launch.occupancy_pct)
+            ),
+        )
+        for launch in launches
+    ]
+    shown = len(headers) if any(launch.memory_pct is not None for launch in launches) else -3
+    say()
+    show_table(headers[:shown], [row[:shown] for row in rows], text_columns=(0, 1))
+
+
 def _finish(session: "DebugSession", repro: Path | None, timeout_s: float, result: "Result") -> Exit:
     _show(result)
     status = result.verdict.status
@@ -118,9 +169,12 @@ def _show(result: "Result") -> None:
             say(detail.rstrip() + "\n")
     if result.flags:
         say(f"Flags: {', '.join(result.flags)}", "dim")
-    if result.timing and result.earns_speedup and (speedup := result.timing.device.speedup):
-        samples = result.timing.device
-        say(f"{samples.candidate_us:,.1f} us against eager's {samples.reference_us:,.1f} us: {times(speedup.value)}")
+    if result.timing and result.earns_speedup:
+        figures = {"On the device": result.timing.device, "Called from Python": result.timing.call}
+        for name, samples in figures.items() if result.timing.cache else [("On the CPU", result.timing.call)]:
+            if speedup := samples.speedup:
+                both = f"{samples.candidate_us:,.1f} us against eager's {samples.reference_us:,.1f} us"
+                say(f"{name}: {times(speedup.value)}, {both}")
     style = "bold red" if verdict.status in FAILURES else "bold"
     say(f"{verdict.status}: {verdict.reason}" if verdict.reason else verdict.status, style)
 

@@ -1,0 +1,94 @@
+"""Runs cases in a process of their own, with none of the check around them, for NVIDIA's tools to watch."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from orchestrator.backends.code import Code
+from orchestrator.checking import settings
+from orchestrator.inputs.operands import Operands
+from orchestrator.inputs.prepare import prepare, torch_value
+from orchestrator.inputs.rounds import first_round
+from orchestrator.notation import TensorSpec
+from orchestrator.operators.call import Call
+from orchestrator.operators.migration import current_name
+from orchestrator.operators.operator import find_operator
+from orchestrator.records import Case
+
+FINISHED = "every case has run"
+_GPU = torch.device("cuda", 0)
+
+
+def find_tool(name: str) -> str | None:
+    """On PATH, or in the CUDA toolkit."""
+    toolkits = [os.environ.get("CUDA_HOME"), "/usr/local/cuda"]
+    return shutil.which(name) or shutil.which(name, path=os.pathsep.join(f"{home}/bin" for home in toolkits if home))
+
+
+@contextlib.contextmanager
+def command(code: Code, cases: Sequence[Case], seed: int, in_place: bool, profile: bool = False) -> Iterator[list[str]]:
+    """A command that calls the candidate on each case's first inputs. They are drawn here, out of the tool's sight.
+
+    With `in_place` the code is loaded from the user's own files, which a worker's node may not have.
+    """
+    with tempfile.TemporaryDirectory(prefix="orchestrator-alone-") as folder:
+        inputs = [(case, _first_inputs(case, seed)) for case in cases]
+        torch.save((code, inputs, in_place, profile), Path(folder, "task"))
+        start = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as alone; alone.main(sys.argv[1])"
+        yield [sys.executable, "-c", start, folder]
+
+
+def output_of(command: list[str], timeout_s: float | None, **environment: str) -> str:
+    """All that a tool printed before it ended, or was ended at the time limit together with the process it watched."""
+    pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, env=os.environ | environment, errors="replace", **pipes) as process:
+        try:
+            return process.communicate(timeout=timeout_s)[0]
+        except subprocess.TimeoutExpired:
+            for one in [*psutil.Process(process.pid).children(recursive=True), process]:
+                one.kill()
+            return f"{process.communicate()[0]}\nIt was stopped after {timeout_s:g} s."
+
+
+def main(folder: str) -> None:
+    code, inputs, in_place, profile = torch.load(Path(folder, "task"), weights_only=False)
+    backend = code.load_in_place() if in_place else code.load(Path(folder))
+    with settings.pinned():
+        for case, memory in inputs:
+            candidate = backend.kernel(find_operator(current_name(case.op)).overload)
+            call = _call(case, memory)
+            for kernel in (call.op, candidate) if profile else ():
+                call.run(kernel)  # What happens only in a first call is no part of the profile.
+            with torch.cuda.profiler.profile() if profile else contextlib.nullcontext():
+                for kernel in (call.op, candidate) if profile else (candidate,):
+                    call.run(kernel)
+                torch.cuda.synchronize()
+    print(FINISHED, flush=True)
+
+
+def _first_inputs(case: Case, seed: int) -> list[torch.Tensor]:
+    """The bytes behind each tensor, on the host."""
+    with settings.pinned():
+        operands = Operands.allocate(prepare(case, _GPU), _GPU)
+        operands.fill(first_round(seed, case.id))
+    buffers = {False: operands.frozen.view(torch.uint8), True: operands.writable.view(torch.uint8)}
+    return [buffers[slot.writable][slot.start : slot.stop].cpu() for slot in operands.slots]
+
+
+def _call(case: Case, memory: list[torch.Tensor]) -> Call:
+    """Each tensor is an allocation of its own, so that a tool knows its bounds."""
+    remaining = iter(memory)
+
+    def tensor(spec: TensorSpec) -> torch.Tensor:
+        return next(remaining).to(_GPU).view(torch_value(spec.dtype)).as_strided(spec.shape, spec.strides, spec.offset)
+
+    return prepare(case, _GPU).call.map(TensorSpec, tensor)
