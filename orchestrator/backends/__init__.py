@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -25,6 +26,13 @@ def digest_files(root: Path, files: Iterable[Path]) -> str:
     for file in sorted(files):
         digest.update(file.relative_to(root).as_posix().encode() + b"\0" + hashlib.sha256(file.read_bytes()).digest())
     return digest.hexdigest()[:16]
+
+
+def uses_triton(backend: Backend, sources: Iterable[bytes]) -> bool:
+    """Whether any of a backend's kernels may be Triton's. `sources` are its own files, if it is not installed."""
+    if hasattr(backend, "uses_triton"):
+        return bool(backend.uses_triton)
+    return "triton.language" in sys.modules or any(b"triton" in source for source in sources)
 
 
 def runs_triton(backend: Backend, kernel: Callable[..., Any]) -> bool:
