@@ -4,8 +4,8 @@ import json
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -21,11 +21,17 @@ from orchestrator.lake.writer import Writer
 from orchestrator.records import METHOD_VERSION, Environment
 from orchestrator.scheduler import Restart, Scheduler, Shard
 from orchestrator.suites import Plan
+from orchestrator.suites.selection import small_cases_of_each_operator
 
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.2
+_QUIET_START_S = 20.0
 _DRAIN_S = 3.0  # after an interrupt, workers get a little over their time slice to hand in what they have
+_ADOPTED = (
+    "The baseline was timed with measure.cache=%s, so this run is too. To move on, run this command once with "
+    "measure.cache=steady. That run has nothing to be compared with, and is the baseline from then on."
+)
 
 
 class Progress(Protocol):
@@ -46,6 +52,9 @@ class SweepRequest:
     parent_id: str | None = None  # the sweep whose suspects this one measures again
     # Called once the first worker has told the GPU model. What it returns is stored as the run's `baseline`.
     choose_baseline: Callable[[Conditions], str | None] | None = None
+    cache_by_gpu: Mapping[str, str] = field(
+        default_factory=dict
+    )  # On each GPU model, the mode that the baseline was timed in.
 
 
 class Sweep:
@@ -74,8 +83,11 @@ class Sweep:
         self._uuids: dict[str, str] = {}
         self._workers = demand.workers
         measure = replace(self.config.measure, timing=self.config.measure.timing and not demand.simulated)
+        job = Job(self._stamp, self.request.code, measure, self.config.seed, demand.device, demand.workers)
+        waiting = [case for case in self.plan.cases if case.id not in self.done and demand.device == "cuda"]
+        sanitized = small_cases_of_each_operator(self.plan.cases, measure.sanitize)
         self._pool = Pool(
-            demand, Job(self._stamp, self.request.code, measure, self.config.seed, demand.device, demand.workers)
+            demand, replace(job, cases=waiting, sanitized=sanitized, cache_by_gpu=self.request.cache_by_gpu)
         )
         try:
             if not self._assemble():
@@ -87,11 +99,14 @@ class Sweep:
 
     def _assemble(self) -> bool:
         """Wait for the workers, so that a pool that cannot serve is refused before anything is written."""
-        patience = time.monotonic() + self.config.cluster.wait_s
+        patience, told = time.monotonic() + self.config.cluster.wait_s, False
         while self._pool.starting or (self._pool.placing and time.monotonic() < patience):
             if self.interrupted():
                 return False
             self._poll()
+            if not told and time.monotonic() - self._began > _QUIET_START_S:
+                log.info("The workers are still starting. Kernels that are new to a node are compiled first.")
+                told = True
             if self._pool.starting:
                 patience = time.monotonic() + self.config.cluster.wait_s
         if not self._scheduler.idle():
@@ -101,8 +116,13 @@ class Sweep:
 
     def _open(self, demand: cluster.Demand) -> None:
         assert self._environment
+        if cache := self._environment.cache:
+            if cache != self.config.measure.cache_mode:
+                log.warning(_ADOPTED, cache)
+            self.config = replace(self.config, measure=replace(self.config.measure, cache=cache))
         if choose := self.request.choose_baseline:
-            self.config = replace(self.config, baseline=choose(Conditions(self._environment.gpu_name, METHOD_VERSION)))
+            conditions = Conditions(self._environment.gpu_name, METHOD_VERSION, cache)
+            self.config = replace(self.config, baseline=choose(conditions))
         if not self.resumed:
             self.writer.plan(self.plan.rows)  # first, so that any run that can be found can be resumed
         self.writer.event("resume" if self.resumed else "start", self._event())

@@ -5,20 +5,23 @@ import socket
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pyarrow as pa
 import ray
 
+from orchestrator import compile_ahead
 from orchestrator.actors.recorder import Recorder, clean_up
+from orchestrator.backends import uses_triton
 from orchestrator.backends.code import Code
 from orchestrator.config import MeasureConfig
 from orchestrator.environment import set_environment
 from orchestrator.errors import UserError, describe
 from orchestrator.lake.schema import Stamp, measurement_table
 from orchestrator.lake.store import redact
-from orchestrator.records import FAILURES, Environment, Fault, Measurement, Status
+from orchestrator.records import FAILURES, Case, Environment, Fault, Flag, Measurement, Status
 from orchestrator.scheduler import Shard
 
 SLICE_S = 2.0  # no new case starts after this, so results flow and a death loses little
@@ -33,6 +36,9 @@ class Job:
     seed: int
     device: str
     workers: int
+    cases: Sequence[Case] = ()  # Those whose kernels are worth compiling ahead.
+    sanitized: frozenset[str] = frozenset()  # The ids of the cases that also run under compute-sanitizer.
+    cache_by_gpu: Mapping[str, str] = field(default_factory=dict)  # The mode of the baseline on each GPU model.
 
 
 @dataclass(frozen=True)
@@ -92,15 +98,19 @@ class Worker:
             self._runner = CaseRunner(
                 lambda: job.code.load(self._folder),
                 job.device,
-                job.measure,
+                _measure_here(job),
                 job.seed,
                 1 / job.workers,
                 Hooks(self._recorder.enter),
             )
+            if job.sanitized:
+                _require_sanitizer(job.device)
         except UserError as error:
             return Refusal(job.code.with_user_paths(str(error)))
         found = self._runner.environment()
         self._environment = replace(found, backend_digest=found.backend_digest + job.code.module_digest)
+        if job.device == "cuda" and uses_triton(self._runner.backend, job.code.files.values()):
+            compile_ahead.once_for_this_node(job.code, job.cases, self._environment, job.measure.timeout_s)
         self._held = self._runner.held_bytes()
         gc.freeze()  # each full collection would otherwise walk all of PyTorch's modules
         return self._environment
@@ -124,6 +134,8 @@ class Worker:
                     printed=self._readable(self._recorder.printed()),
                 )
                 break
+            if row.status is Status.PASSED and case.id in self._job.sanitized:
+                row = self._sanitized(row)
             if row.status in FAILURES:
                 texts = {"reason": row.reason, "traceback": row.traceback, "printed": self._recorder.printed()}
                 row = replace(row, **{column: self._readable(text) for column, text in texts.items()})  # type: ignore[arg-type]
@@ -139,9 +151,33 @@ class Worker:
     def stop(self) -> None:
         clean_up(str(self._folder))
 
+    def _sanitized(self, row: Measurement) -> Measurement:
+        from orchestrator.debugging import sanitizer
+
+        job = self._job
+        try:  # Half of the time limit is left for the case itself.
+            found = sanitizer.sanitize(job.code, [row.case], job.seed, job.measure.timeout_s / 2, in_place=False)
+        except UserError as error:  # The case has passed the check, and the tool's trouble is not the kernel's.
+            return replace(row, flags=[*row.flags, Flag.NOT_SANITIZED], printed=self._readable(str(error)))
+        row = replace(row, findings=[str(self._readable(str(finding))) for finding in found])
+        return row.as_incorrect(sanitizer.reason(found)) if found else row
+
     def _readable(self, text: str | None) -> str | None:
         """With the user's own paths in place of this worker's, and without the credentials of any URI."""
         return text and redact(self._job.code.with_user_paths(text))
+
+
+def _measure_here(job: Job) -> MeasureConfig:
+    import torch
+
+    adopted = job.cache_by_gpu.get(torch.cuda.get_device_name()) if job.device == "cuda" else None
+    return replace(job.measure, cache=adopted) if adopted else job.measure
+
+
+def _require_sanitizer(device: str) -> None:
+    from orchestrator.debugging import sanitizer
+
+    sanitizer.require_tool(device)
 
 
 def _no_debugger(*args: object, **kwargs: object) -> None:

@@ -33,9 +33,12 @@ def with_baseline(request: SweepRequest) -> SweepRequest:
     if not text or request.parent_id:
         return request
     name = RunName.parse(text)
+    reader, measure = Reader(request.store), request.config.measure
+    if measure.timing and measure.cache == measure.timer == "auto":
+        modes = runs.baseline_modes(reader, name, _needs(request, None), request.config.tags.get("branch") or None)
+        request = replace(request, cache_by_gpu=modes)
     if name.word == runs.ACCEPTED:
         return request
-    reader = Reader(request.store)
     if not name.relative:
         base_id = reader.find(text).id
         if request.resumed and base_id == request.resumed.id:
@@ -83,9 +86,8 @@ def confirmed(
     if not (suspects := found.worth_measuring_again(gains)):
         return found
     session.display.tell(f"Measuring {counted(len(suspects), 'suspect')} again")
-    config = replace(
-        request.config, resume=None, baseline=run.config["baseline"], measure=closer(request.config.measure)
-    )
+    measure = replace(closer(request.config.measure), cache=run.conditions.cache or request.config.measure.cache)
+    config = replace(request.config, resume=None, baseline=run.config["baseline"], measure=measure)
     second = replace(narrowed(request, suspects), config=config, resumed=None, parent_id=run.id, choose_baseline=None)
     try:
         why = "" if session.sweep(second).code is Exit.CLEAN else "the run was stopped."

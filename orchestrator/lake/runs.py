@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.errors import Exit, UserError, suggestion
+from orchestrator.records import METHOD_VERSION, CacheMode
 
 if TYPE_CHECKING:
     from orchestrator.lake.reader import Reader
@@ -28,6 +29,7 @@ class Conditions:
 
     gpu_name: str | None
     method_version: int
+    cache: str | None = None  # The mode of a GPU's timing. With None, no mode stands in the way of a comparison.
 
     def mismatch(self, other: "Conditions") -> str | None:
         """Why times taken under these conditions and under the other cannot be compared, if they cannot."""
@@ -35,6 +37,8 @@ class Conditions:
             return f"GPU {self.gpu_name or 'none'} against {other.gpu_name or 'none'}"
         if self.method_version != other.method_version:
             return f"method version {self.method_version} against {other.method_version}"
+        if self.cache and other.cache and self.cache != other.cache:
+            return f"measure.cache={self.cache} against {other.cache}"
         return None
 
 
@@ -77,7 +81,9 @@ class Run:
 
     @property
     def conditions(self) -> Conditions:
-        return Conditions(self.gpu_name, self.start["method_version"])
+        # Before the mode was stored, every GPU was timed cold.
+        cache = self.start["cache"] or (CacheMode.COLD.value if self.gpu_name and self.timed else None)
+        return Conditions(self.gpu_name, self.start["method_version"], cache)
 
     @property
     def suite(self) -> str:
@@ -263,6 +269,7 @@ class Needs:
     timed: bool
     conditions: Conditions | None = None  # unknown until a worker has started; any will do till then
     before: Run | None = None
+    without_warm: bool = False
 
 
 def baseline_for(reader: "Reader", name: RunName, needs: Needs) -> Run | None:
@@ -289,7 +296,38 @@ def baseline_for(reader: "Reader", name: RunName, needs: Needs) -> Run | None:
     return best
 
 
+def baseline_modes(reader: "Reader", name: RunName, needs: Needs, branch: str | None) -> dict[str, str]:
+    """For each GPU model, the cache mode that a sweep must use to be compared with its baseline there.
+
+    The model is not known until a worker has started, and that worker has to be told its mode.
+    """
+    if not (name.relative or name.word == ACCEPTED):
+        base = find(reader, name.word).conditions
+        return {base.gpu_name: base.cache} if base.gpu_name and base.cache else {}
+    recent = itertools.islice(sweeps(reader, needs.before), _RECENT_RUNS)
+    # A warm run is an experiment, which a job takes up only by asking for it.
+    usable = [run for run in recent if run.complete and run.conditions.cache in (CacheMode.STEADY, CacheMode.COLD)]
+    modes = {}
+    for gpu in {run.gpu_name for run in usable if run.gpu_name}:
+        if name.word == ACCEPTED:
+            branches = {name.filters["branch"]} if name.filters else {*TRUNKS, branch, None}
+            ours = [
+                run for run in usable if (run.gpu_name, run.backend) == (gpu, needs.backend) and run.branch in branches
+            ]
+            # The mode changes only with a judged run. Otherwise any rerun by hand would discard the levels.
+            judged = [run for run in ours if reader.has("levels", run)]
+            found = judged[:1] or [run for run in ours if run.conditions.cache == CacheMode.COLD]
+        else:
+            any_mode = replace(needs, conditions=Conditions(gpu, METHOD_VERSION), without_warm=True)
+            found = list(filter(None, [baseline_for(reader, name, any_mode)]))
+        if found and (mode := found[0].conditions.cache):
+            modes[gpu] = mode
+    return modes
+
+
 def _serves(run: Run, name: RunName, needs: Needs) -> bool:
+    if needs.without_warm and run.conditions.cache == CacheMode.WARM:
+        return False
     backend = "backend" in name.filters or run.backend == needs.backend
     return backend and ("gpu" in name.filters or not needs.conditions or run.gpu_name == needs.conditions.gpu_name)
 

@@ -1,14 +1,15 @@
 """The `operators` filters. A filter that matches nothing is an error, never an empty success."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 
 from orchestrator import notation
 from orchestrator.config import OperatorsConfig, require_choice
 from orchestrator.errors import UserError, suggestion
 from orchestrator.operators.families import FAMILIES, family, short_name
-from orchestrator.records import Row
+from orchestrator.records import Case, Row
 
 
 def by_name(rows: list[Row], config: OperatorsConfig) -> list[Row]:
@@ -42,6 +43,14 @@ def by_case(rows: list[Row], config: OperatorsConfig) -> list[Row]:
         largest = {case_id for ids in ranked for case_id in ids[: config.top]}
         rows = [row for row in rows if row.case_id in largest]
     return _some(rows)
+
+
+def small_cases_of_each_operator(cases: Iterable[Case], count: int) -> frozenset[str]:
+    """The ids of those nearest 64 kB of input: quick under a slow tool, and still more than one block."""
+    by_op: dict[str, list[tuple[float, str]]] = defaultdict(list)
+    for case in cases if count else ():
+        by_op[case.op].append((abs(math.log2(1 + input_bytes(case.args)) - 16), case.id))
+    return frozenset(case_id for ranked in by_op.values() for _, case_id in sorted(ranked)[:count])
 
 
 def input_bytes(args: str) -> int:
