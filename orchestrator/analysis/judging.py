@@ -96,7 +96,7 @@ def _with_operator(case: JudgedCase, found: OperatorShift) -> Finding:
         return finding
     side = "reference_us" if shift.side == "reference" else "candidate_us"
     changes = math.log(getattr(after, side) / getattr(before, side)), math.log(before.speedup / after.speedup)
-    if max(changes) < shifts.CONTROLLED / 2:
+    if max(changes) < math.log1p(WATCHED[found.watched].operator_shares[0]) / 2:
         return replace(finding, suspect=not found.confirmed, gain=False)
     note = f"its operator's {shift.cases:,} cases are {math.expm1(shift.change):.1%} slower together"
     return Finding(Verdict.SLOWER, shift.side, note, suspect=not found.confirmed, watched=found.watched)
@@ -117,6 +117,10 @@ class _PairedTimes:
         )
         self._changes = self._changes_in(new, self._ids)
         self._deviation = noise.pooled(self._changes.reference, self._changes.reference_us, self._timer)
+        self._host_change = 0.0
+        if WATCHED[at].follows_host:
+            self._host_change, deviation = noise.of_host(self._changes.reference[self._host_bound()])
+            self._deviation = np.maximum(self._deviation, deviation)
         self._z = noise.critical_z(len(self._ids))
 
     def bounds(self, case_id: str) -> Bounds:
@@ -146,7 +150,8 @@ class _PairedTimes:
     @cached_property
     def _background(self) -> shifts.Background:
         machine = float(np.median(self._changes.reference))
-        return shifts.Background(noise.critical_z(len(self._ops)), self._timer, machine)
+        floors = (math.log1p(share) + self._host_change for share in WATCHED[self._at].operator_shares)
+        return shifts.Background(noise.critical_z(len(self._ops)), self._timer, machine, *floors)
 
     @cached_property
     def _first_shifts(self) -> dict[str, Shift]:
@@ -158,6 +163,15 @@ class _PairedTimes:
             ):
                 found[op] = shift
         return found
+
+    def _host_bound(self) -> NDArray[np.bool_]:
+        """The cases in which eager's calls wait for the host in both runs, and so show how fast that was."""
+
+        def waits(result: CaseResult) -> bool:
+            device, call = result.times[0], result.times[self._at]
+            return bool(call and (not device or call.reference_us > 1.5 * device.reference_us))
+
+        return np.array([waits(self._base[case_id]) and waits(self._new[case_id]) for case_id in self._ids], bool)
 
     def _steady(self, results: Results, ids: list[str]) -> NDArray[np.bool_]:
         pairs = ((self._base[case_id], results[case_id]) for case_id in ids)
@@ -190,4 +204,4 @@ class _PairedTimes:
         if self._measured_once:
             lucky = np.array([case_id in self._measured_once for case_id in self._ids])
             bounds = np.maximum(bounds, lucky * noise.luck(self._changes))
-        return bounds.T
+        return bounds.T + self._host_change

@@ -19,6 +19,7 @@ _EXPLAINED_STEP = 0.05
 # The wall clock of a CPU is at the mercy of the scheduler and of frequency scaling.
 _LEAST, _ASSUMED = {"wall": 0.02}, {"wall": 0.04, "events": 0.03}
 _LEAST_OTHERWISE, _ASSUMED_OTHERWISE = 0.005, 0.012
+_ASSUMED_HOST = 0.06
 # Real noise has a far longer tail than the normal curve: on an H100, one change in a thousand is past 10 deviations.
 _TAIL, _MIN_TAIL_CLASS, _TAIL_MARGIN = 0.999, 1000, 1.25
 MOST_LUCK = math.log(4 / 3)  # neither a tail, nor a case's past, nor a lucky first run excuses a change past this
@@ -75,6 +76,17 @@ def pooled(reference_change: Floats, reference_us: Floats, timer: str) -> Floats
         if len(changes) >= _MIN_CLASS:
             noise[classes == found] = max(spread(changes), least_deviation(timer))
     return noise
+
+
+def of_host(reference_change: Floats) -> tuple[float, float]:
+    """From eager's changes where the host sets its pace: how much the host's speed changed, and its deviation.
+
+    A run on another machine, or beside other work, changes every call's time by that much with no fault of a kernel.
+    """
+    if not len(reference_change):
+        return 0.0, _ASSUMED_HOST
+    deviation = spread(reference_change) if len(reference_change) >= _MIN_CLASS else _ASSUMED_HOST
+    return abs(float(np.median(reference_change))), deviation
 
 
 def tails(changes: Changes) -> tuple[Floats, Floats]:

@@ -11,8 +11,6 @@ from orchestrator.analysis.noise import Changes, Floats
 from orchestrator.analysis.verdicts import WALL_CONTROLLED_US
 
 MIN_CASES = 8
-CONTROLLED = math.log1p(0.02)  # the least shift of the candidate against the reference beside it
-UNCONTROLLED = math.log1p(0.05)  # the least shift of a side's own time, against eager's over the whole run
 _MEDIAN_ERROR = 1.2533  # a median is this much less exact than a mean
 
 
@@ -30,6 +28,8 @@ class Background:
     z: float
     timer: str
     machine: float  # eager's median change
+    controlled: float  # the least shift of the candidate against the reference beside it
+    uncontrolled: float  # the least shift of a side's own time, against eager's over the whole run
 
 
 def find(changes: Changes, deviations: Floats, steady: NDArray[np.bool_], background: Background) -> Shift | None:
@@ -52,15 +52,15 @@ def find(changes: Changes, deviations: Floats, steady: NDArray[np.bool_], backgr
     if background.timer == "wall":
         # A CPU's load changes from one operator to the next, and moves a short reference most. So the candidate's own
         # time must shift, by more than one case's floor in microseconds, and the ratio need only follow.
-        shift = clear(own, UNCONTROLLED, noise.least_deviation("wall"))
+        shift = clear(own, background.uncontrolled, noise.least_deviation("wall"))
         large = abs(math.expm1(shift)) * np.median(changes.candidate_us) >= WALL_CONTROLLED_US
-        return Shift(shift, "candidate", count) if large and _follows(ratio, shift) else None
-    if (shift := clear(ratio, CONTROLLED, math.sqrt(2) * deviation)) and _follows(own, shift):
+        return Shift(shift, "candidate", count) if large and _follows(ratio, shift, background) else None
+    if (shift := clear(ratio, background.controlled, math.sqrt(2) * deviation)) and _follows(own, shift, background):
         return Shift(min(shift, float(np.median(own)), key=abs), "candidate", count)
     if steady.sum() < MIN_CASES:
         return None
     candidate, reference = (
-        clear(values[steady] - background.machine, UNCONTROLLED, deviation)
+        clear(values[steady] - background.machine, background.uncontrolled, deviation)
         for values in (changes.candidate, changes.reference)
     )
     if reference > 0:
@@ -68,5 +68,5 @@ def find(changes: Changes, deviations: Floats, steady: NDArray[np.bool_], backgr
     return Shift(candidate, "both", count) if candidate > 0 else None
 
 
-def _follows(values: Floats, shift: float) -> bool:
-    return float(np.median(values)) * math.copysign(1, shift) > CONTROLLED / 2
+def _follows(values: Floats, shift: float, background: Background) -> bool:
+    return float(np.median(values)) * math.copysign(1, shift) > background.controlled / 2

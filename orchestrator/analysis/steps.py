@@ -108,7 +108,7 @@ def _status_steps(series: _Series, op: str, members: list[int]) -> Iterator[Step
 def _time_steps(series: _Series, op: str, members: list[int], watched: WatchedTime) -> Iterator[Step]:
     own, eager = (series.times[column][:, members].astype(float) for column in (watched.candidate, watched.reference))
     counts = np.isfinite(own + eager).sum(axis=1)
-    if not counts.any():
+    if not (counts.any() and watched.is_taken_by(series.timer)):
         return
     kept = np.flatnonzero(counts >= np.median(counts[counts > 0]) / 2)  # a rerun of a few cases says little of the rest
     cases, typical_us = int(np.median(counts[kept])), float(np.exp(np.nanmedian(own[kept])))
@@ -141,7 +141,7 @@ def _kind(
     """None for a step that is under the floors of the regression rule."""
     controlled, uncontrolled = verdicts.floors(watched, timer)
     if cases >= shifts.MIN_CASES and timer != "wall":
-        floors = [shifts.CONTROLLED, shifts.UNCONTROLLED]
+        floors = [math.log1p(share) for share in watched.operator_shares]
     else:
         floors = [math.log1p(max(floor.share, floor.us / typical_us)) for floor in (controlled, uncontrolled)]
     against_eager = (change - eager_change) * math.copysign(1, change) if timer != "wall" else abs(change)

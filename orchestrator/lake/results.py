@@ -28,14 +28,34 @@ class WatchedTime:
     # A change that has no such control has to be larger.
     controlled: Floor
     uncontrolled: Floor
+    operator_shares: tuple[float, float]  # The same two floors, for the median over an operator's cases.
+    follows_host: bool = False  # It moves with the CPU that launches the calls, which is noisier than a GPU.
 
     @property
     def columns(self) -> tuple[str, str, str, str]:
         return self.reference, self.candidate, self.speedup, self.speedup_high
 
+    def is_taken_by(self, timer: str | None) -> bool:
+        """On a CPU the call's time is the device's, and is watched only once."""
+        return not (self.follows_host and timer == "wall")
+
 
 WATCHED = (
-    WatchedTime("device", "reference_us", "candidate_us", "speedup", "speedup_high", Floor(0.05, 1), Floor(0.08, 2)),
+    WatchedTime(
+        "device",
+        *("reference_us", "candidate_us", "speedup", "speedup_high"),
+        controlled=Floor(0.05, 1),
+        uncontrolled=Floor(0.08, 2),
+        operator_shares=(0.02, 0.05),
+    ),
+    WatchedTime(
+        "call",
+        *("reference_call_us", "candidate_call_us", "call_speedup", "call_speedup_high"),
+        controlled=Floor(0.2, 5),
+        uncontrolled=Floor(0.5, 15),
+        operator_shares=(0.15, 0.35),
+        follows_host=True,
+    ),
 )
 TIME_COLUMNS = [column for watched in WATCHED for column in watched.columns]
 
@@ -92,7 +112,8 @@ def typed_results(table: pa.Table) -> list[CaseResult]:
 
 
 def _times(table: pa.Table, watched: WatchedTime) -> list[Times | None]:
-    rows = zip(*(table[name].to_pylist() for name in watched.columns), strict=True)
+    rows = zip(*(table[name].to_pylist() for name in (*watched.columns, "timer")), strict=True)
     return [
-        Times(eager, kernel, speedup, high or speedup) if speedup else None for eager, kernel, speedup, high in rows
+        Times(eager, kernel, speedup, high or speedup) if speedup and watched.is_taken_by(timer) else None
+        for eager, kernel, speedup, high, timer in rows
     ]
