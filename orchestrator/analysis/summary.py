@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.analysis import sql
+from orchestrator.analysis.words import counted
 from orchestrator.errors import Exit
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
-from orchestrator.records import FAILURES, VERDICTS, Status
+from orchestrator.records import FAILURES, VERDICTS, WEAK_ADVICE, Flag, Status
 
 Figures = dict[str, Any]  # what SQL gives for one group of cases, under the names that --json prints
 
@@ -21,10 +22,12 @@ _FIGURES = f"""count(*) AS cases, {_COUNTS}, count(*) FILTER ({_FAILED}) AS fail
     count(*) FILTER ({_JUDGED}) / nullif(count(*), 0) AS coverage,
     count(*) FILTER (status = 'passed') / nullif(count(*) FILTER ({_JUDGED}), 0) AS pass_rate,
     exp(avg(ln(speedup))) AS speedup, min(speedup) AS min_speedup, max(speedup) AS max_speedup,
+    exp(avg(ln(call_speedup)) FILTER (speedup IS NOT NULL)) AS call_speedup,
     sum(least(candidate_us, greatest(bytes / $copy / 1e3, flops / $matmul / 1e6)))
         FILTER (speedup IS NOT NULL AND $copy IS NOT NULL)
         / sum(candidate_us) FILTER (speedup IS NOT NULL) AS roofline"""
 _COLUMNS = ["case_id", "op", "args", "family", "status", "reason", "flags", "speedup", "candidate_us", "bytes", "flops"]
+_COLUMNS += ["call_speedup"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,24 @@ class Summary:
         if not self.total["coverage"]:
             return Exit.NOTHING
         return Exit.FAILED if self.total["failed"] else Exit.CLEAN
+
+    @property
+    def has_call_times(self) -> bool:
+        """On a CPU they are the device's times, and older runs have none."""
+        return bool(self.run.gpu_name and self.total["call_speedup"])
+
+    @property
+    def caveats(self) -> list[str]:
+        """Where `passed` means less than usual."""
+        found = []
+        if (tolerance := self.run.config["measure"].get("tolerance", "strict")) != "strict":
+            needed = counted(self.flags.get(Flag.TOLERATED, 0), "case")
+            found.append(f"Checked with measure.tolerance={tolerance}. {needed} passed only thanks to it.")
+        if weak := self.flags.get(Flag.WEAK):
+            found.append(f"{counted(weak, 'case')} passed a weak check. {WEAK_ADVICE}")
+        if unsanitized := self.flags.get(Flag.NOT_SANITIZED):
+            found.append(f"compute-sanitizer could not run on {counted(unsanitized, 'case')}. `printed` says why.")
+        return found
 
     @property
     def scores(self) -> Figures:

@@ -4,6 +4,9 @@ import re
 
 # Terminal controls, what XML cannot hold, and the marks that reorder text.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+TWO_SPEEDUPS = (
+    "On the device is what a CUDA graph gets. Called from Python includes each launch, and is what eager code gets."
+)
 
 
 def printable(text: object) -> str:
@@ -20,6 +23,11 @@ def short_args(args: str) -> str:
 
 def times(speedup: float | None) -> str:
     return "" if speedup is None else f"{speedup:.2f}x"
+
+
+def speedup_columns(has_call_times: bool) -> dict[str, str]:
+    """The title of each speedup that a table shows, and its key."""
+    return {"on device": "speedup", "from Python": "call_speedup"} if has_call_times else {"speedup": "speedup"}
 
 
 def percent(change: float | None) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.analysis import contest
 from orchestrator.analysis.summary import Summary, summarise
-from orchestrator.analysis.words import share, short_op, times
+from orchestrator.analysis.words import share, short_op, speedup_columns, times
 from orchestrator.analysis.workload import Workload, weigh
 from orchestrator.cli import summary as summary_view
 from orchestrator.cli.arguments import ReadingParser, write_output
@@ -62,6 +62,7 @@ def _as_data(summary: Summary, workload: Workload) -> dict[str, Any]:
 
 
 def _show(summary: Summary, workload: Workload, store: Store) -> None:
+    speedups = speedup_columns(summary.has_call_times)
     if len(summary.families) > 1:
         rows = [
             (
@@ -69,12 +70,12 @@ def _show(summary: Summary, workload: Workload, store: Store) -> None:
                 f"{row['cases']:,}",
                 share(row["coverage"]),
                 share(row["pass_rate"]),
-                times(row["speedup"]),
+                *(times(row[key]) for key in speedups.values()),
                 share(row["roofline"]),
             )
             for row in summary.families
         ]
-        show_table(["family", "cases", "coverage", "pass rate", "speedup", "of roofline"], rows)
+        show_table(["family", "cases", "coverage", "pass rate", *speedups, "of roofline"], rows)
         say()
     _show_workload(workload)
     summary_view.show(summary, store)
@@ -105,6 +106,7 @@ def _show_workload(workload: Workload) -> None:
         rows[half:-half] = [(f"... {len(rows) - _MAX_MODELS} more, in --json", "", "", "", "")]
     if rows:
         show_table(["model", "eager ms", "covered", "untimed calls", "speedup"], rows)
+        say("A model's figure is its operators' device time, as in a CUDA graph, with no launches.", "dim")
         if any(row["untimed"] for row in models):
             say(
                 "Untimed calls are left out. A run of backend=eager on this suite supplies their times.",
@@ -134,6 +136,8 @@ def _side_by_side(reader: Reader, runs: list[Run], as_json: bool) -> Exit:
             ]
             show_table(["operator" if by == "op" else by, "cases", *labels, "best"], cells, (0, len(labels) + 2))
             say()
+        if any(row["call_speedup"] for row in found["op"]):
+            say("Each cell is the speedup on the device, then called from Python. The best is the device's.")
         say(
             "Speedups over eager are geometric means, over the cases that every backend with a figure in the row timed."
         )
@@ -142,4 +146,6 @@ def _side_by_side(reader: Reader, runs: list[Run], as_json: bool) -> Exit:
 
 def _entry(row: dict[str, Any], label: str) -> tuple[str, str]:
     speedup, failed = times(row["speedup"].get(label)), row["failed"][label]
+    if called := row["call_speedup"].get(label):
+        speedup += f" / {times(called)}"
     return (f"{speedup} ({failed} failing)".strip(), "red") if failed else (speedup, "bold" * (row["best"] == label))

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from orchestrator.analysis.summary import Summary
-from orchestrator.analysis.words import counted, short_args, short_op, times
+from orchestrator.analysis.words import TWO_SPEEDUPS, counted, short_args, short_op, times
 from orchestrator.cli.commands import debug_command, rerun_command
 from orchestrator.cli.terminal import say, show_table
 from orchestrator.lake.store import Store
@@ -24,6 +24,8 @@ def show(summary: Summary, store: Store) -> None:
         say(f"... and more in {len(summary.not_measured) - _MAX_NOTES} other operators", "dim")
     if summary.flags:
         say("Flags: " + ", ".join(f"{count:,} {flag}" for flag, count in summary.flags.items()), "dim")
+    for caveat in summary.caveats:
+        say(caveat, "yellow")
 
     if summary.flags or summary.not_measured:
         say()
@@ -34,7 +36,12 @@ def show(summary: Summary, store: Store) -> None:
     say(f"{run.backend} on {where}, {size}: {counts or 'none yet'}.", "bold")
     if total["timed"]:
         timed = counted(total["timed"], "timed case")
-        say(f"Speedup over eager: {times(total['speedup'])} (geometric mean of {timed}).", "bold")
+        if summary.has_call_times:
+            both = f"{times(total['speedup'])} on the device, {times(total['call_speedup'])} called from Python"
+            say(f"Speedup over eager: {both} (geometric means of {timed}).", "bold")
+            say(TWO_SPEEDUPS, "dim")
+        else:
+            say(f"Speedup over eager: {times(total['speedup'])} (geometric mean of {timed}).", "bold")
     state = "" if summary.state == "complete" else f" ({summary.state})"
     say(f"Run {run.id}{state} is in {store.shown.partition('?')[0].rstrip('/')}/measurements.")
 
@@ -61,10 +68,12 @@ def _operators(summary: Summary) -> None:
             if row["timed"]
             else ["", ""]
         )
-        return [short_op(row["op"]), *counts, *(speeds if timed else [])]
+        call = [times(row.get("call_speedup"))] if summary.has_call_times else []
+        return [short_op(row["op"]), *counts, *(speeds if timed else []), *call]
 
     if rows:
-        show_table(["operator", *statuses, *(["speedup", "range"] if timed else [])], map(cells, rows))
+        figures = ["on device", "range", "from Python"] if summary.has_call_times else ["speedup", "range"] * timed
+        show_table(["operator", *statuses, *figures], map(cells, rows))
         say()
 
 

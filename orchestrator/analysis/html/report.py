@@ -5,15 +5,16 @@ from typing import Any
 
 from orchestrator.analysis.html import activity, history, roofline, speedups, table, units
 from orchestrator.analysis.html.render import render
-from orchestrator.analysis.html.table import Fields
+from orchestrator.analysis.html.table import Column, Fields
 from orchestrator.analysis.summary import Summary
-from orchestrator.analysis.words import share, short_op, times
+from orchestrator.analysis.words import TWO_SPEEDUPS, share, short_op, speedup_columns, times
 from orchestrator.analysis.workload import Workload
 from orchestrator.lake.reader import Reader
 from orchestrator.records import FAILURES, Status
 
 _COLUMNS = ["case_id", "op", "args", "family", "models", "calls", "status", "reason", "flags", "adaptation"]
 _COLUMNS += ["reference_us", "candidate_us", "speedup", "bytes", "flops", "measured_at", "wall_s", "worker"]
+_COLUMNS += ["call_speedup"]
 _TONES: dict[str, str] = {
     **dict.fromkeys(FAILURES, "bad"),
     Status.PASSED: "good",
@@ -36,7 +37,8 @@ def report_page(reader: Reader, summary: Summary, workload: Workload, notices: S
     return render(
         "report.html",
         run=run,
-        notices=notices,
+        notices=[*notices, *summary.caveats],
+        two_speedups=TWO_SPEEDUPS,
         summary=summary,
         workload=workload,
         statuses={status: summary.total[status] for status in Status if summary.total[status]},
@@ -48,16 +50,16 @@ def report_page(reader: Reader, summary: Summary, workload: Workload, notices: S
             "activity": activity.plots(run, cases),
         },
         tables={
-            "operators": _operators(summary.operators),
+            "operators": _operators(summary.operators, summary.has_call_times),
             "history": history.as_table(earlier),
             "models": _models(workload.models),
             "next": _next_kernels(workload.next_kernels),
-            "cases": _cases(cases),
+            "cases": _cases(cases, summary.has_call_times),
         },
     )
 
 
-def _operators(operators: list[Fields]) -> dict[str, Any] | None:
+def _operators(operators: list[Fields], has_call_times: bool) -> dict[str, Any] | None:
     rows = sorted(operators, key=lambda row: (-row["failed"], -(row["speedup"] or 0), -row["passed"], -row["cases"]))
     columns = [
         table.text("operator", (short_op(row["op"]) for row in rows)),
@@ -67,7 +69,7 @@ def _operators(operators: list[Fields]) -> dict[str, Any] | None:
         table.number("of roofline", rows, "roofline", share, minor=True),
         table.number("slowest", rows, "min_speedup", times, minor=True),
         table.number("fastest", rows, "max_speedup", times, minor=True),
-        table.number("speedup", rows, "speedup", times),
+        *_speedups(rows, has_call_times),
     ]
     return table.table(columns)
 
@@ -96,7 +98,7 @@ def _next_kernels(rows: list[Fields]) -> dict[str, Any] | None:
     return table.table(columns)
 
 
-def _cases(cases: list[Fields]) -> dict[str, Any] | None:
+def _cases(cases: list[Fields], has_call_times: bool) -> dict[str, Any] | None:
     rank = {status: at for at, status in enumerate(_TONES)}
     rows = sorted(
         cases,
@@ -108,9 +110,13 @@ def _cases(cases: list[Fields]) -> dict[str, Any] | None:
         table.number("calls", rows, "calls", units.whole, minor=True),
         table.number("eager µs", rows, "reference_us", units.amount, minor=True),
         table.number("candidate µs", rows, "candidate_us", units.amount, minor=True),
-        table.number("speedup", rows, "speedup", times),
+        *_speedups(rows, has_call_times),
     ]
     return table.table(columns, page_size=25)
+
+
+def _speedups(rows: list[Fields], has_call_times: bool) -> list[Column]:
+    return [table.number(title, rows, key, times) for title, key in speedup_columns(has_call_times).items()]
 
 
 def _note(row: Fields) -> str:
