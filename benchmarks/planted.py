@@ -1,5 +1,6 @@
 """Backends with a known fault of speed, to see whether the timer and the regression rule find it."""
 
+import time
 from fnmatch import fnmatch
 
 import pyarrow.dataset as ds
@@ -9,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from orchestrator.inputs.prepare import prepare
 from orchestrator.notation import TensorSpec
 from orchestrator.records import Case
-from orchestrator.timing.timers import elapsed_us
+from orchestrator.timing.lead_in import elapsed_us
 
 
 def _signature(op, args, kwargs):
@@ -26,7 +27,7 @@ def _signature(op, args, kwargs):
 class Slowed:
     """Eager, followed by a kernel that idles for a share of the time that eager took in an earlier run.
 
-    The idle kernel is calibrated by CUDA events over a long queue of launches, and so not by the timer under test.
+    The idle kernel is calibrated over a long graph of itself alone, and so not by the timer under test.
     """
 
     def __init__(self, lake, run, ops="*", share=0.1):
@@ -43,13 +44,18 @@ class Slowed:
 
     @staticmethod
     def _cost_us(cycles):
-        return elapsed_us(lambda: [torch.cuda._sleep(cycles) for _ in range(100)]) / 100
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for _ in range(100):
+                torch.cuda._sleep(cycles)
+        graph.replay()
+        return elapsed_us(graph.replay) / 100
 
     def kernel(self, op):
         def slowed(*args, **kwargs):
             cycles = self.cycles.get(_signature(op, args, kwargs), 0)
             result = op(*args, **kwargs)
-            if cycles > 0:  # a launch alone costs more than a tenth of a kernel under about 14 µs
+            if cycles > 0:  # The shortest idle kernel takes about a microsecond, which is too much for a short case.
                 torch.cuda._sleep(cycles)
             return result
 
@@ -59,19 +65,20 @@ class Slowed:
         return f"slowed {self.ops}"
 
 
-class SideStream:
-    """Eager on another stream, which the calling stream never waits for."""
+class SlowHost:
+    """Eager, after a busy wait on the host that the device never sees."""
 
-    def __init__(self):
-        self.side = torch.cuda.Stream()
+    def __init__(self, ops="*", microseconds=20):
+        self.ops, self.seconds = ops, microseconds / 1e6
 
     def kernel(self, op):
-        def elsewhere(*args, **kwargs):
-            self.side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self.side):
-                return op(*args, **kwargs)
+        def delayed(*args, **kwargs):
+            until = time.perf_counter() + self.seconds
+            while time.perf_counter() < until:
+                pass
+            return op(*args, **kwargs)
 
-        return elsewhere
+        return delayed if fnmatch(str(op), self.ops) else op
 
     def digest(self):
-        return "side stream"
+        return f"slow host {self.ops}"

@@ -1,8 +1,8 @@
 """How fast a sweep is and how exact its times are, beside a plain loop of `assert_close` and `do_bench`.
 
-    python -m benchmarks.timing ROWS LAKE [--parts baseline corpus repeat planted side_stream]
+    python -m benchmarks.timing ROWS LAKE [--cases N] [--parts baseline corpus repeat planted]
 
-Needs one GPU to itself. The last three parts take their cases from the latest run in LAKE, which `corpus` makes.
+Needs one GPU to itself. The last two parts take their cases from the latest run in LAKE, which `corpus` makes.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from benchmarks.sweeps import corpus_cases, sample, sweep, write_suite
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
 
-PARTS = ["baseline", "corpus", "repeat", "planted", "side_stream"]
+PARTS = ["baseline", "corpus", "repeat", "planted"]
 
 
 def spread(errors):
@@ -66,6 +66,7 @@ def report_corpus(swept, baseline_ms):
     timed = [row for row in rows if row["speedup"]]
     print(f"  error of the speedup: {spread([row['speedup'] - 1 for row in timed])}")
     print(f"  the interval holds 1.0 in {np.mean([r['speedup_low'] <= 1 <= r['speedup_high'] for r in timed]):.1%}")
+    print(f"  error of call_speedup: {spread([row['call_speedup'] - 1 for row in timed])}")
     print(f"  stopped by {dict(Counter(row['stop_reason'] for row in rows))}")
     print(f"  flags {dict(Counter(flag for row in rows for flag in row['flags']))}")
     in_order = [row["worker_rss_bytes"] for row in sorted(rows, key=lambda row: row["measured_at"])]
@@ -79,6 +80,7 @@ def main():
     parser.add_argument("rows")
     parser.add_argument("lake")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--cases", type=int, help="a random sample of this size, in place of all the rows")
     args = parser.parse_args()
     cases, baseline_ms = corpus_cases(args.rows), None
     if "baseline" in args.parts:
@@ -86,7 +88,8 @@ def main():
             baseline_ms, errors = pool.apply(baseline, [sample(cases, 60)])
         print(f"baseline: {baseline_ms:.0f} ms a case; error of the speedup: {spread(errors)}")
     if "corpus" in args.parts:
-        report_corpus(sweep(args.lake, args.rows, "backend=eager"), baseline_ms)
+        rows = write_suite(f"{args.lake}/sample.csv", sample(cases, args.cases)) if args.cases else args.rows
+        report_corpus(sweep(args.lake, rows, "backend=eager"), baseline_ms)
 
     reader = Reader(Store(args.lake))
     run_id = reader.find("latest").id
@@ -103,11 +106,6 @@ def main():
         read = np.array([1 / row["speedup"] - 1 if row["speedup"] else 0 for row in rows])
         inside = np.mean((read >= 0.08) & (read <= 0.12))
         print(f"planted 10%: read as 8 to 12% in {inside:.1%} of {len(rows)} cases; median {np.median(read):.1%}")
-    if "side_stream" in args.parts:
-        elsewhere = "backend._target_=benchmarks.planted.SideStream"
-        rows = sweep(args.lake, write_suite(f"{args.lake}/long.csv", long[:60]), elsewhere).rows
-        charged = [1 / row["speedup"] for row in rows if row["speedup"]]
-        print(f"side stream, {len(charged)} cases: charged {min(charged):.1%} to {max(charged):.1%} of eager's time")
 
 
 if __name__ == "__main__":

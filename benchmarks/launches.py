@@ -1,0 +1,87 @@
+"""The Triton backend's two speedups, what compiling adds to a first sweep, and `call_speedup` against a plain loop.
+
+    python -m benchmarks.launches ROWS LAKE [--cases N]
+
+Needs one GPU to itself.
+"""
+
+import argparse
+import multiprocessing
+import os
+import tempfile
+import time
+from collections import Counter
+from statistics import geometric_mean, median
+
+from benchmarks.sweeps import corpus_cases, sample, sweep, write_suite
+
+_LOOP_CALLS = 40
+_ROTATED_BYTES = 2e8
+
+
+def plain_loops(cases):
+    """For each case, eager's time over the kernel's in a loop: on one set of tensors, and on several in turn."""
+    import torch
+
+    from orchestrator.backends.triton import TritonBackend
+    from orchestrator.inputs.operands import Operands
+    from orchestrator.inputs.prepare import prepare
+    from orchestrator.inputs.rounds import first_round
+
+    def loop_s(kernel, calls):
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        for at in range(_LOOP_CALLS):
+            kernel(*calls[at % len(calls)].args, **calls[at % len(calls)].kwargs)
+        torch.cuda.synchronize()
+        return time.perf_counter() - started
+
+    torch.set_grad_enabled(False)
+    device, speedups = torch.device("cuda", 0), []
+    for case in cases:
+        operands = Operands.allocate(prepare(case, device), device)
+        operands.fill(first_round(0, case.id))
+        copies = min(_LOOP_CALLS, max(2, int(_ROTATED_BYTES / max(operands.prepared.input_bytes, 1))))
+        calls = [operands.clone().bind() for _ in range(copies)]
+        eager, ours = calls[0].op, TritonBackend().kernel(calls[0].op)
+        calls[0].run(eager), calls[0].run(ours)
+        speedups.append([median(loop_s(eager, on) / loop_s(ours, on) for _ in range(3)) for on in (calls[:1], calls)])
+    return speedups
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows")
+    parser.add_argument("lake")
+    parser.add_argument("--cases", type=int, help="a random sample of this size, in place of all the rows")
+    parser.add_argument("--peak", type=float, default=3.35, help="the card's bandwidth in TB/s")
+    args = parser.parse_args()
+    cases = corpus_cases(args.rows)
+    rows = write_suite(f"{args.lake}/sample.csv", sample(cases, args.cases)) if args.cases else args.rows
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TRITON_CACHE_DIR"] = cache
+        cold, warm = (sweep(args.lake, rows, "backend=triton") for _ in range(2))
+        print(f"{dict(Counter(row['status'] for row in warm.rows))} on {warm.rows[0]['gpu_name']}")
+        print(f"cold cache {cold.wall_s:.0f} s, warm {warm.wall_s:.0f} s: {cold.wall_s / warm.wall_s:.2f}")
+        timed = [row for row in warm.rows if row["speedup"]]
+        for family in [*sorted({row["family"] for row in timed}), None]:
+            found = [row for row in timed if family in (row["family"], None)]
+            device, call = (geometric_mean(row[name] for row in found) for name in ("speedup", "call_speedup"))
+            print(f"{family or 'all'}: {len(found)} cases, {device:.2f}x on the device, {call:.2f}x from Python")
+        above = [
+            row for row in warm.rows if row["bytes"] and row["bytes"] / (row["candidate_us"] or 1e99) > args.peak * 1e6
+        ]
+        flagged = [row for row in above if {"below_floor", "overcounted"} & set(row["flags"])]
+        print(f"above {args.peak} TB/s: {len(above)}, of which {len(flagged)} are flagged", flush=True)
+
+        looped, by_id = sample(timed, 200), {case.id: case for case in cases}
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            loops = pool.apply(plain_loops, [[by_id[row["case_id"]] for row in looped]])
+    for name, speedups in zip(("the same tensors", "rotating tensors"), zip(*loops, strict=True), strict=True):
+        ratios = [row["call_speedup"] / speedup for row, speedup in zip(looped, speedups, strict=True)]
+        close = sum(abs(ratio - 1) <= 0.1 for ratio in ratios) / len(ratios)
+        print(f"call_speedup against a loop on {name}: within 10% in {close:.0%}; median ratio {median(ratios):.3f}")
+
+
+if __name__ == "__main__":
+    main()
