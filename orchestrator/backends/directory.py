@@ -13,7 +13,7 @@ from orchestrator.backends.layout import Implementation, implementations_of, ker
 from orchestrator.errors import Unsupported, UserError
 
 if TYPE_CHECKING:
-    from torch._ops import OpOverload
+    from orchestrator.compat import OpOverload
 
 
 class DirectoryBackend:

@@ -14,7 +14,7 @@ from orchestrator.backends.triton import tiling
 from orchestrator.backends.triton.addressing import offsets
 from orchestrator.backends.triton.common import (
     INTERPRETED,
-    ROOMY,
+    REGISTER_CAP,
     can_overlap,
     cdiv,
     implements,
@@ -257,7 +257,7 @@ def _tile(layout: Layout, training: bool, backward: bool) -> Tile:
             lanes = min(padded, 256)
             return Tile(min(vector, power_of_two(channels)), lanes, padded // lanes, within(lanes // 32, 1, 8), 1)
         kept = min(4 * vector, power_of_two(channels))
-        return Tile(kept, 128 * vector // kept, 4, 4, min(4 * units // cdiv(channels, kept), most), 2 * ROOMY)
+        return Tile(kept, 128 * vector // kept, 4, 4, min(4 * units // cdiv(channels, kept), most), 2 * REGISTER_CAP)
     accesses = length // vector
     # With a program for each channel, this share of the multiprocessors' time is used. Splitting costs a launch.
     busy = channels / (cdiv(channels, units) * units)
@@ -265,7 +265,7 @@ def _tile(layout: Layout, training: bool, backward: bool) -> Tile:
         return Tile(1, 128 * vector, 2 if vector >= 4 else 4, 4, min(8 * units // channels, most))
     if length > 2**14 and busy <= (0.5 if accesses <= 2**15 else 0.8):
         depth, crowd = (8, 16) if vector < 4 else (2, 4) if backward else (4, 8)
-        return Tile(1, 256 * vector, depth, 8, min(crowd * units // channels, most), ROOMY)
+        return Tile(1, 256 * vector, depth, 8, min(crowd * units // channels, most), REGISTER_CAP)
     # The channels in progress at one time must fit in L2, so longer ones get wider programs.
     narrow = vector < 4 or (accesses <= 2**12 and channels > 2 * units)
     widest = 32 if channels <= units or length >= 2**16 else 8 if narrow else 16

@@ -17,7 +17,7 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 # Left alone, the assembler aims at 32 registers a thread, and gets there by waiting for each load before the next.
-ROOMY = 64
+REGISTER_CAP = 64
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -12,7 +12,7 @@ from orchestrator.backends.triton import tiling
 from orchestrator.backends.triton.addressing import aligned, block_of, needs_wide_offsets, offsets
 from orchestrator.backends.triton.common import (
     INTERPRETED,
-    ROOMY,
+    REGISTER_CAP,
     can_overlap,
     cdiv,
     implements,
@@ -91,30 +91,30 @@ def _along_rows(layout: Layout) -> Tile:
         lanes = max(length // 16 * vector, 8 if length > 16 and vector < 8 else min(vector, length))
         warps = max(lanes // vector // 32, 4 if rows * length > 2**15 else 1)
         for_a_thread = 2 if length * vector <= 8 * lanes and rows > 2**16 else 1
-        return Tile(32 * warps * vector // lanes * for_a_thread, lanes, length // lanes, warps, 1, ROOMY)
+        return Tile(32 * warps * vector // lanes * for_a_thread, lanes, length // lanes, warps, 1, REGISTER_CAP)
     depth = 4 if vector >= 4 else 16
     if length <= (2**16 if 2 * rows >= units else 2**14) or rows >= 4 * units:
         warps = within(length // (32 * vector * depth), 1, 16 if rows < 4 * units else 4)
-        return Tile(1, 32 * warps * vector, depth, warps, 1, ROOMY)
+        return Tile(1, 32 * warps * vector, depth, warps, 1, REGISTER_CAP)
     warps = within(power_of_two(rows * layout.reduced // (units * 32 * 32)), 1, 16)
-    return Tile(1, 32 * warps * vector, depth, warps, 4 * units // rows, ROOMY)
+    return Tile(1, 32 * warps * vector, depth, warps, 4 * units // rows, REGISTER_CAP)
 
 
 def _down_columns(layout: Layout) -> Tile:
     vector, terms, columns, units = layout.vector, power_of_two(layout.reduced), layout.kept, layout.multiprocessors
     if terms <= 8 or columns >= 2**15:  # each thread sums columns of its own
         splits = units * (512 if vector >= 4 else 2048) * vector // columns if terms > 16 else 1
-        return Tile(128 * vector, 1, min(terms, 8), 4, splits, ROOMY)
+        return Tile(128 * vector, 1, min(terms, 8), 4, splits, REGISTER_CAP)
     size = layout.reduced * columns
     if terms <= 4096 and (size <= 2**22 or 2048 <= columns <= 64 * units):  # narrow tiles, which save a launch
         kept = 4 if columns <= 256 else 8 if columns <= 512 else 16 if columns <= 2048 else 32
         kept = min(kept, power_of_two(columns))
         warps = within(terms * kept // (32 * 32 if vector >= 4 else 32 * 16), 1, 16)
         reduced = min(32 * warps * min(vector, kept) // kept, terms)
-        return Tile(kept, reduced, min(8, terms // reduced), warps, 1, ROOMY)
+        return Tile(kept, reduced, min(8, terms // reduced), warps, 1, REGISTER_CAP)
     kept = min(64 if size > 2**24 or vector < 4 else 32, power_of_two(columns))
     programs = units * (4 if vector >= 4 else 16)
-    return Tile(kept, 128 * vector // kept, 8, 4, min(programs // cdiv(columns, kept), _MAX_PARTS), ROOMY)
+    return Tile(kept, 128 * vector // kept, 8, 4, min(programs // cdiv(columns, kept), _MAX_PARTS), REGISTER_CAP)
 
 
 def _tile(layout: Layout) -> Tile:

@@ -12,7 +12,7 @@ from orchestrator.backends.triton import tiling
 from orchestrator.backends.triton.addressing import MOST_NARROW, aligned, block_of, offsets
 from orchestrator.backends.triton.common import (
     INTERPRETED,
-    ROOMY,
+    REGISTER_CAP,
     cdiv,
     implements,
     load,
@@ -175,7 +175,7 @@ def _launch(x: Tensor, y: Tensor | None, dim: int, dtype: torch.dtype, log: bool
         # The rows in progress at one time must fit in L2, so longer ones get wider programs.
         lanes = 4096 if length > (2**15 if backward else 2**16) else 2048
         starts = None if dense else (out_walks[0], x_walks[0], y_walks[0])
-        options = {"num_warps": lanes // 128, "maxnreg": ROOMY}
+        options = {"num_warps": lanes // 128, "maxnreg": REGISTER_CAP}
         _long_rows[(rows,)](*tensors, length, starts, steps, log, backward, lanes, **options)
         return out
     tile_rows, lanes, warps = _short_tile(layout, backward)
