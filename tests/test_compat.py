@@ -1,11 +1,20 @@
 """Each private name of PyTorch that we use still does what we need. After an upgrade, a failure here names it."""
 
+import re
+
 import pytest
 import torch
 
 from orchestrator import compat
+from tests.helpers import ROOT
 
 aten = torch.ops.aten
+
+
+def test_no_other_module_uses_a_private_name_of_torch():
+    private = re.compile(r"\btorch(\.(?!ops\b)[a-z]\w*)*\._(?!_version__)|\._(opname|overloadname|schema)\b")
+    files = [file for file in (ROOT / "orchestrator").rglob("*.py") if file.name != "compat.py"]
+    assert [f"{f.name}: {line}" for f in files for line in f.read_text().splitlines() if private.search(line)] == []
 
 
 def test_overloads_have_their_types_names_and_schemas():
@@ -22,6 +31,11 @@ def test_an_overload_is_found_from_its_arguments():
 def test_a_write_moves_the_version():
     x = torch.ones(2)
     assert compat.version_of(x) < compat.version_of(x.neg_())
+
+
+def test_a_storage_lies_over_memory_that_it_does_not_own():
+    owner = torch.arange(4, dtype=torch.uint8)
+    assert list(compat.storage_at(owner.data_ptr() + 1, 2, owner.device)) == [1, 2]
 
 
 def test_tree_leaves_flattens_arguments():
