@@ -57,7 +57,9 @@ def _forward(
     offset = 0.0 if bias is None else load(bias + column, column < length)
     mean = tl.sum(x, 1)[:, None] / length
     x = tl.where(inside, x - mean, 0.0)
-    rstd = tl.rsqrt(tl.sum(x * x, 1)[:, None] / length + eps)
+    # A plain product would be fused into the sum's first addition. The threads of a row would then round differently,
+    # and race to hand their values to the store below.
+    rstd = tl.rsqrt(tl.sum(tl.fma(x, x, 0.0), 1)[:, None] / length + eps)
     tl.store(out + row * length + column, x * rstd * scale + offset, inside)
     tl.store(means + row, mean, row < rows)
     tl.store(rstds + row, rstd, row < rows)
