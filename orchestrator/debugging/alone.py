@@ -1,6 +1,7 @@
 """Runs cases in a process of their own, with none of the check around them, for NVIDIA's tools to watch."""
 
 import contextlib
+import linecache
 import os
 import shutil
 import subprocess
@@ -25,6 +26,7 @@ from orchestrator.operators.operator import find_operator
 from orchestrator.records import Case
 
 FINISHED = "every case has run"
+SOURCE = "source file: "
 _GPU = torch.device("cuda", 0)
 
 
@@ -60,6 +62,13 @@ def output_of(command: list[str], timeout_s: float | None, **environment: str) -
 
 
 def main(folder: str) -> None:
+    try:
+        _run_cases(folder)
+    finally:  # A tool knows a Triton kernel's file by its name alone. Triton has read each through this cache.
+        print(*(SOURCE + file for file in linecache.cache), sep="\n", flush=True)
+
+
+def _run_cases(folder: str) -> None:
     code, inputs, in_place, profile = torch.load(Path(folder, "task"), weights_only=False)
     backend = code.load_in_place() if in_place else code.load(Path(folder))
     with settings.pinned():

@@ -76,6 +76,14 @@ def parse(tool: str, output: str) -> list[Finding]:
             if other := re.search(r"\n\s*(and \w+ access) at .*?(?: in (\S+:\d+))?(?: \[.*)?(?:\n|$)", report):
                 what += f" {other[1]}" + (f" (at {other[2]})" if other[2] else "")
             line = int(place["line"]) if place["line"] else None
-            source = linecache.getline(place["file"], line).strip() if line else ""
+            source = linecache.getline(_path_of(place["file"], place["kernel"], output), line).strip() if line else ""
             found[Finding(tool, what, place["kernel"], place["file"], line, source)] = None
     return list(found)
+
+
+def _path_of(file: str, kernel: str, output: str) -> str:
+    """Of several files with that name, it is the one that defines the kernel. No line is better than another file's."""
+    paths = [path for path in re.findall(f"(?m)^{alone.SOURCE}(.*)$", output) if path.endswith(f"/{file}")]
+    if len(paths) > 1:
+        paths = [path for path in paths if any(f"def {kernel}(" in line for line in linecache.getlines(path))]
+    return paths[0] if len(paths) == 1 else file

@@ -89,3 +89,12 @@ def test_both_need_a_gpu_and_a_missing_tool_is_named(in_process, tmp_path, monke
     monkeypatch.setattr(alone, "find_tool", lambda name: None)
     with pytest.raises(sanitizer.UserError, match="comes with NVIDIA's CUDA toolkit"):
         sanitizer.require_tool()
+
+
+def test_a_finding_in_a_file_known_by_name_alone_has_its_source_line(tmp_path):
+    output = "========= Invalid __global__ read of size 16 bytes\n=========     at right+0x70 in impl.py:2\n"
+    for name in ("other", "right"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "impl.py").write_text(f"def {name}(x):\n    tl.load(x)  # {name}\n")
+        output += f"{alone.SOURCE}{tmp_path / name / 'impl.py'}\n"
+    assert [finding.source for finding in sanitizer.parse("memcheck", output)] == ["tl.load(x)  # right"]
