@@ -64,6 +64,8 @@ class TimedOutputs:
         kept.forms, kept.others = {}, {}
         for label in outputs[0]:
             parts: list[Any] = [found.get(label) for found in outputs]
+            if label in self._of_any_shape and self._is_an_input(parts[0]):  # Such an output need not be new.
+                parts = [part.clone() for part in parts]
             forms = kept.forms[label] = [self._form(label, part) for part in parts]
             if len(set(forms)) == 1 and len(forms[0]) > 1 and not self._is_an_input(parts[0]):
                 kept.stacked[label] = _stacked(parts, kept.stacked.get(label))

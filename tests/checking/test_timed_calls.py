@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+from orchestrator.operators import norm
 from tests.helpers import measure
 
 aten = torch.ops.aten
@@ -107,3 +108,11 @@ def test_an_honest_kernel_that_differs_from_eager_passes_every_timed_call(device
         measure("native_batch_norm", NORM, lambda x, *rest: aten.native_batch_norm(x + 0, *rest), device, **FEW),
     ]
     assert [(row.status, row.reason) for row in rows] == [("passed", None)] * 3
+
+
+def test_a_statistic_may_be_the_input_that_it_repeats(device, monkeypatch):
+    def kernel(x, weight, bias, mean, variance, *rest):
+        return aten.native_batch_norm(x, weight, bias, mean, variance, *rest)[0], mean, (variance + 1e-5).rsqrt()
+
+    monkeypatch.setattr(norm, "_backward_reads_statistics", lambda call: True)  # As on a GPU.
+    assert measure("native_batch_norm", NORM.replace("True", "False"), kernel, device, **FEW).reason is None
