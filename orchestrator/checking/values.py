@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.allowance import Allowance
-from orchestrator.checking import diagnosis, emulation, tolerance
+from orchestrator.checking import diagnosis, emulation, tolerance, truncation
 from orchestrator.checking.reruns import Reruns, Results, observed
 from orchestrator.checking.tolerance import EAGER_MULTIPLE, Difference, compare, identical, largest_difference, size
 from orchestrator.checking.verdict import Incorrect, WrongOutput
@@ -39,6 +39,7 @@ class ValueComparison:
         self._rule, self._truth = rule, dict(expected)
         self._allowance, self._reruns = Allowance.parse(tolerance), Reruns(expected, pristine)
         self.max_abs = self.max_rel = 0.0
+        self._differing: list[str] = []  # The outputs that are not eager's, bit for bit.
         self.tolerated = False  # Whether the result passed only thanks to `tolerance`.
 
     def require(self, actual: Results) -> None:
@@ -59,11 +60,27 @@ class ValueComparison:
             )
             more = [f"And {len(wrong) - _MAX_NAMED} more outputs"] if len(wrong) > _MAX_NAMED else []
             raise Incorrect(". ".join([*map(str, wrong[:_MAX_NAMED]), *more, *self._diagnosis(wrong[0])]), wrong)
+        self._require_rounded(actual)
+
+    def _require_rounded(self, actual: Results) -> None:
+        suspects = [label for label in self._differing if truncation.is_suspect(actual[label], self._expected[label])]
+        wide = self._reruns.wide(torch.float32) if suspects else {}
+        for label in suspects if wide else ():
+            if not truncation.is_truncated(actual[label], wide[label]):
+                continue
+            if self._allowance.multiple > 1:
+                self.tolerated = True
+                continue
+            got, rounded = actual[label], wide[label].to(actual[label].dtype)
+            wrong = WrongOutput(label, got, rounded, rounded, compare(got, rounded, Check.EXACT))
+            advice = "It is truncated towards zero, not rounded to nearest. measure.tolerance=2x would allow that"
+            raise Incorrect(f"{wrong}. {advice}", (wrong,))
 
     def _doubts(self, actual: Results) -> Doubts:
-        doubts = {}
+        doubts, self._differing = {}, []
         for label, wanted in self._expected.items():
             if not identical(actual[label], wanted):
+                self._differing.append(label)
                 difference = compare(actual[label], wanted, self._check)
                 self.max_abs = max(self.max_abs, difference.max_abs)
                 self.max_rel = max(self.max_rel, difference.max_rel)
