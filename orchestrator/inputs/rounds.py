@@ -10,11 +10,12 @@ from orchestrator.inputs.prepare import PreparedCall, torch_value
 from orchestrator.notation import TensorSpec
 from orchestrator.operators import magnitudes
 from orchestrator.operators.call import Call
-from orchestrator.operators.draw import Draw, Round
+from orchestrator.operators.draw import GENERAL_ROUNDS, TINY_TENSOR, Draw, Round
 from orchestrator.operators.rules import RANGE, Check
 
 # With only a few elements a wrong kernel can be right by luck, so such cases get more rounds.
 _FEW_ELEMENTS, _EXTRA_ROUNDS, _EXTRA_OFFSET_ROUNDS = 64, 8, 2
+_EXTRA_SPECIAL_ROUNDS = 4  # A tiny tensor takes the special values in turn, and no recipe has more than these.
 _MAX_FOCUSES = 4  # How many of an operator's tensors get general rounds.
 _SMALL_GAIN = 2.0**-8  # a variance of 1.5e-5, beside the usual epsilon of 1e-5
 _DESCRIPTIONS = {
@@ -24,6 +25,7 @@ _DESCRIPTIONS = {
     Round.FLAT: "on nearly equal logits",
     Round.LOGITS: "on logits past the range of an f32 exponential",
     Round.ZERO: "on zeros",
+    Round.DEGENERATE: "with a slice that is all masked, all ignored or constant",
 }
 
 
@@ -88,10 +90,12 @@ def _rounds_of_rule(prepared: PreparedCall, few_outputs: bool) -> list[tuple[Rou
     kinds = [kind for kind in prepared.rule.rounds(prepared.call) if kind not in RANGE or _reach(prepared, kind)]
     if few_outputs and Round.OFFSET in kinds:
         kinds += [Round.OFFSET] * _EXTRA_OFFSET_ROUNDS
+    if len(prepared.rule.specials) > 1 and all(spec.numel < TINY_TENSOR for spec in specs):
+        kinds += [Round.SPECIAL] * _EXTRA_SPECIAL_ROUNDS
     if not prepared.rule.general:
         return [(kind, None) for kind in kinds]
     largest = sorted(floats, key=lambda at: -specs[at].numel)[:_MAX_FOCUSES]
-    return [(kind, at) for kind in kinds for at in sorted(largest)]
+    return [(kind, at) for kind in kinds for at in (sorted(largest) if kind in GENERAL_ROUNDS else [None])]
 
 
 def _is_float(dtype: torch.dtype) -> bool:

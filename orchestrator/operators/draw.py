@@ -17,6 +17,8 @@ Target = str | Tensor | None  # a parameter's name, or one of the call's tensors
 
 # A sum of this size, or five times it, is far from f16's limit of 65,504.
 _SAFE_SUM = 1000.0
+TINY_TENSOR = 8  # With fewer elements than this, one round has no room for every special value.
+_CROWDED = 64  # With fewer, values that are planted at random may overwrite each other.
 
 
 class Round(StrEnum):
@@ -34,6 +36,8 @@ class Round(StrEnum):
     ZERO = "zero"  # shows an epsilon that should not be there
     FLAT = "flat"  # nearly equal logits, beside which a tiny probability shows
     LOGITS = "logits"  # attention scores that overflow and underflow an f32 exponential
+    TIED = "tied"  # a few distinct values, each many times
+    DEGENERATE = "degenerate"  # a slice with nothing to go by: all masked, all ignored, or all zero
 
 
 # The rounds that an operator with no recipe of its own gets as a guess, on one of its tensors at a time.
@@ -170,10 +174,25 @@ class Draw:
         for tensor in self._resolve(target) if values else ():
             fitting = [value for value in values if _fits(value, tensor.dtype)]
             count = tensor.numel()
+            if self.number and fitting and self._takes_turns(count):
+                self._plant_in_turn(tensor, fitting)
+                continue
             chosen = self.random.sample(fitting * 2, min(2 * len(fitting), count // 2))
             if count == 1 and fitting and self.number % 2:  # a lone element takes them in turn, in every other round
                 chosen = [fitting[self.number // 2 % len(fitting)]]
             self.put(tensor, {self.random.randrange(count): value for value in chosen})
+
+    def _takes_turns(self, count: int) -> bool:
+        if count == 1:  # Beside a larger tensor, it would decide every element of the result.
+            return self.round is Round.SPECIAL and all(tensor.numel() < TINY_TENSOR for tensor in self._tensors)
+        return 1 < count < _CROWDED
+
+    def _plant_in_turn(self, tensor: Tensor, values: list[float]) -> None:
+        """Each round goes on where the last one stopped, so that all of the values appear in a few rounds."""
+        room = min(2 * len(values), max(tensor.numel() // 2, 1))
+        start = self.number * room + next((at for at, one in enumerate(self._tensors) if one is tensor), 0)
+        positions = self.random.sample(range(tensor.numel()), room)
+        self.put(tensor, {position: values[at % len(values)] for at, position in enumerate(positions, start)})
 
     def put(self, target: Target, values: dict[int, float]) -> None:
         """Overwrite elements of a filled tensor, by their positions in row-major order."""

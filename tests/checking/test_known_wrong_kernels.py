@@ -61,6 +61,5 @@ def test_is_caught(every_case, name, make):
         assert row.status == "incorrect", (case.args, row.reason)
 
 
-@pytest.mark.xfail(strict=True, reason="Each round gives two elements one special value at random, and none is NaN.")
 def test_a_constant_isnan_of_two_elements_is_caught():
     assert measure("isnan", "T([2, 1, 1], f16)", constant(False)(aten.isnan.default)).status == "incorrect"
