@@ -55,6 +55,19 @@ def _attention_forward(draw: Draw) -> None:
             padded = mask.clone()  # As by padding on the left: a running maximum stays -inf for whole blocks.
             padded[..., : mask.shape[-1] * 3 // 4] = -math.inf
             draw.assign(mask, padded)
+        _mask_a_row(draw)
+
+
+def _mask_a_row(draw: Draw) -> None:
+    """A query that sees no key gives zeros, and no gradient. cuDNN does not promise that, so its form has none."""
+    mask = _mask(draw.call)
+    if draw.round is not Round.LOGITS or mask is None or "cudnn" in draw.call.operator.base_name:
+        return
+    has_others = any(size > 1 and step for size, step in zip(mask.shape[:-1], mask.stride(), strict=False))
+    if mask.is_floating_point() and mask.numel() and has_others:
+        masked = mask.clone(memory_format=torch.contiguous_format)
+        masked[(0,) * (mask.dim() - 1)] = -math.inf
+        draw.assign(mask, masked)
 
 
 def _attention_backward(draw: Draw) -> None:
@@ -64,6 +77,7 @@ def _attention_backward(draw: Draw) -> None:
     _attention(draw)
     for name in ("value", "attn_bias", "attn_mask"):
         draw.normal(call.get(name))
+    _mask_a_row(draw)
     given = {name: call[name] for name in forward.parameters if name in call}
     if "compute_log_sumexp" in forward.parameters:
         given["compute_log_sumexp"] = True
@@ -94,6 +108,8 @@ def _with_logsumexp(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
     found = {"output 0": outputs[0]}
     if len(outputs) > 1 and outputs[1].dim() > 2:
         rows = _rows_of(call, outputs[1])
+        if (mask := _mask(call)) is not None and mask.is_floating_point() and mask.numel():
+            rows = rows.masked_fill(mask.amax(-1) == -math.inf, 0)
         found["output 1 (the log-sum-exp)"] = rows.masked_fill(rows.isinf(), 0).to(outputs[0].dtype)
     return found
 
@@ -121,7 +137,7 @@ def _forward_formula(call: Call) -> tuple[Tensor, Tensor]:
         logits = _logits(call, batch)
         weights = (logits - logits.amax(-1, keepdim=True)).exp_()
         outputs.append((weights @ value / weights.sum(-1, keepdim=True)).nan_to_num_(0.0))
-        sums.append(logits.logsumexp(-1))
+        sums.append(logits.logsumexp(-1).nan_to_num_(math.nan, math.inf, 0.0))
     return torch.stack(outputs), torch.stack(sums)
 
 
