@@ -4,13 +4,16 @@ from orchestrator.operators import (  # noqa: F401
     attention,
     indexing,
     layout,
+    losses,
     norm,
     pointwise,
     pooling,
     products,
     reduction,
+    selection,
     sequence,
     softmax,
+    statistics,
 )
 from orchestrator.operators.rules import lookup
 

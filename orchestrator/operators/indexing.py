@@ -7,9 +7,9 @@ from torch import Tensor
 
 from orchestrator.compat import raw_indices_and_values
 from orchestrator.operators.call import Call
-from orchestrator.operators.draw import Draw, Round
+from orchestrator.operators.draw import Draw, Round, overlaps
 from orchestrator.operators.pointwise import signed, truth_values
-from orchestrator.operators.rules import NON_FINITE, RANGE, Check, always, define
+from orchestrator.operators.rules import NAN, NON_FINITE, RANGE, Check, always, define
 
 
 def _size(tensor: Tensor, dim: int) -> int:
@@ -44,6 +44,7 @@ def _bags(draw: Draw) -> None:
     draw.integers(offsets, 0, count + 1)
     draw.assign(offsets, offsets.sort().values)
     draw.put(offsets, {0: 0, -1: count} if draw.call.get("include_last_offset") else {0: 0})
+    _empty_bags(draw)
     draw.normal(draw.call.get("per_sample_weights"))
     if "offset2bag" in draw.call:
         draw.normal("weight")
@@ -55,6 +56,21 @@ def _bags(draw: Draw) -> None:
         if (padding := draw["padding_idx"]) is not None and 0 <= padding < len(table):
             unused[padding] = True
         draw.spoil(table, unused[:, None])
+
+
+def _empty_bags(draw: Draw) -> None:
+    """The first bag is empty in one round. In another the last one is, and the first holds nothing but padding."""
+    offsets, indices, padding = draw["offsets"], draw["indices"], draw.call.get("padding_idx")
+    last = -2 if draw.call.get("include_last_offset") else -1
+    if offsets.numel() + last < 2 or not offsets.stride(0):
+        return
+    if draw.round is Round.LARGE:
+        draw.put(offsets, {1: 0})
+    elif draw.round is Round.SMALL:
+        draw.put(offsets, {last: indices.numel()})
+        if padding is not None and 0 <= padding < len(draw["weight"]):
+            in_first = torch.arange(indices.numel(), device=indices.device).view(indices.shape) < offsets[1]
+            draw.assign(indices, indices.masked_fill(in_first, padding))
 
 
 def _bag_of_each_index(call: Call) -> Tensor:
@@ -99,6 +115,44 @@ def _along_dim(draw: Draw) -> None:
     draw.indices("index", _size(draw["self"], draw["dim"]))
     signed(draw)
     draw.spoil("self")
+
+
+def _reducing(draw: Draw) -> None:
+    """A maximum meets values that are all negative, and infinities. A minimum meets their mirror image."""
+    sign = {"amax": -1, "amin": 1}.get(draw["reduce"])
+    source = draw["src" if "src" in draw.call else "source"]
+    if sign and draw.round is Round.SMALL and source.dtype.is_signed:
+        for tensor in (draw["self"], source):
+            draw.uniform(tensor, *sorted([sign, 100 * sign]))
+    _along_dim(draw)
+    if sign and draw.round is Round.SPECIAL:
+        draw.plant(source, [math.inf, -math.inf] * 4)
+
+
+def _reducing_rounds(call: Call) -> list[Round]:
+    """Whether a product of huge or tiny values overflows on the way depends on the order of the atomics."""
+    return [kind for kind in _destination_rounds(call) if kind not in RANGE or call["reduce"] != "prod"]
+
+
+def _take(draw: Draw) -> None:
+    draw.indices("index", draw["self"].numel(), low=-draw["self"].numel())
+    signed(draw)
+
+
+def _take_along(draw: Draw) -> None:
+    draw.indices("indices", draw["self"].numel() if draw["dim"] is None else _size(draw["self"], draw["dim"]))
+    signed(draw)
+
+
+def _masked_scatter(draw: Draw) -> None:
+    """The mask, once broadcast, may select no more elements than the source has."""
+    mask = draw["mask"]
+    draw.integers(mask, 0, 2)
+    copies = torch.broadcast_tensors(mask, draw["self"])[0].numel() // max(mask.numel(), 1)
+    limit = draw["source"].numel() // max(copies, 1)
+    if limit < mask.numel():
+        draw.assign(mask, mask.flatten() & (mask.flatten().cumsum(0) <= (0 if overlaps(mask) else limit)))
+    signed(draw)
 
 
 def _destination_rounds(call: Call) -> list[Round]:
@@ -210,11 +264,17 @@ define("_embedding_bag_per_sample_weights_backward", Check.SUMMED, _bags, rounds
 define("gather index_select", Check.EXACT, _along_dim, gathered=["self"], **_MOVES)
 define("index", Check.EXACT, _advanced, gathered=["self"], **_MOVES)
 define(
-    "scatter_add index_add scatter_reduce scatter.reduce scatter.value_reduce",
+    "scatter_add index_add scatter.reduce scatter.value_reduce",
     Check.SUMMED,
     _along_dim,
     rounds=_destination_rounds,
 )
+define("scatter_reduce", Check.SUMMED, _reducing, specials=NAN, rounds=_destination_rounds)
+define("index_reduce", Check.SUMMED, _reducing, specials=NAN, rounds=_reducing_rounds)
+define("take", Check.EXACT, _take, gathered=["self"], **_MOVES)
+define("take_along_dim", Check.EXACT, _take_along, gathered=["self"], **_MOVES)
+define("masked_scatter", Check.EXACT, _masked_scatter, **_MOVES)
+define("masked_select", Check.EXACT, signed, **_MOVES)
 define("scatter index_copy index_fill", Check.EXACT, _overwriting, rounds=_IGNORING, **_MOVES)
 define("index_put _index_put_impl _unsafe_index_put", Check.SUMMED, _advanced, rounds=_destination_rounds)
 define("nonzero", Check.EXACT, _some_zeros, rounds=always(Round.TINY))

@@ -60,6 +60,13 @@ define(
     signed,
     **_MOVES,
 )
+define(
+    "pad reflection_pad1d reflection_pad3d replication_pad1d replication_pad3d pixel_shuffle pixel_unshuffle "
+    "channel_shuffle rot90 tile diag_embed slice_scatter select_scatter diagonal_scatter",
+    Check.EXACT,
+    signed,
+    **_MOVES,
+)
 define("_to_copy", Check.EXACT, _convert, **_MOVES)
 define("tril triu", Check.EXACT, _triangle, rounds=_IGNORING, **_MOVES)
 define("copy", Check.EXACT, _convert, rounds=_IGNORING, unread=["self"], **_MOVES)

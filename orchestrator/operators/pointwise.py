@@ -1,5 +1,6 @@
 """Pointwise operators and activations. Their inputs sit on, and on both sides of, every branch."""
 
+import itertools
 import math
 from typing import Any
 
@@ -10,7 +11,7 @@ from orchestrator.compat import OpOverloadPacket
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round
-from orchestrator.operators.rules import NAN, NON_FINITE, RANGE, Check, Recipe, always, define
+from orchestrator.operators.rules import NAN, NON_FINITE, RANGE, Check, Recipe, always, define, extend
 
 _F16_STEP = 2.0**-10
 
@@ -39,12 +40,28 @@ def branching(*fixed: float) -> Recipe:
     return fill
 
 
+def _pair_specials(draw: Draw) -> None:
+    """Values that are planted at random seldom meet, so two tensors of one shape begin with every pair of them."""
+    pairs = list(itertools.product([*NON_FINITE, 0.0], repeat=2))
+    tensors = [tensor for _, tensor in draw.call.leaves(Tensor) if tensor.is_floating_point()]
+    fits = len(tensors) == 2 and tensors[0].shape == tensors[1].shape and tensors[0].numel() >= 4 * len(pairs)
+    if draw.round is Round.SPECIAL and fits:
+        for tensor, values in zip(tensors, zip(*pairs, strict=True), strict=True):
+            draw.put(tensor, dict(enumerate(values)))
+
+
+def _paired(draw: Draw) -> None:
+    signed(draw)
+    _pair_specials(draw)
+
+
 def _tied(draw: Draw) -> None:
     """Two tensors of random floats are never equal, so one round draws from five values."""
     if draw.round is Round.SMALL and len(draw.unfilled()) > 1:
         for tensor in draw.unfilled():
             draw.integers(tensor, -2, 3)
     branching()(draw)
+    _pair_specials(draw)
     if draw.round is Round.LARGE and isinstance(other := draw.call.get("other"), int) and draw["self"].itemsize == 8:
         draw.plant("self", [other + 2**32, other - 2**32])  # equal to it in their low 32 bits
 
@@ -250,11 +267,13 @@ define("hardtanh threshold", Check.EXACT, _tied, large=1024, specials=NON_FINITE
 define("threshold_backward", Check.EXACT, _gated, specials=NON_FINITE, **_GATE)
 # PyTorch's own kernels for it disagree about NaN.
 define("hardtanh_backward", Check.EXACT, _gated, specials=(math.inf, -math.inf), **_GATE)
-define("eq ne lt le gt ge maximum minimum", Check.EXACT, _tied, large=1024, specials=NON_FINITE, compares=True)
+define(
+    "eq ne lt le gt ge maximum minimum fmax fmin", Check.EXACT, _tied, large=1024, specials=NON_FINITE, compares=True
+)
 define("where masked_fill", Check.EXACT, _selecting, large=1024, specials=NON_FINITE, rounds=_SELECTS)
 define("bitwise_and bitwise_or bitwise_xor bitwise_not", Check.EXACT, signed)
 define("logical_and logical_or logical_xor logical_not", Check.EXACT, _logical, rounds=always(Round.TINY))
-define("isnan isinf", Check.EXACT, _finding)
+define("isnan isinf isfinite isposinf isneginf", Check.EXACT, _finding)
 define("floor ceil trunc round.default", Check.EXACT, _rounding, large=256, specials=NON_FINITE)
 define("add sub rsub", Check.POINTWISE, _add, large=1024, specials=NON_FINITE)
 define("mul", Check.POINTWISE, _multiply, large=_LARGE, specials=NON_FINITE)
@@ -282,3 +301,9 @@ define("hardswish hardsigmoid", Check.POINTWISE, branching(-3, 3), specials=NAN,
 define("hardswish_backward hardsigmoid_backward", Check.POINTWISE, branching(-3, 3), large=_LARGE)
 define("sigmoid_backward", Check.POINTWISE, _after(torch.ops.aten.sigmoid), large=_LARGE, specials=NAN)
 define("tanh_backward", Check.POINTWISE, _after(torch.ops.aten.tanh), large=_LARGE, specials=NAN)
+extend("nan_to_num copysign signbit relu6", Check.POINTWISE, branching(), specials=NON_FINITE)
+extend("atan asinh sinh cosh erfc square hypot", Check.POINTWISE, signed, specials=NON_FINITE)
+extend("logaddexp logaddexp2 atan2 xlogy", Check.POINTWISE, _paired, large=_LARGE, specials=NON_FINITE)
+extend("celu selu", Check.POINTWISE, _exponential(branching()), large=_LARGE, specials=NAN)
+extend("glu log_sigmoid log_sigmoid_forward", Check.SUMMED, _exponential(signed), large=_LARGE, specials=NAN)
+extend("prelu _prelu_kernel", Check.SUMMED, signed, specials=NAN)

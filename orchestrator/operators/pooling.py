@@ -8,9 +8,10 @@ from torch import Tensor
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round
 from orchestrator.operators.layout import self_unread
+from orchestrator.operators.operator import find_operator
 from orchestrator.operators.pointwise import signed
 from orchestrator.operators.reduction import picked
-from orchestrator.operators.rules import HALVES, NON_FINITE, RANGE, Check, always, define, retype
+from orchestrator.operators.rules import HALVES, NAN, NON_FINITE, RANGE, Check, always, define, extend, retype
 
 _WINDOW = ("kernel_size", "stride", "padding", "dilation")
 
@@ -44,6 +45,20 @@ def _in_window(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
     return {"output 0": values, "whether each index is in its window": inside} | pointed
 
 
+def _in_plane(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
+    dims = next(dims for dims in (1, 2, 3) if f"{dims}d" in call.operator.base_name)
+    return {"output 0": outputs[0]} | picked(call["self"].flatten(-dims), -1, outputs[1].flatten(-dims))
+
+
+def _indices_of_maxima(draw: Draw) -> None:
+    signed(draw)
+    forward = find_operator(f"aten.{draw.call.operator.base_name.removesuffix('_backward')}.default")
+    given = {name: draw[name] for name in forward.parameters if name in draw.call}
+    if "output_size" in forward.parameters:
+        given["output_size"] = draw["indices"].shape[-3 if "3d" in forward.name else -2 :]
+    draw.assign("indices", forward.reference(**given)[1])
+
+
 def _pair(value: int | list[int]) -> list[int]:
     return [value] * 2 if isinstance(value, int) else ((value or [0]) * 2)[:2]
 
@@ -62,6 +77,28 @@ def _half_grid(call: Call, device: torch.device) -> str | None:
 
 define("max_pool2d_with_indices", Check.TIES, _max_pool, large=1024, specials=NON_FINITE, observe=_in_window)
 define("max_pool2d_with_indices_backward", Check.SUMMED, _max_pool_backward, large=64, unread=["self"])
+define("max_pool1d max_pool2d max_pool3d", Check.EXACT, _max_pool, large=1024, specials=NON_FINITE)
+define(
+    "max_pool1d_with_indices max_pool3d_with_indices adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d",
+    Check.TIES,
+    _max_pool,
+    large=1024,
+    specials=NON_FINITE,
+    observe=_in_plane,
+)
+define(
+    "max_pool3d_with_indices_backward adaptive_max_pool2d_backward adaptive_max_pool3d_backward",
+    Check.SUMMED,
+    _indices_of_maxima,
+    large=64,
+    unread=["self"],
+)
+extend(
+    "avg_pool1d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool3d",
+    Check.SUMMED,
+    signed,
+    specials=NAN,
+)
 define("avg_pool2d _adaptive_avg_pool2d", Check.SUMMED, signed, large=4096)
 define(
     "avg_pool2d_backward _adaptive_avg_pool2d_backward",
@@ -71,7 +108,14 @@ define(
     rounds=always(*RANGE, Round.IRRELEVANT),
     unread=["self"],
 )
-define("upsample_nearest2d", Check.EXACT, signed, large=4096, specials=NON_FINITE)
+define(
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d "
+    "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
+    Check.EXACT,
+    signed,
+    large=4096,
+    specials=NON_FINITE,
+)
 define("upsample_bilinear2d upsample_bicubic2d", Check.SUMMED)
 define("upsample_nearest2d_backward upsample_bilinear2d_backward upsample_bicubic2d_backward", Check.SUMMED)
 define("grid_sampler_2d grid_sampler_2d_backward", Check.SUMMED, _grid, large=2, adapt=_half_grid)

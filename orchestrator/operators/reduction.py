@@ -1,4 +1,4 @@
-"""Reductions, scans and selections."""
+"""Sums, moments, norms and extremes."""
 
 import math
 
@@ -19,18 +19,18 @@ def _reduced_dims(call: Call) -> list[int]:
     return [range(source.dim())[dim] for dim in flatten(dims)]
 
 
-def _terms(call: Call) -> int:
+def term_count(call: Call) -> int:
     return math.prod(call["self"].shape[dim] for dim in _reduced_dims(call))
 
 
-def _plant_infinity(draw: Draw) -> None:
+def plant_infinity(draw: Draw) -> None:
     """Compensated sums and running means subtract it from itself."""
     if draw.round is Round.INFINITE and draw["self"].is_floating_point():
         draw.put("self", dict.fromkeys([0, draw.random.randrange(2**40)], draw.random.choice([math.inf, -math.inf])))
 
 
 def _sum(draw: Draw) -> None:
-    source, terms = draw["self"], _terms(draw.call)
+    source, terms = draw["self"], term_count(draw.call)
     draw.signal(source, terms=terms)
     if draw.round is Round.LARGE and not source.is_floating_point() and not source.is_complex() and source.itemsize < 8:
         top = 2 if source.dtype is torch.bool else torch.iinfo(source.dtype).max
@@ -39,7 +39,7 @@ def _sum(draw: Draw) -> None:
         # One term in a million is lost in the rounding, so the two likeliest to be dropped weigh as much as the rest.
         weight = draw.safe_std(source, draw.gain, terms) * math.sqrt(terms)
         draw.put(source, {0: weight, -1: 2 * weight})
-    _plant_infinity(draw)
+    plant_infinity(draw)
 
 
 def _mean(draw: Draw) -> None:
@@ -48,20 +48,20 @@ def _mean(draw: Draw) -> None:
         draw.normal("self", draw.gain, mean=draw.gain)
     elif draw.round is Round.SMALL and draw.call.operator.base_name == "mean":
         draw.normal("self")
-        draw.put("self", {0: math.sqrt(_terms(draw.call)), -1: 2 * math.sqrt(_terms(draw.call))})
+        draw.put("self", {0: math.sqrt(term_count(draw.call)), -1: 2 * math.sqrt(term_count(draw.call))})
     elif draw.round is Round.OFFSET:
         draw.normal("self")
         draw.assign("self", offset_groups(draw["self"], _reduced_dims(draw.call), draw.generator))
     elif draw.round is Round.ZERO:
         draw.integers("self", 0, 1)
     signed(draw)
-    _plant_infinity(draw)
+    plant_infinity(draw)
 
 
 def _norm_rounds(call: Call) -> list[Round]:
     """Higher powers of huge values overflow in eager too."""
     order = call.get("ord" if "ord" in call else "p")
-    return [Round.ZERO, *(RANGE if order is None or abs(order) <= 2 or math.isinf(order) else ())]
+    return [Round.ZERO, Round.INFINITE, *(RANGE if order is None or abs(order) <= 2 or math.isinf(order) else ())]
 
 
 def last_row(tensor: Tensor, dim: int) -> Tensor | None:
@@ -71,7 +71,7 @@ def last_row(tensor: Tensor, dim: int) -> Tensor | None:
     return tensor.movedim(dim, -1)[(-1,) * (tensor.dim() - 1)]
 
 
-def _extreme(draw: Draw) -> None:
+def extreme(draw: Draw) -> None:
     """In turn: the winner comes first; it comes last, and all are on the far side of zero; a row is infinitely far."""
     source, sign = draw["self"], 1 if "min" in draw.call.operator.base_name else -1
     alone = source.dtype.is_signed and len(draw.unfilled()) == 1
@@ -106,7 +106,7 @@ def picked(source: Tensor, dim: int, indices: Tensor) -> dict[str, Tensor]:
     return {"whether each index is in range": inside == indices, "the values indexed": source.gather(dim, inside)}
 
 
-def _arg_extreme(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
+def arg_extreme(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
     source, dim = torch.atleast_1d(call["self"]), call["dim"]
     if dim is None:
         source, dim = source.flatten(), 0
@@ -116,25 +116,19 @@ def _arg_extreme(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
     return values | picked(source, dim, outputs[-1].reshape(shape))
 
 
-def _ranked(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
-    values, indices = map(torch.atleast_1d, outputs)
-    dim = call["dim"]
-    if call.get("stable"):
-        return {"output 0": values, "output 1": indices}
-    if call.get("sorted") is False:
-        values, order = values.sort(dim)
-        indices = indices.gather(dim, order)
-    distinct = {"whether each index is distinct": indices.sort(dim).values.diff(dim=dim) > 0}
-    return {"output 0": values} | picked(torch.atleast_1d(call["self"]), dim, indices) | distinct
-
-
 _ADDING = always(*RANGE, Round.INFINITE)
 define("sum", Check.SUMMED, _sum, large=64, specials=NAN, rounds=_ADDING)
-define("cumsum", Check.SUMMED, _sum)
+define("cumsum", Check.SUMMED, _sum, specials=NAN, rounds=_ADDING)
 define("mean", Check.SUMMED, _mean, large=64, specials=NAN, rounds=_ADDING)
-define("std var var_mean std_mean", Check.SUMMED, _mean, large=100, rounds=always(*RANGE, Round.OFFSET, Round.ZERO))
-define("norm linalg_vector_norm", Check.SUMMED, _mean, large=100, rounds=_norm_rounds)
-define("max min amax amin", Check.EXACT, _extreme, large=1024, specials=NON_FINITE)
-define("max.dim min.dim argmax argmin", Check.TIES, _extreme, large=1024, specials=NON_FINITE, observe=_arg_extreme)
-define("topk sort", Check.TIES, _extreme, large=1024, observe=_ranked)
+define(
+    "std var var_mean std_mean",
+    Check.SUMMED,
+    _mean,
+    large=100,
+    specials=NAN,
+    rounds=always(*RANGE, Round.OFFSET, Round.ZERO),
+)
+define("norm linalg_vector_norm", Check.SUMMED, _mean, large=100, specials=NAN, rounds=_norm_rounds)
+define("max min amax amin", Check.EXACT, extreme, large=1024, specials=NON_FINITE)
+define("max.dim min.dim argmax argmin", Check.TIES, extreme, large=1024, specials=NON_FINITE, observe=arg_extreme)
 define("any all", Check.EXACT, _rare, more_rounds=True, rounds=always(Round.TINY))

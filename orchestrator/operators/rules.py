@@ -1,6 +1,7 @@
 """The rule that says how an operator's inputs are made and its outputs judged, and the table of them."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -43,7 +44,7 @@ class Check(StrEnum):
 class Rule:
     check: Check = Check.SUMMED
     fill: Recipe | None = None
-    users_recipe: bool = False  # What its values must obey is then not known.
+    users_recipe: bool = False  # Only the recipe knows what its values must obey, so timed calls run it again.
     large: float = 8.0  # the gain of the large round
     specials: Sequence[float] = ()  # planted in the special round; with none, there is no such round
     # Its rounds beyond the large, small and special ones. A call in f16 has no tiny round, nor as a rule a huge one.
@@ -71,6 +72,7 @@ class Rule:
 
 
 _GENERAL: dict[str, Any] = {"general": True, "rounds": always(*GENERAL_ROUNDS), "f16_reach": 256.0}
+_BRANCHING = re.compile("backward|special_|gamma|shrink|heaviside|frexp|ldexp|float_power|logit|rrelu|isclose")
 _RULES: dict[str, Rule] = {}
 _RECIPES: dict[str, dict[str, Any]] = {}  # users' changes, laid over the rules
 
@@ -79,6 +81,17 @@ def define(names: str, check: Check, fill: Recipe | None = None, **fields: Any) 
     """Give aten operators a rule. A name covers every overload and the in-place form, unless they have their own."""
     for name in names.split():
         _RULES[name] = Rule(check, fill, **fields)
+
+
+def extend(names: str, check: Check, fill: Recipe | None = None, more: Sequence[Round] = (), **fields: Any) -> None:
+    """Like `define`, for operators that keep the guessed rounds of one with no rule, and get `more` beside them."""
+    define(names, check, fill, **_GENERAL | {"rounds": always(*GENERAL_ROUNDS, *more)} | fields)
+
+
+def _passes_nan_on(op: OpOverload) -> bool:
+    """Of PyTorch's own pointwise operators, all but those whose branches or loops make a NaN's fate vary."""
+    plain = torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
+    return plain and op.namespace == "aten" and not _BRANCHING.search(str(op))
 
 
 def general_rule(check: Check = Check.SUMMED, fill: Recipe | None = None) -> Rule:
@@ -112,6 +125,7 @@ def lookup(op: OpOverload) -> Rule:
     rule = next((_RULES[key] for key in keys if key in _RULES), None)
     if rule is None:
         rule = general_rule(Check.POINTWISE if torch.Tag.pointwise in op.tags else Check.SUMMED)
+        rule = replace(rule, specials=NAN if _passes_nan_on(op) else ())
     return replace(rule, **next((_RECIPES[key] for key in keys if key in _RECIPES), {}))
 
 

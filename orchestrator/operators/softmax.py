@@ -10,6 +10,7 @@ from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round
 from orchestrator.operators.reduction import last_row
 from orchestrator.operators.rules import HALVES, NON_FINITE, RANGE, Check, Recipe, always, define, retype
+from orchestrator.operators.slices import empty_out, fill_last_rows
 
 # Logits this spread put most of a row's weight on a few elements, so that probabilities stand clear of rounding.
 _PEAKED = 3.0
@@ -44,9 +45,12 @@ def _logits(draw: Draw) -> None:
     elif draw.round is Round.SPECIAL:
         # A mask is -inf, often over a long run at the start of a row, or f16's lowest value, now and then over all.
         first[: len(first) * 3 // 4] = -math.inf
+        fill_last_rows(logits, draw["dim"], [-math.inf] * 2, spare=3)
         if last is not None and logits.dtype is torch.float16:
             last.fill_(-65504)
         draw.plant(logits, NON_FINITE if logits.numel() > 16 * len(first) else [-math.inf])
+    elif draw.round is Round.DEGENERATE:
+        empty_out(draw, -math.inf)
 
 
 def _backward(forward: OpOverloadPacket) -> Recipe:
@@ -90,6 +94,8 @@ def _nll_loss(draw: Draw) -> None:
         draw.put(target, dict.fromkeys(positions, ignore))
     if draw.round is Round.IRRELEVANT:
         _only_targets(draw)
+    elif draw.round is Round.DEGENERATE and (scores.dim() > 1 or draw["reduction"] != _MEAN):
+        draw.integers(target, ignore, ignore + 1)
     if "total_weight" in draw.call:
         kept: Tensor = target != ignore
         weights = kept if draw["weight"] is None else draw["weight"][target * kept] * kept
@@ -123,10 +129,12 @@ def _mse_loss(draw: Draw) -> None:
         draw.put("self", {0: 100, -1: 150})
 
 
-_LOSS_ROUNDS = always(*RANGE, Round.IRRELEVANT)
+_LOSS_ROUNDS = always(*RANGE, Round.IRRELEVANT, Round.DEGENERATE)
 for _name, _more in {"_softmax": [Round.FLAT], "_log_softmax": []}.items():
     _rounds = always(Round.HUGE, Round.HUGE, *_more)
     define(_name, Check.SUMMED, _logits, specials=NON_FINITE, adapt=_half_to_float, rounds=_rounds)
+_MASKED_ROUNDS = always(Round.HUGE, Round.HUGE, Round.FLAT, Round.DEGENERATE)
+define("_safe_softmax", Check.SUMMED, _logits, specials=NON_FINITE, rounds=_MASKED_ROUNDS)
 define("_softmax_backward_data", Check.SUMMED, _backward(torch.ops.aten._softmax), large=64, adapt=_float_to_half)
 define("_log_softmax_backward_data", Check.SUMMED, _backward(torch.ops.aten._log_softmax), adapt=_float_to_half)
 define(

@@ -76,11 +76,24 @@ SOUND_CASES = [
 ]
 
 
+def with_masked_rows_zeroed(attention):
+    def kernel(*args, attn_mask, **kwargs):
+        out, sums = attention(*args, attn_mask=attn_mask, **kwargs)
+        return out.masked_fill(attn_mask.isneginf().all(-1, keepdim=True), 0), sums
+
+    return kernel
+
+
+def test_attention_that_divides_by_zero_on_a_fully_masked_row_is_caught():
+    assert_caught(run(ATTENTION, MASKED, "f32", formulas.attention), "got nan, expected 0")
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("op", "args"), SOUND_CASES)
 def test_sound_formulas_pass(op, args, dtype):
     args = args.replace("f32", "f64") if dtype == "f64" else args
-    rows = {name: run(op, args, dtype, kernel) for name, kernel in SOUND[overload(op)].items()}
+    guarded = with_masked_rows_zeroed if "attn_mask" in args else lambda kernel: kernel
+    rows = {name: run(op, args, dtype, guarded(kernel)) for name, kernel in SOUND[overload(op)].items()}
     assert {name: row.reason for name, row in rows.items() if row.status != "passed"} == {}
     assert rows
 
@@ -320,12 +333,18 @@ UNKNOWN_WRONG = {
         lambda x, dim: x.float().exp().sum(dim).log().half(),
         aten.logsumexp.default,
         "T([9, 20], f16), [1]",
-        "huge",
+        "large",
     ),
     "overflows in a loss": (
         lambda x, y: (x.float().exp().log1p() - x.float() * y).mean().half(),
         aten.binary_cross_entropy_with_logits.default,
         "T([99], f16), T([99], f16)",
+        "large",
+    ),
+    "overflows in a softmax": (
+        lambda x, dim: (x.float().exp() / x.float().exp().sum(dim, keepdim=True)).half(),
+        aten.softmax.int,
+        "T([9, 20], f16), 1",
         "huge",
     ),
 }
