@@ -84,7 +84,8 @@ def sample(match: Match, timer: BurstTimer, rule: StoppingRule, seed: int) -> tu
             pairs += 1
         for side, microseconds in zip(order, timer.collect(), strict=True):
             times[side].append(microseconds)
-        samples = Samples(*(() if None in times[side] else tuple(filter(None, times[side])) for side in Side))
+        reference, candidate = (() if None in times[side] else tuple(filter(None, times[side])) for side in Side)
+        samples = Samples(reference, candidate)
         if reason := rule.reason(samples, spent_ms):
             return samples, reason
         target = min(rule.most_pairs, pairs + max(2, pairs // 4 * 2))
