@@ -61,7 +61,7 @@ class Reruns:
         call = call.map(Tensor, lambda tensor: _nudged(tensor, wider(tensor.dtype), nudge, seeds))
         if "half_to_float" in call:
             call["half_to_float"] = False
-        found = self._run(operands, call, _eager)
+        found = {} if rule.misreads_wide else self._run(operands, call, _eager)
         if found or not rule.formula:
             return found
         found = self._run(operands, call, rule.formula)

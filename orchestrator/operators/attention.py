@@ -162,6 +162,7 @@ for _kind in ("flash_attention", "efficient_attention", "cudnn_attention", "flas
         ignored=_unspecified,
         observe=_with_logsumexp,
         formula=_forward_formula,
+        misreads_wide=_kind == "cudnn_attention",
         flops=_attention_flops,
     )
     define(
@@ -170,5 +171,6 @@ for _kind in ("flash_attention", "efficient_attention", "cudnn_attention", "flas
         _attention_backward,
         rounds=_rounds,
         formula=_backward_formula,
+        misreads_wide=_kind == "cudnn_attention",
         flops=_attention_flops,
     )

@@ -66,6 +66,7 @@ class Rule:
     compares: bool = False  # with a scalar, which eager first rounds to the tensor's type
     widens: bool = True  # whether the operator can be run again in a wider precision
     formula: Callable[[Call], Any] | None = None  # the same result from plain operators, which run in any precision
+    misreads_wide: bool = False  # eager takes wider tensors for half ones, so only `formula` can stand in
     unread: Collection[str] = ()  # arguments that give only a shape, or are only written
     gathered: Collection[str] = ()  # arguments of which no more is read than the output holds
     flops: Callable[[Call, list[Tensor]], int] | None = None
