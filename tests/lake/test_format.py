@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from datetime import UTC, datetime
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +11,7 @@ import pytest
 
 from orchestrator import Lake
 from orchestrator.lake.schema import COLUMNS, SCHEMAS
+from tests.analysis.lakes import Synthetic, cases
 from tests.helpers import ROOT
 
 PAGE = (ROOT / "results/README.md").read_text()
@@ -37,10 +39,16 @@ def test_the_analysts_page_has_every_column_with_its_type_and_meaning(table):
 
 
 @pytest.mark.parametrize(
-    "recipe", re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL), ids=lambda text: text.split()[1]
+    "recipe", re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL), ids=["duckdb", "pandas", "polars", "pyarrow"]
 )
-def test_each_recipe_runs(recipe, tmp_path, monkeypatch):
+@pytest.mark.parametrize("mixed", [False, True])
+def test_each_recipe_runs(recipe, mixed, tmp_path, monkeypatch):
     shutil.copytree(FIXTURE, tmp_path / "results")
+    if mixed:
+        later = Synthetic(tmp_path / "results")
+        later.first_day = datetime(2027, 1, 1, tzinfo=UTC)
+        later.add(cases(8))
+        recipe = recipe.replace('"candidate_us"', '"call_speedup"').replace("ln(speedup)", "ln(call_speedup)")
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(recipe, names)
