@@ -39,7 +39,8 @@ def test_the_manual_names_every_setting_option_status_flag_and_public_name():
 
 def test_the_manuals_links_lead_somewhere():
     for page in (ROOT / "README.md", ROOT / "results/README.md", *(ROOT / "docs").glob("*.md")):
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text())
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
             if anchor:
