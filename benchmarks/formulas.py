@@ -150,12 +150,18 @@ def _logits(q, k, is_causal, attn_mask, scale):
     return logits.masked_fill(torch.ones_like(logits).triu(1).bool() & is_causal, -math.inf)
 
 
+def _zero_where_masked(out, logits):
+    """A query that sees no key has divided 0 by 0, and should give zeros."""
+    return out.masked_fill(logits.isneginf().all(-1, keepdim=True), 0)
+
+
 def attention(q, k, v, dropout=0.0, is_causal=False, *, attn_mask=None, scale=None, top=None, stored=lambda sums: sums):
     logits = _logits(q, k, is_causal, attn_mask, scale)
     peak = top(logits) if top else logits.amax(-1, keepdim=True)
     weights = (logits - peak).exp()
     total = weights.sum(-1, keepdim=True)
-    return (weights / total @ wide(v)).to(q.dtype), stored((peak + total.log()).squeeze(-1))
+    out = _zero_where_masked(weights / total @ wide(v), logits)
+    return out.to(q.dtype), stored((peak + total.log()).squeeze(-1))
 
 
 def flash_attention(q, k, v, dropout=0.0, is_causal=False, *, attn_mask=None, scale=None, start=-1e30):
@@ -166,7 +172,7 @@ def flash_attention(q, k, v, dropout=0.0, is_causal=False, *, attn_mask=None, sc
         old, top = top, torch.maximum(top, block.amax(-1, keepdim=True))
         weights, shrink = (block - top).exp2(), (old - top).exp2()
         total, out = total * shrink + weights.sum(-1, keepdim=True), out * shrink + wide(weights.to(q.dtype)) @ values
-    return (out / total).to(q.dtype), ((top + total.log2()) / LOG2_E).squeeze(-1)
+    return _zero_where_masked(out / total, logits).to(q.dtype), ((top + total.log2()) / LOG2_E).squeeze(-1)
 
 
 def attention_backward(grad, q, k, v, out, sums, dropout, is_causal, *, attn_mask=None, scale=None, divide=False):

@@ -76,15 +76,8 @@ SOUND_CASES = [
 ]
 
 
-def with_masked_rows_zeroed(attention):
-    def kernel(*args, attn_mask, **kwargs):
-        out, sums = attention(*args, attn_mask=attn_mask, **kwargs)
-        return out.masked_fill(attn_mask.isneginf().all(-1, keepdim=True), 0), sums
-
-    return kernel
-
-
-def test_attention_that_divides_by_zero_on_a_fully_masked_row_is_caught():
+def test_attention_that_divides_by_zero_on_a_fully_masked_row_is_caught(monkeypatch):
+    monkeypatch.setattr(formulas, "_zero_where_masked", lambda out, logits: out)
     assert_caught(run(ATTENTION, MASKED, "f32", formulas.attention), "got nan, expected 0")
 
 
@@ -92,8 +85,7 @@ def test_attention_that_divides_by_zero_on_a_fully_masked_row_is_caught():
 @pytest.mark.parametrize(("op", "args"), SOUND_CASES)
 def test_sound_formulas_pass(op, args, dtype):
     args = args.replace("f32", "f64") if dtype == "f64" else args
-    guarded = with_masked_rows_zeroed if "attn_mask" in args else lambda kernel: kernel
-    rows = {name: run(op, args, dtype, guarded(kernel)) for name, kernel in SOUND[overload(op)].items()}
+    rows = {name: run(op, args, dtype, kernel) for name, kernel in SOUND[overload(op)].items()}
     assert {name: row.reason for name, row in rows.items() if row.status != "passed"} == {}
     assert rows
 
