@@ -72,7 +72,10 @@ class Reruns:
         operands, seeds = self._pristine(), random.Random(seed)
 
         def change(tensor: Tensor) -> Tensor:
-            return _nudged(tensor, tensor.dtype, torch.finfo(tensor.dtype).eps, seeds) if _is_float(tensor) else tensor
+            if not _is_float(tensor):
+                return tensor
+            moved = _nudged(tensor, tensor.dtype, torch.finfo(tensor.dtype).eps, seeds)
+            return moved.where(tensor.isfinite(), tensor)  # A nudge would turn a mask's -inf into NaN.
 
         return self._run(operands, operands.bind().map(Tensor, change), _eager)
 

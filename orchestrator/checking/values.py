@@ -23,6 +23,8 @@ _NUDGES = 3
 _NUDGE = 2.0**-8
 _OFFSET_NUDGE = 2.0**-12  # It has to stay under the spread of the values, or the output no longer follows it in scale.
 _ROUNDINGS = 8.0  # On values that magnify them, a kernel may err as if each input were off by this many.
+# These rounds magnify every rounding. Eager's own error shows by how much, but only beside a wider reference.
+_MAGNIFYING = (Round.OFFSET, Round.LOGITS)
 _BOUNDS = {Check.SPARSE: Check.SUMMED, Check.TIES: Check.EXACT}
 
 Doubts = dict[str, Difference]
@@ -138,7 +140,7 @@ class ValueComparison:
 
         yield own_error(self._expected)
         operands, widened = self._pristine(), truth is not self._expected
-        if operands.tentative or (operands.round is Round.OFFSET and not widened):
+        if operands.tentative or (operands.round in _MAGNIFYING and not widened):
             yield self._instability(labels, truth, dtype if widened else None)
         if self._check is not Check.SUMMED:
             return
