@@ -1,11 +1,12 @@
 """Finds accesses past either end of a tensor, by calling the candidate on tensors that border unmapped pages."""
 
 import contextlib
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from orchestrator.checking.first_call import ALLOCATORS
 from orchestrator.checking.verdict import CandidateError, Incorrect, ProcessDamaged
@@ -39,15 +40,48 @@ def require_in_bounds(
             return
         try:
             # It may refuse such memory, which cannot be resized. That is no fault, but a trespass before it still is.
-            with contextlib.suppress(CandidateError, Unsupported), running(), placer:
+            with contextlib.suppress(CandidateError, Unsupported), placer.padding.watching(), running(), placer:
                 call.run(candidate)
         except ProcessDamaged as error:
             where = "past the end" if at_end else "before the start"
             raise ProcessDamaged(f"made an out-of-bounds access, {where} of a tensor, and so {error}") from None
-        trespass = memory.trespass()
+        trespass = memory.trespass() or placer.padding.trespass
         memory.release()
         if trespass:
             raise Incorrect(f"the candidate made an out-of-bounds access, {trespass}")
+
+
+class _Padding:
+    """The bytes that alignment leaves between a tensor and its fence. Only Triton's interpreter shows their use."""
+
+    def __init__(self) -> None:
+        self.trespass: str | None = None
+        self._gaps: list[tuple[str, int, int]] = []
+
+    def add(self, name: str, storage: UntypedStorage, alignment: int) -> None:
+        end = storage.data_ptr() + storage.nbytes()
+        if end % alignment:
+            self._gaps.append((name, end, end + -end % alignment))
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if interpreter := sys.modules.get("triton.runtime.interpreter"):
+                builder = interpreter.InterpreterBuilder
+                for name, mask_at in (("create_masked_load", 0), ("create_masked_store", 1)):
+                    stack.callback(setattr, builder, name, getattr(builder, name))
+                    setattr(builder, name, self._watched(getattr(builder, name), mask_at))
+            yield
+
+    def _watched(self, access: Callable[..., Any], mask_at: int) -> Callable[..., Any]:
+        def watched(builder: Any, pointers: Any, *args: Any, **kwargs: Any) -> Any:
+            addresses, active = pointers.data, args[mask_at].data != 0
+            for name, start, stop in self._gaps:
+                if ((addresses >= start) & (addresses < stop) & active).any():
+                    self.trespass = f"past the end of {name}"
+            return access(builder, pointers, *args, **kwargs)
+
+        return watched
 
 
 class _Placer(OperatorObserver):
@@ -57,10 +91,16 @@ class _Placer(OperatorObserver):
         super().__init__()
         self._memory, self._at_end, self._alignment = memory, at_end, alignment
         self._allocations = 0
+        self.padding = _Padding()
+
+    def _place(self, name: str, size: int) -> UntypedStorage:
+        storage = self._memory.place(name, size, self._at_end, self._alignment)
+        self.padding.add(name, storage, self._alignment)
+        return storage
 
     def input(self, operands: Operands, slot: Slot) -> Tensor:
         spec, source = slot.spec, operands.writable if slot.writable else operands.frozen
-        storage = self._memory.place(f"input '{slot.name}'", slot.stop - slot.start, self._at_end, self._alignment)
+        storage = self._place(f"input '{slot.name}'", slot.stop - slot.start)
         source.new_empty(0, dtype=torch.uint8).set_(storage).copy_(source.view(torch.uint8)[slot.start : slot.stop])
         return source.new_empty(0, dtype=torch_value(spec.dtype)).set_(storage, spec.offset, spec.shape, spec.strides)
 
@@ -72,6 +112,6 @@ class _Placer(OperatorObserver):
             self._allocations += 1
             size = result.untyped_storage().nbytes()
             with contextlib.suppress(DriverError):
-                storage = self._memory.place(f"a buffer of {size:,} bytes", size, self._at_end, self._alignment)
+                storage = self._place(f"a buffer of {size:,} bytes", size)
                 result.set_(storage, 0, result.shape, result.stride())
         return result

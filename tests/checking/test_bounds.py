@@ -54,3 +54,11 @@ def test_an_access_out_of_bounds_is_named_as_one(fault, triton_device):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_masked_kernel_passes_beside_the_fences(triton_device):
     assert check(with_fault(None), "relu", X, device=triton_device).passed
+
+
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="Only the interpreter shows each address.")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("args", ["T([1023], f32)", "T([1019], f16)"])
+def test_a_read_that_stays_within_the_alignment_is_caught_in_the_interpreter(args):
+    assert "past the end of input 'self'" in check(with_fault("reads past"), "relu", args, device="cpu").reason
+    assert check(with_fault(None), "relu", args, device="cpu").passed
