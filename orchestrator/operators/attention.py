@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from orchestrator.operators.call import Call
-from orchestrator.operators.draw import Draw, Round
+from orchestrator.operators.draw import Draw, Round, overlaps
 from orchestrator.operators.operator import find_operator
 from orchestrator.operators.rules import RANGE, Check, always, define
 
 _KEY_SHIFT = 4.0
+_SUNKEN_QUERY = -(2.0**15)  # It fits f16, and its logits stay above the -1e6 that sound kernels mask with.
 
 
 def _scale(call: Call) -> float:
@@ -19,6 +20,13 @@ def _scale(call: Call) -> float:
 
 def _mask(call: Call) -> Tensor | None:
     return call.get("attn_bias" if "attn_bias" in call else "attn_mask")
+
+
+def _can_sink_a_row(call: Call) -> bool:
+    """A mask would be rounded away beside such logits, and so would a backward pass's log-sum-exp."""
+    query, name = call["query"], call.operator.base_name
+    plain = _mask(call) is None and "backward" not in name and "cudnn" not in name
+    return plain and query.numel() > query.shape[-1] and not overlaps(query) and 0 < _scale(call) <= 1
 
 
 def _shift_logits(draw: Draw) -> None:
@@ -35,6 +43,10 @@ def _shift_logits(draw: Draw) -> None:
         queries[..., feature] = torch.where(query[..., feature] < 0, -1.0, 1.0) * round(shift / scale / _KEY_SHIFT)
     keys[..., :2] = _KEY_SHIFT
     keys[..., : key.shape[-2] // 2, 1] = -_KEY_SHIFT
+    if _can_sink_a_row(draw.call):
+        # This row's logits lie below a stand-in for -inf such as -5e4. They are all equal, so they all round alike.
+        last = queries[(-1,) * (query.dim() - 1)].zero_()
+        last[0] = _SUNKEN_QUERY
     draw.assign(query, queries)
     draw.assign(key, keys)
 

@@ -76,6 +76,14 @@ SOUND_CASES = [
 ]
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_whose_maximum_starts_from_a_finite_stand_in_is_caught(dtype):
+    def kernel(*args):
+        return formulas.flash_attention(*args, start=-1e4)
+
+    assert_caught(run(ATTENTION, f"{Q}, {Q}, {Q}", dtype, kernel), LOGITS)
+
+
 def test_attention_that_divides_by_zero_on_a_fully_masked_row_is_caught(monkeypatch):
     monkeypatch.setattr(formulas, "_zero_where_masked", lambda out, logits: out)
     assert_caught(run(ATTENTION, MASKED, "f32", formulas.attention), "got nan, expected 0")
