@@ -118,6 +118,23 @@ def _divide(draw: Draw) -> None:
     signed(draw)
 
 
+def _modulo(draw: Draw) -> None:
+    """A remainder is exact however large the quotient, which x - trunc(x / y) * y is not."""
+    _divide(draw)
+    numerator, divisor = draw["self"], draw["other"]
+    if draw.round is Round.LARGE and _is_float(numerator) and _holds(numerator.dtype, divisor):
+        size = 1 if isinstance(divisor, Tensor) else abs(divisor)
+        quotients = [sign * draw.random.uniform(1, 2) * 2.0**bits for bits in (12, 26, 30, 58) for sign in (1, -1)]
+        draw.plant(numerator, [size * quotient for quotient in quotients])
+
+
+def _holds(dtype: torch.dtype, value: Tensor | float) -> bool:
+    """Whether the value needs no rounding. Kernels may round a divisor or not, and a large quotient magnifies that."""
+    if isinstance(value, Tensor):
+        return value.dtype is dtype
+    return math.isfinite(value) and torch.tensor(value, dtype=torch.float64).to(dtype).item() == value
+
+
 def _is_float(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
@@ -279,12 +296,13 @@ define("add sub rsub", Check.POINTWISE, _add, large=1024, specials=NON_FINITE)
 define("mul", Check.POINTWISE, _multiply, large=_LARGE, specials=NON_FINITE)
 define("div", Check.POINTWISE, _divide, large=_LARGE, specials=NON_FINITE)
 define(
-    "floor_divide fmod remainder div.Tensor_mode div.Scalar_mode div.out_mode",
+    "floor_divide div.Tensor_mode div.Scalar_mode div.out_mode",
     Check.POINTWISE,
     _divide,
     jumps=True,
     rounds=_same_scale,
 )
+define("fmod remainder", Check.POINTWISE, _modulo, jumps=True, rounds=_same_scale)
 define("addcmul lerp", Check.SUMMED, signed, large=_LARGE, specials=NAN)
 define("pow", Check.POINTWISE, _power, large=6, specials=NAN, rounds=_low_power)
 define("reciprocal", Check.POINTWISE, _reciprocal, specials=NON_FINITE)

@@ -116,6 +116,20 @@ def arg_extreme(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
     return values | picked(source, dim, outputs[-1].reshape(shape))
 
 
+def _tied_extreme(draw: Draw) -> None:
+    if draw.round is Round.TIED:
+        draw.integers("self", -1, 2)
+    extreme(draw)
+
+
+def _first_extreme(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
+    """PyTorch documents that the first of equal extremes wins. It does not say which of several NaNs does."""
+    found = arg_extreme(call, outputs)
+    values = found["the values indexed"]
+    indices = outputs[-1].reshape(values.shape).masked_fill(values.isnan(), 0)
+    return found | {"the index (the first, among equal values)": indices}
+
+
 _ADDING = always(*RANGE, Round.INFINITE)
 define("sum", Check.SUMMED, _sum, large=64, specials=NAN, rounds=_ADDING)
 define("cumsum", Check.SUMMED, _sum, specials=NAN, rounds=_ADDING)
@@ -130,5 +144,14 @@ define(
 )
 define("norm linalg_vector_norm", Check.SUMMED, _mean, large=100, specials=NAN, rounds=_norm_rounds)
 define("max min amax amin", Check.EXACT, extreme, large=1024, specials=NON_FINITE)
-define("max.dim min.dim argmax argmin", Check.TIES, extreme, large=1024, specials=NON_FINITE, observe=arg_extreme)
+define("max.dim min.dim", Check.TIES, extreme, large=1024, specials=NON_FINITE, observe=arg_extreme)
+define(
+    "argmax argmin",
+    Check.TIES,
+    _tied_extreme,
+    large=1024,
+    specials=NON_FINITE,
+    observe=_first_extreme,
+    rounds=always(*RANGE, Round.TIED),
+)
 define("any all", Check.EXACT, _rare, more_rounds=True, rounds=always(Round.TINY))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import orchestrator
+from tests.helpers import measure
 
 aten = torch.ops.aten
 X, CUBE, IMAGE = "T([12, 20], @)", "T([2, 2, 6, 6, 6], @)", "T([2, 3, 8, 8], @)"
@@ -108,3 +109,21 @@ def test_a_rounded_scalar_is_not_taken_for_truncation(name, scalar):
         return getattr(torch, name)(x, torch.full_like(x, other))
 
     assert check(kernel, f"{name}.Tensor", f"T([64, 64], bf16), {scalar}").passed
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32", "f64"])
+@pytest.mark.parametrize("divisor", ["3.0", "T([9, 40], @)"])
+@pytest.mark.parametrize(("op", "whole"), [(torch.fmod, torch.trunc), (torch.remainder, torch.floor)])
+def test_a_remainder_is_exact_for_large_quotients(op, whole, divisor, dtype):
+    name = f"{op.__name__}.{'Scalar' if divisor == '3.0' else 'Tensor'}"
+    args = f"T([9, 40], @), {divisor}".replace("@", dtype)
+    assert measure(name, args, lambda x, y: op(x.double(), y).to(x.dtype), "cpu").status == "passed"
+    assert measure(name, args, lambda x, y: x - whole(x / y) * y, "cpu").status == "incorrect"
+
+
+@pytest.mark.parametrize("dtype", ["f32", "i64"])
+@pytest.mark.parametrize("op", [torch.argmax, torch.argmin])
+def test_the_first_of_equal_extremes_wins(op, dtype):
+    name, args = f"{op.__name__}.default", f"T([70, 30], {dtype}), 1"
+    assert measure(name, args, lambda x, dim: op(x.double(), dim), "cpu").status == "passed"
+    assert "the first, among equal" in measure(name, args, lambda x, dim: 29 - op(x.flip(dim), dim), "cpu").reason
