@@ -9,7 +9,7 @@ import sys
 import warnings
 
 import orchestrator
-from benchmarks.reported_bugs.catalog import BUGS
+from benchmarks.reported_bugs.catalog import BUGS, SETS
 
 
 def outcomes(bugs):
@@ -30,6 +30,8 @@ def main():
     for kind, found in (("missed", missed), ("twin rejected", rejected)):
         for name, said in found.items():
             print(f"{kind}: {name}: {said}")
+    for name, bugs in SETS.items():
+        print(f"{name} set: {sum(bug.name not in missed for bug in bugs)} of {len(bugs)} caught")
     print(f"{len(BUGS) - len(missed)} of {len(BUGS)} caught; {len(rejected)} twins rejected")
     sys.exit(bool(rejected) or len(missed) > 0.05 * len(BUGS))
 

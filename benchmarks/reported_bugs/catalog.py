@@ -1,9 +1,16 @@
-"""Every reported bug. Without a GPU, set TRITON_INTERPRET=1 before importing this module."""
+"""Every reported bug, of both sets. Without a GPU, set TRITON_INTERPRET=1 before importing this module."""
 
 from benchmarks.reported_bugs import convolution, matmul, movement, norms, pointwise, reductions, resampling, softmax
+from benchmarks.reported_bugs.second import catalog as second
 
-BUGS = [
-    bug
-    for family in (pointwise, reductions, softmax, norms, matmul, convolution, resampling, movement)
-    for bug in family.BUGS
-]
+_FIRST = (pointwise, reductions, softmax, norms, matmul, convolution, resampling, movement)
+SETS = {"first": [bug for family in _FIRST for bug in family.BUGS], "second": second.BUGS}
+BUGS = [bug for bugs in SETS.values() for bug in bugs]
+
+# Sound kernels err as much as these do, so a check that caught them would reject those too.
+KNOWN_MISSES = {
+    # A tanh that is built from an exponential loses the same tail.
+    "Mish adds one before the logarithm and loses its negative tail",
+    # By default PyTorch lets cuBLAS do the same.
+    "A split product adds its partial sums in bfloat16",
+}
