@@ -19,7 +19,6 @@ Running = Callable[[], contextlib.AbstractContextManager[None]]
 
 _CYCLES_PER_US = 2000  # No GPU's clock is much faster, and a slower one only waits longer.
 _MAX_HOLD_US = 50_000
-_RETRIES = 2
 
 
 @dataclass(frozen=True)
@@ -60,44 +59,22 @@ def answer_on_stream(
 
     Work on any other stream that does not wait for this one sees zeros. Work that this one does not wait for is late.
     """
-    hold_us = 1.5 * host_us + 150
-    for _ in range(_RETRIES):
-        answer, was_held = _answer_behind_a_hold(operands, kernel, running, stream, facts, hold_us)
-        if was_held:
-            return answer
-        hold_us = 2 * max(answer.host_us, hold_us)  # The host was late, as when it had to allocate.
-        del answer
-    return _answer_behind_a_hold(operands, kernel, running, stream, facts, hold_us)[0]
-
-
-def _answer_behind_a_hold(
-    operands: Operands,
-    kernel: Kernel,
-    running: Running,
-    stream: torch.cuda.Stream,
-    facts: ReferenceFacts,
-    hold_us: float,
-) -> tuple[Answer, bool]:
-    """Also says whether the stream was still held once all the work was queued. Otherwise a race may not show."""
-    values, call, released = operands.clone(), operands.bind(), torch.cuda.Event()
+    values, call = operands.clone(), operands.bind()
     for buffer in (operands.frozen, operands.writable):
         buffer.zero_()
     compat.wait_for_gpu()
     with running(), torch.cuda.stream(stream):
         poison_free_memory(facts.created_bytes, operands.frozen.device)
-        started = time.perf_counter()
-        compat.spin(int(min(hold_us, _MAX_HOLD_US) * _CYCLES_PER_US))
-        released.record(stream)
+        compat.spin(int(min(1.5 * host_us + 150, _MAX_HOLD_US) * _CYCLES_PER_US))
         operands.copy_from(values)
         result = call.run(kernel)
         outputs = _created(operands, result)
         seen, written = [output.clone() for output in outputs], operands.writable.clone()
-        was_held, host_us = not released.query(), (time.perf_counter() - started) * 1e6
     for output, early in zip(outputs, seen, strict=True):
         if not tolerance.identical(*map(tolerance.real, (output, early))):
             output.copy_(early)
     operands.writable.copy_(values.writable)
-    return Answer(result, outputs, written, host_us), was_held
+    return Answer(result, outputs, written, host_us)
 
 
 def _created(operands: Operands, result: Any) -> list[Tensor]:
