@@ -62,26 +62,29 @@ def output_of(command: list[str], timeout_s: float | None, **environment: str) -
 
 
 def main(folder: str) -> None:
-    try:
-        _run_cases(folder)
-    finally:  # A tool knows a Triton kernel's file by its name alone. Triton has read each through this cache.
-        print(*(SOURCE + file for file in linecache.cache), sep="\n", flush=True)
-
-
-def _run_cases(folder: str) -> None:
     code, inputs, in_place, profile = torch.load(Path(folder, "task"), weights_only=False)
     backend = code.load_in_place() if in_place else code.load(Path(folder))
+    named: set[str] = set()
     with settings.pinned():
         for case, memory in inputs:
             candidate = backend.kernel(find_operator(current_name(case.op)).overload)
             call = _call(case, memory)
+            _name_sources(named)  # This comes first, since a fault on the GPU can abort the process.
             for kernel in (call.op, candidate) if profile else ():
                 call.run(kernel)  # What happens only in a first call is no part of the profile.
             with torch.cuda.profiler.profile() if profile else contextlib.nullcontext():
                 for kernel in (call.op, candidate) if profile else (candidate,):
                     call.run(kernel)
                 torch.cuda.synchronize()
+            _name_sources(named)
     print(FINISHED, flush=True)
+
+
+def _name_sources(named: set[str]) -> None:
+    """A tool knows a Triton kernel's file by its name alone. Triton has read each such file through `linecache`."""
+    for file in linecache.cache.keys() - named:
+        print(SOURCE + file, flush=True)
+        named.add(file)
 
 
 def _first_inputs(case: Case, seed: int) -> list[torch.Tensor]:
