@@ -106,6 +106,7 @@ class GraphTimer(DirectTimer):
         super().__init__(match)
         self._recorder, self._set_cache, self._stopwatch = recorder, set_cache, Stopwatch()
         self._bursts: dict[Side, _CapturedBurst] = {}
+        self.left_work_behind = False  # Whether the candidate forked another stream off, and never waited for it.
 
     def capture(self, side: Side) -> bool:
         """Says whether the side's calls can be captured."""
@@ -120,7 +121,8 @@ class GraphTimer(DirectTimer):
                 lead = self._recorder.capture(partial(run, calls[: match.shape.lead])) if match.shape.lead else None
                 counted = self._recorder.capture(partial(run, calls[match.shape.lead :]))
                 keep = self._recorder.capture(partial(match.outputs.keep, side, results))
-            except NotCapturable:
+            except NotCapturable as error:
+                self.left_work_behind = side is Side.CANDIDATE and "unjoined work" in str(error)
                 return False
             for graph in filter(None, (lead, counted)):  # A graph's first launch also uploads it.
                 graph.replay()

@@ -100,7 +100,7 @@ class GpuTiming:
         match = workload.match_for(bursts.SINGLE_CALL)
         run_pair(match, WallTimer(match), list(Side))
         timer = GraphTimer(match, self.graphs, lambda: None)
-        if not (captured := self._capture(timer)):
+        if not (captured := self._capture(workload, timer)):
             return captured
         try:
             run_pair(match, timer, list(Side))
@@ -112,7 +112,7 @@ class GpuTiming:
         """Both sides are timed in graphs, or neither is."""
         rule = StoppingRule.of(self._config, self._least_bursts())
         timer = GraphTimer(match, self.graphs, set_cache)
-        if capturable := self._capture(timer):
+        if capturable := self._capture(workload, timer):
             try:
                 device, stop_reason = sample(match, timer, rule, workload.seed)
                 device = replace(device, bias_us=_GRAPH_BIAS_US)
@@ -124,8 +124,12 @@ class GpuTiming:
         device, stop_reason = sample(match, queued, rule, workload.seed)
         return replace(timing, device=device, stop_reason=stop_reason, capturable=capturable)
 
-    def _capture(self, timer: GraphTimer) -> bool | None:
+    def _capture(self, workload: Workload, timer: GraphTimer) -> bool | None:
         reference, candidate = (timer.capture(side) for side in Side)
+        if timer.left_work_behind:  # A short kernel can win this race every time that it is checked.
+            raise workload.wrong_output(
+                "the candidate leaves work on a stream that is not the default, and its caller's never waits for it"
+            )
         return candidate and (reference or None)
 
     def _cold(self, workload: Workload, timing: Timing) -> Timing:
