@@ -37,6 +37,7 @@ class Round(StrEnum):
     FLAT = "flat"  # nearly equal logits, beside which a tiny probability shows
     LOGITS = "logits"  # attention scores that overflow and underflow an f32 exponential
     TIED = "tied"  # a few distinct values, each many times
+    JUMPS = "jumps"  # exactly where a discontinuous operator jumps: whole quotients, the edges of bins
     DEGENERATE = "degenerate"  # a slice with nothing to go by: all masked, all ignored, or all zero
 
 

@@ -11,6 +11,7 @@ from orchestrator.compat import OpOverloadPacket
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round
+from orchestrator.operators.jumps import exact_multiples
 from orchestrator.operators.rules import NAN, NON_FINITE, RANGE, Check, Recipe, always, define, extend
 
 _F16_STEP = 2.0**-10
@@ -98,6 +99,9 @@ def _reciprocal(draw: Draw) -> None:
 
 def _divide(draw: Draw) -> None:
     numerator, divisor = draw["self"], draw["other"]
+    if draw.round is Round.JUMPS:
+        exact_multiples(draw)
+        return
     _away_from_zero(draw, divisor)
     if isinstance(divisor, Tensor) and divisor.is_floating_point() and draw.call.operator.base_name.startswith("div"):
         if draw.round is Round.SMALL:
@@ -143,6 +147,18 @@ def _same_scale(call: Call) -> tuple[Round, ...]:
     """A quotient too large to hold its fraction cannot be rounded, so the divisor has to grow with the numerator."""
     both = all(isinstance(call[name], TensorSpec) and "f" in call[name].dtype for name in ("self", "other"))
     return RANGE if both else ()
+
+
+def _quotient_rounds(call: Call) -> tuple[Round, ...]:
+    numerator, divisor = call["self"], call["other"]
+    if not (isinstance(numerator, TensorSpec) and "f" in numerator.dtype):
+        return ()
+    if isinstance(divisor, TensorSpec):
+        exact = divisor.dtype == numerator.dtype
+    else:  # On a GPU, eager itself truncates a product with a scalar's reciprocal.
+        short = not isinstance(divisor, complex) and 0 < abs(divisor) <= 256 and _holds(torch.bfloat16, divisor)
+        exact = short and call.get("rounding_mode") != "trunc"
+    return (*_same_scale(call), *([Round.JUMPS] if exact else []))
 
 
 def _multiply(draw: Draw) -> None:
@@ -300,9 +316,9 @@ define(
     Check.POINTWISE,
     _divide,
     jumps=True,
-    rounds=_same_scale,
+    rounds=_quotient_rounds,
 )
-define("fmod remainder", Check.POINTWISE, _modulo, jumps=True, rounds=_same_scale)
+define("fmod remainder", Check.POINTWISE, _modulo, jumps=True, rounds=_quotient_rounds)
 define("addcmul lerp", Check.SUMMED, signed, large=_LARGE, specials=NAN)
 define("pow", Check.POINTWISE, _power, large=6, specials=NAN, rounds=_low_power)
 define("reciprocal", Check.POINTWISE, _reciprocal, specials=NON_FINITE)
