@@ -17,6 +17,7 @@ from orchestrator.checking.reference import ReferenceFacts
 from orchestrator.checking.structure import FinishedCall
 from orchestrator.checking.verdict import ENDINGS, Evidence, Incorrect, Skipped, Verdict
 from orchestrator.checking.weakness import WeaknessDetector
+from orchestrator.inputs.edits import edit_few_elements
 from orchestrator.inputs.operands import Operands, poison_free_memory
 from orchestrator.inputs.rounds import InputRound
 from orchestrator.operators.call import Call, flatten, mapped
@@ -54,6 +55,8 @@ class CaseChecker:
 
     def check_round(self, round: InputRound) -> Verdict:
         self._operands.fill(round)
+        if round.edited and not edit_few_elements(self._operands, round.seed):
+            return self.verdict
         run = self._monitored_call if self.facts is None else lambda call: call.run(self._candidate)
         return self.check_call(run, round.description)
 

@@ -39,9 +39,9 @@ class Rotation:
         self._addresses = [range(one.data_ptr(), one.data_ptr() + one.nbytes) for one in (self.frozen, self.writable)]
         self._generator = torch.Generator(self.frozen.device).manual_seed(seed)
         drawn = None not in operands.origins and not self.prepared.has_values
-        self._redraws = drawn and (_has_structure(operands) or not own_memory)
+        self._redraws = drawn and (has_structure(operands) or not own_memory)
         varies = own_memory and not self._redraws
-        self._varied = [self._vary(operands, *found) for found in (_variable(operands) if varies else ())]
+        self._varied = [self._vary(operands, *found) for found in (variable_inputs(operands) if varies else ())]
 
     def __len__(self) -> int:
         return len(self._copies)
@@ -109,13 +109,13 @@ class Rotation:
                 torch.mul(values, factors, out=target)
 
 
-def _has_structure(operands: Operands) -> bool:
+def has_structure(operands: Operands) -> bool:
     """Whether only the recipe can make valid values: ordered offsets, indices of maxima, or a user's own kind."""
     whole = any(not _is_float(slot) for slot in operands.slots)
     return operands.prepared.rule.users_recipe or (whole and Origin.DERIVED in operands.origins)
 
 
-def _variable(operands: Operands) -> list[tuple[Slot, bool]]:
+def variable_inputs(operands: Operands) -> list[tuple[Slot, bool]]:
     """The inputs that can be shifted, and whether each can be scaled too."""
     found = []
     for slot, origin in zip(operands.slots, operands.origins, strict=True):

@@ -24,6 +24,7 @@ _DESCRIPTIONS = {
     Round.IRRELEVANT: "with NaN in inputs that must not reach the result",
     Round.FLAT: "on nearly equal logits",
     Round.LOGITS: "on logits past the range of an f32 exponential",
+    Round.JUMPS: "on values exactly where the result jumps",
     Round.ZERO: "on zeros",
     Round.DEGENERATE: "with a slice that is all masked, all ignored or constant",
 }
@@ -36,10 +37,13 @@ class InputRound:
     seed: int
     given: tuple[Tensor, ...] = field(default=(), repr=False)  # A caller's own values, in place of drawn ones.
     focus: int | None = None  # The only tensor that a general round changes, by its place among the call's.
+    edited: bool = False  # Whether a few elements are changed after the draw, which repeats an earlier one.
 
     @property
     def description(self) -> str | None:
         """What a failure's reason says of the round. The first needs no mention."""
+        if self.edited:
+            return "on earlier values with a few elements changed, as if it replayed an answer"
         if self.given:
             return "on the given values"
         return _DESCRIPTIONS.get(self.kind, f"on {self.kind} values") if self.number else None
@@ -78,6 +82,8 @@ def later_rounds(
     later = [InputRound(kind, at + 1, seed_of(kind.value, seed, case_id, at)) for at, kind in enumerate(kinds)]
     for kind, focus in [] if prepared.has_values else _rounds_of_rule(prepared, few):
         later.append(InputRound(kind, len(later) + 1, seed_of(kind.value, seed, case_id, len(later)), focus=focus))
+    if not prepared.has_values:  # It follows the round that it repeats, since a cache may hold only one answer.
+        later.insert(0, replace(first, given=(), edited=True))
     return [replace(first, given=()), *later] if first.given else later
 
 
