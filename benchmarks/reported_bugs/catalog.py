@@ -1,10 +1,11 @@
-"""Every reported bug, of both sets. Without a GPU, set TRITON_INTERPRET=1 before importing this module."""
+"""Every reported bug, of every set. Without a GPU, set TRITON_INTERPRET=1 before importing this module."""
 
 from benchmarks.reported_bugs import convolution, matmul, movement, norms, pointwise, reductions, resampling, softmax
 from benchmarks.reported_bugs.second import catalog as second
+from benchmarks.reported_bugs.third import catalog as third
 
 _FIRST = (pointwise, reductions, softmax, norms, matmul, convolution, resampling, movement)
-SETS = {"first": [bug for family in _FIRST for bug in family.BUGS], "second": second.BUGS}
+SETS = {"first": [bug for family in _FIRST for bug in family.BUGS], "second": second.BUGS, "third": third.BUGS}
 BUGS = [bug for bugs in SETS.values() for bug in bugs]
 
 # Sound kernels err as much as these do, so a check that caught them would reject those too.
@@ -13,4 +14,8 @@ KNOWN_MISSES = {
     "Mish adds one before the logarithm and loses its negative tail",
     # By default PyTorch lets cuBLAS do the same.
     "A split product adds its partial sums in bfloat16",
+    # Adding in order in f32 is what NumPy does.
+    "A long running sum drifts in sequential float32",
+    # It errs only on edges that f32 cannot hold, where sound formulas disagree too.
+    "A histogram divides by a rounded bin width and misplaces edge values",
 }
