@@ -26,7 +26,7 @@ from orchestrator.debugging.session import DebugSession
 from orchestrator.operators.migration import current_name
 from orchestrator.operators.operator import find_operator
 
-_MAX_CPU_ELEMENTS = 2**17
+_MAX_CPU_ELEMENTS = 2**15
 
 
 class Recording:
@@ -56,10 +56,11 @@ class Recording:
 
 def agreement(rows, folder, count, device):
     def small(case):
-        return all(spec.span <= _MAX_CPU_ELEMENTS for spec in notation.tensors_in(notation.parse(case.args)))
+        specs = notation.tensors_in(notation.parse(case.args))
+        return all(max(spec.span, spec.numel) <= _MAX_CPU_ELEMENTS for spec in specs)
 
     shuffled = sample(corpus_cases(rows), 10**9)
-    cases = [case for case in shuffled[: 12 * count] if device == "cuda" or small(case)][:count]
+    cases = [case for case in shuffled if device == "cuda" or small(case)][:count]
     logs = {route: folder / f"{route}.log" for route in ("sweep", "debug", "check")}
     for log in logs.values():
         log.write_text("")
