@@ -6,7 +6,7 @@ import pytest
 
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="Its Triton kernels run in the interpreter.")
-@pytest.mark.parametrize("which", ["first", "second", "third"])
+@pytest.mark.parametrize("which", ["first", "second", "third", "fourth"])
 def test_every_reported_bug_but_the_known_misses_is_caught_and_no_twin_is_rejected(which):
     pytest.importorskip("triton")
     from benchmarks.reported_bugs.__main__ import outcomes
