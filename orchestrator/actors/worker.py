@@ -88,6 +88,7 @@ class Worker:
         self._job, self._slot = job, slot
         self._recorder.capture_output()
         sys.breakpointhook = _no_debugger
+        gc.disable()  # PyTorch's import leaves little garbage, and looking for it takes most of a second.
         try:
             set_environment(job.device)
             if problem := _self_test(job.device):
@@ -107,6 +108,9 @@ class Worker:
                 _require_sanitizer(job.device)
         except UserError as error:
             return Refusal(job.code.with_user_paths(str(error)))
+        finally:
+            gc.freeze()
+            gc.enable()
         found = self._runner.environment()
         self._environment = replace(found, backend_digest=found.backend_digest + job.code.module_digest)
         if job.device == "cuda" and uses_triton(self._runner.backend, job.code.files.values()):

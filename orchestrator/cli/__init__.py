@@ -19,8 +19,8 @@ def main(argv: list[str]) -> int:
         if verb == "run" and argv and argv[0].isidentifier():
             hint = suggestion(argv[0], VERBS) or f" The commands are {', '.join(VERBS)}; settings are KEY=VALUE."
             raise UserError(f"'{argv[0]}' is not a command.{hint}")
-        # These make hundreds of thousands of small objects and no cycles, so collecting only slows them.
-        if verb not in ("run", "bisect", "debug", "capture"):
+        # The others make hundreds of thousands of small objects and no cycles, so collecting only slows them.
+        if verb not in ("run", "bisect", "capture"):
             gc.disable()
         code = import_module(f"orchestrator.cli.{verb}").main(rest)
         sys.stdout.flush()

@@ -1,6 +1,7 @@
 """`debug`: one case in this process, with its prints, its traceback and a map of what is wrong."""
 
 import argparse
+import gc
 import logging
 import re
 import sys
@@ -43,6 +44,8 @@ def main(argv: list[str]) -> Exit:
     set_environment(device)
     from orchestrator.debugging.session import DebugSession  # It imports torch, which reads that environment.
 
+    gc.freeze()  # Collection has been off for the imports. It need never walk them, and a kernel's garbage needs it.
+    gc.enable()
     say(f"{case.id}: {short_op(case.op)} {short_args(case.args)}", "bold")
     origin = f"as in run {run.id}" if run else f"from suite {config.suite.path or config.suite.name}"
     say(f"Backend {backend_name(config.backend)} on {device}, seed {config.seed}, {origin}.", "dim")
