@@ -77,7 +77,8 @@ def test_inputs_depend_on_the_seed_alone_and_keep_their_strides_and_address(devi
         ("new_empty", "T([4], f16), [2, 3]", "uninitialised"),
         ("normal_", "T([400], f32)", "random"),
         ("atan", "T([40], f32)", "pointwise"),
-        ("take", "T([40], f32), T([9], i64)", "summed"),
+        ("take", "T([40], f32), T([9], i64)", "exact"),
+        ("trace", "T([9, 9], f32)", "summed"),
     ],
 )
 def test_migrated_and_unknown_operators_run_with_the_check_that_fits(op, args, check):

@@ -25,7 +25,8 @@ def bisect(scripted, *argv):
 
 def test_it_names_the_slow_commit_of_32_and_touches_nothing_of_the_users(scripted):
     def script(at):
-        return {"neg": NO_IMPORT if at == 15 else 2.0 if at >= 21 else 1.1 if at >= 5 else 1.0, "abs": 1 + (at > 27)}
+        broken = at in (15, 16)  # Either is the middle, and git chooses between them by their hashes.
+        return {"neg": NO_IMPORT if broken else 2.0 if at >= 21 else 1.1 if at >= 5 else 1.0, "abs": 1 + (at > 27)}
 
     commits = history(scripted, map(script, range(32)))
     scripted.write(neg="crashed")  # work in progress

@@ -53,9 +53,9 @@ def test_an_output_that_cannot_be_written_is_refused_before_the_model_runs(tmp_p
 def test_opinfo_samples_keep_their_values_and_their_ids(tmp_path, monkeypatch):
     script = """
 from orchestrator.suites import opinfo_samples as samples
-everything = samples.op_db
+everything = samples.opinfo_database()
 for name, keep in (("a.csv", ["softmax"]), ("b.csv", ["abs", "gather", "softmax"])):
-    samples.op_db = [info for info in everything if info.name in keep]
+    samples.opinfo_database = lambda: [info for info in everything if info.name in keep]
     samples.main(name)
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)  # importing OpInfo changes global state
