@@ -96,9 +96,9 @@ def test_a_case_need_not_have_been_swept(in_process, tmp_path):
 
 def test_pdb_stops_at_a_breakpoint_and_then_in_the_frame_that_raised(swept):
     process = start(swept[0], "debug", CASES["abs"].id, "--pdb", stdin=subprocess.PIPE)
-    out, _ = process.communicate("p 'before', x.shape\nc\np 'after', first\nc\n", timeout=200)
+    out, err = process.communicate("p 'before', x.shape\nc\np 'after', first\nc\n", timeout=200)
     first = swept[2]["abs"]["printed"].split()[1]
-    assert "('before', torch.Size([40, 25]))" in out and f"('after', {first})" in out
+    assert "('before', torch.Size([40, 25]))" in out and f"('after', {first})" in out, (process.returncode, err)
     assert process.returncode == 5
 
 
