@@ -35,6 +35,7 @@ def swept(tmp_path_factory):
 def environment():
     """`debug` sets it as a worker does."""
     with mock.patch.dict(os.environ):
+        os.environ.pop("PYTHONBREAKPOINT", None)  # The Ray that the tests share leaves its own debugger there.
         yield
 
 
