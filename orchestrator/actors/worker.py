@@ -109,14 +109,13 @@ class Worker:
         except UserError as error:
             return Refusal(job.code.with_user_paths(str(error)))
         finally:
-            gc.freeze()
+            gc.freeze()  # Each full collection would otherwise walk all of PyTorch's modules.
             gc.enable()
         found = self._runner.environment()
         self._environment = replace(found, backend_digest=found.backend_digest + job.code.module_digest)
         if job.device == "cuda" and uses_triton(self._runner.backend, job.code.files.values()):
             compile_ahead.once_for_this_node(job.code, job.cases, self._environment, job.measure.timeout_s)
         self._held = self._runner.held_bytes()
-        gc.freeze()  # each full collection would otherwise walk all of PyTorch's modules
         return self._environment
 
     def run(self, shard: Shard) -> Reply:
