@@ -9,7 +9,20 @@ from importlib import import_module
 from orchestrator.analysis.words import printable
 from orchestrator.errors import Exit, UserError, suggestion
 
-VERBS = ("plan", "runs", "report", "compare", "accept", "history", "bisect", "debug", "query", "capture")
+VERBS = (
+    "plan",
+    "runs",
+    "report",
+    "compare",
+    "accept",
+    "history",
+    "bisect",
+    "debug",
+    "query",
+    "capture",
+    "doctor",
+    "lake",
+)
 
 
 def main(argv: list[str]) -> int:
