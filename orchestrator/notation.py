@@ -37,7 +37,15 @@ DTYPES = {  # short name: torch's name, bytes an element
     "c32": ("complex32", 4),
     "c64": ("complex64", 8),
     "c128": ("complex128", 16),
+    "f8e4m3fn": ("float8_e4m3fn", 1),
+    "f8e4m3fnuz": ("float8_e4m3fnuz", 1),
+    "f8e5m2": ("float8_e5m2", 1),
+    "f8e5m2fnuz": ("float8_e5m2fnuz", 1),
+    "f8e8m0fnu": ("float8_e8m0fnu", 1),
+    "f4e2m1fnx2": ("float4_e2m1fn_x2", 1),  # two values to an element, as in PyTorch
 }
+# In quotes, these names are dtypes wherever they stand. One more would change the id of a case that has it as a string.
+_DTYPES_IN_QUOTES = {short for short in DTYPES if not short.startswith(("f8", "f4"))}
 _SHORT = {long: short for short, (long, _) in DTYPES.items()} | {
     "half": "f16",
     "float": "f32",
@@ -194,7 +202,7 @@ def _constant(value: Any) -> Any:
         if device := _QUOTED_DEVICE.fullmatch(value):
             return device[1]
         short = short_dtype(value) if value.startswith("torch.") else value
-        return Symbol(short) if short in DTYPES else value
+        return Symbol(short) if short in _DTYPES_IN_QUOTES else value
     if value is None or type(value) in (bool, float):
         return value
     raise NotationError(f"a {type(value).__name__} literal is not allowed")
@@ -210,6 +218,8 @@ def _tensor(node: ast.Call, depth: int) -> TensorSpec:
         raise NotationError("a tensor is T(shape, dtype), with an optional stride=(...), offset=N and data=BASE64")
     given = {name: _value(item, depth + 1) for name, item in zip(names, nodes, strict=True)}
     shape, dtype, stride, offset = given["shape"], given["dtype"], given.get("stride"), given.get("offset", 0)
+    if isinstance(dtype, str):
+        dtype = Symbol(short_dtype(dtype) or dtype)
     if not (isinstance(dtype, Symbol) and dtype.name in DTYPES):
         raise NotationError(f"a tensor's dtype must be one of {', '.join(DTYPES)}")
     if not _are_counts(shape) or len(shape) > MAX_RANK:

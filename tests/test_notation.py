@@ -1,8 +1,9 @@
 import math
 
 import pytest
+import torch
 
-from orchestrator.notation import NotationError, Symbol, TensorSpec, case_id, parse, spell
+from orchestrator.notation import DTYPES, NotationError, Symbol, TensorSpec, case_id, parse, spell
 
 
 def identity(args, op="aten.add.Tensor"):
@@ -52,6 +53,18 @@ def test_case_ids_never_change(op, args, golden):
 )
 def test_spellings_of_one_case_share_an_id(spelling):
     assert spell(parse(spelling)) == "((T([2, 3], f16, stride=(1, 2)),), {'device': 'cpu', 'dtype': f32})"
+
+
+@pytest.mark.parametrize("short", DTYPES)
+def test_each_dtype_is_pytorchs_by_either_name(short):
+    name, itemsize = DTYPES[short]
+    assert getattr(torch, name).itemsize == itemsize
+    spellings = f"T([2], {short}), T([2], '{short}'), T([2], torch.{name}), T([2], '{name}'), torch.{name}"
+    assert parse(f"(({spellings}), {{}})")[0] == [*[TensorSpec((2,), short)] * 4, Symbol(short)]
+
+
+def test_a_string_that_looks_like_a_newer_dtype_stays_a_string_and_keeps_its_id():
+    assert spell(parse("(('f8e5m2', f8e5m2), {})")) == "(('f8e5m2', f8e5m2), {})"
 
 
 def test_equal_numbers_of_different_types_are_different_cases():
