@@ -1,0 +1,43 @@
+"""How a problem's case is written in a row.
+
+Its `op` is `problem.NAME.forward` or `problem.NAME.backward`. In its `args`, the positional part holds the arguments
+of the problem's function, and the keywords hold its point of the grid. Keywords with a leading underscore are ours.
+"""
+
+import re
+from typing import Any
+
+from orchestrator import notation
+
+DIGEST = "_reference"  # A hash of the reference's code, so that a case's id changes with it.
+BROKEN = "_broken"  # Why the case could not be planned.
+
+_OP = re.compile(r"problem\.(\w+)\.(forward|backward)", re.ASCII)
+
+
+def op_of(name: str, backward: bool = False) -> str:
+    return f"problem.{name}.{'backward' if backward else 'forward'}"
+
+
+def problem_name(op: str) -> str | None:
+    """None for any other operator."""
+    return found[1] if (found := _OP.fullmatch(op)) else None
+
+
+def is_backward(op: str) -> bool:
+    return bool(problem_name(op)) and op.endswith(".backward")
+
+
+def plain_name(name: str) -> str:
+    """Another format's name for a problem, as it can stand in an operator's name and in a folder's."""
+    return re.sub(r"\W", "_", name, flags=re.ASCII)
+
+
+def axes_of(op: str, args: str) -> dict[str, Any]:
+    """A case's point of its problem's grid, with a dtype by its short name. Any other case has none."""
+    keywords = notation.parse(args)[1] if problem_name(op) else {}
+    return {
+        axis: value.name if isinstance(value, notation.Symbol) else tuple(value) if isinstance(value, list) else value
+        for axis, value in keywords.items()
+        if not axis.startswith("_")
+    }
