@@ -16,6 +16,8 @@ from tests.helpers import ROOT
 
 PAGE = (ROOT / "results/README.md").read_text()
 FIXTURE = ROOT / "examples/lake"
+# Two real nights of baseline=accepted on a CPU, and an acceptance between them. Like the example, never rewrite it.
+FORMAT_2 = ROOT / "tests/lake/format_2"
 TYPES = {
     "string": pa.string(),
     "int64": pa.int64(),
@@ -55,9 +57,9 @@ def test_each_recipe_runs(recipe, mixed, tmp_path, monkeypatch):
     assert len(names["table"]) > 3
 
 
-@pytest.mark.parametrize("table", ["measurements", "cases", "runs"])
-def test_no_column_of_version_1_is_lost_or_retyped(table):
-    released = pq.read_schema(next((FIXTURE / table).rglob("*.parquet")))
+@pytest.mark.parametrize("folder", sorted([*FIXTURE.iterdir(), *FORMAT_2.iterdir()]), ids=lambda folder: folder.name)
+def test_no_released_column_is_lost_or_retyped(folder):
+    table, released = folder.name, pq.read_schema(next(folder.rglob("*.parquet")))
     assert {field.name: SCHEMAS[table].field(field.name).type for field in released} == {
         f.name: f.type for f in released
     }
@@ -70,6 +72,30 @@ def test_a_lake_of_version_1_opens_whole(in_process):
     assert counts.to_pylist() == [{"m": 1140, "c": 1500}]
     assert json.loads(in_process("report", "--json", uri)[1])["total"]["speedup"] == pytest.approx(2.04, abs=0.005)
     assert "No regression: 3 faster, 244 new, 133 same." in in_process("compare", "r20261225-054", "latest", uri)[1]
+
+
+def test_a_lake_of_version_2_opens_whole():
+    lake = Lake(FORMAT_2)
+    assert lake.runs()["passed"].to_pylist() == [4, 4]
+    rows = {"measurements": 8, "cases": 8, "runs": 4, "acceptances": 1, "levels": 11}
+    assert {table: lake.query(f"FROM {table}").num_rows for table in rows} == rows
+    assert lake.compare("accepted", "latest")["verdict"].to_pylist() == ["same"] * 4
+
+
+@pytest.mark.parametrize("base", ["accepted", "previous"])
+def test_a_lake_of_version_2_serves_as_a_baseline(base, tmp_path):
+    shutil.copytree(FORMAT_2, tmp_path / "lake")
+    later, rows = Synthetic(tmp_path / "lake"), Lake(FORMAT_2).measurements().to_pylist()
+    later.first_day = datetime(2027, 1, 1, tzinfo=UTC)
+
+    def slow_product(row):
+        return {"candidate_us": row["candidate_us"] + 5000 * (row["op"] == "aten.mm.default")}
+
+    later.add(rows, slow_product, backend="eager", gpu_name=None, tags={"branch": "main"})
+    verdicts = Lake(later.path).compare(base, "latest").to_pylist()
+    assert [(case["op"], case["verdict"]) for case in verdicts if case["verdict"] != "same"] == [
+        ("aten.mm.default", "slower")
+    ]
 
 
 def test_a_column_that_an_old_part_lacks_reads_as_null(tmp_path):
