@@ -1,7 +1,6 @@
 """A lake's files, on a local disk or in S3. A file appears whole or not at all."""
 
 import os
-import re
 import secrets
 from pathlib import Path
 
@@ -9,13 +8,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from orchestrator.errors import UserError
-
-_USER_INFO = re.compile(r"(?<=://)\S*@")
-
-
-def redact(text: str) -> str:
-    """Take the credentials out of any URI in a text."""
-    return _USER_INFO.sub("", text)
+from orchestrator.lake.redaction import MARK, redact
 
 
 def folder(table: str, run_id: str) -> str:
@@ -26,7 +19,9 @@ def folder(table: str, run_id: str) -> str:
 class Store:
     def __init__(self, uri: str) -> None:
         self.local = "://" not in uri or uri.startswith("file://")
-        self.shown = redact(uri)
+        # Without its credentials, a URI still opens for whoever has them in the usual AWS variables or files.
+        self.shown = uri if self.local else redact(uri).replace(f"://{MARK}@", "://")
+        self.hides_credentials = self.shown != uri
         try:
             if "://" in uri:
                 self.filesystem, root = fs.FileSystem.from_uri(uri)

@@ -14,7 +14,8 @@ import pyarrow.parquet as pq
 from orchestrator.errors import UserError
 from orchestrator.lake import schema
 from orchestrator.lake.lease import Lease, LeaseLost
-from orchestrator.lake.store import Store, folder, redact
+from orchestrator.lake.redaction import redact, redact_table
+from orchestrator.lake.store import Store, folder
 from orchestrator.records import Row
 
 log = logging.getLogger(__name__)
@@ -100,6 +101,11 @@ class Writer:
 
 
 def serialise(rows: pa.Table) -> pa.Buffer:
+    """Every new row passes through here on its way into the lake, so this is where secrets are taken out."""
+    return as_parquet(redact_table(rows))
+
+
+def as_parquet(rows: pa.Table) -> pa.Buffer:
     sink = pa.BufferOutputStream()
     # Parts are small, so opening one costs more than reading it. Statistics are kept only where filters use them.
     keys = [name for name in ("run_id", "op", "status") if name in rows.column_names]
