@@ -12,6 +12,7 @@ from importlib import metadata
 from pathlib import Path
 
 from orchestrator.errors import UserError
+from orchestrator.paths import user_path
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ def fetch() -> str:
     maker = Path(__file__).with_name("opinfo_samples.py")
     sources = (maker, maker.with_name("capture.py"), maker.parents[1] / "operators/families.py")
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:8]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "orchestrator").expanduser()
+    cache = user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "orchestrator"
     path = cache / f"opinfo-{metadata.version('torch')}-{digest}.csv"
     if path.is_file():
         return str(path)

@@ -1,0 +1,25 @@
+"""Paths as users type them."""
+
+import os
+from pathlib import Path
+
+from orchestrator.errors import UserError
+
+
+def user_path(typed: str | os.PathLike[str]) -> Path:
+    """Expands `~`. The path need not exist, but it is refused if the system cannot even look for it."""
+    path = Path(typed)
+    try:
+        path = path.expanduser()
+    except RuntimeError:
+        if not os.path.lexists(path.parts[0]):  # A file may well be called ~old.csv.
+            raise UserError(f"{typed} starts with the home folder of a user who does not exist.") from None
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:  # a name that is too long, a loop of links, a folder that may not be entered
+        raise UserError(f"Cannot use the path {str(typed)[:300]}: {error.strerror}.") from None
+    except ValueError:
+        raise UserError(f"Cannot use the path {str(typed)!a}: it has a character that no path may have.") from None
+    return path
