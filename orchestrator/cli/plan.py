@@ -12,9 +12,9 @@ from orchestrator.errors import Exit
 
 
 def main(argv: list[str]) -> Exit:
-    parser = Parser("plan", "Show what a sweep would run, without starting Ray.")
+    parser = Parser("plan", "Show what a sweep would run, without starting Ray. --json lists every case.")
     parser.add_overrides()
-    parser.add_argument("--json", action="store_true", help="print every case, as JSON")
+    parser.add_formats()
     args = parser.parse_intermixed_args(argv)
     (overrides,) = composition.expand(args.overrides, multirun=False)
     config = composition.resolve(overrides, args.config_dir)
@@ -31,8 +31,12 @@ def main(argv: list[str]) -> Exit:
         terminal.show_json({"config": asdict(config), **totals, "cases": listed})
         return Exit.CLEAN
     families = {case.op: case.family for case in plan.cases}
-    table = [(op, families[op], f"{count:,}", f"{calls[op]:,}") for op, count in sorted(cases.items())]
-    terminal.show_table(["operator", "family", "cases", "calls"], table, text_columns=(0, 1))
+    headers = ["operator", "family", "cases", "calls"]
+    if args.csv:
+        terminal.show_csv(headers, [(op, families[op], cases[op], calls[op]) for op in sorted(cases)])
+        return Exit.CLEAN
+    table = [(op, families[op], f"{cases[op]:,}", f"{calls[op]:,}") for op in sorted(cases)]
+    terminal.show_table(headers, table, text_columns=(0, 1))
     terminal.say(
         f"\n{counted(len(plan.cases), 'case')} from {counted(len(plan.rows), 'row')}: "
         f"{counted(len(cases), 'operator')}, {counted(models, 'model')}. Backend {backend_name(config.backend)}."

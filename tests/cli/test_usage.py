@@ -1,5 +1,6 @@
 """Everything that is settled before Ray starts."""
 
+import csv
 import json
 
 import pytest
@@ -102,4 +103,6 @@ def test_plan_shows_the_cases_and_writes_nothing(in_process, tmp_path):
     assert "380 cases from 500 rows: 9 operators, 129 models" in in_process("plan")[1]
     cases = json.loads(in_process("plan", "operators=softmax", "--json")[1])["cases"]
     assert (len(cases), {case["family"] for case in cases}) == (50, {"softmax"})
+    table = list(csv.DictReader(in_process("plan", "operators=softmax", "--csv")[1].splitlines()))
+    assert [sum(int(row[name]) for row in table) for name in ("cases", "calls")] == [50, sum(c["calls"] for c in cases)]
     assert not list(tmp_path.iterdir())
