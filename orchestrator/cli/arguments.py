@@ -3,11 +3,11 @@
 import argparse
 import re
 import sys
-from pathlib import Path
 from typing import NoReturn
 
 from orchestrator.config import LakeConfig
 from orchestrator.errors import UserError
+from orchestrator.paths import user_path
 
 _RUN_NAMES = """A run is named by its id, a unique prefix of it, latest or previous. The last two take filters, as in
 latest@branch:main@gpu:H100, where a key is a tag, backend, gpu or suite."""
@@ -49,10 +49,13 @@ class ReadingParser(Parser):
     def read(self, argv: list[str], at_least: int = 0, at_most: float = float("inf")) -> argparse.Namespace:
         args = self.parse_intermixed_args(argv)
         args.lake = LakeConfig().uri
+        args.words = [storable(word) for word in args.words]  # as a tag was when it was stored
         for word in [word for word in args.words if re.match(r"\+*[\w.]+=", word)]:
             key, _, value = word.partition("=")
             if key.lstrip("+") != "lake.uri" or not value:
                 raise UserError(f"'{word}' is not a setting of this command. Its only one is lake.uri=URI.")
+            if word not in argv:
+                raise UserError(f"'{word}' is not UTF-8. Rename the folder, or link to it.")
             args.lake = value[1:-1] if value[0] == value[-1] and value[0] in "'\"" else value
             args.words.remove(word)
         if not at_least <= len(args.words) <= at_most:
@@ -66,12 +69,17 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def storable(word: str) -> str:
+    """A word of the command line, with any byte that is not UTF-8 spelled out, as in `caf\\xe9`."""
+    return word.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
 def write_output(file: str, text: str) -> None:
     if file == "-":
         sys.stdout.write(text)
         return
     try:
-        path = Path(file).expanduser()
+        path = user_path(file)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
     except OSError as error:

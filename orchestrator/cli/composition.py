@@ -12,28 +12,34 @@ from typing import Any
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, Quote, QuotedString
+from hydra.core.override_parser.types import Glob
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import (
+    GrammarParseError,
+    InterpolationResolutionError,
+    MissingMandatoryValue,
+    OmegaConfBaseException,
+)
 from yaml import YAMLError
 
+from orchestrator.cli import text_settings
 from orchestrator.config import Config, validate
 from orchestrator.errors import UserError, suggestion
+from orchestrator.paths import user_path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # in a wheel, or a checkout
 GROUPS = ("backend", "cluster", "suite", "operators", "measure")
 
-# Hydra's grammar would refuse `~/k` or `/lake/run=1`, and read `007` as 7, so these values are taken as typed.
-_VERBATIM = re.compile(r"lake\.uri|suite\.path|backend\.path|cluster\.address|resume|baseline|tags\..+")
-_LISTS = re.compile(r"operators\.(include|exclude|models|cases)|plugins")
+_MAX_CHOICES = 10_000
+_SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|sort|shuffle|tag|str)\(.*\)")
 
 ConfigStore.instance().store(name="schema", node=Config)
 
 
 def options(group: str, config_dir: str | None = None) -> list[str]:
-    folders = [CONF, *([Path(config_dir).expanduser()] if config_dir else [])]
+    folders = [CONF, *([user_path(config_dir)] if config_dir else [])]
     return sorted({file.stem for folder in folders for file in (folder / group).glob("*.yaml")})
 
 
@@ -43,60 +49,106 @@ def key_of(override: str) -> str:
 
 def expand(overrides: list[str], multirun: bool) -> list[list[str]]:
     """The overrides of each job."""
-    choices = []
-    for override in overrides:
-        if "=" not in override and not override.startswith("~"):
-            raise UserError(f"'{override}' is not an override. Settings are written KEY=VALUE.")
-        key, _, value = override.partition("=")
-        if _VERBATIM.fullmatch(key_of(override)) or _LISTS.fullmatch(key_of(override)):
-            several = multirun and value[:1] not in "['\""
-            choices.append([f"{key}={item}" for item in value.split(",")] if several else [override])
-            continue
-        try:
-            parsed = OverridesParser.create().parse_override(override)
-        except HydraException as error:
-            raise UserError(f"Cannot parse '{override}': {str(error).splitlines()[0]}. Quote the value.") from None
-        if not parsed.is_sweep_override():
-            choices.append([override])
-        elif not multirun:
-            raise UserError(f"'{override}' has several values. Add --multirun to run each in turn.")
-        elif isinstance(glob := parsed._value, Glob):
-            choices.append([f"{key}={option}" for option in glob.filter(options(key))])
-        elif parsed.is_interval_sweep():
-            raise UserError(f"'{override}' is a continuous interval. List the values, or use range().")
-        else:
-            choices.append([f"{key}={item}" for item in parsed.sweep_string_iterator()])
-    return [list(job) for job in itertools.product(*choices)]
+    return [list(job) for job in itertools.product(*(_choices(override, multirun) for override in overrides))]
+
+
+def _choices(override: str, multirun: bool) -> list[str]:
+    name = key_of(override)
+    override = text_settings.require_unicode(name, override)
+    if "=" not in override and not override.startswith("~"):
+        raise UserError(f"'{override}' is not an override. Settings are written KEY=VALUE.")
+    key, _, value = override.partition("=")
+    if text_settings.may_hold_commas(name) and not multirun:
+        return [override]
+    if text_settings.may_hold_commas(name) or (text_settings.is_text(name) and not _SWEEP_FUNCTION.fullmatch(value)):
+        values = text_settings.choices(name, value)
+    else:
+        values = _hydra_choices(override) or [value]
+    if values == [value]:
+        return [override]
+    if not multirun:
+        raise UserError(f"'{override}' has several values. Add --multirun to run each in turn.")
+    return [f"{key}={item}" for item in values]
+
+
+def _hydra_choices(override: str) -> list[str] | None:
+    """The values of a sweep in Hydra's grammar, or None if the override is not one."""
+    try:
+        parsed = OverridesParser.create().parse_override(override)
+    except (HydraException, RecursionError) as error:
+        raise UserError(f"Cannot parse '{override}': {str(error).splitlines()[0]}. Quote the value.") from None
+    if not parsed.is_sweep_override():
+        return None
+    if parsed.is_interval_sweep():
+        raise UserError(f"'{override}' is a continuous interval. List the values, or use range().")
+    glob = parsed._value
+    values = glob.filter(options(key_of(override))) if isinstance(glob, Glob) else parsed.sweep_string_iterator()
+    if not 0 < len(found := list(itertools.islice(values, _MAX_CHOICES + 1))) <= _MAX_CHOICES:
+        raise UserError(f"'{override}' has {f'more than {_MAX_CHOICES:,} values' if found else 'no value'}.")
+    return found
 
 
 def composed(overrides: list[str], config_dir: str | None) -> DictConfig:
     """As Hydra leaves it: values may be missing, and interpolations are unresolved."""
     for override in overrides:
         _require_known(override, config_dir)
-    search = [f"hydra.searchpath=[{_quoted(f'file://{_user_folder(config_dir)}')}]"] if config_dir else []
+    for_hydra = [_for_hydra(override) for override in overrides if not _sets_label(override)]
+    if config_dir:
+        for_hydra.append(f"hydra.searchpath=[{text_settings.quoted(f'file://{_user_folder(config_dir)}')}]")
     try:
         with initialize_config_dir(str(CONF), version_base="1.3"):
-            return compose("config", [*map(_for_hydra, overrides), *search])
-    except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
+            config = compose("config", for_hydra)
+        _set_labels(config, overrides)
+    except (HydraException, OmegaConfBaseException, YAMLError, ValueError, OSError) as error:
         raise UserError(_explain(error)) from None
+    return config
 
 
 def resolve(overrides: list[str], config_dir: str | None, stored: dict[str, Any] | None = None) -> Config:
     """With `stored`, the overrides are laid over that config instead of the defaults."""
     if stored is None:
         return typed(composed(overrides, config_dir))
-    groups = [override for override in overrides if key_of(override) in GROUPS]
-    dotted = [override for override in overrides if key_of(override).startswith("backend.")]
-    given = composed([o for o in overrides if o not in dotted] + [f"++{o.lstrip('+')}" for o in dotted], config_dir)
-    config = OmegaConf.create(stored)
-    for key in map(key_of, [*groups, *overrides]):
-        if key.partition(".")[0] in given:
-            value = OmegaConf.select(given, key)
-            if isinstance(value, DictConfig):  # a new option keeps the stored values that it leaves missing
-                kept = config[key]
-                value = {name: kept.get(name) if OmegaConf.is_missing(value, name) else value[name] for name in value}
-            OmegaConf.update(config, key, value, merge=False)
+    settings = [override for override in overrides if not _sets_label(override)]
+    groups = [override for override in settings if key_of(override) in GROUPS]
+    dotted = [override for override in settings if key_of(override).startswith("backend.")]
+    given = composed([o for o in settings if o not in dotted] + [f"++{o.lstrip('+')}" for o in dotted], config_dir)
+    config = _from_stored(stored)
+    try:
+        for key in map(key_of, [*groups, *settings]):
+            if key.partition(".")[0] in given:
+                value = OmegaConf.select(given, key)
+                if isinstance(value, DictConfig):  # a new option keeps the stored values that it leaves missing
+                    kept = config[key]
+                    value = {at: kept.get(at) if OmegaConf.is_missing(value, at) else value[at] for at in value}
+                OmegaConf.update(config, key, text_settings.escaped(value), merge=False)
+        _set_labels(config, overrides)
+    except OmegaConfBaseException as error:
+        raise UserError(_explain(error)) from None
     return typed(config)
+
+
+def _from_stored(stored: dict[str, Any]) -> DictConfig:
+    config = text_settings.escaped(stored)
+    config["tags"] = {key: text_settings.escaped_label(text) for key, text in stored.get("tags", {}).items()}
+    if isinstance(name := stored.get("backend", {}).get("name"), str):
+        config["backend"]["name"] = text_settings.escaped_label(name)
+    return DictConfig(config)
+
+
+def _sets_label(override: str) -> bool:
+    return text_settings.is_label(key_of(override)) and not override.startswith("~")
+
+
+def _set_labels(config: DictConfig, overrides: list[str]) -> None:
+    """These go around Hydra, which would take the dot in `tags.git.sha` for nesting."""
+    for override in filter(_sets_label, overrides):
+        group, _, name = key_of(override).partition(".")
+        if not name:
+            raise UserError(f"'{override}' names no tag. A tag is written tags.NAME=TEXT.")
+        value = override.partition("=")[2]
+        unset = group == "backend" and value == "null"
+        with open_dict(config):
+            config[group][name] = None if unset else text_settings.label_for_omegaconf(value)
 
 
 def resolve_only(overrides: list[str], config_dir: str | None, groups: tuple[str, ...]) -> Config:
@@ -111,15 +163,20 @@ def resolve_only(overrides: list[str], config_dir: str | None, groups: tuple[str
 
 def typed(config: DictConfig) -> Config:
     try:
+        values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
         # Merging again catches the keys that `+key=value` slips past the schema.
-        found = OmegaConf.to_object(
-            OmegaConf.merge(Config, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
-        )
+        found = OmegaConf.to_object(OmegaConf.merge(Config, text_settings.escaped(values)))
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} has no default. Add {error.full_key}=... to the command.") from None
     except OmegaConfBaseException as error:
         raise UserError(_explain(error)) from None
     assert isinstance(found, Config)
+    for key, text in found.tags.items():
+        if not isinstance(text, str):
+            raise UserError(f"tags.{key} is not text. A tag is written tags.NAME=TEXT, and NAME may hold dots.")
+        found.tags[key] = text_settings.restored_label(text)
+    if isinstance(name := found.backend.get("name"), str):
+        found.backend["name"] = text_settings.restored_label(name)
     validate(found)
     return found
 
@@ -147,27 +204,11 @@ def _require_known(override: str, config_dir: str | None) -> None:
 
 def _for_hydra(override: str) -> str:
     key, equals, value = override.partition("=")
-    name = key_of(override)
-    if not equals or key.startswith("~"):
-        return override
-    if name.startswith("tags."):  # a tag is always a new key
-        key = f"++{name}"
-    elif name == "backend.name":
-        key = "++backend.name"
-    if _VERBATIM.fullmatch(name) and value != "null" and not value.startswith(("'", '"')):
-        value = _quoted(value)
-    elif _LISTS.fullmatch(name) and not re.search("['\"]", value):  # brackets are optional
-        items = value[1:-1] if value.startswith("[") and value.endswith("]") else value
-        value = f"[{','.join(_quoted(item.strip()) for item in items.split(',') if item.strip())}]"
-    return f"{key}={value}"
-
-
-def _quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
+    return f"{key}={text_settings.as_hydra_value(key_of(override), value)}" if equals and key[0] != "~" else override
 
 
 def _user_folder(config_dir: str) -> Path:
-    folder = Path(config_dir).expanduser().resolve()
+    folder = user_path(text_settings.require_unicode("--config-dir", config_dir)).resolve()
     if not folder.is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder.")
     for group in GROUPS:
@@ -185,4 +226,6 @@ def _explain(error: BaseException) -> str:
     key, message = getattr(source, "full_key", None), str(source).splitlines()[0].rstrip(".")
     if key and key.startswith("backend.") and "not in struct" in message:
         return f"This backend has no setting '{key}'. backend=directory has backend.path; +{key}=... adds an argument."
+    if isinstance(source, GrammarParseError | InterpolationResolutionError):
+        message += ". ${KEY} is another setting, ${oc.env:NAME} an environment variable, and \\${ a plain ${"
     return f"{key}: {message}." if key else f"{message}."
