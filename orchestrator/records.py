@@ -28,6 +28,8 @@ class Flag(StrEnum):
     ADAPTED = "adapted"
     BELOW_FLOOR = "below_floor"
     CALLS_REFERENCE = "calls_reference"
+    FEW_CORES = "few_cores"
+    INTERMITTENT = "intermittent"
     INTERPRETED = "interpreted"
     NOT_SANITIZED = "not_sanitized"
     NO_GRAPH = "no_graph"
@@ -97,6 +99,7 @@ class Fault:
     explained: bool = True  # false if the process just vanished
     traceback: str | None = None
     printed: str | None = None
+    outside: bool = False  # A signal from elsewhere ended or froze the process.
 
 
 @dataclass(frozen=True, slots=True)

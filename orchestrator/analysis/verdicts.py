@@ -13,6 +13,7 @@ from orchestrator.lake.results import WATCHED, CaseResult, Floor, Times, Watched
 # switched in or woken, for whole runs at a time. A change must be larger than that.
 WALL_CONTROLLED_US = 50.0
 _WALL_UNCONTROLLED = Floor(0.25, 200.0)
+from orchestrator.records import Flag, Status
 
 
 class Verdict(StrEnum):
@@ -71,7 +72,9 @@ def judge(
     if not new:
         return Finding(Verdict.MISSING)
     if new.failed and not (base and base.failed):
-        return Finding(Verdict.NEWLY_FAILING, note=_why(new), suspect=True)
+        # A worker's death has been looked into already, and a kernel that kills only now and then would pass again.
+        settled = new.status == Status.CRASHED or Flag.INTERMITTENT in new.flags
+        return Finding(Verdict.NEWLY_FAILING, note=_why(new), suspect=not settled)
     if not (base and base.has_verdict):
         if new.has_verdict or not base:
             return Finding(Verdict.NEW)
@@ -98,7 +101,7 @@ def judge(
 def confirm(first: Finding, second: Finding, again: CaseResult) -> Finding:
     """A case's final verdict, from the findings on its two measurements. `again` is the second of those."""
     if first.verdict is Verdict.NEWLY_FAILING or first.lost:
-        if again.passed:
+        if again.passed and first.suspect:
             return Finding(Verdict.INCONCLUSIVE, note=f"passed when measured again; before that, {first.note}")
         return replace(first, suspect=False)
     if second.verdict is Verdict.NEWLY_FAILING or second.lost:
