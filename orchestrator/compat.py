@@ -146,3 +146,30 @@ def count_inductor_kernels() -> Callable[[], int]:
 
     metrics.reset()
     return lambda: metrics.generated_kernel_count
+
+
+# These run on every launch of a planned kernel, so they are PyTorch's own functions with nothing around them.
+dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+stream_handle_of_gpu: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0)
+# It takes a shape, strides and a dtype, as Inductor's code calls it. No dispatch mode sees it.
+empty_on_current_gpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Dynamo then compiles neither the function nor what it calls. Unlike `disable`, this adds nothing to a call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def remove_kernels(library: torch.library.Library) -> None:
+    """At once, and not whenever the library is collected."""
+    library._destroy()
+
+
+def wrapped_number(number: complex) -> Tensor:
+    """The tensor that PyTorch makes of a Python number. It promotes types as a number does, even once detached."""
+    with torch.inference_mode(False), torch.enable_grad(), torch._C._DisableTorchDispatch():
+        product = torch.ones((), device="cpu", requires_grad=True) * number
+        return product.grad_fn._saved_other  # type: ignore[union-attr]

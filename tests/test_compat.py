@@ -107,3 +107,31 @@ def test_spin_holds_the_current_stream_until_it_is_waited_for():
     assert not stream.query()
     compat.wait_for_gpu()
     assert stream.query()
+
+
+def test_dispatch_modes_are_counted():
+    with compat.OperatorObserver():
+        assert compat.dispatch_modes() == 1
+
+
+@pytest.mark.parametrize(("number", "promoted"), [(2.5, torch.float32), (2, torch.int8), (True, torch.int8)])
+def test_a_wrapped_number_promotes_as_a_number_does(number, promoted):
+    wrapped = compat.wrapped_number(number).detach()
+    assert (wrapped.item(), torch.result_type(torch.ones((), dtype=torch.int8), wrapped)) == (number, promoted)
+
+
+def test_a_function_can_be_hidden_from_dynamo_and_a_library_removed():
+    compat.hide_from_dynamo(lambda: None)
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("sinc", lambda x: x, "XLA")
+    compat.remove_kernels(library)
+    assert "aten/sinc/XLA" not in compat.python_kernels()
+
+
+@pytest.mark.gpu
+def test_what_a_planned_launch_calls_agrees_with_the_public_functions():
+    assert compat.current_gpu() == torch.cuda.current_device()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert compat.stream_handle_of_gpu(0) == stream.cuda_stream
+    made = compat.empty_on_current_gpu((2, 3), (1, 2), torch.float16)
+    assert (made.shape, made.stride(), made.dtype, made.is_cuda) == ((2, 3), (1, 2), torch.float16, True)
