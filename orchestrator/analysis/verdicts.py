@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from orchestrator.analysis.noise import MOST_LUCK, Bounds
 from orchestrator.lake.results import WATCHED, CaseResult, Floor, Times, WatchedTime
+from orchestrator.records import Flag, Status
 
 # On a CPU's wall clock, a call of some microseconds can take twice as long when its process has just been
 # switched in or woken, for whole runs at a time. A change must be larger than that.
 WALL_CONTROLLED_US = 50.0
 _WALL_UNCONTROLLED = Floor(0.25, 200.0)
-from orchestrator.records import Flag, Status
 
 
 class Verdict(StrEnum):

@@ -7,7 +7,7 @@ from datetime import date
 from orchestrator.analysis.words import counted
 from orchestrator.application.accepting import accept
 from orchestrator.cli import composition
-from orchestrator.cli.arguments import Parser
+from orchestrator.cli.arguments import Parser, storable
 from orchestrator.cli.terminal import say, show_json
 from orchestrator.errors import Exit
 from orchestrator.lake.reader import Reader
@@ -23,7 +23,7 @@ def main(argv: list[str]) -> Exit:
     parser = Parser("accept", "Make a run's results the new normal. operators.* narrows it.", _EXAMPLES)
     parser.add_argument("run", metavar="RUN")
     parser.add_overrides()
-    parser.add_argument("--reason", required=True, metavar="TEXT", help="why; stored in the lake")
+    parser.add_argument("--reason", required=True, type=storable, metavar="TEXT", help="why; stored in the lake")
     parser.add_argument("--until", type=_day, metavar="DATE", help="the last day, in UTC; then the old level returns")
     parser.add_argument("--json", action="store_true", help="print JSON")
     args = parser.parse_intermixed_args(argv)
