@@ -2,11 +2,11 @@
 
 import gc
 import logging
-import os
 import sys
 from importlib import import_module
 
 from orchestrator.analysis.words import printable
+from orchestrator.cli import streams
 from orchestrator.errors import Exit, UserError, suggestion
 
 VERBS = (
@@ -27,6 +27,18 @@ VERBS = (
 
 def main(argv: list[str]) -> int:
     _log_to_stderr()
+    with streams.guarded() as stdout:
+        try:
+            code = _run_verb(argv)
+        except SystemExit as stop:  # This is how --help and --version end.
+            if not _report_lost_output(stdout) or stop.code:
+                raise
+            return Exit.USAGE
+        lost = _report_lost_output(stdout)
+        return Exit.USAGE if lost and code == Exit.CLEAN else code  # Any other code says more than this one.
+
+
+def _run_verb(argv: list[str]) -> int:
     try:
         verb, rest = (argv[0], argv[1:]) if argv and argv[0] in VERBS else ("run", argv)
         if verb == "run" and argv and argv[0].isidentifier():
@@ -35,9 +47,7 @@ def main(argv: list[str]) -> int:
         # The others make hundreds of thousands of small objects and no cycles, so collecting only slows them.
         if verb not in ("run", "bisect", "capture"):
             gc.disable()
-        code = import_module(f"orchestrator.cli.{verb}").main(rest)
-        sys.stdout.flush()
-        return code
+        return import_module(f"orchestrator.cli.{verb}").main(rest)
     except UserError as error:
         from orchestrator.cli.terminal import complain
 
@@ -45,11 +55,15 @@ def main(argv: list[str]) -> int:
         return error.code
     except KeyboardInterrupt:
         return Exit.INTERRUPTED
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return Exit.CLEAN
     finally:
         gc.enable()
+
+
+def _report_lost_output(stdout: streams.Stream) -> bool:
+    stdout.flush()
+    if stdout.failure:
+        print(f"error: Cannot write to standard output: {stdout.failure}.", file=sys.stderr)
+    return bool(stdout.failure)
 
 
 class _Stderr(logging.Handler):
