@@ -1,6 +1,7 @@
-"""The few calls of the CUDA driver that PyTorch does not offer. Each acts on the current context."""
+"""The few calls of the CUDA driver that PyTorch does not offer. Most act on the current context."""
 
 import ctypes
+import uuid
 from functools import cache
 
 _MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS = 36, 37  # CUdevice_attribute
@@ -21,6 +22,27 @@ def _library() -> ctypes.CDLL:
 def call(function: str, *args: object) -> None:
     if code := getattr(_library(), function)(*args):
         raise DriverError(f"{function} failed with CUDA error {code}")
+
+
+def version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver supports, or None without a driver. It does not start CUDA."""
+    number = ctypes.c_int()
+    try:
+        call("cuDriverGetVersion", ctypes.byref(number))
+    except (OSError, DriverError):
+        return None
+    return number.value // 1000, number.value % 1000 // 10
+
+
+def uuid_of(device_index: int) -> str | None:
+    """Without NVML's prefix, GPU- or MIG-. It starts CUDA, but makes no context."""
+    found = ctypes.create_string_buffer(16)
+    try:
+        call("cuInit", 0)
+        call("cuDeviceGetUuid_v2", found, device_index)
+    except (OSError, DriverError):
+        return None
+    return str(uuid.UUID(bytes=found.raw))
 
 
 def peak_gb_per_s(device_index: int) -> float:

@@ -1,0 +1,91 @@
+"""The GPUs that this process may use, as NVML lists them. Reading them makes no CUDA context."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import psutil
+import pynvml
+
+from orchestrator import cuda_driver
+from orchestrator.machine import nvml
+from orchestrator.machine.models import GpuModel
+
+_IDLE_BYTES = 1 << 30  # The driver keeps less than this for itself.
+
+
+@dataclass(frozen=True)
+class Card:
+    """A GPU, or a MIG slice of one."""
+
+    id: str  # What selects it in CUDA_VISIBLE_DEVICES: its number where that is unambiguous, else its UUID.
+    uuid: str
+    model: GpuModel
+
+
+def visible_cards() -> list[Card]:
+    return _narrowed(all_cards(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def all_cards() -> list[Card]:
+    """In the order of nvidia-smi. A card that does not answer is left out."""
+    if not nvml.start():
+        return []
+    count = nvml.ask(pynvml.nvmlDeviceGetCount) or 0
+    cards = [card for index in range(count) for card in _cards_at(index)]
+    # CUDA numbers the fastest card first, so its numbers are NVML's only where all the cards are alike.
+    if len(cards) == count and len({card.model.name for card in cards}) == 1 and cards[0].uuid.startswith("GPU-"):
+        return [replace(card, id=str(index)) for index, card in enumerate(cards)]
+    return cards
+
+
+def other_user(card: Card) -> str | None:
+    """Who else is computing on a card. This process and those that started it, such as a notebook, are only waiting."""
+    if not (handle := nvml.handle_of(card.uuid)):
+        return None
+    if processes := nvml.computing(handle):
+        ours = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
+        return next((f"process {pid}" for pid in processes if pid not in ours), None)
+    if nvml.ask(lambda: pynvml.nvmlDeviceGetGraphicsRunningProcesses(handle)):
+        return None  # The memory in use is a desktop's.
+    used = nvml.ask(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2).used)
+    used = used or nvml.ask(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used) or 0
+    return f"a hidden process that holds {used / 2**30:.0f} GiB" if used > _IDLE_BYTES else None
+
+
+def _cards_at(index: int) -> Iterator[Card]:
+    whole = nvml.ask(lambda: pynvml.nvmlDeviceGetHandleByIndex(index))
+    handles = [whole]
+    if whole and nvml.ask(lambda: pynvml.nvmlDeviceGetMigMode(whole)[0]):
+        places = nvml.ask(lambda: pynvml.nvmlDeviceGetMaxMigDeviceCount(whole)) or 0
+        handles = [_slice(whole, place) for place in range(places)]
+    yield from filter(None, map(_card, filter(None, handles)))
+
+
+def _slice(whole: Any, index: int) -> Any:
+    return nvml.ask(lambda: pynvml.nvmlDeviceGetMigDeviceHandleByIndex(whole, index))
+
+
+def _card(handle: Any) -> Card | None:
+    uuid = nvml.ask(lambda: pynvml.nvmlDeviceGetUUID(handle))
+    name = nvml.ask(lambda: pynvml.nvmlDeviceGetName(handle))
+    # A card that shares the host's memory reports none of its own.
+    memory = nvml.ask(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).total) or psutil.virtual_memory().total
+    return Card(uuid, uuid, GpuModel(name, memory)) if uuid and name else None
+
+
+def _narrowed(cards: list[Card], visible: str | None) -> list[Card]:
+    """As CUDA reads the variable: numbers, or the starts of UUIDs, up to the first that names nothing."""
+    if visible is None:
+        return cards
+    found: list[Card] = []
+    for position, word in enumerate(word.strip() for word in visible.split(",")):
+        named = [card for card in cards if card.id == word or (len(word) > 4 and card.uuid.startswith(word))]
+        if cards and not named and word.isdecimal() and not cards[0].id.isdecimal():
+            uuid = cuda_driver.uuid_of(position)  # Only CUDA knows how it numbers cards that differ.
+            named = [card for card in cards if uuid and card.uuid.endswith(uuid)]
+        if len(named) != 1 or named[0] in found:
+            break
+        found += named
+    return found
