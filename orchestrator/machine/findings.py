@@ -1,0 +1,29 @@
+"""What a check of the set-up found."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from orchestrator.errors import UserError
+
+
+class Level(StrEnum):
+    OK = "ok"
+    WARNING = "warning"  # A sweep runs, but tells less than it could.
+    FAULT = "fault"  # A sweep cannot run, or cannot use this GPU.
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    level: Level
+    found: str
+    cure: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.found}. {self.cure}." if self.cure else f"{self.found}."
+
+
+def require(*findings: Finding) -> None:
+    """Raises one error for all the faults."""
+    if faults := [str(finding) for finding in findings if finding.level is Level.FAULT]:
+        raise UserError(" ".join(faults))
