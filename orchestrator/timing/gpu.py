@@ -1,19 +1,17 @@
 """What the card is, what it can do, and what state it is in. NVML is only ever read."""
 
+import os
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import pynvml
 import torch
 
 from orchestrator import cuda_driver
+from orchestrator.machine import nvml
 from orchestrator.records import CacheMode
 from orchestrator.timing.lead_in import elapsed_us
 
-# Power cap, hardware slowdown, thermal limits and the power brake. Idling and user-set clocks are not throttling.
-_THROTTLES = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
 _POLL_S = 0.1  # NVML's own readings change about this often, and asking costs more than a short case
 # A floor from a measured rate is halved, so that a kernel that beats that rate is never mistaken for a cheat.
 _FLOOR_MARGIN = 0.5
@@ -27,34 +25,43 @@ class CardState:
     shared: bool  # Another process is on the card.
 
 
-class Gpu:
-    def __init__(self, device: torch.device, *, timing: bool) -> None:
-        self._device = device
-        properties = torch.cuda.get_device_properties(device)
-        self.name, self.uuid = properties.name, f"GPU-{properties.uuid}"
-        self.memory_bytes, self.l2_bytes = properties.total_memory, properties.L2_cache_size
-        self._handle = _ask(lambda: pynvml.nvmlInit() or pynvml.nvmlDeviceGetHandleByUUID(self.uuid))
-        self.driver = _ask(pynvml.nvmlSystemGetDriverVersion)
-        self.copy_gb_per_s: float | None = None
-        self.matmul_tflops: float | None = None
-        if timing:
-            self.copy_gb_per_s, self.matmul_tflops = _rates(device)
-            # A driver that tells nothing of the bus, or too little, must not make honest times look impossible.
-            self._peak_gb_per_s = max(cuda_driver.peak_gb_per_s(device.index), 1.05 * self.copy_gb_per_s)
-        self._polled = 0.0
+class CardMonitor:
+    def __init__(self, uuid: str) -> None:
+        self._handle = nvml.handle_of(uuid)
+        self._card = self._handle and nvml.whole_card(self._handle)
+        self._polled = float("-inf")
         self._state: CardState | None = None
 
     def state(self) -> CardState | None:
         """As it was at most a moment ago, or None without NVML."""
         if self._handle and time.monotonic() - self._polled > _POLL_S:
             self._state = CardState(
-                _ask(lambda: pynvml.nvmlDeviceGetClockInfo(self._handle, pynvml.NVML_CLOCK_SM)),
-                _ask(lambda: pynvml.nvmlDeviceGetClockInfo(self._handle, pynvml.NVML_CLOCK_MEM)),
-                bool(_ask(lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._handle) & _THROTTLES)),
-                bool(_ask(lambda: len(pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)) > 1)),
+                nvml.ask(lambda: pynvml.nvmlDeviceGetClockInfo(self._card, pynvml.NVML_CLOCK_SM)),
+                nvml.ask(lambda: pynvml.nvmlDeviceGetClockInfo(self._card, pynvml.NVML_CLOCK_MEM)),
+                nvml.throttled(self._card),
+                len(nvml.computing(self._handle)) > 1,
             )
             self._polled = time.monotonic()
         return self._state
+
+
+class Gpu:
+    def __init__(self, device: torch.device, *, timing: bool) -> None:
+        self._device = device
+        properties = torch.cuda.get_device_properties(device)
+        self.name, self.uuid = properties.name, nvml_uuid(device.index, properties.name, str(properties.uuid))
+        self.memory_bytes, self.l2_bytes = properties.total_memory, properties.L2_cache_size
+        self._monitor = CardMonitor(self.uuid)
+        self.driver = nvml.ask(pynvml.nvmlSystemGetDriverVersion)
+        self.copy_gb_per_s: float | None = None
+        self.matmul_tflops: float | None = None
+        if timing:
+            self.copy_gb_per_s, self.matmul_tflops = _rates(device)
+            # A driver that tells nothing of the bus, or too little, must not make honest times look impossible.
+            self._peak_gb_per_s = max(cuda_driver.peak_gb_per_s(device.index), 1.05 * self.copy_gb_per_s)
+
+    def state(self) -> CardState | None:
+        return self._monitor.state()
 
     def floor_us(self, bytes_moved: int, flops: int | None, cache: CacheMode) -> float:
         """The least time in which this card could do a case's work."""
@@ -85,11 +92,14 @@ class Gpu:
         return torch.cuda.memory_stats_as_nested_dict(self._device)["allocated_bytes"]["all"][statistic]
 
 
-def _ask(question: Callable[[], Any]) -> Any:
-    try:
-        return question()
-    except pynvml.NVMLError:  # absent in some containers, and partly so under MIG
-        return None
+def nvml_uuid(index: int | None, name: str, uuid: str) -> str:
+    """What NVML calls a device. For a MIG slice, `uuid` from PyTorch may be that of the whole card."""
+    if " MIG " not in name:
+        return f"GPU-{uuid}"
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    if len(visible) == 1 and visible[0].startswith("MIG-") and nvml.handle_of(visible[0]):
+        return visible[0]
+    return f"MIG-{cuda_driver.uuid_of(index or 0) or uuid}"
 
 
 def _rates(device: torch.device) -> tuple[float, float]:
