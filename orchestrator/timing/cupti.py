@@ -6,6 +6,7 @@ only when a session ends, and a session costs more than all the samples of a typ
 
 import ctypes
 import struct
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ _BUFFER_BYTES = 1 << 20  # about 4,800 kernels
 # These fields have kept their places in every version of the records: kind, start, end, correlation id, and name.
 _KERNEL_FIELDS = struct.Struct("=I12xQQ60xI8xQ")
 _MEMORY_FIELDS = struct.Struct("=I12xQQ12xI")
+_SAME_CLOCK_NS = 10**10  # Far more than CUPTI's clock drifts from the host's, and far less than any other differs.
 
 _size_p, _void_pp = ctypes.POINTER(ctypes.c_size_t), ctypes.POINTER(ctypes.c_void_p)
 _Request = ctypes.CFUNCTYPE(None, _void_pp, _size_p, _size_p)
@@ -34,14 +36,25 @@ class Activity(NamedTuple):
     name: int  # the address of a kernel's name, which is the same for each launch; 0 for a copy or a fill
 
 
+class _Reading(NamedTuple):
+    """CUPTI's clock, and the host's at the same moment."""
+
+    ticks: int
+    monotonic_ns: int
+
+
+def loaded_library(maps: Path = Path("/proc/self/maps")) -> str:
+    """The file that PyTorch has loaded. Its path is the sixth field of a line, and may hold spaces."""
+    for line in maps.read_text(errors="surrogateescape").splitlines():
+        path = Path(line.split(maxsplit=5)[-1].removesuffix(" (deleted)"))
+        if path.name.startswith("libcupti") and ".so" in path.name:
+            return str(path)
+    raise CuptiError("this build of PyTorch does not load CUPTI")
+
+
 class Cupti:
     def __init__(self) -> None:
-        loaded = [
-            line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "libcupti.so" in line
-        ]
-        if not loaded:
-            raise CuptiError("this build of PyTorch does not load CUPTI")
-        self._library = ctypes.CDLL(loaded[0])
+        self._library = ctypes.CDLL(loaded_library())
         self._buffers: dict[int, ctypes.Array[ctypes.c_char]] = {}
         self._spare: list[int] = []
         self._records: list[Activity] = []
@@ -51,6 +64,7 @@ class Cupti:
         self._call("cuptiActivityRegisterCallbacks", *self._callbacks)  # again each time: a profiler may have run
         for kind in (_KERNEL, _MEMCPY, _MEMSET):
             self._call("cuptiActivityEnable", kind)
+        self._started = self._read_clock()
 
     def stop(self) -> None:
         for kind in (_KERNEL, _MEMCPY, _MEMSET):
@@ -62,7 +76,33 @@ class Cupti:
         if len(self._spare) < len(self._buffers):  # CUPTI kept one back; forcing costs half a millisecond more
             self._call("cuptiActivityFlushAll", _FORCED)
         records, self._records = self._records, []
-        return sorted(records)
+        return self._in_nanoseconds(sorted(records))
+
+    def _in_nanoseconds(self, records: list[Activity]) -> list[Activity]:
+        """`torch.profiler` swaps CUPTI's clock for the CPU's cycle counter, and there is no way to swap it back."""
+        started, now = self._started, self._read_clock()
+        earliest, latest = started.ticks - _SAME_CLOCK_NS, now.ticks + _SAME_CLOCK_NS
+        swapped = not 0 < now.ticks - started.ticks < 10 * (now.monotonic_ns - started.monotonic_ns) + _SAME_CLOCK_NS
+        if swapped or not all(earliest < record.start_ns <= record.end_ns < latest for record in records):
+            raise CuptiError("CUPTI's clock changed while it was timing")
+        if abs(now.ticks - time.time_ns()) < _SAME_CLOCK_NS:
+            return records
+        ns_per_tick = (now.monotonic_ns - started.monotonic_ns) / (now.ticks - started.ticks)
+
+        def ns(ticks: int) -> int:
+            return round((ticks - started.ticks) * ns_per_tick)
+
+        return [record._replace(start_ns=ns(record.start_ns), end_ns=ns(record.end_ns)) for record in records]
+
+    def _read_clock(self) -> _Reading:
+        """The quickest of a few tries, since the process may be made to wait between reading the two clocks."""
+        ticks, tries = ctypes.c_uint64(), []
+        for _ in range(3):
+            before = time.monotonic_ns()
+            self._call("cuptiGetTimestamp", ctypes.byref(ticks))
+            after = time.monotonic_ns()
+            tries.append((after - before, _Reading(ticks.value, (before + after) // 2)))
+        return min(tries)[1]
 
     def _call(self, function: str, *args: object) -> None:
         if code := getattr(self._library, function)(*args):
