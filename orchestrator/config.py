@@ -1,5 +1,6 @@
 """Typed schemas of the Hydra groups in conf/."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,13 +11,16 @@ from orchestrator.records import CacheMode
 
 @dataclass
 class ClusterConfig:
-    device: str = "auto"  # gpu, cpu, or auto: GPUs where there are any
+    device: str = "auto"  # gpu, cpu, or auto: GPUs, unless Ray is embedded and the machine has none
     gpus: int | None = None  # how many the run must have; null takes every free one
     gpu_type: str | None = None  # Ray's name for the model, such as A100; null takes any one model
     cpu_workers: int | None = None  # workers when there is no GPU; null is one a core, up to 8
     address: str | None = None  # a Ray cluster to attach to; null reads RAY_ADDRESS, else Ray starts embedded
     simulate: bool = False  # run the pool as logical GPUs on CPU, with no timing
-    wait_s: float = 30.0  # how long a run with no worker left waits for one to return
+    wait_s: float = 30.0  # how long a run waits for its pool, or with no worker left, for one to return
+    gpu_memory_gb: int | None = None  # the card's size as it is sold, such as 80; null takes any one size
+    # Let embedded Ray take GPUs that other programs are using.
+    share_gpus: bool = field(default_factory=lambda: os.environ.get("ORCHESTRATOR_SHARE_GPUS") in ("1", "true"))
 
 
 @dataclass
@@ -81,6 +85,7 @@ def validate(config: Config) -> None:
     cluster, measure = config.cluster, config.measure
     positive = {
         "cluster.gpus": cluster.gpus,
+        "cluster.gpu_memory_gb": cluster.gpu_memory_gb,
         "cluster.cpu_workers": cluster.cpu_workers,
         "cluster.wait_s": cluster.wait_s,
         "operators.top": config.operators.top,
@@ -93,7 +98,7 @@ def validate(config: Config) -> None:
             raise UserError(f"{key} must be above 0, not {value}.")
     require_choice("cluster.device", cluster.device, ["auto", "gpu", "cpu"])
     validate_measure(measure)
-    if cluster.device == "cpu" and (cluster.gpus or cluster.gpu_type or cluster.simulate):
+    if cluster.device == "cpu" and (cluster.gpus or cluster.gpu_type or cluster.gpu_memory_gb or cluster.simulate):
         raise UserError("cluster=cpu has no GPUs to count, pick or simulate. Its size is cluster.cpu_workers.")
     if cluster.simulate and not cluster.gpus:
         raise UserError("cluster.simulate=true needs a pool to simulate, such as cluster=8xA100 or cluster.gpus=4.")
