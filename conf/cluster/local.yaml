@@ -1,2 +1,2 @@
-# Every visible GPU, or CPU workers where there is none.
+# Every free GPU. With embedded Ray, CPU workers where the machine has none.
 device: auto

@@ -1,39 +1,39 @@
-"""Starts Ray or attaches to it, and finds out whether the pool that was asked for is there."""
+"""Starts Ray or attaches to it, and returns once the pool that was asked for is there."""
 
 import contextlib
 import ipaddress
 import logging
 import os
+import re
 import secrets
 import shutil
 import socket
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
+import psutil
+
+from orchestrator.actors import waiting
+from orchestrator.actors.gpu_nodes import TYPE_PREFIX, Survey
+from orchestrator.actors.placement import Demand
 from orchestrator.config import ClusterConfig
 from orchestrator.errors import UserError, describe
+from orchestrator.machine import checks
+from orchestrator.machine.cards import Card, visible_cards
+from orchestrator.machine.cores import usable_cores
+from orchestrator.machine.findings import Level, require
+from orchestrator.machine.ray_version import check_ray
 
-_TYPE = "accelerator_type:"
+log = logging.getLogger(__name__)
+
 _MAX_CPU_WORKERS = 8
 _MAX_TEMP_PATH = 43  # Ray adds up to 64 bytes to name its sockets, and the system's limit is 107
+_TOKEN = secrets.token_hex(32)  # one for the process, since Ray caches the first it sees
 
-
-@dataclass(frozen=True)
-class Demand:
-    """What each worker asks of Ray, and how many there are."""
-
-    workers: int
-    gpus: bool  # each holds one of Ray's GPUs
-    gpu_type: str | None
-    simulated: bool
-    grows: bool  # takes on GPUs that become free
-
-    @property
-    def device(self) -> str:
-        return "cuda" if self.gpus and not self.simulated else "cpu"
+temporary_folders: set[str] = set()  # Embedded Ray's, for a command that has to end without Ray's help.
 
 
 def address_of(config: ClusterConfig) -> str | None:
@@ -43,17 +43,21 @@ def address_of(config: ClusterConfig) -> str | None:
 
 
 @contextlib.contextmanager
-def connect(config: ClusterConfig) -> Iterator[Demand]:
-    address = address_of(config)
+def connect(
+    config: ClusterConfig, interrupted: Callable[[], bool] = lambda: False, model: str | None = None
+) -> Iterator[Demand]:
+    """Waits up to `cluster.wait_s`. Where several GPU models would do, it takes the one that `model` names."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # or under `uv run`, Ray builds a new environment for workers
     os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # the pool reports the deaths of workers, with their causes
+    patience = waiting.Patience(config.wait_s, interrupted)
     with contextlib.ExitStack() as stack:
-        if address:
+        if address := address_of(config):
             _attach(address, stack)
+            demand = None if config.device == "cpu" else waiting.wait_for_pool(config, patience, model)
         else:
-            _start_embedded(config, stack)
-        yield _demand(config, embedded=not address)
+            demand = _embed(config, patience, model, stack)
+        yield demand or Demand(config.cpu_workers or min(usable_cores(), _MAX_CPU_WORKERS), False, None, False, False)
 
 
 def _import_ray(*, loopback: bool) -> Any:
@@ -88,18 +92,54 @@ def import_offline_ray() -> Any:
     return ray
 
 
-def _start_embedded(config: ClusterConfig, stack: contextlib.ExitStack) -> None:
+def _embed(
+    config: ClusterConfig, patience: waiting.Patience, model: str | None, stack: contextlib.ExitStack
+) -> Demand | None:
+    """Returns None for a run on the CPU."""
+    require(check_ray(embedded=True), checks.check_temporary_space())
+    if config.device == "cpu":
+        _start_embedded(stack, gpus=0)
+        return None
+    if config.simulate:
+        stack.enter_context(_environment(CUDA_VISIBLE_DEVICES=None))  # Ray refuses more GPUs than it lists
+        _start_embedded(stack, config.gpus, config.gpu_type)
+    elif cards := visible_cards():
+        taken = _take_cards(config, cards, patience, model, stack)
+        _start_embedded(stack, len(taken))
+        return Demand(len(taken), True, None, False, False)
+    else:
+        _start_embedded(stack, gpus=None)
+    return waiting.pool_in_embedded_ray(config)
+
+
+def _take_cards(
+    config: ClusterConfig, cards: list[Card], patience: waiting.Patience, model: str | None, stack: contextlib.ExitStack
+) -> list[Card]:
+    """Ray and its workers see only the cards that this command holds."""
+    require(checks.check_driver())
+    taken = waiting.claim_here(config, cards, patience, model)
+    stack.push(taken.locks)
+    stack.enter_context(_environment(CUDA_VISIBLE_DEVICES=",".join(card.id for card in taken.cards)))
+    if (cores := checks.check_cores(len(taken.cards), "cuda")).level is not Level.OK:
+        log.warning("%s", cores)
+    return taken.cards
+
+
+def _start_embedded(stack: contextlib.ExitStack, gpus: int | None, gpu_type: str | None = None) -> None:
+    """With `gpus` None, Ray counts them itself."""
     # A token for this run alone; otherwise Ray leaves one in the home folder.
     stack.enter_context(_environment(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=_TOKEN))
     ray = import_offline_ray()
     parent = tempfile.gettempdir()
-    folder = tempfile.mkdtemp(prefix="ray-", dir=parent if len(parent.encode()) + 13 <= _MAX_TEMP_PATH else "/tmp")
+    if len(parent.encode()) + 13 > _MAX_TEMP_PATH:
+        parent = "/tmp"
+        if (space := checks.check_space(parent)).level is Level.FAULT:
+            require(replace(space, cure="Make room there, or set TMPDIR to a path of at most 30 bytes"))
+    folder = tempfile.mkdtemp(prefix="ray-", dir=parent)
+    temporary_folders.add(folder)
+    stack.callback(temporary_folders.discard, folder)
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
     stack.callback(ray.shutdown)
-    resources: dict[str, Any] = {"num_gpus": 0} if config.device == "cpu" else {}
-    if config.simulate:
-        resources = {"num_gpus": config.gpus, "resources": {_TYPE + config.gpu_type: 1} if config.gpu_type else {}}
-        stack.enter_context(_environment(CUDA_VISIBLE_DEVICES=None))  # Ray refuses more GPUs than it lists
     ray.init(
         address="local",
         _node_ip_address="127.0.0.1",
@@ -107,13 +147,11 @@ def _start_embedded(config: ClusterConfig, stack: contextlib.ExitStack) -> None:
         include_dashboard=False,
         object_store_memory=300 << 20,
         num_cpus=0,  # workers ask for none, and Ray would start an idle process for each
+        num_gpus=gpus,
+        resources={TYPE_PREFIX + gpu_type: 1} if gpu_type else {},
         log_to_driver=False,
         logging_level=logging.ERROR,
-        **resources,
     )
-
-
-_TOKEN = secrets.token_hex(32)  # one for the process, since Ray caches the first it sees
 
 
 def _attach(address: str, stack: contextlib.ExitStack) -> None:
@@ -123,65 +161,67 @@ def _attach(address: str, stack: contextlib.ExitStack) -> None:
         )
     loopback = False
     if address != "auto":
-        host, _, port = address.rpartition(":")
-        try:  # Ray itself would keep trying for minutes
-            with socket.create_connection((host.strip("[]"), int(port)), timeout=10) as connection:
-                loopback = ipaddress.ip_address(connection.getpeername()[0]).is_loopback
-        except (OSError, ValueError, OverflowError) as error:
+        head, port = _reach(address)
+        loopback = ipaddress.ip_address(head).is_loopback
+        if not _has_local_node(head, port):  # Ray would look for one for over a minute.
             raise UserError(
-                f"No Ray cluster answers at {address} ({describe(error)}). Set cluster.address to a head's HOST:PORT, "
-                "or unset it and RAY_ADDRESS to run on this machine."
-            ) from None
+                f"This machine is not a node of the Ray cluster at {address}, and a sweep has to start on one. Join it "
+                f"with no resources first: ray start --address={address} --num-cpus=0 --num-gpus=0"
+            )
     ray = _import_ray(loopback=loopback)
     stack.callback(ray.shutdown)
     try:
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:  # Ray has no common type for a refused token, another version and a missing local node
-        raise UserError(f"Cannot attach to the Ray cluster at {address}: {describe(error)}") from None
+        raise UserError(f"Cannot attach to the Ray cluster at {address}: {_why_not_attached(error)}") from None
+
+
+def _reach(address: str) -> tuple[str, int]:
+    """The head's IP address and port. Where nothing answers, Ray itself would keep trying for minutes."""
+    host, _, port = address.rpartition(":")
+    try:
+        with socket.create_connection((host.strip("[]"), int(port)), timeout=10) as connection:
+            return connection.getpeername()[0], int(port)
+    except (OSError, ValueError, OverflowError) as error:
+        raise UserError(
+            f"No Ray cluster answers at {address} ({describe(error)}). Set cluster.address to a head's HOST:PORT, "
+            "or unset it and RAY_ADDRESS to run on this machine."
+        ) from None
+
+
+def _has_local_node(head: str, port: int) -> bool:
+    """Ray too finds its node among the processes here. A node may know the head by another name, or another port."""
+    for process in psutil.process_iter(["name"]):
+        with contextlib.suppress(psutil.Error):
+            if process.info["name"] != "raylet":
+                continue
+            known = re.search(r"--gcs[-_]address=\[?(\S+?)\]?:(\d+)(?!\S)", " ".join(process.cmdline()))
+            if not known or int(known[2]) == port or (known[1] == head and not ipaddress.ip_address(head).is_loopback):
+                return True
+    return False
+
+
+def _why_not_attached(error: Exception) -> str:
+    versions = re.findall(r"Ray: (\S+)\s+Python: (\S+)", str(error))
+    if len(versions) != 2:
+        return describe(error)
+    (their_ray, their_python), (our_ray, our_python) = versions
+    cure = f"Run pip install ray=={their_ray}" if their_ray != our_ray else f"Use Python {their_python}"
+    return (
+        f"it runs Ray {their_ray} on Python {their_python}, and this is Ray {our_ray} on Python {our_python}. "
+        f"They have to be the same. {cure}."
+    )
 
 
 def gpus_by_type() -> tuple[Counter[str | None], Counter[str | None]]:
     """The cluster's GPUs: all of them, and those that nobody holds."""
-    import ray
-    from ray._private.state import available_resources_per_node
-
-    available = available_resources_per_node()
     total: Counter[str | None] = Counter()
     free: Counter[str | None] = Counter()
-    for node in ray.nodes():
-        if node["Alive"] and (count := int(node["Resources"].get("GPU", 0))):
-            kind = next((key.removeprefix(_TYPE) for key in node["Resources"] if key.startswith(_TYPE)), None)
-            total[kind] += count
-            free[kind] += int(available.get(node["NodeID"], {}).get("GPU", 0))
+    for node in Survey(asks=False).nodes():
+        for kind in node.types or [None]:
+            total[kind] += node.gpus
+            free[kind] += node.free
     return total, free
-
-
-def _demand(config: ClusterConfig, *, embedded: bool) -> Demand:
-    total, free = gpus_by_type()
-    where = "This machine" if embedded else "The cluster"
-    found = " and ".join(f"{count} x {kind or 'GPU'}" for kind, count in total.items()) or "no GPU"
-    if config.device == "cpu" or (config.device == "auto" and not (total or config.gpus or config.gpu_type)):
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return Demand(config.cpu_workers or min(cores, _MAX_CPU_WORKERS), False, None, False, False)
-    if not config.gpu_type and len(total) > 1:
-        raise UserError(
-            f"{where} has {found}, and a run takes one model. Add cluster.gpu_type={next(filter(None, total))}."
-        )
-    kind = config.gpu_type or next(iter(total), None)
-    wanted = config.gpus or max(free[kind], 1)
-    if wanted > free[kind]:
-        busy = f", and {total[kind] - free[kind]} of them are in use by other jobs" if total[kind] > free[kind] else ""
-        usable = next(
-            ((name, count) for name, count in free.most_common() if count and (name == kind or not free[kind])), None
-        )
-        instead = "cluster=local" if embedded else "cluster=cpu"
-        if usable and not embedded:
-            instead = f"cluster.gpus={usable[1]}" + (f" cluster.gpu_type={usable[0]}" if usable[0] else "")
-        raise UserError(
-            f"The run needs {wanted} x {kind or 'GPU'}. {where} has {found}{busy}. Use {instead} to run on what "
-            "is there, cluster.address=HOST:PORT for another cluster, or cluster.simulate=true to try the pool on CPU."
-        )
-    return Demand(wanted, True, kind, config.simulate, grows=not config.gpus)
 
 
 @contextlib.contextmanager
