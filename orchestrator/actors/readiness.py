@@ -1,0 +1,90 @@
+"""The quick form of `doctor`, which a worker runs on its own node as it starts.
+
+A fault in the set-up is one error that ends the sweep. Left alone, it would be blamed on every GPU or every kernel.
+"""
+
+import math
+import os
+import socket
+from dataclasses import replace
+
+import ray
+
+from orchestrator.backends import Backend, uses_triton
+from orchestrator.backends.code import Code
+from orchestrator.errors import describe
+from orchestrator.machine import checks
+from orchestrator.machine.findings import Finding, Level, require
+
+
+def require_node(device: str) -> None:
+    """Call it after `set_environment`, and before anything uses CUDA."""
+    _require_here(*space(), *([checks.check_driver()] if device == "cuda" else []))
+
+
+def self_test(device: str) -> str | None:
+    """What goes wrong with a small matrix product in PyTorch eager, if anything does."""
+    import torch
+
+    try:
+        ones = torch.ones(64, 64, device=device)
+        total = (ones @ ones).sum().item()
+    except RuntimeError as error:
+        return describe(error)
+    return None if total == 64**3 else "a matrix product came out wrong"
+
+
+def require_no_set_up_fault(cuda_error: str) -> None:
+    """Returns only if the error may be the GPU's own."""
+    if fault := checks.explain_cuda_error(cuda_error):
+        _require_here(fault)
+
+
+def require_compiler(code: Code, backend: Backend, device: str) -> None:
+    if needs_compiler(code, backend, device):
+        _require_here(compiler(device))
+
+
+def short_of_cores(workers: int, device: str) -> bool:
+    return cores(workers, device).level is not Level.OK
+
+
+def space() -> list[Finding]:
+    found = [checks.check_temporary_space()]
+    if (cache := checks.check_space(os.environ["TRITON_CACHE_DIR"], "TRITON_CACHE_DIR")).level is not found[0].level:
+        found.append(cache)
+    return found
+
+
+def needs_compiler(code: Code, backend: Backend, device: str) -> bool:
+    inductor = code.backend["_target_"].endswith(".InductorBackend")
+    return inductor or (device == "cuda" and uses_triton(backend, code.files.values()))
+
+
+def compiler(device: str) -> Finding:
+    """On a GPU it also has Triton build the helper that any kernel's first launch would, so nothing is wasted."""
+    found = checks.check_compiler("C" if device == "cuda" else "C++")
+    if device != "cuda" or found.level is not Level.OK:
+        return found
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()
+    except Exception as error:  # Triton has no type of its own for a build that fails.
+        cure = "See that the compiler works and has the C library's headers (apt install build-essential)"
+        return Finding("compiler", Level.FAULT, f"Triton cannot build its helper ({describe(error)})", cure)
+    return found
+
+
+def cores(workers: int, device: str) -> Finding:
+    """`workers` is the size of the whole pool, of which this node has a part."""
+    nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    if ray.get_gpu_ids():
+        here = min(workers, int(nodes.get(ray.get_runtime_context().get_node_id(), {}).get("GPU", 1)))
+    else:
+        here = math.ceil(workers / max(len(nodes), 1))
+    return checks.check_cores(here, device)
+
+
+def _require_here(*findings: Finding) -> None:
+    require(*(replace(finding, found=f"On {socket.gethostname()}: {finding.found}") for finding in findings))
