@@ -1,0 +1,29 @@
+"""A key for all that a call's arguments say without their tensors' values. It is taken on every launch."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+_ALIGNMENT = 16  # Bytes. Triton builds a kernel anew for a pointer that is not a multiple of this.
+
+
+def call_key(args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> tuple[Hashable, ...]:
+    """Raises RuntimeError for a tensor that has no strides or no memory."""
+    key: list[Hashable] = []
+    for value in args:
+        kind = type(value)
+        if kind is int or value is None:
+            key.append(value)
+        elif isinstance(value, Tensor):
+            place = value.get_device(), value.data_ptr() % _ALIGNMENT, value.is_conj()
+            key.append((value.dtype, value.shape, value.stride(), place))
+        elif kind is float:
+            key.append((float, value.hex()))  # As numbers, 1.0 equals 1, -0.0 equals 0.0, and NaN equals nothing.
+        elif isinstance(value, list | tuple):
+            key.append((list, call_key(value)))
+        else:
+            key.append((kind, repr(value) if kind is complex else value))
+    if kwargs:
+        key.append((dict, tuple(kwargs), call_key(kwargs.values())))
+    return tuple(key)
