@@ -150,6 +150,7 @@ def _compile_without_launching(claims: Path) -> None:
     def refuse_to_time(*args: Any, **kwargs: Any) -> None:
         raise RuntimeError("a tuner of its own must not store the times of kernels that never ran")
 
+    triton.knobs.runtime.launch_enter_hook.add(lambda metadata: None)  # With a hook, planned launches step aside.
     launch, build = JITFunction.run, triton.compiler.compile
     triton.compiler.compile = compile_unless_claimed
     JITFunction.run, Autotuner.run, Autotuner._bench = compile_only, compile_each_config, refuse_to_time

@@ -57,7 +57,7 @@ def main(capability):
     launched = {
         f"orchestrator.backends.triton.{file.stem}.{name}"
         for file in Path(inspect.getfile(TritonBackend)).parent.glob("*.py")
-        for name in re.findall(r"\b(_[a-z_]+)\[(?:\(|[a-z.]*grid\])", file.read_text())
+        for name in re.findall(r"\benqueue\(\s*(_[a-z_]+),", file.read_text())
     }
     print(json.dumps({"shared": shared, "builds": len(builds), "launched_in_source": sorted(launched)}))
 

@@ -18,6 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from orchestrator.backends.triton.common import cdiv
+from orchestrator.backends.triton.plan import span
 
 MOST_NARROW = 2**31 - 2**20  # elements that 32-bit offsets serve, with room for a block past the end
 
@@ -29,11 +30,7 @@ Walk = tuple[Any, ...]
 
 def needs_wide_offsets(*tensors: Tensor | None) -> bool:
     """32-bit offsets are faster. Either way, a count under 2^31 reaches a kernel in 32 bits: see `blocks_in`."""
-    return any(
-        t.numel() > MOST_NARROW or t.untyped_storage().nbytes() > MOST_NARROW * t.element_size()
-        for t in tensors
-        if t is not None
-    )
+    return any(max(tensor.numel(), span(tensor)) > MOST_NARROW for tensor in tensors if tensor is not None)
 
 
 def collapse(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[Ints, tuple[Ints, ...]]:

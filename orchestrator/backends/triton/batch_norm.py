@@ -26,6 +26,7 @@ from orchestrator.backends.triton.common import (
     wait_for_previous,
     within,
 )
+from orchestrator.backends.triton.plan import enqueue
 from orchestrator.backends.triton.tiling import Launch, Layout, Tile, own_part, read, terms_of, tile_of
 
 _MAX_SPLITS = 128
@@ -277,9 +278,9 @@ def _tile(layout: Layout, training: bool, backward: bool) -> Tile:
     return Tile(1, lanes, 8 if vector < 4 and warps == 32 else 2 if backward and vector == 8 else 4, warps, 1)
 
 
-def _plan(
+def _prepare(
     tensors: list[Tensor], training: bool, backward: bool
-) -> tuple[Layout, Launch, Tensor, list[dict[str, object]]]:
+) -> tuple[Layout, Launch, Tensor | None, list[dict[str, object]]]:
     """The layout, the launch, room for the splits' sums, and the constants of each pass."""
     source = tensors[0]
     require(source.numel(), "empty batches")
@@ -287,7 +288,7 @@ def _plan(
     launch = tiling.launch(layout, _tile(layout, training, backward))
     summing = training or backward
     splits = launch.grid[1] if summing else 1
-    parts = source.new_empty((splits, 2, layout.kept), dtype=torch.float32)
+    parts = source.new_empty((splits, 2, layout.kept), dtype=torch.float32) if splits > 1 else None
     overlap = splits > 1 and can_overlap(source.device)
     constants = launch.constants | {"OVERLAP": overlap, "SPLITS": 1}
     if splits == 1:
@@ -305,11 +306,13 @@ def batch_norm(
     require((running_mean is None) == (running_var is None), "one running statistic without the other")
     out = torch.empty_like(input)
     saved = [input.new_empty(input.shape[1] if training else 0, dtype=torch.float32) for _ in range(2)]
-    layout, launch, parts, passes = _plan([input, out], training, backward=False)
+    layout, launch, parts, passes = _prepare([input, out], training, backward=False)
     vectors = [_strided(vector) for vector in (weight, bias, running_mean, running_var)]
     scalars = launch.grid[1], float(momentum), float(eps), *launch.counts
     for constants in passes:
-        _forward[launch.grid](input, out, *vectors, *saved, parts, *scalars, *layout.walks, training, **constants)
+        enqueue(_forward, launch.grid)(
+            input, out, *vectors, *saved, parts, *scalars, *layout.walks, training, **constants
+        )
     return out, saved[0], saved[1]
 
 
@@ -322,10 +325,12 @@ def batch_norm_backward(
     require_floats(grad_out, input, weight, *statistics)
     out = torch.empty_like(input)
     sums = [input.new_empty(input.shape[1], dtype=torch.float32 if weight is None else weight.dtype) for _ in range(2)]
-    layout, launch, parts, passes = _plan([input, grad_out, out], train, backward=True)
+    layout, launch, parts, passes = _prepare([input, grad_out, out], train, backward=True)
     vectors = [_strided(vector) for vector in (weight, *statistics)]
     scalars = launch.grid[1], float(eps), *launch.counts
     for constants in passes:
         grid = launch.grid if train or constants["SUM"] else launch.grid[:1]
-        _backward[grid](input, grad_out, out, *vectors, *sums, parts, *scalars, *layout.walks, train, **constants)
+        enqueue(_backward, grid)(
+            input, grad_out, out, *vectors, *sums, parts, *scalars, *layout.walks, train, **constants
+        )
     return tuple(result if wanted else None for result, wanted in zip((out, *sums), output_mask, strict=True))

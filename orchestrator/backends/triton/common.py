@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from orchestrator.backends.triton.launching import remembering
 from orchestrator.errors import Unsupported
 
 KERNELS: dict[str, Callable[..., Any]] = {}
@@ -24,7 +25,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def implements(*ops: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        KERNELS.update({f"aten.{op}" if "." in op else f"aten.{op}.default": function for op in ops})
+        kernel = remembering(function)
+        KERNELS.update({f"aten.{op}" if "." in op else f"aten.{op}.default": kernel for op in ops})
         return function
 
     return register

@@ -36,6 +36,7 @@ from orchestrator.backends.triton.common import (
     warps_for,
     worth_keeping,
 )
+from orchestrator.backends.triton.plan import enqueue
 
 _FEW = 2**16  # elements whose time is latency, which more threads hide
 
@@ -131,7 +132,8 @@ def apply(function: Any, *inputs: Any, out: Tensor | None = None, dtype: torch.d
         shape = width, height, divisor(across, False), divisor(down, False)
         walks = tuple(_crossed_walks(sizes, found, crossing, wide) for found in strides)
         constants = function, numbers, last, rows, columns, alignment(width), alignment(height), wide
-        _tiled[(across * down * count // (width * height),)](out, operands, *shape, walks, *constants, num_warps=warps)
+        grid = (across * down * count // (width * height),)
+        enqueue(_tiled, grid)(out, operands, *shape, walks, *constants, num_warps=warps)
         return out
     block, warps = _block(count, streams=sum(0 not in found for found in strides[1:]))
     align = min(8 if count > _FEW else alignment(count), block // (32 * warps))
@@ -140,7 +142,7 @@ def apply(function: Any, *inputs: Any, out: Tensor | None = None, dtype: torch.d
     # Only where a thread's 8 elements lie together, as halves do, can it spread one without an exchange.
     spread = _mask(out.itemsize == 2 and run_of(walks[at]) == 8 and not strides[at][0] for at in range(1, len(walks)))
     launch = function, numbers, last, spread, block, align, count % align > 0, wide
-    _flat[(cdiv(count, block),)](out, operands, count, walks, *launch, num_warps=warps)
+    enqueue(_flat, (cdiv(count, block),))(out, operands, count, walks, *launch, num_warps=warps)
     return out
 
 
@@ -199,26 +201,26 @@ def _allocate(tensors: list[Tensor], dtype: torch.dtype | None) -> Tensor:
     return tensors[0].new_empty(shape, dtype=dtype)
 
 
-Plan = Callable[..., tuple[Any, ...]]
+Translator = Callable[..., tuple[Any, ...]]
 
 
-def elementwise(*ops: str, dtype: torch.dtype | None = None) -> Callable[[Plan], Plan]:
-    """Implements operators, and their in-place forms, from a plan: aten's arguments in, `apply`'s arguments out."""
+def elementwise(*ops: str, dtype: torch.dtype | None = None) -> Callable[[Translator], Translator]:
+    """Implements operators, and their in-place forms, from a function of aten's arguments that gives `apply`'s."""
 
-    def register(plan: Plan) -> Plan:
-        @functools.wraps(plan)
+    def register(translate: Translator) -> Translator:
+        @functools.wraps(translate)
         def kernel(*args: Any, **kwargs: Any) -> Tensor:
-            return apply(*plan(*args, **kwargs), dtype=dtype)
+            return apply(*translate(*args, **kwargs), dtype=dtype)
 
         def in_place(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            return apply(*plan(self, *args, **kwargs), out=self)
+            return apply(*translate(self, *args, **kwargs), out=self)
 
         for op in ops:
             name, dot, overload = op.partition(".")
             implements(op)(kernel)
             if dtype is None and hasattr(getattr(torch.ops.aten, f"{name}_", None), overload or "default"):
                 implements(f"{name}_{dot}{overload}")(in_place)
-        return plan
+        return translate
 
     return register
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from orchestrator.backends.triton.addressing import block_of, offsets, walk_along
 from orchestrator.backends.triton.common import INTERPRETED, cdiv, implements, load, require
+from orchestrator.backends.triton.plan import enqueue
 
 _LONGEST = 8192
 
@@ -54,7 +55,7 @@ def fft(self: Tensor, dim: list[int], normalization: int, forward: bool) -> Tens
         steps = tuple(tensor.stride(at % self.dim()) for tensor in pair)
         turn, scale = (-2 if forward else 2) * math.pi / length, length ** (-normalization / 2)
         rows, tile = out.numel() // length, (256, 256) if INTERPRETED else (64, 32)
-        _transform[(cdiv(rows, tile[0]), cdiv(length, tile[1]))](
+        enqueue(_transform, (cdiv(rows, tile[0]), cdiv(length, tile[1])))(
             *pair, rows, length, turn, scale, walks, steps, *tile, num_warps=8
         )
         source = out

@@ -16,6 +16,7 @@ from orchestrator.backends.triton.common import (
     require_floats,
 )
 from orchestrator.backends.triton.layout import copy
+from orchestrator.backends.triton.plan import enqueue
 from orchestrator.notation import contiguous_strides
 
 
@@ -48,7 +49,7 @@ def per_sample_weights_backward(
     steps = *indices.stride(), *offset2bag.stride(), *grad.stride(), *weight.stride()
     if count := out.numel():
         grid = (cdiv(count, samples),)
-        _sample_dots[grid](
+        enqueue(_sample_dots, grid)(
             out, grad, weight, indices, offset2bag, count, grad.shape[1], padding_idx, steps, samples, 64
         )
     return out
@@ -130,7 +131,9 @@ def _put_into(out: Tensor, self: Tensor, indices: list[Tensor | None], values: T
     walks = tuple(walk(tuple(shape), tuple(found), wide) for found in (plain, values.stride(), *of_indices))
     pointing = tuple(given), walks[2:], tuple(self.shape[before:after]), target.stride()[before:after]
     block = 32768 if INTERPRETED else 512
-    _put[(cdiv(values.numel(), block),)](target, values, values.numel(), walks[:2], pointing, accumulate, block, wide)
+    enqueue(_put, (cdiv(values.numel(), block),))(
+        target, values, values.numel(), walks[:2], pointing, accumulate, block, wide
+    )
     return out if target is out else copy(out, target)
 
 
@@ -145,7 +148,7 @@ def _collect_into(out: Tensor, self: Tensor, given: list[Tensor], values: Tensor
     places = max(power_of_two(given[0].numel()), 4)
     block = (32768 if INTERPRETED else 512) // places
     counts = self.numel(), given[0].numel()
-    _collect[(cdiv(self.numel(), block),)](out, self, values, *counts, walks, pointing, block, places, wide)
+    enqueue(_collect, (cdiv(self.numel(), block),))(out, self, values, *counts, walks, pointing, block, places, wide)
     return out
 
 

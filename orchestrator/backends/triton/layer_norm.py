@@ -32,6 +32,7 @@ from orchestrator.backends.triton.common import (
     warps_for,
     worth_keeping,
 )
+from orchestrator.backends.triton.plan import enqueue
 from orchestrator.backends.triton.reduction import add_parts
 
 _LONGEST_ROW = 16384
@@ -110,7 +111,7 @@ def _tile(rows: int, block: int, together: bool, backward: bool) -> tuple[int, i
     return tile_rows, warps_for(tile_rows * block, per_thread), crowd
 
 
-def _plan(tensors: list[Tensor], rank: int, parameters: list[Tensor | None]) -> tuple[Any, ...]:
+def _prepare(tensors: list[Tensor], rank: int, parameters: list[Tensor | None]) -> tuple[Any, ...]:
     require_floats(*tensors, *parameters)
     require(all(found is None or found.is_contiguous() for found in parameters), "strided parameters or statistics")
     shape = tensors[0].shape
@@ -132,12 +133,12 @@ def layer_norm(
     input: Tensor, normalized_shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     rank = len(normalized_shape)
-    rows, length, (walks,), _, constants = _plan([input], rank, [weight, bias])
+    rows, length, (walks,), _, constants = _prepare([input], rank, [weight, bias])
     out = input.new_empty(input.shape)
     mean, rstd = (input.new_empty([*input.shape[:-rank], *[1] * rank], dtype=torch.float32) for _ in range(2))
     if rows:
         grid = (cdiv(rows, constants["ROWS"]),)
-        _forward[grid](input, out, weight, bias, mean, rstd, rows, length, float(eps), walks, **constants)
+        enqueue(_forward, grid)(input, out, weight, bias, mean, rstd, rows, length, float(eps), walks, **constants)
     return out, mean, rstd
 
 
@@ -146,12 +147,14 @@ def layer_norm_backward(
     grad_out: Tensor, input: Tensor, normalized_shape: list[int], mean: Tensor, rstd: Tensor, weight: Tensor | None,
     bias: Tensor | None, output_mask: list[bool],
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
-    rows, length, walks, crowd, constants = _plan([input, grad_out], len(normalized_shape), [weight, mean, rstd])
+    rows, length, walks, crowd, constants = _prepare([input, grad_out], len(normalized_shape), [weight, mean, rstd])
     programs = max(1, min(cdiv(rows, constants["ROWS"]), crowd * multiprocessors(input.device)))
     out, parts = input.new_empty(input.shape), input.new_empty((programs, 2, length), dtype=torch.float32)
     sums = [(input if like is None else like).new_empty(normalized_shape) for like in (weight, bias)]
     overlap = can_overlap(input.device)
-    _backward[(programs,)](input, grad_out, out, weight, mean, rstd, parts, rows, length, *walks, overlap, **constants)
+    enqueue(_backward, (programs,))(
+        input, grad_out, out, weight, mean, rstd, parts, rows, length, *walks, overlap, **constants
+    )
     if any(output_mask[1:]):
         add_parts(parts, *sums)
     return tuple(result if wanted else None for result, wanted in zip((out, *sums), output_mask, strict=True))

@@ -28,6 +28,7 @@ from orchestrator.backends.triton.common import (
     worth_keeping,
 )
 from orchestrator.backends.triton.elementwise import apply
+from orchestrator.backends.triton.plan import enqueue
 
 
 @triton.jit
@@ -90,7 +91,7 @@ def slice_backward(grad_output: Tensor, input_sizes: list[int], dim: int, start:
     rows = divisor(row[0] // run, wide), *(length // run for length in row)
     steps = (divisor(spacing[1] // run, wide), *(length // run for length in spacing)) if spacing else (None,) * 3
     block = 32768 if INTERPRETED else 2048 if count > 2**19 else 1024 if count > 2**16 else 256
-    _pad_rows[(cdiv(count, block),)](
+    enqueue(_pad_rows, (cdiv(count, block),))(
         out, grad, count, *rows, *steps, source, run, block, alignment(count), wide, worth_keeping(out)
     )
     return out

@@ -15,6 +15,7 @@ from orchestrator.backends.triton.common import (
     require,
     require_floats,
 )
+from orchestrator.backends.triton.plan import enqueue
 from orchestrator.backends.triton.reduction import add_parts
 
 _GROUP = tl.constexpr(8)  # rows of tiles that run together, so that they share columns of the right factor in L2
@@ -109,7 +110,7 @@ def _multiply(a: Tensor, b: Tensor, bias: Tensor | None = None, alpha: float = 1
     bias_steps = (None, None) if bias is None else (bias.stride(0) or None, bias.stride(1))
     constants = *layouts, 8 if n % 8 == 0 else 1, *tile, needs_wide_offsets(a, b, bias, parts), INTERPRETED
     sizes = m, n, k, chunk, *a.stride(), *b.stride(), *bias_steps
-    _matmul[(tiles, splits)](
+    enqueue(_matmul, (tiles, splits))(
         parts, a, b, bias, float(alpha), float(beta), *sizes, *constants, num_stages=stages, num_warps=warps
     )
     if splits > 1:

@@ -102,9 +102,9 @@ def _cube(x: tl.tensor) -> tl.tensor:
 
 @elementwise("pow.Tensor_Scalar")
 def power(self: Tensor, exponent: float) -> tuple[Any, ...]:
-    plans = {1: (_mul, self, 1), 2: (_square, self), 3: (_cube, self), 0.5: (_sqrt, self), -1: (_div, 1, self)}
-    require(exponent in plans, f"the exponent {exponent}")
-    return plans[exponent]
+    forms = {1: (_mul, self, 1), 2: (_square, self), 3: (_cube, self), 0.5: (_sqrt, self), -1: (_div, 1, self)}
+    require(exponent in forms, f"the exponent {exponent}")
+    return forms[exponent]
 
 
 @triton.jit

@@ -25,6 +25,7 @@ from orchestrator.backends.triton.common import (
     warps_for,
     within,
 )
+from orchestrator.backends.triton.plan import enqueue
 from orchestrator.backends.triton.tiling import Layout, Tile, own_part, read
 
 _MAX_PARTS = 1024
@@ -79,7 +80,7 @@ def add_parts(parts: Tensor, *outs: Tensor) -> None:
     rows = max(power_of_two(count), 8)
     block = min(power_of_two(length), 4096 if INTERPRETED else max(512 // rows, 8))
     warps = warps_for(rows * block, 4)
-    _add_parts[(cdiv(length, block), len(outs))](
+    enqueue(_add_parts, (cdiv(length, block), len(outs)))(
         outs, parts, count, length, rows, block, needs_wide_offsets(parts), overlap, num_warps=warps, launch_pdl=overlap
     )
 
@@ -128,7 +129,7 @@ def _sum_into(out: Tensor, source: Tensor, dims: Collection[int], scale: float) 
     splits = launch.grid[1]
     parts = out if splits == 1 else out.new_empty((splits, layout.kept), dtype=torch.float32)
     overlap = splits > 1 and can_overlap(out.device)
-    _sum[launch.grid](
+    enqueue(_sum, launch.grid)(
         parts, source, scale, *launch.counts, layout.walks[0], layout.walks[1][0], overlap, **launch.constants
     )
     if splits > 1:

@@ -22,6 +22,7 @@ from orchestrator.backends.triton.common import (
     within,
     worth_keeping,
 )
+from orchestrator.backends.triton.plan import enqueue
 from orchestrator.backends.triton.tiling import Layout, tile_of
 
 _LONGEST_IN_REGISTERS = 16384
@@ -176,13 +177,15 @@ def _launch(x: Tensor, y: Tensor | None, dim: int, dtype: torch.dtype, log: bool
         lanes = 4096 if length > (2**15 if backward else 2**16) else 2048
         starts = None if dense else (out_walks[0], x_walks[0], y_walks[0])
         options = {"num_warps": lanes // 128, "maxnreg": REGISTER_CAP}
-        _long_rows[(rows,)](*tensors, length, starts, steps, log, backward, lanes, **options)
+        enqueue(_long_rows, (rows,))(*tensors, length, starts, steps, log, backward, lanes, **options)
         return out
     tile_rows, lanes, warps = _short_tile(layout, backward)
     last = worth_keeping(out) and all(tensor.is_contiguous() for tensor in tensors)
     tile = tile_rows, lanes, cdiv(length, lanes), layout.across, layout.vector, layout.wide
     walks = x_walks, y_walks, out_walks
-    _short_rows[(cdiv(rows, tile_rows),)](*tensors, rows, length, walks, log, backward, last, *tile, num_warps=warps)
+    enqueue(_short_rows, (cdiv(rows, tile_rows),))(
+        *tensors, rows, length, walks, log, backward, last, *tile, num_warps=warps
+    )
     return out
 
 

@@ -1,0 +1,123 @@
+"""A plan repeats what its wrapper does, on other tensors of the same layout."""
+
+import threading
+
+import pytest
+import torch
+import triton
+
+from orchestrator import compat
+from orchestrator.backends.call_key import call_key
+from orchestrator.backends.fast_interpreter import speed_up_interpreter
+from orchestrator.backends.triton import TritonBackend, launching
+from orchestrator.backends.triton.plan import NoPlan, make_plan, span
+from orchestrator.backends.triton.replay import Launcher, Runtime, replay_of
+from orchestrator.inputs.operands import Operands
+from orchestrator.inputs.prepare import prepare
+from orchestrator.inputs.rounds import first_round
+from orchestrator.operators.call import flatten
+from tests.backends.kernel_cases import CASES
+
+aten = torch.ops.aten
+# One case of each operator but the many elementwise ones, and those whose wrappers use views, scratch or two launches.
+PLANNED = list({case.op: case for case in CASES if case.family not in ("pointwise", "activation")}.values())
+PLANNED += [case for case in CASES if case.family in ("index", "matmul") or case.op[5:9] in ("add.", "mul_", "wher")]
+
+
+def interpreted(launch):
+    """In the place of a compiled kernel: it turns addresses back into tensors, for Triton's interpreter."""
+
+    def tensors(like, given):
+        if isinstance(like, torch.Tensor):
+            storage = compat.storage_at(given, span(like) * like.itemsize, like.device)
+            return torch.empty(0, dtype=like.dtype).set_(storage)
+        return tuple(map(tensors, like, given)) if isinstance(like, tuple) else given
+
+    def start(x, y, z, stream, *arguments):
+        launch.kernel[x, y, z](*tensors(launch.all_arguments(), arguments))
+
+    return Launcher(start, ())
+
+
+def for_layout(op, device, *args, **kwargs):
+    kernel = TritonBackend().kernel(op)
+    if device == "cuda":
+        found = kernel.for_layout(*args, **kwargs)
+        assert found.__name__ == "replay"
+        return found
+    speed_up_interpreter()
+    runtime = Runtime(lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2]), int, bool, None)
+    return replay_of(make_plan(kernel, args, kwargs, interpreted), 0, runtime)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("case", PLANNED, ids=lambda case: f"{case.op[5:]}{case.args[1:40]}")
+def test_a_plan_made_on_some_tensors_serves_others(case, triton_device):
+    device = torch.device(triton_device, 0) if triton_device == "cuda" else torch.device("cpu")
+    example = Operands.allocate(prepare(case, device), device)
+    operands = example.clone()
+    operands.fill(first_round(0, case.id))
+    usual, planned, before = operands.clone().bind(), operands.bind(), example.clone()
+    replay = for_layout(usual.op, triton_device, *example.bind().args, **example.bind().kwargs)
+    assert torch.equal(example.writable, before.writable)
+    kernel = TritonBackend().kernel(usual.op)
+    wanted, got = usual.run(kernel.__wrapped__ if triton_device == "cuda" else kernel), planned.run(replay)
+    torch.testing.assert_close((got, planned.args[0]), (wanted, usual.args[0]), check_stride=True, equal_nan=True)
+    assert (flatten(got)[0] is planned.args[0]) == (flatten(wanted)[0] is usual.args[0])
+
+
+def test_a_plan_made_where_two_arguments_are_one_tensor_tells_them_apart(triton_device):
+    x, y = torch.rand(2, 64, device=triton_device)
+    assert torch.equal(for_layout(aten.sub.Tensor, triton_device, x, x)(x, y), x - y)
+
+
+@pytest.mark.parametrize("wrapper", [lambda x: x[1:], lambda x: torch.empty(4)[1:], lambda x: (y := x.clone(), y[:1])])
+def test_a_wrapper_that_returns_a_view_has_no_plan(wrapper):
+    with pytest.raises(NoPlan):
+        make_plan(wrapper, (torch.ones(4),), {}, interpreted)
+
+
+def test_the_key_holds_all_that_a_plan_rests_on():
+    x = torch.ones(4, 4)
+    tensors = [x, x.t(), x[:2], x.half(), torch.ones(17)[1:].view(4, 4), x.cfloat(), x.cfloat().conj()]
+    others = [1, 1.0, True, 0.0, -0.0, None, [1], [1, 1], [[1], 1], [x], [x.t()], "1", torch.float16, torch.float32]
+    keys = [call_key((value,)) for value in tensors + others]
+    keys += [call_key((), {"alpha": 1}), call_key((), {"beta": 1}), call_key((), {"alpha": 2})]
+    assert len(set(keys)) == len(keys)
+    assert call_key((x, float("nan"), [2])) == call_key((torch.zeros(4, 4), float("nan"), (2,)))
+
+
+def test_plans_are_bounded_and_shared_by_threads(monkeypatch):
+    monkeypatch.setattr(launching, "MOST_PLANS", 8)
+    made, wrong = [], []
+    kernel = launching.with_plans(abs, lambda wrapper, args, kwargs: made.append(args) or (lambda _: args[0]))
+    assert [kernel(n) for n in (*range(9), 8, 1, 0)] == [*range(9), 8, 1, 0]
+    assert made == [(n,) for n in (*range(9), 0)]
+    threads = [
+        threading.Thread(target=lambda: wrong.append([n for n in range(3000) if kernel(n % 20) != n % 20]))
+        for _ in range(4)
+    ]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    assert wrong == [[]] * 4
+
+
+def test_an_unknown_triton_gets_its_usual_launch(monkeypatch):
+    monkeypatch.setattr(triton.knobs.runtime, "interpret", False)
+    monkeypatch.setattr(triton, "__version__", "3.7.0")
+    assert launching.remembering(abs) is not abs
+    monkeypatch.setattr(triton, "__version__", "4.0.0")
+    assert launching.remembering(abs) is abs
+
+
+@pytest.mark.gpu
+def test_a_profilers_hook_sees_a_launch_that_has_a_plan():
+    relu, x, seen = TritonBackend().kernel(aten.relu.default), torch.randn(99, device="cuda"), []
+    relu(x)
+    triton.knobs.runtime.launch_enter_hook.add(seen.append)
+    try:
+        assert torch.equal(relu(x), x.relu())
+    finally:
+        triton.knobs.runtime.launch_enter_hook.remove(seen.append)
+    relu(x)
+    assert len(seen) == 1
