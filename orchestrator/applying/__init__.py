@@ -1,0 +1,139 @@
+"""`apply`: a run's kernels inside any PyTorch program, wherever they passed and are faster."""
+
+import logging
+import os
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from orchestrator import compat
+from orchestrator.analysis.routing import MISS_US
+from orchestrator.analysis.words import counted
+from orchestrator.applying import step_timing
+from orchestrator.applying.loading import Selection
+from orchestrator.applying.router import Miss, Route, Router
+from orchestrator.applying.step_timing import StepTimes
+from orchestrator.errors import UserError
+from orchestrator.suites.capture import write_rows
+
+log = logging.getLogger(__name__)
+
+_NOTICEABLE_US = 1000.0
+_in_use = threading.Lock()  # PyTorch has one table of kernels for the whole process.
+
+
+class Applied:
+    """A context manager, which can be entered again after it has been left. Its counts add up over all entries."""
+
+    def __init__(self, selection: Selection, verify: bool) -> None:
+        self._selection, self._verify = selection, verify
+        self._routers: dict[str, Router] = {}
+        self._active: list[Router] = []
+        self._warned = False
+        self._libraries: list[torch.library.Library] = []
+
+    def __enter__(self) -> "Applied":
+        if not _in_use.acquire(blocking=False):
+            raise UserError("Another apply is active in this process. To use several runs, give them to one apply.")
+        try:
+            self._register()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        while self._libraries:
+            compat.remove_kernels(self._libraries.pop())
+        _in_use.release()
+        saved_us = sum(route.hits * route.saving_us for route in self._routes())
+        if not (self._selection.graph or self._warned) and self.misses * MISS_US > saved_us + _NOTICEABLE_US:
+            self._warned = True
+            advice = "These runs do not suit this program. Sweep what write_misses writes, and apply that run."
+            log.warning("The calls that stayed eager cost more than the kernels saved. %s", advice)
+
+    @property
+    def operators(self) -> list[str]:
+        """Those that were routed at the last entry. Calls of all others never leave PyTorch, and are not counted."""
+        return sorted(router.name for router in self._active)
+
+    @property
+    def hits(self) -> int:
+        """How many calls went to a kernel."""
+        return sum(route.hits for route in self._routes())
+
+    @property
+    def misses(self) -> int:
+        """How many calls of the routed operators stayed eager."""
+        return sum(route.misses for route in self._routes())
+
+    def write_misses(self, out: str | os.PathLike[str], model: str | None = None) -> int:
+        """Writes the cases that stayed eager as a CSV file for `suite=file`, and says how many there are."""
+        path, calls = Path(out).expanduser(), Counter[tuple[str, str]]()
+        for route in self._routes():
+            if route.misses and route.args:
+                calls[route.op, route.args] += route.misses
+        try:
+            write_rows(path, ((op, model or path.stem, args, count) for (op, args), count in sorted(calls.items())))
+        except OSError as error:
+            raise UserError(f"Cannot write {out}: {error.strerror}.") from None
+        return len(calls)
+
+    def time_step(self, step: Callable[[], Any], model: str | None = None) -> StepTimes:
+        """Times `step()` with and without the kernels, in turn. Call it outside the `with` block.
+
+        If `graph` was given, each side is captured in a CUDA graph. `model` picks the forecast in a run of several.
+        """
+        if _in_use.locked() or self._verify:
+            raise UserError("Call time_step outside any apply block, and without verify=True.")
+        forecast, why_none = self._selection.forecast(model)
+        eager_ms, applied_ms = step_timing.time_both(step, self, self._selection.graph)
+        return StepTimes(eager_ms, applied_ms, self._selection.graph, forecast, why_none)
+
+    def __repr__(self) -> str:
+        operators = counted(len(self._active), "operator")
+        lines = [f"{counted(self.hits, 'call')} went to a kernel and {self.misses:,} stayed eager, in {operators}."]
+        for router in self._routers.values():
+            reasons = Counter[Miss | None]()
+            for route in router.routes():
+                reasons[route.miss] += route.misses
+            stayed = "".join(f", {count:,} {reason}" for reason, count in reasons.most_common() if count)
+            lines.append(f"  {router.name}: {sum(route.hits for route in router.routes()):,} routed{stayed}")
+        return "\n".join(lines)
+
+    def _routes(self) -> list[Route]:
+        return [route for router in self._routers.values() for route in router.routes()]
+
+    def _register(self) -> None:
+        selection, self._active = self._selection, []
+        for name, winners in selection.winners().items():
+            if name not in self._routers:
+                self._routers[name] = Router(name, selection.device, selection.measured, self._verify)
+            self._routers[name].begin(winners)
+            self._active.append(self._routers[name])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for router in self._active:
+                self._libraries.append(router.register())
+
+
+def apply(
+    *runs: str,
+    lake: str | os.PathLike[str] = "results",
+    graph: bool = False,
+    verify: bool = False,
+    kernels: str | os.PathLike[str] | None = None,
+) -> Applied:
+    """Inside the block, a call goes to a run's kernel if that very case passed on this GPU model, and is faster there.
+
+    `runs` are named as on the command line, and by default it is `latest`. Their kernels' code is imported.
+    `graph` says that the step is replayed from a CUDA graph, so that launching costs nothing. `verify` checks each
+    routed call on its real values, and raises AssertionError at the first that differs from eager.
+    `kernels` is where a run's `backend.path` lies now, if it has moved.
+    """
+    return Applied(Selection(runs or ("latest",), os.fspath(lake), graph, kernels), verify)

@@ -1,0 +1,187 @@
+"""The kernel that `apply` registers for an operator. It decides once for each layout where its calls go."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Collection, Hashable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import torch
+
+from orchestrator import compat, notation
+from orchestrator.applying import layouts, matching
+from orchestrator.applying.eager import EagerKernel
+from orchestrator.applying.loading import Winner
+from orchestrator.applying.verifying import require_same_as_eager
+from orchestrator.backends.call_key import call_key
+from orchestrator.operators.operator import Kernel, find_operator
+
+# An optimiser's changing scalars make new layouts without end. Past this many, new ones stay eager unexamined.
+MOST_ROUTES = 4096
+
+
+class Miss(StrEnum):
+    NOT_MEASURED = "not in the runs"
+    NO_GAIN = "not passed, or not faster"
+    OTHER_STRIDES = "with other strides than eager's"
+    NO_ROW = "that no row can describe"
+    NOT_CAPTURABLE = "that a graph cannot capture"
+    TOO_MANY = f"past the first {MOST_ROUTES:,} layouts"
+
+
+@dataclass(slots=True)
+class Route:
+    """Where the calls of one layout go."""
+
+    op: str
+    args: str | None
+    kernel: Kernel
+    miss: Miss | None
+    calls: int = 0
+    saving_us: float = 0.0  # For each call from Python, by the run's times.
+
+    @property
+    def hits(self) -> int:
+        # A call that a graph could not capture was counted on its way to the kernel too.
+        return -self.calls if self.miss is Miss.NOT_CAPTURABLE else 0 if self.miss else self.calls
+
+    @property
+    def misses(self) -> int:
+        return self.calls if self.miss else 0
+
+
+class _Thread(threading.local):
+    paused = False
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def _paused() -> Iterator[None]:
+    _thread.paused = True
+    try:
+        yield
+    finally:
+        _thread.paused = False
+
+
+class Router:
+    def __init__(self, name: str, device: torch.device, measured: Collection[str], verify: bool) -> None:
+        self.name, self._device, self._measured, self._verify = name, device, measured, verify
+        self._operator, self._dispatch_key = find_operator(name), device.type.upper()
+        self._winners: dict[str, Winner] = {}  # By their arguments, spelled by name.
+        self._offered: list[Winner] = []
+        self._by_key: dict[Hashable, Route] = {}
+        self._routes: list[Route] = []  # These outlast `_by_key`, for their counts.
+        self._eager = EagerKernel(self._operator.overload, self._dispatch_key)
+        self._overflow = self._new_route(None, self._eager, Miss.TOO_MANY)
+
+    def routes(self) -> list[Route]:
+        return list(self._routes)
+
+    def begin(self, winners: list[Winner]) -> None:
+        """Earlier decisions hold for as long as the winners are the same."""
+        if winners != self._offered:
+            self._offered, self._by_key = winners, {}
+            self._winners = {self._spelled(matching.arguments_of_row(one.offer)): one for one in winners}
+
+    def register(self) -> torch.library.Library:
+        known, eager, thread = self._by_key, self._eager, _thread
+
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            if thread.paused:
+                return eager(*args, **kwargs)
+            route = known.get(call_key(args, kwargs))
+            if route is None:
+                return self._first_call(args, kwargs)
+            route.calls += 1
+            return route.kernel(*args, **kwargs)
+
+        compat.hide_from_dynamo(dispatch)
+        op = self._operator.overload
+        library = torch.library.Library(op.namespace, "IMPL")
+        library.impl(op, dispatch, self._dispatch_key, allow_override=True)
+        return library
+
+    def _first_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if len(self._by_key) >= MOST_ROUTES:
+            self._overflow.calls += 1
+            return self._eager(*args, **kwargs)
+        key, eager = call_key(args, kwargs), self._eager.for_numbers_of(args)
+        arguments = matching.arguments_of_call(args, kwargs, self._device)
+        text = notation.spell(arguments) if arguments else None
+        if not (arguments and (winner := self._winners.get(self._spelled(arguments)))):
+            self._by_key[key] = self._new_route(text, eager, self._why_no_winner(arguments), calls=1)
+            return eager(*args, **kwargs)
+        kernel = self._kernel_for(winner, text, args, kwargs)
+        with _paused():
+            strides = layouts.eager_strides(self._operator.overload, args, kwargs, self._device)
+        result = kernel(*args, **kwargs)
+        if layouts.has_strides(result, strides):
+            self._by_key[key] = self._new_route(text, kernel, None, calls=1)
+            self._by_key[key].saving_us = winner.offer.saving_us(graph=False)
+            return result
+        self._by_key[key] = self._new_route(text, eager, Miss.OTHER_STRIDES, calls=1)
+        with _paused():
+            return layouts.with_strides(result, strides)
+
+    def _kernel_for(self, winner: Winner, text: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel:
+        """A kernel that has `for_layout` promises to call no operator but allocations, so it needs no guard."""
+        for_layout = getattr(winner.kernel, "for_layout", None)
+        kernel = for_layout(*args, **kwargs) if for_layout else _as_in_a_sweep(winner.kernel, self._device.type)
+        if self._verify:
+            kernel = self._verified(winner, kernel)
+        if winner.offer.capturable is False:
+            kernel = _unless_capturing(kernel, self._new_route(text, self._eager, Miss.NOT_CAPTURABLE))
+        return kernel
+
+    def _verified(self, winner: Winner, kernel: Kernel) -> Kernel:
+        def verified(*args: Any, **kwargs: Any) -> Any:
+            if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("apply cannot verify inside a graph capture. Verify a step from Python first.")
+            with _paused():
+                require_same_as_eager(self._operator.overload, winner, args, kwargs)
+            return kernel(*args, **kwargs)
+
+        return verified
+
+    def _why_no_winner(self, arguments: notation.Arguments | None) -> Miss:
+        if not arguments:
+            return Miss.NO_ROW
+        return Miss.NO_GAIN if notation.case_id(self.name, arguments) in self._measured else Miss.NOT_MEASURED
+
+    def _spelled(self, arguments: notation.Arguments) -> str:
+        return matching.spelled_by_name(self._operator, arguments)
+
+    def _new_route(self, args: str | None, kernel: Kernel, miss: Miss | None, calls: int = 0) -> Route:
+        self._routes.append(route := Route(self.name, args, kernel, miss, calls))
+        return route
+
+
+def _as_in_a_sweep(kernel: Kernel, device_type: str) -> Kernel:
+    """The operators that a kernel calls are eager's, without autocast. Its own would otherwise come back to it."""
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        autocast, _thread.paused = torch.is_autocast_enabled(device_type), True
+        if autocast:
+            torch.set_autocast_enabled(device_type, False)
+        try:
+            return kernel(*args, **kwargs)
+        finally:
+            _thread.paused = False
+            if autocast:
+                torch.set_autocast_enabled(device_type, True)
+
+    return guarded
+
+
+def _unless_capturing(kernel: Kernel, instead: Route) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not torch.cuda.is_current_stream_capturing():
+            return kernel(*args, **kwargs)
+        instead.calls += 1
+        return instead.kernel(*args, **kwargs)
+
+    return call

@@ -1,0 +1,81 @@
+"""Times a user's step with and without `apply`."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import torch
+
+_WARM_UPS = 3
+_ROUNDS = 7
+_ROUND_S = 0.1  # Steps run back to back for about this long, as a training loop's do.
+
+
+@dataclass(frozen=True, repr=False)
+class StepTimes:
+    eager_ms: float
+    applied_ms: float
+    graph: bool
+    forecast: float | None
+    why_no_forecast: str | None
+
+    @property
+    def speedup(self) -> float:
+        return self.eager_ms / self.applied_ms
+
+    def __repr__(self) -> str:
+        how = "In a CUDA graph" if self.graph else "From Python"
+        times = f"a step takes {self.eager_ms:.3g} ms in eager and {self.applied_ms:.3g} ms with the kernels"
+        forecast = f"The forecast is {self.forecast:.2f}x." if self.forecast else f"No forecast: {self.why_no_forecast}"
+        return f"{how}, {times}: {self.speedup:.2f}x. {forecast}"
+
+
+def time_both(step: Callable[[], Any], applied: AbstractContextManager[Any], graph: bool) -> tuple[float, float]:
+    """Eager's milliseconds and the kernels': medians over rounds in which the two take turns to go first."""
+    sides = [contextlib.nullcontext(), applied]
+    runners = []
+    for side in sides:
+        with side:
+            runners.append(_captured(step) if graph else _warmed(step))
+    steps = math.ceil(_ROUND_S / _seconds_each(runners[0], 1))
+    seconds: list[list[float]] = [[], []]
+    for round in range(_ROUNDS):
+        for at in (round % 2, 1 - round % 2):
+            with sides[at]:
+                seconds[at].append(_seconds_each(runners[at], steps))
+    return median(seconds[0]) * 1e3, median(seconds[1]) * 1e3
+
+
+def _warmed(step: Callable[[], Any]) -> Callable[[], Any]:
+    for _ in range(_WARM_UPS):
+        step()
+    return step
+
+
+def _captured(step: Callable[[], Any]) -> Callable[[], Any]:
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        _warmed(step)
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return _warmed(graph.replay)
+
+
+def _seconds_each(step: Callable[[], Any], steps: int) -> float:
+    _wait_for_gpu()
+    started = time.perf_counter()
+    for _ in range(steps):
+        step()
+    _wait_for_gpu()
+    return (time.perf_counter() - started) / steps
+
+
+def _wait_for_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
