@@ -82,6 +82,8 @@ def write_output(file: str, text: str) -> None:
         path = user_path(file)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
+    except BrokenPipeError:  # The reader has seen enough, which changes no verdict.
+        return
     except OSError as error:
         raise UserError(f"Cannot write {file}: {error.strerror}.") from None
     print(f"Wrote {file}", file=sys.stderr)
