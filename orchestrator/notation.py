@@ -60,12 +60,18 @@ _SHORT = {long: short for short, (long, _) in DTYPES.items()} | {
 _TORCH_CONSTANTS = {
     "strided",
     "sparse_coo",
+    "sparse_csr",
+    "sparse_csc",
+    "sparse_bsr",
+    "sparse_bsc",
+    "jagged",
     "contiguous_format",
     "preserve_format",
     "channels_last",
     "channels_last_3d",
 }
-_NUMBERS = {"inf": math.inf, "nan": math.nan}
+_NUMBERS = {"inf": math.inf, "nan": math.nan, "Infinity": math.inf, "NaN": math.nan}
+_NUMPY_SCALAR = re.compile(r"(float|u?int)\d\d?")
 _QUOTED_DEVICE = re.compile(r"(?:torch|th)\.device\((?:type=)?['\"]([\w:]+)['\"]\)")
 
 
@@ -178,19 +184,56 @@ def _value(node: ast.expr, depth: int) -> Any:
             return Symbol(name)
         case ast.Name(id=name) if name in _NUMBERS:
             return _NUMBERS[name]
-        case ast.UnaryOp(op=ast.USub(), operand=operand) if type(number := _value(operand, depth + 1)) in (int, float):
-            return -number
         case ast.Attribute(value=ast.Name(id="torch" | "th"), attr=name) if name in _SHORT or name in _TORCH_CONSTANTS:
             return Symbol(_SHORT.get(name, name))
-        case ast.Call(
-            func=ast.Attribute(value=ast.Name(id="torch" | "th"), attr="device"),
-            args=[ast.Constant(value=str(device))],
-            keywords=[],
-        ):
-            return device
+        case ast.Call(func=ast.Attribute(value=ast.Name(id="torch" | "th"), attr="Size"), args=[sizes], keywords=[]):
+            if type(found := _value(sizes, depth + 1)) is list:
+                return found
+        case ast.Call(func=ast.Attribute(value=ast.Name(id="torch" | "th"), attr="device") | ast.Name(id="device")):
+            if device := _device(node):
+                return device
+        case _ if (number := _number(node, depth)) is not None:
+            return number
+    name = f": {node.id[:40]}" if isinstance(node, ast.Name) else ""
     raise NotationError(
-        f"character {node.col_offset + 1} starts something that is not a tensor, dtype, list or literal"
+        f"character {node.col_offset + 1} starts something that is not a tensor, dtype, list or literal{name}"
     )
+
+
+def _number(node: ast.expr, depth: int) -> complex | None:
+    """A number that is more than a literal, as Python, NumPy and PyTorch print it or as people write it."""
+    match node:
+        case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=operand):
+            if type(number := _value(operand, depth + 1)) in (int, float):
+                return -number if isinstance(sign, ast.USub) else number
+            if type(number) is complex:  # Subtracting leaves no negative zero, which would not be read back.
+                return 0 - number if isinstance(sign, ast.USub) else number
+        case ast.BinOp(left=left, op=ast.Add() | ast.Sub() as sign, right=ast.Constant(value=complex() as right)):
+            if type(real := _value(left, depth + 1)) in (int, float) and math.isfinite(real):
+                return complex(real + 0.0, 0.0 + _constant(right).imag * (-1 if isinstance(sign, ast.Sub) else 1))
+        case ast.Attribute(value=ast.Name(id="math" | "np" | "numpy" | "torch"), attr="inf" | "nan" as name):
+            return _NUMBERS[name]
+        case ast.Call(func=ast.Name(id="float"), args=[ast.Constant(value=str() | int() | float() as it)], keywords=[]):
+            with contextlib.suppress(ValueError, OverflowError):
+                return float(it)
+        case ast.Attribute(value=ast.Name(id="np"), attr="True_" | "False_" as name):
+            return name == "True_"
+        case ast.Call(func=ast.Attribute(value=ast.Name(id="np" | "numpy"), attr=name), args=[given], keywords=[]):
+            if (kind := _NUMPY_SCALAR.fullmatch(name)) and type(number := _value(given, depth + 1)) in (int, float):
+                return float(number) if kind[1] == "float" else number if type(number) is int else None
+    return None
+
+
+def _device(node: ast.Call) -> str | None:
+    """`torch.device('cuda', 0)`, and `device(type='cuda', index=0)` as PyTorch prints it."""
+    if [keyword.arg for keyword in node.keywords] != ["type", "index"][len(node.args) :][: len(node.keywords)]:
+        return None
+    match node.args + [keyword.value for keyword in node.keywords]:
+        case [ast.Constant(value=str(kind))]:
+            return kind
+        case [ast.Constant(value=str(kind)), ast.Constant(value=int(index))] if index < 2**16:
+            return f"{kind}:{index}"
+    return None
 
 
 def _constant(value: Any) -> Any:
@@ -203,7 +246,7 @@ def _constant(value: Any) -> Any:
             return device[1]
         short = short_dtype(value) if value.startswith("torch.") else value
         return Symbol(short) if short in _DTYPES_IN_QUOTES else value
-    if value is None or type(value) in (bool, float):
+    if value is None or type(value) in (bool, float) or (type(value) is complex and math.isfinite(value.imag)):
         return value
     raise NotationError(f"a {type(value).__name__} literal is not allowed")
 

@@ -67,6 +67,21 @@ def test_a_string_that_looks_like_a_newer_dtype_stays_a_string_and_keeps_its_id(
     assert spell(parse("(('f8e5m2', f8e5m2), {})")) == "(('f8e5m2', f8e5m2), {})"
 
 
+@pytest.mark.parametrize(
+    ("printed", "plain"),
+    [
+        ("torch.Size([2]), T(torch.Size([2, 3]), f16), torch.Size([])", "[2], T([2, 3], f16), []"),
+        ("float('-inf'), -float('inf'), float('nan'), float(1)", "-inf, -inf, nan, 1.0"),
+        ("math.inf, -torch.inf, np.nan, -Infinity, NaN, +1", "inf, -inf, nan, -inf, nan, 1"),
+        ("np.float64(1), np.float32(-inf), np.int64(-3), np.False_", "1.0, -inf, -3, False"),
+        ("device(type='cuda', index=0), torch.device('cuda', 1), device(type='cpu')", "'cuda:0', 'cuda:1', 'cpu'"),
+        ("1j, (-0-1j), -1j, (1.5-2j), 1+0j", "1j, -1j, -1j, (1.5-2j), (1+0j)"),
+    ],
+)
+def test_values_are_read_as_python_numpy_and_pytorch_print_them(printed, plain):
+    assert spell(parse(f"(({printed}), {{}})")) == spell(parse(f"(({plain}), {{}})")) == f"(({plain}), {{}})"
+
+
 def test_equal_numbers_of_different_types_are_different_cases():
     assert len({identity(f"((T([2], f16), {value}), {{}})") for value in ("1", "1.0", "True")}) == 3
 
@@ -77,7 +92,10 @@ def test_equal_numbers_of_different_types_are_different_cases():
         ("((open('made', 'w'),), {})", "not a tensor"),
         ("((T([2], f16).sum(),), {})", "not a tensor"),
         ("((2**2**40,), {})", "not a tensor"),
-        ("((T([2], f17),), {})", "not a tensor, dtype"),
+        ("((T([2], f17),), {})", "not a tensor, dtype, list or literal: f17"),
+        ("((float('many'), ), {})", "not a tensor"),
+        ("((np.load('made'), ), {})", "not a tensor"),
+        ("((" + "-" * 100 + "1,), {})", "nest"),
         ("((T([-2], f16),), {})", "none negative"),
         ("((T([2, 2], f16, stride=(1,)),), {})", "for each dimension"),
         ("((T([2]),), {})", "T(shape, dtype)"),
