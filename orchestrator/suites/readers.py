@@ -1,22 +1,24 @@
 """From files to rows. A bad row is named by file and line, and none is dropped without a word."""
 
-import glob
+import itertools
 import logging
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from orchestrator import notation
-from orchestrator.errors import UserError, suggestion
+from orchestrator.errors import UserError
 from orchestrator.records import Row
-from orchestrator.suites import formats, names
-from orchestrator.suites.formats import FormatError, Record
+from orchestrator.suites import files, formats, names
+from orchestrator.suites.formats.columns import FormatError, Record
+from orchestrator.suites.formats.limits import Budget, TooLarge
 
 log = logging.getLogger(__name__)
 
-_SUFFIXES = {".csv", ".tsv", ".txt", ".log", ".json", ".jsonl", ".ndjson", ".parquet"}
 _MAX_SHOWN = 5
+_MAX_COUNTED = 20  # Reading stops at this many problems, so that a large file of the wrong kind is refused at once.
 # What word processors and web pages make of quotes, minus signs and spaces.
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2212\u2013\u00a0\u202f", "''\"\"--  ", "\u200b\ufeff")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.' ])\d{3}(\1\d{3})*")
@@ -30,67 +32,81 @@ class Suite:
 
 def read(path: str, synthetic: bool = False) -> Suite:
     """`path` is a file, a folder or a glob."""
-    suite, problems, left_out = Suite(), [], 0
-    ids: dict[tuple[str, str], str] = {}
-    for file in _files(path):
-        found = 0
-        try:
-            for found, record in enumerate(formats.records(file), 1):  # noqa: B007
-                try:
-                    if _is_true(record.synthetic) and not synthetic:
-                        left_out += 1
-                        continue
-                    rows = _rows(record, ids)
-                except ValueError as error:
-                    problems.append(f"{file}, {record.where}: {error}")
+    reading = _Reading(synthetic)
+    report(reading.problems_in(files.named_by(path)))
+    if reading.left_out:
+        log.info("left out %d synthetic rows, which no model calls; suite.synthetic=true keeps them", reading.left_out)
+    if not reading.suite.rows:
+        cause = "only synthetic rows. Add suite.synthetic=true" if reading.left_out else "no rows"
+        raise UserError(f"{path} holds {cause}.")
+    if reading.empty:
+        log.warning("%d files hold no rows, such as %s", len(reading.empty), reading.empty[0])
+    if len({file.parent for file in reading.parts_without_model}) > 1:
+        message = "%s has no model column. If its folder's name is the model's, write that as model=NAME"
+        log.warning(message, reading.parts_without_model[0])
+    return reading.suite
+
+
+def report(problems: Iterable[str]) -> None:
+    if found := list(itertools.islice(problems, _MAX_COUNTED)):
+        at_least = "at least " * (len(found) == _MAX_COUNTED)
+        more = [f"and {at_least}{len(found) - _MAX_SHOWN} more"] if len(found) > _MAX_SHOWN else []
+        raise UserError("\n       ".join(problem.rstrip(".") for problem in found[:_MAX_SHOWN] + more))
+
+
+@dataclass
+class _Reading:
+    """Fills `suite` for as long as its problems are asked for."""
+
+    keeps_synthetic: bool
+    suite: Suite = field(default_factory=Suite)
+    left_out: int = 0
+    empty: list[Path] = field(default_factory=list)
+    parts_without_model: list[Path] = field(default_factory=list)
+    _ids: dict[tuple[str, str], str] = field(default_factory=dict)
+
+    def problems_in(self, paths: list[Path]) -> Iterator[str]:
+        # Every file is measured before any row is parsed, which takes a hundred times as long.
+        budget, opened = Budget(), {}
+        for file in paths:
+            try:
+                opened[file] = formats.records(file, budget, files.partition_fields(file))
+            except (FormatError, OSError, MemoryError) as error:
+                yield _problem(file, error)
+                if isinstance(error, TooLarge | MemoryError):
+                    return
+        for file, records in opened.items():
+            try:
+                yield from self._add(file, records)
+            except (FormatError, MemoryError) as error:
+                yield _problem(file, error)
+
+    def _add(self, file: Path, records: Iterator[Record]) -> Iterator[str]:
+        is_empty, has_model = True, False
+        for record in records:
+            is_empty, has_model = False, has_model or record.model is not None
+            try:
+                if _is_true(record.synthetic) and not self.keeps_synthetic:
+                    self.left_out += 1
                     continue
-                suite.rows += rows
-                if rows[0].op not in suite.first_seen:
-                    suite.first_seen[rows[0].op] = f"{file}, {record.where}"
-            if not found:
-                raise FormatError("it holds no rows")
-        except FormatError as error:
-            problems.append(f"{file}{f', {error.where}' if error.where else ''}: {error}")
-        except OSError as error:
-            problems.append(f"{file}: {error.strerror}")
-    report(problems)
-    if left_out:
-        log.info("left out %d synthetic rows, which no model calls; suite.synthetic=true keeps them", left_out)
-    if not suite.rows:
-        raise UserError(f"{path} holds only synthetic rows. Add suite.synthetic=true.")
-    return suite
+                rows = _rows(record, self._ids)
+            except ValueError as error:
+                yield f"{file}, {record.where}: {error}"
+                continue
+            Budget(rows=len(self.suite.rows)).require_room(rows=len(rows))  # A cell may list many models.
+            self.suite.rows += rows
+            if rows[0].op not in self.suite.first_seen:
+                self.suite.first_seen[rows[0].op] = f"{file}, {record.where}"
+        if is_empty:
+            self.empty.append(file)
+        elif not has_model and file.suffix.lower() in files.COLUMNAR_SUFFIXES and "=" not in file.parent.name:
+            self.parts_without_model.append(file)
 
 
-def report(problems: list[str]) -> None:
-    if problems:
-        more = [f"and {len(problems) - _MAX_SHOWN:,} more"] if len(problems) > _MAX_SHOWN else []
-        raise UserError("\n       ".join(problem.rstrip(".") for problem in problems[:_MAX_SHOWN] + more))
-
-
-def _files(path: str) -> list[Path]:
-    named = Path(path).expanduser()
-    matches = [named] if named.exists() else sorted(map(Path, glob.glob(str(named), recursive=True)))  # noqa: PTH207
-    if not matches:
-        nearby = [str(sibling) for sibling in named.parent.glob("*")]
-        raise UserError(f"suite.path={path} names no file.{suggestion(str(named), nearby)}")
-    files = []
-    for match in matches:
-        if not match.is_dir():
-            files.append(match)
-            continue
-        inside = [file for file in sorted(match.rglob("*")) if file.is_file()]
-        visible = [file for file in inside if not any(part[0] == "." for part in file.relative_to(match).parts)]
-        files += [file for file in visible if file.suffix.lower() in _SUFFIXES]
-        if others := [file for file in visible if file.suffix.lower() not in _SUFFIXES]:
-            log.warning(
-                "passed over %d files in %s that are not suites by their names, such as %s",
-                len(others),
-                match,
-                others[0].name,
-            )
-    if not files:
-        raise UserError(f"suite.path={path} holds no file ending in {', '.join(sorted(_SUFFIXES))}.")
-    return list(dict.fromkeys(files))
+def _problem(file: Path, error: Exception) -> str:
+    if isinstance(error, FormatError):
+        return f"{file}{f', {error.where}' if error.where else ''}: {error}"
+    return f"{file}: {error.strerror if isinstance(error, OSError) else 'there is not enough memory to read it'}"
 
 
 def _rows(record: Record, ids: dict[tuple[str, str], str]) -> list[Row]:
@@ -105,19 +121,23 @@ def _rows(record: Record, ids: dict[tuple[str, str], str]) -> list[Row]:
 
 
 def _text(value: Any, what: str) -> str:
+    value = value.decode() if isinstance(value, bytes) else value  # Older writers do not mark Parquet's text as such.
     if not isinstance(value, str) or not value.strip():
         raise ValueError(
             f"the {what} is missing" if value is None or isinstance(value, str) else f"the {what} is not text"
         )
+    if len(value) > notation.MAX_CHARACTERS:
+        raise ValueError(f"the {what} has {len(value):,} characters; the limit is {notation.MAX_CHARACTERS:,}")
     return (value if value.isascii() else value.encode(errors="replace").decode().translate(_TYPOGRAPHY)).strip()
 
 
 def _models(value: Any) -> list[str]:
     if isinstance(value, str) and value.lstrip().startswith("["):  # a list, as pandas or JSON writes it into a cell
-        value = re.findall(r"[^\s\[\],'\"][^\[\],'\"]*", value)
+        value = re.findall(r"[^\s\[\],'\"][^\[\],'\"]*", _text(value, "model"))
     listed = value if isinstance(value, list) else [value]
-    named = [str(item) for item in listed if item is not None and item == item]  # NaN is pandas's empty cell
-    return list(dict.fromkeys(_text(name, "model") for name in named if name.strip()))
+    present = [item for item in listed if item is not None and item == item]  # NaN is pandas's empty cell
+    named = [item if isinstance(item, bytes | list | dict) else str(item) for item in present]
+    return list(dict.fromkeys(_text(name, "model") for name in named if not isinstance(name, str) or name.strip()))
 
 
 def _count(value: Any) -> int:

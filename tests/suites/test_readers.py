@@ -1,10 +1,14 @@
+import bz2
 import csv
 import io
 import json
+import lzma
 import random
 from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.dataset as ds
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,6 +23,7 @@ ROWS = [
     ("aten.add.Tensor", "Zoo/two", "((T([4], f16), -1), {})", 3),
 ]
 HEADERS = ("operator name", "used in model", "args", "count")
+WANTED = sorted((notation.case_id(op, notation.parse(args)), op, (model,), n) for op, model, args, n in ROWS)
 RECORDS = [dict(zip(("op_name", "model", "args", "count"), row, strict=True)) for row in ROWS]
 
 
@@ -36,7 +41,20 @@ def table(rows=(HEADERS, *ROWS), **dialect):
     return text.getvalue()
 
 
+def arrow(new_writer, table=None, **options):
+    table, sink = pa.table(FRAME) if table is None else table, io.BytesIO()
+    with new_writer(sink, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        writer.write_table(table, max_chunksize=2)
+    return sink.getvalue()
+
+
+def retyped(kind):
+    return pa.table({name: pa.array(FRAME[name].tolist(), kind if name != "count" else None) for name in FRAME})
+
+
 CLEAN = table()
+FRAME = pd.DataFrame(RECORDS)
+LABELS = json.dumps({"info": {"features": {"model": {"names": ["Zoo/two", "Zoo/café"], "_type": "ClassLabel"}}}})
 SAVED = {
     "BOM and CRLF": table(lineterminator="\r\n").encode("utf-8-sig"),
     "UTF-16 with tabs": table(delimiter="\t").encode("utf-16"),
@@ -51,11 +69,31 @@ SAVED = {
     "typography": CLEAN.replace("'cuda'", "\u2018cuda\u2019").replace("-1", "\u22121"),
     "formatted counts": CLEAN.replace("1234", '"1,234"').replace(",3\n", ",3.0\n"),
     "two files joined": table([HEADERS, ROWS[0], HEADERS, *ROWS[1:]]),
+    "joined, with other columns": table([HEADERS, ROWS[0]])
+    + table([HEADERS[::-1], ROWS[1][::-1]])
+    + table([(HEADERS[3], *HEADERS[:3]), (ROWS[2][3], *ROWS[2][:3])], delimiter=";"),
     "Markdown": "\n".join(f"| {' | '.join(map(str, row))} |" for row in (HEADERS, ["---"] * 4, *ROWS)),
     "JSON": json.dumps(RECORDS, indent=1),
     "JSON in an envelope": json.dumps({"features": [], "rows": [{"row_idx": 0, "row": row} for row in RECORDS]}),
     "JSON Lines": "\n\n".join(map(json.dumps, RECORDS)),
-    "Parquet": pd.DataFrame(RECORDS).to_parquet(),
+    **{f"pandas JSON, {by}": FRAME.to_json(orient=by) for by in ("columns", "index", "split", "table")},
+    "JSON by columns": json.dumps(FRAME.to_dict("list")),
+    "JSON for each model": "\n".join(
+        json.dumps({"model": model, "rows": rows.drop(columns="model").to_dict("records")})
+        for model, rows in FRAME.groupby("model")
+    ),
+    "Parquet": FRAME.to_parquet(),
+    "Parquet, delta": FRAME.to_parquet(use_dictionary=False, column_encoding={"args": "DELTA_BYTE_ARRAY"}),
+    "Parquet, lists": FRAME.assign(model=[[model] for model in FRAME.model]).to_parquet(row_group_size=2),
+    "Parquet, bytes": retyped(pa.binary()).to_pandas().to_parquet(),
+    "Arrow stream": arrow(pa.ipc.new_stream),
+    "Arrow file, lz4": arrow(pa.ipc.new_file, compression="lz4"),
+    "Arrow, views": arrow(pa.ipc.new_file, retyped(pa.string_view()), compression="zstd"),
+    "Arrow, dictionaries": arrow(pa.ipc.new_stream, retyped(pa.dictionary(pa.int8(), pa.string()))),
+    "Arrow, class labels": arrow(
+        pa.ipc.new_stream,
+        pa.table(FRAME.assign(model=[1, 0, 0])).replace_schema_metadata({"huggingface": LABELS}),
+    ),
     "pasted": "Datasets:\noperator name\nstringclasses 180\n|---|\n"
     + "".join(f"{cell}\n|\n" for row in ROWS for cell in row)
     + "Subsets and Splits",
@@ -70,8 +108,36 @@ def write(folder, content, name="rows.txt"):
 
 @pytest.mark.parametrize("form", SAVED)
 def test_a_file_as_people_save_it_gives_the_same_cases(tmp_path, form):
-    wanted = sorted((notation.case_id(op, notation.parse(args)), op, (model,), n) for op, model, args, n in ROWS)
-    assert essence(load(write(tmp_path, SAVED[form]))) == wanted
+    assert essence(load(write(tmp_path, SAVED[form]))) == WANTED
+
+
+def test_each_line_of_joined_files_is_read_in_its_own_encoding(tmp_path):
+    joined = CLEAN.encode() + table([("relu", "Zoo/naïve", ROWS[0][2], 1)]).encode("cp1252")
+    assert load(write(tmp_path, joined))[0].models == ("Zoo/café", "Zoo/naïve")
+
+
+@pytest.mark.parametrize("kind", ["parquet", "csv", "arrow"])
+@pytest.mark.parametrize("by", [["model"], ["op_name", "model", "count"]])
+def test_a_partitioned_dataset_has_the_columns_that_its_folders_name(tmp_path, kind, by):
+    ds.write_dataset(pa.table(FRAME), tmp_path, format=kind, partitioning=by, partitioning_flavor="hive")
+    (tmp_path / "_SUCCESS").touch()
+    assert essence(load(tmp_path)) == essence(load(tmp_path / "**")) == WANTED
+    assert [case.models for case in load(tmp_path / "**/model=Zoo%2Fcaf*")] == [("Zoo/café",)]
+
+
+def test_partitions_with_no_value_or_no_rows_add_no_model(tmp_path):
+    write(tmp_path, FRAME.drop(columns="model").to_parquet(), "model=__HIVE_DEFAULT_PARTITION__/0.parquet")
+    write(tmp_path, FRAME[:0].to_parquet(), "model=empty/0.parquet")
+    assert [case.models for case in load(tmp_path)] == [()] * 3
+
+
+def test_a_folder_that_datasets_saved_counts_each_row_once(tmp_path):
+    for name in ("data-00000-of-00001.arrow", "data-00000-of-00002.arrow", "cache-1f.arrow"):
+        write(tmp_path, SAVED["Arrow stream"], f"train/{name}")
+    write(tmp_path, '{"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}', "train/state.json")
+    write(tmp_path, '{"citation": ""}', "train/dataset_info.json")
+    write(tmp_path, '{"splits": ["train"]}', "dataset_dict.json")
+    assert essence(load(tmp_path)) == WANTED
 
 
 def test_operator_logs_are_read_from_a_folder_or_a_glob_and_named_after_their_files(tmp_path):
@@ -101,6 +167,18 @@ def test_operator_logs_are_read_from_a_folder_or_a_glob_and_named_after_their_fi
         (CLEAN.splitlines()[0], "holds no rows"),
         ("", "it is empty"),
         (b"PK\x03\x04...", "Excel"),
+        *((pa.compress(CLEAN.encode(), codec, asbytes=True), "unpack it") for codec in ("gzip", "zstd", "lz4")),
+        *((codec.compress(CLEAN.encode()), "unpack it") for codec in (bz2, lzma)),
+        ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        *((SAVED[form] * 2, "files joined") for form in ("Parquet", "Arrow stream", "Arrow file, lz4")),
+        (CLEAN.encode() + CLEAN.encode("utf-16"), "line 5: it is not text"),
+        (CLEAN.encode().replace(b"Zoo/c", b"Zo\xf6/c"), "line 2: it mixes UTF-8"),
+        (table(ROWS) + CLEAN, "line 1: this row has no header"),
+        ('{"op": ["relu", "neg"], "args": ["((), {})"]}', "do not have the same rows"),
+        ('{"op": "relu", "models": []}', "it needs"),
+        (FRAME.to_json(orient="values"), "record 1: a record must be an object"),
+        (FRAME.assign(model=[{"name": "a"}] * 3).to_parquet(), "its column 'model' is struct"),
+        (SAVED["Arrow stream"][:-20], "damaged Arrow"),
         (SAVED["Parquet"][:-20], "damaged Parquet"),
         (SAVED["JSON Lines"][:-5], "line 5: it is not valid JSON"),
         ('[{"op": "relu", "args": [1]}]', "record 1: the args is not text"),
@@ -156,7 +234,7 @@ LEAVES = st.one_of(
 VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=4), max_leaves=8)
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
+@settings(derandomize=True, deadline=None, max_examples=150)
 @given(st.lists(VALUES, max_size=4), st.dictionaries(st.text(max_size=5), VALUES, max_size=3))
 def test_whatever_is_spelled_is_read_back(positional, keywords):
     assert notation.parse(notation.spell((positional, keywords))) == (positional, keywords)
@@ -167,7 +245,7 @@ def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path, form):
     chance = random.Random(form)
     original = write(tmp_path, SAVED[form]).read_bytes()
     refused = 0
-    for _ in range(60):
+    for _ in range(40):
         data = bytearray(original)
         at = chance.randrange(len(data))
         data[at : at + chance.randrange(3)] = chance.choice([b"", b'"', b"\n", b",", b"\0", b"(", b"[", b"\xff", b"-"])

@@ -1,0 +1,35 @@
+"""How large a suite may be. A small file can stand for gigabytes, so sizes are charged before anything is expanded."""
+
+from dataclasses import dataclass
+
+from orchestrator.suites.formats.columns import FormatError
+
+# The corpus has 23,513 rows, in 4 MB.
+MAX_BYTES = 128 << 20
+MAX_ROWS = 1_000_000
+MAX_FILES = 100_000
+MAX_LINE_BYTES = 1 << 20
+MAX_JSON_VALUES = 5_000_000  # in one file, at up to 200 bytes of memory each
+
+
+class TooLarge(FormatError):
+    """The suite as a whole is past a limit, so there is no use in reading its other files."""
+
+
+@dataclass
+class Budget:
+    """What the files of one suite have come to so far."""
+
+    size: int = 0
+    rows: int = 0
+
+    def require_room(self, size: int = 0, rows: int = 0) -> None:
+        if self.size + size > MAX_BYTES:
+            raise TooLarge(f"it takes the suite past the limit of {MAX_BYTES >> 20} MB, once expanded")
+        if self.rows + rows > MAX_ROWS:
+            raise TooLarge(f"it takes the suite past the limit of {MAX_ROWS:,} rows or lines")
+
+    def spend(self, size: int = 0, rows: int = 0) -> None:
+        self.require_room(size, rows)
+        self.size += size
+        self.rows += rows
