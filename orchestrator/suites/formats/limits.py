@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from orchestrator.suites.formats.columns import FormatError
 
-# The corpus has 23,513 rows, in 4 MB.
+# The corpus has 23,513 rows, in 3 MB.
 MAX_BYTES = 128 << 20
 MAX_ROWS = 1_000_000
 MAX_FILES = 100_000

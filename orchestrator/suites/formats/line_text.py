@@ -122,7 +122,7 @@ def _log(lines: Iterator[Line], model: str) -> Iterator[Record]:
 
 def _pasted(lines: Iterator[Line]) -> Iterator[Record]:
     """The dataset viewer's table, copied: a cell a line, between the page's own text."""
-    cells = (Line(number, cell) for number, text in lines if (cell := text.strip(" \t\n|\u00a0")))
+    cells = (Line(number, kept) for number, text in lines if (kept := text.strip(" \t\n|\u00a0")))
     pending: list[Line] = []  # an operator, and perhaps a model
     for cell, following in itertools.pairwise(itertools.chain(cells, [Line(0, "")])):
         if cell.text.startswith("(("):
