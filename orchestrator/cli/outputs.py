@@ -12,6 +12,7 @@ from orchestrator.cli.terminal import show_json
 from orchestrator.errors import UserError
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.results import Results
+from orchestrator.paths import user_path
 
 if TYPE_CHECKING:
     from orchestrator.application.outcome import Outcome
@@ -60,7 +61,7 @@ class Outputs:
 
 
 def _require_writable(file: str) -> None:
-    path = Path(os.path.expanduser(file)).absolute()  # noqa: PTH111, since Path's raises on an unknown user
+    path = user_path(file).absolute()
     nearest = next(found for found in (path, *path.parents) if os.access(found, os.F_OK))
     if path.is_dir():
         raise UserError(f"Cannot write {file or 'a file with no name'}: it is a folder.")

@@ -1,7 +1,10 @@
 """A lake's files, on a local disk or in S3. A file appears whole or not at all."""
 
+import contextlib
+import logging
 import os
 import secrets
+import time
 from pathlib import Path
 
 import pyarrow as pa
@@ -9,6 +12,12 @@ from pyarrow import fs
 
 from orchestrator.errors import UserError
 from orchestrator.lake.redaction import MARK, redact
+from orchestrator.paths import user_path
+
+log = logging.getLogger(__name__)
+
+_STAGING = ".staging"
+_ABANDONED_S = 3600.0  # No write takes this long, so an older temporary file belongs to a process that was killed.
 
 
 def folder(table: str, run_id: str) -> str:
@@ -26,16 +35,41 @@ class Store:
             if "://" in uri:
                 self.filesystem, root = fs.FileSystem.from_uri(uri)
             else:
-                self.filesystem, root = fs.LocalFileSystem(), str(Path(uri).expanduser().absolute())
+                self.filesystem, root = fs.LocalFileSystem(), str(user_path(uri).absolute())
         except (pa.ArrowException, OSError, ValueError, RuntimeError) as error:
-            raise UserError(f"Cannot open lake.uri={self.shown}: {redact(str(error))}") from None
+            raise UserError(f"Cannot open lake.uri={self.shown}: {self.explain(error, uri)}") from None
         self.root: str = root.rstrip("/")
+        self._warnings: set[str] = set()
+
+    def explain(self, error: Exception, uri: str = "") -> str:
+        """An error's own words, without credentials."""
+        text = getattr(error, "strerror", None) or str(error)
+        return redact(text.replace(uri, self.shown) if uri else text)
+
+    def warn(self, message: str) -> None:
+        """Says it once, however many times one command reads the lake."""
+        if message not in self._warnings:
+            self._warnings.add(message)
+            log.warning("%s", message)
 
     def files(self, folder: str) -> list[str]:
         """Every file under a folder, as sorted paths relative to the lake."""
-        selector = fs.FileSelector(f"{self.root}/{folder}", recursive=True, allow_not_found=True)
+        return list(self.listing(folder))
+
+    def listing(self, folder: str, recursive: bool = True) -> dict[str, int | None]:
+        """Like `files`, with each file's size where knowing it saves a request."""
+        if self.local:
+            return dict.fromkeys(sorted(self._local_files(folder, recursive)))
+        selector = fs.FileSelector(f"{self.root}/{folder}", recursive=recursive, allow_not_found=True)
         found = self.filesystem.get_file_info(selector)
-        return sorted(info.path[len(self.root) + 1 :] for info in found if info.is_file)
+        return dict(sorted((info.path[len(self.root) + 1 :], info.size) for info in found if info.is_file))
+
+    def require_bucket(self) -> None:
+        """S3 lists a bucket that does not exist as if it were empty."""
+        bucket = self.root.partition("/")[0]
+        with contextlib.suppress(OSError):  # Some credentials may see only their own prefix.
+            if not self.local and self.filesystem.get_file_info(bucket).type == fs.FileType.NotFound:
+                raise UserError(f"The bucket {bucket} does not exist. Check lake.uri={self.shown}.")
 
     def read(self, path: str) -> pa.Buffer:
         with self.filesystem.open_input_file(f"{self.root}/{path}") as source:
@@ -51,10 +85,33 @@ class Store:
             sink.write(data)
 
     def delete(self, path: str) -> None:
-        self.filesystem.delete_file(f"{self.root}/{path}")
+        """A file that is already gone is no error."""
+        with contextlib.suppress(FileNotFoundError):
+            self.filesystem.delete_file(f"{self.root}/{path}")
+
+    def tidy(self) -> None:
+        """Remove the temporary files of killed writers, and the folders of days that have no parts left."""
+        if not self.local:
+            return
+        for file in Path(self.root, _STAGING).glob(".*.tmp"):
+            with contextlib.suppress(OSError):
+                if time.time() - file.stat().st_mtime > _ABANDONED_S:
+                    file.unlink()
+        for day in Path(self.root).glob("*/date=*"):
+            with contextlib.suppress(OSError):  # It is not empty.
+                day.rmdir()
+
+    def _local_files(self, folder: str, recursive: bool) -> list[str]:
+        # Reading a folder is not atomic. While a run is compacted, one pass could miss both old parts and new.
+        entries = _entries(f"{self.root}/{folder}")
+        while entries != (again := _entries(f"{self.root}/{folder}")):
+            entries = again
+        found = [f"{folder}/{name}" for name, is_folder in entries.items() if not is_folder]
+        inner = (f"{folder}/{name}" for name, is_folder in entries.items() if is_folder and recursive)
+        return found + [path for one in inner for path in self._local_files(one, recursive)]
 
     def _rename_into_place(self, target: Path, data: bytes | pa.Buffer) -> None:
-        temporary = Path(self.root, ".staging", f".{secrets.token_hex(8)}.tmp")
+        temporary = Path(self.root, _STAGING, f".{secrets.token_hex(8)}.tmp")
         temporary.parent.mkdir(parents=True, exist_ok=True)
         try:
             with temporary.open("wb") as file:
@@ -63,5 +120,25 @@ class Store:
                 os.fsync(file.fileno())  # or a power cut could leave an empty file under the final name
             target.parent.mkdir(parents=True, exist_ok=True)
             temporary.replace(target)
+            _sync_folder(target.parent)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def _entries(path: str) -> dict[str, bool]:
+    """The names in a folder, and whether each is a folder itself."""
+    try:
+        with os.scandir(path) as entries:
+            return {entry.name: entry.is_dir() for entry in entries}
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+
+
+def _sync_folder(path: Path) -> None:
+    """Makes a new name outlast a power cut, before anything that it replaces is deleted."""
+    with contextlib.suppress(OSError):  # Some file systems cannot.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from orchestrator.errors import UserError
 from orchestrator.lake import schema
 from orchestrator.lake.lease import Lease, LeaseLost
-from orchestrator.lake.redaction import redact, redact_table
+from orchestrator.lake.redaction import redact_table
 from orchestrator.lake.store import Store, folder
 from orchestrator.records import Row
 
@@ -44,7 +44,8 @@ class Writer:
         try:
             self._lease.take_over() if resuming else self._lease.claim()
         except OSError as error:
-            raise UserError(f"Cannot write to the lake at {store.shown}: {_why(error)}. Set lake.uri.") from None
+            why = store.explain(error)
+            raise UserError(f"Cannot write to the lake at {store.shown}: {why}. Set lake.uri.") from None
         self._thread = threading.Thread(target=self._keep_flushing, name="lake-writer", daemon=True)
         self._thread.start()
 
@@ -92,7 +93,7 @@ class Writer:
                     self.failure = str(error)
                     return
                 except OSError as error:
-                    problem = f"cannot write to the lake at {self._store.shown}: {_why(error)}"
+                    problem = f"cannot write to the lake at {self._store.shown}: {self._store.explain(error)}"
                     if delay is None:
                         self.failure = problem
                         return
@@ -111,7 +112,3 @@ def as_parquet(rows: pa.Table) -> pa.Buffer:
     keys = [name for name in ("run_id", "op", "status") if name in rows.column_names]
     pq.write_table(rows, sink, compression="zstd", write_page_checksum=True, write_statistics=keys)
     return sink.getvalue()
-
-
-def _why(error: OSError) -> str:
-    return redact(error.strerror or str(error))
