@@ -1,0 +1,177 @@
+"""Reads parts, so that each row counts exactly once, whatever has been copied or merged beside them."""
+
+import json
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
+
+from orchestrator.errors import UserError
+from orchestrator.lake.parts import Part, named
+from orchestrator.lake.schema import SCHEMAS
+from orchestrator.lake.store import Store
+
+REPLACES = b"orchestrator.replaces"  # In a merged part's footer: the names of the parts whose rows it has, as JSON.
+# With `run_id`, what tells a table's rows apart.
+_KEYS = {
+    "measurements": ["case_id"],
+    "runs": ["event", "occurred_at"],
+    "acceptances": ["accepted_at", "reason"],
+    "cases": ["case_id"],
+    "levels": ["case_id"],
+}
+REPEATS_WITHIN_A_PART = ("cases", "levels")  # Each is written as one part, with several rows for a case.
+_SOURCE = "_part"  # While rows are being read, this column says which part each came from.
+_WHOLE_BYTES = 1 << 20  # One request for a remote part this small is quicker than one for its footer and more for rows.
+_FORMAT = ds.ParquetFileFormat(
+    default_fragment_scan_options=ds.ParquetFragmentScanOptions(page_checksum_verification=True)
+)
+
+
+class PartVanished(Exception):
+    """A part was deleted after it had been listed, as `compact` and `prune` do."""
+
+
+def read_parts(store: Store, table: str, parts: list[Part], columns: list[str]) -> pa.Table:
+    """The rows of some runs' parts, in today's schema: a column that an old part lacks is null."""
+    try:
+        parts = _without_replaced(store, parts)
+        rows = _scan(store, table, parts, list(dict.fromkeys([*columns, "run_id", *_KEYS[table], _SOURCE])))
+        rows = _without_other_runs(store, rows, parts)
+        if not (doubled := _doubled_runs(table, rows)):
+            return rows.select(columns)
+        sound = rows.filter(~pc.field("run_id").isin(doubled)).select(columns)
+        mended = [
+            _counted_once(store, table, [part for part in parts if part.run_id == run_id]).select(columns)
+            for run_id in doubled
+        ]
+        return pa.concat_tables([sound, *mended])
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise diagnosis(store, table, parts, error) from None
+
+
+def read_whole(store: Store, part: Part) -> pa.Table:
+    """A part as it is stored, with whichever columns it has."""
+    return pq.ParquetFile(_fetch(store, part), page_checksum_verification=True).read()
+
+
+def replaced_by(stored: pa.Schema) -> list[str]:
+    return json.loads((stored.metadata or {}).get(REPLACES, "[]"))
+
+
+def distinct_rows(store: Store, table: str, parts: list[Part], rows: pa.Table, sources: list[int]) -> pa.Table:
+    """One run's rows without their copies. `sources` has the part of each. Two that disagree are an error."""
+    first_seen: dict[tuple[Any, ...], tuple[int, set[str]]] = {}
+    keep = []
+    for row, source in zip(rows.to_pylist(), sources, strict=True):
+        key, text = tuple(row[name] for name in _KEYS[table]), repr(row)  # As text, a NaN equals itself.
+        first, texts = first_seen.setdefault(key, (source, set()))
+        is_new = not texts or (first == source and table in REPEATS_WITHIN_A_PART)
+        if not is_new and text not in texts:
+            where = " and ".join(dict.fromkeys([parts[first].path, parts[source].path]))
+            raise UserError(
+                f"Run {parts[0].run_id} has two different rows for {' '.join(map(str, key))}, in {where} of "
+                f"{store.shown}. Move out the file that does not belong."
+            )
+        texts.add(text)
+        keep.append(is_new)
+    return rows.filter(pa.array(keep, pa.bool_()))
+
+
+def diagnosis(store: Store, table: str, parts: list[Part], error: Exception) -> Exception:
+    """What to raise after a failed read. It names the file at fault, if one is."""
+
+    def problem(part: Part) -> Exception | None:
+        try:
+            data = store.read(part.path)
+        except FileNotFoundError:
+            return PartVanished(part.path)
+        except OSError as refusal:
+            return UserError(f"Cannot read {part.path} in {store.shown}: {store.explain(refusal)}")
+        try:
+            replaced_by(pq.read_schema(data))
+            pq.read_table(data, schema=SCHEMAS[table], page_checksum_verification=True)
+        except (pa.ArrowException, OSError, ValueError) as damage:
+            why = store.explain(damage).splitlines()[0]
+            cure = ", then resume its run to measure those cases again" if table == "measurements" else ""
+            return UserError(f"{part.path} in {store.shown} is corrupt ({why}). Restore it or move it out{cure}.")
+        return None
+
+    with ThreadPoolExecutor(8) as pool:
+        for found in filter(None, pool.map(problem, parts)):
+            pool.shutdown(cancel_futures=True)
+            return found
+    return UserError(f"Cannot read the lake at {store.shown}: {store.explain(error)}")
+
+
+def _without_replaced(store: Store, parts: list[Part]) -> list[Part]:
+    """Until `compact` has deleted the parts that it merged, they lie beside their replacement."""
+    by_run = defaultdict(list)
+    for part in parts:
+        by_run[part.run_id].append(part)
+    merged = [part for part in parts if part.is_merged and len(by_run[part.run_id]) > 1]
+    replaced = {name for part in merged for name in replaced_by(_fragment(store, part).physical_schema)}
+    if leftovers := [part.path for part in parts if part.name in replaced]:
+        store.warn(
+            f"Not read, in {store.shown}, since a merged part has their rows: {named(leftovers)}. "
+            "`lake compact` is under way, or has to be run again."
+        )
+    return [part for part in parts if part.name not in replaced]
+
+
+def _without_other_runs(store: Store, rows: pa.Table, parts: list[Part]) -> pa.Table:
+    expected = pa.array([part.run_id for part in parts], pa.string()).take(rows[_SOURCE])
+    belongs = pc.equal(rows["run_id"], expected).fill_null(False)
+    if pc.all(belongs, min_count=0).as_py():
+        return rows
+    foreign = rows.filter(pc.invert(belongs))
+    store.warn(
+        f"Not counted, in {store.shown}: rows of run {foreign['run_id'][0]} under another run's name, in "
+        f"{named(parts[at].path for at in foreign[_SOURCE].unique().to_pylist())}. Rename it or move it out."
+    )
+    return rows.filter(belongs)
+
+
+def _doubled_runs(table: str, rows: pa.Table) -> list[str]:
+    count = (_SOURCE, "count_distinct" if table in REPEATS_WITHIN_A_PART else "count")
+    counts = rows.group_by(["run_id", *_KEYS[table]], use_threads=False).aggregate([count])
+    return counts.filter(pc.field("_".join(count)) > 1)["run_id"].unique().to_pylist()
+
+
+def _counted_once(store: Store, table: str, parts: list[Part]) -> pa.Table:
+    rows = _scan(store, table, parts, [*SCHEMAS[table].names, _SOURCE]).filter(pc.field("run_id") == parts[0].run_id)
+    distinct = distinct_rows(store, table, parts, rows.drop_columns(_SOURCE), rows[_SOURCE].to_pylist())
+    holders = rows.group_by(_KEYS[table], use_threads=False).aggregate([(_SOURCE, "distinct")])[f"{_SOURCE}_distinct"]
+    shared = {at for sources in holders.to_pylist() if len(sources) > 1 for at in sources} or range(len(parts))
+    store.warn(
+        f"Counted once, in {store.shown}: {len(rows) - len(distinct):,} rows that are doubled in "
+        f"{named(parts[at].path for at in sorted(shared))}. Other tools count them twice. `lake compact` mends it."
+    )
+    return distinct
+
+
+def _scan(store: Store, table: str, parts: list[Part], columns: list[str]) -> pa.Table:
+    def fragment(at: int) -> ds.Fragment:
+        part, source = parts[at], pc.field(_SOURCE) == at
+        if part.size is not None and part.size <= _WHOLE_BYTES:
+            return _FORMAT.make_fragment(_fetch(store, part), partition_expression=source)
+        return _fragment(store, part, source)
+
+    schema = SCHEMAS[table].append(pa.field(_SOURCE, pa.int64()))
+    with ThreadPoolExecutor(16) as pool:
+        fragments = list((map if store.local else pool.map)(fragment, range(len(parts))))
+    return ds.FileSystemDataset(fragments, schema, _FORMAT).to_table(columns=columns)
+
+
+def _fragment(store: Store, part: Part, source: ds.Expression | None = None) -> ds.ParquetFileFragment:
+    """Given the size, Arrow does not ask the server for it."""
+    return _FORMAT.make_fragment(f"{store.root}/{part.path}", store.filesystem, source, file_size=part.size)
+
+
+def _fetch(store: Store, part: Part) -> pa.Buffer:
+    with _fragment(store, part).open() as file:
+        return file.read_buffer()
