@@ -1,18 +1,14 @@
 """The Python API for reading results."""
 
 import os
-import re
 from collections import Counter
 
-import duckdb
 import pyarrow as pa
 
-from orchestrator.analysis import sql
-from orchestrator.errors import UserError
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
 from orchestrator.lake.schema import SCHEMAS
-from orchestrator.lake.store import Store, redact
+from orchestrator.lake.store import Store
 from orchestrator.records import FAILURES, Status
 
 _FROM_START = ("run_id", "backend", "backend_digest", "gpu_name", "suite", "cases", "parent_run_id")
@@ -57,17 +53,10 @@ class Lake:
         return pa.Table.from_pylist([case._asdict() for case in cases], CASES)
 
     def query(self, text: str) -> pa.Table:
-        """DuckDB SQL over the lake's tables."""
-        reader = Reader(self._store)
-        reader.require_runs()
-        tables = [table for table in SCHEMAS if re.search(rf"\b({table}|tables)\b", text, re.IGNORECASE)]
-        try:
-            return sql.arrow(sql.connect(**{table: reader.dataset(table) for table in tables}), text)
-        except (duckdb.Error, pa.ArrowException, OSError) as error:
-            if not isinstance(error, duckdb.ParserException | duckdb.BinderException | duckdb.CatalogException):
-                for table in tables:
-                    reader.name_damaged_part(table)
-            raise UserError(f"The query failed: {redact(str(error))}") from None
+        """DuckDB SQL over the lake's tables, and the view `results`."""
+        from orchestrator.analysis.queries import answer
+
+        return answer(Reader(self._store), text)
 
 
 def listing(reader: Reader, runs: list[Run]) -> pa.Table:

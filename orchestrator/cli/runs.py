@@ -8,6 +8,7 @@ from orchestrator.cli.arguments import ReadingParser, positive
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import RunName
+from orchestrator.lake.schema import SCHEMAS
 from orchestrator.lake.store import Store
 
 
@@ -17,6 +18,8 @@ def main(argv: list[str]) -> Exit:
     args = parser.read(argv)
     reader, filters = Reader(Store(args.lake)), RunName.of_filters(args.words)
     reader.require_runs()
+    for table in SCHEMAS:  # Listing a table warns of the files in it that are not read.
+        reader.run_ids(table)
     chosen = list(itertools.islice(filter(filters.admits, reader.newest_first()), args.limit))
     if not chosen:
         raise UserError(f"The lake at {reader.store.shown} has no run that fits {filters}.", Exit.NOTHING)

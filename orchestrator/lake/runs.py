@@ -205,7 +205,9 @@ def find(reader: "Reader", text: str) -> Run:
         raise UserError(f"{lake} has no run '{text}'.{hint}")
     if len(found) > 1:
         raise UserError(f"'{text}' fits {len(found)} runs, such as {found[-2]} and {found[-1]}. Give more of it.")
-    return reader.load(found)[0]
+    if not (loaded := reader.load(found)):
+        raise UserError(f"{lake} has files named after {found[0]}, but they hold another run.")
+    return loaded[0]
 
 
 def earlier_alike(reader: "Reader", run: Run, count: int) -> list[Run]:
