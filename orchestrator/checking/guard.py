@@ -1,5 +1,6 @@
 """The line around a candidate's code: it says who is running, and cleans up afterwards."""
 
+import signal
 from bdb import BdbQuit
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -55,9 +56,10 @@ class CandidateGuard:
             yield
         except (Unsupported, Incorrect, Skipped, TimerFailed) as error:
             problems.append(error.with_traceback(None))
-        except (KeyboardInterrupt, BdbQuit):
-            raise KeyboardInterrupt from None
         except BaseException as error:  # Even SystemExit is the candidate's own affair.
+            # So is KeyboardInterrupt in a worker, where Ctrl-C raises nothing.
+            if isinstance(error, KeyboardInterrupt | BdbQuit) and signal.getsignal(signal.SIGINT) is not signal.SIG_DFL:
+                raise KeyboardInterrupt from None
             problems.append(self._blame(error, "would not import" if importing else "raised"))
         tampered = self._tampering.restore_functions()
         self.require_working_gpu()  # This also waits for every stream, and brings out faults that come late.
