@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from orchestrator.operators import narrow
 from orchestrator.operators.rules import Check
 
 _CHUNK = 2**24  # elements at a time, which keeps temporaries to a few hundred megabytes
@@ -44,6 +45,8 @@ class Difference:
 
 def real(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().resolve_conj().resolve_neg()
+    if narrow.is_narrow(tensor.dtype):
+        return narrow.decoded(tensor)
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
@@ -147,6 +150,13 @@ def largest_difference(first: Tensor, second: Tensor) -> float:
     """Over the elements where both are finite."""
     gaps = ((_widened(one, other) - other).abs_() for _, (one, other) in _chunks([first, second]))
     return max((float(gap.nan_to_num_(0.0, 0.0).max()) for gap in gaps), default=0.0)
+
+
+def rms_difference(first: Tensor, second: Tensor) -> float:
+    """An element where either is not finite counts as equal."""
+    gaps = ((_widened(one, other) - other).nan_to_num_(0.0, 0.0, 0.0) for _, (one, other) in _chunks([first, second]))
+    squares = sum(float(torch.linalg.vector_norm(gap, dtype=torch.float64)) ** 2 for gap in gaps)
+    return math.sqrt(squares / max(first.numel(), 1))
 
 
 def _agree_beyond_range(got: Tensor, wanted: Tensor, reach: Tensor) -> Tensor:

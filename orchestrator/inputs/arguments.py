@@ -111,13 +111,10 @@ class Arguments:
         return name
 
     def _overload_of(self, name: str) -> str:
-        def stand_in(spec: TensorSpec) -> Tensor:
-            return torch.empty_strided(spec.shape, spec.strides, dtype=torch_value(spec.dtype), device="meta")
-
         namespace, packet, _ = name.split(".")
         if not hasattr(getattr(torch.ops, namespace), packet):
             return "default"
-        values = mapped((self.positional, self.keywords), TensorSpec, stand_in)
+        values = mapped((self.positional, self.keywords), TensorSpec, specs.on_meta)
         positional, keywords = mapped(values, Symbol, lambda symbol: torch_value(symbol.name))
         try:
             return compat.overload_for(f"{namespace}::{packet}", positional, keywords)

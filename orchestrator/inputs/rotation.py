@@ -10,6 +10,7 @@ from orchestrator.inputs.prepare import torch_value
 from orchestrator.inputs.rounds import InputRound, seed_of
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Origin, Round
+from orchestrator.operators.narrow import is_narrow
 
 _MAX_SHIFT = 4096  # In elements.
 
@@ -112,6 +113,8 @@ class Rotation:
 def has_structure(operands: Operands) -> bool:
     """Whether only the recipe can make valid values: ordered offsets, indices of maxima, or a user's own kind."""
     whole = any(not _is_float(slot) for slot in operands.slots)
+    if any(is_narrow(torch_value(slot.spec.dtype)) for slot in operands.slots):  # These cannot be scaled in place.
+        return True
     return operands.prepared.rule.users_recipe or (whole and Origin.DERIVED in operands.origins)
 
 

@@ -27,6 +27,8 @@ _DESCRIPTIONS = {
     Round.JUMPS: "on values exactly where the result jumps",
     Round.ZERO: "on zeros",
     Round.DEGENERATE: "with a slice that is all masked, all ignored or constant",
+    Round.SHIFTED: "on values with a positive mean",
+    Round.FAINT: "with every input near zero, where an epsilon matters",
 }
 
 
@@ -105,7 +107,8 @@ def _rounds_of_rule(prepared: PreparedCall, few_outputs: bool) -> list[tuple[Rou
 
 
 def _is_float(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
+    """Floats of one byte are left out, since they have no room for huge or tiny values."""
+    return (dtype.is_floating_point and dtype.itemsize > 1) or dtype.is_complex
 
 
 def _narrowest_float(prepared: PreparedCall) -> torch.dtype | None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orchestrator.operators import narrow
 from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.magnitudes import far_from_zero
 
@@ -39,6 +40,8 @@ class Round(StrEnum):
     TIED = "tied"  # a few distinct values, each many times
     JUMPS = "jumps"  # exactly where a discontinuous operator jumps: whole quotients, the edges of bins
     DEGENERATE = "degenerate"  # a slice with nothing to go by: all masked, all ignored, or all zero
+    SHIFTED = "shifted"  # every input has a positive mean, so a term that would average out to nothing shows
+    FAINT = "faint"  # every input is nearly zero, so an epsilon decides the result
 
 
 # The rounds that an operator with no recipe of its own gets as a guess, on one of its tensors at a time.
@@ -96,14 +99,18 @@ class Draw:
 
     def normal(self, target: Target, std: float = 1.0, mean: float = 0.0) -> None:
         for _, storage in self._claim(target, Origin.NOISE):
-            if storage.is_floating_point():
+            if narrow.is_narrow(storage.dtype):
+                self._narrowed(storage, self._scratch(storage).normal_(mean, std, generator=self.generator))
+            elif storage.is_floating_point():
                 storage.normal_(mean, std, generator=self.generator)
             else:
                 storage.random_(0 if storage.dtype in _UNSIGNED else -8, _top(storage, 9), generator=self.generator)
 
     def uniform(self, target: Target, low: float, high: float) -> None:
         for _, storage in self._claim(target):
-            if storage.is_floating_point():
+            if narrow.is_narrow(storage.dtype):
+                self._narrowed(storage, self._scratch(storage).uniform_(low, high, generator=self.generator))
+            elif storage.is_floating_point():
                 storage.uniform_(low, high, generator=self.generator)
             else:
                 self._whole(storage, math.ceil(low), math.floor(high) + 1)
@@ -133,7 +140,9 @@ class Draw:
                 self.integers(tensor, -8, 9)
 
     def _float_signal(self, tensor: Tensor, std: float) -> None:
-        if self._focus is not None and tensor is not self._focus:
+        if narrow.is_narrow(tensor.dtype):
+            self.normal(tensor, std)
+        elif self._focus is not None and tensor is not self._focus:
             self.normal(tensor, std / 8 if self.round is Round.OFFSET else std)  # It may be added to the offset one.
         elif self.round is Round.OFFSET and tensor.is_floating_point():
             self.normal(tensor)
@@ -145,7 +154,7 @@ class Draw:
     def spoil(self, target: Target, where: Tensor | None = None) -> None:
         """In the irrelevant round, overwrite a filled tensor with NaN: all of it, or where a mask is true."""
         for tensor in self._resolve(target) if self.round is Round.IRRELEVANT else ():
-            if not tensor.is_floating_point():
+            if not tensor.is_floating_point() or narrow.is_narrow(tensor.dtype):
                 continue
             if where is None:
                 _storage(tensor).fill_(math.nan)
@@ -168,6 +177,8 @@ class Draw:
             if tensor.numel():
                 first = tuple(slice(None if step else 1) for step in tensor.stride())
                 source = values.reshape(tensor.shape) if values.numel() == tensor.numel() else values
+                if narrow.is_narrow(tensor.dtype):
+                    tensor, source = narrow.as_bytes(tensor), _in_bytes(source, tensor.dtype)
                 tensor[first].copy_(source.expand(tensor.shape)[first])
 
     def plant(self, target: Target, values: Sequence[float]) -> None:
@@ -231,8 +242,17 @@ class Draw:
         self._origins.update(dict.fromkeys(map(id, tensors), origin))
         return [(tensor, _storage(tensor)) for tensor in tensors]
 
+    def _scratch(self, storage: Tensor) -> Tensor:
+        return torch.empty_like(storage, dtype=torch.float32)
+
+    def _narrowed(self, storage: Tensor, values: Tensor) -> None:
+        narrow.as_bytes(storage).copy_(narrow.encoded(values, storage.dtype, self.generator))
+
     def _whole(self, storage: Tensor, low: int, high: int) -> None:
-        if storage.is_floating_point():
+        if narrow.is_narrow(storage.dtype):
+            self._whole(values := self._scratch(storage), low, high)
+            self._narrowed(storage, values)
+        elif storage.is_floating_point():
             storage.uniform_(low, high, generator=self.generator).floor_().clamp_(max=high - 1)
         else:
             low = max(low, 0 if storage.dtype is torch.bool else torch.iinfo(storage.dtype).min)
@@ -246,7 +266,14 @@ def _top(tensor: Tensor, high: int) -> int:
     return min(high, 2 if tensor.dtype is torch.bool else torch.iinfo(tensor.dtype).max + 1)
 
 
+def _in_bytes(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Bytes are taken as they are, since that is how packed values are usually made."""
+    return values if values.dtype is torch.uint8 else narrow.as_bytes(values.to(dtype))
+
+
 def _fits(value: float, dtype: torch.dtype) -> bool:
+    if narrow.is_narrow(dtype):
+        return False
     if dtype.is_floating_point or dtype.is_complex:
         return not math.isfinite(value) or abs(value) <= torch.finfo(dtype).max
     low, high = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)

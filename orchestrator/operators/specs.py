@@ -19,6 +19,12 @@ def spec_of(tensor: torch.Tensor) -> TensorSpec:
     return TensorSpec(shape, described(tensor.dtype).name, None if plain else stride, offset)
 
 
+def on_meta(spec: TensorSpec) -> torch.Tensor:
+    """A tensor with no values, which takes no memory."""
+    dtype = getattr(torch, notation.DTYPES[spec.dtype][0])
+    return torch.empty_strided(spec.shape, spec.strides, dtype=dtype, device="meta")
+
+
 def described(value: Any, describe_tensor: Callable[[torch.Tensor], TensorSpec] = spec_of) -> Any:
     """Raises ValueError for what the notation cannot say."""
     if isinstance(value, torch.Tensor):
@@ -33,6 +39,6 @@ def described(value: Any, describe_tensor: Callable[[torch.Tensor], TensorSpec] 
         return "cpu" if value.type == "cpu" and torch.cuda.is_initialized() else "cuda"
     if isinstance(value, torch.Generator):
         return None
-    if value is None or type(value) in (bool, int, float, str):
+    if value is None or type(value) in (bool, int, float, complex, str):
         return value
     raise ValueError(f"{value!r} cannot be written as a row")
