@@ -23,7 +23,7 @@ from types import ModuleType
 from typing import Any
 
 from orchestrator.backends.after_import import after_import
-from orchestrator.backends.contents import files_in
+from orchestrator.contents import files_in
 
 # The linker's flags keep the worker's paths, since the libraries that they name are not copied.
 _COMPILER_ARGUMENTS = (
@@ -60,8 +60,8 @@ def _managed(build: Callable[..., Any]) -> Callable[..., Any]:
         if not places and not any(map(_as_the_user_knows, callers)):
             return build(*args, **kwargs)
         folder = Path(arguments.get("build_directory") or _build_folder(arguments["name"], callers, places))
-        _put_ninja_on_path()
-        with _locked(folder):
+        put_ninja_on_path()
+        with locked(folder):
             if arguments.get("build_directory"):  # the user's own, which gets no copies
                 return build(**arguments)
             return _build_from_copies(build, arguments, folder, places)
@@ -80,13 +80,17 @@ def _as_the_user_knows(file: str) -> Path | None:
 def _build_folder(name: str, callers: list[str], places: list[Path]) -> Path:
     """The same for one kernel's build in every run and after every edit, so that Ninja redoes only what changed."""
     import torch
-    from torch.utils.cpp_extension import get_default_build_root
 
     # A library's extension is the same one, whichever kernel is the first to need it.
     owners = list(filter(None, map(_as_the_user_knows, callers))) if _as_the_user_knows(callers[0]) else callers[:1]
     identity = sys.version, str(torch.__version__), owners, sorted({_origins[place] for place in places})
-    root = os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root()
-    return Path(root, "orchestrator", f"{name}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}").absolute()
+    return build_root() / f"{name}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}"
+
+
+def build_root() -> Path:
+    from torch.utils.cpp_extension import get_default_build_root
+
+    return Path(os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root(), "orchestrator").absolute()
 
 
 def _build_from_copies(build: Callable[..., Any], arguments: dict[str, Any], folder: Path, places: list[Path]) -> Any:
@@ -133,7 +137,7 @@ def _update_copy(place: Path, copy: Path) -> None:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     """Holds a lock that ends with its process. Under it, a lock of PyTorch's that nobody has open is a dead build's."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".orchestrator-lock").open("w") as ours:
@@ -151,7 +155,7 @@ def _is_open(file: Path) -> bool:
     return any(found.path == str(file.resolve()) for files in opened for found in files)
 
 
-def _put_ninja_on_path() -> None:
+def put_ninja_on_path() -> None:
     """pip puts it among the environment's scripts, which are on PATH only if the environment was activated."""
     if not shutil.which("ninja"):
         os.environ["PATH"] = os.environ.get("PATH", "") + os.pathsep + sysconfig.get_path("scripts")
