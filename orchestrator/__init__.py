@@ -15,9 +15,11 @@ _HOMES = {
     "Lake": "orchestrator.analysis.lake",
     "Unsupported": "orchestrator.errors",
     "UserError": "orchestrator.errors",
+    "apply": "orchestrator.applying",
     "benchmark": "orchestrator.api",
     "capture": "orchestrator.suites.capture",
     "check": "orchestrator.api",
+    "problem": "orchestrator.operators.problems.decorated",
     "recipe": "orchestrator.operators.rules",
 }
 __all__ = list(_HOMES)

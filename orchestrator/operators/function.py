@@ -21,7 +21,7 @@ from orchestrator.operators.operator import Kernel, Parameter, aten_operator
 from orchestrator.operators.rules import Check, Rule, always, general_rule
 
 # Common formulas for these subtract from 1, and so err near zero by as much as a trip through f16 would.
-_COARSE_NEAR_ZERO = {"tanh", "elu", "celu", "erf", "sin"}
+COARSE_NEAR_ZERO = {"tanh", "elu", "celu", "erf", "sin"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class FunctionOperator:
     @classmethod
     def of(cls, function: Kernel, positional: int, keywords: Sequence[str]) -> "FunctionOperator":
         """What is known before it has been called with this many positional arguments and these keywords."""
-        names = _positional_names(function, positional)
+        names = positional_names(function, positional)
         parameters = {name: Parameter(position) for position, name in enumerate([*names, *keywords])}
         return cls(function, f"function.{getattr(function, '__name__', 'reference')}.default", parameters, Rule())
 
@@ -54,12 +54,12 @@ class FunctionOperator:
         with _Trace() as trace:
             result = call.run(self.reference)
         written = {name for (name, tensor), was in zip(inputs, before, strict=True) if _was_written(tensor, *was)}
-        _require_comparable(result, written)
+        require_comparable(result, written)
         parameters = {name: replace(found, written=name in written) for name, found in self.parameters.items()}
         tensors = [tensor for _, tensor in inputs]
         if (only := trace.only_call(tensors, result)) is None:
             rule = general_rule(fill=_keeping_integers(given))
-            if trace.names & _COARSE_NEAR_ZERO:
+            if trace.names & COARSE_NEAR_ZERO:
                 rule = replace(rule, rounds=always(Round.HUGE, Round.OFFSET))
             return replace(self, parameters=parameters, known_rule=rule)
         rule = _borrowed_rule(only, [name for name, _ in inputs])
@@ -164,7 +164,7 @@ def _was_written(tensor: Tensor, before: Tensor, version: int) -> bool:
     return compat.version_of(tensor) != version or not unchanged.all()
 
 
-def _require_comparable(result: Any, written: set[str]) -> None:
+def require_comparable(result: Any, written: set[str]) -> None:
     outputs = [value for value in flatten(result) if value is not None]
     if not (outputs or written):
         raise UserError("The reference returned nothing and changed no argument, so there is nothing to compare.")
@@ -174,7 +174,7 @@ def _require_comparable(result: Any, written: set[str]) -> None:
             raise UserError(f"The reference returned a {kind}. Return tensors or numbers, alone or in a tuple or list.")
 
 
-def _positional_names(function: Kernel, count: int) -> list[str]:
+def positional_names(function: Kernel, count: int) -> list[str]:
     try:
         found = inspect.signature(function).parameters.values()
         names = [one.name for one in found if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]

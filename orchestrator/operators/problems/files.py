@@ -1,0 +1,137 @@
+"""Which files under `suite.path` hold problems, and which others those need. It goes by their text, and runs none."""
+
+import ast
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any
+
+from orchestrator.contents import files_in
+from orchestrator.errors import UserError, suggestion
+from orchestrator.operators.problems.naming import plain_name
+from orchestrator.paths import user_path
+
+SHIPPED = Path(__file__).with_name("llm.py")
+
+_DECORATOR = re.compile(r"\bproblem\s*\(")
+_MODEL = re.compile(r"(?m)^class Model\b")
+NEW_MODEL = re.compile(r"(?m)^(class ModelNew\b|ModelNew *=)")
+
+
+class Format(Enum):
+    DECORATED = auto()
+    KERNELBENCH = auto()
+    DEFINITION = auto()  # SOL-ExecBench's and flashinfer-bench's.
+
+
+@dataclass(frozen=True)
+class ProblemFile:
+    path: Path
+    format: Format
+    name: str | None  # Of its one problem. A file of decorated functions tells its names only when it is run.
+
+    def may_define(self, name: str) -> bool:
+        return name == self.name if self.name else bool(re.search(rf"\b{re.escape(name)}\b", text_of(self.path)))
+
+
+def text_of(path: Path) -> str:
+    return path.read_text(encoding="utf-8-sig", errors="replace")
+
+
+def under(typed: str | None) -> list[ProblemFile]:
+    """Those in a file, a folder or a glob. Without one, ours."""
+    if not typed:
+        return problem_files([SHIPPED])
+    path = user_path(typed).absolute()
+    places = [path] if path.exists() else sorted(Path(path.anchor).glob(str(path.relative_to(path.anchor))))
+    if not places:
+        siblings = [str(other) for other in path.parent.glob("*")]
+        raise UserError(f"suite.path={typed} does not exist.{suggestion(str(path), siblings)}")
+    try:
+        found = problem_files(dict.fromkeys(file for place in places for file in files_in(place)))
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    if not found:
+        raise UserError(
+            f"suite.path={typed} holds no problem: no function under @orchestrator.problem, no KernelBench Model, and "
+            "no definition in JSON. Rows of operators are read with suite=file."
+        )
+    return found
+
+
+def problem_files(paths: Iterable[Path]) -> list[ProblemFile]:
+    return [found for path in paths if (found := _recognised(path))]
+
+
+def _recognised(path: Path) -> ProblemFile | None:
+    text = text_of(path) if path.suffix in (".py", ".json") else ""
+    if path.suffix == ".json":
+        if not ('"axes"' in text and '"reference"' in text) and path.name != "definition.json":
+            return None
+        # One that does not parse is still a problem, whose case says so.
+        name = json_object(text).get("name") or (path.parent.name if path.stem == "definition" else path.stem)
+        return ProblemFile(path, Format.DEFINITION, plain_name(str(name)))
+    if "orchestrator" in text and _DECORATOR.search(text):
+        return ProblemFile(path, Format.DECORATED, None)
+    if _MODEL.search(text) and "get_inputs" in text and not NEW_MODEL.search(text):
+        return ProblemFile(path, Format.KERNELBENCH, plain_name(path.stem))
+    return None
+
+
+def json_object(text: str) -> dict[str, Any]:
+    """Empty for anything but an object."""
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def companions(file: ProblemFile) -> list[Path]:
+    """The other files that a worker needs to load this one."""
+    if file.format is not Format.DEFINITION:
+        return _helpers(file.path)
+    workloads = workload_files(file.path)
+    named = {name for path in workloads for name in re.findall(r'"path": *"([^"]+)"', text_of(path))}
+    return [*workloads, *filter(None, (tensor_file(file.path, name) for name in sorted(named)))]
+
+
+def workload_files(definition: Path) -> list[Path]:
+    """Beside the definition, or at the same place under `workloads/` or `traces/` as it has under `definitions/`."""
+    places = [definition.with_suffix(".jsonl"), definition.with_name("workload.jsonl")]
+    for folder in definition.parents:
+        if folder.name == "definitions":
+            inside = definition.relative_to(folder).with_suffix(".jsonl")
+            places += [folder.parent / name / inside for name in ("workloads", "traces/workloads", "traces")]
+    return [place for place in places if place.is_file()][:1]
+
+
+def tensor_file(definition: Path, name: str) -> Path | None:
+    """A workload gives a path from the top of its data set, which is some folder above the definition."""
+    places = (folder / name for folder in definition.parents)
+    return next((place for place in places if place.suffix == ".safetensors" and place.is_file()), None)
+
+
+def _helpers(path: Path) -> list[Path]:
+    """The modules and packages beside a file that it imports, directly or through each other."""
+    found, waiting = {path}, [path]
+    while waiting:
+        for name in _imported_names(waiting.pop()):
+            for helper in [path.with_name(f"{name}.py"), *path.with_name(name).rglob("*.py")]:
+                if helper.is_file() and helper not in found:
+                    found.add(helper)
+                    waiting.append(helper)
+    return sorted(found - {path})
+
+
+def _imported_names(path: Path) -> Iterator[str]:
+    try:
+        tree = ast.parse(text_of(path))
+    except (SyntaxError, ValueError, RecursionError):
+        return
+    modules = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module or "" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and not node.level]
+    yield from {module.partition(".")[0] for module in modules} - {"orchestrator", "torch", "triton"}

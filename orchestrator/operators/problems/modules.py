@@ -1,0 +1,41 @@
+"""Runs a problem's source as a module of its own."""
+
+import itertools
+import linecache
+import sys
+from pathlib import Path
+from types import ModuleType
+
+_numbers = itertools.count(1)
+
+
+def run_file(path: Path) -> ModuleType:
+    """The modules beside it can be imported while it runs. They are then forgotten, since others may share a name."""
+    known, folder, wrote_bytecode = set(sys.modules), str(path.parent), sys.dont_write_bytecode
+    sys.path.insert(0, folder)
+    sys.dont_write_bytecode = True
+    linecache.cache.pop(str(path), None)
+    try:
+        return _run(path.read_bytes(), str(path))
+    finally:
+        sys.dont_write_bytecode = wrote_bytecode
+        sys.path.remove(folder)
+        for name in set(sys.modules) - known:
+            top = path.parent / name.partition(".")[0]
+            file = Path(getattr(sys.modules[name], "__file__", None) or "")
+            if file.is_relative_to(top) or file == top.with_suffix(".py"):
+                del sys.modules[name]
+
+
+def run_source(source: str, shown_as: str) -> ModuleType:
+    """For source that has no file. Tracebacks and Triton can still read its lines."""
+    linecache.cache[shown_as] = len(source), None, source.splitlines(keepends=True), shown_as
+    return _run(source, shown_as)
+
+
+def _run(source: str | bytes, file: str) -> ModuleType:
+    module = ModuleType(f"_problems_{next(_numbers)}")
+    module.__file__ = file
+    sys.modules[module.__name__] = module
+    exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+    return module

@@ -1,0 +1,92 @@
+"""What every format of problem comes down to."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator.operators.operator import Kernel
+from orchestrator.operators.problems.naming import op_of
+
+Axes = Mapping[str, Any]
+
+
+class BrokenProblem(Exception):
+    """The problem's own code or description is at fault. The message is the row's reason."""
+
+
+@dataclass(frozen=True)
+class Point:
+    """One point of a problem's grid. It gives a case, and a second one if the problem has a backward pass."""
+
+    axes: Axes
+    digest: str  # Of all that defines the result and the inputs, beyond the axes.
+
+
+@dataclass(frozen=True)
+class Instance:
+    """A problem at one point, on one device."""
+
+    reference: Kernel
+    parameters: Sequence[str]
+    axes: Axes = field(default_factory=dict)
+    # It gives tensors by the names of their parameters. Those that it leaves out are drawn.
+    own_inputs: Callable[[], Mapping[str, Any]] | None = None
+    # Whether `torch.rand` in `own_inputs` means any numbers at all, so that signed ones may be tried too.
+    rand_means_anything: bool = False
+    overwrites: Collection[str] = ()
+    writes_are_scratch: bool = False  # Whether what the reference leaves in its inputs is no part of its result.
+    differentiated: Collection[str] | None = None  # The inputs that get a gradient. None is every float.
+    tolerance: str | Mapping[str, float] | None = None
+    bytes: int | None = None
+    flops: int | None = None
+    allocate_outputs: Callable[[], list[Tensor]] | None = None
+    adopt: Callable[[Any], Kernel] = lambda kernel: kernel  # It turns what a backend gave into a function.
+
+
+@dataclass(frozen=True)
+class KernelFactory:
+    """What a backend gives in place of a kernel that has to be made for each case."""
+
+    make: Callable[[Instance], Kernel]
+
+
+class Problem(ABC):
+    name: str
+    has_backward = False
+
+    @abstractmethod
+    def points(self) -> list[Point]: ...
+
+    @abstractmethod
+    def arguments(self, point: Point) -> list[Any]:
+        """With a `TensorSpec`, or a tensor of the meta device, for each tensor. It is called on that device."""
+
+    @abstractmethod
+    def instance(self, point: Point, device: torch.device) -> Instance: ...
+
+    def function(self) -> Kernel:
+        raise BrokenProblem(f"{self.name} is a module with weights, and cannot be called as a function")
+
+
+@dataclass(frozen=True)
+class ProblemOp:
+    """What `Backend.kernel` is given for a problem's cases. Forward and backward take the same kernel."""
+
+    problem: Problem
+    backward: bool
+    is_shipped: bool  # A user's problem may have the name of one of ours, and other arguments.
+    aliases: tuple[str, ...] = ()  # Other names that its solutions may have.
+
+    @property
+    def name(self) -> str:
+        return self.problem.name
+
+    def __str__(self) -> str:
+        return op_of(self.name, self.backward)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.problem.function()(*args)
