@@ -10,6 +10,7 @@ import torch
 from orchestrator import compat
 from orchestrator.compat import OpOverload
 from orchestrator.operators.permitted import refusal
+from orchestrator.operators.problems.naming import problem_name
 
 if TYPE_CHECKING:
     from orchestrator.operators.rules import Rule
@@ -94,3 +95,12 @@ def find_operator(name: str) -> AtenOperator:
         hint = "" if namespace == "aten" else "; import the code that defines it with plugins=[...]"
         raise NoSuchOperator(f"torch {torch.__version__} has no operator {name}{hint}")
     return aten_operator(found)
+
+
+def subject_of(name: str) -> Any:
+    """What a backend is asked for a kernel of: an overload in `torch.ops`, or a problem."""
+    if problem_name(name):
+        from orchestrator.operators.problems import catalog  # Problems are written in terms of this module.
+
+        return catalog.find(name)
+    return find_operator(name).overload

@@ -1,0 +1,161 @@
+"""The definitions of SOL-ExecBench and flashinfer-bench: JSON with a reference in it, and a workload for each case."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator import notation
+from orchestrator.notation import DTYPES, TensorSpec
+from orchestrator.operators.operator import Kernel
+from orchestrator.operators.problems import digests, files, modules
+from orchestrator.operators.problems.problem import Axes, BrokenProblem, Instance, Point, Problem
+
+_ARITHMETIC = re.compile(r"[\w\s+\-*/%()]+")
+# A workload calls these inputs random, and a reference needs them of a certain size or sign.
+_WEIGHTS = re.compile(r"(^|_)(weights?|projs?)\d*$")
+_POSITIVE = re.compile(r"(^|_)(r?std|var|variance)\d*$")
+
+
+class Definition(Problem):
+    def __init__(self, path: Path, name: str) -> None:
+        self.name, self._path = name, path
+        self._fields = json.loads(files.text_of(path))
+        if missing := [key for key in ("axes", "inputs", "outputs", "reference") if key not in self._fields]:
+            raise BrokenProblem(f"the definition has no '{missing[0]}'")
+        self._inputs, self._outputs = self._fields["inputs"], self._fields["outputs"]
+        self._sources: dict[str, Mapping[str, Any]] = {}  # By a point's digest, where each input comes from.
+
+    def function(self) -> Kernel:
+        return self._returning_in_order(self._module.run)
+
+    def points(self) -> list[Point]:
+        code = digests.essence_of_source(self._fields["reference"])
+        found = []
+        for workload in self._workloads():
+            sources = workload.get("inputs") or {}
+            special = sorted((name, sorted(how.items())) for name, how in sources.items() if how["type"] != "random")
+            found.append(Point(workload.get("axes") or {}, digests.digest(code, special)))
+            self._sources[found[-1].digest] = sources
+        return found
+
+    def arguments(self, point: Point) -> list[Any]:
+        sizes, scalars = self._sizes(point.axes), self._scalars(point)
+        if missing := [name for name, one in self._inputs.items() if one["shape"] is None and name not in scalars]:
+            raise BrokenProblem(f"the workload gives no value for the scalar '{missing[0]}'")
+        return [scalars[name] if name in scalars else _spec(one, sizes) for name, one in self._inputs.items()]
+
+    def instance(self, point: Point, device: torch.device) -> Instance:
+        sizes = self._sizes(point.axes)
+        outputs = [(spec.shape, _dtype(spec)) for spec in (_spec(one, sizes) for one in self._outputs.values())]
+        makers = self._makers(point, device)
+        return Instance(
+            self.function(),
+            list(self._inputs),
+            point.axes,
+            own_inputs=(lambda: {name: made for make in makers for name, made in make().items()}) if makers else None,
+            allocate_outputs=lambda: [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in outputs],
+            adopt=self._returning_in_order,
+        )
+
+    @cached_property
+    def _module(self) -> Any:
+        return modules.run_source(self._fields["reference"], f"{self._path}:reference")
+
+    def _workloads(self) -> Iterator[Mapping[str, Any]]:
+        paths = files.workload_files(self._path)
+        lines = [line for path in paths for line in files.text_of(path).splitlines() if line.strip()]
+        if not lines:
+            if any(axis["type"] == "var" for axis in self._fields["axes"].values()):
+                raise BrokenProblem("it has no workloads. They go in workload.jsonl beside it, or under workloads/")
+            yield {}
+        for number, line in enumerate(lines, 1):
+            if not (found := files.json_object(line)):
+                raise BrokenProblem(f"workload {number} of {paths[0].name} is not a JSON object")
+            if found.get("definition", self._fields.get("name")) == self._fields.get("name"):
+                yield found.get("workload", found)
+
+    def _sizes(self, given: Axes) -> dict[str, int]:
+        axes = self._fields["axes"]
+        if missing := [name for name, axis in axes.items() if axis["type"] == "var" and name not in given]:
+            raise BrokenProblem(f"the workload gives no value for the axis '{missing[0]}'")
+        sizes = {**given, **{name: axis["value"] for name, axis in axes.items() if axis["type"] == "const"}}
+        waiting = {name: axis["expression"] for name, axis in axes.items() if axis["type"] == "expr"}
+        while waiting:
+            ready = [name for name, text in waiting.items() if set(re.findall(r"[^\W\d]\w*", text)) <= sizes.keys()]
+            if not (ready and _ARITHMETIC.fullmatch(waiting[ready[0]])):
+                raise BrokenProblem(f"the axis '{(ready or list(waiting))[0]}' is not arithmetic on the other axes")
+            sizes[ready[0]] = int(eval(waiting.pop(ready[0]), dict(sizes)))
+        return sizes
+
+    def _scalars(self, point: Point) -> dict[str, Any]:
+        return {name: how["value"] for name, how in self._sources[point.digest].items() if how["type"] == "scalar"}
+
+    def _makers(self, point: Point, device: torch.device) -> list[Any]:
+        """Functions that each give some of the inputs, by name."""
+        sources, sizes = self._sources[point.digest], self._sizes(point.axes)
+        makers: list[Any] = []
+        for name, described in self._inputs.items():
+            how = sources.get(name, {"type": "random"})
+            if how["type"] == "safetensors":
+                makers.append(partial(dict, {name: self._stored(how)}))
+            elif how["type"] == "random" and (maker := _maker_by_name(name, _spec(described, sizes))):
+                makers.append(maker)
+        if any(how["type"] == "custom" for how in sources.values()):
+            if not (entry := self._fields.get("custom_inputs_entrypoint")):
+                raise BrokenProblem("the workload has custom inputs, and the definition no custom_inputs_entrypoint")
+            makers.append(partial(getattr(self._module, entry), sizes | self._scalars(point), device))
+        return makers
+
+    def _stored(self, how: Mapping[str, Any]) -> Tensor:
+        from safetensors import safe_open
+
+        if not (path := files.tensor_file(self._path, how["path"])):
+            raise BrokenProblem(f"{how['path']} is in no folder above the definition, or is too large to send along")
+        with safe_open(path, "pt") as opened:
+            return opened.get_tensor(how["tensor_key"])
+
+    def _returning_in_order(self, kernel: Kernel) -> Kernel:
+        """Outputs may come in a dict by their names, and a lone one in a tuple."""
+        names = list(self._outputs)
+
+        def in_order(*args: Any) -> Any:
+            result = kernel(*args)
+            if isinstance(result, dict):
+                result = [result.get(name) for name in names]
+            if isinstance(result, list | tuple):
+                return result[0] if len(result) == 1 else tuple(result)
+            return result
+
+        return in_order
+
+
+def _spec(described: Mapping[str, Any], sizes: Mapping[str, int]) -> TensorSpec:
+    name = "float4_e2m1fn_x2" if described["dtype"] == "float4_e2m1" else described["dtype"]
+    if not (dtype := notation.short_dtype(name)):
+        raise BrokenProblem(f"PyTorch has no dtype {name}")
+    shape = [sizes[axis] if axis in sizes else int(axis) for axis in described["shape"] or ()]
+    if dtype == "f4e2m1fnx2" and shape:  # The axis counts values, and an element holds two.
+        shape[-1] //= 2
+    return TensorSpec(tuple(shape), dtype)
+
+
+def _dtype(spec: TensorSpec) -> torch.dtype:
+    return getattr(torch, DTYPES[spec.dtype][0])
+
+
+def _maker_by_name(name: str, spec: TensorSpec) -> Any:
+    dtype = _dtype(spec)
+    if not dtype.is_floating_point or dtype.itemsize == 1:
+        return None
+    if _POSITIVE.search(name):
+        return lambda: {name: torch.randn(spec.shape, dtype=dtype).abs_().add_(0.1)}
+    if _WEIGHTS.search(name) and len(spec.shape) > 1:
+        return lambda: {name: torch.randn(spec.shape, dtype=dtype).div_(math.sqrt(max(spec.shape[-1], 1)))}
+    return None

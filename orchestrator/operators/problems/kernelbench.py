@@ -1,0 +1,61 @@
+"""KernelBench's problems: a file with `Model`, `get_init_inputs` and `get_inputs`. A solution defines `ModelNew`."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator.operators.function import positional_names
+from orchestrator.operators.operator import Kernel
+from orchestrator.operators.problems import digests, modules
+from orchestrator.operators.problems.files import text_of
+from orchestrator.operators.problems.problem import Instance, Point, Problem
+
+_SEED = 42  # Both models are built from it, which is how they come to have the same weights.
+
+
+def aliases(path: Path) -> tuple[str, ...]:
+    """KernelBench's generators name a solution by the level and the number of its problem."""
+    level, number = re.fullmatch(r"level(\d+)", path.parent.name), re.match(r"\d+", path.name)
+    return (f"level_{level[1]}_problem_{number[0]}",) if level and number else ()
+
+
+class KernelBenchProblem(Problem):
+    def __init__(self, path: Path, name: str) -> None:
+        self.name = name
+        self._module = modules.run_file(path)
+        self._digest = digests.digest(digests.essence_of_source(text_of(path)))
+
+    def points(self) -> list[Point]:
+        return [Point({}, self._digest)]
+
+    def arguments(self, point: Point) -> list[Any]:
+        return list(self._module.get_inputs())
+
+    def instance(self, point: Point, device: torch.device) -> Instance:
+        model = self._built(self._module.Model, device)
+        parameters = positional_names(model.forward, 64)
+
+        def adopt(kernel: Any) -> Kernel:
+            return self._built(kernel, device) if isinstance(kernel, type) else kernel
+
+        return Instance(
+            model,
+            parameters,
+            own_inputs=lambda: dict(zip(parameters, self._module.get_inputs(), strict=False)),
+            rand_means_anything=True,
+            writes_are_scratch=True,
+            adopt=adopt,
+        )
+
+    def _built(self, model_class: type, device: torch.device) -> nn.Module:
+        """As KernelBench does it: on the host, and left in training mode."""
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.manual_seed(_SEED)
+            with torch.device("meta" if device.type == "meta" else "cpu"):
+                arguments = self._module.get_init_inputs()
+                torch.manual_seed(_SEED)
+                model = model_class(*(one.to(device) if isinstance(one, Tensor) else one for one in arguments))
+        return model.to(device)
