@@ -56,7 +56,8 @@ class Operands:
     @property
     def tentative(self) -> bool:
         """Whether the values are a guess at what the operator can take, so that its result may mean nothing."""
-        return self.prepared.rule.general and self.round in GENERAL_ROUNDS
+        rule = self.prepared.rule
+        return self.round is not Round.ORDINARY if rule.chain else rule.general and self.round in GENERAL_ROUNDS
 
     def clone(self) -> "Operands":
         return self._with_buffers(self.frozen.clone(), self.writable.clone())

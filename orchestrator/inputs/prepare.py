@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,9 @@ from orchestrator import notation
 from orchestrator.notation import DTYPES, Symbol, TensorSpec
 from orchestrator.operators.call import Call
 from orchestrator.operators.migration import current_arguments, current_name
-from orchestrator.operators.operator import find_operator
+from orchestrator.operators.operator import Kernel, find_operator
+from orchestrator.operators.problems.naming import BROKEN, problem_name
+from orchestrator.operators.problems.problem import BrokenProblem
 from orchestrator.operators.rules import Rule
 from orchestrator.records import Case
 
@@ -27,6 +30,17 @@ class PreparedCall:
     written: frozenset[str]  # the arguments that the operator may change
     adaptation: str | None
     reshapes_inputs: bool
+    # Only a problem has these. Its reference has to run before all is known of its call, which takes room.
+    complete: Callable[[], "PreparedCall"] | None = None
+    sketch: Callable[[], Any] | None = None  # Until then, this gives its result on the meta device.
+    adopt: Callable[[Any], Kernel] | None = None
+
+    def completed(self) -> "PreparedCall":
+        return self.complete() if self.complete else self
+
+    def runnable(self, kernel: Kernel) -> Kernel:
+        """What a backend gave, as a function of this call's arguments. It may run the candidate's own code."""
+        return self.adopt(kernel) if self.adopt else kernel
 
     @property
     def input_bytes(self) -> int:
@@ -56,7 +70,17 @@ def torch_value(name: str) -> Any:
     return getattr(torch, DTYPES[name][0] if name in DTYPES else name)
 
 
+def require_planned(case: Case) -> None:
+    """Raises for a problem that broke as it was planned. Its file might hang or kill this process too."""
+    if problem_name(case.op) and (why := notation.parse(case.args)[1].get(BROKEN)):
+        raise BrokenProblem(why)
+
+
 def prepare(case: Case, device: torch.device) -> PreparedCall:
+    if problem_name(case.op):
+        from orchestrator.inputs.problems import prepare_problem  # It is written in terms of this module.
+
+        return prepare_problem(case, device)
     positional, keywords = notation.parse(case.args)
     operator, positional = find_operator(current_name(case.op)), current_arguments(case.op, positional)
     return prepare_call(with_torch_values(Call(operator, positional, keywords), device), device)

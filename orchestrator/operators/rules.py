@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
@@ -41,6 +41,21 @@ class Check(StrEnum):
 
 
 @dataclass(frozen=True)
+class Chain:
+    """What only a problem has. Its reference is many operators, and its costs are counted beforehand."""
+
+    bytes: int
+    flops: int | None
+    bytes_are_least: bool  # Whether no kernel could move fewer, so that they give a floor on its time.
+    flops_are_least: bool
+    tolerance: str | Mapping[str, float] | None  # The problem's own.
+    rounds_to_integers: bool
+    narrow_outputs: Mapping[str, torch.dtype]  # The outputs that are floats of one byte, by label.
+    output_names: Mapping[int, str] = field(default_factory=dict)  # For reasons, by position.
+    wide: Callable[[Call, torch.dtype], Any] | None = None  # It runs the reference in a wider precision throughout.
+
+
+@dataclass(frozen=True)
 class Rule:
     check: Check = Check.SUMMED
     fill: Recipe | None = None
@@ -70,6 +85,7 @@ class Rule:
     unread: Collection[str] = ()  # arguments that give only a shape, or are only written
     gathered: Collection[str] = ()  # arguments of which no more is read than the output holds
     flops: Callable[[Call, list[Tensor]], int] | None = None
+    chain: Chain | None = None
 
 
 _GENERAL: dict[str, Any] = {"general": True, "rounds": always(*GENERAL_ROUNDS), "f16_reach": 256.0}
