@@ -1,6 +1,7 @@
 """Inputs, the check and timing, in order, for one call on one device. It needs no Ray, no lake and no backend."""
 
 import contextlib
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -20,8 +21,10 @@ from orchestrator.errors import describe
 from orchestrator.inputs import rounds
 from orchestrator.inputs.operands import Operands
 from orchestrator.inputs.prepare import PreparedCall
+from orchestrator.inputs.room import growth_of
 from orchestrator.inputs.rotation import Rotation
 from orchestrator.operators.operator import Kernel
+from orchestrator.operators.rules import Chain
 from orchestrator.records import Flag, Side, Status
 from orchestrator.timing.bursts import LONE_CALL_BYTES, BurstShape, Match
 from orchestrator.timing.gpu import CardState, Gpu
@@ -29,6 +32,7 @@ from orchestrator.timing.methods import GpuTiming, Timing, Workload, time_on_cpu
 
 # Host memory is not guarded by an exception, so a case needs room for both sides, their outputs and a wide reference.
 _CPU_COPIES = 10
+_WORKING_BYTES = 16  # For each element that a chain holds as it runs: on both sides, and in f64.
 
 
 @dataclass(frozen=True)
@@ -42,18 +46,20 @@ class Result:
     capturable: bool | None = None
     card: CardState | None = None
     floor_us: float = 0.0  # The least time in which the card could do the case's work.
+    counted_floor_us: float = 0.0  # The same from `facts`, which for a problem may count more than a kernel needs.
     peak_memory_bytes: int | None = None
 
     @property
     def flags(self) -> list[Flag]:
-        timing, under = self.timing, self._under_floor()
+        timing, under = self.timing, self._under(self.floor_us)
+        below_floor = under == {Side.CANDIDATE}
         raised = {
             Flag.NO_KERNEL: timing and not timing.device.speedup,
             Flag.NO_GRAPH: timing and timing.wants_graph and not timing.in_graph,
             Flag.THROTTLED: self.card and self.card.throttled,
             Flag.SHARED: self.card and self.card.shared,
-            Flag.BELOW_FLOOR: under == {Side.CANDIDATE},
-            Flag.OVERCOUNTED: Side.REFERENCE in under,
+            Flag.BELOW_FLOOR: below_floor,
+            Flag.OVERCOUNTED: not below_floor and (under or self._under(self.counted_floor_us)),
         }
         return [*([Flag.ADAPTED] if self.adaptation else []), *self.verdict.flags, *filter(raised.get, raised)]
 
@@ -61,10 +67,10 @@ class Result:
     def earns_speedup(self) -> bool:
         return self.verdict.passed and Flag.BELOW_FLOOR not in self.flags
 
-    def _under_floor(self) -> set[Side]:
+    def _under(self, floor_us: float) -> set[Side]:
         samples = self.timing.device if self.timing else None
         times = {Side.REFERENCE: samples.reference_us, Side.CANDIDATE: samples.candidate_us} if samples else {}
-        return {side for side, microseconds in times.items() if microseconds and microseconds < self.floor_us}
+        return {side for side, microseconds in times.items() if microseconds and microseconds < floor_us}
 
 
 class Engine:
@@ -108,6 +114,13 @@ class Engine:
         try:
             self.require_room(prepared, interpreted)
             self._start_case()
+            if prepared.complete:
+                prepared = prepared.completed()
+                try:
+                    with guard.candidate(importing=True):
+                        candidate = prepared.runnable(candidate)
+                except ENDINGS as error:
+                    return Result(Verdict().ended_by(error))
             operands = Operands.allocate(prepared, self.device)
             checker = CaseChecker(guard, operands, candidate, interpreted, self._config.tolerance)
             first = rounds.first_round(seed, case_id, given)
@@ -124,6 +137,7 @@ class Engine:
             if result.verdict.passed and Flag.INTERPRETED not in result.verdict.flags:
                 checker.release()
                 result = self._timed(result, guard, operands, candidate, rounds.seed_of(seed, case_id))
+            result = replace(result, verdict=_with_output_names(result.verdict, prepared.rule.chain))
             return replace(result, peak_memory_bytes=self.gpu.peak_memory_bytes() if self.gpu else None)
         except ProcessDamaged:
             raise
@@ -147,7 +161,12 @@ class Engine:
             if 2 * prepared.input_bytes > self.gpu.memory_bytes:
                 raise Skipped(self._too_large(prepared))
             return
-        needed = _CPU_COPIES * max(prepared.input_bytes, 4 * prepared.elements)
+        self._require_host_memory(_CPU_COPIES * max(prepared.input_bytes, 4 * prepared.elements))
+        with settings.pinned():  # The meta device may load modules that change settings.
+            growth = growth_of(prepared)
+        self._require_host_memory(_CPU_COPIES * 4 * growth.output_elements + _WORKING_BYTES * growth.working_elements)
+
+    def _require_host_memory(self, needed: int) -> None:
         if needed > 2**28 and needed > (room := self._memory_share * psutil.virtual_memory().available):
             raise Skipped(f"too large for this host: checking it needs {_gb(needed)}, and a worker has {_gb(room)}")
 
@@ -202,14 +221,31 @@ class Engine:
             return replace(result, verdict=verdict)
         if checks[0].tolerated and Flag.TOLERATED not in result.verdict.flags:
             result = replace(result, verdict=replace(result.verdict, flags=(*result.verdict.flags, Flag.TOLERATED)))
-        floor_us = self.gpu.floor_us(facts.bytes, facts.flops, self._gpu_timing.cache)
-        return replace(result, timing=timing, capturable=timing.capturable, card=self.gpu.state(), floor_us=floor_us)
+        chain, cache = operands.prepared.rule.chain, self._gpu_timing.cache
+        least_bytes = facts.bytes if not chain or chain.bytes_are_least else 0
+        least_flops = facts.flops if not chain or chain.flops_are_least else None
+        return replace(
+            result,
+            timing=timing,
+            capturable=timing.capturable,
+            card=self.gpu.state(),
+            floor_us=self.gpu.floor_us(least_bytes, least_flops, cache),
+            counted_floor_us=self.gpu.floor_us(facts.bytes, facts.flops, cache),
+        )
 
     def _too_large(self, prepared: PreparedCall) -> str:
         if not self.gpu:
             return "ran out of memory"
         sizes = f"its inputs take {_gb(prepared.input_bytes)} and its largest tensor has {prepared.elements:,} elements"
         return f"too large for the GPU's {_gb(self.gpu.memory_bytes)}: {sizes}, and the check holds several copies"
+
+
+def _with_output_names(verdict: Verdict, chain: Chain | None) -> Verdict:
+    """`output 2` becomes `the gradient of x`."""
+    if not (chain and verdict.status is Status.INCORRECT and verdict.reason):
+        return verdict
+    reason = re.sub(r"\boutput (\d+)", lambda found: chain.output_names.get(int(found[1]), found[0]), verdict.reason)
+    return replace(verdict, reason=reason)
 
 
 def _gb(size: float) -> str:

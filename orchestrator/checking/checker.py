@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from orchestrator.checking import interpreter, randomness, reference, structure, values
+from orchestrator.checking.chains import comparison_for
 from orchestrator.checking.first_call import FirstCallMonitor
 from orchestrator.checking.guard import CandidateGuard
 from orchestrator.checking.reference import ReferenceFacts
@@ -114,16 +115,18 @@ class CaseChecker:
         written = operands.with_writable(wanted.operands.writable)
         if self.facts.check not in (Check.RANDOM, Check.UNINITIALISED):
             observed = values.observed(written, wanted.call, expected)
-            self._weakness.add(observed)
-            comparison = values.ValueComparison(observed, operands.prepared.rule, self._pristine, self._tolerance)
+            comparison = comparison_for(observed, operands.prepared.rule, self._pristine, self._tolerance)
             del wanted, expected  # Its read-only inputs have served, and a wider reference may need the room.
             try:
                 comparison.require(values.observed(operands, call, actual))
             finally:
                 if first:
                     self._record(max_abs_error=comparison.max_abs, max_rel_error=comparison.max_rel)
+            self._weakness.add(observed, comparison.vacuous)
             if comparison.tolerated:
                 self._flag(Flag.TOLERATED)
+        elif operands.prepared.rule.chain:  # The distribution of its first output says little of a whole chain.
+            self._flag(Flag.WEAK)
         if self._before.numel():
             self._require_gaps_untouched(written)
             self._restore()

@@ -1,5 +1,6 @@
 """How a candidate with right values behaves: whether it stays in bounds, minds its stream, and repeats bit for bit."""
 
+import threading
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from orchestrator.checking import bounds, repeats
 from orchestrator.checking.checker import CaseChecker
 from orchestrator.checking.repeats import Answer
-from orchestrator.checking.verdict import ENDINGS, Verdict
+from orchestrator.checking.verdict import ENDINGS, Incorrect, Verdict
 from orchestrator.inputs.operands import Operands
 from orchestrator.inputs.pages import GpuMemory, HostMemory
 from orchestrator.operators.call import Call
@@ -41,12 +42,16 @@ class ConductCheck:
             bounds.require_in_bounds(self._memory, operands, candidate, checker.candidate_running)
             if Flag.INTERPRETED in checker.verdict.flags:  # The interpreter always repeats, whatever a GPU would do.
                 return checker.verdict
+            threads = [threading.active_count()]
             first = repeats.plain_answer(operands, candidate, checker.candidate_running)
+            threads.append(threading.active_count())
             if self.stream:
                 running = checker.candidate_running
                 second = repeats.answer_on_stream(operands, candidate, running, self.stream, facts, first.host_us)
             else:
                 second = repeats.plain_answer(operands, candidate, checker.candidate_running)
+            if operands.prepared.rule.chain and threads[0] < threads[1] < threading.active_count():
+                raise Incorrect("each call of the candidate leaves a thread running, whose work no timer would see")
         except ENDINGS as error:
             return checker.verdict.ended_by(error)
         if facts.check in (Check.RANDOM, Check.UNINITIALISED, Check.SPARSE):

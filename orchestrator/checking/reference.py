@@ -41,8 +41,11 @@ def first_call(guard: CandidateGuard, operands: Operands) -> tuple[FinishedCall,
     found = structure.outputs(finished.result, structure.ignored_outputs(operands, call))
     tensors = [value for value in found.values() if isinstance(value, Tensor)]
     created = [t for t in tensors if t.layout is torch.strided and not operands.locate(t)]
+    chain = prepared.rule.chain
     moves_nothing = not prepared.written or call.operator.reshapes_in_place
-    is_view = bool(tensors) and not created and moves_nothing and check is not Check.SPARSE
+    is_view = bool(tensors) and not created and moves_nothing and check is not Check.SPARSE and not chain
+    flops = prepared.rule.flops(call, tensors) if prepared.rule.flops else None
+    moved = 0 if is_view else cost.bytes_moved(call, prepared.rule, created, prepared.written)
     return finished, ReferenceFacts(
         check=check,
         is_view=is_view,
@@ -50,8 +53,8 @@ def first_call(guard: CandidateGuard, operands: Operands) -> tuple[FinishedCall,
         created_bytes=tuple(cost.distinct_bytes(tensor) for tensor in created),
         created_elements=frozenset(tensor.numel() for tensor in created),
         output_elements=max((tensor.numel() for tensor in tensors), default=0),
-        bytes=0 if is_view else cost.bytes_moved(call, prepared.rule, created, prepared.written),
-        flops=prepared.rule.flops(call, tensors) if prepared.rule.flops else None,
+        bytes=chain.bytes if chain else moved,
+        flops=chain.flops if chain else flops,
     )
 
 

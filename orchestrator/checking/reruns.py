@@ -11,6 +11,7 @@ from orchestrator.checking import structure, tolerance
 from orchestrator.checking.emulation import NotEmulated
 from orchestrator.inputs.operands import Operands
 from orchestrator.operators.call import Call
+from orchestrator.operators.narrow import is_narrow
 
 Results = dict[str, Tensor]
 
@@ -25,6 +26,8 @@ def observed(operands: Operands, call: Call, outputs: dict[str, Any]) -> Results
     else:
         found = {label: torch.as_tensor(value) for label, value in outputs.items()}
     returned = {value.data_ptr() for value in outputs.values() if isinstance(value, Tensor) and not value.is_sparse}
+    if prepared.rule.chain:  # Its two sides need not return the same memory.
+        returned = set()
     for at, (name, tensor) in enumerate(call.leaves(Tensor)):
         if name in prepared.written and name not in prepared.rule.scratch and tensor.data_ptr() not in returned:
             found[f"input '{name}' after the call" + (f" ({at})" if isinstance(call[name], list) else "")] = tensor
@@ -54,11 +57,13 @@ class Reruns:
         def wider(narrow: torch.dtype) -> torch.dtype:
             if narrow.is_complex:
                 return dtype.to_complex()
-            return dtype if narrow.is_floating_point else narrow
+            return dtype if narrow.is_floating_point and not is_narrow(narrow) else narrow
 
         seeds = random.Random(seed)
         call = operands.bind().map(torch.dtype, wider)
         call = call.map(Tensor, lambda tensor: _nudged(tensor, wider(tensor.dtype), nudge, seeds))
+        if rule.chain and (widened := rule.chain.wide):
+            return self._run(operands, call, lambda call: widened(call, dtype))
         if "half_to_float" in call:
             call["half_to_float"] = False
         found = {} if rule.misreads_wide else self._run(operands, call, _eager)
@@ -105,7 +110,7 @@ def _eager(call: Call) -> Any:
 
 
 def _is_float(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+    return (tensor.is_floating_point() and not is_narrow(tensor.dtype)) or tensor.is_complex()
 
 
 def _nudged(tensor: Tensor, dtype: torch.dtype, nudge: float, seeds: random.Random) -> Tensor:

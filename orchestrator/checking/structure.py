@@ -69,7 +69,8 @@ def match(reference: FinishedCall, candidate: FinishedCall) -> tuple[dict[str, A
             _same(f"{label} has {name}", getattr(got, name), getattr(wanted, name))
         if wanted.layout is torch.strided and not any_shape:
             _same_memory(label, got, wanted, reference, candidate, strides_matter)
-    _same("the outputs that share memory are", list(_sharing(actual)), list(_sharing(expected)))
+    if not rule.chain:  # Where two of a chain's outputs are equal, as gradients often are, one tensor serves for both.
+        _same("the outputs that share memory are", list(_sharing(actual)), list(_sharing(expected)))
     _same_input_metadata(reference, candidate)
     return expected, actual
 
@@ -106,7 +107,10 @@ def _same_memory(
         return f"a view of input '{found[0].name}' at element {found[1]}" if found else "new memory"
 
     alias = reference.operands.locate(wanted)
-    if (got_alias := candidate.operands.locate(got)) != alias:
+    got_alias = candidate.operands.locate(got)
+    if reference.operands.prepared.rule.chain and (not got_alias or got_alias[0].writable):
+        alias = got_alias = None  # A fused kernel may put a result in new memory, or in an input that it may write.
+    if got_alias != alias:
         raise Incorrect(f"{label} is {place(got_alias)}, expected {place(alias)}")
     if _steps(got) != _steps(wanted) and (alias or strides or (overlaps(got) and not overlaps(wanted))):
         raise Incorrect(f"{label} has strides {got.stride()}, expected {wanted.stride()}")

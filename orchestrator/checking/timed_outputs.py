@@ -14,10 +14,12 @@ from torch import Tensor
 
 from orchestrator import compat
 from orchestrator.checking import randomness, structure, tolerance, values
+from orchestrator.checking.chains import comparison_for
 from orchestrator.checking.structure import FinishedCall
 from orchestrator.checking.verdict import Evidence, Incorrect
 from orchestrator.inputs.prepare import torch_value
 from orchestrator.inputs.rotation import Rotation
+from orchestrator.operators.narrow import as_bytes
 from orchestrator.operators.rules import Check
 from orchestrator.records import Side
 
@@ -62,17 +64,22 @@ class TimedOutputs:
         kept = self._kept[side]
         outputs = [structure.outputs(result, self._ignored) for result in results]
         kept.forms, kept.others = {}, {}
+        copied: list[Tensor] = []  # They are spoilt only at the end, since two outputs may be one tensor.
         for label in outputs[0]:
             parts: list[Any] = [found.get(label) for found in outputs]
-            if label in self._of_any_shape and self._is_an_input(parts[0]):  # Such an output need not be new.
-                parts = [part.clone() for part in parts]
+            # Such an output need not be new.
+            if (label in self._of_any_shape or self._rule.chain) and self._is_an_input(parts[0]):
+                parts = [part.clone() if self._is_an_input(part) else part for part in parts]
             forms = kept.forms[label] = [self._form(label, part) for part in parts]
             if len(set(forms)) == 1 and len(forms[0]) > 1 and not self._is_an_input(parts[0]):
                 kept.stacked[label] = _stacked(parts, kept.stacked.get(label))
+                copied += parts
             else:  # Shapes can depend on the values, as those of `nonzero` do.
                 kept.stacked.pop(label, None)
                 if not self._is_an_input(parts[0]):
                     kept.others[label] = parts
+        for part in map(as_bytes, copied):
+            part.fill_(math.nan if part.is_floating_point() or part.is_complex() else 99)
         if self._rotation.writable.numel():
             kept.written = torch.empty_like(self._rotation.writable) if kept.written is None else kept.written
             kept.written.copy_(self._rotation.writable)
@@ -176,7 +183,7 @@ class TimedOutputs:
         self._checked_whole = True
         sides = [self._finished(side, at) for side in Side]
         expected, actual = (values.observed(one.operands, one.call, one.result) for one in sides)
-        comparison = values.ValueComparison(expected, self._rule, lambda: self._rotation.pristine(at), self._allowance)
+        comparison = comparison_for(expected, self._rule, lambda: self._rotation.pristine(at), self._allowance)
         try:
             comparison.require(actual)
         except Incorrect:
@@ -203,13 +210,11 @@ def _are_identical(first: Tensor, second: Tensor) -> bool:
 
 
 def _stacked(parts: list[Tensor], earlier: Tensor | None) -> Tensor:
-    """The parts in one tensor, which is the earlier one if that fits. The parts themselves are overwritten."""
+    """The parts in one tensor, which is the earlier one if that fits."""
     first = parts[0]
     if earlier is None or (earlier.shape[1:], earlier.dtype) != (first.shape, first.dtype):
         earlier = first.new_empty(len(parts), *first.shape)
-    torch.stack(parts, out=earlier)
-    for part in parts:
-        part.fill_(math.nan if first.is_floating_point() or first.is_complex() else 99)
+    torch.stack(list(map(as_bytes, parts)), out=as_bytes(earlier))
     return earlier
 
 

@@ -43,6 +43,8 @@ class ValueComparison:
         self.max_abs = self.max_rel = 0.0
         self._differing: list[str] = []  # The outputs that are not eager's, bit for bit.
         self.tolerated = False  # Whether the result passed only thanks to `tolerance`.
+        self._slack: Slack = {}
+        self.vacuous: set[str] = set()  # The outputs of a chain that passed under a bound too wide to tell anything.
 
     def require(self, actual: Results) -> None:
         doubts = self._doubts(actual)
@@ -113,7 +115,7 @@ class ValueComparison:
         dtype = torch.float32 if halves and not self._rule.jumps else torch.float64
         truth = self._reruns.wide(dtype) or self._expected
         self._truth |= {label: truth[label] for label in doubts}
-        slack = dict.fromkeys(doubts, 0.0)
+        slack = self._slack = dict.fromkeys(doubts, 0.0)
 
         def remaining(doubts: Doubts, more: Slack, multiple: float = 1.0) -> Doubts:
             slack.update({label: max(slack[label], more.get(label, 0.0)) for label in doubts})

@@ -17,12 +17,12 @@ import torch
 from orchestrator.backends.code import Code
 from orchestrator.checking import settings
 from orchestrator.inputs.operands import Operands
-from orchestrator.inputs.prepare import prepare, torch_value
+from orchestrator.inputs.prepare import PreparedCall, prepare, torch_value
 from orchestrator.inputs.rounds import first_round
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call
 from orchestrator.operators.migration import current_name
-from orchestrator.operators.operator import find_operator
+from orchestrator.operators.operator import subject_of
 from orchestrator.records import Case
 
 FINISHED = "every case has run"
@@ -67,8 +67,9 @@ def main(folder: str) -> None:
     named: set[str] = set()
     with settings.pinned():
         for case, memory in inputs:
-            candidate = backend.kernel(find_operator(current_name(case.op)).overload)
-            call = _call(case, memory)
+            prepared = prepare(case, _GPU).completed()
+            candidate = prepared.runnable(backend.kernel(subject_of(current_name(case.op))))
+            call = _call(prepared, memory)
             _name_sources(named)  # This comes first, since a fault on the GPU can abort the process.
             for kernel in (call.op, candidate) if profile else ():
                 call.run(kernel)  # What happens only in a first call is no part of the profile.
@@ -90,17 +91,17 @@ def _name_sources(named: set[str]) -> None:
 def _first_inputs(case: Case, seed: int) -> list[torch.Tensor]:
     """The bytes behind each tensor, on the host."""
     with settings.pinned():
-        operands = Operands.allocate(prepare(case, _GPU), _GPU)
+        operands = Operands.allocate(prepare(case, _GPU).completed(), _GPU)
         operands.fill(first_round(seed, case.id))
     buffers = {False: operands.frozen.view(torch.uint8), True: operands.writable.view(torch.uint8)}
     return [buffers[slot.writable][slot.start : slot.stop].cpu() for slot in operands.slots]
 
 
-def _call(case: Case, memory: list[torch.Tensor]) -> Call:
+def _call(prepared: PreparedCall, memory: list[torch.Tensor]) -> Call:
     """Each tensor is an allocation of its own, so that a tool knows its bounds."""
     remaining = iter(memory)
 
     def tensor(spec: TensorSpec) -> torch.Tensor:
         return next(remaining).to(_GPU).view(torch_value(spec.dtype)).as_strided(spec.shape, spec.strides, spec.offset)
 
-    return prepare(case, _GPU).call.map(TensorSpec, tensor)
+    return prepared.call.map(TensorSpec, tensor)

@@ -48,9 +48,9 @@ class Launch:
 def profile(code: Code, case: Case, candidate: Kernel, seed: int) -> list[Launch]:
     device = torch.device("cuda", 0)
     with settings.pinned():
-        operands = Operands.allocate(prepare(case, device), device)
+        operands = Operands.allocate(prepare(case, device).completed(), device)
         operands.fill(first_round(seed, case.id))
-        kernels = {Side.REFERENCE: operands.prepared.call.op, Side.CANDIDATE: candidate}
+        kernels = {Side.REFERENCE: operands.prepared.call.op, Side.CANDIDATE: operands.prepared.runnable(candidate)}
         launches = [launch for side, kernel in kernels.items() for launch in _traced(side, kernel, operands.clone())]
     return _with_counters(launches, code, case, seed)
 
