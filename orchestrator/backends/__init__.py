@@ -15,7 +15,10 @@ class Backend(Protocol):
     """Built on each worker from the `backend` config: `_target_` names the class, other keys are its arguments."""
 
     def kernel(self, op: "OpOverload") -> Callable[..., Any] | None:
-        """A callable with the operator's aten signature, or None. It may raise `Unsupported` to decline a case."""
+        """A callable with the operator's aten signature, or None. It may raise `Unsupported` to decline a case.
+
+        For a problem, `op` has its `name`, and calling `op` runs its reference.
+        """
 
     def digest(self) -> str:
         """Changes whenever the kernels do. A run is resumed only with the digest that it started with."""

@@ -7,6 +7,7 @@ import hashlib
 import importlib
 import importlib.util
 import logging
+import os
 import re
 import sys
 import sysconfig
@@ -15,12 +16,16 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.backends import Backend, layout
-from orchestrator.backends.contents import files_in
 from orchestrator.backends.extensions import manage_builds
 from orchestrator.backends.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.fresh_import import user_modules
-from orchestrator.backends.misnamed import naming_mistakes
+from orchestrator.backends.misnamed import naming_mistakes, unsolved_names
+from orchestrator.config import SuiteConfig
+from orchestrator.contents import files_in
 from orchestrator.errors import UserError, suggestion
+from orchestrator.operators.problems import files as problem_files
+from orchestrator.operators.problems.files import ProblemFile
+from orchestrator.paths import user_path
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +38,16 @@ _DIRECTORY = "orchestrator.backends.directory.DirectoryBackend"
 class Code:
     backend: dict[str, Any]
     plugins: list[str] = field(default_factory=list)  # module names
-    files: dict[str, bytes] = field(default_factory=dict)  # under kernels/ and modules/
+    files: dict[str, bytes] = field(default_factory=dict)  # under kernels/, modules/ and problems/
     origins: dict[str, Path] = field(default_factory=dict)  # where kernels, and each entry of modules/, came from
+    problems: list[str] = field(default_factory=list)  # the files that define them, by their names in `files`
     _unpacked_in: Path | None = field(default=None, init=False, compare=False)
 
     @property
     def module_digest(self) -> str:
-        """A suffix for the backend's digest, which does not know of plugins, and may forget a helper module."""
+        """A suffix for the backend's digest, which knows no plugins or problems, and may forget a helper module."""
         modules = sorted((name, content) for name, content in self.files.items() if name.startswith("modules/"))
+        modules += sorted(("", content) for name, content in self.files.items() if name.startswith("problems/"))
         return "+" + hashlib.sha256(repr(modules).encode()).hexdigest()[:8] if modules else ""
 
     def load(self, folder: Path) -> Backend:
@@ -76,6 +83,11 @@ class Code:
         speed_up_interpreter()
         for plugin in self.plugins:
             importlib.import_module(plugin)
+        if self.problems:
+            from orchestrator.operators.problems import catalog
+
+            top = next(name for name in places if name.startswith("problems/"))
+            catalog.use(places[top] / Path(name).relative_to(top) for name in self.problems)
         config = {key: value for key, value in self.backend.items() if key != "name"}
         if config["_target_"] == _DIRECTORY:
             config["path"] = str(places["kernels"])
@@ -90,12 +102,15 @@ def backend_name(backend: dict[str, Any]) -> str:
     return str(backend.get("name") or (module.removeprefix(_BUILT_IN) if module.startswith(_BUILT_IN) else name))
 
 
-def gather(backend: dict[str, Any], plugins: list[str]) -> Code:
+def gather(backend: dict[str, Any], plugins: list[str], suite: SuiteConfig | None = None) -> Code:
     """On the driver: read the code, without importing any of it."""
     code = Code(backend)
     try:
+        problems = problem_files.under(suite.path) if suite and suite.name == "problems" else []
+        if problems:
+            _add_problems(code, problems)
         if backend["_target_"] == _DIRECTORY:
-            _add(code, "kernels", _kernel_root(_expanded(str(backend["path"])), has_plugins=bool(plugins)))
+            _add(code, "kernels", _kernel_root(user_path(str(backend["path"])), bool(plugins), problems))
         elif not backend["_target_"].startswith(_BUILT_IN):
             _add_module(code, "backend._target_", backend["_target_"])
         for plugin in plugins:
@@ -105,21 +120,33 @@ def gather(backend: dict[str, Any], plugins: list[str]) -> Code:
     return code
 
 
-def _expanded(path: str) -> Path:
-    try:
-        return Path(path).expanduser()
-    except RuntimeError:
-        raise UserError(f"{path} starts with the home folder of a user who does not exist.") from None
+def _add_problems(code: Code, problems: list[ProblemFile]) -> None:
+    """They keep their places beside each other. Stored tensors go too, the smallest first, as far as there is room."""
+    defining = [Path(os.path.normpath(problem.path)) for problem in problems]
+    needed = {Path(os.path.normpath(file)) for problem in problems for file in problem_files.companions(problem)}
+    base = Path(os.path.commonpath([file.parent for file in (*defining, *needed)]))
+    top, room = f"problems/{base.name or 'root'}", MAX_BYTES
+    for file in [*defining, *sorted(needed, key=lambda file: (file.suffix == ".safetensors", file.stat().st_size))]:
+        if (room := room - file.stat().st_size) >= 0 or file.suffix != ".safetensors":
+            code.files[(top / file.relative_to(base)).as_posix()] = file.read_bytes()
+    code.origins[top] = base
+    code.problems = [(top / file.relative_to(base)).as_posix() for file in defining]
 
 
-def _kernel_root(folder: Path, *, has_plugins: bool) -> Path:
+def _kernel_root(folder: Path, has_plugins: bool, problems: list[ProblemFile]) -> Path:
     if not folder.is_dir():
         siblings = [str(path) for path in folder.parent.glob("*") if path.is_dir()]
         raise UserError(f"backend.path={folder} is not a folder.{suggestion(str(folder), siblings)}")
     root = layout.kernel_root(folder)
-    mistakes = naming_mistakes(root, has_plugins=has_plugins)
-    if not (found := layout.all_implementations(root)):
-        example = "relu__default/relu__default_implementation_v1.py"
+    found = layout.all_implementations(root)
+    if problems:
+        for solution in layout.solutions(root):
+            if all(solution.file != known.file for known in found.setdefault(solution.name, [])):
+                found[solution.name].append(solution)
+    mistakes = unsolved_names(root, found, problems) if problems else naming_mistakes(root, has_plugins=has_plugins)
+    if not found:
+        name = "PROBLEM" if problems else "relu__default"
+        example = f"{name}/{name}_implementation_v1.py"
         advice = " ".join(mistakes[:5]) or f"They are laid out like {root / example}."
         raise UserError(f"backend.path={root} holds no kernels. {advice}")
     for mistake in mistakes:
@@ -138,7 +165,7 @@ def _add_plugin(code: Code, plugin: str) -> None:
         _add_module(code, "plugins", plugin)
         code.plugins.append(plugin)
         return
-    file = _expanded(plugin)
+    file = user_path(plugin)
     if not file.is_file():
         raise UserError(f"plugins names {plugin}, and there is no such file.")
     _add(code, f"modules/{file.name}", file)

@@ -7,9 +7,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.backends import digest_files
-from orchestrator.backends.contents import files_in, without_outputs
 from orchestrator.backends.kernel_package import NEVER_HELPERS, KernelPackage
 from orchestrator.backends.layout import Implementation, implementations_of, kernel_root
+from orchestrator.contents import files_in, without_outputs
 from orchestrator.errors import Unsupported, UserError
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class DirectoryBackend:
         self._package = KernelPackage(self._root)
 
     def kernel(self, op: "OpOverload") -> Callable[..., Any] | None:
-        found = implementations_of(self._root, str(op))
+        found = implementations_of(self._root, op)
         return self._load(found[0]) if found else None
 
     def digest(self) -> str:
@@ -34,7 +34,11 @@ class DirectoryBackend:
             raise UserError(f"{self._root} has no kernel for {op}.")
         return _native_source(found[0]) if found[0].is_native else _python_source(self._root, found[0])
 
-    def _load(self, implementation: Implementation) -> Callable[..., Any]:
+    def _load(self, implementation: Implementation) -> Any:
+        if implementation.file.suffix == ".json":
+            from orchestrator.backends import solutions  # It imports torch, which the driver does without.
+
+            return solutions.load(implementation.file)
         module = _build(implementation) if implementation.is_native else self._package.load(implementation.file)
         for function in implementation.functions:
             if callable(kernel := getattr(module, function, None)):

@@ -1,4 +1,4 @@
-"""`torch.compile` of the operator alone."""
+"""`torch.compile` of the operator alone, or of a problem's reference."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,7 @@ import torch
 from orchestrator import compat
 from orchestrator.compat import OpOverload
 from orchestrator.errors import Unsupported
+from orchestrator.operators.problems.problem import Instance, KernelFactory, ProblemOp
 
 
 class InductorBackend:
@@ -23,7 +24,16 @@ class InductorBackend:
         self._signature: object = None
         self._compiled: Callable[..., Any] | None = None
 
-    def kernel(self, op: OpOverload) -> Callable[..., Any]:
+    def kernel(self, op: OpOverload | ProblemOp) -> Any:
+        return KernelFactory(self._compiled_problem) if isinstance(op, ProblemOp) else self._compiled_operator(op)
+
+    def _compiled_problem(self, instance: Instance) -> Callable[..., Any]:
+        """As a user would compile it: what Dynamo cannot trace runs in eager, between the graphs."""
+        self._dynamo.reset()
+        self._signature = None
+        return torch.compile(instance.reference, dynamic=False, options=self._options)
+
+    def _compiled_operator(self, op: OpOverload) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             return op(*args, **kwargs)
 

@@ -4,10 +4,16 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from orchestrator.contents import files_in
+from orchestrator.operators.problems.files import NEW_MODEL, json_object, text_of
+from orchestrator.operators.problems.naming import plain_name, problem_name
+
 NATIVE_SUFFIXES = (".cpp", ".cu")
 FLAT_SUFFIX = "_kernel.py"
 # A flat file needs one of these, or it is a helper that happens to be called, say, softmax_kernel.py.
 _FLAT_ENTRY = re.compile(rb"(?m)^(def +)?(\w*_kernel_impl|kernel_function) *[(=]")
+# What may follow the name of a problem, in the name of a file with its ModelNew.
+_MODEL_SUFFIX = re.compile(r"(_sample_\d+_kernel|_implementation.*|_(new|solution|kernel|v\d+))$")
 _GENERATED_RUN = re.compile(r"(?:llm|llm_relay|kernel_agent)_run_(.+)")
 
 
@@ -23,6 +29,8 @@ class Implementation:
     @property
     def functions(self) -> list[str]:
         """What its function may be called, the usual name first."""
+        if self.file.suffix == ".py" and NEW_MODEL.search(text_of(self.file)):
+            return [f"{self.name}_kernel_impl", "ModelNew"]
         if self.is_native:
             return [self.name, f"{self.name}_kernel_impl"]
         if self.file.name == self.name + FLAT_SUFFIX:
@@ -39,6 +47,8 @@ class Implementation:
 
 def folder_names(op: str) -> list[str]:
     """Where an operator's kernel may be, most specific first. A folder without an overload serves them all."""
+    if name := problem_name(op):  # One kernel serves its forward and its backward cases.
+        return [name]
     namespace, name, overload = op.split(".")
     if namespace != "aten":
         name = f"{namespace}__{name}"
@@ -64,9 +74,30 @@ def implementations_named(root: Path, name: str) -> list[Implementation]:
     return [Implementation(name, file) for file in files]
 
 
-def implementations_of(root: Path, op: str) -> list[Implementation]:
-    """Every implementation that an operator, such as aten.add.Tensor, has here. The first is the one that runs."""
-    return next(filter(None, (implementations_named(root, name) for name in folder_names(op))), [])
+def implementations_of(root: Path, op: object) -> list[Implementation]:
+    """Every implementation here of an operator, such as aten.add.Tensor, or of a problem. The first one runs."""
+    found = next(filter(None, (implementations_named(root, name) for name in folder_names(str(op)))), [])
+    if name := problem_name(str(op)):
+        names, laid_out = (name, *getattr(op, "aliases", ())), {one.file for one in found}
+        found += [Implementation(name, one.file) for one in solutions(root) if _solves(one, names, laid_out)]
+    return found
+
+
+def solutions(root: Path) -> list[Implementation]:
+    """Those in other projects' formats, which may lie anywhere. Each is named as its file names its problem."""
+    found = []
+    for file in files_in(root):
+        text = text_of(file) if file.suffix in (".py", ".json") else ""
+        if file.suffix == ".py" and NEW_MODEL.search(text):
+            found.append(Implementation(plain_name(_MODEL_SUFFIX.sub("", file.stem)), file))
+        elif file.suffix == ".json" and {"definition", "sources"} <= (fields := json_object(text)).keys():
+            found.append(Implementation(plain_name(str(fields["definition"])), file))
+    return found
+
+
+def _solves(solution: Implementation, names: tuple[str, ...], laid_out: set[Path]) -> bool:
+    is_in_its_folder = solution.file.suffix == ".py" and solution.file.parent.name == names[0]
+    return solution.file not in laid_out and (solution.name in names or is_in_its_folder)
 
 
 def all_implementations(root: Path) -> dict[str, list[Implementation]]:

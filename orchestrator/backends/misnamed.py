@@ -7,9 +7,10 @@ from functools import cache
 from pathlib import Path
 
 from orchestrator.backends import layout
-from orchestrator.backends.contents import files_in
+from orchestrator.contents import files_in
 from orchestrator.operators.aten_list import aten_operators
 from orchestrator.operators.migration import MIGRATIONS, current_name
+from orchestrator.operators.problems.files import ProblemFile
 
 _KERNEL_FUNCTION = re.compile(r"(?m)^(?:def +)?(\w+)_kernel_impl *[(=]")
 _SUFFIXES = (".py", *layout.NATIVE_SUFFIXES)
@@ -23,6 +24,22 @@ def naming_mistakes(root: Path, *, has_plugins: bool) -> list[str]:
     found = layout.all_implementations(root)
     folders = [mistake for name in found if (mistake := _wrong_operator(root, found[name][0], has_plugins))]
     return [*folders, *_stray_files(root, set(found)), *_dangling_links(root)]
+
+
+def unsolved_names(root: Path, found: dict[str, list[layout.Implementation]], problems: list[ProblemFile]) -> list[str]:
+    """For a suite of problems. A folder may also hold kernels of operators, and solutions of other problems."""
+    mistakes = []
+    for name, (first, *_) in found.items():
+        is_laid_out = "_implementation" in first.file.name and name not in _folder_names()
+        if is_laid_out and not any(problem.may_define(name) for problem in problems):
+            mistakes.append(f"{first.file} will not run, since the suite has no problem {name}.")
+    for file in files_in(root):
+        defined = _KERNEL_FUNCTION.search(file.read_text(errors="replace")) if file.suffix == ".py" else None
+        if defined and defined[1] not in found:
+            mistakes.append(
+                f"{file} will not run. To make it a kernel, name it {_usual_file(root, defined[1], '.py')}."
+            )
+    return mistakes
 
 
 def _wrong_operator(root: Path, implementation: layout.Implementation, has_plugins: bool) -> str | None:
