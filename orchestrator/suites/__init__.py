@@ -6,8 +6,9 @@ from pathlib import Path
 from orchestrator.config import OperatorsConfig, SuiteConfig, require_choice
 from orchestrator.errors import UserError
 from orchestrator.operators.families import family
+from orchestrator.operators.problems import files
 from orchestrator.records import Case, Row
-from orchestrator.suites import edge, hub, names, opinfo, readers, selection
+from orchestrator.suites import edge, hub, names, opinfo, problems, readers, selection
 
 _SHIPPED = {"sample": "sample.csv", "edge": "sample.csv", "modern": "modern.csv"}
 _FETCHED = {"backendbench": hub.fetch, "opinfo": opinfo.fetch}
@@ -27,6 +28,9 @@ class Plan:
 
 
 def load(suite: SuiteConfig, operators: OperatorsConfig) -> Plan:
+    if suite.name == "problems":
+        rows = problems.rows_of(files.under(suite.path), operators.include)
+        return Plan.of(selection.by_case(selection.by_name(rows, operators), operators))
     found = readers.read(_source(suite), suite.synthetic)
     rows = selection.by_name(found.rows, operators)
     # After the filters, so that operators.exclude gets past an operator from another version of PyTorch.
@@ -38,7 +42,7 @@ def load(suite: SuiteConfig, operators: OperatorsConfig) -> Plan:
 
 
 def _source(suite: SuiteConfig) -> str:
-    require_choice("suite.name", suite.name, [*_SHIPPED, *_FETCHED, "file"])
+    require_choice("suite.name", suite.name, [*_SHIPPED, *_FETCHED, "file", "problems"])
     if suite.path and suite.name not in ("file", "edge"):
         raise UserError(f"suite={suite.name} takes no suite.path. To read {suite.path}, add suite=file.")
     if suite.name == "file" and not suite.path:

@@ -9,6 +9,7 @@ from orchestrator import notation
 from orchestrator.config import OperatorsConfig, require_choice
 from orchestrator.errors import UserError, suggestion
 from orchestrator.operators.families import FAMILIES, family, short_name
+from orchestrator.operators.problems.naming import problem_name
 from orchestrator.records import Case, Row
 
 
@@ -58,6 +59,8 @@ def input_bytes(args: str) -> int:
 
 
 def _spellings(op: str) -> list[str]:
+    if name := problem_name(op):
+        return [name, op, op.removeprefix("problem."), short_name(op)]
     return [short_name(op), op, op.removeprefix("aten."), op.rpartition(".")[0]]
 
 

@@ -1,0 +1,63 @@
+"""`suite=problems`: a row for each case of the problems in some files. Unlike any other suite, it runs their code."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from orchestrator import notation
+from orchestrator.errors import UserError
+from orchestrator.operators.problems import naming
+from orchestrator.operators.problems.files import ProblemFile
+from orchestrator.records import Row
+
+log = logging.getLogger(__name__)
+
+LOAD_TIMEOUT_S = 60.0  # For one file.
+_PLANNER = "from orchestrator.operators.problems.planning import main; main({})"
+
+
+def rows_of(found: Sequence[ProblemFile], include: Sequence[str] = ()) -> list[Row]:
+    """A case that cannot be planned is kept, with the reason in its arguments, so that every run has a row for it."""
+    found = _narrowed(found, include)
+    rows: dict[str, Row] = {}
+    homes: dict[str | None, tuple[Path, list[str]]] = {}
+    for file, planned in zip(found, _planned(found), strict=True):
+        for name in dict.fromkeys(naming.problem_name(op) for op, _, _ in planned):
+            own = [(op, args, why) for op, args, why in planned if naming.problem_name(op) == name]
+            cases = [args for _, args, _ in own]
+            home, cases_there = homes.setdefault(name, (file.path, cases))
+            if cases != cases_there:
+                log.warning("%s is left out of %s, since %s has another problem of that name.", name, file.path, home)
+                continue
+            for why in dict.fromkeys(why for _, _, why in own if why):
+                log.warning("%s in %s is broken: %s", name, file.path, why)
+            for op, args, _ in own:
+                case_id = notation.case_id(op, notation.parse(args))
+                rows[case_id] = Row(case_id, op, args, None, 1)
+    return list(rows.values())
+
+
+def _narrowed(found: Sequence[ProblemFile], include: Sequence[str]) -> Sequence[ProblemFile]:
+    """Where `operators.include` only lists problems that have a file to themselves, no other file has to run."""
+    named = [file for file in found if file.name in include]
+    return named if include and {file.name for file in named} == set(include) else found
+
+
+def _planned(found: Sequence[ProblemFile]) -> list[list[list[str]]]:
+    """For each file, the operator, arguments and fault of each case. The driver itself runs none of their code."""
+    start = f"import sys; sys.path[:] = {sys.path!r}; {_PLANNER.format(LOAD_TIMEOUT_S)}"
+    done = subprocess.run(
+        [sys.executable, "-c", start],
+        input=json.dumps([str(file.path) for file in found]),
+        capture_output=True,
+        text=True,
+        errors="replace",
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
+    )
+    if done.returncode:
+        raise UserError(f"The problems could not be planned: {' '.join(done.stderr.split())[-600:]}")
+    return [json.loads(line) for line in done.stdout.splitlines()]
