@@ -37,8 +37,8 @@ def main(argv: list[str]) -> Exit:
     if not re.fullmatch("c[0-9a-f]{1,16}", args.case):
         raise UserError(f"'{args.case}' is not a case's id. A sweep's summary gives them, and so does `plan --json`.")
     (overrides,) = composition.expand(args.overrides, multirun=False)
-    case, config, run = _find(args.case, overrides, args.config_dir)
-    code, device = gather(config.backend, config.plugins), _device(config, run, overrides)
+    case, config, run = _find(args.case, args.run, overrides, args.config_dir)
+    code, device = gather(config.backend, config.plugins, config.suite), _device(config, run, overrides)
     if (args.sanitize or args.profile) and device != "cuda":
         raise UserError("--sanitize and --profile need a GPU, and this case runs on the CPU.")
     set_environment(device)
@@ -75,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("case", metavar="CASE", help="a case's id, or the start of one")
     parser.add_overrides()
+    parser.add_argument("--run", metavar="RUN", help="take them from this run, and not from the newest")
     parser.add_argument("--pdb", action="store_true", help="stop in the debugger at the failure")
     parser.add_argument(
         "--repro", metavar="FILE", type=lambda file: Path(file).expanduser(), help="write a script that fails likewise"
@@ -84,12 +85,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _find(prefix: str, overrides: list[str], config_dir: str | None) -> tuple[Case, Config, Run | None]:
+def _find(
+    prefix: str, named: str | None, overrides: list[str], config_dir: str | None
+) -> tuple[Case, Config, Run | None]:
     locating = [override for override in overrides if composition.key_of(override) == "lake.uri"]
     store = Store(composition.composed(locating, config_dir).lake.uri if locating else Config().lake.uri)
-    if found := finding.in_lake(Reader(store), prefix):
+    if found := finding.in_lake(Reader(store), prefix, named):
         case, run = found
         return case, composition.resolve(overrides, config_dir, run.config), run
+    if named:
+        raise UserError(f"Run {named} in {store.shown} has no case {prefix}.")
     from orchestrator import suites
 
     config = composition.resolve(overrides, config_dir)

@@ -9,9 +9,9 @@ from orchestrator.operators.families import family
 from orchestrator.records import Case
 
 
-def in_lake(reader: Reader, prefix: str) -> tuple[Case, Run] | None:
-    """The case, from the newest run whose plan has it."""
-    for run in reader.newest_first():
+def in_lake(reader: Reader, prefix: str, named: str | None = None) -> tuple[Case, Run] | None:
+    """The case, from the run that is named, or else from the newest whose plan has it."""
+    for run in [reader.find(named)] if named else reader.newest_first():
         plan = reader.read("cases", [run.id], ["case_id", "op", "args"]).to_pydict()
         rows = zip(*plan.values(), strict=True)
         if found := among((Case(id, op, args, family(op)) for id, op, args in rows if id.startswith(prefix)), prefix):
