@@ -1,10 +1,13 @@
 """What one run shows. docs/analysis.md defines each figure."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import pyarrow as pa
+
 from orchestrator.analysis import sql
+from orchestrator.analysis.roofline import HIGHEST_SHARE, Roofline, Work
 from orchestrator.analysis.words import counted
 from orchestrator.errors import Exit
 from orchestrator.lake.reader import Reader
@@ -23,11 +26,18 @@ _FIGURES = f"""count(*) AS cases, {_COUNTS}, count(*) FILTER ({_FAILED}) AS fail
     count(*) FILTER (status = 'passed') / nullif(count(*) FILTER ({_JUDGED}), 0) AS pass_rate,
     exp(avg(ln(speedup))) AS speedup, min(speedup) AS min_speedup, max(speedup) AS max_speedup,
     exp(avg(ln(call_speedup)) FILTER (speedup IS NOT NULL)) AS call_speedup,
-    sum(least(candidate_us, greatest(bytes / $copy / 1e3, flops / $matmul / 1e6)))
-        FILTER (speedup IS NOT NULL AND $copy IS NOT NULL)
-        / sum(candidate_us) FILTER (speedup IS NOT NULL) AS roofline"""
+    sum(least_us) FILTER (NOT above_roofline) / sum(candidate_us) FILTER (NOT above_roofline) AS roofline,
+    count(*) FILTER (above_roofline) AS above_roofline"""
+# A case that beats the roofline by far has a wrong count or a wrong time. It would hide how slow the others are.
+_ROWS = f"CREATE TEMP VIEW m AS SELECT *, least_us > {HIGHEST_SHARE} * candidate_us AS above_roofline FROM measured"
 _COLUMNS = ["case_id", "op", "args", "family", "status", "reason", "flags", "speedup", "candidate_us", "bytes", "flops"]
-_COLUMNS += ["call_speedup"]
+_COLUMNS += ["call_speedup", "timer"]
+_TIMING_CAVEATS = {
+    Flag.FEW_CORES: "had too few cores for the workers of a node, so waits for the CPU may be in the times. "
+    "Give each worker a core; under Slurm, add --cpus-per-gpu=2.",
+    Flag.NO_GRAPH: "could not be captured in a CUDA graph, so the device's times hold the gaps between launches.",
+    Flag.SHARED: "shared a GPU with another process, which may have slowed either side.",
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,9 @@ class Summary:
     failures: list[Figures]
     not_measured: list[Figures]  # a reason for each operator and status
     flags: dict[str, int]
+    statuses: dict[str, int] = field(default_factory=dict)  # Those that occur, with any from a later version.
+    untimed: dict[str, int] = field(default_factory=dict)  # The flags of the cases that passed and have no speedup.
+    timed_by_events: int = 0
 
     @property
     def exit_code(self) -> Exit:
@@ -56,7 +69,11 @@ class Summary:
 
     @property
     def caveats(self) -> list[str]:
-        """Where `passed` means less than usual."""
+        """Where `passed`, or a time, means less than usual."""
+        return [*self.checking_caveats, *self.timing_caveats]
+
+    @property
+    def checking_caveats(self) -> list[str]:
         found = []
         if (tolerance := self.run.config["measure"].get("tolerance", "strict")) != "strict":
             needed = counted(self.flags.get(Flag.TOLERATED, 0), "case")
@@ -66,6 +83,35 @@ class Summary:
         if unsanitized := self.flags.get(Flag.NOT_SANITIZED):
             found.append(f"compute-sanitizer could not run on {counted(unsanitized, 'case')}. `printed` says why.")
         return found
+
+    @property
+    def timing_caveats(self) -> list[str]:
+        found = []
+        if self.timed_by_events:
+            asked = self.run.config["measure"].get("timer") == "events"
+            why = (
+                ""
+                if asked
+                else " CUPTI was missing or in use by a profiler: `python -m orchestrator doctor` checks it."
+            )
+            found.append(
+                f"{counted(self.timed_by_events, 'case')} had the weaker timer, CUDA events, which reads high on short "
+                f"kernels and so pulls their speedups towards 1.{why}"
+            )
+        for flag, sentence in _TIMING_CAVEATS.items():
+            if count := self.flags.get(flag):
+                found.append(f"{counted(count, 'case')} {sentence}")
+        return found
+
+    @property
+    def roofline_note(self) -> str | None:
+        if not (count := self.total["above_roofline"]):
+            return None
+        return (
+            f"{counted(count, 'case')} read more than {HIGHEST_SHARE - 1:.0%} above the roofline, and so "
+            f'{"is" if count == 1 else "are"} left out of "of roofline". Either the cache served them, or less work '
+            "was done than is counted."
+        )
 
     @property
     def scores(self) -> Figures:
@@ -81,20 +127,37 @@ class Summary:
 
 
 def summarise(reader: Reader, run: Run) -> Summary:
-    db = sql.connect(m=reader.read("measurements", [run.id], _COLUMNS))
-    rates = {"copy": run.start["copy_gb_per_s"], "matmul": run.start["matmul_tflops"]}
-    flags = sql.rows(db, "SELECT flag, count(*) AS n FROM (SELECT unnest(flags) AS flag FROM m) GROUP BY 1 ORDER BY 1")
+    measured = reader.read("measurements", [run.id], _COLUMNS)
+    db = sql.connect(measured=measured.append_column("least_us", _least_us(run, measured)))
+    db.execute(_ROWS)
+
+    def counts(values: str) -> dict[str, int]:
+        return dict(db.sql(f"SELECT value, count(*) FROM ({values}) AS found(value) GROUP BY 1 ORDER BY 1").fetchall())
+
+    statuses = counts("SELECT status FROM m")
     return Summary(
         run,
         reader.state(run),
-        sql.rows(db, f"SELECT {_FIGURES} FROM m", **rates)[0],
-        sql.rows(db, f"SELECT family, {_FIGURES} FROM m GROUP BY family ORDER BY family", **rates),
-        sql.rows(db, f"SELECT op, {_FIGURES} FROM m GROUP BY op ORDER BY op", **rates),
+        sql.rows(db, f"SELECT {_FIGURES} FROM m")[0],
+        sql.rows(db, f"SELECT family, {_FIGURES} FROM m GROUP BY family ORDER BY family"),
+        sql.rows(db, f"SELECT op, {_FIGURES} FROM m GROUP BY op ORDER BY op"),
         sql.rows(db, f"SELECT case_id, op, args, status, reason FROM m WHERE {_FAILED} ORDER BY op, length(args), 1"),
         sql.rows(
             db,
             """SELECT status, op, count(*) AS cases, min(reason) AS reason FROM m
             WHERE status IN ('skipped', 'reference_failed') GROUP BY ALL ORDER BY status, cases DESC, op""",
         ),
-        {row["flag"]: row["n"] for row in flags},
+        flags=counts("SELECT unnest(flags) FROM m"),
+        statuses={status: statuses[status] for status in (*map(str, Status), *statuses) if status in statuses},
+        untimed=counts("SELECT unnest(flags) FROM m WHERE status = 'passed' AND speedup IS NULL"),
+        timed_by_events=counts("SELECT timer FROM m WHERE timer IS NOT NULL").get("events", 0),
+    )
+
+
+def _least_us(run: Run, measured: pa.Table) -> pa.Array:
+    """Null for a case that has no speedup, or no roofline."""
+    roofline = Roofline.of(run)
+    rows = zip(*(measured[name].to_pylist() for name in ("speedup", "args", "bytes", "flops")), strict=True)
+    return pa.array(
+        [roofline.least_us(Work(*work)) if roofline and timed else None for timed, *work in rows], pa.float64()
     )

@@ -41,5 +41,13 @@ def share(part: float | None) -> str:
     return ">99.9%" if 0.999 < part < 1 else "<0.1%" if 0 < part < 0.001 else f"{part:.1%}"
 
 
+def of_roofline(part: float | None, cases_above: int) -> str:
+    return share(part) or ("above" if cases_above else "")
+
+
+def milliseconds(value: float | None) -> str:
+    return "" if value is None else f"{value:,.{1 if value >= 10 else 2 if value >= 1 else 3}f}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from orchestrator.analysis.scope import flag_meaning
 from orchestrator.analysis.summary import Summary
 from orchestrator.analysis.words import TWO_SPEEDUPS, counted, short_args, short_op, times
 from orchestrator.cli.commands import debug_command, rerun_command
@@ -24,12 +25,14 @@ def show(summary: Summary, store: Store) -> None:
         say(f"... and more in {len(summary.not_measured) - _MAX_NOTES} other operators", "dim")
     if summary.flags:
         say("Flags: " + ", ".join(f"{count:,} {flag}" for flag, count in summary.flags.items()), "dim")
+    for flag in summary.flags:
+        say(f"  {flag}: {flag_meaning(flag)}", "dim")
     for caveat in summary.caveats:
         say(caveat, "yellow")
 
     if summary.flags or summary.not_measured:
         say()
-    counts = ", ".join(f"{total[status]:,} {status}" for status in Status if total[status])
+    counts = ", ".join(f"{count:,} {status}" for status, count in summary.statuses.items())
     of = f"{total['cases']:,} of " if total["cases"] != run.planned else ""
     where = run.gpu_name or "CPU"
     size = of + counted(run.planned, "case")

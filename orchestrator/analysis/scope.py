@@ -1,0 +1,85 @@
+"""What a run did and did not measure, in words."""
+
+from typing import TYPE_CHECKING
+
+from orchestrator.analysis.words import counted
+from orchestrator.records import FAILURES, Flag, Status
+
+if TYPE_CHECKING:
+    from orchestrator.analysis.summary import Summary
+
+_FLAG_MEANINGS: dict[str, str] = {
+    Flag.ADAPTED: "The case could not run as recorded, and was changed.",
+    Flag.BELOW_FLOOR: "The candidate was faster than the card can be, so it gets no speedup.",
+    Flag.CALLS_REFERENCE: "The candidate called the very operator that it stands in for.",
+    Flag.FEW_CORES: "The workers had too few cores, so waits for the CPU may be in the times.",
+    Flag.INTERPRETED: "Checked in Triton's interpreter on a CPU, and not timed.",
+    Flag.NOT_SANITIZED: "compute-sanitizer was asked for, and could not finish.",
+    Flag.NO_GRAPH: "Timed without a CUDA graph, so the device's time holds the gaps between launches.",
+    Flag.NO_KERNEL: "A side launched nothing, as views do, so there is no speedup on the device.",
+    Flag.OVERCOUNTED: "Eager was faster than the case's bytes or FLOPs allow, so those counts are too high.",
+    Flag.SHARED: "Another process was using the GPU, which may have slowed either side.",
+    Flag.SIMULATED: "Run on a simulated pool, and not timed.",
+    Flag.THROTTLED: "The GPU was at a power or thermal limit, which may have slowed either side.",
+    Flag.TOLERATED: "It passed only thanks to measure.tolerance.",
+    Flag.USES_TORCH: "The candidate used other PyTorch operators, beyond allocation and views.",
+    Flag.WEAK: "It passed on inputs that could not tell a wrong kernel from a right one.",
+}
+_NOT_CHECKED: dict[str, str] = {
+    Status.UNSUPPORTED: "that the backend declined",
+    Status.SKIPPED: "skipped",
+    Status.REFERENCE_FAILED: "that eager itself could not run",
+}
+
+
+def flag_meaning(flag: str) -> str:
+    return _FLAG_MEANINGS.get(flag, "A flag from a later version.")
+
+
+def what_was_measured(summary: "Summary") -> str:
+    run, total = summary.run, summary.total
+    checked = total["passed"] + total["failed"]
+    failed = f" ({total['failed']:,} failed)" if total["failed"] else ""
+    timed = f"{total['timed']:,} timed" if total["timed"] else "none timed"
+    sentences = [
+        f"This run has {checked:,} of its {counted(run.planned, 'case')} checked{failed} and {timed}, "
+        f"on {run.gpu_name or 'a CPU'}.",
+        _not_checked(summary),
+        *_not_timed(summary),
+    ]
+    return " ".join(filter(None, sentences))
+
+
+def _not_checked(summary: "Summary") -> str:
+    parts = [
+        f"{count:,} {_NOT_CHECKED.get(status, f'with the status {status}, from a later version')}"
+        for status, count in summary.statuses.items()
+        if status not in (Status.PASSED, *FAILURES)
+    ]
+    if (missing := summary.run.planned - summary.total["cases"]) > 0:
+        parts.append(f"{missing:,} with no result")
+    return f"Not checked: {', '.join(parts)}." if parts else ""
+
+
+def _not_timed(summary: "Summary") -> list[str]:
+    run, total, untimed = summary.run, summary.total, summary.untimed
+    if run.config["cluster"]["simulate"]:
+        return ["Nothing was timed, since the GPUs were simulated."]
+    if not run.timed:
+        return ["Nothing was timed, since the run had measure.timing=false."]
+    reasons = {
+        Flag.INTERPRETED: "ran in Triton's interpreter, whose time means nothing, since there was no GPU",
+        Flag.NO_KERNEL: "launched no kernel",
+        Flag.BELOW_FLOOR: "ran faster than the card can",
+    }
+    parts = [f"{untimed[flag]:,} {reason}" for flag, reason in reasons.items() if untimed.get(flag)]
+    sentences = [f"Passed and not timed: {'; '.join(parts)}."] if parts else []
+    if not run.gpu_name and total["timed"]:
+        sentences.append("There was no GPU, and these times say nothing about one.")
+    elif not run.gpu_name and not parts:
+        sentences.append("There was no GPU.")
+    elif total["timed"] and not summary.has_call_times:
+        sentences.append("Times are the device's alone: launching from Python was not timed.")
+    if not total["passed"] and total["cases"]:
+        sentences.append("Only a case that passes is timed.")
+    return sentences
