@@ -1,0 +1,40 @@
+"""The commands that a report offers, ready to copy."""
+
+import re
+import shlex
+
+from orchestrator.lake.runs import Run
+from orchestrator.lake.store import Store
+from orchestrator.records import CacheMode
+
+_NEVER_REPEATED = re.compile(r"[+~]*(resume|baseline|lake)\b")
+_NOT_FOR_EAGER = re.compile(r"[+~]*(backend|tags|measure\.(cache|sanitize))\b")
+_NO_TIMING = re.compile(r"[+~]*(measure=check$|measure\.timing=|cluster\.simulate=)")
+_PART_OF_A_MODEL = re.compile(r"[+~]*operators\b(?!\.models)")
+
+
+def command(arguments: list[str], store: Store) -> str:
+    lake = [] if store.shown == "results" else [f"lake.uri={store.shown}"]
+    return shlex.join(["python", "-m", "orchestrator", *arguments, *lake])
+
+
+def debug_command(run: Run, case_id: str, store: Store) -> str:
+    """It names the run, since a later one may have the same case with another backend."""
+    return command(["debug", case_id, "--run", run.id], store)
+
+
+def eager_command(run: Run, store: Store) -> str:
+    """Times eager on every call of a run's models, under conditions that let it lend its times to that run."""
+    kept = _without(run, _NOT_FOR_EAGER, _NO_TIMING, _PART_OF_A_MODEL)
+    cache = run.conditions.cache
+    mode = [f"measure.cache={cache}"] if cache and cache != CacheMode.STEADY else []
+    return command(["backend=eager", *kept, *mode], store)
+
+
+def timed_command(run: Run, store: Store) -> str:
+    """Repeats a run that only checked its kernels, with timing."""
+    return command(_without(run, _NO_TIMING), store)
+
+
+def _without(run: Run, *patterns: re.Pattern[str]) -> list[str]:
+    return [word for word in run.command if not any(one.match(word) for one in (_NEVER_REPEATED, *patterns))]
