@@ -1,50 +1,83 @@
-"""What a run means for whole models: operator time weighted by calls, and where the rest of it goes."""
+"""What a run means for whole models, and which kernel deserves work next, with what is not known about either."""
 
+from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
-from orchestrator.analysis import sql
+from orchestrator.analysis.advice import Advice, NextKernel, SlowKernel
+from orchestrator.analysis.commands import eager_command
+from orchestrator.analysis.eager_times import EagerTimes
+from orchestrator.analysis.model_calls import Gap
+from orchestrator.analysis.models import ModelFigures, Models
+from orchestrator.analysis.words import counted
 from orchestrator.lake.reader import Reader
-from orchestrator.lake.runs import Run, eager_beside
-from orchestrator.records import FAILURES
+from orchestrator.lake.runs import Run
 
-_JOINED = f"""CREATE TEMP TABLE t AS
-    SELECT c.model, c.op, coalesce(c.calls, 1) AS calls, c.calls IS NOT NULL AS counted, m.speedup,
-        m.status IN {tuple(map(str, FAILURES))} AS failed, m.status != 'passed' AS lacking,
-        coalesce(c.calls, 1) * coalesce(m.reference_us, e.reference_us) AS eager_us,
-        coalesce(c.calls, 1) * m.candidate_us AS candidate_us,
-        m.timer IS NULL AND e.timer IS NULL AS unknown
-    FROM c LEFT JOIN m USING (case_id) LEFT JOIN e USING (case_id)"""
-# Where the backend has no kernel a model would keep eager. Where its kernel is wrong, the model has no speedup at all.
-_MODELS = """SELECT model, sum(calls)::BIGINT AS calls,
-        coalesce(sum(calls) FILTER (unknown), 0) / nullif(sum(calls), 0) AS untimed,
-        count(*) FILTER (failed) AS failed, sum(eager_us) / 1e3 AS eager_ms,
-        coalesce(sum(eager_us) FILTER (speedup IS NOT NULL), 0) / sum(eager_us) AS covered,
-        CASE WHEN NOT coalesce(bool_or(failed), false) AND count(speedup) > 0
-            THEN sum(eager_us) / sum(CASE WHEN speedup IS NULL THEN eager_us ELSE candidate_us END) END AS speedup
-    FROM t WHERE model IS NOT NULL GROUP BY model ORDER BY speedup DESC NULLS LAST, model"""
-_NEXT = """SELECT op, coalesce(sum(calls) FILTER (counted), 0)::BIGINT AS calls, count(DISTINCT model) AS models,
-        sum(eager_us) FILTER (counted) / 1e3 AS eager_ms,
-        sum(eager_us) FILTER (counted) / (SELECT sum(eager_us) FROM t WHERE counted) AS share
-    FROM t WHERE lacking AND (eager_us IS NOT NULL OR unknown)
-    GROUP BY op ORDER BY eager_ms DESC NULLS LAST, calls DESC, op"""
+FORECAST = (
+    "A model's figures forecast its step under orchestrator.apply, which keeps eager wherever no kernel passed and is "
+    "faster. They take the suite's calls to be the whole step."
+)
+SAVING = (
+    "What could be saved is the time above the roofline, over all of the suite's calls: an upper limit. Views, skipped "
+    "cases and cases bound by latency count for nothing."
+)
+BY_EAGER_TIME = "They are ranked by eager's time, since there is no roofline to tell how much of it could be saved."
 
 
 @dataclass(frozen=True)
 class Workload:
-    models: list[dict[str, Any]]
-    next_kernels: list[dict[str, Any]]  # operators by the eager time that no passing kernel covers
-    eager_run: str | None  # lends eager's time for the cases that this run did not time
+    models: list[ModelFigures]
+    next_kernels: list[NextKernel]
+    eager_run: str | None  # The first of `eager_runs`.
+    eager_runs: list[str]  # Those that lent a time for a case that this run did not time, the most generous first.
+    furthest_from_roofline: list[SlowKernel]
+    unranked: Gap | None  # What `next_kernels` leaves out for lack of times.
+
+    @property
+    def forecasts(self) -> list[ModelFigures]:
+        return [model for model in self.models if model.in_graph or model.from_python]
+
+    @property
+    def ranked_kernels(self) -> list[NextKernel]:
+        return [kernel for kernel in self.next_kernels if kernel.eager_ms and kernel.saving_ms != 0]
+
+    @property
+    def model_gaps(self) -> list[Gap]:
+        """Each reason for a missing figure once, with the models that it holds for."""
+        names: dict[tuple[str, str | None, bool], list[str]] = {}
+        for one in self.models:
+            if one.reason:
+                names.setdefault((one.reason, one.command, bool(one.in_graph or one.from_python)), []).append(one.model)
+        return [
+            Gap(reason if has_figure else f"No figure for {_some(models)}. {reason}", command)
+            for (reason, command, has_figure), models in names.items()
+        ]
+
+    @property
+    def credit(self) -> str | None:
+        lenders = ", ".join(self.eager_runs)
+        return f"Eager's times for the cases that this run did not time are from {lenders}." if lenders else None
 
 
 def weigh(reader: Reader, run: Run) -> Workload:
-    eager = eager_beside(reader, run)
-    db = sql.connect(
-        c=reader.read("cases", [run.id], ["case_id", "op", "model", "calls"]),
-        m=reader.read(
-            "measurements", [run.id], ["case_id", "status", "speedup", "reference_us", "candidate_us", "timer"]
-        ),
-        e=reader.read("measurements", [eager.id] if eager else [], ["case_id", "reference_us", "timer"]),
+    eager = EagerTimes(reader, [run])
+    models, advice = Models(reader, [run], eager).ranked(), Advice(reader, run, eager)
+    next_kernels = advice.next_kernels()
+    lent = Counter(call.run_id for call in eager.calls.values() if call.run_id != run.id)
+    lenders = [run_id for run_id, _ in lent.most_common()]
+    unranked = _unranked(reader, run, next_kernels)
+    return Workload(models, next_kernels, next(iter(lenders), None), lenders, advice.furthest_from_roofline(), unranked)
+
+
+def _unranked(reader: Reader, run: Run, kernels: list[NextKernel]) -> Gap | None:
+    untimed = [kernel.untimed for kernel in kernels if kernel.untimed]
+    if not untimed:
+        return None
+    what = f"{counted(sum(untimed), 'case')} with no passing kernel, in {counted(len(untimed), 'operator')}"
+    outcome = (
+        "The ranking is not whole" if any(one.eager_ms for one in kernels) else "The kernel to write next is not known"
     )
-    db.execute(_JOINED)
-    return Workload(sql.rows(db, _MODELS), sql.rows(db, _NEXT), eager.id if eager else None)
+    return Gap(f"{outcome}: there is no time for {what}.", eager_command(run, reader.store))
+
+
+def _some(models: list[str]) -> str:
+    return " and ".join(models) if len(models) <= 2 else f"{len(models):,} models, such as {models[0]}"

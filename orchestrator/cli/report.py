@@ -5,13 +5,15 @@ from dataclasses import asdict
 from typing import Any
 
 from orchestrator.analysis import contest
+from orchestrator.analysis.model_calls import Gap
+from orchestrator.analysis.scope import what_was_measured
 from orchestrator.analysis.summary import Summary, summarise
-from orchestrator.analysis.words import share, short_op, speedup_columns, times
-from orchestrator.analysis.workload import Workload, weigh
+from orchestrator.analysis.words import milliseconds, of_roofline, share, short_op, speedup_columns, times
+from orchestrator.analysis.workload import BY_EAGER_TIME, FORECAST, SAVING, Workload, weigh
 from orchestrator.cli import summary as summary_view
 from orchestrator.cli.arguments import ReadingParser, write_output
 from orchestrator.cli.commands import how_to_finish
-from orchestrator.cli.terminal import say, show_json, show_table
+from orchestrator.cli.terminal import say, show_csv, show_json, show_table
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
@@ -19,11 +21,13 @@ from orchestrator.lake.store import Store
 
 log = logging.getLogger(__name__)
 
-_MAX_MODELS, _MAX_NEXT = 10, 5
+_MAX_MODELS, _MAX_ADVICE = 10, 5
 
 
 def main(argv: list[str]) -> Exit:
-    parser = ReadingParser("report", "Summarise a run (by default the latest), or set several side by side.", "RUN")
+    parser = ReadingParser(
+        "report", "Summarise a run (by default the latest), or set several side by side.", "RUN", csv=True
+    )
     parser.add_argument("--html", metavar="FILE", help="also write a self-contained page")
     args = parser.read(argv)
     reader = Reader(Store(args.lake))
@@ -39,6 +43,9 @@ def main(argv: list[str]) -> Exit:
         write_output(args.html, report_page(reader, summary, workload))
     if args.json:
         show_json(_as_data(summary, workload))
+    elif args.csv:
+        headers = ["op", *summary.total]
+        show_csv(headers, ([row[name] for name in headers] for row in summary.operators))
     else:
         _show(summary, workload, reader.store)
     return _state(reader, summary)
@@ -58,10 +65,13 @@ def _as_data(summary: Summary, workload: Workload) -> dict[str, Any]:
     run = summary.run
     about = {name: run.start[name] for name in ("run_id", "backend", "backend_digest", "gpu_name", "suite")}
     figures = ("state", "total", "scores", "families", "operators", "failures", "not_measured", "flags")
-    return about | {"tags": run.tags} | {name: getattr(summary, name) for name in figures} | asdict(workload)
+    about |= {"tags": run.tags, "measured": what_was_measured(summary), "caveats": summary.caveats}
+    return about | {name: getattr(summary, name) for name in figures} | asdict(workload)
 
 
 def _show(summary: Summary, workload: Workload, store: Store) -> None:
+    say(what_was_measured(summary))
+    say()
     speedups = speedup_columns(summary.has_call_times)
     if len(summary.families) > 1:
         rows = [
@@ -71,13 +81,16 @@ def _show(summary: Summary, workload: Workload, store: Store) -> None:
                 share(row["coverage"]),
                 share(row["pass_rate"]),
                 *(times(row[key]) for key in speedups.values()),
-                share(row["roofline"]),
+                of_roofline(row["roofline"], row["above_roofline"]),
             )
             for row in summary.families
         ]
         show_table(["family", "cases", "coverage", "pass rate", *speedups, "of roofline"], rows)
+        if summary.roofline_note:
+            say(summary.roofline_note, "dim")
         say()
-    _show_workload(workload)
+    _show_models(workload)
+    _show_advice(workload)
     summary_view.show(summary, store)
     total, scores = summary.total, summary.scores
     if total["coverage"]:
@@ -89,37 +102,68 @@ def _show(summary: Summary, workload: Workload, store: Store) -> None:
         say("They weigh covered operators equally. Unlike there, one that fails is left out of performance.", "dim")
 
 
-def _show_workload(workload: Workload) -> None:
-    models = [row for row in workload.models if row["speedup"]] + [row for row in workload.models if row["failed"]]
-    half = _MAX_MODELS // 2
+def _show_models(workload: Workload) -> None:
+    models = workload.forecasts
+    figures = {"from Python": "from_python", "in a graph": "in_graph"}
+    figures = {title: name for title, name in figures.items() if any(getattr(one, name) for one in models)}
     rows: list[tuple[Any, ...]] = [
         (
-            row["model"],
-            f"{row['eager_ms'] or 0:,.2f}",
-            share(row["covered"]),
-            share(row["untimed"] or None),
-            times(row["speedup"]) or (f"{row['failed']} failing", "red"),
+            one.model,
+            milliseconds(one.eager_ms),
+            share(one.covered),
+            *(times(getattr(one, name)) for name in figures.values()),
+            (f"{one.failed:,} failing" if one.failed else "", "red"),
         )
-        for row in models
+        for one in models
     ]
     if len(rows) > _MAX_MODELS:
-        rows[half:-half] = [(f"... {len(rows) - _MAX_MODELS} more, in --json", "", "", "", "")]
+        rows[_MAX_MODELS // 2 : -_MAX_MODELS // 2] = [(f"... {len(rows) - _MAX_MODELS} more, in --json",)]
     if rows:
-        show_table(["model", "eager ms", "covered", "untimed calls", "speedup"], rows)
-        say("A model's figure is its operators' device time, as in a CUDA graph, with no launches.", "dim")
-        if any(row["untimed"] for row in models):
-            say(
-                "Untimed calls are left out. A run of backend=eager on this suite supplies their times.",
-                "dim",
-            )
+        show_table(["model", "eager ms", "covered", *figures, ""], rows)
+        say(FORECAST, "dim")
+    for gap in workload.model_gaps:
+        _show_gap(gap)
+    if workload.models:
         say()
-    if workload.next_kernels:
+
+
+def _show_advice(workload: Workload) -> None:
+    kernels, slow = workload.ranked_kernels[:_MAX_ADVICE], workload.furthest_from_roofline[:_MAX_ADVICE]
+    if kernels:
         rows = [
-            (short_op(row["op"]), f"{row['calls']:,}", row["models"], share(row["share"]))
-            for row in workload.next_kernels[:_MAX_NEXT]
+            (
+                short_op(one.op) + (f" ({one.failed:,} failing)" if one.failed else ""),
+                f"{one.calls:,}",
+                one.models or "",
+                milliseconds(one.eager_ms),
+                share(one.share),
+                milliseconds(one.saving_ms) or "unknown",
+            )
+            for one in kernels
         ]
-        show_table(["kernel to write next", "calls", "models", "of eager time"], rows)
+        show_table(["kernel to write next", "calls", "models", "eager ms", "of eager time", "could save, ms"], rows)
+        if all(one.saving_ms is None for one in kernels):
+            say(BY_EAGER_TIME, "dim")
+    if workload.unranked:
+        _show_gap(workload.unranked)
+    if kernels or workload.unranked:
         say()
+    if slow:
+        cells = [
+            (short_op(one.op), f"{one.calls:,}", *map(milliseconds, (one.candidate_ms, one.saving_ms))) for one in slow
+        ]
+        show_table(["furthest from the roofline", "calls", "takes, ms", "could save, ms"], cells)
+    notes = [SAVING] * bool(slow or any(one.saving_ms for one in kernels)) + list(filter(None, [workload.credit]))
+    for note in notes:
+        say(note, "dim")
+    if notes:
+        say()
+
+
+def _show_gap(gap: Gap) -> None:
+    say(gap.reason)
+    if gap.command:
+        say(f"  To supply the rest: {gap.command}")
 
 
 def _side_by_side(reader: Reader, runs: list[Run], as_json: bool) -> Exit:

@@ -15,7 +15,7 @@ from collections import Counter
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 
-from orchestrator.config import Config, MeasureConfig
+from orchestrator.config import Config, MeasureConfig, OperatorsConfig, SuiteConfig
 from orchestrator.lake import schema
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store, folder
@@ -56,6 +56,10 @@ def cases(count, ops=OPS):
 
 def config(**measure):
     return json.dumps(asdict(Config(measure=MeasureConfig(**measure))))
+
+
+def config_of(suite, **operators):
+    return json.dumps(asdict(Config(suite=SuiteConfig(suite, "a.csv"), operators=OperatorsConfig(**operators))))
 
 
 class Synthetic:

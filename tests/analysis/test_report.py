@@ -1,11 +1,16 @@
+import csv
+import io
 import json
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 
 from orchestrator import Lake, UserError
-from tests.analysis.lakes import Synthetic, cases
+from orchestrator.analysis import junit
+from orchestrator.errors import Exit
+from tests.analysis.lakes import Synthetic, cases, config_of
 from tests.helpers import ROOT
 
 
@@ -30,7 +35,7 @@ PLAN = [
 
 def test_the_figures_of_a_report(lake, in_process):
     lake.add(PLAN, lambda found: {"status": "passed"}, noise=0, backend="eager")
-    lake.add(PLAN, noise=0)
+    lake.add(PLAN, noise=0, config=config_of("file"))
     code, out, _ = in_process("report", "--json", lake.uri)
     report = json.loads(out)
     total = {name: report["total"][name] for name in ("coverage", "pass_rate", "speedup", "roofline")}
@@ -132,3 +137,22 @@ assert not {{"torch", "ray", "triton"}} & set(sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_csv_has_a_row_for_each_operator(lake, in_process):
+    lake.add(PLAN, noise=0)
+    rows = list(csv.DictReader(io.StringIO(in_process("report", "--csv", lake.uri)[1])))
+    assert [(one["op"], one["failed"], one["speedup"]) for one in rows] == [
+        ("aten.mm.default", "0", ""),
+        ("aten.neg.default", "1", "0.5"),
+        ("aten.relu.default", "0", "2.0"),
+    ]
+
+
+def test_junit_has_each_reason_as_text_where_gitlab_reads_it(lake, in_process):
+    lake.add(PLAN, lambda found: {"status": "passed"}, noise=0)
+    lake.add(PLAN, lambda found: {"reason": "3 < 4 differ"}, noise=0)
+    compared = in_process("compare", "previous", "latest", "--junit", "-", lake.uri)[1]
+    results = lake.reader().results([lake.reader().find("latest")])
+    for document in (compared, junit.document([junit.of_sweep("run", Exit.FAILED, [], results)])):
+        assert any("3 < 4 differ" in one.text for one in ElementTree.fromstring(document).iter("failure"))

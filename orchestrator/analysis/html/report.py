@@ -1,6 +1,7 @@
 """The page of one run."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from orchestrator.analysis.html import activity, history, roofline, speedups, table, units
@@ -52,8 +53,8 @@ def report_page(reader: Reader, summary: Summary, workload: Workload, notices: S
         tables={
             "operators": _operators(summary.operators, summary.has_call_times),
             "history": history.as_table(earlier),
-            "models": _models(workload.models),
-            "next": _next_kernels(workload.next_kernels),
+            "models": _models([asdict(one) for one in workload.models]),
+            "next": _next_kernels([asdict(one) for one in workload.ranked_kernels]),
             "cases": _cases(cases, summary.has_call_times),
         },
     )
