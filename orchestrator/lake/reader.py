@@ -75,7 +75,7 @@ class Reader:
         """Leaves out an id whose files hold no event of its own, as when they were copied from another run."""
         if missing := [one for one in run_ids if one not in self._runs]:
             events = defaultdict(list)
-            for event in self.read("runs", missing).sort_by("occurred_at").to_pylist():
+            for event in self._read("runs", missing).sort_by("occurred_at").to_pylist():
                 events[event["run_id"]].append(event)
             self._runs |= {one: Run(events[one]) if one in events else None for one in missing}
         return [run for one in run_ids if (run := self._runs[one])]
@@ -87,20 +87,10 @@ class Reader:
 
     def read(self, table: str, run_ids: Iterable[str] | None = None, columns: list[str] | None = None) -> pa.Table:
         """Rows of some runs, or of all, in today's schema: a column that an old part lacks is null."""
-        wanted = None if run_ids is None else list(dict.fromkeys(run_ids))
-        for _ in range(_ATTEMPTS):
-            try:
-                rows = read_parts(self.store, table, self._parts(table, wanted), columns or SCHEMAS[table].names)
-            except PartVanished as vanished:
-                missing = str(vanished)
-                self.catalog = Catalog(self.store)
-                self.run_ids(table)  # Listing the whole table again also tells which runs are being pruned.
-                wanted = wanted and [one for one in wanted if one not in self.catalog.pruned]
-                continue
-            if table == "measurements" and "status" in rows.column_names:
-                self._mention_unknown(rows["status"])
-            return rows
-        raise UserError(f"Cannot read {missing} in {self.store.shown}: it is listed, but cannot be found.")
+        rows = self._read(table, None if run_ids is None else list(dict.fromkeys(run_ids)), columns)
+        if table == "measurements" and "status" in rows.column_names:
+            self._mention_unknown(rows["status"])
+        return rows
 
     def results(self, runs: Iterable[Run]) -> Results:
         """Of one run, or of several with the later ones laid over the earlier."""
@@ -113,6 +103,16 @@ class Reader:
     def plan(self, run: Run) -> list[Row]:
         columns = self.read("cases", [run.id], list(Row.__slots__)).to_pydict()
         return [Row(*values) for values in zip(*columns.values(), strict=True)]
+
+    def _read(self, table: str, run_ids: list[str] | None, columns: list[str] | None = None) -> pa.Table:
+        for _ in range(_ATTEMPTS):
+            try:
+                return read_parts(self.store, table, self._parts(table, run_ids), columns or SCHEMAS[table].names)
+            except PartVanished as vanished:
+                missing = str(vanished)
+                self.catalog = Catalog(self.store)
+                run_ids = run_ids and [one for one in run_ids if one not in self.catalog.pruned]
+        raise UserError(f"Cannot read {missing} in {self.store.shown}: it is listed, but cannot be found.")
 
     def _parts(self, table: str, run_ids: list[str] | None) -> list[Part]:
         wanted = self.run_ids(table) if run_ids is None else run_ids
