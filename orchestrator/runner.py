@@ -21,9 +21,9 @@ from orchestrator.checking.verdict import ENDINGS, CandidateError, Incorrect, Pr
 from orchestrator.config import MeasureConfig
 from orchestrator.engine import Engine, Result
 from orchestrator.errors import Unsupported, UserError, describe
-from orchestrator.inputs.prepare import prepare
+from orchestrator.inputs.prepare import prepare, require_planned
 from orchestrator.operators.migration import current_name
-from orchestrator.operators.operator import Kernel, find_operator
+from orchestrator.operators.operator import Kernel, subject_of
 from orchestrator.operators.rules import Check
 from orchestrator.operators.sequence import NeedsGpu
 from orchestrator.records import FAILURES, Case, Environment, Measurement, Side, Status
@@ -74,6 +74,7 @@ class CaseRunner:
         with self._engine.guarded(self._guard) as guard:
             guard.announce(Side.REFERENCE)
             try:
+                require_planned(case)
                 kernel = self._kernel(current_name(case.op))
                 if isinstance(kernel, Verdict):
                     return Result(kernel)
@@ -110,7 +111,7 @@ class CaseRunner:
 
     def _kernel(self, op: str) -> Kernel | Verdict:
         if op not in self._kernels:
-            overload, known = find_operator(op).overload, len(self._guard.settings_undone)
+            overload, known = subject_of(op), len(self._guard.settings_undone)
             try:
                 with self._guard.candidate(importing=True):
                     kernel = self.backend.kernel(overload)
@@ -177,6 +178,6 @@ def _installed(package: str) -> str | None:
 def _source_digest() -> str:
     """A hash of the code that makes a measurement, so that two nodes cannot differ under one version number."""
     root = Path(orchestrator.__file__).parent
-    patterns = "engine.py", "runner.py", "operators/*.py", "inputs/*.py", "checking/*.py", "timing/*.py"
+    patterns = "engine.py", "runner.py", "operators/**/*.py", "inputs/*.py", "checking/*.py", "timing/*.py"
     files = sorted(file for pattern in patterns for file in root.glob(pattern))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]

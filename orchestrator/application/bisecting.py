@@ -183,7 +183,7 @@ class _Tester:
         config = replace(config, backend=config.backend | ({"path": str(kernels)} if folder else {}))
         try:
             with contextlib.nullcontext() if folder else _first_on_path(kernels.parent):
-                return replace(self._request, config=config, code=gather(config.backend, config.plugins))
+                return replace(self._request, config=config, code=gather(config.backend, config.plugins, config.suite))
         except UserError as error:
             raise CannotRun(str(error)) from None
 

@@ -13,15 +13,17 @@ from orchestrator.sweep import SweepRequest
 def prepare(overrides: list[str], config_dir: str | None) -> SweepRequest:
     if any(composition.key_of(override) == "resume" and override != "resume=null" for override in overrides):
         config, run, plan = resuming.load(overrides, config_dir)
-        code = gather(config.backend, config.plugins)
+        code = gather(config.backend, config.plugins, config.suite)
         return SweepRequest(config, run.command, plan, code, Store(config.lake.uri), run, run.parent_id)
     config = composition.resolve(overrides, config_dir)
     if config.resume:
         raise UserError("Give resume=RUN on the command line, not in a config file.")
-    code = gather(config.backend, config.plugins)
+    code = gather(config.backend, config.plugins, config.suite)
     # Stored whole, so that the run can be resumed from any folder.
     if config.backend["_target_"].endswith(".DirectoryBackend"):
         config.backend["path"] = _absolute(str(config.backend["path"]))
+    if config.suite.name == "problems" and config.suite.path:
+        config.suite.path = _absolute(config.suite.path)
     config.plugins = [_absolute(plugin) if plugin.endswith(".py") else plugin for plugin in config.plugins]
     command = [*(["--config-dir", config_dir] if config_dir else []), *overrides]
     return SweepRequest(config, command, suites.load(config.suite, config.operators), code, Store(config.lake.uri))
