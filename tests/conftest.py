@@ -2,19 +2,39 @@ import gc
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+
+from tests import warm
 
 # Triton reads this once, as it is imported. nvidia-smi tells of a GPU without the cost of importing torch.
 if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("ORCHESTRATOR_SHARE_GPUS", "true")  # This process may hold a CUDA context while its sweeps run.
 os.environ.pop("RAY_ADDRESS", None)
 
 
 # The files whose tests take tens of seconds. They go first, so that the short tests fill in at the end.
 _SLOW = ("test_sweep", "test_cluster", "test_resume", "test_faults", "test_s3", "test_packaging", "test_tutorial")
+
+
+_FORKS = pytest.StashKey[str | None]()
+
+
+def pytest_configure(config):
+    # With a GPU every process starts as a user's does.
+    if sys.platform == "linux" and not shutil.which("nvidia-smi"):
+        config.stash[_FORKS] = warm.enable(getattr(config, "workerinput", {}).get("forks"))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    """The processes of pytest-xdist share one fork server."""
+    warm.python()
+    node.workerinput["forks"] = node.config.stash.get(_FORKS, None)
 
 
 def pytest_collection_modifyitems(items):
@@ -68,7 +88,7 @@ def in_process(tmp_path, monkeypatch, capsys):
         return code, *capsys.readouterr()
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cluster, "connect", lambda config: pytest.fail("Ray was started"))
+    monkeypatch.setattr(cluster, "connect", lambda *_, **__: pytest.fail("Ray was started"))
     return run
 
 

@@ -8,11 +8,10 @@ import textwrap
 import time
 from pathlib import Path
 
-import pyarrow.dataset as ds
-
 from orchestrator import notation
 from orchestrator.operators.families import family
 from orchestrator.records import Case
+from tests import warm
 
 ROOT = Path(__file__).resolve().parents[1]
 # Small rows, written for the tests, of each operator that the corpus has.
@@ -20,11 +19,15 @@ EVERY_OPERATOR = str(ROOT / "tests/every_operator.csv")
 ONE_CPU = ("cluster=cpu", "cluster.cpu_workers=1")
 
 
-def start(folder, *argv, env=None, light=False, **options):
-    """The command line, in a process of its own. With `light`, its workers are those of light_workers.py."""
+def start(folder, *argv, env=None, light=False, cold=False, **options):
+    """The command line, in a process of its own. With `light`, its workers are those of light_workers.py.
+
+    In tests, it and its workers are forks with the large libraries imported (see warm/), unless `cold`.
+    """
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    return subprocess.Popen(
-        [sys.executable, "-m", "tests.light_workers" if light else "orchestrator", *map(str, argv)],
+    arguments = ["-m", "tests.light_workers" if light else "orchestrator", *map(str, argv)]
+    return (subprocess.Popen if cold else warm.Started)(
+        [sys.executable, *arguments] if cold else arguments,
         cwd=folder,
         env=os.environ | {"PYTHONPATH": path} | (env or {}),
         text=True,
@@ -54,6 +57,8 @@ def wait_until(condition, timeout=120):
 
 
 def rows(folder, table="measurements"):
+    import pyarrow.dataset as ds
+
     path = Path(folder, "results", table)
     return ds.dataset(path, partitioning="hive").to_table().to_pylist() if path.is_dir() else []
 

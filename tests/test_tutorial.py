@@ -3,8 +3,8 @@
 import os
 import re
 import subprocess
-import sys
 
+from tests import warm
 from tests.helpers import ROOT, rows
 
 # What `pip install` makes of the entry point in pyproject.toml, so that the test needs no installed package.
@@ -14,7 +14,7 @@ COMMAND = "#!{python}\nimport sys\nfrom {module} import {function}\nsys.exit({fu
 def test_each_command_gives_the_exit_code_and_the_output_shown(tmp_path, triton_device):
     module, function = re.search(r'(?m)^orchestrator = "(.*):(.*)"', (ROOT / "pyproject.toml").read_text()).groups()
     command, work = tmp_path / "orchestrator", tmp_path / "work"
-    command.write_text(COMMAND.format(python=sys.executable, module=module, function=function))
+    command.write_text(COMMAND.format(python=warm.python(), module=module, function=function))
     command.chmod(0o755), work.mkdir()
     paths = {"PATH": tmp_path, "PYTHONPATH": ROOT}
     env = os.environ | {name: f"{first}:{os.environ.get(name, '')}" for name, first in paths.items()}

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 
+from tests import warm
 from tests.helpers import ONE_CPU, case, finish, kernels, rows, run, start, suite
 
 X = "T([40, 25], f32)"
@@ -134,7 +135,7 @@ def test_a_repro_script_fails_likewise_until_the_kernel_is_mended(swept, debug, 
     from orchestrator.debugging import repro
 
     def outcomes():
-        command = [sys.executable, "-c", EACH_SCRIPT, *(tmp_path / f"{name}.py" for name in expected)]
+        command = [warm.python(), "-c", EACH_SCRIPT, *(tmp_path / f"{name}.py" for name in expected)]
         lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
         return [line for line in lines if line.startswith(("failed:", "This failure is gone"))]
 

@@ -68,7 +68,7 @@ class Scripted:
         self.job = *kernels(folder, neg="return -x"), *suite(folder, CASES)
         self.write()
         demand = cluster.Demand(1, True, None, False, False)
-        monkeypatch.setattr(cluster, "connect", lambda config: contextlib.nullcontext(demand))
+        monkeypatch.setattr(cluster, "connect", lambda *_, **__: contextlib.nullcontext(demand))
         monkeypatch.setattr(pool, "Pool", ScriptedPool)
 
     def write(self, **script):
