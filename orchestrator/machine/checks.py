@@ -93,8 +93,7 @@ def check_space(folder: str | Path, variable: str = "TMPDIR") -> Finding:
     cure = f"Make room there, or set {variable} to another folder"
     try:
         space = os.statvfs(folder)
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-            file.write(b"\0")  # A quota does not show in the free space.
+        write_a_byte(folder)  # A quota does not show in the free space.
     except OSError as error:
         return Finding("space", Level.FAULT, f"The temporary folder {folder} cannot be written: {error.strerror}", cure)
     free = space.f_bavail * space.f_frsize
@@ -110,6 +109,12 @@ def check_temporary_space() -> Finding:
     """Python passes over a TMPDIR that is full, without a word, and Ray and the compilers do not."""
     given = os.environ.get("TMPDIR")
     return check_space(given if given and Path(given).is_dir() else "/tmp")
+
+
+def write_a_byte(folder: str | Path) -> None:
+    """Raises OSError if it cannot. It leaves nothing behind."""
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        file.write(b"\0")
 
 
 def _torch_build() -> tuple[str, str | None]:

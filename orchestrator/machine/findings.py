@@ -1,6 +1,6 @@
 """What a check of the set-up found."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from orchestrator.errors import UserError
@@ -18,6 +18,15 @@ class Finding:
     level: Level
     found: str
     cure: str = ""
+
+    @classmethod
+    def of(cls, check: str, error: UserError | str, cure: str = "") -> "Finding":
+        """The fault that would have ended a sweep with this error. Most such messages hold their own cure."""
+        return cls(check, Level.FAULT, str(error).rstrip("."), cure)
+
+    def tolerated(self) -> "Finding":
+        """For a fault in something that this sweep can do without."""
+        return replace(self, level=Level.WARNING) if self.level is Level.FAULT else self
 
     def __str__(self) -> str:
         return f"{self.found}. {self.cure}." if self.cure else f"{self.found}."
