@@ -6,7 +6,6 @@ from pathlib import Path
 from orchestrator.config import OperatorsConfig, SuiteConfig, require_choice
 from orchestrator.errors import UserError
 from orchestrator.operators.families import family
-from orchestrator.operators.problems import files
 from orchestrator.records import Case, Row
 from orchestrator.suites import edge, hub, names, opinfo, problems, readers, selection
 
@@ -29,7 +28,7 @@ class Plan:
 
 def load(suite: SuiteConfig, operators: OperatorsConfig) -> Plan:
     if suite.name == "problems":
-        rows = problems.rows_of(files.under(suite.path), operators.include)
+        rows = problems.rows_under(suite.path, operators.include)
         return Plan.of(selection.by_case(selection.by_name(rows, operators), operators))
     found = readers.read(_source(suite), suite.synthetic)
     rows = selection.by_name(found.rows, operators)

@@ -20,9 +20,9 @@ LOAD_TIMEOUT_S = 60.0  # For one file.
 _PLANNER = "from orchestrator.operators.problems.planning import main; main({})"
 
 
-def rows_of(found: Sequence[ProblemFile], include: Sequence[str] = ()) -> list[Row]:
+def rows_under(path: str | None, include: Sequence[str] = ()) -> list[Row]:
     """A case that cannot be planned is kept, with the reason in its arguments, so that every run has a row for it."""
-    found = _narrowed(found, include)
+    found = _narrowed(files.under(path), include)
     rows: dict[str, Row] = {}
     homes: dict[str | None, tuple[Path, list[str]]] = {}
     for file, planned in zip(found, _planned(found), strict=True):
