@@ -64,14 +64,6 @@ def within(count: int, low: int, high: int) -> int:
     return min(max(count, low), high)
 
 
-def worth_keeping(out: Tensor) -> bool:
-    """Whether loads should make way in L2 for this output: it fits there, and the inputs beside it would not.
-
-    With a smaller one the hint only costs instructions, and with a larger one it slows the stream by a few percent.
-    """
-    return out.device.type == "cuda" and 0.3 < out.nbytes / _properties(out.device).L2_cache_size < 0.67
-
-
 def warps_for(elements: int, per_thread: int) -> int:
     return within(elements // (32 * per_thread), 1, 16)
 

@@ -34,7 +34,6 @@ from orchestrator.backends.triton.common import (
     power_of_two,
     require,
     warps_for,
-    worth_keeping,
 )
 from orchestrator.backends.triton.plan import enqueue
 
@@ -44,7 +43,7 @@ _FEW = 2**16  # elements whose time is latency, which more threads hide
 @triton.jit
 def _compute(
     out: tl.tensor, inputs: tl.tuple, index: tl.tensor, end: tl.tensor, walks: tl.tuple, FUNCTION: tl.constexpr,
-    NUMBERS: tl.constexpr, LAST: tl.constexpr, SPREAD: tl.constexpr, WIDE: tl.constexpr,
+    NUMBERS: tl.constexpr, SPREAD: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     inside = index < end
     values = ()
@@ -56,7 +55,7 @@ def _compute(
             value = load(inputs[at] + offsets_in_runs(run, run, walks[at + 1]), run * 8 < end)
             values += (value[:, None].broadcast_to([run.shape[0], 8]).reshape(index.shape),)  # type: ignore[assignment]
         else:
-            value = load(inputs[at] + offsets(index, walks[at + 1]), inside, (LAST >> at) & 1)
+            value = load(inputs[at] + offsets(index, walks[at + 1]), inside)
             values += (value,)  # type: ignore[assignment]
     tl.store(out + offsets(index, walks[0]), FUNCTION(*values), inside)
 
@@ -64,17 +63,16 @@ def _compute(
 @triton.jit(do_not_specialize=["count"])
 def _flat(
     out: tl.tensor, inputs: tl.tuple, count: tl.tensor, walks: tl.tuple, FUNCTION: tl.constexpr, NUMBERS: tl.constexpr,
-    LAST: tl.constexpr, SPREAD: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, TAIL: tl.constexpr,
-    WIDE: tl.constexpr,
+    SPREAD: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, TAIL: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`walks` has the output's, then each input's. Three masks have a bit for each input: NUMBERS for what is no
-    tensor, LAST as in `load`, and SPREAD where each element stands for 8 in a row.
+    """`walks` has the output's, then each input's. Two masks have a bit for each input: NUMBERS for what is no
+    tensor, and SPREAD where each element stands for 8 in a row.
     """
     body = aligned(count, ALIGN)
-    _compute(out, inputs, block_of(tl.program_id(0), BLOCK, WIDE), body, walks, FUNCTION, NUMBERS, LAST, SPREAD, WIDE)
+    _compute(out, inputs, block_of(tl.program_id(0), BLOCK, WIDE), body, walks, FUNCTION, NUMBERS, SPREAD, WIDE)
     if TAIL:  # noqa: SIM102
         if tl.program_id(0) == 0:  # the few past a multiple of ALIGN, which would deny all the others wide accesses
-            _compute(out, inputs, body + tl.arange(0, ALIGN), count, walks, FUNCTION, NUMBERS, 0, 0, WIDE)
+            _compute(out, inputs, body + tl.arange(0, ALIGN), count, walks, FUNCTION, NUMBERS, 0, WIDE)
 
 
 @triton.jit
@@ -85,7 +83,7 @@ def _place(rows: tl.tensor, columns: tl.tensor, plane: tl.tensor, walks: tl.tupl
 @triton.jit(do_not_specialize=["width", "height"])
 def _tiled(
     out: tl.tensor, inputs: tl.tuple, width: tl.tensor, height: tl.tensor, across: tl.tensor, down: tl.tensor,
-    walks: tl.tuple, FUNCTION: tl.constexpr, NUMBERS: tl.constexpr, LAST: tl.constexpr, ROWS: tl.constexpr,
+    walks: tl.tuple, FUNCTION: tl.constexpr, NUMBERS: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, ALIGN: tl.constexpr, ROW_ALIGN: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """For operands that run along different dimensions: a tile over both lets each be read along its own.
@@ -102,7 +100,7 @@ def _tiled(
         if (NUMBERS >> at) & 1:
             values += (inputs[at],)  # type: ignore[assignment]
         else:
-            value = load(inputs[at] + _place(rows, columns, plane, walks[at + 1]), inside, (LAST >> at) & 1)
+            value = load(inputs[at] + _place(rows, columns, plane, walks[at + 1]), inside)
             values += (value,)  # type: ignore[assignment]
     tl.store(out + _place(rows, columns, plane, walks[0]), FUNCTION(*values), inside)
 
@@ -122,7 +120,6 @@ def apply(function: Any, *inputs: Any, out: Tensor | None = None, dtype: torch.d
     sizes, strides = collapse([out.shape[dim] for dim in order], [[found[dim] for dim in order] for found in given])
     operands = tuple(value if isinstance(value, Tensor) else float(value) for value in inputs)
     numbers = _mask(not isinstance(value, Tensor) for value in inputs)
-    last = _mask(0 not in found and 1 in found for found in strides[1:]) if worth_keeping(out) else 0
     wide = needs_wide_offsets(out, *tensors)
     crossing = next((found.index(1) for found in strides if found[0] > 1 and 1 in found), None)
     if crossing and sizes[0] * sizes[crossing] >= 64:  # smaller planes lie within a cache line or two
@@ -131,7 +128,7 @@ def apply(function: Any, *inputs: Any, out: Tensor | None = None, dtype: torch.d
         across, down = cdiv(width, columns), cdiv(height, rows)
         shape = width, height, divisor(across, False), divisor(down, False)
         walks = tuple(_crossed_walks(sizes, found, crossing, wide) for found in strides)
-        constants = function, numbers, last, rows, columns, alignment(width), alignment(height), wide
+        constants = function, numbers, rows, columns, alignment(width), alignment(height), wide
         grid = (across * down * count // (width * height),)
         enqueue(_tiled, grid)(out, operands, *shape, walks, *constants, num_warps=warps)
         return out
@@ -141,7 +138,7 @@ def apply(function: Any, *inputs: Any, out: Tensor | None = None, dtype: torch.d
     walks = tuple(walk(sizes[::-1], found[::-1], wide, own) for found, own in zip(strides, aligns, strict=True))
     # Only where a thread's 8 elements lie together, as halves do, can it spread one without an exchange.
     spread = _mask(out.itemsize == 2 and run_of(walks[at]) == 8 and not strides[at][0] for at in range(1, len(walks)))
-    launch = function, numbers, last, spread, block, align, count % align > 0, wide
+    launch = function, numbers, spread, block, align, count % align > 0, wide
     enqueue(_flat, (cdiv(count, block),))(out, operands, count, walks, *launch, num_warps=warps)
     return out
 

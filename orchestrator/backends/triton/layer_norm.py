@@ -30,7 +30,6 @@ from orchestrator.backends.triton.common import (
     require,
     require_floats,
     warps_for,
-    worth_keeping,
 )
 from orchestrator.backends.triton.plan import enqueue
 from orchestrator.backends.triton.reduction import add_parts
@@ -47,13 +46,13 @@ def _at(row: tl.tensor, column: tl.tensor, walks: tl.tuple) -> tl.tensor:
 def _forward(
     xs: tl.tensor, out: tl.tensor, weight: tl.tensor, bias: tl.tensor, means: tl.tensor, rstds: tl.tensor,
     rows: tl.tensor, length: tl.tensor, eps: tl.tensor, walks: tl.tuple, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    ALIGN: tl.constexpr, WIDE: tl.constexpr, LAST: tl.constexpr,
+    ALIGN: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     length = aligned(length, ALIGN)
     row = block_of(tl.program_id(0), ROWS, WIDE)[:, None]
     column = tl.arange(0, BLOCK)[None, :].to(row.dtype)
     inside = (row < rows) & (column < length)
-    x = load(xs + _at(row, column, walks), inside, LAST)
+    x = load(xs + _at(row, column, walks), inside)
     scale = 1.0 if weight is None else load(weight + column, column < length)
     offset = 0.0 if bias is None else load(bias + column, column < length)
     mean = tl.sum(x, 1)[:, None] / length
@@ -71,7 +70,6 @@ def _backward(
     xs: tl.tensor, grads: tl.tensor, out: tl.tensor, weight: tl.tensor, means: tl.tensor, rstds: tl.tensor,
     parts: tl.tensor, rows: tl.tensor, length: tl.tensor, x_walks: tl.tuple, grad_walks: tl.tuple,
     OVERLAP: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, WIDE: tl.constexpr,
-    LAST: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program takes every so many tiles of rows, and keeps its share of the parameters' gradients as it goes."""
     let_next_start(OVERLAP)
@@ -83,8 +81,8 @@ def _backward(
     while tile < blocks_in(rows, ROWS):
         row = block_of(tile, ROWS, WIDE)[:, None]
         inside = (row < rows) & (column < length)
-        x = load(xs + _at(row, column, x_walks), inside, LAST)
-        grad = load(grads + _at(row, column, grad_walks), inside, LAST)
+        x = load(xs + _at(row, column, x_walks), inside)
+        grad = load(grads + _at(row, column, grad_walks), inside)
         rstd = load(rstds + row, row < rows)
         x = (x - load(means + row, row < rows)) * rstd
         weight_sums, bias_sums = weight_sums + grad * x, bias_sums + grad
@@ -124,7 +122,6 @@ def _prepare(tensors: list[Tensor], rank: int, parameters: list[Tensor | None]) 
     parts = range(split), range(split, len(shape))
     walks = [tuple(walk_along(tensor, dims, wide, align) for dims in parts) for tensor in tensors]
     constants = {"ROWS": tile_rows, "BLOCK": block, "ALIGN": align, "WIDE": wide, "num_warps": warps}
-    constants["LAST"] = together and worth_keeping(tensors[0])
     return rows, length, walks, crowd, constants
 
 

@@ -25,7 +25,6 @@ from orchestrator.backends.triton.common import (
     load,
     require,
     require_floats,
-    worth_keeping,
 )
 from orchestrator.backends.triton.elementwise import apply
 from orchestrator.backends.triton.plan import enqueue
@@ -51,7 +50,7 @@ def clone(self: Tensor, memory_format: torch.memory_format | None = None) -> Ten
 def _pad_rows(
     out: tl.tensor, grad: tl.tensor, count: tl.tensor, by_width: tl.tensor, width: tl.tensor, start: tl.tensor,
     taken: tl.tensor, by_step: tl.tensor, inner: tl.tensor, step: tl.tensor, grad_walk: tl.tuple, RUN: tl.constexpr,
-    BLOCK: tl.constexpr, ALIGN: tl.constexpr, WIDE: tl.constexpr, LAST: tl.constexpr,
+    BLOCK: tl.constexpr, ALIGN: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each output row of `width` holds, from `start` on, `taken` runs of `grad`: `inner` in every `step`.
 
@@ -68,7 +67,7 @@ def _pad_rows(
         taking &= column < inner
         column += steps * inner
     at = offsets_in_runs(row * taken + column, index % RUN, grad_walk)
-    tl.store(out + index, load(grad + at, taking & (column < taken), LAST), inside)
+    tl.store(out + index, load(grad + at, taking & (column < taken)), inside)
 
 
 @implements("slice_backward")
@@ -92,7 +91,7 @@ def slice_backward(grad_output: Tensor, input_sizes: list[int], dim: int, start:
     steps = (divisor(spacing[1] // run, wide), *(length // run for length in spacing)) if spacing else (None,) * 3
     block = 32768 if INTERPRETED else 2048 if count > 2**19 else 1024 if count > 2**16 else 256
     enqueue(_pad_rows, (cdiv(count, block),))(
-        out, grad, count, *rows, *steps, source, run, block, alignment(count), wide, worth_keeping(out)
+        out, grad, count, *rows, *steps, source, run, block, alignment(count), wide
     )
     return out
 

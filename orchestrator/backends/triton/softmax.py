@@ -20,7 +20,6 @@ from orchestrator.backends.triton.common import (
     require_floats,
     warps_for,
     within,
-    worth_keeping,
 )
 from orchestrator.backends.triton.plan import enqueue
 from orchestrator.backends.triton.tiling import Layout, tile_of
@@ -49,7 +48,7 @@ def _finish(
 @triton.jit(do_not_specialize=["rows", "length"])
 def _short_rows(
     out: tl.tensor, xs: tl.tensor, ys: tl.tensor, rows: tl.tensor, length: tl.tensor, walks: tl.tuple,
-    LOG: tl.constexpr, BACKWARD: tl.constexpr, LAST: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
+    LOG: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
     PIECES: tl.constexpr, ACROSS: tl.constexpr, ALIGN: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row is held as PIECES pieces of LANES, so that few threads share it and little of it is padding."""
@@ -60,9 +59,9 @@ def _short_rows(
     y: tl.tuple = ()
     for piece in tl.static_range(PIECES):
         column, inside = piece * LANES + lane, exists & in_last if piece == PIECES - 1 else exists
-        value = load(tile_of(xs, row, column, walks[0]), inside, LAST)
+        value = load(tile_of(xs, row, column, walks[0]), inside)
         if BACKWARD:
-            y += (load(tile_of(ys, row, column, walks[1]), inside, LAST),)
+            y += (load(tile_of(ys, row, column, walks[1]), inside),)
         elif piece == PIECES - 1:
             value = tl.where(in_last, value, -float("inf"))
         x += (value,)
@@ -180,12 +179,9 @@ def _launch(x: Tensor, y: Tensor | None, dim: int, dtype: torch.dtype, log: bool
         enqueue(_long_rows, (rows,))(*tensors, length, starts, steps, log, backward, lanes, **options)
         return out
     tile_rows, lanes, warps = _short_tile(layout, backward)
-    last = worth_keeping(out) and all(tensor.is_contiguous() for tensor in tensors)
     tile = tile_rows, lanes, cdiv(length, lanes), layout.across, layout.vector, layout.wide
     walks = x_walks, y_walks, out_walks
-    enqueue(_short_rows, (cdiv(rows, tile_rows),))(
-        *tensors, rows, length, walks, log, backward, last, *tile, num_warps=warps
-    )
+    enqueue(_short_rows, (cdiv(rows, tile_rows),))(*tensors, rows, length, walks, log, backward, *tile, num_warps=warps)
     return out
 
 
