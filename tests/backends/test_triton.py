@@ -74,6 +74,14 @@ def test_one_outlier_does_not_spoil_batch_norms_variance(triton_device, at):
     assert invstd.item() == pytest.approx(1 / x.double().std(correction=0).item(), rel=1e-5)
 
 
+def test_batch_norm_keeps_the_digits_of_a_mean_near_zero(triton_device):
+    x = torch.randn(1, 4, 2**17, generator=torch.Generator().manual_seed(0)).to(triton_device)
+    x -= x.mean(2, keepdim=True)
+    x[:, :, [0, -1]] = 2.0  # The pivot is then far from the mean.
+    _, mean, _ = batch_norm.batch_norm(x, None, None, None, None, True, 0.1, 0.0)
+    assert (mean - x.double().mean((0, 2))).abs().max() < 1e-8
+
+
 def test_every_kernel_has_a_case():
     assert {case.op for case in CASES} >= set(KERNELS)
 

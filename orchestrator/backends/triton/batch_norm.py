@@ -73,11 +73,18 @@ def _gather(
 
 
 @triton.jit
-def _pivot(starts: tl.tensor, exists: tl.tensor, count: tl.tensor, walk: tl.tuple) -> tl.tensor:
+def _pivot(starts: tl.tensor, exists: tl.tensor, count: tl.tensor, walk: tl.tuple, LONG: tl.constexpr) -> tl.tensor:
     """Sums are taken around a typical element, so that a large mean does not swamp the variance: a median of three."""
     first, last = load(starts, exists), load(starts + offsets(count - 1, walk), exists)
     middle = load(starts + offsets(count // 2, walk), exists)
-    return tl.maximum(tl.minimum(first, last), tl.minimum(tl.maximum(first, last), middle))
+    pivot = tl.maximum(tl.minimum(first, last), tl.minimum(tl.maximum(first, last), middle))
+    if LONG:
+        # A long channel with values on both sides of zero has a tiny mean, which the pivot would swamp in its turn.
+        head = tl.arange(0, 32)
+        sample = load(starts[:, None] + offsets(head, walk)[None, :], exists[:, None] & (head < count)[None, :])
+        beyond_zero = tl.sum(tl.where(sample * pivot[:, None] < 0, tl.abs(sample), 0.0), 1)
+        pivot = tl.where(beyond_zero > 2 * tl.abs(pivot), 0.0, pivot)
+    return pivot
 
 
 @triton.jit
@@ -138,7 +145,7 @@ def _forward(
         scale, offset = _vector(weight, kept, exists, 1.0), _vector(bias, kept, exists, 0.0)
         mean, variance = _vector(running_mean, kept, exists, 0.0), _vector(running_var, kept, exists, 1.0)
     if TRAINING:
-        pivot = _pivot(xs + offsets(kept, x_walks[0]), exists, reduced_count, x_walks[1])
+        pivot = _pivot(xs + offsets(kept, x_walks[0]), exists, reduced_count, x_walks[1], not WHOLE)
     if SUM:
         sums, squares = _moments(x, pivot, first, exists, reduced_count, ACROSS, ALIGN)
         if not WHOLE:
