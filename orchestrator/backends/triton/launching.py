@@ -103,4 +103,4 @@ _NO_HOOKS: Any = type(triton.knobs.runtime).launch_enter_hook, type(triton.knobs
 def _launcher(launch: HeldLaunch) -> Launcher:
     compiled = launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.options)
     start = compiled.run  # Reading it loads the kernel, and only then does that have a `function`.
-    return Launcher(start.__call__, (compiled.function, compiled.packed_metadata, None, None, None))
+    return Launcher(start.__call__, (compiled.function, compiled.packed_metadata, None, None, None), compiled)

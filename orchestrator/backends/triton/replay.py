@@ -28,6 +28,7 @@ class Launcher:
 
     start: Callable[..., None]
     leading: tuple[Any, ...]
+    compiled: Any = None  # Triton's own record of the build.
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Runtime:
 
 
 def replay_of(plan: Plan, device_index: int, runtime: Runtime) -> Callable[..., Any]:
-    """A function of the wrapper's arguments. Each of the plan's builds must be a `Launcher`."""
+    """A function of the wrapper's arguments. Each build must be a `Launcher`. It keeps the plan, as `plan`."""
     names = dict(vars(runtime))
 
     def spell(value: Any) -> str:
@@ -67,7 +68,9 @@ def replay_of(plan: Plan, device_index: int, runtime: Runtime) -> Callable[..., 
         lines.append(f"{spell(launch.build.start)}({', '.join([*grid, 'stream', *rest])})")
     lines.append(f"return {spell(plan.result)}")
     exec(_compiled("\n    ".join(["def replay(*args, **kwargs):", *lines])), names)
-    return names.pop("replay")
+    replay = names.pop("replay")
+    replay.plan = plan
+    return replay
 
 
 @lru_cache(maxsize=512)

@@ -1,0 +1,92 @@
+"""Tells shortcut.cpp where the calls of a layout go, once the router has decided."""
+
+import ctypes
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from orchestrator import compat
+from orchestrator.operators.operator import AtenOperator
+
+if TYPE_CHECKING:
+    from orchestrator.backends.triton.plan import Buffer, Plan
+
+CallCount = Callable[[], int]  # It gives the number of calls that have taken a route.
+
+_NO_TENSOR = -1, -1, -1
+# The numbers of c10::ScalarType, which saved models depend on, so that they never change.
+_DTYPES = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64]
+_DTYPES += [torch.complex32, torch.complex64, torch.complex128, torch.bool]
+_DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)} | {torch.bfloat16: 15}
+
+
+class Shortcut:
+    """For one operator. Each `remember` is about the call that this thread has in the router."""
+
+    def __init__(self, library: ctypes.CDLL, operator: AtenOperator, dispatch_key: str) -> None:
+        self._library, self._operator, schema = library, operator, compat.schema_of(operator.overload)
+        self._returns_tensors = all(str(result.type) == "Tensor" for result in schema.returns)
+        self._result_count = len(schema.returns)
+        self._handle = library.new_shortcut(schema.name.encode(), schema.overload_name.encode(), dispatch_key.encode())
+        weakref.finalize(self, library.delete_shortcut, self._handle).atexit = False
+
+    def note_eager(self) -> None:
+        self._library.note_eager(self._handle)
+
+    def attach(self) -> None:
+        self._library.attach(self._handle)
+
+    def detach(self) -> None:
+        self._library.detach(self._handle)
+
+    def forget(self) -> None:
+        self._library.forget(self._handle)
+
+    def remember_eager(self, for_all_others: bool = False) -> CallCount:
+        return self._remember(self._library.new_route(self._handle, b"cpu"), for_all_others)
+
+    def remember_plan(self, plan: "Plan", device: torch.device) -> CallCount | None:
+        """None if only Python can run it. The caller must keep the plan, and with it the compiled kernels."""
+        from orchestrator.backends.triton.driver_launch import driver_launch
+        from orchestrator.backends.triton.plan import NoPlan, Pointer
+
+        results = plan.result if isinstance(plan.result, tuple) else (plan.result,)
+        known_dtypes = all(made.dtype in _DTYPE_NUMBERS for made in plan.allocations)
+        if not (self._returns_tensors and len(results) == self._result_count and known_dtypes):
+            return None
+        try:
+            launches = list(map(driver_launch, plan.launches))
+        except NoPlan:
+            return None
+        library = self._library
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):  # The route notes the current context.
+            route = library.new_route(self._handle, str(device).encode())
+        for made in plan.allocations:
+            shape, strides = ((ctypes.c_int64 * len(sizes))(*sizes) for sizes in (made.shape, made.strides))
+            library.add_allocation(route, len(shape), shape, strides, _DTYPE_NUMBERS[made.dtype])
+        for launch in launches:
+            library.add_launch(
+                route, launch.function, *launch.grid, launch.threads, launch.shared_bytes, launch.overlaps
+            )
+            for one in launch.parameters:
+                parameter = (*self._source(one.buffer), one.offset) if isinstance(one, Pointer) else (*_NO_TENSOR, one)
+                library.add_parameter(route, *parameter)
+        for result in results:
+            library.add_result(route, *self._source(result))
+        return self._remember(route, for_all_others=False)
+
+    def _remember(self, route: Any, for_all_others: bool) -> CallCount:
+        self._library.remember(self._handle, route, for_all_others)
+        return lambda: self._library.calls_of(route)
+
+    def _source(self, buffer: "Buffer | None") -> tuple[int, int, int]:
+        """An argument's position, the place in it if it is a list, and an allocation's number."""
+        if buffer is None:
+            return _NO_TENSOR
+        if isinstance(buffer.source, int):
+            return -1, -1, buffer.source
+        argument, *item = buffer.source
+        position = self._operator.parameters[argument].position if isinstance(argument, str) else argument
+        return position, int(item[0]) if item else -1, -1
