@@ -2,19 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
+from orchestrator.operators.families import family
 from orchestrator.records import Flag
 
 # Host time that a sweep does not see, in microseconds for each call. docs/faster-model.md says how each was found.
-HIT_US = 4.0  # From PyTorch's dispatcher into a Python kernel.
-MISS_US = 6.0  # Into Python and back to eager, for another case of an operator that is routed.
-FRAMEWORK_US = 20.0  # Modules, autograd and views, around any call of a model.
+FRAMEWORK_US = 23.0  # Modules and autograd, around any call of a model.
+VIEWS_US = 38.0  # The reshapes and transposes around a matrix product, which a capture leaves out.
+PYTHON_US = 30.0  # From PyTorch's dispatcher into Python and back, with the cold caches of a real step.
+SHORTCUT_US = 1.0  # A call that applying/shortcut.cpp knows, and so keeps out of Python.
 
+_PLANNED = "orchestrator.backends.triton.TritonBackend"  # The shortcut can launch its kernels by itself.
 _LEAST_GAIN = 0.02  # One case's time differs by about this much between two runs.
+_HARMLESS = 0.02  # A step that the host holds back may lose this share, since that is only an estimate.
 # A weak check proves too little, and an adapted case is not the call that the model makes.
 _UNTRUSTED = {Flag.WEAK, Flag.ADAPTED}
 _COLUMNS = ["case_id", "op", "args", "family", "calls", "flags", "capturable", "repeatable", "speedup"]
@@ -40,27 +44,29 @@ class Offer:
     family: str
     eager: Times
     kernel: Times
-    flags: frozenset[str]
     capturable: bool | None
     repeatable: bool | None
+    planned: bool = False
 
-    def costs_us(self, graph: bool) -> tuple[float, float] | None:
-        """What the call adds to a step, in eager and with the kernel. The slower of host and device sets the pace."""
-        if graph:
-            return None if self.capturable is False else (self.eager.device_us, self.kernel.device_us)
-        if self.eager.host_us is None or self.kernel.host_us is None:
-            return None
-        return (
-            max(self.eager.device_us, self.eager.host_us + FRAMEWORK_US),
-            max(self.kernel.device_us, self.kernel.host_us + FRAMEWORK_US + HIT_US),
-        )
+    def changes(self, graph: bool, shortcut: bool) -> Times:
+        """What each routed call adds to the device's time and to the host's."""
+        device_us, eager_us = self.kernel.device_us - self.eager.device_us, self.eager.host_us
+        if graph or eager_us is None or self.kernel.host_us is None:
+            return Times(device_us, 0.0)
+        if self.planned and shortcut:  # It skips the Python that is in its measured time, and costs no more than eager.
+            return Times(device_us, min(self.kernel.host_us - eager_us, 0.0))
+        return Times(device_us, self.kernel.host_us + PYTHON_US - eager_us)
 
-    def saving_us(self, graph: bool) -> float:
-        """Zero unless the kernel is clearly faster. One that is only cheaper to launch would slow a busy GPU down."""
-        costs = self.costs_us(graph)
-        if not costs or self.kernel.device_us > self.eager.device_us:
+    def saving_us(self, graph: bool, shortcut: bool) -> float:
+        """For calls made back to back, whose pace the slower of host and device sets. Zero unless it is clear.
+
+        A kernel that is only cheaper to launch saves nothing, since it would slow a busy GPU down.
+        """
+        host_us, change = 0.0 if graph else self.eager.host_us, self.changes(graph, shortcut)
+        if host_us is None or change.device_us > 0 or (graph and self.capturable is False):
             return 0.0
-        eager_us, kernel_us = costs
+        eager_us = max(self.eager.device_us, host_us)
+        kernel_us = max(self.kernel.device_us, host_us + (change.host_us or 0.0))
         return eager_us - kernel_us if kernel_us < (1 - _LEAST_GAIN) * eager_us else 0.0
 
 
@@ -77,11 +83,17 @@ class Demand:
 @dataclass(frozen=True)
 class Routing:
     graph: bool
+    shortcut: bool
     winners: Mapping[str, Offer]  # By case.
 
     @property
     def operators(self) -> set[str]:
         return {offer.op for offer in self.winners.values()}
+
+    @property
+    def miss_us(self) -> float:
+        """What a call of a routed operator pays on its way back to eager."""
+        return 0.0 if self.graph else SHORTCUT_US if self.shortcut else PYTHON_US
 
 
 def times_of(row: Mapping[str, Any], side: str) -> Times:
@@ -96,6 +108,7 @@ def read_offers(reader: Reader, runs: Sequence[Run]) -> tuple[list[Offer], list[
     """The kernels that earned a speedup, and every case that the runs' suites call."""
     offers, demands = [], dict[str, Demand]()
     for run in runs:
+        planned = run.config["backend"].get("_target_") == _PLANNED
         for row in reader.read("measurements", [run.id], _COLUMNS).to_pylist():
             case_id, op, flags = row["case_id"], row["op"], frozenset(row["flags"] or ())
             eager = times_of(row, "reference") if row["reference_us"] or row["reference_call_us"] else None
@@ -103,49 +116,80 @@ def read_offers(reader: Reader, runs: Sequence[Run]) -> tuple[list[Offer], list[
                 demands[case_id] = Demand(case_id, op, row["calls"] or 1, eager)
             if eager and row["speedup"] and not flags & _UNTRUSTED:
                 case, kernel = (case_id, op, row["args"], row["family"]), times_of(row, "candidate")
-                offers.append(Offer(run.id, *case, eager, kernel, flags, row["capturable"], row["repeatable"]))
+                conduct = row["capturable"], row["repeatable"], planned
+                offers.append(Offer(run.id, *case, eager, kernel, *conduct))
     return offers, list(demands.values())
 
 
-def choose(offers: Iterable[Offer], demands: Iterable[Demand], graph: bool) -> Routing:
-    """The best kernel for each case, in the operators that gain more on those cases than they lose on the others."""
+def choose(offers: Iterable[Offer], demands: Sequence[Demand], graph: bool, shortcut: bool = True) -> Routing:
+    """The best kernel for each case, as far as the whole step gains by it. Without a GPU there is no shortcut."""
     best: dict[str, Offer] = {}
     for offer in offers:
+        shortcut = shortcut and bool(offer.eager.device_us)
         rival = best.get(offer.case_id)
-        if offer.saving_us(graph) and (not rival or _speedups(offer, graph) > _speedups(rival, graph)):
+        if offer.saving_us(graph, shortcut) and not (
+            rival and _merit(rival, graph, shortcut) >= _merit(offer, graph, shortcut)
+        ):
             best[offer.case_id] = offer
-    balance_us: dict[str, float] = defaultdict(float)
-    for demand in demands:
-        winner = best.get(demand.case_id)
-        balance_us[demand.op] += demand.calls * (winner.saving_us(graph) if winner else 0.0 if graph else -MISS_US)
-    return Routing(graph, {case_id: offer for case_id, offer in best.items() if balance_us[offer.op] > 0})
+    routing = _without_losing_operators(Routing(graph, shortcut, best), demands)
+    if graph:
+        return routing
+    routing = _without_losing_operators(_within_the_hosts_slack(routing, demands), demands)
+    return routing if (forecast(demands, routing) or 1.0) > 1 - _HARMLESS else replace(routing, winners={})
 
 
-def _speedups(offer: Offer, graph: bool) -> tuple[float, float]:
-    """Each is against the offer's own run, which timed both sides in turn. The device's breaks a tie."""
-    eager_us, kernel_us = offer.costs_us(graph) or (1.0, 1.0)
-    return eager_us / kernel_us, offer.eager.device_us - offer.kernel.device_us
-
-
-def forecast(step: Iterable[Demand], routing: Routing) -> float | None:
+def forecast(step: Sequence[Demand], routing: Routing) -> float | None:
     """The speedup of a step that makes these calls. Calls whose time is unknown are left out, so ask only if few are.
 
     The host runs ahead of the GPU, so from Python a step takes as long as the slower of the two needs for all of it.
     """
-    operators = routing.operators
-    device_us, host_us, device_change_us, host_change_us = 0.0, 0.0, 0.0, 0.0
-    for demand in step:
-        if demand.eager is None:
-            continue
-        if demand.eager.host_us is None and not routing.graph:
-            return None
-        device_us += demand.calls * demand.eager.device_us
-        host_us += demand.calls * ((demand.eager.host_us or 0.0) + FRAMEWORK_US)
-        if winner := routing.winners.get(demand.case_id):
-            device_change_us += demand.calls * (winner.kernel.device_us - winner.eager.device_us)
-            host_change_us += demand.calls * ((winner.kernel.host_us or 0.0) + HIT_US - (winner.eager.host_us or 0.0))
-        elif demand.op in operators:
-            host_change_us += demand.calls * MISS_US
+    if not routing.graph and any(demand.eager and demand.eager.host_us is None for demand in step):
+        return None
+    before, after = (_totals(step, chosen) for chosen in (replace(routing, winners={}), routing))
     if routing.graph:
-        return device_us / (device_us + device_change_us) if device_us else None
-    return max(device_us, host_us) / max(device_us + device_change_us, host_us + host_change_us) if host_us else None
+        return before[0] / after[0] if before[0] else None
+    return max(before) / max(after) if max(before) else None
+
+
+def _merit(offer: Offer, graph: bool, shortcut: bool) -> float:
+    """The share of eager's time that it saves, in its own run, which timed both sides in turn."""
+    return offer.saving_us(graph, shortcut) / max(offer.eager.device_us, 0.0 if graph else offer.eager.host_us or 0.0)
+
+
+def _totals(step: Sequence[Demand], routing: Routing) -> tuple[float, float]:
+    """The device's time for a step, and the host's."""
+    operators, device_us, host_us = routing.operators, 0.0, 0.0
+    for demand in step:
+        eager, winner = demand.eager or Times(0.0, 0.0), routing.winners.get(demand.case_id)
+        missed = Times(0.0, routing.miss_us if demand.op in operators else 0.0)
+        change = winner.changes(routing.graph, routing.shortcut) if winner else missed
+        device_us += demand.calls * (eager.device_us + change.device_us)
+        around_us = FRAMEWORK_US + (VIEWS_US if family(demand.op) == "matmul" else 0.0)
+        host_us += demand.calls * ((eager.host_us or 0.0) + around_us + (change.host_us or 0.0))
+    return device_us, host_us
+
+
+def _without_losing_operators(routing: Routing, demands: Sequence[Demand]) -> Routing:
+    """An operator has to gain more on its winning cases than its other cases pay."""
+    balance_us: dict[str, float] = defaultdict(float)
+    for demand in demands:
+        winner = routing.winners.get(demand.case_id)
+        gain_us = winner.saving_us(routing.graph, routing.shortcut) if winner else -routing.miss_us
+        balance_us[demand.op] += demand.calls * gain_us
+    return replace(routing, winners={key: one for key, one in routing.winners.items() if balance_us[one.op] > 0})
+
+
+def _within_the_hosts_slack(routing: Routing, demands: Sequence[Demand]) -> Routing:
+    """Where the host sets a step's pace, a kernel that is dearer to launch loses, however fast it runs.
+
+    Those that save least for their cost are dropped first.
+    """
+    (device_us, host_us), winners = _totals(demands, routing), dict(routing.winners)
+    calls = {demand.case_id: demand.calls for demand in demands}
+    changes = {key: one.changes(routing.graph, routing.shortcut) for key, one in winners.items()}
+    dearer = {key: extra for key, one in changes.items() if (extra := (one.host_us or 0.0) - routing.miss_us) > 0}
+    for key in sorted(dearer, key=lambda key: -changes[key].device_us / dearer[key]):
+        without = device_us - calls[key] * changes[key].device_us, host_us - calls[key] * dearer[key]
+        if max(without) < max(device_us, host_us):
+            (device_us, host_us), _ = without, winners.pop(key)
+    return replace(routing, winners=winners)

@@ -1,5 +1,6 @@
 """`apply`: a run's kernels inside any PyTorch program, wherever they passed and are faster."""
 
+import contextlib
 import logging
 import os
 import threading
@@ -9,12 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from orchestrator import compat
-from orchestrator.analysis.routing import MISS_US
+from orchestrator.analysis.routing import Routing
 from orchestrator.analysis.words import counted
 from orchestrator.applying import step_timing
+from orchestrator.applying.building import shortcut_library
 from orchestrator.applying.loading import Selection
 from orchestrator.applying.router import Miss, Route, Router
 from orchestrator.applying.step_timing import StepTimes
@@ -32,27 +31,37 @@ class Applied:
 
     def __init__(self, selection: Selection, verify: bool) -> None:
         self._selection, self._verify = selection, verify
+        # A graph replays no routing, and verifying needs every call in Python.
+        wants_shortcut = selection.device.type == "cuda" and not (selection.graph or verify)
+        self._library = shortcut_library() if wants_shortcut else None
+        self._routing = Routing(selection.graph, bool(self._library), {})
         self._routers: dict[str, Router] = {}
         self._active: list[Router] = []
+        self._undo = contextlib.ExitStack()
         self._warned = False
-        self._libraries: list[torch.library.Library] = []
 
     def __enter__(self) -> "Applied":
         if not _in_use.acquire(blocking=False):
             raise UserError("Another apply is active in this process. To use several runs, give them to one apply.")
-        try:
-            self._register()
-        except BaseException:
-            self.__exit__()
-            raise
+        with contextlib.ExitStack() as undo, warnings.catch_warnings():
+            undo.callback(_in_use.release)
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            selection, self._active = self._selection, []
+            # Verifying is for the calls that would be routed without it.
+            self._routing = selection.routing(shortcut=bool(self._library) or self._verify)
+            for name, winners in selection.winners(self._routing).items():
+                if name not in self._routers:
+                    self._routers[name] = Router(
+                        name, selection.device, selection.measured, self._verify, self._library
+                    )
+                undo.enter_context(self._routers[name].registered(winners))
+                self._active.append(self._routers[name])
+            self._undo = undo.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        while self._libraries:
-            compat.remove_kernels(self._libraries.pop())
-        _in_use.release()
-        saved_us = sum(route.hits * route.saving_us for route in self._routes())
-        if not (self._selection.graph or self._warned) and self.misses * MISS_US > saved_us + _NOTICEABLE_US:
+        self._undo.close()
+        if not (self._selection.graph or self._verify or self._warned) and self._net_cost_us() > _NOTICEABLE_US:
             self._warned = True
             advice = "These runs do not suit this program. Sweep what write_misses writes, and apply that run."
             log.warning("The calls that stayed eager cost more than the kernels saved. %s", advice)
@@ -109,17 +118,10 @@ class Applied:
     def _routes(self) -> list[Route]:
         return [route for router in self._routers.values() for route in router.routes()]
 
-    def _register(self) -> None:
-        selection, self._active = self._selection, []
-        for name, winners in selection.winners().items():
-            if name not in self._routers:
-                self._routers[name] = Router(name, selection.device, selection.measured, self._verify)
-            self._routers[name].begin(winners)
-            self._active.append(self._routers[name])
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for router in self._active:
-                self._libraries.append(router.register())
+    def _net_cost_us(self) -> float:
+        routed = [(route.hits, route.winner.offer) for route in self._routes() if route.winner]
+        saved_us = sum(hits * offer.saving_us(False, self._routing.shortcut) for hits, offer in routed)
+        return self.misses * self._routing.miss_us - saved_us
 
 
 def apply(

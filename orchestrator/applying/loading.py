@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from orchestrator import notation
-from orchestrator.analysis.routing import Offer, choose, read_offers
+from orchestrator.analysis.routing import Offer, Routing, choose, read_offers
 from orchestrator.backends import Backend
 from orchestrator.backends.code import gather
 from orchestrator.checking import settings
@@ -34,6 +34,29 @@ class Winner:
     tolerance: str  # What its run allowed.
 
 
+@dataclass(frozen=True)
+class _Settings:
+    """A sweep compares with eager in full f32, and free to be nondeterministic. A program may have asked otherwise."""
+
+    deterministic: bool
+    tf32_families: frozenset[str]
+
+    @classmethod
+    def now(cls) -> "_Settings":
+        precisions = settings.read()
+        tf32 = {"matmul": precisions["matmul.fp32_precision"], "convolution": precisions["cudnn.conv.fp32_precision"]}
+        return cls(
+            torch.are_deterministic_algorithms_enabled(), frozenset(name for name in tf32 if tf32[name] == "tf32")
+        )
+
+    def suit(self, offer: Offer) -> bool:
+        if self.deterministic and not offer.repeatable:
+            return False
+        if offer.family not in self.tf32_families or not offer.eager.device_us:
+            return True
+        return all(spec.dtype != "f32" for spec in notation.tensors_in(notation.parse(offer.args)))
+
+
 class Selection:
     def __init__(self, names: Sequence[str], lake: str, graph: bool, kernels: str | os.PathLike[str] | None) -> None:
         if not all(isinstance(name, str) for name in names):
@@ -51,16 +74,24 @@ class Selection:
         self._offers = [offer for offer in offers if offer.run_id in self._backends]
         self.measured = frozenset(demand.case_id for demand in self._demands)
         self._kernels: dict[tuple[str, str], Kernel | None] = {}
+        self._routings: dict[tuple[_Settings, bool], Routing] = {}
         for run in self._runs:
             if not run.timed:
                 log.warning("Run %s timed nothing, so none of its kernels is known to be faster.", run.id)
         if not graph and self._offers and all(offer.kernel.host_us is None for offer in self._offers):
             log.warning("These runs did not time calls from Python, so all stay eager. Sweep again, or use a graph.")
 
-    def winners(self) -> dict[str, list[Winner]]:
-        """By operator, under PyTorch's settings as they are now."""
+    def routing(self, shortcut: bool) -> Routing:
+        """Under PyTorch's settings as they are now."""
+        key = _Settings.now(), shortcut
+        if key not in self._routings:
+            self._routings[key] = choose(filter(key[0].suit, self._offers), self._demands, self.graph, shortcut)
+        return self._routings[key]
+
+    def winners(self, routing: Routing) -> dict[str, list[Winner]]:
+        """By operator."""
         found = defaultdict(list)
-        for offer in choose(filter(_suits_settings, self._offers), self._demands, self.graph).winners.values():
+        for offer in routing.winners.values():
             if kernel := self._kernel(offer.run_id, name := current_name(offer.op)):
                 found[name].append(Winner(offer, kernel, self._tolerances[offer.run_id]))
         return found
@@ -121,14 +152,3 @@ def _importing(run_id: str) -> Iterator[None]:
         raise UserError(f"The kernels of run {run_id} would not import: {describe(error)}") from error
     finally:
         settings.write(before)
-
-
-def _suits_settings(offer: Offer) -> bool:
-    """A sweep compares with eager in full f32, and free to be nondeterministic. A program may have asked otherwise."""
-    if torch.are_deterministic_algorithms_enabled() and not offer.repeatable:
-        return False
-    if offer.family not in ("matmul", "convolution"):
-        return True
-    library = torch.backends.cuda.matmul if offer.family == "matmul" else torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    is_f32 = any(spec.dtype == "f32" for spec in notation.tensors_in(notation.parse(offer.args)))
-    return not (is_f32 and offer.eager.device_us and library.fp32_precision == "tf32")

@@ -1,8 +1,9 @@
 """The kernel that `apply` registers for an operator. It decides once for each layout where its calls go."""
 
 import contextlib
+import ctypes
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -13,8 +14,10 @@ from orchestrator import compat, notation
 from orchestrator.applying import layouts, matching
 from orchestrator.applying.eager import EagerKernel
 from orchestrator.applying.loading import Winner
+from orchestrator.applying.shortcut import CallCount, Shortcut
 from orchestrator.applying.verifying import require_same_as_eager
 from orchestrator.backends.call_key import call_key
+from orchestrator.operators.call import flatten
 from orchestrator.operators.operator import Kernel, find_operator
 
 # An optimiser's changing scalars make new layouts without end. Past this many, new ones stay eager unexamined.
@@ -38,17 +41,19 @@ class Route:
     args: str | None
     kernel: Kernel
     miss: Miss | None
-    calls: int = 0
-    saving_us: float = 0.0  # For each call from Python, by the run's times.
+    calls_in_python: int = 0
+    calls_in_shortcut: CallCount = int
+    winner: Winner | None = None
 
     @property
     def hits(self) -> int:
+        calls = self.calls_in_python + self.calls_in_shortcut()
         # A call that a graph could not capture was counted on its way to the kernel too.
-        return -self.calls if self.miss is Miss.NOT_CAPTURABLE else 0 if self.miss else self.calls
+        return -calls if self.miss is Miss.NOT_CAPTURABLE else 0 if self.miss else calls
 
     @property
     def misses(self) -> int:
-        return self.calls if self.miss else 0
+        return self.calls_in_python + self.calls_in_shortcut() if self.miss else 0
 
 
 class _Thread(threading.local):
@@ -68,26 +73,43 @@ def _paused() -> Iterator[None]:
 
 
 class Router:
-    def __init__(self, name: str, device: torch.device, measured: Collection[str], verify: bool) -> None:
+    def __init__(
+        self, name: str, device: torch.device, measured: Collection[str], verify: bool, library: ctypes.CDLL | None
+    ) -> None:
+        """`library` is shortcut.cpp. With it, only the first call of most layouts comes here."""
         self.name, self._device, self._measured, self._verify = name, device, measured, verify
         self._operator, self._dispatch_key = find_operator(name), device.type.upper()
-        self._winners: dict[str, Winner] = {}  # By their arguments, spelled by name.
         self._offered: list[Winner] = []
+        self._winners: dict[str, Winner] = {}  # By their arguments, spelled by name.
         self._by_key: dict[Hashable, Route] = {}
         self._routes: list[Route] = []  # These outlast `_by_key`, for their counts.
         self._eager = EagerKernel(self._operator.overload, self._dispatch_key)
-        self._overflow = self._new_route(None, self._eager, Miss.TOO_MANY)
+        self._shortcut = Shortcut(library, self._operator, self._dispatch_key) if library else None
+        self._overflow: Route | None = None
 
     def routes(self) -> list[Route]:
         return list(self._routes)
 
-    def begin(self, winners: list[Winner]) -> None:
+    @contextlib.contextmanager
+    def registered(self, winners: list[Winner]) -> Iterator[None]:
         """Earlier decisions hold for as long as the winners are the same."""
         if winners != self._offered:
-            self._offered, self._by_key = winners, {}
+            self._offered, self._by_key, self._overflow = winners, {}, None
             self._winners = {self._spelled(matching.arguments_of_row(one.offer)): one for one in winners}
+            if self._shortcut:
+                self._shortcut.forget()
+        op = self._operator.overload
+        with contextlib.ExitStack() as undo:
+            if self._shortcut:
+                self._shortcut.note_eager()
+            undo.callback(compat.remove_kernels, library := torch.library.Library(op.namespace, "IMPL"))
+            library.impl(op, self._dispatcher(), self._dispatch_key, allow_override=True)
+            if self._shortcut:
+                undo.callback(self._shortcut.detach)
+                self._shortcut.attach()
+            yield
 
-    def register(self) -> torch.library.Library:
+    def _dispatcher(self) -> Kernel:
         known, eager, thread = self._by_key, self._eager, _thread
 
         def dispatch(*args: Any, **kwargs: Any) -> Any:
@@ -96,36 +118,49 @@ class Router:
             route = known.get(call_key(args, kwargs))
             if route is None:
                 return self._first_call(args, kwargs)
-            route.calls += 1
+            route.calls_in_python += 1
             return route.kernel(*args, **kwargs)
 
         compat.hide_from_dynamo(dispatch)
-        op = self._operator.overload
-        library = torch.library.Library(op.namespace, "IMPL")
-        library.impl(op, dispatch, self._dispatch_key, allow_override=True)
-        return library
+        return dispatch
 
     def _first_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if len(self._by_key) >= MOST_ROUTES:
-            self._overflow.calls += 1
+            self._overflow = self._overflow or self._to_eager(None, self._eager, Miss.TOO_MANY)
+            self._overflow.calls_in_python += 1
             return self._eager(*args, **kwargs)
         key, eager = call_key(args, kwargs), self._eager.for_numbers_of(args)
         arguments = matching.arguments_of_call(args, kwargs, self._device)
         text = notation.spell(arguments) if arguments else None
-        if not (arguments and (winner := self._winners.get(self._spelled(arguments)))):
-            self._by_key[key] = self._new_route(text, eager, self._why_no_winner(arguments), calls=1)
-            return eager(*args, **kwargs)
-        kernel = self._kernel_for(winner, text, args, kwargs)
-        with _paused():
-            strides = layouts.eager_strides(self._operator.overload, args, kwargs, self._device)
-        result = kernel(*args, **kwargs)
-        if layouts.has_strides(result, strides):
-            self._by_key[key] = self._new_route(text, kernel, None, calls=1)
-            self._by_key[key].saving_us = winner.offer.saving_us(graph=False)
-            return result
-        self._by_key[key] = self._new_route(text, eager, Miss.OTHER_STRIDES, calls=1)
-        with _paused():
-            return layouts.with_strides(result, strides)
+        if arguments and (winner := self._winners.get(self._spelled(arguments))):
+            kernel = self._kernel_for(winner, text, args, kwargs)
+            with _paused():
+                strides = layouts.eager_strides(self._operator.overload, args, kwargs, self._device)
+            result = kernel(*args, **kwargs)
+            if layouts.has_strides(result, strides):
+                route = self._to_kernel(text, kernel, winner, [*args, *kwargs.values()])
+            else:
+                route = self._to_eager(text, eager, Miss.OTHER_STRIDES)
+                with _paused():
+                    result = layouts.with_strides(result, strides)
+        else:
+            route, result = self._to_eager(text, eager, self._why_no_winner(arguments)), eager(*args, **kwargs)
+        route.calls_in_python, self._by_key[key] = 1, route
+        return result
+
+    def _to_eager(self, text: str | None, eager: Kernel, miss: Miss) -> Route:
+        route = self._new_route(text, eager, miss)
+        if self._shortcut:
+            route.calls_in_shortcut = self._shortcut.remember_eager(for_all_others=miss is Miss.TOO_MANY)
+        return route
+
+    def _to_kernel(self, text: str | None, kernel: Kernel, winner: Winner, arguments: list[Any]) -> Route:
+        route = self._new_route(text, kernel, None)
+        route.winner = winner
+        if self._shortcut and (plan := getattr(kernel, "plan", None)):
+            device = next(value.device for value in flatten(arguments) if isinstance(value, torch.Tensor))
+            route.calls_in_shortcut = self._shortcut.remember_plan(plan, device) or int
+        return route
 
     def _kernel_for(self, winner: Winner, text: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel:
         """A kernel that has `for_layout` promises to call no operator but allocations, so it needs no guard."""
@@ -155,8 +190,8 @@ class Router:
     def _spelled(self, arguments: notation.Arguments) -> str:
         return matching.spelled_by_name(self._operator, arguments)
 
-    def _new_route(self, args: str | None, kernel: Kernel, miss: Miss | None, calls: int = 0) -> Route:
-        self._routes.append(route := Route(self.name, args, kernel, miss, calls))
+    def _new_route(self, args: str | None, kernel: Kernel, miss: Miss | None) -> Route:
+        self._routes.append(route := Route(self.name, args, kernel, miss))
         return route
 
 
@@ -177,11 +212,11 @@ def _as_in_a_sweep(kernel: Kernel, device_type: str) -> Kernel:
     return guarded
 
 
-def _unless_capturing(kernel: Kernel, instead: Route) -> Callable[..., Any]:
+def _unless_capturing(kernel: Kernel, instead: Route) -> Kernel:
     def call(*args: Any, **kwargs: Any) -> Any:
         if not torch.cuda.is_current_stream_capturing():
             return kernel(*args, **kwargs)
-        instead.calls += 1
+        instead.calls_in_python += 1
         return instead.kernel(*args, **kwargs)
 
     return call
