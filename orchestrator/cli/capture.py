@@ -1,13 +1,14 @@
 """`capture`: run a script, and record its operator calls as a suite."""
 
 import argparse
+import os
 import runpy
 import sys
 import traceback
-from pathlib import Path
 
-from orchestrator.cli.arguments import Parser
+from orchestrator.cli.arguments import Parser, storable
 from orchestrator.errors import Exit, UserError
+from orchestrator.paths import user_path
 
 
 def main(argv: list[str]) -> Exit:
@@ -17,16 +18,17 @@ def main(argv: list[str]) -> Exit:
     parser.add_argument("script", metavar="SCRIPT")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARG", help="passed to the script")
     args = parser.parse_args(argv)
-    script = Path(args.script)
+    script = user_path(args.script)
     if not script.is_file():
         raise UserError(f"There is no script {script}.")
     from orchestrator.suites.capture import capture
 
     sys.argv = [args.script, *args.arguments]
     sys.path.insert(0, str(script.resolve().parent))
-    with capture(args.out, args.model or script.stem):
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Compiled code would hide its operators.
+    with capture(args.out, storable(args.model or script.stem)):
         try:
-            runpy.run_path(args.script, run_name="__main__")
+            runpy.run_path(str(script), run_name="__main__")
         except SystemExit as stop:
             if stop.code:
                 raise UserError(f"{script} exited with {stop.code}, so the capture may be incomplete.") from None

@@ -4,63 +4,27 @@ import contextlib
 import csv
 import logging
 import os
-from collections import Counter
+import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from orchestrator import notation
-from orchestrator.compat import OperatorObserver, OpOverload, base_name
 from orchestrator.errors import Exit, UserError
-from orchestrator.notation import TensorSpec
-from orchestrator.operators.permitted import refusal
-from orchestrator.operators.specs import described, spec_of
+from orchestrator.paths import user_path
+from orchestrator.suites.recorder import Recorder, row_of
+
+__all__ = ["capture", "row_of", "write_rows"]
 
 log = logging.getLogger(__name__)
 
-_MAX_DATA_BYTES = 8192
-_NO_WORK = {"_local_scalar_dense", "set_", "resize_", "record_stream", "is_pinned", "is_same_size", "_unsafe_view"}
-
-
-class Recorder(OperatorObserver):
-    def __init__(self, values: bool = False) -> None:
-        super().__init__()
-        self._describe = partial(described, describe_tensor=_with_values if values else spec_of)
-        self.calls: Counter[tuple[str, str]] = Counter()
-        self.left_out: Counter[str] = Counter()
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return False  # A compiled model then runs eagerly, so that its operators are seen.
-
-    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not (op.is_view or base_name(op) in _NO_WORK or op.namespace in ("profiler", "prim")):
-            try:
-                if why := refusal(str(op)):
-                    raise ValueError(why)
-                keywords = {key: self._describe(value) for key, value in kwargs.items()}
-                self.calls[str(op), notation.spell((self._describe(args), keywords))] += 1
-            except ValueError as error:
-                self.left_out[f"{op}: {error}"] += 1
-        return op(*args, **kwargs)
-
-
-def _with_values(tensor: torch.Tensor) -> TensorSpec:
-    spec = spec_of(tensor)
-    if spec.span * spec.itemsize > _MAX_DATA_BYTES or tensor.is_conj() or tensor.is_neg():
-        raise ValueError("its values do not fit in a row")
-    storage = tensor.new_zeros(spec.span)  # so that the gaps hold nothing that varies
-    first = tuple(slice(None if step else 1) for step in spec.strides)
-    storage.as_strided(spec.shape, spec.strides)[first].copy_(tensor.detach()[first])
-    return replace(spec, data=storage.view(torch.uint8).numpy().tobytes() if spec.span else b"")
+_CURE = "only operators can be rows, and torch.library.custom_op makes one of a kernel"
 
 
 def write_rows(path: Path, rows: Iterable[tuple[str, str, str, int]]) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
+    """Each row is an operator, a model, arguments and a count."""
+    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",", lineterminator="\n")
         writer.writerows([("operator name", "used in model", "args", "count"), *rows])
 
@@ -69,22 +33,58 @@ def write_rows(path: Path, rows: Iterable[tuple[str, str, str, int]]) -> None:
 def capture(out: str | os.PathLike[str], model: str | None = None) -> Iterator[None]:
     """Write every operator call made inside the block, backward passes included, to a CSV file for `suite=file`.
 
-    Views are left out, since they run nothing. What was recorded is written even if the block raises.
+    Views and calls on the meta device are left out, since they run nothing. Any other work that no row can stand for
+    gets a warning. What was recorded is written even if the block raises.
     """
-    path = Path(out).expanduser()
+    path = user_path(out).absolute()  # The model may change the working folder.
     if path.suffix.lower() not in (".csv", ".tsv"):
         raise UserError(f"A capture is written as CSV, so {out} has to end in .csv or .tsv.")
-    if path.is_dir() or not os.access(path.parent, os.W_OK):  # now, and not after the model has run
-        raise UserError(f"Cannot write {out}: its folder is missing or read-only, or it is a folder itself.")
+    is_writable = os.access(path if path.exists() else path.parent, os.W_OK)
+    if path.is_dir() or not (path.parent.is_dir() and is_writable):  # now, and not after the model has run
+        raise UserError(f"Cannot write {out}: its folder is missing, or it is read-only or a folder itself.")
     recorder = Recorder()
+    recorder.triton.watch_once_imported()
     try:
-        with recorder:
+        with _compiling_switched_off(), recorder:
             yield
     finally:
-        for what, count in recorder.left_out.items():
-            log.warning("left out %d calls of %s", count, what)
-        if recorder.calls:
-            write_rows(path, ((op, model or path.stem, args, n) for (op, args), n in sorted(recorder.calls.items())))
-            log.info("wrote %d cases, from %d calls, to %s", len(recorder.calls), recorder.calls.total(), out)
-    if not recorder.calls:
-        raise UserError(f"No operator was called, so {out} was not written.", Exit.NOTHING)
+        recorder.triton.stop()
+        _drop_unreadable_rows(recorder)
+        _tell_what_is_missing(recorder)
+        if calls := recorder.calls:
+            try:
+                write_rows(path, ((op, model or path.stem, args, n) for (op, args), n in sorted(calls.items())))
+            except OSError as error:
+                raise UserError(f"Cannot write {out}: {error.strerror}.") from None
+            log.info("wrote %d cases, from %d calls, to %s", len(calls), calls.total(), out)
+    if not calls:
+        raise UserError(f"No operator was called that a row can hold, so {out} was not written.", Exit.NOTHING)
+
+
+def _compiling_switched_off() -> contextlib.AbstractContextManager[object]:
+    """Dynamo is not imported just for this: it imports Triton, which a script may have yet to configure."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+
+
+def _drop_unreadable_rows(recorder: Recorder) -> None:
+    """One row past the notation's limits would have the whole file refused."""
+    calls = recorder.calls
+    for call in list(calls):
+        try:
+            notation.parse(call.args)
+        except notation.NotationError as error:
+            recorder.left_out[f"{call.op}: {error}"] += calls.pop(call)
+
+
+def _tell_what_is_missing(recorder: Recorder) -> None:
+    for what, count in recorder.left_out.items():
+        log.warning("left out %d calls of %s", count, what)
+    for name, count in recorder.triton.counts.items():
+        log.warning("left out %d launches of the Triton kernel %s: %s", count, name, _CURE)
+    if readers := recorder.writes.first_readers:
+        message = "left out what filled %d tensors outside PyTorch, such as an extension's kernel (%s read one): %s"
+        log.warning(message, readers.total(), next(iter(readers)), _CURE)
+    if recorder.on_host:
+        log.warning("left out %d calls that ran on the CPU or copied from it, and kept the GPU's", recorder.on_host)
+    if recorder.without_data:
+        log.info("left out %d calls on meta or fake tensors, which run nothing", recorder.without_data)

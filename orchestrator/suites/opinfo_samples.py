@@ -13,19 +13,20 @@ import torch
 
 from orchestrator.compat import opinfo_database, tree_leaves
 from orchestrator.operators.families import family
-from orchestrator.suites.capture import Recorder, write_rows
+from orchestrator.suites.capture import write_rows
+from orchestrator.suites.recorder import Call, Recorder
 
 _MAX_SAMPLES = 24  # of one OpInfo and dtype; a few have thousands
 # Functions that go by another name than the aten operators under them.
 _ALSO = {"conv1d", "conv2d", "conv_transpose2d", "interpolate", "pad", "cross_entropy", "fft", "fft2", "__getitem__"}
 
 
-def _calls(info: Any, dtype: torch.dtype) -> Recorder:
+def _calls(info: Any, dtype: torch.dtype) -> list[Call]:
     # Seeded for each entry, so that a case's values, and with them its id, do not depend on the other entries.
     for seed in (torch.manual_seed, random.seed, np.random.seed):
         seed(0)
     backward = dtype is torch.float32 and info.supports_autograd
-    recorder = Recorder(values=True)
+    found: list[Call] = []
     for sample in list(itertools.islice(info.sample_inputs("cpu", dtype, requires_grad=backward), _MAX_SAMPLES)):
         attempt = Recorder(values=True)
         with contextlib.suppress(RuntimeError, TypeError, ValueError):  # some samples are meant to fail
@@ -36,8 +37,8 @@ def _calls(info: Any, dtype: torch.dtype) -> Recorder:
                     grad = torch.randn(output.shape, dtype=output.dtype)
                     with attempt:
                         output.backward(grad)
-            recorder.calls |= attempt.calls
-    return recorder
+            found += attempt.calls
+    return list(dict.fromkeys(found))
 
 
 def main(path: str) -> None:
@@ -54,7 +55,7 @@ def main(path: str) -> None:
             continue
         for dtype in (torch.float32, torch.float16, torch.bfloat16):
             if dtype in info.supported_dtypes("cpu"):
-                calls = _calls(info, dtype).calls
+                calls = _calls(info, dtype)
                 rows += [(op, f"opinfo/{info.name}", args, 1) for op, args in calls if family(op) != "other"]
     write_rows(Path(path), rows)
 
