@@ -10,6 +10,7 @@ from orchestrator import UserError, capture, notation, suites
 from orchestrator.backends.eager import EagerBackend
 from orchestrator.config import MeasureConfig, OperatorsConfig, SuiteConfig
 from orchestrator.runner import CaseRunner
+from tests import warm
 
 SCRIPT = """
 import sys, torch
@@ -186,7 +187,7 @@ for name, keep in (("a.csv", ["softmax"]), ("b.csv", ["abs", "gather", "softmax"
     samples.opinfo_database = lambda: [info for info in everything if info.name in keep]
     samples.main(name)
 """
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)  # importing OpInfo changes global state
+    subprocess.run([warm.python(), "-c", script], cwd=tmp_path, check=True)  # importing OpInfo changes global state
     alone, among_others = load(tmp_path / "a.csv"), load(tmp_path / "b.csv")
     assert {case.id for case in alone} < {case.id for case in among_others}
     assert {"aten._softmax.default", "aten._softmax_backward_data.default"} <= {case.op for case in alone}
