@@ -10,7 +10,7 @@ from pathlib import Path
 
 from orchestrator import notation
 from orchestrator.errors import UserError
-from orchestrator.operators.problems import naming
+from orchestrator.operators.problems import files, naming
 from orchestrator.operators.problems.files import ProblemFile
 from orchestrator.records import Row
 
