@@ -47,7 +47,8 @@ def _sources(solution: Mapping[str, Any], file: Path) -> dict[str, str]:
         path = PurePosixPath(source["path"])
         if path.is_absolute() or ".." in path.parts:
             raise ImportError(f"{file.name} has a source outside its own folder: {path}")
-        found[source["path"]] = source["content"] if "content" in source else text_of(file.parent / path)
+        beside = file.parent / path
+        found[source["path"]] = source.get("content") or (text_of(beside) if beside.is_file() else "")
     return found
 
 
