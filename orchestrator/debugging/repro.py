@@ -17,6 +17,7 @@ from orchestrator.backends import Backend
 from orchestrator.backends.code import Code
 from orchestrator.backends.directory import DirectoryBackend
 from orchestrator.checking.verdict import Evidence, Verdict, WrongOutput
+from orchestrator.debugging import sides
 from orchestrator.errors import UserError
 from orchestrator.inputs.operands import Operands, Slot
 from orchestrator.inputs.prepare import PreparedCall, torch_value
@@ -62,7 +63,10 @@ def write(file: Path, case: Case, inputs: SavedInputs, verdict: Verdict, code: C
         reason=_one_line(f"{verdict.status}: {verdict.reason}"),
         op=op,
         device=inputs.device,
-        kernel_source=_kernel_source(code, backend, op),
+        is_problem=bool(prepared.rule.chain),
+        kernel_source=sides.source(code, case, inputs.device)
+        if prepared.rule.chain
+        else _kernel_source(code, backend, op),
         tensors=map(_tensor_source, inputs.slots),
         args=_source(call.args),
         kwargs=_source(call.kwargs),

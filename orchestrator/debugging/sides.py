@@ -1,0 +1,37 @@
+"""Both sides of a problem's case as plain functions. A script from `--repro` starts with this."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from orchestrator.backends.code import Code
+from orchestrator.checking import settings
+from orchestrator.inputs.prepare import prepare
+from orchestrator.operators.operator import Kernel, subject_of
+from orchestrator.records import Case
+
+
+def source(code: Code, case: Case, device: str) -> str:
+    """Lines of Python that bind the names `reference` and `kernel`."""
+    origins = {name: str(path) for name, path in code.origins.items()}
+    arguments = case.op, case.args, device, code.backend, code.plugins, origins, code.problems
+    lines = [f"from {__name__} import load", "", "reference, kernel = load(", *(f"    {one!r}," for one in arguments)]
+    return "\n".join([*lines, ")"])
+
+
+def load(
+    op: str,
+    args: str,
+    device: str,
+    backend: dict[str, Any],
+    plugins: list[str],
+    origins: dict[str, str],
+    problems: list[str],
+) -> tuple[Kernel, Kernel]:
+    """From the user's own files, as they are now."""
+    code = Code(backend, plugins, origins={name: Path(path) for name, path in origins.items()}, problems=problems)
+    with settings.pinned():
+        kernel: Any = code.load_in_place().kernel(subject_of(op))
+        prepared = prepare(Case("", op, args, ""), torch.empty(0, device=device).device).completed()
+        return prepared.call.op, prepared.runnable(kernel)
