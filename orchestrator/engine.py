@@ -32,6 +32,7 @@ from orchestrator.timing.methods import GpuTiming, Timing, Workload, time_on_cpu
 
 # Host memory is not guarded by an exception, so a case needs room for both sides, their outputs and a wide reference.
 _CPU_COPIES = 10
+_CROWDED_SHARE = 1 / 3  # Of a GPU. The check holds up to three times what one call of each side takes.
 _WORKING_BYTES = 16  # For each element that a chain holds as it runs: on both sides, and in f64.
 
 
@@ -110,17 +111,18 @@ class Engine:
         `interpreted` says that the candidate is known to need Triton's interpreter. `given` are values to start with.
         """
         guard.announce(Side.REFERENCE)
-        checker, later_round = None, None
+        checker, later_round, held = None, None, 0
         try:
             self.require_room(prepared, interpreted)
             self._start_case()
             if prepared.complete:
                 prepared = prepared.completed()
+                held = self.gpu.peak_memory_bytes() if self.gpu else 0
                 try:
                     with guard.candidate(importing=True):
                         candidate = prepared.runnable(candidate)
                 except ENDINGS as error:
-                    return Result(Verdict().ended_by(error))
+                    return Result(self._unless_crowded_out(Verdict().ended_by(error), prepared, held))
             operands = Operands.allocate(prepared, self.device)
             checker = CaseChecker(guard, operands, candidate, interpreted, self._config.tolerance)
             first = rounds.first_round(seed, case_id, given)
@@ -137,8 +139,11 @@ class Engine:
             if result.verdict.passed and Flag.INTERPRETED not in result.verdict.flags:
                 checker.release()
                 result = self._timed(result, guard, operands, candidate, rounds.seed_of(seed, case_id))
-            result = replace(result, verdict=_with_output_names(result.verdict, prepared.rule.chain))
-            return replace(result, peak_memory_bytes=self.gpu.peak_memory_bytes() if self.gpu else None)
+            held = max(held, 2 * (prepared.input_bytes + sum(checker.facts.created_bytes)))
+            verdict = self._unless_crowded_out(_with_output_names(result.verdict, prepared.rule.chain), prepared, held)
+            return replace(
+                result, verdict=verdict, peak_memory_bytes=self.gpu.peak_memory_bytes() if self.gpu else None
+            )
         except ProcessDamaged:
             raise
         except Skipped as error:
@@ -233,18 +238,27 @@ class Engine:
             counted_floor_us=self.gpu.floor_us(facts.bytes, facts.flops, cache),
         )
 
+    def _unless_crowded_out(self, verdict: Verdict, prepared: PreparedCall, held: int) -> Verdict:
+        """A candidate is not to blame for finding no memory where the check and the reference need `held` bytes."""
+        ran_out = verdict.status is Status.ERROR and "OutOfMemoryError" in (verdict.reason or "")
+        if ran_out and self.gpu and held > _CROWDED_SHARE * self.gpu.memory_bytes:
+            return replace(verdict, status=Status.SKIPPED, reason=self._too_large(prepared), failure=None)
+        return verdict
+
     def _too_large(self, prepared: PreparedCall) -> str:
         if not self.gpu:
             return "ran out of memory"
         sizes = f"its inputs take {_gb(prepared.input_bytes)} and its largest tensor has {prepared.elements:,} elements"
-        return f"too large for the GPU's {_gb(self.gpu.memory_bytes)}: {sizes}, and the check holds several copies"
+        copies = "the check holds several copies of the inputs and the outputs"
+        return f"too large for the GPU's {_gb(self.gpu.memory_bytes)}: {sizes}, and {copies}"
 
 
 def _with_output_names(verdict: Verdict, chain: Chain | None) -> Verdict:
-    """`output 2` becomes `the gradient of x`."""
+    """`output 2` becomes `output 2 (the gradient of x)`."""
     if not (chain and verdict.status is Status.INCORRECT and verdict.reason):
         return verdict
-    reason = re.sub(r"\boutput (\d+)", lambda found: chain.output_names.get(int(found[1]), found[0]), verdict.reason)
+    names = {f"output {at}": f"output {at} ({name})" for at, name in chain.output_names.items()}
+    reason = re.sub(r"\boutput \d+", lambda found: names.get(found[0], found[0]), verdict.reason)
     return replace(verdict, reason=reason)
 
 

@@ -1,7 +1,7 @@
 """Judges the result of a chain of operators, which an honest kernel may round in other places than eager does."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -9,15 +9,16 @@ from torch import Tensor
 from orchestrator.allowance import Allowance
 from orchestrator.checking import tolerance
 from orchestrator.checking.reruns import Results
-from orchestrator.checking.tolerance import EAGER_MULTIPLE, Bound, compare, size
-from orchestrator.checking.values import Doubts, ValueComparison
+from orchestrator.checking.tolerance import EAGER_MULTIPLE, Bound, compare, rms_difference, size
+from orchestrator.checking.values import Doubts, Slack, ValueComparison
 from orchestrator.checking.verdict import Incorrect, WrongOutput
 from orchestrator.inputs.operands import Operands
-from orchestrator.operators.draw import GENERAL_ROUNDS
+from orchestrator.operators.draw import GENERAL_ROUNDS, Round
 from orchestrator.operators.rules import Check, Rule
 
 _ENOUGH_FOR_A_MEAN = 256  # In elements.
 _VACUOUS = 0.5  # Of an output's largest magnitude. If an error of this size is allowed, nearly anything passes.
+_GROSS, _SOUND = 0.25, 0.01  # Of an output's RMS: an error that no rounding explains, if eager's is under the second.
 _STRAY_STEPS = 2e-3  # The share of quantised values that may be a step off although none of eager's is.
 _FLOAT4_STEP = Bound(0.51, 0.51)
 
@@ -35,6 +36,7 @@ class ChainComparison(ValueComparison):
         super().__init__(expected, rule, pristine, allowed)
         assert rule.chain
         self._chain = rule.chain
+        self._actual: Results = {}
         if isinstance(self._chain.tolerance, str):
             stated, asked = Allowance.parse(self._chain.tolerance), self._allowance
             self._allowance = Allowance(max(stated.multiple, asked.multiple), stated.tf32 or asked.tf32)
@@ -61,6 +63,7 @@ class ChainComparison(ValueComparison):
     def _settle(self, actual: Results, doubts: Doubts) -> Doubts:
         quantised = {label: doubt for label, doubt in doubts.items() if label in self._chain.narrow_outputs}
         rest = {label: doubt for label, doubt in doubts.items() if label not in quantised}
+        self._actual = actual
         remaining = super()._settle(actual, rest) if rest else {}
         for label in rest:
             if label not in remaining:
@@ -73,13 +76,27 @@ class ChainComparison(ValueComparison):
             if not self._is_within_stated(label, actual[label])
         }
 
+    def _honest_errors(self, labels: list[str], truth: Results, dtype: torch.dtype) -> Iterator[Slack]:
+        """The later ones rerun the reference, and a plainly wrong kernel should not be skipped for want of room."""
+        errors = super()._honest_errors(labels, truth, dtype)
+        yield next(errors)
+        if self._pristine().round is not Round.ORDINARY or not any(self._is_gross(label) for label in labels):
+            yield from errors
+
+    def _is_gross(self, label: str) -> bool:
+        got, eager, truth = self._actual[label], self._expected[label], self._truth[label]
+        if truth is eager or got.numel() < _ENOUGH_FOR_A_MEAN:
+            return False
+        scale, (error, eagers) = size(truth, got.dtype)[0], (rms_difference(one, truth) for one in (got, eager))
+        return error > _GROSS * scale and eagers < _SOUND * scale
+
     def _require_near_on_the_whole(self, label: str, got: Tensor) -> None:
         eager, truth = self._expected[label], self._truth[label]
         if got.itemsize > 2 or got.numel() < _ENOUGH_FOR_A_MEAN or truth is eager:
             return
         if self._pristine().round in GENERAL_ROUNDS:  # On those values the inputs' own rounding decides too much.
             return
-        info, (error, eagers) = torch.finfo(got.dtype), (tolerance.rms_difference(one, truth) for one in (got, eager))
+        info, (error, eagers) = torch.finfo(got.dtype), (rms_difference(one, truth) for one in (got, eager))
         allowed = max(EAGER_MULTIPLE * eagers, info.eps * max(size(truth, got.dtype)[0], info.tiny))
         if error <= allowed or self._is_within_stated(label, got):
             return

@@ -19,6 +19,7 @@ _NO_CUDA = ("Torch not compiled with CUDA enabled", "Found no NVIDIA driver", "N
 _NOT_INTERPRETED = (
     "not supported in interpreter mode",
     "'InterpreterBuilder' object has no attribute",
+    "'float' object has no attribute 'to'",  # It leaves a float argument as Python's own.
     "only 0-dimensional arrays can be converted",  # Triton 3.6 says this of a loop's bound, beside NumPy 2.4.
 )
 _ARITHMETIC = "binary_op unary_op create_clampf create_fma create_dot create_erf create_rsqrt create_atomic_rmw"

@@ -34,7 +34,9 @@ def growth_of(prepared: PreparedCall) -> Growth:
             with ledger:
                 result = prepared.sketch()
         else:
-            call = prepared.call.map(TensorSpec, specs.on_meta).map(torch.device, lambda _: torch.device("meta"))
+            call = prepared.call.map(TensorSpec, specs.on_meta)
+            if "device" in call:
+                call["device"] = torch.device("meta")
             result = call.run(call.op)
         outputs = sum(_elements(one) for one in flatten(result) if isinstance(one, Tensor))
     return Growth(outputs, ledger.peak)
