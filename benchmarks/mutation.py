@@ -87,7 +87,9 @@ def changes_result(prepared, device, kernel, rounds_its_own_way=False):
                     tensor.copy_(torch.randn(tensor.shape) * 10)
         sides = []
         for function in (prepared.call.op, kernel):
-            torch.manual_seed(number)
+            torch.default_generator.manual_seed(number)  # torch.manual_seed takes milliseconds without a GPU.
+            if operands.frozen.is_cuda:
+                torch.cuda.manual_seed(number)
             side = operands.clone()
             call = side.bind()
             try:
