@@ -20,6 +20,7 @@ from orchestrator.timing.events import Stopwatch
 from orchestrator.timing.lead_in import LeadIn
 
 _HOLD_US = 50.0  # With the flush before it, this outlasts the launch of two graphs.
+_SHORT_US, _GRAPHS_FOR_SHORT = 5.0, 4  # Each graph of such calls has a bias of its own, which several average out.
 _LEAST_US = 0.5  # No kernel in a graph takes less.
 
 
@@ -105,7 +106,8 @@ class GraphTimer(DirectTimer):
     def __init__(self, match: Match, recorder: GraphRecorder, set_cache: Callable[[], None]) -> None:
         super().__init__(match)
         self._recorder, self._set_cache, self._stopwatch = recorder, set_cache, Stopwatch()
-        self._bursts: dict[Side, _CapturedBurst] = {}
+        self._bursts: dict[Side, list[_CapturedBurst]] = {side: [] for side in Side}  # They take turns.
+        self._is_short = False
         self.left_work_behind = False  # Whether the candidate forked another stream off, and never waited for it.
 
     def capture(self, side: Side) -> bool:
@@ -126,11 +128,14 @@ class GraphTimer(DirectTimer):
                 return False
             for graph in filter(None, (lead, counted)):  # A graph's first launch also uploads it.
                 graph.replay()
-        self._bursts[side] = _CapturedBurst(lead, counted, keep)
+        self._bursts[side].append(_CapturedBurst(lead, counted, keep))
         return True
 
     def time(self, side: Side) -> None:
-        burst, recorder = self._bursts[side], self._recorder
+        graphs, recorder = self._bursts[side], self._recorder
+        if not (self._is_short and len(graphs) < _GRAPHS_FOR_SHORT and self._capture_another(side)):
+            graphs.append(graphs.pop(0))
+        burst = graphs[-1]
         compat.wait_for_gpu()
         self._match.announce(side)
         recorder.lead_in.unpin()
@@ -138,6 +143,7 @@ class GraphTimer(DirectTimer):
         if burst.counted:
             total_us = recorder.replay_us(burst.lead, burst.counted, self._stopwatch) - recorder.overhead_us
             self._samples.append(max(total_us / self._match.shape.counted, _LEAST_US))
+            self._is_short |= total_us < _SHORT_US * self._match.shape.counted
         else:
             self._samples.append(None)
             if burst.lead:
@@ -145,3 +151,8 @@ class GraphTimer(DirectTimer):
         self._match.announce(Side.REFERENCE)
         if burst.keep:
             burst.keep.replay()
+
+    def _capture_another(self, side: Side) -> bool:
+        captured = self.capture(side)
+        self._match.rotation.restore()  # Uploading the graph has run it.
+        return captured
