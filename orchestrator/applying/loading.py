@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from orchestrator import notation
+from orchestrator.analysis.models import figures_of
 from orchestrator.analysis.routing import Offer, Routing, choose, read_offers
 from orchestrator.backends import Backend
 from orchestrator.backends.code import gather
@@ -98,7 +99,17 @@ class Selection:
 
     def forecast(self, model: str | None) -> tuple[float | None, str | None]:
         """The speedup that `report` gives the model, or why it gives none."""
-        return None, "todo"
+        if not self._runs:
+            return None, "No run was measured on this device."
+        try:
+            figures = figures_of(self._reader, self._runs, model)
+        except UserError as error:
+            if model is not None:
+                raise
+            return None, str(error)
+        if speedup := figures.in_graph if self.graph else figures.from_python:
+            return speedup, None
+        return None, f"{figures.reason}{f' To supply it: {figures.command}' if figures.command else ''}"
 
     def _kernel(self, run_id: str, name: str) -> Kernel | None:
         if (run_id, name) not in self._kernels:
