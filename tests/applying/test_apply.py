@@ -5,16 +5,22 @@ import json
 import logging
 import threading
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from orchestrator import UserError, capture, compat, suites
-from orchestrator.applying import apply, router
+from orchestrator import UserError, applying, capture, compat, suites
+from orchestrator.applying import apply, router, step_timing
 from orchestrator.backends.code import gather
+from orchestrator.backends.triton import TritonBackend
 from orchestrator.config import Config, OperatorsConfig, SuiteConfig
+from orchestrator.inputs.operands import Operands
+from orchestrator.inputs.prepare import prepare
+from orchestrator.inputs.rounds import first_round
 from tests.analysis.lakes import Synthetic
 from tests.backends.folders import TARGET, write
+from tests.backends.kernel_cases import CASES
 from tests.helpers import case
 
 X = "T([4, 6], f32)"
@@ -33,12 +39,16 @@ class Runs:
         self.folder, self.lake, self.device = folder, Synthetic(folder / "lake"), device
         self.gpu_name = torch.cuda.get_device_name() if device == "cuda" else None
 
-    def add(self, cases, kernels=MARKED, mark=7, change=None, **start):
+    def add(self, cases, kernels=MARKED, mark=7, change=None, backend=None, **start):
         root = self.folder / f"kernels{self.lake.count}"
         for name, body in kernels.items():
             text = f"import torch\nMARK = {mark}\ndef {name}_kernel_impl(*args, **kwargs):\n    {body}\n"
             write(root, {f"{name}/{name}_implementation_v1.py": text})
-        backend = {"_target_": TARGET, "path": str(root)}
+        backend = (
+            {"_target_": "orchestrator.backends.triton.TritonBackend"}
+            if backend
+            else {"_target_": TARGET, "path": str(root)}
+        )
         times = {"reference_us": 200.0, "candidate_us": 100.0, "reference_call_us": 200.0, "timer": "burst"}
         times |= {"reference_host_us": 10.0, "candidate_host_us": 10.0, "status": "passed", "flags": []}
         rows = [
@@ -47,7 +57,13 @@ class Runs:
             for one in cases
         ]
         start = {"gpu_name": self.gpu_name, "backend_digest": gather(backend, []).load_in_place().digest()} | start
-        return self.lake.add(rows, change, noise=0, config=json.dumps(asdict(Config(backend=backend))), **start)
+        return self.lake.add(
+            rows,
+            change,
+            noise=0,
+            config=json.dumps(asdict(Config(backend=backend, suite=SuiteConfig("file")))),
+            **start,
+        )
 
     def apply(self, *names, **options):
         return apply(*names, lake=self.lake.path, **options)
@@ -266,3 +282,43 @@ def test_a_kernel_that_is_slow_to_launch_serves_only_in_a_graph(tmp_path):
         y = x.relu()
     graph.replay()
     assert first(y) == 7
+
+
+def test_a_step_is_timed_with_and_without_the_kernels_beside_the_forecast(runs, monkeypatch):
+    runs.add([case("relu", X)], change=lambda _: {"reference_us": 2000.0, "candidate_us": 1000.0})
+    clock, x = [0.0], runs.ones()
+    monkeypatch.setattr(step_timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    times = runs.apply().time_step(lambda: clock.append(clock.pop() + (0.025 if first(x.relu()) == 7 else 0.05)))
+    assert (times.eager_ms, times.applied_ms) == pytest.approx((50, 25))
+    assert times.forecast == pytest.approx(2, rel=0.06)
+    assert "50 ms in eager and 25 ms with the kernels: 2.00x. The forecast is" in repr(times)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiler", [True, False], ids=["with the shortcut", "without a compiler"])
+def test_the_triton_backend_serves_every_layout_on_any_stream_and_in_a_graph(tmp_path, monkeypatch, compiler):
+    """The same plan gives the same bits, whether Python or the shortcut starts it."""
+    if not compiler:
+        monkeypatch.setattr(applying, "shortcut_library", lambda: None)
+    runs, device, backend = Runs(tmp_path, "cuda"), torch.device("cuda", 0), TritonBackend()
+    cases = [one for one in CASES if compiler or one.family == "norm"]
+    runs.add(cases, backend=backend, change=lambda _: {"reference_us": 2000.0})
+    applied, stream, routed = runs.apply(), torch.cuda.Stream(), 0
+    for one in cases:
+        operands = Operands.allocate(prepare(one, device), device)
+        operands.fill(first_round(0, one.id))
+        direct, *calls = (operands.clone().bind() for _ in range(4))
+        wanted, graph, before = direct.run(backend.kernel(direct.op)), torch.cuda.CUDAGraph(), applied.hits
+        torch.cuda.synchronize()
+        with applied, torch.cuda.stream(stream):
+            got = [call.run(call.op) for call in calls[:2]]
+            graph.capture_begin()
+            got.append(calls[2].run(direct.op))
+            graph.capture_end()
+            graph.replay()
+        torch.cuda.synchronize()
+        if applied.hits - before >= 3 and "index_put" not in one.op:  # Atomic sums differ in their last bits.
+            routed += 1
+            torch.testing.assert_close(got, [wanted] * 3, rtol=0, atol=0, equal_nan=True, msg=f"{one.op}{one.args}")
+    assert routed > 0.8 * len(cases), repr(applied)
+    assert compiler == any(route.calls_in_shortcut() for route in applied._routes() if route.winner)

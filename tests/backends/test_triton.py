@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -19,6 +18,7 @@ from orchestrator.inputs.operands import Operands
 from orchestrator.inputs.prepare import prepare
 from orchestrator.inputs.rounds import first_round
 from orchestrator.runner import CaseRunner
+from tests import warm
 from tests.backends.kernel_cases import CASES
 from tests.helpers import ROOT
 
@@ -90,7 +90,7 @@ def compiled(script, *arguments, given=""):
     """Runs a script beside this file without the interpreter."""
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     result = subprocess.run(
-        [sys.executable, Path(__file__).with_name(script), *map(str, arguments)],
+        [warm.python(), Path(__file__).with_name(script), *map(str, arguments)],
         input=given,
         env=env | {"PYTHONPATH": f"{ROOT}:{env.get('PYTHONPATH', '')}", "TRITON_DISABLE_LINE_INFO": "1"},
         capture_output=True,
@@ -106,8 +106,19 @@ def test_a_kernels_cache_key_does_not_depend_on_what_ran_before_it():
     assert forwards and forwards == backwards
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY_BYTES)
-def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
-    built = compiled("compile_ahead.py", capability, given=json.dumps([(case.op, case.args) for case in CASES]))
-    assert built["launched_in_source"] == sorted(built["shared"])
+def built_for(capability, cases):
+    built = compiled("compile_ahead.py", capability, given=json.dumps([(case.op, case.args) for case in cases]))
     assert max(built["shared"].values()) <= SHARED_MEMORY_BYTES[capability]
+    return built
+
+
+def test_every_kernel_compiles_for_an_a100_within_its_shared_memory():
+    built = built_for(80, CASES)
+    assert built["launched_in_source"] == sorted(built["shared"])
+
+
+def test_the_kernels_that_differ_on_an_h100_compile_for_it():
+    """Those are the matrix products, and the launches that overlap. The GPU tests build all the others there."""
+    split = ("T([70, 1, 32, 32]", "T([140000]", "T([3, 50, 40], f16), T([3, 50, 40]")
+    built = built_for(90, [case for case in CASES if case.family == "matmul" or case.args[2:].startswith(split)])
+    assert len(built["shared"]) == 6
