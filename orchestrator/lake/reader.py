@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from orchestrator.errors import Exit, UserError
+from orchestrator.lake.event_index import Events, read_index
 from orchestrator.lake.lease import Lease
 from orchestrator.lake.parts import Catalog, Part
 from orchestrator.lake.results import RESULT_COLUMNS, Results, typed_results
@@ -73,6 +74,8 @@ class Reader:
 
     def load(self, run_ids: list[str]) -> list[Run]:
         """Leaves out an id whose files hold no event of its own, as when they were copied from another run."""
+        if not self.store.local and len(run_ids) > 1:
+            self._load_from_index(run_ids)
         if missing := [one for one in run_ids if one not in self._runs]:
             events = defaultdict(list)
             for event in self._read("runs", missing).sort_by("occurred_at").to_pylist():
@@ -103,6 +106,16 @@ class Reader:
     def plan(self, run: Run) -> list[Row]:
         columns = self.read("cases", [run.id], list(Row.__slots__)).to_pydict()
         return [Row(*values) for values in zip(*columns.values(), strict=True)]
+
+    @cached_property
+    def _index(self) -> dict[Part, Events]:
+        return read_index(self.store)
+
+    def _load_from_index(self, run_ids: list[str]) -> None:
+        for run_id in run_ids:
+            parts = self.catalog.of_run("runs", run_id)
+            if len(parts) == 1 and parts[0] in self._index:
+                self._runs.setdefault(run_id, Run(self._index[parts[0]]))
 
     def _read(self, table: str, run_ids: list[str] | None, columns: list[str] | None = None) -> pa.Table:
         for _ in range(_ATTEMPTS):

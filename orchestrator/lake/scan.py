@@ -26,10 +26,7 @@ _KEYS = {
 }
 REPEATS_WITHIN_A_PART = ("cases", "levels")  # Each is written as one part, with several rows for a case.
 _SOURCE = "_part"  # While rows are being read, this column says which part each came from.
-_WHOLE_BYTES = 1 << 20  # One request for a remote part this small is quicker than one for its footer and more for rows.
-_FORMAT = ds.ParquetFileFormat(
-    default_fragment_scan_options=ds.ParquetFragmentScanOptions(page_checksum_verification=True)
-)
+_FORMAT = ds.ParquetFileFormat()
 
 
 class PartVanished(Exception):
@@ -43,7 +40,8 @@ def read_parts(store: Store, table: str, parts: list[Part], columns: list[str]) 
         rows = _scan(store, table, parts, list(dict.fromkeys([*columns, "run_id", *_KEYS[table], _SOURCE])))
         rows = _without_other_runs(store, rows, parts)
         if not (doubled := _doubled_runs(table, rows)):
-            return rows.select(columns)
+            # In one piece, so that sums come out the same to the last bit however the rows are split into parts.
+            return rows.select(columns).combine_chunks()
         sound = rows.filter(~pc.field("run_id").isin(doubled)).select(columns)
         mended = [
             _counted_once(store, table, [part for part in parts if part.run_id == run_id]).select(columns)
@@ -56,7 +54,7 @@ def read_parts(store: Store, table: str, parts: list[Part], columns: list[str]) 
 
 def read_whole(store: Store, part: Part) -> pa.Table:
     """A part as it is stored, with whichever columns it has."""
-    return pq.ParquetFile(_fetch(store, part), page_checksum_verification=True).read()
+    return pq.ParquetFile(store.read(part.path), page_checksum_verification=True).read()
 
 
 def replaced_by(stored: pa.Schema) -> list[str]:
@@ -65,6 +63,8 @@ def replaced_by(stored: pa.Schema) -> list[str]:
 
 def distinct_rows(store: Store, table: str, parts: list[Part], rows: pa.Table, sources: list[int]) -> pa.Table:
     """One run's rows without their copies. `sources` has the part of each. Two that disagree are an error."""
+    if not _doubled_runs(table, rows.append_column(_SOURCE, pa.array(sources, pa.int64()))):
+        return rows
     first_seen: dict[tuple[Any, ...], tuple[int, set[str]]] = {}
     keep = []
     for row, source in zip(rows.to_pylist(), sources, strict=True):
@@ -155,23 +155,16 @@ def _counted_once(store: Store, table: str, parts: list[Part]) -> pa.Table:
 
 
 def _scan(store: Store, table: str, parts: list[Part], columns: list[str]) -> pa.Table:
-    def fragment(at: int) -> ds.Fragment:
-        part, source = parts[at], pc.field(_SOURCE) == at
-        if part.size is not None and part.size <= _WHOLE_BYTES:
-            return _FORMAT.make_fragment(_fetch(store, part), partition_expression=source)
-        return _fragment(store, part, source)
-
-    schema = SCHEMAS[table].append(pa.field(_SOURCE, pa.int64()))
-    with ThreadPoolExecutor(16) as pool:
-        fragments = list((map if store.local else pool.map)(fragment, range(len(parts))))
-    return ds.FileSystemDataset(fragments, schema, _FORMAT).to_table(columns=columns)
+    fragments = [_fragment(store, part, pc.field(_SOURCE) == at) for at, part in enumerate(parts)]
+    dataset = ds.FileSystemDataset(
+        fragments, SCHEMAS[table].append(pa.field(_SOURCE, pa.int64())), _FORMAT, store.filesystem
+    )
+    # On S3, reading across a gap between two columns is quicker than another request.
+    gaps = pa.CacheOptions() if store.local else pa.CacheOptions(hole_size_limit=1 << 20)
+    options = ds.ParquetFragmentScanOptions(page_checksum_verification=True, cache_options=gaps)
+    return dataset.to_table(columns=columns, fragment_scan_options=options, fragment_readahead=16)
 
 
 def _fragment(store: Store, part: Part, source: ds.Expression | None = None) -> ds.ParquetFileFragment:
     """Given the size, Arrow does not ask the server for it."""
     return _FORMAT.make_fragment(f"{store.root}/{part.path}", store.filesystem, source, file_size=part.size)
-
-
-def _fetch(store: Store, part: Part) -> pa.Buffer:
-    with _fragment(store, part).open() as file:
-        return file.read_buffer()

@@ -71,6 +71,9 @@ class Store:
             if not self.local and self.filesystem.get_file_info(bucket).type == fs.FileType.NotFound:
                 raise UserError(f"The bucket {bucket} does not exist. Check lake.uri={self.shown}.")
 
+    def size(self, path: str) -> int | None:
+        return self.filesystem.get_file_info(f"{self.root}/{path}").size
+
     def read(self, path: str) -> pa.Buffer:
         with self.filesystem.open_input_file(f"{self.root}/{path}") as source:
             return source.read_buffer()
