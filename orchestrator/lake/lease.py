@@ -6,11 +6,12 @@ import os
 import secrets
 import socket
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import psutil
 
-from orchestrator.errors import UserError
+from orchestrator.errors import Exit, UserError
 from orchestrator.lake.store import Store
 
 EXPIRY_S = 60.0  # many renewals, and more than the clocks of a cluster should differ by
@@ -60,6 +61,10 @@ class Lease:
             if self._is_ours():
                 self._store.delete(self._path)
 
+    def discard(self) -> None:
+        """For a run that is gone, whose killed writer may have left its lease."""
+        self._store.delete(self._path)
+
     def _is_ours(self) -> bool:
         return self._read().get("token") == self._token
 
@@ -68,6 +73,30 @@ class Lease:
             return json.loads(self._store.read(self._path).to_pybytes())
         except (FileNotFoundError, ValueError):
             return {}
+
+
+@contextlib.contextmanager
+def upkeep_lease(store: Store) -> Iterator[Lease]:
+    """One `compact` or `prune` at a time, or a merged part could bring back a run that has just been removed."""
+    lease, lake = Lease(store, "upkeep"), f"the lake at {store.shown}"
+    try:
+        try:
+            lease.take_over()
+        except UserError:
+            raise UserError(
+                f"Another compact or prune is at work on {lake}: {lease.holder()}. "
+                f"If that machine is gone, try again in {EXPIRY_S:.0f} s."
+            ) from None
+        yield lease
+    except LeaseLost:
+        raise UserError(f"Another compact or prune has taken over {lake}.", Exit.INCOMPLETE) from None
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        message = f"Cannot change {lake}: {store.explain(error)}. It is still whole, and the same command carries on."
+        raise UserError(message, Exit.INCOMPLETE) from None
+    finally:
+        lease.release()
 
 
 def _machine() -> str:

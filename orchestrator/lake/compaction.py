@@ -1,0 +1,117 @@
+"""Merges each complete run's parts into one for each table.
+
+The merged part is published first, and names the parts that it replaces. From that moment readers pass over those,
+so deleting them can stop at any point.
+"""
+
+import contextlib
+import json
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestrator.errors import UserError
+from orchestrator.lake import scan
+from orchestrator.lake.event_index import write_index
+from orchestrator.lake.lease import Lease, upkeep_lease
+from orchestrator.lake.parts import Part, merged_path
+from orchestrator.lake.reader import Reader
+from orchestrator.lake.schema import SCHEMAS
+from orchestrator.lake.store import Store
+from orchestrator.lake.writer import as_parquet
+
+
+@dataclass
+class Compaction:
+    """What one `compact` did."""
+
+    runs: list[str] = field(default_factory=list)  # those that it changed
+    parts_before: int = 0  # of the tables that it changed
+    parts_after: int = 0
+    unfinished: list[str] = field(default_factory=list)  # left as they are
+    problems: list[str] = field(default_factory=list)  # why other parts were left as they are
+
+
+def compact(store: Store) -> Compaction:
+    Reader(store).require_runs()
+    done = Compaction()
+    with upkeep_lease(store) as lease:
+        reader = Reader(store)
+        for run_id in reader.run_ids():
+            try:
+                _compact_run(reader, run_id, lease, done)
+            except UserError as error:  # One damaged run does not hold up the others.
+                done.problems.append(str(error))
+        _index_events(Reader(store))
+        store.tidy()
+    return done
+
+
+def _compact_run(reader: Reader, run_id: str, lease: Lease, done: Compaction) -> None:
+    listed = {table: reader.catalog.of_table(table).get(run_id, []) for table in SCHEMAS}
+    if not (waiting := {table: parts for table, parts in listed.items() if _may_shrink(table, parts)}):
+        return
+    if not (run := reader.get(run_id)):
+        raise UserError(f"The files named after {run_id} hold another run.")
+    if not run.complete:
+        done.unfinished.append(run_id)
+        return
+    for table, parts in waiting.items():
+        if (rows := _merged(reader.store, table, parts)) is None:
+            continue
+        lease.renew()
+        _replace(reader.store, table, parts, rows)
+        done.runs += [run_id] * (run_id not in done.runs)
+        done.parts_before += len(parts)
+        done.parts_after += 1
+
+
+def _index_events(reader: Reader) -> None:
+    lone = {run_id: parts[0] for run_id in reader.run_ids() if len(parts := reader.catalog.of_run("runs", run_id)) == 1}
+    with contextlib.suppress(UserError):  # A part is damaged, which every reader will say. The old index does no harm.
+        write_index(reader.store, {lone[run.id]: run.events for run in reader.load(list(lone))})
+
+
+def _may_shrink(table: str, parts: list[Part]) -> bool:
+    """A lone part can still hold a row twice, if it was merged by hand."""
+    return len(parts) > 1 or (table not in scan.REPEATS_WITHIN_A_PART and any(not part.is_merged for part in parts))
+
+
+def _merged(store: Store, table: str, parts: list[Part]) -> pa.Table | None:
+    """Every row once, with just the columns that the parts have. None if they are that already."""
+    try:
+        stored = [scan.read_whole(store, part) for part in parts]
+        replaced = {name for one in stored for name in scan.replaced_by(one.schema)} | {part.name for part in parts}
+        rows = pa.concat_tables([_in_our_types(table, one) for one in stored], promote_options="default")
+    except (pa.ArrowException, OSError, ValueError) as error:
+        found = scan.diagnosis(store, table, parts, error)
+        raise found if isinstance(found, UserError) else UserError(f"{found} has just been deleted.") from None
+    for part, one in zip(parts, stored, strict=True):
+        if "run_id" not in one.column_names or one.filter(pc.field("run_id") == part.run_id).num_rows < len(one):
+            raise UserError(
+                f"{part.path} in {store.shown} holds rows that are not its run's. Rename it or move it out."
+            )
+    distinct = scan.distinct_rows(
+        store, table, parts, rows, [at for at, one in enumerate(stored) for _ in range(len(one))]
+    )
+    if len(parts) == 1 and len(distinct) == len(rows):
+        return None
+    return distinct.combine_chunks().replace_schema_metadata({scan.REPLACES: json.dumps(sorted(replaced))})
+
+
+def _in_our_types(table: str, rows: pa.Table) -> pa.Table:
+    """Another tool may have rewritten a part with wider types, and with its folder's date as a column."""
+    ours = SCHEMAS[table]
+    fields = [ours.field(one.name) if one.name in ours.names else one for one in rows.schema if one.name != "date"]
+    return rows.select([one.name for one in fields]).cast(pa.schema(fields))
+
+
+def _replace(store: Store, table: str, parts: list[Part], rows: pa.Table) -> None:
+    path, data = merged_path(table, parts[0].run_id, scan.replaced_by(rows.schema)), as_parquet(rows)
+    store.write(path, data)
+    if not store.read(path).equals(data):
+        store.delete(path)
+        raise OSError(f"{path} did not read back as it was written")
+    for part in parts:
+        store.delete(part.path)
