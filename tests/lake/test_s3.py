@@ -1,58 +1,105 @@
-"""A lake in a real S3 server, on loopback."""
+"""A lake in an S3 server, on loopback. benchmarks/s3_requests.py and benchmarks/upkeep_kills.py use a real one."""
 
-import signal
+import json
+import logging
+import threading
 
 import pytest
-from moto.server import ThreadedMotoServer
+from moto.server import DomainDispatcherApplication, create_backend_app
 from pyarrow import fs
+from werkzeug.serving import make_server
 
+from orchestrator.errors import UserError
+from orchestrator.lake import schema
+from orchestrator.lake.compaction import compact
+from orchestrator.lake.event_index import INDEX, read_index
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
-from tests.helpers import ONE_CPU, finish, run, start, suite, vectors, wait_until
-from tests.test_resume import slow_sweep
+from orchestrator.lake.writer import Writer, new_run_id, serialise
+from tests.analysis.lakes import cases
+from tests.lake.kills import InParts, contents
 
 SECRET = "hunter2hunter2"
 
 
-@pytest.fixture
-def uri(monkeypatch):
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    address = f"s3://key:{SECRET}@bucket/lake?region=us-east-1&scheme=http&endpoint_override=127.0.0.1:{server.get_host_and_port()[1]}"
-    fs.FileSystem.from_uri(f"{address}&allow_bucket_creation=true")[0].create_dir("bucket")
-    yield address
-    server.stop()
+@pytest.fixture(scope="module")
+def server():
+    """Yields a bucket's URI, with `{}` for a prefix, and the list of the requests made."""
+    app, requests = DomainDispatcherApplication(create_backend_app), []
+
+    def counting(environ, respond):
+        requests.append(f"{environ['REQUEST_METHOD']} {environ['PATH_INFO']}")
+        return app(environ, respond)
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    http = make_server("127.0.0.1", 0, counting, threaded=True)
+    threading.Thread(target=http.serve_forever, daemon=True).start()
+    uri = f"s3://key:{SECRET}@bucket/{{}}?region=us-east-1&scheme=http&endpoint_override=127.0.0.1:{http.server_port}"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        fs.FileSystem.from_uri(f"{uri.format('')}&allow_bucket_creation=true")[0].create_dir("bucket")
+        yield uri, requests
+    http.shutdown()
 
 
-def test_two_sweeps_share_a_lake_in_s3_and_one_is_resumed(uri, tmp_path, in_process):
-    store, lake = Store(uri), f"lake.uri={uri}"
-    (tmp_path / "other").mkdir()
-    slow = start(tmp_path, *slow_sweep(tmp_path), lake)
-    wait_until(lambda: store.files("measurements") or slow.poll() is not None)
-    (run_id,) = Reader(store).runs
-    other = run(tmp_path / "other", "backend=eager", *suite(tmp_path / "other", vectors("neg", [100])), *ONE_CPU, lake)
-    slow.send_signal(signal.SIGINT)
-    stopped = finish(slow)
-    (tmp_path / "slow").unlink()
-    resumed = run(tmp_path, f"resume={run_id}", lake)
-    assert [result.returncode for result in (other, stopped, resumed)] == [0, 130, 0]
-    assert not (tmp_path / "results").exists()
+def test_two_writers_share_a_lake_and_one_is_resumed(server):
+    store = Store(server[0].format("shared"))
+    first, other = (Writer(store, new_run_id(), resuming=False) for _ in range(2))
+    with pytest.raises(UserError, match="still being written"):
+        Writer(store, first.run_id, resuming=True)
 
-    reader = Reader(store)
-    assert [len(set(reader.read("measurements", [one])["case_id"].to_pylist())) for one in reader.runs] == [150, 1]
-    assert reader.read("measurements").num_rows == 151
-    outputs = [result.stdout + result.stderr for result in (other, stopped, resumed)]
-    outputs += [str(reader.read(table).to_pylist()) for table in ("runs", "cases", "measurements")]
-    for verb, shown in [
-        (["runs"], run_id),
-        (["report", run_id], "150 passed"),
-        (["compare", run_id, run_id], "150 same"),
-        (["query", "SELECT count(*) FROM measurements"], "151"),
-    ]:
-        code, *printed = in_process(*verb, lake)
-        assert (code, shown in printed[0]) == (0, True)
-        outputs += printed
-    code, *printed = in_process(f"lake.uri={uri.replace('bucket/', 'absent/')}")
-    assert (code, "Cannot write to the lake at s3://absent/lake" in printed[1]) == (2, True)
-    assert SECRET not in "".join([*outputs, *printed])
+    def finish(writer, case_id):
+        writer.add(schema.build("measurements", [{"run_id": writer.run_id, "case_id": case_id}]))
+        writer.close()
+
+    finish(first, "a"), finish(other, "a")
+    finish(Writer(store, first.run_id, resuming=True), "b")
+    found = [Reader(store).read("measurements", [writer.run_id])["case_id"].to_pylist() for writer in (first, other)]
+    assert (sorted(found[0]), found[1], store.files(".leases")) == (["a", "b"], ["a"], [])
+
+
+def test_compacted_runs_are_listed_without_a_request_each_and_every_verb_keeps_the_secret(server, in_process):
+    lake, requests = InParts(server[0].format("nights"), parts=2), server[1]
+    ids = [lake.add(cases(4), tags={"branch": branch}) for branch in ("main", "pr-1", "main")]
+    before = contents(lake.path, without=ids[1:2])
+    compact(lake.store)
+
+    def run(*verb):
+        requests.clear()
+        code, out, err = in_process(*verb, "--json", lake.uri)
+        assert (code, err, SECRET in out) == (0, "", False)
+        return json.loads(out), [request for request in requests if request.endswith(".parquet")]
+
+    listed, fetched = run("runs")
+    assert (len(listed), len(fetched)) == (3, 0)
+    rows, fetched = run("query", f"SELECT op, tags FROM results WHERE run_id = '{ids[1]}'")
+    assert (len(rows), [ids[1] in request for request in fetched]) == (4, [True] * 4)
+    assert run("compare", "previous", "latest")[0]["counts"]["same"] == 4
+    run("lake", "prune", "@branch:pr-1", "--delete")
+    assert contents(lake.path) == before
+    assert not any(ids[1] in path for table in schema.SCHEMAS for path in lake.store.files(table))
+    assert [part.run_id for part in read_index(lake.store)] == [ids[0], ids[2]]
+
+
+def test_the_index_never_hides_a_change_and_is_never_needed(server):
+    lake = InParts(server[0].format("edited"), parts=1)
+    for _ in range(2):
+        lake.add(cases(1))
+    compact(lake.store)
+    events = [event | {"suite": "another name"} for event in lake.reader().find("latest").events]
+    lake.store.write(lake.store.files("runs")[1], serialise(schema.build("runs", events)))
+    assert [run.suite for run in lake.reader().runs.values()] == ["sample", "another name"]
+    lake.store.write(INDEX, b"damaged")
+    assert [run.suite for run in lake.reader().runs.values()] == ["sample", "another name"]
+
+
+@pytest.mark.parametrize("verb", [["runs"], ["query", "SELECT 1"], ["lake", "compact"], ["resume=latest"]])
+def test_a_mistyped_bucket_is_not_an_empty_lake(server, in_process, verb):
+    code, _, err = in_process(*verb, f"lake.uri={server[0].format('lake').replace('bucket/', 'absent/')}")
+    assert (code, "The bucket absent does not exist" in err, SECRET in err) == (2, True, False)
+
+
+def test_a_sweep_cannot_begin_in_a_mistyped_bucket(server):
+    with pytest.raises(UserError, match="Cannot write to the lake at s3://absent/lake") as refusal:
+        Writer(Store(server[0].format("lake").replace("bucket/", "absent/")), new_run_id(), resuming=False)
+    assert SECRET not in str(refusal.value)
