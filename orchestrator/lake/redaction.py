@@ -9,32 +9,39 @@ from typing import Any
 
 import pyarrow as pa
 
+from orchestrator.errors import UserError
+
 MARK = "***"
 
 _NAME = r"(?:password|passwd|secret|(?:api|secret|access)[_-]?key|(?:access|api|auth|hf|private|session)[_-]?token)"
 _SECRET_KEY = re.compile(rf"(?i).*{_NAME}")
 _SECRET_OVERRIDE = re.compile(rf"(?is)\A([+\w.-]*{_NAME}=).+")
 _SECRET_ASSIGNMENT = re.compile(
-    rf"""(?i)((?:{_NAME}|[?&](?:token|sig|[\w-]*signature))=['"]?)((?<=")[^"\n]+|(?<=')[^'\n]+|[^\s&'"]+)"""
+    rf"""(?ix) ( (?: {_NAME}= | [?&](?:token|sig|[\w-]*signature)= ) ['"]? | {_NAME}['"]:\ ?['"] )
+    ( (?<=")[^"\n]+ | (?<=')[^'\n]+ | [^\s&'"]+ )"""
 )
+_AUTHORIZATION = re.compile(r"""(?i)(authorization['"]?: ?['"]?(?:bearer|basic|token) )[^\s'"]+""")
 # A password may hold `/`, as AWS's keys do. Digits before a `/` are a port, and an `@` in a path is no credential.
 _USER_AND_PASSWORD = re.compile(
-    r"""(?<=://)(?<!file://) [^\s/:"\[]* : (?!//|\d+/) (?:(?!://)[^\s@])* @ (?!sha256:) (?:[^\s/"',]*@)?""", re.VERBOSE
+    r"""(?x) (?: (?<=s3://)[^\s/:]*: | (?<=://)(?<!file://)[^\s/:"\[]*:(?!//|\d{1,5}/) )
+    (?:(?!://)[^\s@])* @ (?!sha256:) (?:[^\s/"',]*@)?"""
 )
-# Over HTTP, a name with no password is usually a token. Elsewhere, as in ssh://git@host, it is part of the address.
-_TOKEN_AS_USER = re.compile(r"""(?i)(https?://)[^\s/:?#"',]+@""")
+# A name with no password is usually a token. Under a few schemes, as in ssh://git@host, it is part of the address.
+_NAMES_A_PLACE = "".join(f"(?<!{name}://)" for name in ("ssh", "sftp", "file", "abfs", "abfss", "wasb", "wasbs", "hf"))
+_TOKEN_AS_USER = re.compile(rf"""(?<=://){_NAMES_A_PLACE}[^\s/:?#"',]+@(?!sha256:)""")
 # Long messages are shortened with `...`, which can leave either half of a URL's credentials on its own.
 _CUT_CREDENTIALS = re.compile(r"(?<=://)[^\s/:]*:[^\s@]*(?= \.\.\. )|(?:(?<=\A\.\.\.)|(?<= \.\.\. ))[^\s@]+(?=@)")
 
 _JSON_COLUMNS = ("config", "environment")
 _SHORTENED_COLUMNS = ("reason", "traceback", "printed", "notes", "findings")
 # Every secret has one of these in or beside it, so nearly all columns are passed over without a look at their rows.
-_SIGNS = (b"://", b"passw", b"secret", b"key", b"token", b"sig", b"@")
+_SIGNS = (b"://", b"passw", b"secret", b"key", b"token", b"sig", b"authorization", b"@")
 
 
 def redact(text: str) -> str:
     text = _USER_AND_PASSWORD.sub(f"{MARK}@", text)
-    text = _TOKEN_AS_USER.sub(rf"\1{MARK}@", text)
+    text = _TOKEN_AS_USER.sub(f"{MARK}@", text)
+    text = _AUTHORIZATION.sub(rf"\1{MARK}", text)
     return _SECRET_ASSIGNMENT.sub(rf"\1{MARK}", text)
 
 
@@ -54,6 +61,12 @@ def lost_a_secret(key: str, stored: Any) -> bool:
     text = json.dumps(stored)
     refilled = json.loads(text.replace(MARK, "a:b"))
     return MARK in text and redact_setting(key, refilled) != refilled
+
+
+def require_secrets(run_id: str, backend: dict[str, Any], cure: str) -> None:
+    """Before a backend is built from a run's stored settings, so that it never gets a mark for a password."""
+    if lost := [f"backend.{key}" for key, value in backend.items() if lost_a_secret(key, value)]:
+        raise UserError(f"Run {run_id} had a secret in {', '.join(lost)}, which the lake does not keep. {cure}")
 
 
 def redact_table(table: pa.Table) -> pa.Table:

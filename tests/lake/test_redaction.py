@@ -5,9 +5,10 @@ import json
 import pyarrow as pa
 import pytest
 
+from orchestrator.errors import UserError
 from orchestrator.lake import schema
 from orchestrator.lake.reader import Reader
-from orchestrator.lake.redaction import lost_a_secret, redact, redact_setting, redact_table
+from orchestrator.lake.redaction import lost_a_secret, redact, redact_setting, redact_table, require_secrets
 from orchestrator.lake.store import Store
 from tests.analysis.lakes import Synthetic, cases
 
@@ -24,6 +25,9 @@ URL, STORED = "https://ci:hunter2@git.example/x.git", "https://***@git.example/x
         (f"['{URL}@v1','a@b']", f"['{STORED}@v1','a@b']"),
         ("s3://KEY:a/b+c@bucket/lake", "s3://***@bucket/lake"),
         ("postgres://me@corp.example:p@ss@db:5432/x", "postgres://***@db:5432/x"),
+        ("s3://KEY:12/b@bucket/lake", "s3://***@bucket/lake"),
+        ("nats://token@queue", "nats://***@queue"),
+        ("{'Authorization': 'Bearer a.b', 'api_key': 'c d'}", "{'Authorization': 'Bearer ***', 'api_key': '***'}"),
         ("redis://:12345@cache", "redis://***@cache"),
         ("amqp://u:p#s?w'd@[::1]:5672", "amqp://***@[::1]:5672"),
         ("git+https://ghp_abc@git.example:8443/x@main", "git+https://***@git.example:8443/x@main"),
@@ -90,6 +94,9 @@ def test_a_setting_that_is_named_like_a_secret_is_one():
     stored = redact_setting("backend", given)
     assert stored == given | {"hf_token": "***", "password": "***", "urls": [STORED]}
     assert [key for key in stored if lost_a_secret(f"backend.{key}", stored[key])] == ["hf_token", "password", "urls"]
+    require_secrets("r1", given, "")
+    with pytest.raises(UserError, match=r"secret in backend\.hf_token, backend\.password, backend\.urls,"):
+        require_secrets("r1", stored, "")
 
 
 def test_a_lake_is_shown_by_a_uri_that_opens_it(tmp_path):
