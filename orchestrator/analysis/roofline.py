@@ -52,3 +52,10 @@ class Roofline:
         if work.bytes is None:
             return None
         return max(work.bytes / self.copy_gb_per_s / 1e3, slowdown * (work.flops or 0) / self.matmul_tflops / 1e6)
+
+
+def rates(moved_bytes: int | None, flops: int | None, time_us: float | None) -> dict[str, float | None]:
+    return {
+        "gb_per_s": moved_bytes / time_us / 1e3 if moved_bytes and time_us else None,
+        "tflop_per_s": flops / time_us / 1e6 if flops and time_us else None,
+    }

@@ -6,6 +6,7 @@ from orchestrator.analysis.words import counted
 from orchestrator.records import FAILURES, Flag, Status
 
 if TYPE_CHECKING:
+    from orchestrator.analysis.compare import Comparison
     from orchestrator.analysis.summary import Summary
 
 _FLAG_MEANINGS: dict[str, str] = {
@@ -13,6 +14,7 @@ _FLAG_MEANINGS: dict[str, str] = {
     Flag.BELOW_FLOOR: "The candidate was faster than the card can be, so it gets no speedup.",
     Flag.CALLS_REFERENCE: "The candidate called the very operator that it stands in for.",
     Flag.FEW_CORES: "The workers had too few cores, so waits for the CPU may be in the times.",
+    Flag.INTERMITTENT: "The case passes alone, but its operator's kernel kills or hangs a worker now and then.",
     Flag.INTERPRETED: "Checked in Triton's interpreter on a CPU, and not timed.",
     Flag.NOT_SANITIZED: "compute-sanitizer was asked for, and could not finish.",
     Flag.NO_GRAPH: "Timed without a CUDA graph, so the device's time holds the gaps between launches.",
@@ -36,13 +38,22 @@ def flag_meaning(flag: str) -> str:
     return _FLAG_MEANINGS.get(flag, "A flag from a later version.")
 
 
-def what_was_measured(summary: "Summary") -> str:
+def what_was_compared(comparison: "Comparison", new: "Summary") -> str:
+    cases = comparison.cases
+    timed = sum(case.change is not None for case in cases)
+    return (
+        f"Of the {counted(len(cases), 'case')} on either side, {comparison.compared:,} could be compared, "
+        f"and {timed:,} of those by time. {what_was_measured(new, 'The new run')}"
+    )
+
+
+def what_was_measured(summary: "Summary", subject: str = "This run") -> str:
     run, total = summary.run, summary.total
     checked = total["passed"] + total["failed"]
     failed = f" ({total['failed']:,} failed)" if total["failed"] else ""
     timed = f"{total['timed']:,} timed" if total["timed"] else "none timed"
     sentences = [
-        f"This run has {checked:,} of its {counted(run.planned, 'case')} checked{failed} and {timed}, "
+        f"{subject} has {checked:,} of its {counted(run.planned, 'case')} checked{failed} and {timed}, "
         f"on {run.gpu_name or 'a CPU'}.",
         _not_checked(summary),
         *_not_timed(summary),

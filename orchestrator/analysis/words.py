@@ -2,6 +2,9 @@
 
 import re
 
+from orchestrator.notation import NotationError
+from orchestrator.operators.problems.naming import axes_of
+
 # Terminal controls, what XML cannot hold, and the marks that reorder text.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 TWO_SPEEDUPS = (
@@ -19,6 +22,23 @@ def short_op(op: str) -> str:
 
 def short_args(args: str) -> str:
     return args if len(args) <= 200 else args[:200] + "..."
+
+
+def case_axes(op: str, args: str) -> dict[str, object]:
+    """A problem's point of its grid. Any other case has none, and nor has one that a later version wrote."""
+    try:
+        return axes_of(op, args)
+    except NotationError:
+        return {}
+
+
+def spell_axes(axes: dict[str, object]) -> str:
+    return " ".join(f"{axis}={value}" for axis, value in axes.items())
+
+
+def case_args(op: str, args: str) -> str:
+    """A problem's case reads better as its point of the grid."""
+    return spell_axes(case_axes(op, args)) or args
 
 
 def times(speedup: float | None) -> str:
@@ -45,8 +65,9 @@ def of_roofline(part: float | None, cases_above: int) -> str:
     return share(part) or ("above" if cases_above else "")
 
 
-def milliseconds(value: float | None) -> str:
-    return "" if value is None else f"{value:,.{1 if value >= 10 else 2 if value >= 1 else 3}f}"
+def amount(value: float | None) -> str:
+    """At least three significant digits."""
+    return "" if value is None else f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 def counted(count: int, noun: str) -> str:
