@@ -3,16 +3,13 @@
 from collections import defaultdict
 
 import numpy as np
-from matplotlib.collections import PolyCollection
 
-from orchestrator.analysis.html import canvas, units
-from orchestrator.analysis.html.canvas import FONT_SIZE, GREY, MUTED, Plot
+from orchestrator.analysis.html.plot import GREY, SERIES, Axis, Marks, Plot, rounded
 from orchestrator.analysis.html.table import Fields
 from orchestrator.lake.runs import Run
 
-# No red: on these pages that means a failure.
-_COLOURS = (canvas.BLUE, "#e8a33d", "#2f9c8b", "#8b6bc2", "#86bdea", "#d983ab", "#96b854", "#8a6448")
 _MAX_LABELS = 32
+_THE_REST = "the rest"
 
 
 def plots(run: Run, cases: list[Fields]) -> list[Plot]:
@@ -25,30 +22,23 @@ def plots(run: Run, cases: list[Fields]) -> list[Plot]:
     unit, unit_s = ("hours", 3600) if span_s > 10_800 else ("minutes", 60) if span_s > 300 else ("seconds", 1)
     workers, lanes = np.unique([row["worker"] for row in rows], return_inverse=True)
     legend = _legend(rows)
+    names = np.array([row["family"] if row["family"] in legend else _THE_REST for row in rows])
+    table_rows = np.array([row["at"] for row in rows])
 
-    ax = canvas.axes(f"{unit} from the first case", width=canvas.FULL, height=min(1 + 0.24 * len(workers), 7))
-    left, right, top, bottom = start_s / unit_s, (start_s + wall_s) / unit_s, lanes - 0.38, lanes + 0.38
-    corners = np.array([[left, top], [right, top], [right, bottom], [left, bottom]]).transpose(2, 0, 1)
-    colours = [legend.get(row["family"], GREY) for row in rows]
-    # Most cases are narrower than a pixel, and smoothing their edges would wash the colours out.
-    ax.add_collection(
-        PolyCollection(list(corners), facecolors=colours, linewidths=0, antialiased=False, rasterized=True)
-    )
-    for resume_s in resumes_s:
-        ax.axvline(resume_s / unit_s, color=canvas.INK, linewidth=1, linestyle="--")
-    ax.set(xlim=(0, span_s / unit_s), ylim=(len(workers) - 0.5, -0.5))
-    ax.grid(False, axis="y")
-    canvas.write_ticks(ax.xaxis, units.plain)
-    labelled = range(0, len(workers), -(-len(workers) // _MAX_LABELS))
-    ax.set_yticks(labelled, [f"worker {workers[lane]}" for lane in labelled])
+    def bars(name: str) -> Marks:
+        inside = names == name
+        left, right = (rounded(seconds[inside] / unit_s, 7) for seconds in (start_s, start_s + wall_s))
+        return Marks("bars", name, legend[name], left, lanes[inside].tolist(), table_rows[inside].tolist(), ends=right)
+
     busy = np.minimum(np.bincount(lanes, wall_s) / span_s, 1)
-    for lane in labelled:
-        at = ax.get_yaxis_transform()
-        ax.text(1.01, lane, f"{busy[lane]:.0%} busy", transform=at, va="center", size=FONT_SIZE, color=MUTED)
+    labelled = range(0, len(workers), -(-len(workers) // _MAX_LABELS))
+    y = Axis("", names={lane: f"worker {workers[lane]}, {busy[lane]:.0%} busy" for lane in labelled})
     caption = "A bar is the wall time of a case: making inputs, compiling, checking and timing."
     if resumes_s:
-        caption += " A dashed line is a resume; the pause before it is left out."
-    return [canvas.finish(ax, "Cases on each worker, by family", caption, legend)]
+        caption += " An upright line is a resume; the pause before it is left out."
+    x, height = Axis(f"{unit} from the first case"), min(100 + 24 * len(workers), 700)
+    views, resumes = {"": [*map(bars, legend)]}, [resume_s / unit_s for resume_s in resumes_s]
+    return [Plot("Cases on each worker, by family", caption, x, y, views, height, x_rules=resumes)]
 
 
 def _timeline(run: Run, started: np.ndarray, wall_s: np.ndarray) -> tuple[np.ndarray, list[float]]:
@@ -68,5 +58,5 @@ def _legend(rows: list[Fields]) -> dict[str, str]:
     spent: dict[str, float] = defaultdict(float)
     for row in rows:
         spent[row["family"]] += row["wall_s"]
-    legend = dict(zip(sorted(spent, key=lambda family: -spent[family]), _COLOURS, strict=False))
-    return legend | ({"the rest": GREY} if len(spent) > len(legend) else {})
+    legend = dict(zip(sorted(spent, key=lambda family: -spent[family]), SERIES, strict=False))
+    return legend | ({_THE_REST: GREY} if len(spent) > len(legend) else {})

@@ -1,15 +1,19 @@
 """The page of one run judged against another."""
 
-from typing import Any
+from collections import Counter
 
 from orchestrator.analysis.compare import Comparison
-from orchestrator.analysis.html import changes, table, units
+from orchestrator.analysis.html import changes, table
+from orchestrator.analysis.html.case_table import CaseTable, case_table, details
 from orchestrator.analysis.html.render import render
-from orchestrator.analysis.html.table import Column, Fields
+from orchestrator.analysis.html.table import Column, Fields, Table
+from orchestrator.analysis.scope import what_was_compared
+from orchestrator.analysis.summary import summarise
 from orchestrator.analysis.verdicts import Verdict
-from orchestrator.analysis.words import percent, short_op
 from orchestrator.errors import Exit
 from orchestrator.lake.reader import Reader
+from orchestrator.lake.results import WATCHED
+from orchestrator.lake.runs import Run, second_measurements
 
 ALARMS = (Verdict.NEWLY_FAILING, Verdict.SLOWER)
 _TONES: dict[str, str] = {
@@ -23,43 +27,65 @@ _SIDES = {"reference": "eager moved, not the candidate", "both": "eager moved to
 
 
 def comparison_page(reader: Reader, comparison: Comparison) -> str:
-    operators, models = comparison.operators, comparison.models
-    cases = [case._asdict() for case in comparison.cases]
+    operators, models, cases = comparison.operators, comparison.models, _rows(comparison)
+    summary = summarise(reader, comparison.new)
     return render(
         "comparison.html",
         comparison=comparison,
+        opening=what_was_compared(comparison, summary),
+        caveats=summary.caveats,
+        flags=Counter(flag for row in cases for flag in row["flags"]),
         tone=_OUTCOMES.get(comparison.exit_code, "warn"),
         tones=_TONES,
         runs=[(name, run, reader.state(run)) for name, run in (("Base", comparison.base), ("New", comparison.new))],
         unconfirmed=not all(case.remeasured for case in comparison.alarms),
-        plots=changes.plots(cases),
+        plots={"changes": changes.plots(cases)},
         tables={
-            "operators": _roll_up(table.text("operator", (short_op(row["op"]) for row in operators)), operators),
-            "models": _roll_up(table.text("model", (row["model"] for row in models)), models),
+            "operators": _roll_up(table.operators(operators), operators),
+            "models": _roll_up(table.models(models), models),
             "cases": _cases(cases),
         },
+        details=details(reader, _titled_runs(reader, comparison), cases),
     )
 
 
-def _roll_up(names: Column, rows: list[Fields]) -> dict[str, Any] | None:
+def _rows(comparison: Comparison) -> list[Fields]:
+    rows = [case._asdict() | {"at": at} for at, case in enumerate(comparison.cases)]
+    for row in rows:
+        latest = comparison.judgement.cases[row["case_id"]].latest
+        kind = None if row["time"] == WATCHED[0].name else "the times are of calls from Python"
+        row["note"] = "; ".join(filter(None, (row["note"], _SIDES.get(row["side"]), kind)))
+        row |= {"flags": (latest and latest.flags) or [], "failed": bool(latest and latest.failed)}
+    return rows
+
+
+def _titled_runs(reader: Reader, comparison: Comparison) -> dict[str, Run]:
+    """Accepted levels rest on several runs, and keep no samples."""
+    again = {f"Measured again, {run.id}": run for run in second_measurements(reader, comparison.new)}
+    return {"New run": comparison.new} | again | ({} if comparison.baseline.accepted else {"Base run": comparison.base})
+
+
+def _roll_up(names: Column, rows: list[Fields]) -> Table | None:
     counts = [
-        table.number(verdict.replace("_", " "), rows, verdict, units.nonzero, tone, minor=verdict not in ALARMS)
+        table.number(
+            verdict.replace("_", " "),
+            rows,
+            verdict,
+            "nonzero",
+            tone,
+            [f"{link}&status={verdict}" for link in names.links],
+        )
         for verdict, tone in _TONES.items()
     ]
-    return table.table([names, *counts, table.number("time", rows, "change", percent)])
+    return table.table([names, *counts, table.number("time", rows, "change", "percent")])
 
 
-def _cases(rows: list[Fields]) -> dict[str, Any] | None:
-    columns = [
-        table.label("verdict", [row["verdict"] for row in rows], _TONES),
-        table.case(rows, map(_note, rows)),
-        table.number("base µs", rows, "base_us", units.amount, minor=True),
-        table.number("new µs", rows, "new_us", units.amount, minor=True),
-        table.number("eager's change", rows, "reference_change", percent, minor=True),
-        table.number("change", rows, "change", percent),
+def _cases(rows: list[Fields]) -> CaseTable | None:
+    numbers = [
+        table.number("base µs", rows, "base_us", "amount"),
+        table.number("new µs", rows, "new_us", "amount"),
+        table.number("eager's change", rows, "reference_change", "percent"),
+        table.number("change", rows, "change", "percent"),
     ]
-    return table.table(columns, page_size=25)
-
-
-def _note(row: Fields) -> str:
-    return "; ".join(filter(None, (row["note"], _SIDES.get(row["side"]))))
+    verdicts = table.label("verdict", [row["verdict"] for row in rows], _TONES)
+    return case_table(rows, verdicts, numbers, {"failed": (row["failed"] for row in rows)})

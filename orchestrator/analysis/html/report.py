@@ -1,17 +1,19 @@
 """The page of one run."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Any
 
-from orchestrator.analysis.html import activity, history, roofline, speedups, table, units
+from orchestrator.analysis.html import activity, history, roofline, speedups, table
+from orchestrator.analysis.html.case_table import CaseTable, case_table, details
 from orchestrator.analysis.html.render import render
-from orchestrator.analysis.html.table import Column, Fields
+from orchestrator.analysis.html.table import Column, Fields, Table
+from orchestrator.analysis.roofline import Roofline, rates
+from orchestrator.analysis.scope import what_was_measured
 from orchestrator.analysis.summary import Summary
-from orchestrator.analysis.words import TWO_SPEEDUPS, share, short_op, speedup_columns, times
-from orchestrator.analysis.workload import Workload
+from orchestrator.analysis.trend import trend
+from orchestrator.analysis.words import TWO_SPEEDUPS, speedup_columns
+from orchestrator.analysis.workload import BY_EAGER_TIME, FORECAST, SAVING, Workload
 from orchestrator.lake.reader import Reader
-from orchestrator.records import FAILURES, Status
+from orchestrator.records import FAILURES, VERDICTS, Status
 
 _COLUMNS = ["case_id", "op", "args", "family", "models", "calls", "status", "reason", "flags", "adaptation"]
 _COLUMNS += ["reference_us", "candidate_us", "speedup", "bytes", "flops", "measured_at", "wall_s", "worker"]
@@ -32,94 +34,128 @@ def notice_page(headline: str, notes: list[str]) -> str:
 
 def report_page(reader: Reader, summary: Summary, workload: Workload, notices: Sequence[str] = ()) -> str:
     run = summary.run
-    cases = reader.read("measurements", [run.id], _COLUMNS).to_pylist()
+    cases = _rows(reader.read("measurements", [run.id], _COLUMNS).to_pylist())
     timed = [row for row in cases if row["speedup"]]
-    earlier = history.gather(reader, run)
+    earlier = trend(reader, run)
     return render(
         "report.html",
         run=run,
+        opening=what_was_measured(summary),
         notices=[*notices, *summary.caveats],
-        two_speedups=TWO_SPEEDUPS,
+        words={"two_speedups": TWO_SPEEDUPS, "forecast": FORECAST, "saving": SAVING, "by_eager_time": BY_EAGER_TIME},
         summary=summary,
         workload=workload,
-        statuses={status: summary.total[status] for status in Status if summary.total[status]},
+        trend=earlier,
         failures=FAILURES,
         plots={
-            "speedups": speedups.plots(summary.operators, timed),
-            "roofline": roofline.plots(run, timed),
+            "speedups": speedups.plots(summary.operators, timed, summary.has_call_times),
+            "roofline": roofline.plots(Roofline.of(run), timed),
             "history": history.plots(earlier),
             "activity": activity.plots(run, cases),
         },
         tables={
             "operators": _operators(summary.operators, summary.has_call_times),
             "history": history.as_table(earlier),
-            "models": _models([asdict(one) for one in workload.models]),
-            "next": _next_kernels([asdict(one) for one in workload.ranked_kernels]),
+            "models": _models([vars(model) for model in workload.models]),
+            "next": _next_kernels([vars(kernel) for kernel in workload.ranked_kernels]),
+            "slow": _slow_kernels([vars(kernel) for kernel in workload.furthest_from_roofline]),
             "cases": _cases(cases, summary.has_call_times),
         },
+        details=details(reader, {"": run}, cases),
     )
 
 
-def _operators(operators: list[Fields], has_call_times: bool) -> dict[str, Any] | None:
+def _rows(cases: list[Fields]) -> list[Fields]:
+    """Failures first, then the lowest speedups. `at` is a row's place, by which a plot's dot finds it."""
+    rank = {status: at for at, status in enumerate(_TONES)}
+    cases.sort(
+        key=lambda row: (
+            rank.get(row["status"], len(rank)),
+            not row["speedup"],
+            row["speedup"] or 0,
+            row["op"],
+            row["case_id"],
+        )
+    )
+    for at, row in enumerate(cases):
+        row |= {"at": at, "note": "; ".join(filter(None, (row["reason"], row["adaptation"])))}
+        row |= rates(row["bytes"], row["flops"], row["candidate_us"] if row["speedup"] else None)
+    return cases
+
+
+def _operators(operators: list[Fields], has_call_times: bool) -> Table | None:
     rows = sorted(operators, key=lambda row: (-row["failed"], -(row["speedup"] or 0), -row["passed"], -row["cases"]))
     columns = [
-        table.text("operator", (short_op(row["op"]) for row in rows)),
-        table.number("cases", rows, "cases", units.whole),
-        table.number("failed", rows, "failed", units.nonzero, "bad"),
-        table.number("coverage", rows, "coverage", share, minor=True),
-        table.number("of roofline", rows, "roofline", share, minor=True),
-        table.number("slowest", rows, "min_speedup", times, minor=True),
-        table.number("fastest", rows, "max_speedup", times, minor=True),
+        table.operators(rows),
+        table.number("cases", rows, "cases", "whole"),
+        table.number("failed", rows, "failed", "nonzero", "bad", table.operators(rows, status="failed").links),
+        table.number("coverage", rows, "coverage", "share"),
+        table.number("of roofline", rows, "roofline", "share"),
+        table.number("cases above it", rows, "above_roofline", "nonzero"),
+        table.number("slowest", rows, "min_speedup", "times"),
+        table.number("fastest", rows, "max_speedup", "times"),
         *_speedups(rows, has_call_times),
     ]
     return table.table(columns)
 
 
-def _models(rows: list[Fields]) -> dict[str, Any] | None:
-    rows = [row for row in rows if row["speedup"] or row["failed"]]
+def _models(rows: list[Fields]) -> Table | None:
+    """A sum over part of a model would pass for its time, so one that has no forecast shows none."""
+    rows = [row if row["covered"] else row | {"eager_ms": None} for row in rows]
+    names = table.models(rows)
     columns = [
-        table.text("model", (row["model"] for row in rows)),
-        table.number("eager ms", rows, "eager_ms", units.amount, minor=True),
-        table.number("covered", rows, "covered", share),
-        table.number("untimed calls", rows, "untimed", lambda part: share(part or None)),
-        table.number("failed", rows, "failed", units.nonzero, "bad"),
-        table.number("speedup", rows, "speedup", times),
+        names,
+        table.number("cases", rows, "cases", "whole"),
+        table.number("failed", rows, "failed", "nonzero", "bad", [f"{link}&status=failed" for link in names.links]),
+        table.number("eager ms", rows, "eager_ms", "amount"),
+        table.number("covered", rows, "covered", "share"),
+        table.number("from Python", rows, "from_python", "times"),
+        table.number("in a graph", rows, "in_graph", "times"),
+        table.text("why there is no figure", (None if row["covered"] else row["reason"] for row in rows)),
     ]
     return table.table(columns)
 
 
-def _next_kernels(rows: list[Fields]) -> dict[str, Any] | None:
+def _next_kernels(rows: list[Fields]) -> Table | None:
     columns = [
-        table.text("operator", (short_op(row["op"]) for row in rows)),
-        table.number("calls", rows, "calls", units.whole),
-        table.number("models", rows, "models", units.nonzero),
-        table.number("eager ms", rows, "eager_ms", units.amount, minor=True),
-        table.number("of eager time", rows, "share", share),
+        table.operators(rows),
+        table.number("calls", rows, "calls", "whole"),
+        table.number("models", rows, "models", "nonzero"),
+        table.number("failed", rows, "failed", "nonzero", "bad", table.operators(rows, status="failed").links),
+        table.number("eager ms", rows, "eager_ms", "amount"),
+        table.number("of eager time", rows, "share", "share"),
+        table.number("could save, ms", rows, "saving_ms", "amount"),
     ]
     return table.table(columns)
 
 
-def _cases(cases: list[Fields], has_call_times: bool) -> dict[str, Any] | None:
-    rank = {status: at for at, status in enumerate(_TONES)}
-    rows = sorted(
-        cases,
-        key=lambda row: (rank[row["status"]], not row["speedup"], row["speedup"] or 0, row["op"], row["case_id"]),
-    )
+def _slow_kernels(rows: list[Fields]) -> Table | None:
     columns = [
-        table.label("status", [row["status"] for row in rows], _TONES),
-        table.case(rows, map(_note, rows)),
-        table.number("calls", rows, "calls", units.whole, minor=True),
-        table.number("eager µs", rows, "reference_us", units.amount, minor=True),
-        table.number("candidate µs", rows, "candidate_us", units.amount, minor=True),
+        table.operators(rows, status="timed"),
+        table.number("calls", rows, "calls", "whole"),
+        table.number("takes, ms", rows, "candidate_ms", "amount"),
+        table.number("could save, ms", rows, "saving_ms", "amount"),
+    ]
+    return table.table(columns)
+
+
+def _cases(rows: list[Fields], has_call_times: bool) -> CaseTable | None:
+    numbers = [
+        table.number("calls", rows, "calls", "whole"),
+        table.number("bytes", rows, "bytes", "size"),
+        table.number("eager µs", rows, "reference_us", "amount"),
+        table.number("candidate µs", rows, "candidate_us", "amount"),
+        table.number("GB/s", rows, "gb_per_s", "amount"),
+        table.number("TFLOP/s", rows, "tflop_per_s", "amount"),
         *_speedups(rows, has_call_times),
     ]
-    return table.table(columns, page_size=25)
+    groups = {
+        "failed": [row["status"] in FAILURES for row in rows],
+        "checked": [row["status"] in VERDICTS for row in rows],
+        "timed": [row["speedup"] for row in rows],
+    }
+    return case_table(rows, table.label("status", [row["status"] for row in rows], _TONES), numbers, groups)
 
 
 def _speedups(rows: list[Fields], has_call_times: bool) -> list[Column]:
-    return [table.number(title, rows, key, times) for title, key in speedup_columns(has_call_times).items()]
-
-
-def _note(row: Fields) -> str:
-    flags = f"flags: {', '.join(row['flags'])}" if row["flags"] else None
-    return "; ".join(filter(None, (row["reason"], flags, row["adaptation"])))
+    return [table.number(title, rows, key, "times") for title, key in speedup_columns(has_call_times).items()]

@@ -1,60 +1,66 @@
 """Plots of speedup: by operator, and by the size of the case."""
 
-from collections import defaultdict
+import random
 
-import numpy as np
-
-from orchestrator.analysis.html import canvas, units
-from orchestrator.analysis.html.canvas import BLUE, FONT_SIZE, INK, Plot
+from orchestrator.analysis.html.plot import BLUE, INK, Axis, Marks, Plot, rounded
 from orchestrator.analysis.html.table import Fields
-from orchestrator.analysis.words import short_op, times
+from orchestrator.analysis.words import printable, short_op, times
 
 _MAX_OPERATORS = 24
+_SPEEDUP = Axis("speedup over eager", "times", log=True, includes=[1])
 
 
-def plots(operators: list[Fields], timed: list[Fields]) -> list[Plot]:
+def plots(operators: list[Fields], timed: list[Fields], has_call_times: bool) -> list[Plot]:
+    """With call times, a menu chooses between the two speedups."""
     if not timed:
         return []
+    keys = {"on the device": "speedup"} | ({"called from Python": "call_speedup"} if has_call_times else {})
     ranked = sorted((row for row in operators if row["speedup"]), key=lambda row: -row["speedup"])
-    height = max(3.3, 0.7 + 0.19 * min(len(ranked), _MAX_OPERATORS))
-    return [_by_operator(ranked, timed, height), _by_time(timed, height)]
+    height = max(320, 70 + 19 * min(len(ranked), _MAX_OPERATORS))
+    by_time = {name: [_by_time([row for row in timed if row[key]], key)] for name, key in keys.items()}
+    eager_time = Axis("eager's time", "duration", log=True)
+    return [
+        _by_operator(ranked, timed, keys, height),
+        Plot(
+            "By size of case",
+            "Above the line, the candidate is faster.",
+            eager_time,
+            _SPEEDUP,
+            by_time,
+            height,
+            y_rules=[1],
+        ),
+    ]
 
 
-def _by_operator(ranked: list[Fields], timed: list[Fields], height: float) -> Plot:
+def _by_operator(ranked: list[Fields], timed: list[Fields], keys: dict[str, str], height: int) -> Plot:
     half, cut = _MAX_OPERATORS // 2, len(ranked) > _MAX_OPERATORS
     shown = ranked[:half] + ranked[-half:] if cut else ranked
     lanes = {row["op"]: lane for lane, row in enumerate(shown)}
-    speedups = defaultdict(list)
-    for row in timed:
-        speedups[row["op"]].append(row["speedup"])
-    x = np.concatenate([speedups[op] for op in lanes])
-    y = np.concatenate([np.full(len(speedups[op]), lane) for op, lane in lanes.items()])
-
-    ax = canvas.axes("speedup over eager", height=height)
-    canvas.dots(ax, x, y + np.random.default_rng(0).uniform(-0.2, 0.2, len(y)), BLUE)
-    means = [row["speedup"] for row in shown]
-    ax.vlines(means, np.arange(len(shown)) - 0.34, np.arange(len(shown)) + 0.34, INK, linewidth=2, zorder=4)
-    canvas.ratio_axis(ax, "x", x, _times)
-    ax.set_yticks(range(len(shown)), [canvas.drawable(short_op(op)) for op in lanes], color=INK)
-    ax.set_ylim(len(shown) - 0.5, -0.5)
-    ax.grid(False, axis="y")
-    for lane, mean in enumerate(means):
-        ax.text(1.02, lane, times(mean), transform=ax.get_yaxis_transform(), va="center", size=FONT_SIZE, color=INK)
+    views = {
+        name: _lanes(shown, [row for row in timed if row["op"] in lanes], lanes, key) for name, key in keys.items()
+    }
     caption = "Only cases that passed have a speedup."
     if cut:
-        ax.axhline(half - 0.5, color=canvas.GREY, linewidth=0.8, linestyle=":")
-        caption = f"The {half} fastest and {half} slowest of {len(ranked):,} operators. {caption}"
-    return canvas.finish(ax, "By operator", caption, {"case": BLUE, "geometric mean": INK})
+        caption = f"The {half} fastest and {half} slowest of {len(ranked):,} operators, on the device. {caption}"
+    names = Axis("", names={lane: printable(short_op(op)) for op, lane in lanes.items()})
+    return Plot("By operator", caption, _SPEEDUP, names, views, height, x_rules=[1], y_rules=[half - 0.5] * cut)
 
 
-def _by_time(timed: list[Fields], height: float) -> Plot:
-    eager_us, speedups = ([row[name] for row in timed] for name in ("reference_us", "speedup"))
-    ax = canvas.axes("eager's time", "speedup over eager", height=height)
-    canvas.dots(ax, eager_us, speedups, BLUE)
-    canvas.log_axis(ax, "x", eager_us, units.duration)
-    canvas.ratio_axis(ax, "y", speedups, _times)
-    return canvas.finish(ax, "By size of case", "Above the line, the candidate is faster.", {"case": BLUE})
+def _lanes(operators: list[Fields], cases: list[Fields], lanes: dict[str, int], key: str) -> list[Marks]:
+    operators, cases = ([row for row in rows if row[key]] for rows in (operators, cases))
+    jitter = random.Random(0)
+    y = [round(lanes[row["op"]] + jitter.uniform(-0.25, 0.25), 2) for row in cases]
+    means, labels = (
+        rounded(row[key] for row in operators),
+        [f"{short_op(row['op'])}: {times(row[key])}" for row in operators],
+    )
+    return [
+        Marks("dots", "case", BLUE, rounded(row[key] for row in cases), y, [row["at"] for row in cases]),
+        Marks("ticks", "geometric mean", INK, means, [lanes[row["op"]] for row in operators], labels=labels),
+    ]
 
 
-def _times(ratio: float) -> str:
-    return f"{units.plain(ratio)}x"
+def _by_time(cases: list[Fields], key: str) -> Marks:
+    x, y = (rounded(row[name] for row in cases) for name in ("reference_us", key))
+    return Marks("dots", "case", BLUE, x, y, [row["at"] for row in cases])

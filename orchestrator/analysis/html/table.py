@@ -1,55 +1,81 @@
-"""Tables as the JSON that page.js sorts, searches and shows a page at a time.
-
-A table is a list of columns, and a column holds a list for each thing that its cells have. Every cell is written here,
-so the script needs to know no format.
-"""
+"""Tables as the data that static/tables.js sorts and shows a page at a time."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+from urllib.parse import urlencode
 
 from orchestrator.analysis.words import printable, short_op
 
 Fields = dict[str, Any]  # the values that one line of a table or one dot of a plot is made from
-Column = dict[str, Any]
+Format = Literal["whole", "nonzero", "amount", "times", "share", "percent", "change", "size", "duration"]  # formats.js
 
 
-def table(columns: Sequence[Column], page_size: int = 10) -> dict[str, Any] | None:
+@dataclass(frozen=True)
+class Column:
+    title: str
+    kind: Literal["text", "number", "label", "case"]
+    values: list[Any]
+    name: str = ""  # In a saved CSV file.
+    format: Format | None = None
+    tone: str = ""
+    tones: Mapping[str, str] = field(default_factory=dict)  # Each label's colour, in the order in which they sort.
+    links: Sequence[str] = ()
+
+    @property
+    def is_blank(self) -> bool:
+        return not any(value or (value == 0 and self.format != "nonzero") for value in self.values)
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[Column]
+    page_size: int
+
+
+def table(columns: Sequence[Column], page_size: int = 10) -> Table | None:
     """Leaves out the columns with nothing in them, and is None if that leaves none."""
-    filled = [column for column in columns if any(column["text"])]
-    return {"columns": filled, "pageSize": page_size} if filled else None
+    filled = [column for column in columns if not column.is_blank]
+    return Table(filled, page_size) if filled else None
 
 
-def text(title: str, values: Iterable[str | None], minor: bool = False) -> Column:
-    """A minor column is hidden on a narrow screen."""
-    return {"title": title, "kind": "text", "minor": minor, "text": _texts(values)}
+def cases_link(**filters: str) -> str:
+    """The address of the table of cases, under some filters."""
+    return "#cases?" + urlencode({key: printable(value) for key, value in filters.items()})
+
+
+def text(title: str, values: Iterable[str | None], links: Sequence[str] = ()) -> Column:
+    return Column(title, "text", texts(values), links=links)
+
+
+def operators(rows: Sequence[Fields], **filters: str) -> Column:
+    names = [short_op(row["op"]) for row in rows]
+    return text("operator", names, [cases_link(op=name, **filters) for name in names])
+
+
+def models(rows: Sequence[Fields]) -> Column:
+    return text("model", (row["model"] for row in rows), [cases_link(model=row["model"]) for row in rows])
 
 
 def number(
-    title: str, rows: Sequence[Fields], key: str, write: Callable[[Any], str], tone: str = "", minor: bool = False
+    title: str, rows: Sequence[Fields], key: str, format: Format, tone: str = "", links: Sequence[str] = ()
 ) -> Column:
-    values = [row[key] if row[key] is not None and math.isfinite(row[key]) else None for row in rows]
-    column = text(title, (None if value is None else write(value) for value in values), minor)
-    keys = [float(f"{value:.6g}") if isinstance(value, float) else value for value in values]
-    return column | {"kind": "number", "keys": keys, "tone": tone}
+    return Column(title, "number", [_finite(row.get(key)) for row in rows], key, format, tone, links=links)
 
 
 def label(title: str, values: Sequence[str], tones: Mapping[str, str]) -> Column:
-    """Statuses or verdicts. `tones` gives each one's colour, in the order in which they sort."""
-    spaced = {name.replace("_", " "): tone for name, tone in tones.items()}
-    return text(title, (value.replace("_", " ") for value in values)) | {"kind": "label", "tones": spaced}
+    """Statuses, verdicts or winners. One that `tones` lacks has no colour, and sorts last."""
+    present = dict.fromkeys(values)
+    ordered = {printable(name): tones.get(name, "") for name in (*tones, *present) if name in present}
+    return Column(title, "label", texts(values), title, tones=ordered)
 
 
-def case(rows: Sequence[Fields], notes: Iterable[str | None]) -> Column:
-    """The operator, its arguments and a note, which open to show the id and the models. All of it can be searched."""
-    return text("case", (short_op(row["op"]) for row in rows)) | {
-        "kind": "case",
-        "args": _texts(row["args"] for row in rows),
-        "notes": _texts(notes),
-        "ids": _texts(row["case_id"] for row in rows),
-        "models": _texts(", ".join(row["models"] or []) for row in rows),
-    }
-
-
-def _texts(values: Iterable[str | None]) -> list[str]:
+def texts(values: Iterable[str | None]) -> list[str]:
     return [printable(value or "") for value in values]
+
+
+def _finite(value: float | None) -> float | None:
+    if isinstance(value, float):
+        return float(f"{value:.6g}") if math.isfinite(value) else None
+    return value
