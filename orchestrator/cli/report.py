@@ -1,15 +1,17 @@
 """`report`: what a run shows, or several side by side."""
 
+import argparse
 import logging
 from dataclasses import asdict
 from typing import Any
 
-from orchestrator.analysis import contest
+from orchestrator.analysis.contest import contest
 from orchestrator.analysis.model_calls import Gap
 from orchestrator.analysis.scope import what_was_measured
 from orchestrator.analysis.summary import Summary, summarise
-from orchestrator.analysis.words import milliseconds, of_roofline, share, short_op, speedup_columns, times
+from orchestrator.analysis.words import amount, of_roofline, share, short_op, speedup_columns, times
 from orchestrator.analysis.workload import BY_EAGER_TIME, FORECAST, SAVING, Workload, weigh
+from orchestrator.cli import side_by_side
 from orchestrator.cli import summary as summary_view
 from orchestrator.cli.arguments import ReadingParser, write_output
 from orchestrator.cli.commands import how_to_finish
@@ -29,14 +31,37 @@ def main(argv: list[str]) -> Exit:
         "report", "Summarise a run (by default the latest), or set several side by side.", "RUN", csv=True
     )
     parser.add_argument("--html", metavar="FILE", help="also write a self-contained page")
+    parser.add_argument("--cases", action="store_true", help="of several runs: list every case's winner, however many")
+    parser.add_argument("--across-gpus", action="store_true", help="of several runs: let their GPU models differ")
     args = parser.read(argv)
+    if args.html == "-" and (args.json or args.csv):
+        raise UserError("Only one output can go to stdout.")
     reader = Reader(Store(args.lake))
     runs = list({run.id: run for run in map(reader.find, args.words or ["latest"])}.values())
     if len(runs) > 1:
-        if args.html:
-            raise UserError("--html takes one run. For two, there is `compare BASE NEW --html FILE`.")
-        return _side_by_side(reader, runs, args.json)
-    summary, workload = summarise(reader, runs[0]), weigh(reader, runs[0])
+        return _several(reader, runs, args)
+    if args.cases or args.across_gpus:
+        raise UserError("--cases and --across-gpus need two runs or more.")
+    return _one(reader, runs[0], args)
+
+
+def _several(reader: Reader, runs: list[Run], args: argparse.Namespace) -> Exit:
+    found = contest(reader, runs, args.across_gpus)
+    if args.html:
+        from orchestrator.analysis.html import contest_page
+
+        write_output(args.html, contest_page(reader, found))
+    if args.json:
+        show_json(side_by_side.as_data(found))
+    elif args.csv:
+        side_by_side.show_as_csv(found)
+    elif args.html != "-":
+        side_by_side.show(found, args.cases)
+    return max(_state(reader, summary) for summary in found.summaries.values())
+
+
+def _one(reader: Reader, run: Run, args: argparse.Namespace) -> Exit:
+    summary, workload = summarise(reader, run), weigh(reader, run)
     if args.html:
         from orchestrator.analysis.html import report_page
 
@@ -46,7 +71,7 @@ def main(argv: list[str]) -> Exit:
     elif args.csv:
         headers = ["op", *summary.total]
         show_csv(headers, ([row[name] for name in headers] for row in summary.operators))
-    else:
+    elif args.html != "-":
         _show(summary, workload, reader.store)
     return _state(reader, summary)
 
@@ -91,7 +116,7 @@ def _show(summary: Summary, workload: Workload, store: Store) -> None:
         say()
     _show_models(workload)
     _show_advice(workload)
-    summary_view.show(summary, store)
+    summary_view.show(summary, store, just_ended=False)
     total, scores = summary.total, summary.scores
     if total["coverage"]:
         say(f"Coverage {share(total['coverage'])}, pass rate {share(total['pass_rate'])}.")
@@ -109,7 +134,7 @@ def _show_models(workload: Workload) -> None:
     rows: list[tuple[Any, ...]] = [
         (
             one.model,
-            milliseconds(one.eager_ms),
+            amount(one.eager_ms),
             share(one.covered),
             *(times(getattr(one, name)) for name in figures.values()),
             (f"{one.failed:,} failing" if one.failed else "", "red"),
@@ -135,9 +160,9 @@ def _show_advice(workload: Workload) -> None:
                 short_op(one.op) + (f" ({one.failed:,} failing)" if one.failed else ""),
                 f"{one.calls:,}",
                 one.models or "",
-                milliseconds(one.eager_ms),
+                amount(one.eager_ms),
                 share(one.share),
-                milliseconds(one.saving_ms) or "unknown",
+                amount(one.saving_ms) or "unknown",
             )
             for one in kernels
         ]
@@ -149,9 +174,7 @@ def _show_advice(workload: Workload) -> None:
     if kernels or workload.unranked:
         say()
     if slow:
-        cells = [
-            (short_op(one.op), f"{one.calls:,}", *map(milliseconds, (one.candidate_ms, one.saving_ms))) for one in slow
-        ]
+        cells = [(short_op(one.op), f"{one.calls:,}", *map(amount, (one.candidate_ms, one.saving_ms))) for one in slow]
         show_table(["furthest from the roofline", "calls", "takes, ms", "could save, ms"], cells)
     notes = [SAVING] * bool(slow or any(one.saving_ms for one in kernels)) + list(filter(None, [workload.credit]))
     for note in notes:
@@ -164,32 +187,3 @@ def _show_gap(gap: Gap) -> None:
     say(gap.reason)
     if gap.command:
         say(f"  To supply the rest: {gap.command}")
-
-
-def _side_by_side(reader: Reader, runs: list[Run], as_json: bool) -> Exit:
-    labels = contest.labels(runs)
-    found = {by: contest.contest(reader, runs, by) for by in ("op", "family")}
-    if as_json:
-        named = {label: run.id for label, run in zip(labels, runs, strict=True)}
-        show_json({"runs": named, "operators": found["op"], "families": found["family"]})
-    else:
-        for by, rows in found.items():
-            cells = [
-                (short_op(row[by]), row["cases"], *(_entry(row, label) for label in labels), row["best"])
-                for row in rows
-            ]
-            show_table(["operator" if by == "op" else by, "cases", *labels, "best"], cells, (0, len(labels) + 2))
-            say()
-        if any(row["call_speedup"] for row in found["op"]):
-            say("Each cell is the speedup on the device, then called from Python. The best is the device's.")
-        say(
-            "Speedups over eager are geometric means, over the cases that every backend with a figure in the row timed."
-        )
-    return max(_state(reader, summarise(reader, run)) for run in runs)
-
-
-def _entry(row: dict[str, Any], label: str) -> tuple[str, str]:
-    speedup, failed = times(row["speedup"].get(label)), row["failed"][label]
-    if called := row["call_speedup"].get(label):
-        speedup += f" / {times(called)}"
-    return (f"{speedup} ({failed} failing)".strip(), "red") if failed else (speedup, "bold" * (row["best"] == label))

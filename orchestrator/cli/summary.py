@@ -3,9 +3,10 @@
 from collections import Counter
 from typing import Any
 
+from orchestrator.analysis import commands
 from orchestrator.analysis.scope import flag_meaning
 from orchestrator.analysis.summary import Summary
-from orchestrator.analysis.words import TWO_SPEEDUPS, counted, short_args, short_op, times
+from orchestrator.analysis.words import TWO_SPEEDUPS, case_args, counted, short_args, short_op, times
 from orchestrator.cli.commands import debug_command, rerun_command
 from orchestrator.cli.terminal import say, show_table
 from orchestrator.lake.store import Store
@@ -15,10 +16,10 @@ _MAX_FAILURES = 10
 _MAX_NOTES = 5
 
 
-def show(summary: Summary, store: Store) -> None:
+def show(summary: Summary, store: Store, just_ended: bool = True) -> None:
     total, run = summary.total, summary.run
     _operators(summary)
-    _failures(summary, store)
+    _failures(summary, store, just_ended)
     for group in summary.not_measured[:_MAX_NOTES]:
         say(f"{group['cases']:,} {group['status']} in {short_op(group['op'])}, such as: {group['reason']}", "dim")
     if len(summary.not_measured) > _MAX_NOTES:
@@ -80,18 +81,23 @@ def _operators(summary: Summary) -> None:
         say()
 
 
-def _failures(summary: Summary, store: Store) -> None:
-    """Each failing operator gets a line before any gets a second."""
+def _failures(summary: Summary, store: Store, just_ended: bool) -> None:
+    """Each failing operator gets a line before any gets a second. `debug` finds a run that just ended unaided."""
     seen: Counter[str] = Counter()
     ranked = []
     for failure in summary.failures:
         seen[failure["op"]] += 1
         ranked.append((seen[failure["op"]], failure))
     for _, failure in sorted(ranked, key=lambda pair: pair[0])[:_MAX_FAILURES]:
-        say(f"{failure['status']}: {short_op(failure['op'])} {short_args(failure['args'])}", "red")
+        say(
+            f"{failure['status']}: {short_op(failure['op'])} {short_args(case_args(failure['op'], failure['args']))}",
+            "red",
+        )
         say(f"  {failure['reason']}")
-        say(f"  debug: {debug_command(failure['case_id'], store)}", "dim")
-        say(f"  rerun: {rerun_command(summary.run, failure['case_id'], store)}", "dim")
+        case_id = failure["case_id"]
+        debug = debug_command(case_id, store) if just_ended else commands.debug_command(summary.run, case_id, store)
+        say(f"  debug: {debug}", "dim")
+        say(f"  rerun: {rerun_command(summary.run, case_id, store)}", "dim")
     if len(ranked) > _MAX_FAILURES:
         say(f"... and {len(ranked) - _MAX_FAILURES:,} more failures, all in the lake")
     if ranked:
