@@ -54,6 +54,16 @@ def cases(count, ops=OPS):
     return rows
 
 
+def problem_cases(points):
+    """A problem's rows, at points that have `tokens` and `hidden`. The kernel takes 1 ns an element, and eager 2."""
+    rows = cases(len(points), ["problem.swiglu.forward"])
+    for row, point in zip(rows, points, strict=True):
+        axes, size = ", ".join(f"'{axis}': {value}" for axis, value in point.items()), point["tokens"] * point["hidden"]
+        row["args"] = f"((T([{point['tokens']}, {point['hidden']}], bf16),), {{'_reference': 'ab', {axes}}})"
+        row |= {"candidate_us": size / 1e3, "reference_us": size / 500, "bytes": 4 * size, "models": []}
+    return rows
+
+
 def config(**measure):
     return json.dumps(asdict(Config(measure=MeasureConfig(**measure))))
 
@@ -94,7 +104,7 @@ class Synthetic:
                 row |= {"reference_us": None, "candidate_us": None, "timer": None, "reason": row.get("reason") or "why"}
             elif row["candidate_us"]:
                 speedup = row["reference_us"] / row["candidate_us"]
-                row |= {"speedup": speedup, "speedup_low": speedup / 1.008, "speedup_high": speedup * 1.008}
+                row = {"speedup_low": speedup / 1.008, "speedup_high": speedup * 1.008} | row | {"speedup": speedup}
             measured.append(row)
         event = shared | {"suite": "sample", "cases": len(rows), "workers": 4, "tags": {}, "command": []}
         event |= {"copy_gb_per_s": 3000.0, "matmul_tflops": 700.0, "config": config()}

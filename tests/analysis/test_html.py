@@ -1,65 +1,26 @@
-import base64
+import csv
 import json
-import os
 import re
-import shutil
+import shlex
 import subprocess
 import sys
 from datetime import UTC, datetime
-from xml.etree import ElementTree
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from orchestrator.analysis.compare import compare
-from orchestrator.analysis.html import comparison_page, history, report_page
+from orchestrator.analysis.html import activity, comparison_page, report_page
+from orchestrator.analysis.scope import flag_meaning, what_was_measured
 from orchestrator.analysis.summary import summarise
+from orchestrator.analysis.trend import trend
 from orchestrator.analysis.workload import weigh
 from orchestrator.lake import schema
-from tests.analysis.lakes import Synthetic, cases
+from orchestrator.records import Flag
+from tests.analysis.lakes import Synthetic, cases, config, config_of, problem_cases
 from tests.helpers import ROOT
 
-FLAGS = (
-    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync"
-)
+pytestmark = pytest.mark.xdist_group("browser")
 HOSTILE = "$\\bad{$ </script><!--<script><img src=x onerror=\"document.title='ran'\"> &amp; {{ 7 }} 漢"
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        pytest.skip("needs Chromium on PATH")
-    with sync_playwright() as playwright:
-        context = playwright.chromium.launch_persistent_context(
-            tmp_path_factory.mktemp("profile"),
-            executable_path=chromium,
-            args=FLAGS.split(),
-            chromium_sandbox=os.geteuid() != 0,  # false adds --no-sandbox, which root needs
-            offline=True,
-        )
-        yield context
-        context.close()
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a page. The test fails if it asks for anything else, logs an error or has a broken plot."""
-    page, file, problems = browser.new_page(), tmp_path / "page.html", []
-    page.on("request", lambda asked: asked.url.startswith(("data:", file.as_uri())) or problems.append(asked.url))
-    page.on("console", lambda message: problems.append(message.text))  # which is where a blocked request shows
-    page.on("pageerror", lambda error: problems.append(str(error)))
-
-    def load(html):
-        file.write_text(html, encoding="utf-8")
-        page.goto(file.as_uri())
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        return page
-
-    yield load
-    page.close()
-    assert not problems
 
 
 @pytest.fixture
@@ -79,85 +40,153 @@ def comparison(lake):
 
 
 def column(page, title, section="cases"):
-    at = page.locator(f"#{section} th").all_text_contents().index(title)
-    return page.locator(f"#{section} td:nth-child({at + 1})").all_text_contents()
+    return page.locator(f"#{section} td[data-title='{title}']").all_text_contents()
 
 
 def figure(page, name):
     return page.locator(".figure", has_text=name).locator(".value").text_content()
 
 
+def shown(page):
+    """How many cases the table has."""
+    return int(page.text_content("#cases output").replace("No match", "0").split()[-1].replace(",", ""))
+
+
 def search(page, words):
-    page.fill("#cases input", words)
-    return page.text_content("#cases output")
+    page.fill("#cases [name=q]", words)
+    return shown(page)
+
+
+def follow(page, link):
+    page.evaluate("window.moved = new Promise(done => addEventListener('hashchange', () => done(), {once: true})); 0")
+    link.dispatch_event("click") if link else page.go_back()
+    page.evaluate("window.moved")
+    return shown(page)
 
 
 def sort(page, title):
-    page.locator("#cases").get_by_role("button", name=title, exact=True).click()
-    return column(page, title)
+    page.locator("#cases").get_by_role("button", name=title, exact=True).dispatch_event("click")
+    return column(page, title) if title != "case" else page.locator("#cases summary").all_text_contents()
 
 
-def drawn_text(html):
-    """The labels of every plot. matplotlib draws text as outlines, each after a comment that holds it."""
-    parser = ElementTree.XMLParser(target=ElementTree.TreeBuilder(insert_comments=True))
-    plots = [base64.b64decode(found).decode() for found in re.findall(r'svg\+xml;base64,([^"]+)', html)]
-    root = ElementTree.fromstring(f"<all>{''.join(svg[svg.index('<svg') :] for svg in plots)}</all>", parser)
-    return [comment.text.strip() for comment in root.iter(ElementTree.Comment)]
+def drawn(page, title):
+    area = page.locator("figure", has=page.get_by_role("heading", name=title)).locator(".plot")
+    area.evaluate("area => area.scrollIntoView({block: 'center'})")
+    area.and_(page.locator(".drawn")).wait_for()
+    return area
 
 
-def test_failures_come_first_with_their_reasons_and_have_no_speedup(lake, visit):
+def point_at(page, title, x, y):
+    """Moves the mouse to where a plot has these values, and returns that place."""
+    area = drawn(page, title)
+    place = """(area, [x, y]) => {
+        const {frame} = area.plotArea.view, {left, top} = area.getBoundingClientRect();
+        return [left + frame.x_scale.compute(x), top + frame.y_scale.compute(y)];
+    }"""
+    page.mouse.move(*(found := area.evaluate(place, [x, y])))
+    return found
+
+
+def test_failures_come_first_and_open_to_their_traceback_and_command(lake, visit):
     rows = cases(40)
     rows[7] |= {"status": "unsupported"}
+    rows[9] |= {"flags": ["throttled"]}
     rows[20] |= {"status": "timeout", "reason": "no answer in 120 s"}
-    rows[33] |= {"status": "incorrect", "reason": "3 of 64 elements differ"}
-    lake.add(rows, noise=0, tags={"branch": "main"})
+    rows[33] |= {"status": "incorrect", "reason": "3 of 64 elements differ", "traceback": "File k.py\n  boom"}
+    run_id = lake.add(rows, noise=0, tags={"branch": "main"})
     page = visit(report(lake))
+    assert page.text_content(".opening").startswith(
+        "This run has 39 of its 40 cases checked (2 failed) and 37 timed, on H100. Not checked: 1 that the backend"
+    )
     assert column(page, "status")[:3] == ["incorrect", "timeout", "passed"]
     assert page.locator("#cases .note").all_inner_texts() == ["3 of 64 elements differ", "no answer in 120 s"]
     assert column(page, "speedup")[:3] == ["", "", "1.25x"]
+    assert column(page, "GB/s")[:3] == ["", "", "1,250"]
     figures = [figure(page, name) for name in ("Speedup", "Coverage", "Pass rate", "Failures")]
     assert figures == ["1.25x", "97.5%", "94.9%", "2"]
-    for fact in ("correctness 0.50", "torch 2.11.0", "H100", "branch=main"):
+    for fact in ("correctness 0.50", "torch 2.11.0", "H100", "branch=main", flag_meaning("throttled")):
         assert fact in page.text_content("header")
-    assert page.locator("#roofline img").count() == 2
-    assert not page.locator(".banner").count()
+    assert not page.locator("header .banner").count()
 
-    page.set_viewport_size({"width": 360, "height": 700})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    links = [
+        (page.locator(".figure", has_text="Failures").locator("a"), 2),
+        (page.locator(".figure", has_text="Speedup").locator("a"), 37),
+        (page.locator("#operators").get_by_role("link", name="relu"), 10),
+        (page.locator("#models").get_by_role("link", name="model0"), 6),
+        (page.get_by_role("link", name="1 throttled"), 1),
+    ]
+    assert [follow(page, link) for link, _ in links] == [count for _, count in links]
+    assert flag_meaning("throttled") in page.inner_text("#cases .flag")
+
+    follow(page, page.locator(".clear"))
+    page.locator("#cases summary").first.click()
+    assert page.inner_text(".opened pre") == "File k.py\n  boom"
+    page.click(".opened .command button")
+    page.get_by_text("Copied").wait_for()
+    copied = shlex.split(page.evaluate("navigator.clipboard.readText()"))
+    assert copied[3:] == ["debug", rows[33]["case_id"], "--run", run_id, lake.uri]
 
 
-def test_18000_cases_can_be_paged_sorted_and_searched(lake, visit):
-    rows = cases(18_000)
-    rows[-1] |= {"status": "crashed", "reason": "Illegal memory access"}
+def test_a_dot_names_and_opens_its_case_and_a_narrow_dark_window_loses_nothing(lake, visit):
+    samples = {"reference_samples_us": [900.5, 899.5], "candidate_samples_us": [101.25, 99], "call_speedup": 0.5}
+    rows = [row | {"call_speedup": 1.0} for row in cases(8)]
+    rows[5] |= {"reference_us": 900.0, "candidate_us": 100.0} | samples
     lake.add(rows, noise=0)
-    html = report(lake)
-    assert len(html) < 5e6
-    page = visit(html)
+    page = visit(report(lake))
+    place = point_at(page, "By size of case", 900, 9)
+    assert page.inner_text(".tooltip").startswith("add.Tensor ((T([6, 64], f16),), {})")
+    page.mouse.click(*place)
+    page.locator(".opened .drawn").wait_for()
+    assert (shown(page), page.url.endswith(f"#cases?case={rows[5]['case_id']}")) == (1, True)
+    assert "900.5, 899.5" in page.inner_text(".opened")
+
+    light = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    page.emulate_media(color_scheme="dark")
+    page.set_viewport_size({"width": 360, "height": 500})
+    assert (light, page.evaluate("getComputedStyle(document.body).backgroundColor")) == (
+        "rgb(255, 255, 255)",
+        "rgb(20, 24, 30)",
+    )
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 360")
+    for title, text in {"eager µs": "900", "candidate µs": "100", "on device": "9.00x", "from Python": "0.50x"}.items():
+        cell = page.locator(f"#cases td[data-title='{title}']")
+        box = cell.bounding_box()
+        assert (cell.inner_text(), box["width"] > 0, box["x"] + box["width"] <= 360) == (text, True, True)
+
+
+def test_18000_cases_are_filtered_exactly_through_the_url(lake, visit):
+    rows = cases(18_000, [f"aten.{op}" for op in ("mm.default", "addmm.default", "add.Tensor", "add_.Tensor")])
+    rows[-1] |= {"status": "crashed", "reason": "Illegal memory access"}
+    for at, tensor in enumerate(["[256, 512], bf16", "[256,512], 'f32'", "[512, 256], f16", "[8, 256, 512], f16"]):
+        rows[at] |= {"args": f"((T({tensor}), [256, 512]), {{}})"}
+    lake.add(rows, noise=0)
+    page = visit(report(lake), "#cases?op=mm&model=model3")
     assert page.locator("*").count() < 2000
-    assert page.text_content("#cases output").endswith("25 of 18,000")
+    assert (shown(page), page.input_value("[name=op]")) == (sum(row["models"] == ["model3"] for row in rows[::4]), "mm")
+    assert follow(page, page.locator(".clear")) == 18_000
     page.click("#cases .next")
     assert page.text_content("#cases output").startswith("26")
 
     eager = sorted(row["reference_us"] for row in rows[:-1])
     for expected in (eager, eager[::-1]):  # as numbers, over every page, and with the missing one last both ways
-        shown = [float(cell.replace(",", "")) for cell in sort(page, "eager µs")]
-        assert shown == pytest.approx(expected[:25], rel=0.01)
+        found = [float(cell.replace(",", "")) for cell in sort(page, "eager µs")]
+        assert found == pytest.approx(expected[:25], rel=0.01)
     assert sort(page, "eager µs")[0] == ""
-    assert column(page, "status")[0] == "crashed"
-    assert sort(page, "case")[0].startswith("_softmax")
 
-    assert search(page, "aten.mm.default").endswith("of 4,500")
-    assert search(page, "relu model3").endswith("of 642")
-    for words in ("ILLEGAL memory", "crashed", rows[-1]["case_id"], "[18000, 64]"):
-        assert search(page, words).endswith("1 of 1")
-        assert page.is_disabled("#cases .next")
-    assert search(page, ".*") == "No match"
-    assert search(page, "").endswith("of 18,000")
-
-    lake.add(rows, noise=0)
-    page = visit(comparison(lake))
-    assert page.locator("*").count() < 2000
-    assert search(page, "still failing").endswith("1 of 1")
+    searches = {"mm": 4500, "aten.mm.default": 4500, "add": 4500, "[256, 512]": 2, "f16": 17_998, "mm bf16": 1}
+    searches |= dict.fromkeys(("ILLEGAL memory", "crashed", "failed", rows[-1]["case_id"]), 1) | {".*": 0, "": 18_000}
+    assert {words: search(page, words) for words in searches} == searches
+    page.fill("[name=shape]", "*, 256, 512")
+    assert shown(page) == 1
+    page.fill("[name=shape]", "256x512")
+    page.select_option("[name=dtype]", "f32")
+    assert shown(page) == 1
+    assert (follow(page, None), page.input_value("[name=dtype]"), page.input_value("[name=shape]")) == (
+        2,
+        "",
+        "256x512",
+    )
+    assert (follow(page, None), page.input_value("[name=shape]")) == (18_000, "")
 
 
 def test_a_comparison_puts_the_worst_first_and_says_what_changed(lake, visit):
@@ -172,75 +201,128 @@ def test_a_comparison_puts_the_worst_first_and_says_what_changed(lake, visit):
     assert page.locator("#changes td").all_text_contents() == ["triton", "3.6.0", "3.7.0"]
     assert column(page, "verdict")[:4] == ["newly failing", "slower", "slower", "faster"]
     assert column(page, "change")[:4] == ["", "+100.0%", "+30.0%", "-50.0%"]
-    assert "out of shared memory" in column(page, "case")[0]
+    assert page.text_content(".opening").startswith("Of the 40 cases on either side, 40 could be compared, and 39 of")
+    assert "out of shared memory" in page.locator("#cases .case .note").first.text_content()
     assert column(page, "operator", "operators")[:2] == ["mm", "_softmax"]
     assert column(page, "model", "models")[0] == "model2"
-    assert page.locator("#times img").count() == 2
+    point_at(page, "The candidate", 100, 2)
+    assert "[12, 64]" in page.inner_text(".tooltip")
     assert sort(page, "change")[0] == "-50.0%"
-    assert search(page, "newly_failing").endswith("1 of 1")
+    assert [search(page, words) for words in ("newly_failing", "failed", "")] == [1, 1, 40]
+    assert follow(page, page.locator(".figure", has_text="Slower").locator("a")) == 2
 
 
-@pytest.mark.filterwarnings("error:Glyph")
+def test_variants_are_plotted_along_an_axis_and_each_case_has_its_winner(lake, visit, in_process):
+    rows = problem_cases([{"tokens": tokens, "hidden": hidden} for tokens in (512, 4096) for hidden in (64, 128)])
+    first = lake.add(rows, noise=0, backend="v_1")
+    second = lake.add(
+        [*rows[:2], rows[2] | {"status": "error"}, rows[3] | {"candidate_us": 100.0}], noise=0, backend="v_2"
+    )
+    page = visit(in_process("report", first, second, "--html", "-", lake.uri)[1])
+    assert "checked 4 cases: 3 timed by every run, 1 by only some" in page.text_content(".opening")
+    assert column(page, "winner") == ["tie", "tie", "v_1", "v_2"]
+    assert column(page, "v_2 GB/s") == ["4.00", "4.00", "", "21.0"]
+    drawn(page, "along tokens")
+    page.locator("figure select").first.select_option("hidden=128")
+    point_at(page, "along tokens", 4096, 100)
+    assert re.search(r"tokens=4096 hidden=128\s+v_2", page.inner_text(".tooltip"))
+    assert [search(page, words) for words in ("tokens=512", "tokens=51", "swiglu", "failed")] == [2, 0, 4, 1]
+
+
 def test_text_from_users_stays_text(lake, visit):
     rows = [row | dict.fromkeys(("op", "args", "family"), HOSTILE) | {"models": [HOSTILE]} for row in cases(4)]
     about = dict.fromkeys(("backend", "suite", "gpu_name", "backend_digest"), HOSTILE)
     lake.add(rows, **about)
-    rows[0] |= {"status": "error", "reason": HOSTILE + "\x1b\u202e"}
+    rows[0] |= {"status": "error", "reason": HOSTILE + "\x1b\u202e", "traceback": HOSTILE}
+    rows[1] |= {"op": '=HYPERLINK("x"),\n', "args": "$$\\bad{$$"}
     lake.add(rows, tags={HOSTILE: HOSTILE}, notes=[HOSTILE], **about)
     pages = report(lake), comparison(lake)
-    assert any(label.startswith("$\\bad{$") for label in drawn_text(pages[0]))
     for html in pages:
         page = visit(html)
-        assert page.locator("img:not(figure img)").count() == 0
-        assert page.locator("script:not([type])").count() == 1
+        page.locator("#cases summary").first.dispatch_event("click")
+        assert page.locator(".opened pre").text_content() == HOSTILE
+        assert page.locator("img").count() == 0
+        assert page.locator("script:not([type])").count() == 3
         assert page.text_content(".tag") == f"{HOSTILE}={HOSTILE}"
         assert f"{HOSTILE} on {HOSTILE}" in page.text_content("header")
         assert page.text_content("#cases .note").endswith(HOSTILE + "\\x1b\\u202e")
         assert page.locator("#cases summary").first.text_content() == f"{HOSTILE} {HOSTILE}"
-        assert column(page, "operator", "operators") == column(page, "model", "models") == [HOSTILE]
+        assert [column(page, "operator", "operators")[0]] == column(page, "model", "models") == [HOSTILE]
+    page = visit(pages[0], "#cases?status=passed")
+    with page.expect_download() as saved:
+        page.click(".save")
+    with saved.value.path().open(encoding="utf-8-sig", newline="") as file:
+        assert sorted(row["op"] for row in csv.DictReader(file)) == [HOSTILE, HOSTILE, '\'=HYPERLINK("x"),\n']
+    drawn(page, "By operator")
 
 
 UNTIMED = {"reference_us": None, "candidate_us": None, "timer": None}
 NO_GPU = {"gpu_name": None, "copy_gb_per_s": None, "matmul_tflops": None}
 
 
-@pytest.mark.parametrize(
-    ("run", "speedup", "says"),
-    [
-        ({"change": lambda row: UNTIMED}, "none", "No case passed and was timed"),
-        ({"change": lambda row: {"status": "error"}}, "none", "8 error"),
-        ({"change": lambda row: {"status": "skipped", "worker": None, "wall_s": None}}, "none", "No worker has run"),
-        (NO_GPU, "1.25x", "This run measured no roof"),
-        ({"written": 0}, "none", "This run is unfinished (killed). It has 0 of 8 cases"),
-        ({"written": 1}, "1.25x", "This run is unfinished (killed). It has 1 of 8 cases"),
-    ],
-    ids=["no timing", "only failures", "nothing run", "no GPU", "no rows", "one row"],
-)
-def test_a_run_with_little_to_show_says_so(lake, visit, run, speedup, says):
-    for _ in range(2):
-        lake.add(cases(8), noise=0, **run)
+LITTLE_TO_SHOW = {
+    "no timing": ({"change": lambda row: UNTIMED, "config": config(timing=False)}, "measure.timing=false"),
+    "only failures": ({"change": lambda row: {"status": "error"}}, "Only a case that passes is timed"),
+    "nothing run": ({"change": lambda row: {"status": "skipped", "worker": None, "wall_s": None}}, "8 skipped"),
+    "a later version": ({"change": lambda row: {"status": "flaky", "flags": ["new"]}}, "8 with the status flaky"),
+    "no GPU": ({"change": lambda row: UNTIMED | {"flags": ["interpreted"]}, **NO_GPU}, "since there was no GPU"),
+    "no rows": ({"written": 0}, "8 with no result"),
+}
+
+
+def test_a_run_with_nothing_timed_says_why(tmp_path, visit):
+    for name, (run, says) in LITTLE_TO_SHOW.items():
+        lake = Synthetic(tmp_path / name)
+        for _ in range(2):
+            lake.add(cases(8), noise=0, **run)
+        for html in (comparison(lake), report(lake)):
+            page = visit(html)
+            assert says in page.text_content(".opening"), name
+            assert ("is unfinished" in page.inner_text("header")) == ("written" in run)
+            assert not re.search(r"\b(None|nan|NaN|null|undefined)\b|1\.00x", page.inner_text("main")), name
+        assert figure(page, "Speedup") == "none"
+
+
+def test_a_cpus_times_are_not_passed_off_as_a_gpus(lake):
+    lake.add(cases(8), **NO_GPU)
+    assert "these times say nothing about one" in what_was_measured(
+        summarise(lake.reader(), lake.reader().find("latest"))
+    )
+    assert "This run measured no roof" in report(lake)
+
+
+def test_every_flag_is_explained():
+    assert flag_meaning("from the future") not in map(flag_meaning, Flag)
+
+
+def test_a_weaker_timer_and_too_few_cores_are_named_in_both_reports(lake, in_process):
+    lake.add(cases(3), lambda row: {"timer": "events", "flags": ["few_cores"]})
+    for text in (in_process("report", lake.uri)[1], report(lake)):
+        assert ("3 cases had the weaker timer" in text, "3 cases had too few cores" in text) == (True, True)
+
+
+def test_a_model_without_a_figure_has_its_reason_and_command_on_the_page(lake, visit):
+    rows = [row | {"models": ["net"]} for row in cases(4)]
+    lake.add([*rows[:3], rows[3] | {"status": "unsupported"}], config=config_of("file"))
     page = visit(report(lake))
-    assert figure(page, "Speedup") == speedup
-    assert says in page.inner_text("main")
-    assert not re.search(r"\b(None|nan|null|undefined)\b|1\.00x", page.inner_text("main"))
-    page = visit(comparison(lake))
-    assert ("is unfinished" in page.inner_text("header")) == ("written" in run)
-    assert not re.search(r"\b(None|nan|null|undefined)\b", page.inner_text("main"))
+    assert page.locator("#models th").all_text_contents() == ["model", "cases", "why there is no figure"]
+    assert "backend=eager" in page.inner_text("#models .command")
 
 
-def test_history_takes_the_latest_comparable_runs_over_the_cases_they_share(lake):
-    rows = cases(8)
-    alike = [lake.add(rows[:4], noise=0) for _ in range(31)]
-    lake.add(rows, gpu_name="A100")
-    lake.add(rows, backend="eager")
-    slow = [row | {"candidate_us": row["candidate_us"] * 2} for row in rows[:3]]
-    alike.append(lake.add([*slow, rows[3] | {"status": "error"}, *rows[4:]], noise=0))
-    alike.append(lake.add(rows[:4], noise=0))
-    reader = lake.reader()
-    found = history.gather(reader, reader.find("latest"))
-    assert [row["run_id"] for row in found] == alike[-31:]
-    figures = [found[-2][name] for name in ("shared", "failed", "speedup", "candidate", "eager")]
-    assert figures == pytest.approx([4, 1, 0.625, 1, 0])
+def test_a_trend_is_over_the_cases_that_all_of_its_runs_timed(lake):
+    rows = cases(40)
+    easy = [row | {"candidate_us": row["reference_us"] / 2} for row in rows[:10]]
+    easier = [row | {"candidate_us": row["reference_us"] / 4} for row in rows[:10]]
+    sample = lake.add(easy, noise=0)
+    lake.add(rows, gpu_name="A100"), lake.add(rows, backend="eager")
+    rerun = lake.add(rows[:1], noise=0)
+    broken = lake.add([*easy[:9], easy[9] | {"status": "error"}], noise=0)
+    corpus = lake.add([*easier, *rows[10:]], noise=0)
+    found = trend(lake.reader(), lake.reader().find("latest"))
+    assert (found.cases, [point.run.id for point in found.points]) == (9, [sample, rerun, broken, corpus])
+    assert [point.speedup for point in found.points] == pytest.approx([2, None, 2, 4])
+    point = found.points[2]
+    assert (point.shared, point.failed, point.candidate, point.eager) == pytest.approx((10, 1, 1, 0))
 
 
 def test_activity_has_a_lane_for_each_worker_and_leaves_out_the_pause_before_a_resume(lake):
@@ -249,10 +331,16 @@ def test_activity_has_a_lane_for_each_worker_and_leaves_out_the_pause_before_a_r
     start = lake.reader().find(run_id).start
     resume = start | {"event": "resume", "occurred_at": later}
     lake.write("runs", run_id, schema.build("runs", [resume]), part=1)
-    assert {"worker 0", "worker 3", "seconds from the first case"} <= set(drawn_text(report(lake)))
+    rows = [row | {"at": 0} for row in lake.reader().read("measurements", [run_id]).to_pylist()]
+    (plot,) = activity.plots(lake.reader().find(run_id), rows)
+    assert (len(plot.y.names), plot.x.label, plot.x_rules) == (
+        4,
+        "seconds from the first case",
+        [pytest.approx(0.05, abs=1e-4)],
+    )
 
 
-def test_both_verbs_write_a_page_without_torch_ray_or_pyplot(lake, tmp_path):
+def test_both_verbs_write_a_page_without_torch_ray_or_bokehs_python(lake, tmp_path):
     lake.add(cases(8), noise=0)
     lake.add(cases(8), noise=0)
     verbs = [["report"], ["compare", "previous", "latest"]]
@@ -260,6 +348,6 @@ def test_both_verbs_write_a_page_without_torch_ray_or_pyplot(lake, tmp_path):
     script = """import json, sys
 from orchestrator.cli import main
 assert not any(map(main, json.loads(sys.argv[1])))
-assert not {"torch", "ray", "matplotlib.pyplot"} & set(sys.modules)"""
+assert not {"torch", "ray", "bokeh"} & set(sys.modules)"""
     subprocess.run([sys.executable, "-c", script, json.dumps(commands)], cwd=ROOT, check=True)
     assert [file.read_bytes()[:15] for file in tmp_path.glob("*.html")] == [b"<!doctype html>"] * 2
