@@ -78,7 +78,7 @@ class Contest:
         members = defaultdict(list)
         for key, case in zip(keys, self.cases, strict=True):
             members[key].append(case)
-        groups = ({by: key} | self._group(members[key]) for key in sorted(members))
+        groups: list[Group] = [{by: key, **self._group(members[key])} for key in sorted(members)]
         return [group for group in groups if group["timed"] or any(group["failed"].values())]
 
     def _group(self, cases: list[CaseContest]) -> Group:

@@ -99,7 +99,9 @@ def _entry(row: dict[str, Any], on_gpus: bool) -> Entry:
     time_us, call_speedup = row["candidate_us"], row["call_speedup"] if on_gpus else None
     call_us = row["candidate_call_us"] if call_speedup else None
     achieved = rates(row["bytes"], row["flops"], time_us)
-    return Entry(*verdict, time_us, speedup=row["speedup"], call_us=call_us, call_speedup=call_speedup, **achieved)
+    return Entry(
+        *verdict, time_us, achieved["gb_per_s"], achieved["tflop_per_s"], row["speedup"], call_us, call_speedup
+    )
 
 
 def _time(row: dict[str, Any], time: str, speedup: str) -> _Time:

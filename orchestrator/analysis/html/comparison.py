@@ -50,7 +50,7 @@ def comparison_page(reader: Reader, comparison: Comparison) -> str:
 
 
 def _rows(comparison: Comparison) -> list[Fields]:
-    rows = [case._asdict() | {"at": at} for at, case in enumerate(comparison.cases)]
+    rows: list[Fields] = [case._asdict() | {"at": at} for at, case in enumerate(comparison.cases)]
     for row in rows:
         latest = comparison.judgement.cases[row["case_id"]].latest
         kind = None if row["time"] == WATCHED[0].name else "the times are of calls from Python"

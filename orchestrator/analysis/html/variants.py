@@ -29,7 +29,7 @@ def plots(contest: Contest) -> list[Plot]:
     for op, points in by_op.items():
         along_axes = [_along(op, axis, points, colours) for axis in _axes(points)]
         found += along_axes
-        sized = [(point.case.bytes, point) for point in points if point.case.bytes]
+        sized = [(float(point.case.bytes), point) for point in points if point.case.bytes]
         if sized and not along_axes:
             by_size[printable(short_op(op))] = _marks("dots", sized, colours)
     if by_size:
