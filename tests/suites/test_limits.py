@@ -57,6 +57,7 @@ def save_oversized(folder):
     texts = {
         "line": ("op,args\nrelu," + "x" * (2 << 20), "line 2: it is past the limit of 1 MB"),
         "lines": ("op,args\n" + "a,b\n" * 1_000_000, "1,000,000 rows"),
+        "objects": ("{}\n" * 1_000_001, "1,000,000 rows"),
         "blank": ("\n" * 30_000 + "x", "no header"),
         "spaces": ("cnt:" + " " * 500_000 + "((", "expected"),
         "values": ("[" + "[]," * 2_600_000 + "[]]", "5,000,000 JSON values"),

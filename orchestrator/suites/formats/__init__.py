@@ -41,7 +41,9 @@ def records(file: Path, budget: Budget, from_folders: dict[str, str | None]) -> 
     if data.startswith(_POINTER):
         raise FormatError("it is a Git LFS pointer, not the file itself; run git lfs pull")
     budget.spend(size=len(data))
-    data = encodings.as_utf8(data, file)
+    data = encodings.normalized(data)
     if re.match(rb"\s*+(\{|\[\s*+[\[{\]])", data):
-        return json_text.records(data, budget, from_folders)
-    return line_text.records(data, budget, from_folders, file)
+        json_text.charge(data, budget)
+        return json_text.records(encodings.as_utf8(data, file), from_folders)
+    line_text.charge(data, budget)
+    return line_text.records(encodings.as_utf8(data, file), from_folders, file)

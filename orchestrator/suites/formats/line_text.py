@@ -24,9 +24,7 @@ class Line(NamedTuple):
     text: str
 
 
-def records(data: bytes, budget: Budget, from_folders: dict[str, str | None], file: Path) -> Iterator[Record]:
-    budget.spend(rows=data.count(b"\n"))
-    _require_short_lines(data)
+def records(data: bytes, from_folders: dict[str, str | None], file: Path) -> Iterator[Record]:
     if _starts_a_line(rb"(?i:cnt)[ \t]*+:", data):
         return _log(_lines(data), from_folders.get("model") or _model_of_log(file))
     filled = (line for line in _lines(data) if line.text.strip())
@@ -44,7 +42,9 @@ def _starts_a_line(pattern: bytes, data: bytes) -> bool:
     return bool(re.match(rb"[ \t]*+" + pattern, data) or re.search(rb"\n[ \t]*+" + pattern, data))
 
 
-def _require_short_lines(data: bytes) -> None:
+def charge(data: bytes, budget: Budget) -> None:
+    """Each line counts as a row, and none may be too long."""
+    budget.spend(rows=data.count(b"\n"))
     start = 0
     while len(data) - start > MAX_LINE_BYTES:
         if (end := data.rfind(b"\n", start, start + MAX_LINE_BYTES + 1)) < 0:
