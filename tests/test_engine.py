@@ -1,4 +1,7 @@
+import ast
 import gc
+import math
+import re
 from collections import defaultdict
 
 import pytest
@@ -10,7 +13,7 @@ from orchestrator.backends.eager import EagerBackend
 from orchestrator.config import MeasureConfig, OperatorsConfig, SuiteConfig
 from orchestrator.runner import CaseRunner
 from orchestrator.suites.selection import input_bytes
-from tests.helpers import EVERY_OPERATOR, measure
+from tests.helpers import EVERY_OPERATOR, case, measure
 
 aten = torch.ops.aten
 
@@ -31,17 +34,28 @@ def test_eager_passes_every_operator(device):
     assert_eager_passes_180_operators(cases_in(EVERY_OPERATOR), device)
 
 
+def with_a_small_batch(found):
+    """Some operators have no case below tens of megabytes, and a CPU takes seconds for each."""
+    if input_bytes(found.args) < 2**20:
+        return found
+    shapes = [ast.literal_eval(shape) for shape in re.findall(r"T\((\[.*?\])", found.args)]
+    batch = max(shapes, key=math.prod)[0]
+    return case(found.op, re.sub(rf"\b{batch}\b", "2" if batch > 8 else "1", found.args))
+
+
 def test_the_corpus_has_the_same_operators_and_eager_passes_the_smallest_case_of_each(corpus, device):
     by_op = defaultdict(list)
-    for case in cases_in(corpus):
-        by_op[case.op].append((input_bytes(case.args) or 1e12, case.id, case))  # an empty one only if there is no other
+    for one in cases_in(corpus):
+        by_op[one.op].append((input_bytes(one.args) or 1e12, one.id, one))  # an empty one only if there is no other
     assert set(by_op) == {case.op for case in cases_in(EVERY_OPERATOR)}
-    assert_eager_passes_180_operators([min(found)[2] for found in by_op.values()], device)
+    smallest = [min(found)[2] for found in by_op.values()]
+    assert_eager_passes_180_operators(list(map(with_a_small_batch, smallest)) if device == "cpu" else smallest, device)
 
 
 def test_mutants_are_caught_and_honest_kernels_are_not():
     ops = ["add_", "gelu", "_softmax", "mm", "sum", "native_layer_norm*", "scatter_add", "topk", "cat", "avg_pool2d"]
-    tally = mutation.run(mutation.pick(EVERY_OPERATOR, 1, ops, limit=2**16), "cpu")
+    # Every other case still gives each operator two, and the kinds of case take turns. The benchmark runs them all.
+    tally = mutation.run(mutation.pick(EVERY_OPERATOR, 1, ops, limit=2**16)[::2], "cpu")
     assert tally.caught.total() > 200
     assert tally.honest.total() > 60
     assert (tally.survivors, tally.rejected) == ([], [])
