@@ -1,3 +1,5 @@
+import copy
+import functools
 import gc
 import os
 import shutil
@@ -7,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.backends.after_import import after_import
 from tests import warm
 
 # Triton reads this once, as it is imported. nvidia-smi tells of a GPU without the cost of importing torch.
@@ -19,15 +22,28 @@ os.environ.pop("RAY_ADDRESS", None)
 
 # The files whose tests take tens of seconds. They go first, so that the short tests fill in at the end.
 _SLOW = ("test_sweep", "test_cluster", "test_resume", "test_faults", "test_s3", "test_packaging", "test_tutorial")
-
-
 _FORKS = pytest.StashKey[str | None]()
 
 
 def pytest_configure(config):
+    gc.disable()  # Collecting the tests imports PyTorch, which leaves little garbage among a million objects.
+    after_import("orchestrator.cli.composition", _remember_compositions)
     # With a GPU every process starts as a user's does.
     if sys.platform == "linux" and not shutil.which("nvidia-smi"):
         config.stash[_FORKS] = warm.enable(getattr(config, "workerinput", {}).get("forks"))
+
+
+def _remember_compositions(composition):
+    """Hydra takes 0.2 s to compose, and hundreds of commands give it the same overrides of the same files."""
+    compose = composition.compose
+    remembered = functools.cache(lambda name, overrides: compose(name, list(overrides)))
+
+    def compose_once(name, overrides):
+        if any("hydra." in override or "${" in override for override in overrides):  # These read more than conf/.
+            return compose(name, overrides)
+        return copy.deepcopy(remembered(name, tuple(overrides)))
+
+    composition.compose = compose_once
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -48,6 +64,8 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # each full collection would otherwise walk all of PyTorch's modules
+    gc.set_threshold(20_000)
+    gc.enable()
 
 
 def pytest_runtest_setup(item):
