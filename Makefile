@@ -7,9 +7,10 @@ BIN := $(VENV)/bin
 run: $(VENV)/.installed
 	$(BIN)/python -m orchestrator $(ARGS)
 
-# Three at once keep two cores busy, since the tests of Ray often wait. They are handed out singly, longest first.
+# Three at once keep two cores busy, since the tests of Ray often wait. They are handed out longest first, and singly
+# but for the groups that share a costly fixture.
 test: $(VENV)/.installed browser
-	$(BIN)/python -m pytest -n 3 --maxschedchunk 1 $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 # The HTML pages are tested in Chromium, which pip cannot install. Only root, as in a container, gets it unasked.
 browser:

@@ -10,6 +10,8 @@ import pytest
 from tests import warm
 from tests.helpers import ONE_CPU, case, finish, kernels, rows, run, start, suite
 
+pytestmark = pytest.mark.xdist_group("debug")  # They share one sweep.
+
 X = "T([40, 25], f32)"
 BODIES = {
     "neg": "out = torch.empty_like(x)\nout[:, :16] = -x[:, :16]\nreturn out",
