@@ -78,12 +78,15 @@ def _pivot(starts: tl.tensor, exists: tl.tensor, count: tl.tensor, walk: tl.tupl
     first, last = load(starts, exists), load(starts + offsets(count - 1, walk), exists)
     middle = load(starts + offsets(count // 2, walk), exists)
     pivot = tl.maximum(tl.minimum(first, last), tl.minimum(tl.maximum(first, last), middle))
-    if LONG:
-        # A long channel with values on both sides of zero has a tiny mean, which the pivot would swamp in its turn.
-        head = tl.arange(0, 32)
-        sample = load(starts[:, None] + offsets(head, walk)[None, :], exists[:, None] & (head < count)[None, :])
-        beyond_zero = tl.sum(tl.where(sample * pivot[:, None] < 0, tl.abs(sample), 0.0), 1)
-        pivot = tl.where(beyond_zero > 2 * tl.abs(pivot), 0.0, pivot)
+    if LONG:  # noqa: SIM102
+        if count >= 2**17:
+            # So many values on both sides of zero have a tiny mean, which the pivot would swamp in its turn. These
+            # are separate loads, since a tile of them would make the compiler lay the whole kernel out otherwise.
+            beyond_zero = tl.zeros_like(pivot)
+            for at in tl.static_range(1, 17):
+                value = load(starts + offsets(count * 0 + at, walk), exists)
+                beyond_zero += tl.where(value * pivot < 0, tl.abs(value), 0.0)
+            pivot = tl.where(beyond_zero > tl.abs(pivot), 0.0, pivot)
     return pivot
 
 
