@@ -206,6 +206,10 @@ void note_eager(Shortcut* shortcut) {
 }
 
 void attach(Shortcut* shortcut) {
+  struct Silent : c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+  } silent;
+  const c10::WarningUtils::WarningHandlerGuard overriding_is_meant(&silent);
   shortcut->router.emplace(shortcut->op.getComputedKernelForDispatchKey(shortcut->dispatch_key));
   auto kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(*shortcut));
   shortcut->registration.emplace(c10::Dispatcher::singleton().registerImpl(

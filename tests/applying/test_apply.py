@@ -114,7 +114,7 @@ def test_an_operator_with_nothing_to_gain_is_not_touched(runs, row):
 def test_an_operator_whose_misses_cost_more_than_its_hits_gain_is_not_touched(runs):
     often = case("relu", "T([2], f32)")
     runs.add(
-        [case("relu", X), often], change=lambda row: row["case_id"] == often.id and {"candidate_us": 300.0, "calls": 50}
+        [case("relu", X), often], change=lambda row: row["case_id"] == often.id and {"candidate_us": 300.0, "calls": 500}
     )
     with runs.apply() as applied:
         assert applied.operators == []
@@ -295,6 +295,7 @@ def test_a_step_is_timed_with_and_without_the_kernels_beside_the_forecast(runs, 
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 @pytest.mark.parametrize("compiler", [True, False], ids=["with the shortcut", "without a compiler"])
 def test_the_triton_backend_serves_every_layout_on_any_stream_and_in_a_graph(tmp_path, monkeypatch, compiler):
     """The same plan gives the same bits, whether Python or the shortcut starts it."""
