@@ -20,6 +20,7 @@ from orchestrator.debugging import finding
 from orchestrator.environment import set_environment
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake.reader import Reader
+from orchestrator.lake.redaction import require_secrets
 from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store
 from orchestrator.records import FAILURES, Case, Status
@@ -92,7 +93,9 @@ def _find(
     store = Store(composition.composed(locating, config_dir).lake.uri if locating else Config().lake.uri)
     if found := finding.in_lake(Reader(store), prefix, named):
         case, run = found
-        return case, composition.resolve(overrides, config_dir, run.config), run
+        config = composition.resolve(overrides, config_dir, run.config)
+        require_secrets(run.id, config.backend, "Give it again, in full.")
+        return case, config, run
     if named:
         raise UserError(f"Run {named} in {store.shown} has no case {prefix}.")
     from orchestrator import suites
