@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.compat import OperatorObserver, OpOverload
+from orchestrator.compat import OperatorObserver, OpOverload, schema_of
 from orchestrator.operators.call import mapped
 
 
@@ -21,7 +21,12 @@ class Widened(OperatorObserver):
             if self._dtype in (args[0].dtype, self._wider(args[1])) and args[0].dtype is not args[1]:
                 raise TypeError("the reference works on the bits of a float, which differ in a wider type")
             return op(*args, **kwargs)
-        args, kwargs = mapped(mapped((args, kwargs), torch.dtype, self._wider), Tensor, self._widened)
+        if op.is_view:
+            return op(*args, **kwargs)
+        args, kwargs = mapped((args, kwargs), torch.dtype, self._wider)
+        if schema_of(op).is_mutable:  # A write to a widened copy of a module's own tensor would be lost.
+            return op(*args[:1], *mapped(args[1:], Tensor, self._widened), **kwargs)
+        args, kwargs = mapped((args, kwargs), Tensor, self._widened)
         return mapped(op(*args, **kwargs), Tensor, self._widened)
 
     def _wider(self, dtype: torch.dtype) -> torch.dtype:
