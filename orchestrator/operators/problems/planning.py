@@ -40,7 +40,13 @@ def plan_file(file: ProblemFile) -> list[Planned]:
             problems = catalog.load(file)
         except (Exception, SystemExit) as error:
             return [_broken_file(file, _why(error, file))]
-        return [planned for problem in problems for planned in _plan_problem(problem, file)]
+        by_name: dict[str, list[Planned]] = {}
+        for problem in problems:
+            if problem.name in by_name:
+                by_name[problem.name].append(_broken(by_name[problem.name][0].op, {}, "two problems have this name"))
+            else:
+                by_name[problem.name] = list(_plan_problem(problem, file))
+        return [planned for cases in by_name.values() for planned in cases]
 
 
 def _plan_problem(problem: Problem, file: ProblemFile) -> Iterator[Planned]:
@@ -50,6 +56,8 @@ def _plan_problem(problem: Problem, file: ProblemFile) -> Iterator[Planned]:
     except (Exception, SystemExit) as error:
         yield _broken(ops[0], {}, _why(error, file))
         return
+    if not points:
+        yield _broken(ops[0], {}, "none of the workloads beside it are its own")
     for point in points:
         try:
             args = _spelled(problem.arguments(point), point)
