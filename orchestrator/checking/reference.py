@@ -9,6 +9,7 @@ from torch import Tensor
 from orchestrator.checking import structure
 from orchestrator.checking.guard import CandidateGuard
 from orchestrator.checking.structure import FinishedCall
+from orchestrator.inputs.observation import random_state
 from orchestrator.inputs.operands import Operands
 from orchestrator.operators import cost
 from orchestrator.operators.rules import Check
@@ -28,14 +29,14 @@ class ReferenceFacts:
 
 def first_call(guard: CandidateGuard, operands: Operands) -> tuple[FinishedCall, ReferenceFacts]:
     prepared, call = operands.prepared, operands.bind()
-    state = _random_state(guard.device) if call.operator.may_be_random else None
+    state = random_state(guard.device) if call.operator.may_be_random else None
     guard.synchronize()
     started = time.perf_counter()
     finished = FinishedCall(operands, call, call.run(call.op))
     guard.synchronize()
     first_call_us = (time.perf_counter() - started) * 1e6
     # Attention is tagged as random, and draws numbers only when it has dropout.
-    drew = state is not None and not torch.equal(state, _random_state(guard.device))
+    drew = state is not None and not torch.equal(state, random_state(guard.device))
     check = Check.RANDOM if drew else prepared.rule.check
 
     found = structure.outputs(finished.result, structure.ignored_outputs(operands, call))
@@ -56,7 +57,3 @@ def first_call(guard: CandidateGuard, operands: Operands) -> tuple[FinishedCall,
         bytes=chain.bytes if chain else moved,
         flops=chain.flops if chain else flops,
     )
-
-
-def _random_state(device: torch.device) -> Tensor:
-    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()

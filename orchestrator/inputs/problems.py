@@ -2,21 +2,22 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from orchestrator import compat, notation
+from orchestrator import notation
+from orchestrator.inputs.observation import Observation, changed_inputs, is_random, random_state
 from orchestrator.inputs.operands import Operands
 from orchestrator.inputs.prepare import PreparedCall, torch_value
 from orchestrator.inputs.problem_values import fill
 from orchestrator.inputs.rounds import first_round
 from orchestrator.notation import Symbol, TensorSpec
 from orchestrator.operators import cost, specs
-from orchestrator.operators.call import Call, flatten, mapped
+from orchestrator.operators.call import Call, mapped
 from orchestrator.operators.draw import GENERAL_ROUNDS, Round
 from orchestrator.operators.function import COARSE_NEAR_ZERO, FunctionOperator, require_comparable
 from orchestrator.operators.narrow import is_narrow
@@ -30,6 +31,7 @@ from orchestrator.records import Case
 
 # A reference with one of these may read only a part of an input, so counting all of it may overstate the traffic.
 _PARTIAL_READS = {"index", "index_select", "gather", "embedding", "_embedding_bag", "slice", "select", "take"}
+_MASKS = {"where", "masked_fill", "tril", "triu", "nll_loss_forward", "nll_loss2d_forward"}
 _PARTIAL_WRITES = {"index_put", "index_copy", "index_add", "scatter", "scatter_add"}
 _ROUNDING = {"round", "floor", "ceil", "trunc"}
 
@@ -52,7 +54,7 @@ def prepare_problem(case: Case, device: torch.device) -> PreparedCall:
 
     def sketch() -> Any:
         call = unobserved(torch.device("meta")).call.map(TensorSpec, specs.on_meta)
-        return _Observation.of(call.op, call.args, _every_gradient(call) if op.backward else None, costs=False).outputs
+        return Observation.of(call.op, call.args, _every_gradient(call) if op.backward else None, costs=False).outputs
 
     return replace(_prepared(op, op, [], positional, Rule()), complete=complete, sketch=sketch)
 
@@ -61,9 +63,12 @@ def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
-def _prepared(op: ProblemOp, reference: Kernel, names: Any, args: list[Any], rule: Rule) -> PreparedCall:
+def _prepared(
+    op: ProblemOp, reference: Kernel, names: Any, args: list[Any], rule: Rule, may_be_random: bool = True
+) -> PreparedCall:
     names = [names[at] if at < len(names) else f"args[{at}]" for at in range(len(args))]
-    operator = FunctionOperator(reference, str(op), {name: Parameter(at) for at, name in enumerate(names)}, rule)
+    parameters = {name: Parameter(at) for at, name in enumerate(names)}
+    operator = FunctionOperator(reference, str(op), parameters, rule, may_be_random)
     return PreparedCall(Call(operator, args, {}), rule, frozenset(), None, reshapes_inputs=False)
 
 
@@ -73,48 +78,6 @@ def _first_rule(instance: Instance) -> Rule:
 
 def _every_gradient(call: Call) -> Differentiation:
     return Differentiation(range(len(call.args)), range(len(call.args)))
-
-
-@dataclass(frozen=True)
-class _Observation:
-    outputs: list[Any]
-    gradients: list[Tensor | None]
-    operators: set[str]
-    flops: int
-    is_lone: bool = False  # Whether the result was one value, and no sequence.
-
-    @classmethod
-    def of(cls, reference: Kernel, args: list[Any], how: Differentiation | None, costs: bool = True) -> "_Observation":
-        with _Tally(costs) as tally, torch.set_grad_enabled(bool(how)):
-            if not how:
-                result = reference(*args)
-                return cls(flatten(result), [], tally.operators, tally.flops, not isinstance(result, list | tuple))
-            outputs, leaves = how.forward(reference, args)
-            if not (roots := list(filter(is_tracked, outputs))):
-                raise BrokenProblem("it has backward set, and none of its outputs has a gradient")
-            gradients = torch.autograd.grad(roots, leaves, list(map(torch.ones_like, roots)), allow_unused=True)
-        return cls(outputs, list(gradients), tally.operators, tally.flops)
-
-
-class _Tally(compat.OperatorObserver):
-    """The operators that are called, and the FLOPs of the matrix products, convolutions and attention among them."""
-
-    def __init__(self, count_flops: bool) -> None:
-        from torch.utils.flop_counter import flop_registry
-
-        super().__init__()
-        self.operators, self.flops = set[str](), 0
-        self._formulas = flop_registry if count_flops else {}
-
-    def handle(self, op: compat.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = op(*args, **kwargs)
-        self.operators.add(compat.base_name(op).removesuffix("_"))
-        if formula := self._formulas.get(op.overloadpacket):
-            try:
-                self.flops += int(formula(*args, **kwargs, out_val=result))
-            except AssertionError:  # Some of them know only the most usual shapes.
-                self._formulas, self.flops = {}, 0
-        return result
 
 
 def _completed(op: ProblemOp, instance: Instance, args: list[Any], device: torch.device) -> PreparedCall:
@@ -130,9 +93,11 @@ def _completed(op: ProblemOp, instance: Instance, args: list[Any], device: torch
         if can_have_gradient(tensor) and (instance.differentiated is None or name in instance.differentiated)
     ]
     places = sorted({names.index(name) for name, _ in with_gradient})
-    seen = _Observation.of(call.op, call.args, Differentiation(places, places) if op.backward else None)
-    written = _changed(before, operands)
+    state = random_state(device)
+    seen = Observation.of(call.op, call.args, Differentiation(places, places) if op.backward else None)
+    written = changed_inputs(before, operands)
     require_comparable(seen.outputs, written)
+    may_be_random = is_random(seen, before, drew=not torch.equal(state, random_state(device)))
     scratch = {*instance.overwrites, *(written if instance.writes_are_scratch else ())}
     chain = _chain(instance, seen, call, written - scratch, op.backward)
     around: Callable[[Kernel], Kernel] = lambda kernel: kernel  # noqa: E731
@@ -145,7 +110,7 @@ def _completed(op: ProblemOp, instance: Instance, args: list[Any], device: torch
         labels = [f"the gradient of {name}" for name, _ in with_gradient]
         chain = replace(chain, output_names=dict(enumerate(labels, len(seen.outputs))))
     rule = replace(rule, scratch=scratch, rounds=_rounds(instance, seen), chain=_with_wide(chain, instance, around))
-    prepared = _prepared(op, around(instance.reference), names, args, rule)
+    prepared = _prepared(op, around(instance.reference), names, args, rule, may_be_random)
 
     def adopt(kernel: Any) -> Kernel:
         if kernel == op:
@@ -159,29 +124,19 @@ def _like(output: Tensor) -> TensorSpec:
     return TensorSpec(tuple(output.shape), specs.described(output.dtype).name)
 
 
-def _changed(before: Operands, after: Operands) -> set[str]:
-    """A write may change no value, and a Triton kernel moves no version counter, so both are looked at."""
-    old, new = (operands.frozen.view(torch.uint8) for operands in (before, after))
-    fresh, used = ([compat.version_of(one) for _, one in side.bind().leaves(Tensor)] for side in (before, after))
-    return {
-        slot.name
-        for slot, was, now in zip(after.slots, fresh, used, strict=True)
-        if was != now or not torch.equal(old[slot.start : slot.stop], new[slot.start : slot.stop])
-    }
-
-
-def _chain(instance: Instance, seen: _Observation, call: Call, written: set[str], backward: bool) -> Chain:
+def _chain(instance: Instance, seen: Observation, call: Call, written: set[str], backward: bool) -> Chain:
     results = {one.data_ptr(): one for one in (*seen.outputs, *seen.gradients) if isinstance(one, Tensor)}
     upstream = filter(is_tracked, seen.outputs) if backward else ()
     moved = sum(map(cost.distinct_bytes, (*results.values(), *upstream)))
     for name, tensor in call.leaves(Tensor):
         moved += cost.distinct_bytes(tensor) * (1 + (name in written and tensor.data_ptr() not in results))
     stated_bytes, stated_flops = (None, None) if backward else (instance.bytes, instance.flops)
-    partial_use = _PARTIAL_READS | _PARTIAL_WRITES
+    # Inputs of the problem's own making may have a structure, such as zeros, that a kernel need not read.
+    may_need_less = seen.operators & (_PARTIAL_READS | _MASKS | _PARTIAL_WRITES) or written or instance.own_inputs
     return Chain(
         bytes=moved if stated_bytes is None else stated_bytes,
         flops=seen.flops or None if stated_flops is None else stated_flops,
-        bytes_are_least=stated_bytes is not None or not (seen.operators & partial_use or written),
+        bytes_are_least=stated_bytes is not None or not may_need_less,
         flops_are_least=stated_flops is not None,
         tolerance=instance.tolerance,
         rounds_to_integers=bool(seen.operators & _ROUNDING),
@@ -194,7 +149,7 @@ def _chain(instance: Instance, seen: _Observation, call: Call, written: set[str]
     )
 
 
-def _rounds(instance: Instance, seen: _Observation) -> Any:
+def _rounds(instance: Instance, seen: Observation) -> Any:
     if instance.rand_means_anything:  # Every input is the problem's own, so only its gain can vary.
         return always()
     if seen.operators & COARSE_NEAR_ZERO:

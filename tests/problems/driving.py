@@ -8,7 +8,7 @@ from pathlib import Path
 from orchestrator import notation
 from orchestrator.backends.code import gather
 from orchestrator.config import MeasureConfig, SuiteConfig
-from orchestrator.operators.problems import files, planning
+from orchestrator.operators.problems import catalog, files, planning
 from orchestrator.records import Case
 from orchestrator.runner import CaseRunner
 from tests.helpers import Only
@@ -47,7 +47,10 @@ def measured(path, kernel=None, backend=EAGER, device="cpu", **settings):
             return Only(kernel) if kernel else loaded
 
         runner = CaseRunner(load, device, MeasureConfig(**{"timing": False} | settings))
-        return [runner.measure(case) for case in cases(path)]
+        try:
+            return [runner.measure(case) for case in cases(path)]
+        finally:
+            catalog.use([])
 
 
 def statuses(rows):

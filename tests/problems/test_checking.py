@@ -186,3 +186,16 @@ def test_inductor_compiles_both_passes(norm):
     backend = {"_target_": "orchestrator.backends.inductor.InductorBackend"}
     rows = measured(norm(), backend=backend, device="cuda", timing=True)
     assert [(row.status, row.capturable) for row in rows] == [("passed", True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        ("STATE.add_(9) + x", "reference_failed"),
+        ("STATE.copy_(x)[:] is None or STATE + 0", "incorrect"),
+        ("x + 1e-12 * torch.rand(1)", "incorrect"),
+    ],
+)
+def test_state_and_random_numbers_in_a_reference_neither_blame_a_kernel_nor_excuse_it(tmp_path, body, status):
+    source = f"STATE = torch.zeros(99)\n@orchestrator.problem(args='T([99], f32)')\ndef same(x):\n    return {body}"
+    assert statuses(measured(problem_file(tmp_path, source), lambda x: x * 1.001)) == [status]
