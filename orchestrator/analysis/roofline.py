@@ -1,6 +1,7 @@
 """The least time in which a card could do a case's work, by the rates that a run measured on it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from orchestrator.analysis.tensors import tensors_of
 from orchestrator.lake.runs import Run
@@ -18,11 +19,13 @@ class Work:
     bytes: int | None
     flops: int | None
 
-    @property
+    @cached_property
     def product_dtype(self) -> str | None:
         """What its FLOPs are done in, if it has any."""
+        if not self.flops:
+            return None
         floats = (one.dtype for one in tensors_of(self.args) if one.dtype not in ("b8", "i32", "i64"))
-        return next(floats, "unknown") if self.flops else None
+        return next(floats, "unknown")
 
 
 @dataclass(frozen=True)

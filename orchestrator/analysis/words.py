@@ -13,6 +13,8 @@ TWO_SPEEDUPS = (
 
 
 def printable(text: object) -> str:
+    if isinstance(text, str) and text.isprintable():
+        return str(text)
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 

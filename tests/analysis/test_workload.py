@@ -155,6 +155,10 @@ def test_the_forecasts_route_only_kernels_that_are_right_and_faster_there(lake):
     assert (model.failed, model.speedup, model.reason) == (1, None, None)
 
 
+def test_eager_is_forecast_no_gain_over_itself(lake):
+    assert weighed(lake, NET[:1], backend="eager").models[0].in_graph == 1
+
+
 def test_several_runs_give_a_model_the_best_of_their_kernels(lake):
     other = [call(0, "relu", 100, 50, calls=10), call(1, "convolution", 500, 100)]
     ids = [lake.add(rows, noise=0, **OWN_SUITE) for rows in (NET, other)]
