@@ -15,7 +15,8 @@ def command(arguments: list[str], store: Store) -> str:
 
 
 def how_to_finish(run_id: str, store: Store) -> str:
-    return f"To finish it: {command([f'resume={run_id}'], store)}"
+    reminder = "\nPut the lake's credentials back into lake.uri, or in the AWS variables." * store.hides_credentials
+    return f"To finish it: {command([f'resume={run_id}'], store)}{reminder}"
 
 
 def debug_command(case_id: str, store: Store) -> str:

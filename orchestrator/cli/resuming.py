@@ -1,5 +1,6 @@
 """`resume=RUN`: the run's own config and plan, read back from the lake."""
 
+import json
 from dataclasses import asdict
 from typing import Any
 
@@ -9,6 +10,7 @@ from orchestrator.cli import composition
 from orchestrator.config import Config
 from orchestrator.errors import UserError
 from orchestrator.lake.reader import Reader
+from orchestrator.lake.redaction import MARK, lost_a_secret, redact_setting
 from orchestrator.lake.runs import Run, to_resume
 from orchestrator.lake.store import Store
 from orchestrator.suites import Plan
@@ -16,6 +18,7 @@ from orchestrator.sweep import differences
 
 # What may change between sittings. Code is compared by its digest, wherever it now lies.
 _FREE = ("cluster.", "lake.", "tags", "resume", "baseline", "backend.path", "plugins")
+_ONLY_RECORDED = ("lake.", "tags.", "suite.")  # A resumed run takes its cases from the lake, not from its suite.
 
 
 def load(overrides: list[str], config_dir: str | None) -> tuple[Config, Run, Plan]:
@@ -27,14 +30,29 @@ def load(overrides: list[str], config_dir: str | None) -> tuple[Config, Run, Pla
     if not stored["cluster"]["simulate"]:
         stored["cluster"]["gpus"] = None  # what is left can run on however many there are now
     config = composition.resolve(overrides, config_dir, stored)
+    _require_secrets(run, config)
     if changed := differences(_fixed(asdict(composition.resolve([], None, stored))), _fixed(asdict(config))):
         raise UserError(f"Run {run.id} cannot be resumed with other settings: {changed}.")
     plan = Plan.of(reader.plan(run))
     if len(plan.cases) != run.planned:
         raise UserError(f"Run {run.id} cannot be resumed: its plan is missing from cases/ in {reader.store.shown}.")
+    if lost := [row.case_id for row in plan.rows if MARK in row.args and lost_a_secret("", row.args)]:
+        why = f"case {lost[0]} had a secret in its arguments, which the lake does not keep"
+        raise UserError(f"Run {run.id} cannot be resumed: {why}.")
     return config, run, plan
 
 
+def _require_secrets(run: Run, config: Config) -> None:
+    """The lake has only a mark where a secret was, and a run must not go on with that in its place."""
+    settings = composition.flattened(asdict(config)).items()
+    if lost := [key for key, value in settings if lost_a_secret(key, value) and not key.startswith(_ONLY_RECORDED)]:
+        raise UserError(
+            f"Run {run.id} had a secret in {', '.join(lost)}, which the lake does not keep. "
+            f"To resume it, give {'each' if len(lost) > 1 else 'that setting'} again, in full."
+        )
+
+
 def _fixed(config: dict[str, Any]) -> dict[str, Any]:
-    flat = composition.flattened(config)
+    """Without secrets, since a password may have changed. Older runs have no mark where one was."""
+    flat = composition.flattened(json.loads(json.dumps(redact_setting("", config)).replace(f"://{MARK}@", "://")))
     return {key: value for key, value in flat.items() if key == "cluster.simulate" or not key.startswith(_FREE)}
