@@ -14,6 +14,7 @@ import psutil
 import torch
 
 import orchestrator
+from orchestrator import crowding
 from orchestrator.backends import Backend, runs_triton
 from orchestrator.checking import settings
 from orchestrator.checking.guard import NO_HOOKS, Hooks
@@ -43,6 +44,7 @@ class CaseRunner:
         self._engine = Engine(self.device, config, memory_share, hooks)
         self._config, self._seed = config, seed
         self._process = psutil.Process()
+        self._memory_at_start = self._card_memory()
         self._kernels: dict[str, Kernel | Verdict] = {}  # An operator with no usable kernel has its cases' verdict.
         self._undone: dict[str, list[str]] = {}  # The settings that each operator's import changed.
         try:
@@ -69,13 +71,14 @@ class CaseRunner:
         found = Environment(socket.gethostname(), self.device.type, self._digest, versions, settings.described(), *card)
         return replace(found, cache=str(self._config.cache_mode)) if gpu and self._config.timing else found
 
-    def run(self, case: Case) -> Result:
-        """Raises `ProcessDamaged` when the process cannot go on."""
+    def run(self, case: Case, eager_only: bool = False) -> Result:
+        """Raises `ProcessDamaged` when the process cannot go on. With `eager_only`, eager is the candidate too."""
         with self._engine.guarded(self._guard) as guard:
             guard.announce(Side.REFERENCE)
             try:
                 require_planned(case)
-                kernel = self._kernel(current_name(case.op))
+                op = current_name(case.op)
+                kernel = subject_of(op) if eager_only else self._kernel(op)
                 if isinstance(kernel, Verdict):
                     return Result(kernel)
                 prepared = prepare(case, self.device)
@@ -85,9 +88,10 @@ class CaseRunner:
                 return Result(Verdict(Status.SKIPPED, str(error)))
             except Exception as error:  # The row names no operator, or its arguments do not fit the operator.
                 return Result(Verdict(Status.REFERENCE_FAILED, describe(error)))
-            interpreted = not self._engine.gpu and runs_triton(self.backend, kernel)
+            interpreted = not (self._engine.gpu or eager_only) and runs_triton(self.backend, kernel)
             result = self._engine.run(guard, prepared, kernel, case.id, self._seed, interpreted)
-        if result.verdict.status in FAILURES and (undone := self._undone[current_name(case.op)]):
+        result = replace(result, verdict=self._allowing_for_others(result.verdict))
+        if result.verdict.status in FAILURES and (undone := self._undone.get(op)):
             reason = f"{result.verdict.reason}. Importing it changed {', '.join(undone)}, which was put back"
             return replace(result, verdict=replace(result.verdict, reason=reason))
         return result
@@ -99,6 +103,10 @@ class CaseRunner:
         rss = self._process.memory_info().rss
         return replace(row, measured_at=measured_at, worker_rss_bytes=rss, wall_s=time.perf_counter() - started)
 
+    def measure_eager(self, case: Case) -> Measurement:
+        """All that `measure` does, with no kernel imported or called."""
+        return as_row(case, self.run(case, eager_only=True))
+
     def kernel_for(self, case: Case) -> Kernel | None:
         """The kernel that has run this case, if one has."""
         found = self._kernels.get(current_name(case.op))
@@ -108,6 +116,25 @@ class CaseRunner:
         """Between cases: the GPU and host memory that has not been given back."""
         gpu = self._engine.gpu
         return (gpu.allocated_bytes() if gpu else 0) + self._process.memory_info().rss
+
+    def _card_memory(self) -> crowding.CardMemory | None:
+        if not self._engine.gpu:
+            return None
+        free, total = torch.cuda.mem_get_info(self.device)
+        return crowding.CardMemory(total, free, torch.cuda.memory_reserved(self.device))
+
+    def _allowing_for_others(self, verdict: Verdict) -> Verdict:
+        """A case that ran out of memory beside other processes says nothing of its kernel, or of the card's size."""
+        reason = verdict.reason or ""
+        failed = verdict.status in (Status.ERROR, Status.REFERENCE_FAILED) and crowding.is_out_of_memory(reason)
+        if not (failed or reason.startswith("too large for the GPU")) or not (memory := self._card_memory()):
+            return verdict
+        card = self._engine.gpu and self._engine.gpu.state()
+        others = crowding.held_by_others(memory, self._memory_at_start or memory, bool(card and card.shared))
+        if not (others and crowding.could_fit_alone(reason, memory)):
+            return verdict
+        held = f"other processes hold at least {others / 1e9:,.1f} GB of the GPU's {memory.total / 1e9:,.1f} GB"
+        return replace(verdict, status=Status.SKIPPED, reason=f"{held}: {reason}", failure=None)
 
     def _kernel(self, op: str) -> Kernel | Verdict:
         if op not in self._kernels:
