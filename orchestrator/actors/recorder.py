@@ -10,10 +10,12 @@ import mmap
 import os
 import re
 import shutil
+import signal
 import struct
 import sys
 import time
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 
@@ -27,6 +29,8 @@ _SIGNALS = {
     "Illegal instruction": "SIGILL",
     "Floating": "SIGFPE",
 }
+# What operators, batch systems and terminals send. No fault of a kernel raises any of these.
+_FROM_OUTSIDE = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _PRINTED_CHARACTERS = 4000
 _TAIL_BYTES = 1 << 16  # This leaves room for the notice that Ray prints after a fatal signal.
 _WORKERS_FOLDER = re.compile(r'(?<=File ").*/(?:kernels|modules)/')
@@ -46,7 +50,32 @@ class Recorder:
         faulthandler.enable(self._trace, all_threads=False)
         self._printed_file = folder / "printed"
         self._printed = os.open(self._printed_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        (folder / "process").write_text(f"{os.getpid()} {psutil.Process().create_time()}")
+        self._record_signals(folder / "signalled")
+        self._record_exit(folder / "not-exited")
         self.begin("")
+
+    def _record_signals(self, file: Path) -> None:
+        """They end the process at once. Ray's handler would raise SystemExit, inside whatever kernel was running."""
+        self._signalled = file.open("w")
+        for number in _FROM_OUTSIDE:
+            signal.signal(number, signal.SIG_DFL)
+            faulthandler.register(number, self._signalled, chain=True)
+        os.register_at_fork(after_in_child=_stop_recording_signals)
+
+    def _record_exit(self, file: Path) -> None:
+        """C's `exit` and `os._exit` remove the file, which tells them from SIGKILL."""
+        file.touch()
+        path, exit_at_once = ctypes.create_string_buffer(bytes(file)), os._exit
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(path))  # C reads it after Python has shut down.
+        getattr(_LIBC, "__cxa_atexit")(_LIBC.unlink, path, None)
+        os.register_at_fork(after_in_child=lambda: setattr(path, "value", b""))
+
+        def recorded_exit(status: int) -> NoReturn:
+            _LIBC.unlink(path)
+            exit_at_once(status)
+
+        os._exit = recorded_exit
 
     def capture_output(self) -> None:
         """From now on, all that this process prints goes to a file, from C and from a GPU as well as from Python."""
@@ -73,12 +102,19 @@ class Recorder:
         _STATE.pack_into(self._memory, 0, self._case, side is Side.CANDIDATE, now, *self._spent.values())
 
 
+def _stop_recording_signals() -> None:
+    for number in _FROM_OUTSIDE:
+        faulthandler.unregister(number)
+
+
 def examine(folder: str, timeout_s: float | None, cause: str | None) -> Fault | None:
     """Runs on the dead worker's node. `timeout_s` is set if it was killed for overrunning; `cause` is Ray's, if any."""
     try:
+        frozen = kill_worker(folder) in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
         case, in_candidate, since, *spent = _STATE.unpack(Path(folder, "state").read_bytes())
         trace = Path(folder, "trace").read_text(errors="replace")
         printed = _tail(Path(folder, "printed"))
+        signalled, exited = Path(folder, "signalled").stat().st_size > 0, not Path(folder, "not-exited").exists()
     except (OSError, struct.error):
         return None
     finally:
@@ -89,15 +125,29 @@ def examine(folder: str, timeout_s: float | None, cause: str | None) -> Fault | 
     if timeout_s is not None:  # the side that used the time, which need not be the one that was running at the end
         spent[in_candidate] += time.monotonic() - since
         side = Side.CANDIDATE if spent[1] >= spent[0] else Side.REFERENCE
-        return Fault(
-            case_id, side, Status.TIMEOUT, f"did not finish within measure.timeout_s={timeout_s:g}", printed=printed
-        )
+        overran = f"did not finish within measure.timeout_s={timeout_s:g}" + ", as its process was stopped" * frozen
+        return Fault(case_id, side, Status.TIMEOUT, overran, not frozen, printed=printed, outside=frozen)
+    if signalled:
+        detail = "ended the worker with a signal such as SIGTERM"
+        return Fault(case_id, side, Status.CRASHED, detail, explained=False, printed=printed, outside=True)
     if fatal := re.search(r"Fatal Python error: (.*)", trace):
         name = next((name for text, name in _SIGNALS.items() if fatal[1].startswith(text)), "a signal")
         frames = re.findall(r'File ".*/(?:kernels|modules)/(.*)", line (\d+)', trace)
         cause = f"killed the worker with {name} ({fatal[1]})" + (" at {}:{}".format(*frames[0]) if frames else "")
-    vanished = "ended the worker: it exited, or was killed with SIGKILL"
-    return Fault(case_id, side, Status.CRASHED, cause or vanished, bool(fatal), _candidates_frames(trace), printed)
+    cause = cause or "ended the worker: it exited" + ("" if exited else ", or was killed with SIGKILL")
+    return Fault(case_id, side, Status.CRASHED, cause, bool(fatal) or exited, _candidates_frames(trace), printed)
+
+
+def kill_worker(folder: str) -> str | None:
+    """Gives the state that its process was in, if there still was one."""
+    with contextlib.suppress(OSError, ValueError, psutil.Error):
+        pid, created = Path(folder, "process").read_text().split()
+        process = psutil.Process(int(pid))
+        if abs(process.create_time() - float(created)) < 2:  # The id is not another's by now. Clocks are adjusted.
+            status = process.status()
+            process.kill()
+            return status
+    return None
 
 
 def _flush_output() -> None:
