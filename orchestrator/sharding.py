@@ -27,6 +27,9 @@ class Backlog:
     def __len__(self) -> int:
         return self._count
 
+    def has(self, op: str) -> bool:
+        return bool(self._by_op[op])
+
     def take(self, workers: int) -> list[Case]:
         """The next shard, or an empty list. Shards shrink toward the tail, so that workers finish together."""
         # The more workers there are, the more the many small calls of a long run's tail would queue up at the driver.
