@@ -1,0 +1,84 @@
+"""Makes the driver's calls to Ray on a thread that can be given up on, since Ray's calls have no time limit."""
+
+import atexit
+import contextlib
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+from orchestrator.actors.health import RayHealth
+from orchestrator.errors import UserError
+
+T = TypeVar("T")
+
+_TICK_S = 0.1
+# After an interrupt Ray has this long in all, and any one call at least the second figure.
+_AFTER_INTERRUPT_S, _LEAST_S = 8.0, 3.5
+
+
+class RayLost(UserError):
+    """Ray cannot be called again in this process."""
+
+
+class RayThread:
+    """It serves one connection. The system ends an embedded Ray when the thread that started it ends."""
+
+    def __init__(self, interrupted_at: Callable[[], float | None]) -> None:
+        # Larger values go through the raylet's shared memory, and Ray ends a process that finds it gone.
+        os.environ.setdefault("RAY_max_direct_call_object_size", str(8 << 20))
+        self.health = RayHealth()
+        self.lost: str | None = None
+        self.connection = (
+            contextlib.ExitStack()
+        )  # It is entered and left on the thread, and never left once Ray is lost.
+        self._interrupted_at = interrupted_at
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._serve, name="ray-calls", daemon=True).start()
+
+    def call(
+        self, function: Callable[[], T], within_s: float = float("inf"), tick: Callable[[], None] = lambda: None
+    ) -> T:
+        """Raises `RayLost` if Ray has died or takes too long. `tick` is called now and then during the wait."""
+        self._require_ray()
+        began, future = time.monotonic(), Future[T]()
+        self._calls.put((function, future))
+        while not wait([future], _TICK_S).done:
+            tick()
+            if interrupted_at := self._interrupted_at():
+                within_s = min(within_s, max(_LEAST_S, interrupted_at + _AFTER_INTERRUPT_S - began))
+            if time.monotonic() - began > within_s:
+                self.give_up("Ray does not answer")
+            self._require_ray()
+        if future.exception() and not isinstance(future.exception(), UserError):
+            time.sleep(5 * _TICK_S)  # A death that is behind the error will have been seen by then.
+            self._require_ray()
+        return future.result()
+
+    def give_up(self, why: str) -> None:
+        self.lost = self.lost or why
+        if shutdown := getattr(sys.modules.get("ray"), "shutdown", None):
+            atexit.unregister(shutdown)
+
+    def close(self) -> None:
+        self.health.stop()
+        self.health.kill_embedded()
+        if not self.lost:  # Otherwise the thread keeps the connection from the collector, which would leave it.
+            self._calls.put(None)
+
+    def _require_ray(self) -> None:
+        if why := self.lost or self.health.trouble:
+            self.give_up(why)
+            raise RayLost(why)
+
+    def _serve(self) -> None:
+        while call := self._calls.get():
+            function, future = call
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
