@@ -18,7 +18,7 @@ import pyarrow.dataset as ds
 
 from benchmarks.sweeps import corpus_cases, write_suite
 from orchestrator.actors.worker import SLICE_S
-from orchestrator.records import Case
+from orchestrator.records import Case, Status
 from orchestrator.scheduler import Scheduler
 from tests.helpers import ONE_CPU, case, finish, kernels, rows, run, start, suite, vectors
 
@@ -70,10 +70,10 @@ def efficiency(cases, cost_s, workers, call_s):
     while scheduler.remaining:
         for slot in scheduler.idle():
             if shard := scheduler.assign(slot):
-                done, spent = set(), 0.0
+                done, spent = [], 0.0
                 for given in shard.cases:
                     if spent <= SLICE_S:
-                        done.add(given.id)
+                        done.append(Status.PASSED)
                         spent += cost_s[given.id]
                 heapq.heappush(answers, (now + LATENCY_S + spent, slot, done))
         ready, slot, done = heapq.heappop(answers)

@@ -1,14 +1,15 @@
 import sys
 from pathlib import Path
 
+from orchestrator.application.stopping import run_as_process
 from orchestrator.cli import main
 
 
 def console_script() -> int:
     """The `orchestrator` command. As under `python -m`, a backend or plugin in the current folder can be imported."""
     sys.path.insert(0, str(Path.cwd()))
-    return main(sys.argv[1:])
+    return run_as_process(lambda: main(sys.argv[1:]))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(run_as_process(lambda: main(sys.argv[1:])))

@@ -1,62 +1,104 @@
-"""Who runs what, and who is to blame when a worker dies. A pure state machine: no clock, no Ray.
+"""Who runs what, and which rows may be stored. A pure state machine: no clock, no Ray.
 
-A worker that dies names the case it was running. That case is only a suspect, since an earlier one may have damaged
-the process. It is blamed when it also kills a fresh worker that runs nothing else.
+Each death of a worker opens an inquiry (inquiry.py), whose trials go to fresh workers before any other work. A stored
+row cannot be changed, so rows that an inquiry may yet overrule are withheld: that of the case in question, and the
+latest passing row of each operator, which takes the blame if its kernel turns out to have damaged the process.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
-from orchestrator.records import Case, Fault, Measurement, Side, Status
+from orchestrator.inquiry import Cause, Conclusion, Death, Inquiry, Steps, Trial, TrialResult
+from orchestrator.records import FAILURES, Case, Fault, Flag, Measurement, Side, Status
 from orchestrator.sharding import Backlog
 
-GIVE_UP_AFTER = 3  # confirmed crashes or hangs of one operator, before its other cases are skipped
-UNEXPLAINED_DEATHS = 3
-RETIRE_AFTER = 3  # cases whose reference failed on one GPU and then ran on another
+GIVE_UP_AFTER = 3  # Deaths blamed on one operator, before its other cases are skipped.
+RETIRE_AFTER = 3  # Times that eager, with no candidate in its process, died on one GPU and then ran on another.
+_SIGNALS_BEFORE_INQUIRY = 3  # At one case, since a kernel may be signalling itself.
+_TIMEOUTS_BEFORE_BLAME = 3  # Of one operator's kernel, none of which a replay brought back.
 
 
 @dataclass(frozen=True)
 class Shard:
     cases: list[Case]
-    attempts: dict[str, int]  # by case id, where this is not the first
+    attempts: dict[str, int]  # By case id, where this is not the first.
+    eager_only: frozenset[str] = frozenset()  # The ids of the cases in which eager takes the candidate's place.
 
 
 class Restart:
-    """The worker must be replaced before it can be given a suspect."""
+    """The worker must be replaced before it can be given more."""
 
 
-@dataclass
-class _Suspect:
-    case: Case
-    avoid: str | None  # the GPU where the reference died: a second opinion has to come from another
+@dataclass(eq=False)
+class _OpenInquiry:
+    inquiry: Inquiry
+    steps: Steps
+    trial: Trial
+    running: bool = False
+    status: str | None = None  # Of the case's own row, once it has one.
+    alone: bool = True  # No other was open when it began. A host that stalls times out all of its workers at once.
+
+    @property
+    def case(self) -> Case:
+        return self.inquiry.death.case
 
 
 @dataclass
 class _Worker:
     gpu: str
-    fresh: bool = True
+    fresh: bool = True  # It has run no candidate.
     shard: list[Case] = field(default_factory=list)
-    suspect: _Suspect | None = None
+    earlier: list[Case] = field(default_factory=list)  # The cases whose kernels it has run.
+    ops: set[str] = field(default_factory=set)  # Their operators.
+    serves: _OpenInquiry | None = None
+    to_come: list[Case] = field(default_factory=list)  # The rest of that inquiry's trial.
 
 
 class Scheduler:
     def __init__(self, cases: Iterable[Case]) -> None:
+        self.notes: list[str] = []  # Deaths that no row tells of.
         self._backlog = Backlog(cases)
-        self._suspects: list[_Suspect] = []
         self._workers: dict[int, _Worker] = {}
-        self._deaths: Counter[str] = Counter()  # by case id
-        self._confirmed: Counter[str] = Counter()  # by operator
-        self._strikes: Counter[str] = Counter()  # by GPU
+        self._inquiries: list[_OpenInquiry] = []
+        self._convictions: list[tuple[_OpenInquiry, Conclusion]] = []  # Those that wait for a row to go on.
+        self._failing: set[str] = set()  # The operators that have a failing row.
+        self._spare: dict[str, Case] = {}  # By operator, the case whose passing row is withheld.
+        self._old_spare: set[str] = set()  # The ids of those that `age` has seen.
+        self._deaths: Counter[str] = Counter()  # By case id.
+        self._signals: Counter[str] = Counter()  # By case id.
+        self._timeouts: Counter[str] = Counter()  # By operator.
+        self._blamed: Counter[str] = Counter()  # By operator.
+        self._convicted: set[str] = set()  # The operators whose kernels kill workers now and then.
+        self._strikes: Counter[str] = Counter()  # By GPU.
         self._verdicts: list[Measurement] = []
-        self.remaining = len(self._backlog)
+        self.remaining = len(self._backlog)  # Cases that have no row, or are under inquiry.
+
+    def __contains__(self, slot: int) -> bool:
+        return slot in self._workers
 
     @property
     def bad_gpus(self) -> set[str]:
         return {gpu for gpu, strikes in self._strikes.items() if strikes >= RETIRE_AFTER}
 
+    @property
+    def under_inquiry(self) -> set[str]:
+        """Case ids. A run that stops now leaves these without a row."""
+        return {found.case.id for found in (*self._inquiries, *(found for found, _ in self._convictions))}
+
+    @property
+    def withheld(self) -> set[str]:
+        """The ids of the cases whose rows, if they have any, must not be stored yet."""
+        return self.under_inquiry | {case.id for case in self._spare.values()} | {v.case.id for v in self._verdicts}
+
+    def age(self) -> None:
+        """Releases the operators' rows that were already withheld at the last call, unless an inquiry is open."""
+        if not self.under_inquiry:
+            self._spare = {op: case for op, case in self._spare.items() if case.id not in self._old_spare}
+            self._old_spare = {case.id for case in self._spare.values()}
+
     def idle(self) -> list[int]:
-        """Fresh workers come first, so that a suspect does not cost a restart while one of them is free."""
+        """Fresh workers come first, so that a trial does not cost a restart while one of them is free."""
         slots = [slot for slot, worker in self._workers.items() if not worker.shard]
         return sorted(slots, key=lambda slot: not self._workers[slot].fresh)
 
@@ -66,77 +108,222 @@ class Scheduler:
     def assign(self, slot: int, expecting: bool = False) -> Shard | Restart | None:
         """`expecting` says that a fresh worker is about to join."""
         worker = self._workers[slot]
-        alone = not expecting and all(other.gpu == worker.gpu for other in self._workers.values())
-        suspects = [suspect for suspect in self._suspects if alone or suspect.avoid != worker.gpu]
-        if suspects and worker.fresh:
-            worker.suspect = suspects[0]
-            self._suspects.remove(worker.suspect)
-            worker.shard = [worker.suspect.case]
-        elif suspects and not expecting:
-            del self._workers[slot]
-            return Restart()
-        elif not self._in_doubt(worker.gpu):
-            worker.shard = self._backlog.take(len(self._workers))
+        if not worker.serves and (waiting := self._trial_for(worker.gpu, expecting)):
+            if worker.fresh:
+                worker.serves, worker.to_come, waiting.running = waiting, list(waiting.trial.cases), True
+            elif not expecting:
+                return self._restart(slot)
+        if worker.serves:
+            worker.shard = worker.to_come
+        elif worker.gpu not in self._doubted_gpus():
+            shard = self._backlog.take(len(self._workers))
+            if shard and (worker.ops & self._convicted) - {shard[0].op}:  # Its process may be damaged.
+                self._backlog.put_back(shard)
+                return self._restart(slot)
+            worker.shard = shard
         if not worker.shard:
             return None
-        return Shard(worker.shard, {c.id: self._deaths[c.id] + 1 for c in worker.shard if c.id in self._deaths})
+        attempts = {case.id: self._deaths[case.id] + 1 for case in worker.shard if case.id in self._deaths}
+        return Shard(worker.shard, attempts, worker.serves.trial.eager_only if worker.serves else frozenset())
 
-    def finish(self, slot: int, done: Collection[str], fault: Fault | None = None) -> None:
-        """A worker answered with rows for `done`. With a fault it is gone; either way the rest is queued again."""
+    def finish(self, slot: int, statuses: Sequence[str], fault: Fault | None = None, worn_out: bool = False) -> bool:
+        """A worker answered with these statuses for the start of its shard. Returns whether its rows count.
+
+        With a fault, or `worn_out`, the worker is gone.
+        """
         worker = self._workers[slot]
-        rest = [case for case in worker.shard if case.id not in done]
-        self.remaining -= len(worker.shard) - len(rest)
-        if worker.suspect and not rest and worker.suspect.avoid not in (None, worker.gpu):
-            self._strikes[str(worker.suspect.avoid)] += 1
-        culprit = next((case for case in rest if fault and case.id == fault.case_id), None)
-        if fault and culprit:
-            rest.remove(culprit)
-            self._accuse(worker, culprit, fault)
-        if worker.suspect and rest:
-            self._suspects.append(worker.suspect)
-        else:
-            self._backlog.put_back(rest)
-        if worker.shard:
-            self._give_up_if_hopeless(worker.shard[0].op)
-        worker.fresh, worker.shard, worker.suspect = False, [], None
-        if fault:
+        done, rest = worker.shard[: len(statuses)], worker.shard[len(statuses) :]
+        eager_only = worker.serves.trial.eager_only if worker.serves else frozenset()
+        counts = not worker.serves or worker.serves.trial.gives_row
+        for case, status in zip(done, statuses, strict=True):
+            if case.id not in eager_only:
+                worker.fresh = False
+                if status != Status.UNSUPPORTED:
+                    worker.earlier.append(case)
+                    worker.ops.add(case.op)
+        worker.shard = []
+        if fault or worn_out:
             del self._workers[slot]
+        fault = self._weighed(fault, rest)
+        if worker.serves:
+            if counts and statuses:
+                worker.serves.status = statuses[0]
+            self._finish_trial(worker, rest, fault, worn_out, gone=slot not in self._workers)
+        else:
+            for case, status in zip(done, statuses, strict=True):
+                self._count_row(case, status)
+            self._finish_shard(worker, rest, fault)
+        self._place_convictions()
+        return counts
 
     def leave(self, slot: int) -> None:
         """A worker is gone, through no case's fault."""
-        if slot in self._workers:
-            self.finish(slot, ())
-            del self._workers[slot]
+        if worker := self._workers.pop(slot, None):
+            if worker.serves:
+                worker.serves.running = False
+            else:
+                self._finish_shard(worker, worker.shard, None)
+                self._place_convictions()
+
+    def stop(self) -> None:
+        """The run ends early. What is known by now becomes rows."""
+        for found in list(self._inquiries):
+            if conclusion := found.inquiry.cut_short():
+                self._inquiries.remove(found)
+                self._conclude(found, conclusion)
+        self._place_convictions(wait=False)
 
     def take_verdicts(self) -> list[Measurement]:
-        """Rows for the cases that no worker will ever answer for."""
+        """Rows that come from no worker. Each takes the place of its case's withheld row, if there is one."""
         verdicts, self._verdicts = self._verdicts, []
         return verdicts
 
-    def _in_doubt(self, gpu: str) -> bool:
-        """Eager failed there, and it gets no more work until another GPU has tried that case."""
-        trying = (worker.suspect for worker in self._workers.values() if worker.suspect)
-        return any(suspect.avoid == gpu for suspect in (*self._suspects, *trying))
+    def _count_row(self, case: Case, status: str | None) -> None:
+        self.remaining -= 1
+        if status == Status.PASSED:
+            self._spare[case.op] = case
+        elif status in FAILURES:
+            self._failing.add(case.op)
 
-    def _accuse(self, worker: _Worker, case: Case, fault: Fault) -> None:
-        self._deaths[case.id] += 1
-        # A death that leaves no trace can come from outside, as a kill does, so it has to happen once more.
-        if not worker.suspect or (not fault.explained and self._deaths[case.id] < UNEXPLAINED_DEATHS):
-            self._suspects.append(_Suspect(case, worker.gpu if fault.side is Side.REFERENCE else None))
+    def _restart(self, slot: int) -> Restart:
+        del self._workers[slot]
+        return Restart()
+
+    def _doubted_gpus(self) -> set[str]:
+        return {found.inquiry.doubted_gpu for found in self._inquiries if found.inquiry.doubted_gpu}
+
+    def _trial_for(self, gpu: str, expecting: bool) -> _OpenInquiry | None:
+        if not self._inquiries:
+            return None
+        present = {worker.gpu for worker in self._workers.values()}
+        for found in list(self._inquiries):
+            while found in self._inquiries and not found.running:
+                allowed = {one for one in present if found.trial.only_on in (None, one) and one != found.trial.not_on}
+                if allowed or expecting:
+                    trusted = allowed - self._doubted_gpus() - set(self._strikes)
+                    if gpu in trusted or (gpu in allowed and (found.trial.only_on or not (trusted or expecting))):
+                        return found
+                    break
+                self._advance(found, TrialResult(None))
+                self._place_convictions()
+        return None
+
+    def _weighed(self, fault: Fault | None, rest: list[Case]) -> Fault | None:
+        """The fault as evidence against one of these cases, or None if it is none."""
+        if not fault or not rest:
+            return None
+        if all(case.id != fault.case_id for case in rest):  # It died between two shards.
+            if fault.outside or not fault.explained:
+                return None
+            fault = replace(fault, case_id=rest[0].id, side=Side.REFERENCE)
+        self._deaths[fault.case_id] += 1
+        if not fault.outside:
+            return fault
+        self._signals[fault.case_id] += 1
+        return replace(fault, explained=False) if self._signals[fault.case_id] >= _SIGNALS_BEFORE_INQUIRY else None
+
+    def _finish_shard(self, worker: _Worker, rest: list[Case], fault: Fault | None) -> None:
+        op = rest[0].op if rest else None
+        if fault:
+            at = [case.id for case in rest].index(fault.case_id)
+            # A crash takes the rows of the cases before it too, so those run again.
+            inquiry = Inquiry(Death(rest[at], fault, worker.gpu, (*worker.earlier, *rest[:at])), self._convicted)
+            steps = inquiry.steps()
+            self._inquiries.append(_OpenInquiry(inquiry, steps, next(steps), alone=not self._inquiries))
+            rest = rest[:at] + rest[at + 1 :]
+        self._backlog.put_back(rest)
+        if op:
+            self._give_up_if_hopeless(op)
+
+    def _finish_trial(self, worker: _Worker, rest: list[Case], fault: Fault | None, worn_out: bool, gone: bool) -> None:
+        found, worker.to_come = worker.serves, rest
+        assert found
+        if rest and not gone:
             return
-        self._confirmed[case.op] += 1
-        status = fault.status if fault.side is Side.CANDIDATE else Status.REFERENCE_FAILED
-        self._decide(case, status, f"the {fault.side} {fault.detail}", fault)
+        worker.serves, found.running = None, False
+        if fault or worn_out or not rest:  # Otherwise it was ended from outside, and is run again.
+            self._advance(found, TrialResult(worker.gpu, fault))
+
+    def _advance(self, found: _OpenInquiry, result: TrialResult) -> None:
+        try:
+            found.trial = found.steps.send(result)
+        except StopIteration as end:
+            self._inquiries.remove(found)
+            self._conclude(found, end.value)
+
+    def _conclude(self, found: _OpenInquiry, conclusion: Conclusion) -> None:
+        death = found.inquiry.death
+        if conclusion.cause is Cause.UNKNOWN:
+            conclusion = self._unexplained(found)
+        match conclusion.cause:
+            case Cause.GPU | Cause.UNKNOWN:
+                self._strikes.update([death.gpu] * (conclusion.cause is Cause.GPU))
+                self._count_row(death.case, found.status)
+            case Cause.EAGER:
+                self._decide(death.case, Status.REFERENCE_FAILED, conclusion.reason, conclusion.fault)
+            case Cause.CASE:
+                assert conclusion.fault
+                self._decide(death.case, conclusion.fault.status, conclusion.reason, conclusion.fault)
+            case Cause.KERNEL:
+                self._convicted.add(str(conclusion.op))
+                self._convictions.append((found, conclusion))
+        if conclusion.op:
+            self._blamed[conclusion.op] += 1
+            self._give_up_if_hopeless(conclusion.op)
+
+    def _unexplained(self, found: _OpenInquiry) -> Conclusion:
+        death = found.inquiry.death
+        fault, op = death.fault, death.case.op
+        if fault.status is Status.TIMEOUT and fault.side is Side.CANDIDATE and found.alone and not fault.outside:
+            self._timeouts[op] += 1
+            if self._timeouts[op] >= _TIMEOUTS_BEFORE_BLAME:
+                reason = f"the candidate {fault.detail}. It passes alone, and overran in {self._timeouts[op]} cases"
+                return Conclusion(Cause.KERNEL, reason, fault, op)
+        self.notes.append(
+            f"lost a worker in case {death.case.id} of {op}, where the {fault.side} {fault.detail}. "
+            "No trial brought that back, so nobody is blamed"
+        )
+        return Conclusion(Cause.UNKNOWN)
+
+    def _place_convictions(self, wait: bool = True) -> None:
+        """The blame goes on a row of the guilty operator. Only if none is left does the victim's row tell of it."""
+        for found, conclusion in list(self._convictions):
+            op, fault = conclusion.op, conclusion.fault
+            assert op and fault
+            own = found.case.op == op and found.status not in FAILURES
+            named = op in self._failing
+            if wait and not (own or named or op in self._spare) and self._has_cases_to_come(op):
+                continue
+            self._convictions.remove((found, conclusion))
+            if own or not (named or op in self._spare or found.status in FAILURES):
+                self._decide(found.case, fault.status, conclusion.reason, fault, [Flag.INTERMITTENT])
+                continue
+            if spare := self._spare.pop(op, None):
+                self.remaining += 1  # Its passing row was counted.
+                self._decide(spare, fault.status, conclusion.reason, fault, [Flag.INTERMITTENT])
+            else:
+                self.notes.append(conclusion.reason)
+            self._count_row(found.case, found.status)
+
+    def _has_cases_to_come(self, op: str) -> bool:
+        running = (worker.shard[0] for worker in self._workers.values() if worker.shard and not worker.serves)
+        return self._backlog.has(op) or any(
+            case.op == op for case in (*running, *(one.case for one in self._inquiries))
+        )
 
     def _give_up_if_hopeless(self, op: str) -> None:
-        if self._confirmed[op] < GIVE_UP_AFTER:
+        if self._blamed[op] < GIVE_UP_AFTER:
             return
-        suspects = [suspect.case for suspect in self._suspects if suspect.case.op == op]
-        self._suspects = [suspect for suspect in self._suspects if suspect.case.op != op]
-        for case in suspects + self._backlog.drop(op):
+        waiting = [one for one in self._inquiries if one.case.op == op and not one.running and not one.status]
+        self._inquiries = [one for one in self._inquiries if one not in waiting]
+        for case in [one.case for one in waiting] + self._backlog.drop(op):
             self._decide(case, Status.SKIPPED, f"not run: {GIVE_UP_AFTER} other cases of this operator crashed or hung")
 
-    def _decide(self, case: Case, status: Status, reason: str, fault: Fault | None = None) -> None:
+    def _decide(
+        self, case: Case, status: Status, reason: str, fault: Fault | None = None, flags: Iterable[str] = ()
+    ) -> None:
         traceback, printed = (fault.traceback, fault.printed) if fault else (None, None)
-        self._verdicts.append(Measurement(case, status, reason, traceback, printed, attempts=self._deaths[case.id]))
-        self.remaining -= 1
+        attempts = self._deaths[case.id] + (Flag.INTERMITTENT in flags)
+        row = Measurement(case, status, reason, traceback, printed, flags=list(flags), attempts=attempts)
+        self._verdicts.append(row)
+        self._count_row(case, status)

@@ -6,27 +6,32 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Protocol
-
-import pyarrow as pa
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
 
 from orchestrator.actors import cluster
+from orchestrator.actors.ray_thread import RayLost, RayThread
 from orchestrator.backends.code import Code, backend_name
 from orchestrator.config import Config
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake.runs import Conditions, Run
 from orchestrator.lake.schema import Stamp, measurement_table
-from orchestrator.lake.store import Store, redact
+from orchestrator.lake.store import Store
 from orchestrator.lake.writer import Writer
 from orchestrator.records import METHOD_VERSION, Environment
 from orchestrator.scheduler import Restart, Scheduler, Shard
 from orchestrator.suites import Plan
 from orchestrator.suites.selection import small_cases_of_each_operator
+from orchestrator.withholding import RowBuffer
+
+if TYPE_CHECKING:
+    from orchestrator.actors.pool import Answered
 
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.2
 _QUIET_START_S = 20.0
+WITHHOLD_S = 5.0  # An operator's latest passing row waits for one or two of these, in case its worker dies.
 _DRAIN_S = 3.0  # after an interrupt, workers get a little over their time slice to hand in what they have
 _ADOPTED = (
     "The baseline was timed with measure.cache=%s, so this run is too. To move on, run this command once with "
@@ -70,13 +75,14 @@ class Sweep:
         self.request, self.config, self.plan, self.resumed = request, request.config, request.plan, request.resumed
         self.writer, self.progress, self.interrupted, self.done = writer, progress, interrupted, done
 
-    def run(self, demand: cluster.Demand) -> Exit:
+    def run(self, demand: cluster.Demand, ray_thread: RayThread) -> Exit:
         """Says whether the run is complete. What its rows amount to is for the analysis to say."""
         from orchestrator.actors.pool import Pool  # imports Ray, which has to wait until `cluster` has set it up
         from orchestrator.actors.worker import Job
 
-        self._began = time.monotonic()
-        self._statuses = Counter(self.done.values())
+        self._ray = ray_thread
+        self._began = self._aged = time.monotonic()
+        self._rows = RowBuffer(self.writer.add, Counter(self.done.values()))
         self._scheduler = Scheduler(case for case in self.plan.cases if case.id not in self.done)
         self._stamp = Stamp(self.writer.run_id, backend_name(self.config.backend), demand.simulated)
         self._environment: Environment | None = None
@@ -86,16 +92,18 @@ class Sweep:
         job = Job(self._stamp, self.request.code, measure, self.config.seed, demand.device, demand.workers)
         waiting = [case for case in self.plan.cases if case.id not in self.done and demand.device == "cuda"]
         sanitized = small_cases_of_each_operator(self.plan.cases, measure.sanitize)
-        self._pool = Pool(
-            demand, replace(job, cases=waiting, sanitized=sanitized, cache_by_gpu=self.request.cache_by_gpu)
-        )
+        job = replace(job, cases=waiting, sanitized=sanitized, cache_by_gpu=self.request.cache_by_gpu)
+        self._pool = self._ray.call(lambda: Pool(demand, job))
         try:
             if not self._assemble():
                 return Exit.INTERRUPTED
             self._open(demand)
             return self._measure()
         finally:
-            self._pool.close()
+            try:
+                self._ray.call(self._pool.close)
+            except RayLost:
+                self._pool.close_without_ray()
 
     def _assemble(self) -> bool:
         """Wait for the workers, so that a pool that cannot serve is refused before anything is written."""
@@ -129,21 +137,26 @@ class Sweep:
         kind = (
             f"simulated {demand.gpu_type or 'GPU'}" if demand.simulated else self._environment.gpu_name or "CPU worker"
         )
-        self.progress.start(self.writer.run_id, len(self.plan.cases), self._statuses, f"{self._workers} x {kind}")
+        self.progress.start(self.writer.run_id, len(self.plan.cases), self._rows.statuses, f"{self._workers} x {kind}")
 
     def _measure(self) -> Exit:
-        code, stopped = Exit.INCOMPLETE, "it was stopped by an error"
+        stopped = "it was stopped by an error"
         try:
             stopped = self._loop()
-            code = Exit.INTERRUPTED if self.interrupted() else Exit.INCOMPLETE if stopped else Exit.CLEAN
         except UserError as error:
-            stopped = str(error)
+            stopped = "it was interrupted" if self.interrupted() else str(error)
         finally:
+            code = Exit.INTERRUPTED if self.interrupted() else Exit.INCOMPLETE if stopped else Exit.CLEAN
+            self._scheduler.stop()
+            self._settle()
+            if undecided := self._scheduler.under_inquiry:
+                self._note(f"stopped before it was known what killed a worker in case {', '.join(sorted(undecided))}")
+            self._rows.close(undecided)
             self.writer.flush()
             outcome = "interrupted" if self.interrupted() else "incomplete"
             closing = {
                 "outcome": outcome if self._scheduler.remaining else "complete",
-                "statuses": dict(self._statuses),
+                "statuses": dict(self._rows.statuses),
                 "wall_s": time.monotonic() - self._began,
                 "notes": self._pool.notes + ([stopped] if stopped else []),
             }
@@ -169,41 +182,66 @@ class Sweep:
                 return f"no worker is left, and none returned within cluster.wait_s={self.config.cluster.wait_s:g}"
             self._dispatch()
             self._poll()
-            self.progress.update(self._statuses)
+            self._retire_bad_gpus()
+            self.progress.update(self._rows.statuses)
         return ""
 
-    def _dispatch(self) -> None:
+    def _retire_bad_gpus(self) -> None:
         for gpu in self._scheduler.bad_gpus:
-            for slot in self._pool.retire(gpu, "fails with PyTorch eager on cases that other GPUs run"):
+            why = "fails with PyTorch eager on cases that other GPUs run"
+            for slot in self._ray.call(partial(self._pool.retire, gpu, why)):
                 self._scheduler.leave(slot)
+
+    def _dispatch(self) -> None:
         for slot in self._scheduler.idle():
             match self._scheduler.assign(slot, self._pool.expecting):
                 case Shard() as shard:
-                    self._pool.send(slot, shard)
+                    self._ray.call(partial(self._pool.send, slot, shard))
                 case Restart():
-                    self._pool.replace(slot)
+                    self._ray.call(partial(self._pool.replace, slot))
 
     def _poll(self) -> None:
-        from orchestrator.actors.pool import Joined
+        from orchestrator.actors.pool import Answered, Joined
 
-        for event in self._pool.poll(_POLL_S):
+        events: list[Joined | Answered] = []
+        try:
+            self._ray.call(lambda: events.extend(self._pool.poll(_POLL_S)))
+        finally:  # The rows that arrived before an error are kept.
+            for event in list(events):
+                if not isinstance(event, Joined):
+                    self._take(event)
+            self._settle()
+        for event in events:
             if isinstance(event, Joined):
                 self._admit(event.gpu, event.environment)
                 self._scheduler.join(event.slot, event.gpu)
-                continue
-            # A signal sent to the whole process group kills workers too, through no fault of their cases.
-            fault = None if self.interrupted() else event.fault
-            self._scheduler.finish(event.slot, set(event.table["case_id"].to_pylist() if event.table else ()), fault)
-            if not event.stays:
-                self._scheduler.leave(event.slot)
-            if event.table:
-                self._store(event.table)
-        if (verdicts := self._scheduler.take_verdicts()) and self._environment:
-            self._store(measurement_table(verdicts, self._stamp, self._environment, None))
 
-    def _store(self, table: pa.Table) -> None:
-        self._statuses.update(table["status"].to_pylist())
-        self.writer.add(table)
+    def _take(self, answer: "Answered") -> None:
+        if answer.slot not in self._scheduler:  # Its node was lost before it had started.
+            return
+        # A signal sent to the whole process group kills workers too, through no fault of their cases.
+        fault = None if self.interrupted() else answer.fault
+        statuses = answer.table["status"].to_pylist() if answer.table else []
+        worn_out = bool(statuses) and not (answer.stays or answer.fault)
+        if self._scheduler.finish(answer.slot, statuses, fault, worn_out) and answer.table:
+            self._rows.add(answer.table, self._scheduler.withheld)
+        if not answer.stays:
+            self._scheduler.leave(answer.slot)
+
+    def _settle(self) -> None:
+        """Stores the scheduler's own verdicts, and then the rows that it no longer withholds."""
+        if (verdicts := self._scheduler.take_verdicts()) and self._environment:
+            self._rows.add(measurement_table(verdicts, self._stamp, self._environment, None), set())
+        if time.monotonic() - self._aged > WITHHOLD_S:
+            self._aged = time.monotonic()
+            self._scheduler.age()
+        self._rows.release(self._scheduler.withheld)
+        while self._scheduler.notes:
+            self._note(self._scheduler.notes.pop(0))
+
+    def _note(self, note: str) -> None:
+        log.warning("%s", note)
+        self._pool.notes.append(note)
 
     def _admit(self, gpu: str, found: Environment) -> None:
         """A run is one backend, on one GPU model, under one set of versions."""
@@ -226,12 +264,12 @@ class Sweep:
         assert self._environment
         return self._stamp.columns(self._environment) | {
             "parent_run_id": self.request.parent_id,
-            "suite": redact(self.config.suite.path or self.config.suite.name),
+            "suite": self.config.suite.path or self.config.suite.name,
             "cases": len(self.plan.cases),
             "workers": self._workers,
-            "command": [redact(word) for word in self.request.command],
+            "command": self.request.command,
             "tags": self.config.tags,
-            "config": json.dumps(_redacted(asdict(self.config))),
+            "config": json.dumps(asdict(self.config)),
             "environment": json.dumps(asdict(self._environment)),
             "copy_gb_per_s": self._environment.copy_gb_per_s,
             "matmul_tflops": self._environment.matmul_tflops,
@@ -246,9 +284,3 @@ def differences(before: dict[str, Any], after: dict[str, Any]) -> str:
 def _identity(environment: dict[str, Any]) -> dict[str, Any]:
     named = {"device": "device", "GPU model": "gpu_name", "the kernels' digest": "backend_digest"}
     return {name: environment[key] for name, key in named.items()} | environment["versions"]
-
-
-def _redacted(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _redacted(item) for key, item in value.items()}
-    return redact(value) if isinstance(value, str) else value

@@ -1,7 +1,7 @@
 """Real Ray workers without PyTorch, for tests of the pool, the scheduler and the lake, which start dozens of them.
 
-Such a worker starts in a third of the time. Only the engine is a stand-in. It has `neg` and `abs`, on vectors, through
-REFERENCES, which a plugin may change. `python -m tests.light_workers ARGS` is the command line with these workers.
+Such a worker starts in a third of the time. Only the engine is a stand-in. It has `neg`, `abs` and `clone`, on vectors,
+through REFERENCES, which a plugin may change. `python -m tests.light_workers ARGS` is the command line with them.
 """
 
 import socket
@@ -13,7 +13,11 @@ import psutil
 from orchestrator.actors.cluster import import_offline_ray
 from orchestrator.records import Environment, Measurement, Side, Status
 
-REFERENCES = {"aten.neg.default": lambda x: -x, "aten.abs.default": lambda x: x.abs()}
+REFERENCES = {
+    "aten.neg.default": lambda x: -x,
+    "aten.abs.default": lambda x: x.abs(),
+    "aten.clone.default": lambda x: x,
+}
 _ROUNDS = 4
 
 
@@ -26,28 +30,42 @@ class Vector(int):
     def abs(self):
         return -self
 
+    def clone(self):
+        return self
+
+
+def _operand(case):
+    return Vector(-int(case.args.split("[")[1].split("]")[0]))
+
 
 class LightRunner:
     def __init__(self, load_backend, device, config, seed, memory_share, announce):
-        self._backend, self._device, self._announce, self._kernels = load_backend(), device, announce, {}
+        self.backend, self._device, self._announce, self._kernels = load_backend(), device, announce, {}
+        announce(Side.REFERENCE)
 
     def environment(self):
         versions = dict.fromkeys(["orchestrator", "python", "torch", "triton", "cudnn", "driver"])
-        return Environment(socket.gethostname(), self._device, self._backend.digest(), versions, {})
+        return Environment(socket.gethostname(), self._device, self.backend.digest(), versions, {})
 
     def measure(self, case):
         self._announce(Side.REFERENCE)
         if case.op not in self._kernels:
-            self._kernels[case.op] = self._backend.kernel(case.op)
+            self._kernels[case.op] = self.backend.kernel(case.op)
         if not (kernel := self._kernels[case.op]):
             return Measurement(case, Status.UNSUPPORTED, "no kernel")
-        x = Vector(-int(case.args.split("[")[1].split("]")[0]))
+        x = _operand(case)
         for _ in range(_ROUNDS):
             self._announce(Side.REFERENCE)
             expected = REFERENCES[case.op](x)
             self._announce(Side.CANDIDATE)
             if kernel(x) != expected:
                 return Measurement(case, Status.INCORRECT, "wrong")
+        return Measurement(case, Status.PASSED)
+
+    def measure_eager(self, case):
+        for _ in range(_ROUNDS):
+            self._announce(Side.REFERENCE)
+            REFERENCES[case.op](_operand(case))
         return Measurement(case, Status.PASSED)
 
     def held_bytes(self):
@@ -57,6 +75,7 @@ class LightRunner:
 def lighten(setattr=setattr):
     """Makes this process's sweeps use light workers, and shortens the lake's waits."""
     import_offline_ray()
+    from orchestrator import sweep
     from orchestrator.actors import pool, worker
     from orchestrator.lake import writer
 
@@ -64,7 +83,7 @@ def lighten(setattr=setattr):
         def start(self, job, slot):
             from tests.light_workers import LightRunner  # by name, so that plugins share its REFERENCES
 
-            worker._self_test = lambda device: None
+            worker.readiness.self_test = lambda device: None
             sys.modules["orchestrator.runner"] = SimpleNamespace(CaseRunner=LightRunner)
             sys.modules["orchestrator.checking.guard"] = SimpleNamespace(Hooks=lambda announce: announce)
             sys.modules["orchestrator.checking.verdict"] = SimpleNamespace(ProcessDamaged=SystemError)
@@ -73,7 +92,8 @@ def lighten(setattr=setattr):
             return super().start(job, slot)
 
     setattr(pool, "Worker", Worker)
-    setattr(writer, "FLUSH_S", 1.0)
+    setattr(sweep, "WITHHOLD_S", 2.0)
+    setattr(writer, "FLUSH_S", 0.3)
     setattr(writer, "RETRY_DELAYS_S", (0.1, 0.2))
 
 
@@ -87,9 +107,10 @@ class _NoPandas:
 
 
 if __name__ == "__main__":
+    from orchestrator.application.stopping import run_as_process
     from orchestrator.cli import main
     from tests import light_workers
 
     sys.meta_path.insert(0, _NoPandas)
     light_workers.lighten()
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(run_as_process(lambda: main(sys.argv[1:])))

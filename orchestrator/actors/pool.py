@@ -2,8 +2,9 @@
 
 import contextlib
 import logging
+import socket
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -15,10 +16,10 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.actors import recorder
-from orchestrator.actors.cluster import Demand, gpus_by_type
+from orchestrator.actors.placement import Demand, Placement
 from orchestrator.actors.worker import SLICE_S, Job, Place, Refusal, Reply, Worker
-from orchestrator.errors import UserError
-from orchestrator.records import Environment, Fault
+from orchestrator.errors import UserError, describe
+from orchestrator.records import Environment, Fault, Side, Status
 from orchestrator.scheduler import Shard
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,9 @@ START_S = 300.0  # to import torch and the backend, which from a cold network di
 EXAMINE_S = 30.0  # a node that cannot run a tiny task in this time counts as lost
 _PLACED_WITHIN_S = 15.0
 _GROW_EVERY_S = 2.0
-_FAILED_STARTS = 3  # in a row on one GPU, before it is retired
+_FAILED_STARTS = 3  # In a row on one GPU, before it is retired. A death that may have come from outside counts half.
+_FAILED_LOADS = 10  # In a row on a GPU that has loaded the same backend before.
+_STALL_S = 5.0  # A longer gap between two polls means that the driver was suspended, and perhaps the workers with it.
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class _Phase(Enum):
     IDLE = auto()
     RUNNING = auto()
     EXAMINING = auto()  # the worker is dead, and its node is being asked why
-    PARKED = auto()  # holds a retired GPU, so that Ray does not offer it again
+    PARKED = auto()  # holds a retired or unwanted GPU, so that Ray does not offer it again
 
 
 @dataclass
@@ -65,6 +68,7 @@ class _Slot:
     since: float = 0.0
     deadline: float = float("inf")
     place: Place | None = None
+    joined: bool = False
 
     def expect(self, phase: _Phase, call: Any = None, within_s: float = float("inf")) -> None:
         self.phase, self.call, self.since = phase, call, time.monotonic()
@@ -87,29 +91,21 @@ class Pool:
         self._demand, self._timeout_s = demand, job.measure.timeout_s
         self._job = ray.put(job)
         # With Ray's own restarts and retries, a crashing case would run again behind the scheduler's back.
-        options: dict[str, Any] = {
-            "num_cpus": 0,
-            "num_gpus": int(demand.gpus),
-            "max_restarts": 0,
-            "max_task_retries": 0,
-        }
-        if demand.gpu_type:
-            options["accelerator_type"] = demand.gpu_type
-        if not demand.gpus:
-            options["scheduling_strategy"] = "SPREAD"
-        self._actor_class = ray.remote(**options)(Worker)
+        self._actor_class = ray.remote(max_restarts=0, max_task_retries=0)(Worker)
+        self._placement = Placement(demand)
         self._examine = ray.remote(num_cpus=0, max_retries=0)(recorder.examine)
         self._slots: list[_Slot] = []
         self._names: dict[str, str] = {}  # of the GPUs seen, for messages
         self._retired: set[str] = set()
-        self._failed_starts: Counter[str] = Counter()
+        self._failed_starts: defaultdict[str, float] = defaultdict(float)
+        self._proven: set[str] = set()  # The GPUs on which a worker has started.
         self._cleaning: list[Any] = []
-        self._grown = time.monotonic()
+        self._grown = self._polled = time.monotonic()
         self._add(demand.workers)
 
     @property
     def starting(self) -> bool:
-        return any(slot.phase is _Phase.STARTING for slot in self._slots)
+        return any(slot.phase in (_Phase.STARTING, _Phase.EXAMINING) and not slot.joined for slot in self._slots)
 
     @property
     def placing(self) -> bool:
@@ -163,6 +159,10 @@ class Pool:
         else:
             time.sleep(timeout_s)
         now = time.monotonic()  # read first, so that a stalled driver never takes an answer for a timeout
+        if (gap_s := now - self._polled) > _STALL_S:
+            for slot in self._slots:
+                slot.deadline += gap_s
+        self._polled = now
         ready = set(ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]) if calls else set()
         for call, slot in calls.items():
             if slot.call is not call:
@@ -174,7 +174,7 @@ class Pool:
         # While a worker is being replaced its own GPU looks free.
         if self._demand.grows and now - self._grown > _GROW_EVERY_S and not (self.placing or self.expecting):
             self._grown = now
-            self._add(gpus_by_type()[1][self._demand.gpu_type])
+            self._add(self._placement.free_gpus())
 
     def close(self) -> None:
         """Ends this run's actors, and nobody else's."""
@@ -187,9 +187,16 @@ class Pool:
                     self._cleaning.append(self._on_node(slot.place, None, None))
         if waiting := stops + self._cleaning + [slot.call for slot in self._slots if slot.phase is _Phase.EXAMINING]:
             with contextlib.suppress(RayError):
-                ray.wait(waiting, num_returns=len(waiting), timeout=5)
+                ray.wait(waiting, num_returns=len(waiting), timeout=3)
         for slot in idle:
             ray.kill(slot.actor)
+
+    def close_without_ray(self) -> None:
+        """Ends this machine's workers. Those elsewhere end by themselves, once this process or their raylet has."""
+        for slot in self._slots:
+            if slot.place and slot.place.host == socket.gethostname():
+                recorder.kill_worker(slot.place.folder)
+                recorder.clean_up(slot.place.folder)
 
     def _add(self, count: int) -> None:
         for _ in range(count):
@@ -197,7 +204,8 @@ class Pool:
             self._spawn(self._slots[-1])
 
     def _spawn(self, slot: _Slot) -> None:
-        slot.actor, slot.place = self._actor_class.remote(), None
+        slot.actor = self._actor_class.options(**self._placement.options()).remote()
+        slot.place, slot.joined = None, False
         slot.expect(_Phase.PLACING, slot.actor.place.remote())
 
     def _answered(self, slot: _Slot) -> Iterator[Joined | Answered]:
@@ -218,48 +226,70 @@ class Pool:
                 raise UserError(answer.message)
             case Refusal():
                 self._failed_to_start(slot, answer.message)
+            case Environment() if slot.place and not self._placement.admits(slot.place.node, answer):
+                self._pass_over(slot, slot.place)
             case Environment():
-                del self._failed_starts[slot.gpu]
+                self._failed_starts[slot.gpu], slot.joined = 0, True
+                self._proven.add(slot.gpu)
                 slot.expect(_Phase.IDLE)
                 yield Joined(slot.number, slot.gpu, answer)
             case Reply():
                 stays = not (answer.fault or answer.worn_out)
                 slot.expect(_Phase.IDLE) if stays else self.replace(slot.number)
                 yield Answered(slot.number, answer.table, answer.fault, stays)
-            case _:  # from the examination: a fault, or None if no case was running
+            case _ if not slot.joined:  # From here on it is the examination's: a fault, or None if nothing was running.
+                self._died_starting(slot, answer)
+            case _:
+                ray.kill(slot.actor)
                 self._spawn(slot)
                 yield Answered(slot.number, None, answer, stays=False)
 
     def _lost(self, slot: _Slot, error: RayError | None) -> Iterator[Answered]:
         """A call failed, or with no error, ran out of time."""
-        if isinstance(error, RayTaskError) and slot.phase is not _Phase.EXAMINING:
-            raise error  # the worker is alive, and our own code raised
-        if slot.phase is _Phase.RUNNING:
+        if isinstance(error, RayTaskError) and slot.phase in (_Phase.PLACING, _Phase.STARTING):
+            raise error  # The worker is alive, no kernel has run in it, and our own code raised.
+        if slot.phase in (_Phase.RUNNING, _Phase.STARTING):
             assert slot.place
-            ray.kill(slot.actor)
-            cause = (
-                "exhausted the node's memory, and Ray killed the worker"
-                if isinstance(error, OutOfMemoryError)
-                else None
-            )
+            allowed_s = self._timeout_s if slot.joined else START_S
             # Only a node that answers can accuse a case. If it is dead or frozen, nobody is blamed.
             slot.expect(
-                _Phase.EXAMINING, self._on_node(slot.place, None if error else self._timeout_s, cause), EXAMINE_S
+                _Phase.EXAMINING, self._on_node(slot.place, None if error else allowed_s, _cause(error)), EXAMINE_S
             )
         elif slot.phase is _Phase.EXAMINING:
             self._note(f"lost {slot.name}: its node died or froze, and its cases were queued again")
+            ray.kill(slot.actor)
             self._spawn(slot)
             yield Answered(slot.number, None, None, stays=False)
-        elif slot.phase is _Phase.STARTING:
-            self._failed_to_start(slot, "kills a worker as it starts" if error else "hangs a worker as it starts")
         else:
             self._failed_starts[""] += 1
             if self._failed_starts[""] > _FAILED_STARTS * len(self._slots) and not self._names:
-                raise UserError(f"Ray cannot start a worker. Is this package installed on every node? {error}")
+                needs = "Every node needs this package, and room in its temporary folder."
+                raise UserError(f"Ray cannot start a worker. {needs} {error}")
             self.replace(slot.number)
 
-    def _failed_to_start(self, slot: _Slot, why: str) -> None:
-        self._failed_starts[slot.gpu] += 1
+    def _pass_over(self, slot: _Slot, place: Place) -> None:
+        if self._placement.avoids(place.node):
+            self.replace(slot.number)  # Its next worker goes to another node.
+        else:  # Its node has cards of both kinds, and Ray would offer this one again.
+            slot.expect(_Phase.PARKED)
+            self._add(1)
+
+    def _died_starting(self, slot: _Slot, fault: Fault | None) -> None:
+        verb = "hangs" if fault and fault.status is Status.TIMEOUT else "kills"
+        weight = 1 if fault and fault.explained else 0.5
+        # A death in the backend's code tells against a GPU only if that code loads on others, and never has there.
+        if not (fault and fault.side is Side.CANDIDATE) or (self._proven and slot.gpu not in self._proven):
+            self._failed_to_start(slot, f"{verb} a worker as it starts", weight)
+            return
+        self._failed_starts[slot.gpu] += weight
+        everywhere = min(self._failed_starts[gpu] for gpu in self._names) >= _FAILED_STARTS
+        if everywhere or self._failed_starts[slot.gpu] >= _FAILED_LOADS:
+            detail = f"did not finish within {START_S:g} s" if verb == "hangs" else fault.detail
+            raise UserError(f"The backend or a plugin cannot be used: as it was loaded, it {detail}.")
+        self.replace(slot.number)
+
+    def _failed_to_start(self, slot: _Slot, why: str, weight: float = 1) -> None:
+        self._failed_starts[slot.gpu] += weight
         if self._failed_starts[slot.gpu] >= _FAILED_STARTS:
             self.retire(slot.gpu, why)
         else:
@@ -272,3 +302,9 @@ class Pool:
     def _note(self, note: str) -> None:
         log.warning("%s", note)
         self.notes.append(note)
+
+
+def _cause(error: RayError | None) -> str | None:
+    if isinstance(error, RayTaskError):
+        return f"broke the worker, which raised {describe(error.cause)}"
+    return "exhausted the node's memory, and Ray killed the worker" if isinstance(error, OutOfMemoryError) else None

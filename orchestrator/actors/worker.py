@@ -5,6 +5,7 @@ import socket
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,15 +14,15 @@ import pyarrow as pa
 import ray
 
 from orchestrator import compile_ahead
+from orchestrator.actors import readiness
 from orchestrator.actors.recorder import Recorder, clean_up
-from orchestrator.backends import uses_triton
+from orchestrator.backends import Backend, uses_triton
 from orchestrator.backends.code import Code
 from orchestrator.config import MeasureConfig
 from orchestrator.environment import set_environment
 from orchestrator.errors import UserError, describe
 from orchestrator.lake.schema import Stamp, measurement_table
-from orchestrator.lake.store import redact
-from orchestrator.records import FAILURES, Case, Environment, Fault, Flag, Measurement, Status
+from orchestrator.records import FAILURES, Case, Environment, Fault, Flag, Measurement, Side, Status
 from orchestrator.scheduler import Shard
 
 SLICE_S = 2.0  # no new case starts after this, so results flow and a death loses little
@@ -77,37 +78,46 @@ class Reply:
 
 
 class Worker:
-    def place(self) -> Place:
+    def place(self) -> Place | Refusal:
         """Touches no GPU, so that even a broken one can be named."""
-        self._folder = Path(tempfile.mkdtemp(prefix="orchestrator-worker-"))
-        self._recorder = Recorder(self._folder)
+        try:
+            self._folder = Path(tempfile.mkdtemp(prefix="orchestrator-worker-"))
+            self._recorder = Recorder(self._folder)
+        except OSError as error:
+            return _no_room(error)
         gpu = next((str(index) for index in ray.get_gpu_ids()), None)
         return Place(ray.get_runtime_context().get_node_id(), socket.gethostname(), gpu, str(self._folder))
 
     def start(self, job: Job, slot: int) -> Environment | Refusal:
         self._job, self._slot = job, slot
         self._recorder.capture_output()
+        self._recorder.begin("start")
         sys.breakpointhook = _no_debugger
+        try:
+            return self._start(job)
+        except UserError as error:
+            return Refusal(job.code.with_user_paths(str(error)))
+        except OSError as error:
+            return _no_room(error)
+        except (RuntimeError, MemoryError) as error:  # The card failed, or has no memory left for this process.
+            return Refusal(f"fails with PyTorch eager ({describe(error)})", bad_gpu=True)
+
+    def _start(self, job: Job) -> Environment | Refusal:
         gc.disable()  # PyTorch's import leaves little garbage, and looking for it takes most of a second.
         try:
             set_environment(job.device)
-            if problem := _self_test(job.device):
+            readiness.require_node(job.device)
+            if problem := readiness.self_test(job.device):
+                readiness.require_no_set_up_fault(problem)
                 return Refusal(f"fails with PyTorch eager ({problem})", bad_gpu=True)
             from orchestrator.checking.guard import Hooks
             from orchestrator.runner import CaseRunner
 
-            self._runner = CaseRunner(
-                lambda: job.code.load(self._folder),
-                job.device,
-                _measure_here(job),
-                job.seed,
-                1 / job.workers,
-                Hooks(self._recorder.enter),
-            )
+            hooks = Hooks(self._recorder.enter)
+            self._runner = CaseRunner(self._load, job.device, _measure_here(job), job.seed, 1 / job.workers, hooks)
+            readiness.require_compiler(job.code, self._runner.backend, job.device)
             if job.sanitized:
                 _require_sanitizer(job.device)
-        except UserError as error:
-            return Refusal(job.code.with_user_paths(str(error)))
         finally:
             gc.freeze()  # Each full collection would otherwise walk all of PyTorch's modules.
             gc.enable()
@@ -115,8 +125,14 @@ class Worker:
         self._environment = replace(found, backend_digest=found.backend_digest + job.code.module_digest)
         if job.device == "cuda" and uses_triton(self._runner.backend, job.code.files.values()):
             compile_ahead.once_for_this_node(job.code, job.cases, self._environment, job.measure.timeout_s)
+        self._few_cores = job.measure.timing and readiness.short_of_cores(job.workers, job.device)
         self._held = self._runner.held_bytes()
+        self._recorder.begin("")
         return self._environment
+
+    def _load(self) -> Backend:
+        self._recorder.enter(Side.CANDIDATE)
+        return self._job.code.load(self._folder)
 
     def run(self, shard: Shard) -> Reply:
         from orchestrator.checking.verdict import ProcessDamaged
@@ -127,18 +143,13 @@ class Worker:
         for case in shard.cases:
             self._recorder.begin(case.id)
             try:
-                row = self._runner.measure(case)
+                row = self._runner.measure_eager(case) if case.id in shard.eager_only else self._measure(case)
             except ProcessDamaged as error:
-                fault = Fault(
-                    case.id,
-                    self._recorder.side,
-                    Status.CRASHED,
-                    str(error),
-                    printed=self._readable(self._recorder.printed()),
-                )
+                fault = self._fault(case, str(error))
                 break
-            if row.status is Status.PASSED and case.id in self._job.sanitized:
-                row = self._sanitized(row)
+            except BaseException as error:  # The engine catches what a sound process raises.
+                fault = self._fault(case, f"broke the worker, which raised {describe(error)}", traceback.format_exc())
+                break
             if row.status in FAILURES:
                 texts = {"reason": row.reason, "traceback": row.traceback, "printed": self._recorder.printed()}
                 row = replace(row, **{column: self._readable(text) for column, text in texts.items()})  # type: ignore[arg-type]
@@ -148,11 +159,21 @@ class Worker:
                 worn_out = self._runner.held_bytes() > self._held + _LEAK_BYTES
             if worn_out or time.monotonic() > deadline:
                 break
-        self._recorder.begin("")
+        self._recorder.enter(Side.REFERENCE)  # The case stays on record, for a death that comes before the next.
         return Reply.of(measurement_table(rows, self._job.stamp, self._environment, self._slot), fault, worn_out)
 
     def stop(self) -> None:
         clean_up(str(self._folder))
+
+    def _measure(self, case: Case) -> Measurement:
+        row = self._runner.measure(case)
+        if self._few_cores and row.timer:
+            row = replace(row, flags=[*row.flags, Flag.FEW_CORES])
+        return self._sanitized(row) if row.status is Status.PASSED and case.id in self._job.sanitized else row
+
+    def _fault(self, case: Case, detail: str, trace: str | None = None) -> Fault:
+        texts = self._readable(trace), self._readable(self._recorder.printed())
+        return Fault(case.id, self._recorder.side, Status.CRASHED, detail, True, *texts)
 
     def _sanitized(self, row: Measurement) -> Measurement:
         from orchestrator.debugging import sanitizer
@@ -166,8 +187,15 @@ class Worker:
         return row.as_incorrect(sanitizer.reason(found)) if found else row
 
     def _readable(self, text: str | None) -> str | None:
-        """With the user's own paths in place of this worker's, and without the credentials of any URI."""
-        return text and redact(self._job.code.with_user_paths(text))
+        """With the user's own paths in place of this worker's."""
+        return text and self._job.code.with_user_paths(text)
+
+
+def _no_room(error: OSError) -> Refusal:
+    return Refusal(
+        f"A worker on {socket.gethostname()} cannot start: {describe(error)}. "
+        "If its temporary folder is full or cannot be written, make room there or set TMPDIR."
+    )
 
 
 def _measure_here(job: Job) -> MeasureConfig:
@@ -185,16 +213,3 @@ def _require_sanitizer(device: str) -> None:
 
 def _no_debugger(*args: object, **kwargs: object) -> None:
     print("breakpoint() was passed over, since a worker has no terminal. It stops under `orchestrator debug CASE`.")
-
-
-def _self_test(device: str) -> str | None:
-    import torch
-
-    if device == "cuda" and not torch.backends.cuda.is_built():
-        raise UserError(f"torch {torch.__version__} is a build without CUDA. Install one with it, or use cluster=cpu.")
-    try:
-        ones = torch.ones(64, 64, device=device)
-        total = (ones @ ones).sum().item()
-    except RuntimeError as error:
-        return describe(error)
-    return None if total == 64**3 else "a matrix product came out wrong"

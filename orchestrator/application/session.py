@@ -1,19 +1,22 @@
 """Runs sweeps for one command: connects to Ray once, holds each run's lease, and notices an interrupt."""
 
 import contextlib
-import signal
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
 from orchestrator.actors import cluster
+from orchestrator.actors.ray_thread import RayLost, RayThread
+from orchestrator.application.stopping import PROCESS, Interrupt
 from orchestrator.config import ClusterConfig
-from orchestrator.errors import Exit
+from orchestrator.errors import Exit, UserError, describe
 from orchestrator.lake.reader import Reader
+from orchestrator.lake.store import Store
 from orchestrator.lake.writer import Writer, new_run_id
 from orchestrator.sweep import Progress, Sweep, SweepRequest
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SHUTDOWN_S = 10.0
 
 
 class Reporter(Progress, Protocol):
@@ -30,22 +33,35 @@ class Swept:
 class Session:
     def __init__(self, display: Reporter) -> None:
         self.display = display
-        self.interrupted = False
-        self._stack = contextlib.ExitStack()
+        self._interrupt = Interrupt()
         self._connected: tuple[ClusterConfig, cluster.Demand] | None = None
+        self._ray: RayThread | None = None
+        self._latest: tuple[str, Store] | None = None  # The run that was begun last, and its lake.
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, display: Reporter) -> Iterator["Session"]:
+    def open(cls, display: Reporter, how_to_finish: Callable[[str, Store], str] | None = None) -> Iterator["Session"]:
+        """`how_to_finish` words the last message of a command that is too slow to stop."""
         session = cls(display)
-        handlers = {number: signal.getsignal(number) for number in _SIGNALS}
-        session._catch_signals()
-        try:
-            yield session
-        finally:
-            session._disconnect()
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+
+        def tell_how_to_finish() -> None:
+            if how_to_finish and session._latest:
+                display.tell(f"The command did not stop in time. {how_to_finish(*session._latest)}")
+
+        with session._interrupt.caught(tell_how_to_finish, session._remove_ray):
+            try:
+                yield session
+            finally:
+                session._disconnect()
+
+    @property
+    def interrupted(self) -> bool:
+        return self._interrupt.at is not None
+
+    @property
+    def lost_ray(self) -> str | None:
+        """Why no more sweeps can run, if that is so."""
+        return self._ray.lost if self._ray else None
 
     def sweep(self, request: SweepRequest) -> Swept:
         """Measure a request's cases on fresh workers, into its lake."""
@@ -57,24 +73,71 @@ class Session:
             if resumed and resumed.finish and len(done) == len(request.plan.cases):
                 self.display.tell(f"Run {run_id} is already complete.")
                 return Swept(run_id, Exit.CLEAN)
-            demand = self.connect(request.config.cluster)
-            with contextlib.closing(self.display):
-                return Swept(run_id, Sweep(request, writer, self.display, lambda: self.interrupted, done).run(demand))
+            demand = self.connect(request.config.cluster, resumed.environment["gpu_name"] if resumed else None)
+            assert self._ray
+            self._latest = run_id, request.store
+            sweep = Sweep(request, writer, self.display, lambda: self.interrupted, done)
+            with contextlib.closing(self.display), self._explaining_loss():
+                return Swept(run_id, sweep.run(demand, self._ray))
 
-    def connect(self, config: ClusterConfig) -> cluster.Demand:
-        if not self._connected or self._connected[0] != config:
+    def connect(self, config: ClusterConfig, model: str | None = None) -> cluster.Demand:
+        """Where several GPU models would do, it takes `model`."""
+        if self._connected and self._connected[0] != config:
             self._disconnect()
-            self._connected = config, self._stack.enter_context(cluster.connect(config))
-            self._catch_signals()  # Ray has just put in a SIGTERM handler of its own
+        with self._explaining_loss():
+            if self.lost_ray:
+                raise RayLost(self.lost_ray)
+            if not self._connected:
+                self._connected = config, self._start(config, model)
         return self._connected[1]
+
+    def _start(self, config: ClusterConfig, model: str | None) -> cluster.Demand:
+        self._disconnect()  # What an earlier attempt has left.
+        self._ray = ray = RayThread(lambda: self._interrupt.at)
+        try:
+            connecting = cluster.connect(config, lambda: self.interrupted, model)
+            demand = ray.call(lambda: ray.connection.enter_context(connecting), tick=self._interrupt.listen)
+        except UserError:
+            ray.health.stop()
+            raise
+        except Exception as error:  # Ray raises a bare Exception when its start times out.
+            ray.give_up(f"Ray did not start ({describe(error)})")
+            raise RayLost(str(ray.lost)) from None
+        finally:
+            self._interrupt.listen()
+        ray.health.started()
+        return demand
+
+    @contextlib.contextmanager
+    def _explaining_loss(self) -> Iterator[None]:
+        """For the time before a run has begun. From then on, the sweep itself says why it stopped."""
+        try:
+            yield
+        except RayLost as error:
+            if self.interrupted:
+                raise UserError("The command was interrupted before any case had run.", Exit.INTERRUPTED) from None
+            advice = "`doctor` checks whether this machine and the pool can run a sweep"
+            raise UserError(f"{error}, so no case was run. {advice}.") from None
 
     def _disconnect(self) -> None:
         self._connected = None
-        self._stack.close()
+        if not (ray := self._ray):
+            return
+        trouble = ray.health.trouble
+        ray.health.stop()
+        if trouble or (self.interrupted and PROCESS.is_ours and ray.health.embedded):
+            ray.give_up(trouble or "Ray was stopped")  # The same signal may be ending it at this moment.
+        with contextlib.suppress(RayLost):
+            ray.call(ray.connection.close, _SHUTDOWN_S)
+        self._remove_ray()
+        PROCESS.has_lost_ray |= bool(ray.lost)
+        self._ray = ray if ray.lost else None
 
-    def _catch_signals(self) -> None:
-        for number in _SIGNALS:
-            signal.signal(number, lambda *_: setattr(self, "interrupted", True))
+    def _remove_ray(self) -> None:
+        if self._ray:
+            self._ray.close()
+            for folder in list(cluster.temporary_folders):
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def _statuses(reader: Reader, run_id: str) -> dict[str, str]:

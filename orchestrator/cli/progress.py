@@ -36,7 +36,7 @@ class Display(Messages):
         self._bar: Progress | None = None
 
     def start(self, run_id: str, total: int, statuses: Counter[str], pool: str) -> None:
-        self._total, self._first = total, statuses.total()
+        self._total, self._first, self._last_line = total, statuses.total(), ""
         self._started = self._printed = time.monotonic()
         missing = f"{total - self._first:,} of " if self._first else ""
         print(f"Run {run_id}: {missing}{counted(total, 'case')} on {pool}", file=sys.stderr, flush=True)
@@ -51,7 +51,10 @@ class Display(Messages):
             self._bar.update(self._task, completed=statuses.total(), description=self._line(statuses))
         elif time.monotonic() - self._printed > _LINE_EVERY_S or statuses.total() == self._total:
             self._printed = time.monotonic()
-            print(self._line(statuses), file=sys.stderr, flush=True)
+            line = self._line(statuses)
+            if line != self._last_line or statuses.total() < self._total:  # An inquiry can outlast the last case.
+                print(line, file=sys.stderr, flush=True)
+            self._last_line = line
 
     def close(self) -> None:
         if self._bar:

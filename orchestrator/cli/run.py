@@ -41,18 +41,18 @@ def main(argv: list[str]) -> Exit:
     outputs = Outputs.of(args)
     requests = [with_baseline(prepare(overrides, args.config_dir)) for overrides in jobs]
     outcomes = []
-    with (
-        contextlib.redirect_stdout(sys.stderr if outputs.takes_stdout else sys.stdout),
-        Session.open(Display()) as session,
-    ):
-        for number, request in enumerate(requests):
-            if session.interrupted:
-                outcomes.append(Outcome(request.store, Exit.INTERRUPTED, notes=["The command was interrupted."]))
-                continue
-            if len(requests) > 1:
-                session.display.tell(f"\n#{number}: {' '.join(request.command)}")
-            outcomes.append(_execute(session, request))
-    outputs.write(outcomes, args.multirun)
+    with Session.open(Display(), how_to_finish) as session:
+        with contextlib.redirect_stdout(sys.stderr if outputs.takes_stdout else sys.stdout):
+            for number, request in enumerate(requests):
+                if session.interrupted:
+                    outcomes.append(Outcome(request.store, Exit.INTERRUPTED, notes=["The command was interrupted."]))
+                elif session.lost_ray:
+                    outcomes.append(Outcome(request.store, Exit.INCOMPLETE, notes=[f"{session.lost_ray}."]))
+                else:
+                    if len(requests) > 1:
+                        session.display.tell(f"\n#{number}: {' '.join(request.command)}")
+                    outcomes.append(_execute(session, request))
+        outputs.write(outcomes, args.multirun)  # Before Ray is shut down, which can go wrong.
     return Exit.INTERRUPTED if session.interrupted else combined(outcome.code for outcome in outcomes)
 
 
@@ -94,4 +94,6 @@ def _execute(session: Session, request: SweepRequest) -> Outcome:
         terminal.say(outcome.headline, "bold")
     if outcome.resumable and outcome.run_id:
         session.display.tell(how_to_finish(outcome.run_id, request.store))
+    elif outcome.code is Exit.INTERRUPTED:
+        session.display.tell("The command was interrupted before any case had run, so there is nothing to resume.")
     return outcome
