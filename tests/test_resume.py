@@ -14,7 +14,7 @@ from tests.helpers import ONE_CPU, finish, kernels, rows, start, suite, vectors,
 def slow_sweep(folder, count=150):
     """Slow for as long as the file `slow` exists."""
     (folder / "slow").touch()
-    backend = kernels(folder, neg=f"time.sleep(0.15 * os.path.exists('{folder}/slow'))\nreturn -x")
+    backend = kernels(folder, neg=f"time.sleep(0.05 * os.path.exists('{folder}/slow'))\nreturn -x")
     return *backend, *suite(folder, vectors("neg", range(100, 100 + count))), *ONE_CPU, "measure=check"
 
 
@@ -28,7 +28,8 @@ def running(processes):
     return [found for found in processes if found.is_running() and found.status() != psutil.STATUS_ZOMBIE]
 
 
-def test_a_run_survives_ctrl_c_sigterm_and_sigkill(tmp_path, here, sweep, monkeypatch):
+def test_a_run_survives_ctrl_c_sigterm_and_sigkill(tmp_path, here, sweep, shared_ray, monkeypatch):
+    attached = f"cluster.address={shared_ray[0]}"
     process = start(tmp_path, *slow_sweep(tmp_path), "tags.night=1", light=True, start_new_session=True)
     family = once_more_rows(tmp_path, process)
     run_id = rows(tmp_path)[0]["run_id"]
@@ -51,16 +52,15 @@ def test_a_run_survives_ctrl_c_sigterm_and_sigkill(tmp_path, here, sweep, monkey
         assert (result.returncode, named in result.stderr) == (2, True)
     (tmp_path / "rows.csv").unlink()  # the plan is in the lake
 
-    process = start(tmp_path, f"resume={run_id}", light=True)
-    family = once_more_rows(tmp_path, process)
+    process = start(tmp_path, f"resume={run_id}", attached, light=True)
+    once_more_rows(tmp_path, process)
+    process.stdout.close(), process.stderr.close()  # The same Ctrl-C ends `tee`.
     process.terminate()
-    assert finish(process).returncode == 130
-    wait_until(lambda: not running(family), timeout=10)
+    assert process.wait() == 130
 
-    process = start(tmp_path, f"resume={run_id[:12]}", light=True)
-    family = once_more_rows(tmp_path, process)
-    for found in [process, *family]:  # Ray's agents would linger for a minute
-        found.kill() if found is process or found.is_running() else None
+    process = start(tmp_path, f"resume={run_id[:12]}", attached, light=True)
+    once_more_rows(tmp_path, process)
+    process.kill()
     process.wait()
     kept = {row["case_id"]: row["measured_at"] for row in rows(tmp_path)}
     assert 0 < len(kept) < 150
@@ -83,7 +83,7 @@ def test_a_run_survives_ctrl_c_sigterm_and_sigkill(tmp_path, here, sweep, monkey
     assert [event["outcome"] or event["event"] for event in events] == story
     assert events[-1]["tags"] == [("night", "1")]
 
-    monkeypatch.setattr(cluster, "connect", lambda config: pytest.fail("Ray was started"))
+    monkeypatch.setattr(cluster, "connect", lambda *_: pytest.fail("Ray was started"))
     result = here("resume=latest", "backend.path=moved")
     assert (result.returncode, "already complete" in result.stderr, len(rows(tmp_path))) == (0, True, 150)
 
@@ -107,7 +107,8 @@ def test_a_failing_store_is_retried_and_then_ends_the_run_with_exit_3(tmp_path, 
     assert len({row["case_id"] for row in rows(tmp_path)}) == len(rows(tmp_path)) == 150
 
 
-def test_a_run_whose_lake_and_log_lie_among_its_kernels_is_resumed(tmp_path, sweep):
+def test_a_run_whose_lake_and_log_lie_among_its_kernels_is_resumed(tmp_path, sweep, monkeypatch):
+    monkeypatch.setattr("orchestrator.sweep._DRAIN_S", 0.1)
     (tmp_path / "progress.txt").touch()
     stop = f"if x.numel() == 101 and os.path.exists('{tmp_path}/.stop'):\n    os.remove('{tmp_path}/.stop')\n"
     backend = kernels(

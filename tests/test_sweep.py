@@ -3,8 +3,6 @@
 import ipaddress
 import os
 import pty
-import subprocess
-import sys
 from collections import Counter
 
 import duckdb
@@ -13,16 +11,22 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from tests.helpers import ONE_CPU, ROOT, case, finish, kernels, rows, run, start, suite, vectors, wait_until
+from tests.helpers import ONE_CPU, case, finish, kernels, rows, run, start, suite, vectors, wait_until
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.fixture
+def attached(sweep, shared_ray):
+    """The override with which a process of its own joins the shared Ray. `sweep` has set its token."""
+    return f"cluster.address={shared_ray[0]}"
 
 
 def test_the_bare_command_does_real_work_on_loopback_and_any_tool_reads_it(tmp_path):
     home = tmp_path / "home"
     work = tmp_path / "work"
     home.mkdir(), work.mkdir()
-    process = start(work, env=NO_GPU | {"HOME": str(home)})
+    process = start(work, env=NO_GPU | {"HOME": str(home)}, cold=True)
     wait_until(lambda: rows(work, "runs") or process.poll() is not None)
     family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
     sockets = [connection for member in family for connection in member.net_connections()]
@@ -67,10 +71,10 @@ def test_the_bare_command_does_real_work_on_loopback_and_any_tool_reads_it(tmp_p
     assert sorted(event["event"] for event in rows(work, "runs")) == ["finish", "start"]
 
 
-def test_a_simulated_pool_has_eight_workers(tmp_path):
+def test_a_simulated_pool_has_eight_workers(tmp_path, sweep):
     backend = kernels(tmp_path, neg="time.sleep(0.002)\nreturn -x")
     cases = suite(tmp_path, vectors("neg", range(100, 480)))
-    result = run(tmp_path, *backend, *cases, "cluster=8xA100", "cluster.simulate=true", light=True)
+    result = sweep(*backend, *cases, "cluster=8xA100", "cluster.simulate=true", light=True)
     assert result.returncode == 0, result.stderr
     found = rows(tmp_path)
     assert len(found) == 380
@@ -147,16 +151,15 @@ def test_a_backend_class_and_a_plugin_come_from_the_users_folder_and_a_simulatio
     assert (row["gpu_name"], row["gpu_uuid"], row["timer"], row["speedup"]) == (None,) * 4
 
 
-def test_a_terminal_gets_a_live_bar_and_a_run_with_no_verdict_exits_4(tmp_path):
+def test_a_terminal_gets_a_live_bar_and_a_run_with_no_verdict_exits_4(tmp_path, attached):
     ours, theirs = pty.openpty()
-    argv = [*kernels(tmp_path, relu="return x"), *ONE_CPU]
-    env = os.environ | {"PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}", "TERM": "xterm"}
-    command = [sys.executable, "-m", "tests.light_workers", *argv]
-    result = subprocess.run(command, cwd=tmp_path, env=env, stdout=subprocess.PIPE, stderr=theirs, text=True)
+    job = *kernels(tmp_path, relu="return x"), *ONE_CPU, attached
+    process = start(tmp_path, *job, env={"TERM": "xterm"}, light=True, stderr=theirs)
+    stdout, _ = process.communicate()
     os.close(theirs)
-    assert result.returncode == 4
+    assert process.returncode == 4
     assert "━" in os.read(ours, 1 << 16).decode(errors="replace")
-    assert "380 unsupported" in result.stdout
+    assert "380 unsupported" in stdout
 
 
 @pytest.mark.gpu
