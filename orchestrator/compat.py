@@ -57,7 +57,7 @@ class OperatorObserver(TorchDispatchMode):
         return False  # This is done below instead, without the two seconds that importing Dynamo costs.
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        handle = _handle_hidden_from_dynamo if "torch._dynamo" in sys.modules else _handle
+        handle = _handle_hidden_from_dynamo if dynamo_is_loaded() else _handle
         return handle(self, op, args, kwargs or {})
 
 
@@ -125,6 +125,10 @@ def opinfo_database() -> list[Any]:
     from torch.testing._internal.common_methods_invocations import op_db
 
     return op_db
+
+
+def dynamo_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
 
 
 def dynamo() -> ModuleType:

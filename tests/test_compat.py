@@ -12,7 +12,7 @@ aten = torch.ops.aten
 
 
 def test_no_other_module_uses_a_private_name_of_torch():
-    private = re.compile(r"\btorch(\.(?!ops\b)[a-z]\w*)*\._(?!_version__)|\._(opname|overloadname|schema)\b")
+    private = re.compile(r"\btorch(\.(?!ops\b)[a-z]\w*)*\._(?!_(version|file)__)|\._(opname|overloadname|schema)\b")
     files = [file for file in (ROOT / "orchestrator").rglob("*.py") if file.name != "compat.py"]
     assert [f"{f.name}: {line}" for f in files for line in f.read_text().splitlines() if private.search(line)] == []
 
@@ -93,6 +93,7 @@ def test_the_functions_that_timing_trusts_exist():
 
 def test_dynamo_and_inductor_have_what_the_inductor_backend_uses():
     dynamo = compat.dynamo()
+    assert compat.dynamo_is_loaded()
     assert callable(dynamo.reset) and callable(dynamo.config.patch) and issubclass(dynamo.exc.Unsupported, Exception)
     assert compat.inductor_options("max-autotune")["max_autotune"] is True
     assert compat.count_inductor_kernels()() == 0
