@@ -17,6 +17,7 @@ from orchestrator.errors import UserError
 T = TypeVar("T")
 
 _TICK_S = 0.1
+_NOTICED_WITHIN_S = 1.5
 # After an interrupt Ray has this long in all, and any one call at least the second figure.
 _AFTER_INTERRUPT_S, _LEAST_S = 8.0, 3.5
 
@@ -55,8 +56,9 @@ class RayThread:
                 self.give_up("Ray does not answer")
             self._require_ray()
         if future.exception() and not isinstance(future.exception(), UserError):
-            time.sleep(5 * _TICK_S)  # A death that is behind the error will have been seen by then.
-            self._require_ray()
+            for _ in range(round(_NOTICED_WITHIN_S / _TICK_S)):  # A death of Ray may be behind the error.
+                time.sleep(_TICK_S)
+                self._require_ray()
         return future.result()
 
     def give_up(self, why: str) -> None:

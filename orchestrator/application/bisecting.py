@@ -192,6 +192,7 @@ class _Tester:
         try:
             swept = self._session.sweep(request)
         except UserError as error:
+            self._require_finished(not self._session.lost_ray)  # Nor is an interrupt, or the end of Ray.
             raise CannotRun(str(error)) from None
         self._require_finished(swept.code is Exit.CLEAN)
         return Reader(request.store).find(swept.run_id)
