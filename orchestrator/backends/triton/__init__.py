@@ -18,15 +18,19 @@ from orchestrator.backends.triton import (  # noqa: F401
     softmax,
 )
 from orchestrator.backends.triton.common import KERNELS
+from orchestrator.backends.triton.fused import PROBLEM_KERNELS
 from orchestrator.compat import OpOverload
+from orchestrator.operators.problems.problem import ProblemOp
 
 
 class TritonBackend:
     uses_triton = True
 
-    def kernel(self, op: OpOverload) -> Callable[..., Any] | None:
+    def kernel(self, op: OpOverload | ProblemOp) -> Callable[..., Any] | None:
+        if isinstance(op, ProblemOp):
+            return PROBLEM_KERNELS.get(op.name) if op.is_shipped else None
         return KERNELS.get(str(op))
 
     def digest(self) -> str:
         here = Path(__file__).parent
-        return digest_files(here, here.glob("*.py"))
+        return digest_files(here, here.rglob("*.py"))
