@@ -37,7 +37,7 @@ class StepTimes:
 
 def time_both(step: Callable[[], Any], applied: AbstractContextManager[Any], graph: bool) -> tuple[float, float]:
     """Eager's milliseconds and the kernels': medians over rounds in which the two take turns to go first."""
-    sides = [contextlib.nullcontext(), applied]
+    sides: list[AbstractContextManager[Any]] = [contextlib.nullcontext(), applied]
     runners = []
     for side in sides:
         with side:

@@ -10,7 +10,7 @@ _ALIGNMENT = 16  # Bytes. Triton builds a kernel anew for a pointer that is not 
 
 def call_key(args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> tuple[Hashable, ...]:
     """Raises RuntimeError for a tensor that has no strides or no memory."""
-    key: list[Hashable] = []
+    key: list[Any] = []
     for value in args:
         kind = type(value)
         if kind is int or value is None:
