@@ -46,7 +46,8 @@ class Flag(StrEnum):
 # What to do about rows that are flagged `weak`.
 WEAK_ADVICE = (
     "Their inputs could not tell a wrong kernel from a right one, so give each operator an @orchestrator.recipe that "
-    "draws its integers over their whole range and makes its result vary (docs/checking.md#custom-operators)."
+    "draws its integers over their whole range and makes its result vary (docs/checking.md#custom-operators). "
+    "A fused problem gives such values with inputs= (docs/fused-kernels.md#settings)."
 )
 
 

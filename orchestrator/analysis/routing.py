@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from orchestrator.lake.reader import Reader
@@ -86,7 +87,7 @@ class Routing:
     shortcut: bool
     winners: Mapping[str, Offer]  # By case.
 
-    @property
+    @cached_property
     def operators(self) -> set[str]:
         return {offer.op for offer in self.winners.values()}
 

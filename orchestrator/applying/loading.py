@@ -17,6 +17,7 @@ from orchestrator.backends.code import gather
 from orchestrator.checking import settings
 from orchestrator.errors import UserError, describe
 from orchestrator.lake.reader import Reader
+from orchestrator.lake.redaction import require_secrets
 from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store
 from orchestrator.operators.migration import current_name
@@ -140,6 +141,7 @@ def _backend_of(run: Run, moved_to: str | os.PathLike[str] | None) -> Backend:
         raise UserError(f"Run {run.id} compiled each operator alone. To use Inductor in a model, call torch.compile.")
     if moved_to is not None and "path" in config:
         config["path"] = os.fspath(moved_to)
+    require_secrets(run.id, config, "So its backend cannot be built again from the lake.")
     try:
         code = gather(config, run.config["plugins"])
     except UserError as error:
