@@ -21,7 +21,10 @@ os.environ.pop("RAY_ADDRESS", None)
 
 
 # The files whose tests take tens of seconds. They go first, so that the short tests fill in at the end.
-_SLOW = ("test_sweep", "test_cluster", "test_resume", "test_faults", "test_s3", "test_packaging", "test_tutorial")
+_SLOW = [
+    f"test_{name}"
+    for name in ("sweep", "cluster", "resume", "faults", "s3", "packaging", "tutorial", "engine", "reported_bugs")
+]
 _FORKS = pytest.StashKey[str | None]()
 
 
@@ -53,12 +56,19 @@ def pytest_configure_node(node):
     node.workerinput["forks"] = node.config.stash.get(_FORKS, None)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     def rank(item):
-        if "compiles" in item.originalname:
+        if "compile" in item.originalname and item.path.stem == "test_triton":
             return -1
-        return _SLOW.index(item.path.stem) if item.path.stem in _SLOW else len(_SLOW)
+        if item.path.stem in _SLOW:
+            return _SLOW.index(item.path.stem)
+        is_long = item.get_closest_marker("xdist_group") or "shared_ray" in item.fixturenames
+        return len(_SLOW) if is_long else len(_SLOW) + 1
 
+    for item in items:
+        if "shared_ray" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
     items.sort(key=rank)
 
 
@@ -127,9 +137,12 @@ def here(tmp_path, monkeypatch, capfd):
     return run
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def shared_ray():
-    """One node with eight logical A100s. Yields its address, and the environment that a driver needs to join it."""
+    """One node with eight logical A100s. Yields its address, and the environment that a driver needs to join it.
+
+    An idle Ray uses as much CPU in a minute as it takes to start, so it is not kept for the whole session.
+    """
     from benchmarks.nodes import nodes
 
     before = dict(os.environ)

@@ -20,6 +20,7 @@ from tests.warm.fork import Request, become
 
 # Not Triton, which reads TRITON_INTERPRET as it is imported, and not Dynamo, which changes how kernels are observed.
 LIBRARIES = ["torch", "numpy.random", "pyarrow.dataset", "pyarrow.parquet", "duckdb", "hydra", "rich.progress"]
+LIBRARIES += ["torch.fx.experimental.symbolic_shapes"]  # With SymPy, it is a third of what importing Dynamo costs.
 
 
 class Fork(NamedTuple):
