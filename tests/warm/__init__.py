@@ -54,9 +54,20 @@ def python():
     """The program to use in place of `sys.executable`. It takes `-m`, `-c` or a script."""
     if not _folder:
         return sys.executable
-    if not (_folder / "python").exists():
-        _start_server()
+    start_server()
+    _wait_for_server()
     return str(_folder / "python")
+
+
+def start_server():
+    if _folder and not (_folder / "python").exists():
+        _start_server()
+
+
+@functools.cache
+def _wait_for_server():
+    """On a busy machine its imports take longer than Ray waits for a node's agents."""
+    subprocess.run([_folder / "python", "-c", ""], stdin=subprocess.DEVNULL, check=True)
 
 
 class Started:
