@@ -1,5 +1,3 @@
-import copy
-import functools
 import gc
 import os
 import shutil
@@ -30,29 +28,22 @@ _FORKS = pytest.StashKey[str | None]()
 
 def pytest_configure(config):
     gc.disable()  # Collecting the tests imports PyTorch, which leaves little garbage among a million objects.
-    after_import("orchestrator.cli.composition", _remember_compositions)
+    after_import("orchestrator.cli.composition", _remember_config_groups)
     # With a GPU every process starts as a user's does.
     if sys.platform == "linux" and not shutil.which("nvidia-smi"):
         config.stash[_FORKS] = warm.enable(getattr(config, "workerinput", {}).get("forks"))
 
 
-def _remember_compositions(composition):
-    """Hydra takes 0.2 s to compose, and hundreds of commands give it the same overrides of the same files."""
-    compose = composition.compose
-    remembered = functools.cache(lambda name, overrides: compose(name, list(overrides)))
+def _remember_config_groups(composition):
+    from tests import configs
 
-    def compose_once(name, overrides):
-        if any("hydra." in override or "${" in override for override in overrides):  # These read more than conf/.
-            return compose(name, overrides)
-        return copy.deepcopy(remembered(name, tuple(overrides)))
-
-    composition.compose = compose_once
+    configs.remember_groups(composition)
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node):
     """The processes of pytest-xdist share one fork server."""
-    warm.python()
+    warm.start_server()
     node.workerinput["forks"] = node.config.stash.get(_FORKS, None)
 
 
