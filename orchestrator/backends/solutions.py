@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import inspect
 import os
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
@@ -81,7 +82,8 @@ def _build(name: str, paths: list[Path], spec: Mapping[str, Any], folder: Path) 
     extensions.put_ninja_on_path()
     # flashinfer-bench, which names one `language`, binds with TVM's FFI unless it is told otherwise.
     if (spec.get("binding") or ("tvm-ffi" if "language" in spec else "torch")) == "torch":
-        return cpp_extension.load(name, [*host, *cuda], **settings)
+        # Our wrapper of it would wait for the lock that is already held.
+        return inspect.unwrap(cpp_extension.load)(name, [*host, *cuda], **settings)
     if not importlib.util.find_spec("tvm_ffi"):
         raise Unsupported("its binding is tvm-ffi, which needs: pip install apache-tvm-ffi")
     return importlib.import_module("tvm_ffi.cpp").load(name, cpp_files=host, cuda_files=cuda, **settings)
