@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from orchestrator import notation
@@ -49,10 +50,18 @@ def _narrowed(found: Sequence[ProblemFile], include: Sequence[str]) -> Sequence[
 
 def _planned(found: Sequence[ProblemFile]) -> list[list[list[str]]]:
     """For each file, the operator, arguments and fault of each case. The driver itself runs none of their code."""
+    needed = [path for file in found for path in (file.path, *files.companions(file))]
+    versions = tuple((path, path.stat().st_mtime_ns, path.stat().st_size) for path in needed)
+    return _run_planner(tuple(str(file.path) for file in found), versions)
+
+
+@lru_cache(maxsize=1)
+def _run_planner(paths: tuple[str, ...], versions: object) -> list[list[list[str]]]:
+    """`versions` only tells the cache of edits. The sweeps of one `--multirun` then share one plan."""
     start = f"import sys; sys.path[:] = {sys.path!r}; {_PLANNER.format(LOAD_TIMEOUT_S)}"
     done = subprocess.run(
         [sys.executable, "-c", start],
-        input=json.dumps([str(file.path) for file in found]),
+        input=json.dumps(paths),
         capture_output=True,
         text=True,
         errors="replace",
