@@ -240,6 +240,12 @@ def test_whatever_is_spelled_is_read_back(positional, keywords):
     assert notation.parse(notation.spell((positional, keywords))) == (positional, keywords)
 
 
+def test_a_footer_whose_statistics_contradict_its_schema_is_refused(tmp_path):
+    optional, required = b"\x25\x02\x18\x04args", b"\x25\x00\x18\x04args"
+    with pytest.raises(UserError, match="damaged Parquet"):
+        load(write(tmp_path, SAVED["Parquet"].replace(optional, required)))
+
+
 @pytest.mark.parametrize("form", SAVED)
 def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path, form):
     chance = random.Random(form)

@@ -1,6 +1,7 @@
 """Parquet and Arrow. Both can store a long value once for any number of rows, so columns are measured while packed."""
 
 import contextlib
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -86,35 +87,52 @@ def _unpacked_size(data: bytes) -> int:
 def _parquet_pieces(data: bytes, metadata: pq.FileMetaData, header: str, budget: Budget) -> Iterator[pa.Array]:
     paths = [metadata.schema.column(at).path for at in range(metadata.num_columns)]
     leaves = [at for at, path in enumerate(paths) if path == header or path.startswith(f"{header}.")]
+    if len(leaves) != 1:
+        raise FormatError(f"its column '{header}' has several parts, and is not text, numbers or a list of text")
     as_stored = pq.ParquetFile(pa.BufferReader(data), metadata=metadata)
     as_dictionary = pq.ParquetFile(pa.BufferReader(data), metadata=metadata, read_dictionary=leaves)
+    without_pages = pq.ParquetFile(_WithoutPages(data), metadata=metadata, pre_buffer=False)
     for number in range(metadata.num_row_groups):
-        group = metadata.row_group(number)
-        chunks = [group.column(at) for at in leaves]
-        budget.require_room(sum(chunk.total_uncompressed_size for chunk in chunks))
-        if any(chunk.num_values > MAX_ROWS for chunk in chunks):
+        if not (group := metadata.row_group(number)).num_rows:
+            continue
+        # On a damaged footer `group.column` aborts the process, whereas starting to read the column raises.
+        with contextlib.suppress(_ReachedPages):
+            without_pages.read_row_group(number, [header], use_threads=False)
+        chunk = group.column(leaves[0])
+        budget.require_room(chunk.total_uncompressed_size)
+        if chunk.num_values > MAX_ROWS:
             raise TooLarge(f"its column '{header}' is past the limit of {MAX_ROWS:,} values")
-        if all(map(_reads_as_dictionary, chunks)):
+        if _reads_as_dictionary(chunk):
             file, rows = as_dictionary, MAX_ROWS
         else:
-            file, rows = as_stored, _rows_that_fit(chunks, group.num_rows, header)
+            file, rows = as_stored, _rows_that_fit(chunk, group.num_rows, header)
         for batch in file.iter_batches(rows, row_groups=[number], columns=[header], use_threads=False):
             budget.spend(size=_expanded_size(batch[header], header, budget))
             yield batch[header]
+
+
+class _ReachedPages(Exception):
+    pass
+
+
+class _WithoutPages(io.BytesIO):
+    """Lets pyarrow go as far as a column's data, and expand none of it."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        raise _ReachedPages
 
 
 def _reads_as_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
     return chunk.physical_type == "BYTE_ARRAY" and not any(name.startswith("DELTA") for name in chunk.encodings)
 
 
-def _rows_that_fit(chunks: list[pq.ColumnChunkMetaData], rows: int, header: str) -> int:
+def _rows_that_fit(chunk: pq.ColumnChunkMetaData, rows: int, header: str) -> int:
     """How many rows can safely be expanded at once, given that no value is longer than the chunk that holds it."""
-    largest_row = sum(
-        chunk.total_uncompressed_size * max(chunk.num_values - rows + 1, 1)  # One list may hold all the spare values.
-        for chunk in chunks
-        if chunk.physical_type.endswith("BYTE_ARRAY")
-        and any(name == "DELTA_BYTE_ARRAY" or name.endswith("DICTIONARY") for name in chunk.encodings)
-    )
+    can_repeat = any(name == "DELTA_BYTE_ARRAY" or name.endswith("DICTIONARY") for name in chunk.encodings)
+    if not (can_repeat and chunk.physical_type.endswith("BYTE_ARRAY")):
+        return MAX_ROWS
+    longest_list = max(chunk.num_values - rows + 1, 1)
+    largest_row = chunk.total_uncompressed_size * longest_list
     if largest_row > 2 * MAX_BYTES:
         raise FormatError(f"the lists in '{header}' cannot be measured before they expand; save without delta encoding")
     return min(max(MAX_BYTES // 2 // max(largest_row, 1), 1), MAX_ROWS)
