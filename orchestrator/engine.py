@@ -168,11 +168,14 @@ class Engine:
             return
         self._require_host_memory(_CPU_COPIES * max(prepared.input_bytes, 4 * prepared.elements))
         with settings.pinned():  # The meta device may load modules that change settings.
-            growth = growth_of(prepared)
+            growth = growth_of(prepared, fitting=self._host_room() / (_CPU_COPIES * 4))
         self._require_host_memory(_CPU_COPIES * 4 * growth.output_elements + _WORKING_BYTES * growth.working_elements)
 
+    def _host_room(self) -> float:
+        return self._memory_share * psutil.virtual_memory().available
+
     def _require_host_memory(self, needed: int) -> None:
-        if needed > 2**28 and needed > (room := self._memory_share * psutil.virtual_memory().available):
+        if needed > 2**28 and needed > (room := self._host_room()):
             raise Skipped(f"too large for this host: checking it needs {_gb(needed)}, and a worker has {_gb(room)}")
 
     @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -14,8 +15,10 @@ from orchestrator.inputs.prepare import PreparedCall
 from orchestrator.notation import TensorSpec
 from orchestrator.operators import specs
 from orchestrator.operators.call import flatten
+from orchestrator.operators.families import family
 
-_ALWAYS_FITS = 2**24  # In elements. The meta device takes seconds to load, so it is spared such cases.
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
+_NEVER_LARGER = ("softmax", "norm", "reduction")  # These families make no output larger than an input.
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,12 @@ class Growth:
     working_elements: int = 0  # The most that a chain holds at once: weights, intermediates and outputs.
 
 
-def growth_of(prepared: PreparedCall) -> Growth:
-    """An operator whose shapes depend on its values tells as much as it had made until then."""
-    if not prepared.sketch and _most_elements(prepared) <= _ALWAYS_FITS:
+def growth_of(prepared: PreparedCall, fitting: float) -> Growth:
+    """The meta device takes seconds to load, so it is spared a result that is sure to be under `fitting` elements.
+
+    An operator whose shapes depend on its values tells as much as it had made until then.
+    """
+    if not prepared.sketch and _most_elements(prepared) <= fitting:
         return Growth()
     outputs, ledger = 0, _Ledger()
     with contextlib.suppress(Exception), torch.device("meta"):
@@ -43,9 +49,17 @@ def growth_of(prepared: PreparedCall) -> Growth:
 
 
 def _most_elements(prepared: PreparedCall) -> float:
-    """No result is larger than the product of all the sizes and numbers in its call, or than that one's square."""
     call = prepared.call
-    tensors = [max(spec.numel, 1) for _, spec in call.leaves(TensorSpec)]
+    kind = family(call.operator.name)
+    shapes = [[max(size, 1) for size in spec.shape] or [1] for _, spec in call.leaves(TensorSpec)]
+    tensors = list(map(math.prod, shapes))
+    if kind in ("pointwise", "activation") or torch.Tag.pointwise in getattr(call.op, "tags", ()):
+        return math.prod(map(max, zip_longest(*map(reversed, shapes), fillvalue=1)))
+    if kind in _NEVER_LARGER:
+        return max(tensors, default=0)
+    if call.operator.base_name in _PRODUCTS and len(shapes) > 1 and not call.kwargs:
+        return math.prod(shapes[-2][:-1]) * shapes[-1][-1]
+    # No other result is larger than the product of all the sizes and numbers in its call, or than a lone one's square.
     numbers = [abs(number) for kind in (int, float) for _, number in call.leaves(kind) if 0 < abs(number) < math.inf]
     factors = [*tensors, *(max(number, 1 / number) for number in numbers)]
     return math.prod(map(float, [*factors, *factors] if len(factors) == 1 else factors))

@@ -199,3 +199,13 @@ def test_inductor_compiles_both_passes(norm):
 def test_state_and_random_numbers_in_a_reference_neither_blame_a_kernel_nor_excuse_it(tmp_path, body, status):
     source = f"STATE = torch.zeros(99)\n@orchestrator.problem(args='T([99], f32)')\ndef same(x):\n    return {body}"
     assert statuses(measured(problem_file(tmp_path, source), lambda x: x * 1.001)) == [status]
+
+
+@pytest.mark.parametrize(
+    ("op", "args"),
+    [("silu", "T([256, 256], f32)"), ("addmm", "T([256], f32), T([256, 256], f32), T([256, 256], f32)")],
+)
+def test_an_output_that_plainly_fits_is_not_sized_on_the_meta_device(op, args, monkeypatch):
+    sized = []
+    monkeypatch.setattr("orchestrator.operators.specs.on_meta", sized.append)
+    assert (measure(op, args).status, sized) == ("passed", [])
