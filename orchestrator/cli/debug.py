@@ -23,6 +23,7 @@ from orchestrator.lake.reader import Reader
 from orchestrator.lake.redaction import require_secrets
 from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store
+from orchestrator.paths import user_path
 from orchestrator.records import FAILURES, Case, Status
 
 if TYPE_CHECKING:
@@ -78,9 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_overrides()
     parser.add_argument("--run", metavar="RUN", help="take them from this run, and not from the newest")
     parser.add_argument("--pdb", action="store_true", help="stop in the debugger at the failure")
-    parser.add_argument(
-        "--repro", metavar="FILE", type=lambda file: Path(file).expanduser(), help="write a script that fails likewise"
-    )
+    parser.add_argument("--repro", metavar="FILE", type=user_path, help="write a script that fails likewise")
     parser.add_argument("--sanitize", action="store_true", help="also run the candidate under compute-sanitizer")
     parser.add_argument("--profile", action="store_true", help="list the kernels that each side launches")
     return parser

@@ -34,7 +34,7 @@ def load(suite: SuiteConfig, operators: OperatorsConfig) -> Plan:
     rows = selection.by_name(found.rows, operators)
     # After the filters, so that operators.exclude gets past an operator from another version of PyTorch.
     ops = dict.fromkeys(row.op for row in rows)
-    readers.report([f"{found.first_seen[op]}: {why}" for op in ops if (why := names.problem(op))])
+    readers.report(f"{found.first_seen[op]}: {why}" for op in ops if (why := names.problem(op)))
     if suite.name == "edge":
         rows = edge.derive(rows)
     return Plan.of(selection.by_case(rows, operators))
