@@ -4,13 +4,13 @@ import contextlib
 import csv
 import logging
 import os
-import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
 
 from orchestrator import notation
+from orchestrator.compat import dynamo_is_loaded
 from orchestrator.errors import Exit, UserError
 from orchestrator.paths import user_path
 from orchestrator.suites.recorder import Recorder, row_of
@@ -63,7 +63,7 @@ def capture(out: str | os.PathLike[str], model: str | None = None) -> Iterator[N
 
 def _compiling_switched_off() -> contextlib.AbstractContextManager[object]:
     """Dynamo is not imported just for this: it imports Triton, which a script may have yet to configure."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager") if dynamo_is_loaded() else contextlib.nullcontext()
 
 
 def _drop_unreadable_rows(recorder: Recorder) -> None:
