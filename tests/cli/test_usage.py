@@ -1,6 +1,7 @@
 """Everything that is settled before Ray starts."""
 
 import csv
+import itertools
 import json
 
 import pytest
@@ -93,9 +94,9 @@ def test_multirun_expands_lists_ranges_and_globs():
 
 
 def test_every_option_composes():
-    for group in composition.GROUPS:
-        for option in composition.options(group):
-            assert group in composition.composed([f"{group}={option}"], None)
+    overrides = ([f"{group}={option}" for option in composition.options(group)] for group in composition.GROUPS)
+    for together in itertools.zip_longest(*overrides):  # One of each group at a time, since composing is slow.
+        assert set(composition.GROUPS) <= set(composition.composed(list(filter(None, together)), None))
     assert set(composition.options("operators")) == {"all", *FAMILIES}
 
 
