@@ -13,18 +13,21 @@ import sys
 import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from orchestrator.backends import Backend, layout
+from orchestrator.backends import Backend, layout, variants
 from orchestrator.backends.extensions import manage_builds
 from orchestrator.backends.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.fresh_import import user_modules
 from orchestrator.backends.misnamed import naming_mistakes, unsolved_names
+from orchestrator.backends.parameters import parameters_in
 from orchestrator.config import SuiteConfig
 from orchestrator.contents import files_in
 from orchestrator.errors import UserError, suggestion
 from orchestrator.operators.problems import files as problem_files
 from orchestrator.operators.problems.files import ProblemFile
+from orchestrator.operators.problems.naming import op_of, plain_name
 from orchestrator.paths import user_path
 
 log = logging.getLogger(__name__)
@@ -50,6 +53,11 @@ class Code:
         modules += sorted(("", content) for name, content in self.files.items() if name.startswith("problems/"))
         return "+" + hashlib.sha256(repr(modules).encode()).hexdigest()[:8] if modules else ""
 
+    @property
+    def can_reload(self) -> bool:
+        """Whether `unload` removes all of the backend's own code, so that a later `load` starts from nothing."""
+        return bool(self._reloaded_places())
+
     def load(self, folder: Path) -> Backend:
         """On a worker: unpack into a folder of its own, import the plugins and build the backend."""
         for name, content in self.files.items():
@@ -58,6 +66,33 @@ class Code:
         self._unpacked_in = folder
         sys.path.insert(0, str(folder / "modules"))  # for the processes that a kernel starts
         return self._build({name: folder / name for name in self.origins})
+
+    def loaded_files(self) -> list[Path]:
+        """After `load`: the backend's own files that have been imported. Plugins and problems are not among them."""
+        return sorted(set(self._loaded_modules().values()))
+
+    def own_module_names(self) -> set[str]:
+        """What those files may call each other."""
+        places = tuple(self._reloaded_places())
+        return {part.removesuffix(".py") for name in self.files if name.startswith(places) for part in name.split("/")}
+
+    def unload(self) -> None:
+        for name in self._loaded_modules():
+            del sys.modules[name]
+
+    def _reloaded_places(self) -> list[str]:
+        top = self.backend["_target_"].partition(".")[0]
+        if any(plugin.partition(".")[0] == top for plugin in self.plugins):  # A plugin can be imported only once.
+            return []
+        return [name for name in self.origins if name in ("kernels", f"modules/{top}", f"modules/{top}.py")]
+
+    def _loaded_modules(self) -> dict[str, Path]:
+        assert self._unpacked_in
+        folders = self._unpacked_in, self._unpacked_in.resolve()
+        places = tuple(f"{folder / place}/" for folder in folders for place in self._reloaded_places())
+        modules = {name: vars(module) for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)}
+        files = {name: f"{names.get('__file__')}/" for name, names in modules.items()}
+        return {name: Path(file) for name, file in files.items() if file.startswith(places)}
 
     def load_in_place(self) -> Backend:
         """The same backend and plugins from the user's own files, so that tracebacks and debuggers show those."""
@@ -98,8 +133,20 @@ class Code:
 
 
 def backend_name(backend: dict[str, Any]) -> str:
+    """A folder's name includes its variant and parameters, as in directory/v2/block=64, since baselines go by name."""
     module, _, name = str(backend["_target_"]).rpartition(".")
-    return str(backend.get("name") or (module.removeprefix(_BUILT_IN) if module.startswith(_BUILT_IN) else name))
+    parts = [backend.get("name") or (module.removeprefix(_BUILT_IN) if module.startswith(_BUILT_IN) else name)]
+    if backend["_target_"] == _DIRECTORY:
+        parts += [] if backend.get("variant") is None else [backend["variant"]]
+        parts += [f"{key}={spelled(value)}" for key, value in parameters_in(backend).items()]
+    return "/".join(map(str, parts))
+
+
+def spelled(value: object) -> str:
+    """An argument's value as part of a run's name."""
+    if isinstance(value, list):
+        return "x".join(map(spelled, value))
+    return str(value).lower() if isinstance(value, bool) else "null" if value is None else str(value)
 
 
 def gather(backend: dict[str, Any], plugins: list[str], suite: SuiteConfig | None = None) -> Code:
@@ -110,7 +157,7 @@ def gather(backend: dict[str, Any], plugins: list[str], suite: SuiteConfig | Non
         if problems:
             _add_problems(code, problems)
         if backend["_target_"] == _DIRECTORY:
-            _add(code, "kernels", _kernel_root(user_path(str(backend["path"])), bool(plugins), problems))
+            _add(code, "kernels", _kernel_root(backend, bool(plugins), problems))
         elif not backend["_target_"].startswith(_BUILT_IN):
             _add_module(code, "backend._target_", backend["_target_"])
         for plugin in plugins:
@@ -133,7 +180,8 @@ def _add_problems(code: Code, problems: list[ProblemFile]) -> None:
     code.problems = [(top / file.relative_to(base)).as_posix() for file in defining]
 
 
-def _kernel_root(folder: Path, has_plugins: bool, problems: list[ProblemFile]) -> Path:
+def _kernel_root(backend: dict[str, Any], has_plugins: bool, problems: list[ProblemFile]) -> Path:
+    folder = user_path(str(backend["path"]))
     if not folder.is_dir():
         siblings = [str(path) for path in folder.parent.glob("*") if path.is_dir()]
         raise UserError(f"backend.path={folder} is not a folder.{suggestion(str(folder), siblings)}")
@@ -153,9 +201,14 @@ def _kernel_root(folder: Path, has_plugins: bool, problems: list[ProblemFile]) -
         log.warning("%s", mistake)
     if root != folder:
         log.warning("Running %s, the newest generated run. Give another as backend.path to run that.", root)
+    if backend.get("variant") is not None:
+        names = {*found, *(problem.name for problem in problems if problem.name)}
+        known = variants.for_operators(root, (op_of(plain_name(name)) for name in names), problems)
+        variants.require_among(str(backend["variant"]), variants.names_in(known), f"in {root}")
+        return root
     for first, *others in found.values():
         if others:
-            message = "%s has %d implementations; the first by name runs: %s"
+            message = "%s has %d implementations; the first by name runs: %s. backend.variant=all runs each."
             log.warning(message, first.file.parent, 1 + len(others), first.file.name)
     return root
 

@@ -1,14 +1,16 @@
 """A folder of kernels in BackendBench's layout: `add__Tensor/add__Tensor_implementation_v1.py`."""
 
+import hashlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.backends import digest_files
+from orchestrator.backends import digest_files, variants
 from orchestrator.backends.kernel_package import NEVER_HELPERS, KernelPackage
-from orchestrator.backends.layout import Implementation, implementations_of, kernel_root
+from orchestrator.backends.layout import Implementation, kernel_root
+from orchestrator.backends.parameters import bound, taken_by
 from orchestrator.contents import files_in, without_outputs
 from orchestrator.errors import Unsupported, UserError
 
@@ -17,22 +19,45 @@ if TYPE_CHECKING:
 
 
 class DirectoryBackend:
-    def __init__(self, path: str) -> None:
+    """Without a `variant`, each operator's first implementation runs. `parameters` go to the kernels that name them."""
+
+    def __init__(self, /, path: str, variant: str | None = None, **parameters: Any) -> None:
+        self._variant, self._parameters = None if variant is None else str(variant), parameters
         self._root = kernel_root(Path(path).expanduser().absolute())
         self._package = KernelPackage(self._root)
 
     def kernel(self, op: "OpOverload") -> Callable[..., Any] | None:
-        found = implementations_of(self._root, op)
-        return self._load(found[0]) if found else None
+        found = self._chosen(op)
+        return bound(self._load(found), self._parameters) if found else None
 
     def digest(self) -> str:
-        return digest_files(self._root, without_outputs(self._root, files_in(self._root)))
+        digest = digest_files(self._root, without_outputs(self._root, files_in(self._root)))
+        if self._variant is None and not self._parameters:
+            return digest
+        return hashlib.sha256(repr((digest, self._variant, sorted(self._parameters.items()))).encode()).hexdigest()[:16]
 
     def standalone_source(self, op: "OpOverload | str") -> str:
         """Lines of Python that bind the operator's kernel to the name `kernel`, without this package."""
-        if not (found := implementations_of(self._root, str(op))):
+        if not (found := self._chosen(op)):
             raise UserError(f"{self._root} has no kernel for {op}.")
-        return _native_source(found[0]) if found[0].is_native else _python_source(self._root, found[0])
+        if found.is_native:
+            return _native_source(found)
+        source = _python_source(self._root, found)
+        if self._parameters and (taken := taken_by(self._load(found), self._parameters)):
+            source += f"kernel = __import__('functools').partial(kernel, **{taken!r})\n"
+        return source
+
+    def _chosen(self, op: object) -> Implementation | None:
+        """An operator that lacks the variant has no kernel. Another one would be timed under the wrong name."""
+        found = variants.variants_of(self._root, op)
+        if self._variant is None or not found:
+            return next(iter(found.values()), None)
+        if self._variant not in found:
+            names = ", ".join(variants.names_in([found]))
+            if self._variant == variants.ALL:
+                raise Unsupported(f"backend.variant=all is for a sweep, and here it must be one of {names}")
+            raise Unsupported(f"this operator has no variant {self._variant}, only {names}")
+        return found[self._variant]
 
     def _load(self, implementation: Implementation) -> Any:
         if implementation.file.suffix == ".json":

@@ -74,12 +74,16 @@ def implementations_named(root: Path, name: str) -> list[Implementation]:
     return [Implementation(name, file) for file in files]
 
 
-def implementations_of(root: Path, op: object) -> list[Implementation]:
-    """Every implementation here of an operator, such as aten.add.Tensor, or of a problem. The first one runs."""
+def implementations_of(root: Path, op: object, known: list[Implementation] | None = None) -> list[Implementation]:
+    """Every implementation here of an operator, such as aten.add.Tensor, or of a problem.
+
+    A caller that asks about many problems can give the root's `solutions` as `known`.
+    """
     found = next(filter(None, (implementations_named(root, name) for name in folder_names(str(op)))), [])
     if name := problem_name(str(op)):
         names, laid_out = (name, *getattr(op, "aliases", ())), {one.file for one in found}
-        found += [Implementation(name, one.file) for one in solutions(root) if _solves(one, names, laid_out)]
+        known = solutions(root) if known is None else known
+        found += [Implementation(name, one.file) for one in known if _solves(one, names, laid_out)]
     return found
 
 
