@@ -9,7 +9,6 @@ import sys
 import threading
 from collections.abc import Collection
 from pathlib import Path
-from types import ModuleType
 
 from orchestrator.backends.code import Code
 from orchestrator.backends.side_effects import lasting_effect
@@ -75,18 +74,20 @@ def _surroundings() -> dict[str, str]:
 
 
 def _functions() -> dict[str, object]:
-    owners: dict[str, ModuleType | type] = {name: sys.modules[name] for name in _WATCHED}
-    owners["torch.Tensor"] = sys.modules["torch"].Tensor
+    owners = {name: sys.modules.get(name) for name in _WATCHED}
+    owners["torch.Tensor"] = getattr(owners["torch"], "Tensor", None)
     return {
         f"{owner}.{name}": value
         for owner, namespace in owners.items()
-        for name, value in vars(namespace).items()
+        for name, value in getattr(namespace, "__dict__", {}).items()
         if callable(value)
     }
 
 
 def _is_same(now: object, before: object) -> bool:
     """PyTorch wraps a few of its own functions when it imports its compiler."""
+    if now is before:
+        return True
     code = getattr(now, "__code__", None)
-    by_torch = code and code.co_filename.startswith(sys.modules["torch"].__path__[0])
-    return now is before or bool(by_torch and getattr(now, "__wrapped__", None) is before)
+    by_torch = code and code.co_filename.startswith(f"{sys.modules['torch'].__path__[0]}/")
+    return bool(by_torch and getattr(now, "__wrapped__", None) is before)
