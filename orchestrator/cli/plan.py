@@ -18,7 +18,7 @@ def main(argv: list[str]) -> Exit:
     args = parser.parse_intermixed_args(argv)
     (overrides,) = composition.expand(args.overrides, multirun=False)
     config = composition.resolve(overrides, args.config_dir)
-    gather(config.backend, config.plugins)  # so that a plan fails where its sweep would
+    gather(config.backend, config.plugins, config.suite)  # so that a plan fails where its sweep would
     plan = suites.load(config.suite, config.operators)
     cases, calls = Counter(case.op for case in plan.cases), Counter[str]()
     for case in plan.cases:
