@@ -7,6 +7,7 @@ import logging
 import marshal
 import os
 import select
+import shutil
 import signal
 import socket
 import sys
@@ -64,6 +65,7 @@ def serve(folder, listener):
             forks.remove(fork)
             end(fork)
         if sys.stdin in ready:
+            shutil.rmtree(folder, ignore_errors=True)
             os._exit(0)
         if listener in ready and (request := accept(folder, listener.accept()[0], forks)):
             return request
