@@ -14,6 +14,9 @@ from tests import warm
 if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# With a cold cache, Inductor would build a probe for each of the CPU's vector extensions, and precompile their headers.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+os.environ.setdefault("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
 os.environ.setdefault("ORCHESTRATOR_SHARE_GPUS", "true")  # This process may hold a CUDA context while its sweeps run.
 os.environ.pop("RAY_ADDRESS", None)
 
@@ -50,7 +53,7 @@ def pytest_configure_node(node):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     def rank(item):
-        if "compile" in item.originalname and item.path.stem == "test_triton":
+        if "compile" in item.originalname and item.path.stem in ("test_triton", "test_others"):
             return -1
         if item.path.stem in _SLOW:
             return _SLOW.index(item.path.stem)

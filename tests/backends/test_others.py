@@ -10,7 +10,7 @@ from orchestrator.backends.directory import DirectoryBackend
 from orchestrator.backends.flag_gems import FlagGemsBackend
 from orchestrator.config import MeasureConfig
 from orchestrator.runner import CaseRunner
-from tests.helpers import ROOT, case, vectors
+from tests.helpers import ROOT, case
 
 CHECK = MeasureConfig(timing=False)
 
@@ -20,7 +20,8 @@ def test_inductor_compiles_every_case_past_the_recompile_limit_or_declines(devic
 
     runner = CaseRunner(InductorBackend, device, CHECK)
     with torch._dynamo.config.patch(recompile_limit=1):
-        rows = [runner.measure(found) for found in vectors("relu", [100, 101])]
+        # Dynamo compiles each shape anew, but both give the same C++, which is built once.
+        rows = [runner.measure(case("relu", x)) for x in ("T([100], f32)", "T([10, 10], f32)")]
     assert [(row.status, row.flags) for row in rows] == [("passed", [])] * 2
     row = runner.measure(case("mm", "T([40, 40], f32), T([40, 40], f32)"))
     assert (row.status, "no kernel" in row.reason) == ("unsupported", True)
