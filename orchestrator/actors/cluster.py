@@ -9,7 +9,6 @@ import secrets
 import shutil
 import socket
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -17,12 +16,12 @@ from typing import Any
 import psutil
 
 from orchestrator.actors import waiting
-from orchestrator.actors.gpu_nodes import TYPE_PREFIX, Survey
+from orchestrator.actors.gpu_nodes import TYPE_PREFIX
 from orchestrator.actors.placement import Demand
 from orchestrator.config import ClusterConfig
 from orchestrator.errors import UserError, describe
 from orchestrator.machine import checks
-from orchestrator.machine.cards import Card, visible_cards
+from orchestrator.machine.cards import Card, all_cards, hides_every_gpu, visible_cards
 from orchestrator.machine.cores import usable_cores
 from orchestrator.machine.findings import Level, require
 from orchestrator.machine.ray_version import check_ray
@@ -107,8 +106,8 @@ def _embed(
         taken = _take_cards(config, cards, patience, model, stack)
         _start_embedded(stack, len(taken))
         return Demand(len(taken), True, None, False, False)
-    else:
-        _start_embedded(stack, gpus=None)
+    else:  # Ray would count a GPU for each word of CUDA_VISIBLE_DEVICES, even one that names none.
+        _start_embedded(stack, gpus=0 if hides_every_gpu() or all_cards() else None)
     return waiting.pool_in_embedded_ray(config)
 
 
@@ -211,17 +210,6 @@ def _why_not_attached(error: Exception) -> str:
         f"it runs Ray {their_ray} on Python {their_python}, and this is Ray {our_ray} on Python {our_python}. "
         f"They have to be the same. {cure}."
     )
-
-
-def gpus_by_type() -> tuple[Counter[str | None], Counter[str | None]]:
-    """The cluster's GPUs: all of them, and those that nobody holds."""
-    total: Counter[str | None] = Counter()
-    free: Counter[str | None] = Counter()
-    for node in Survey(asks=False).nodes():
-        for kind in node.types or [None]:
-            total[kind] += node.gpus
-            free[kind] += node.free
-    return total, free
 
 
 @contextlib.contextmanager

@@ -25,7 +25,13 @@ class Card:
 
 
 def visible_cards() -> list[Card]:
-    return _narrowed(all_cards(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [] if hides_every_gpu() else _narrowed(all_cards(), visible)
+
+
+def hides_every_gpu() -> bool:
+    """Whether CUDA_VISIBLE_DEVICES is one of the usual ways to ask for none. Then not even a broken driver matters."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
 
 
 def all_cards() -> list[Card]:

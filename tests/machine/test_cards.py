@@ -116,6 +116,17 @@ def test_only_visible_devices_are_taken(take, monkeypatch):
     assert take() == ["7", "2"]
 
 
+@pytest.mark.parametrize("visible", ["", "-1", "9"])
+def test_hidden_gpus_are_not_given_to_ray(monkeypatch, visible):
+    install(monkeypatch, [FakeCard()])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    given = []
+    monkeypatch.setattr(cluster, "_start_embedded", lambda stack, gpus: given.append(gpus))
+    monkeypatch.setattr(cluster.waiting, "pool_in_embedded_ray", lambda config: None)
+    with cluster.connect(ClusterConfig()):
+        assert given == [0]
+
+
 def test_cuda_is_asked_how_it_numbers_cards_that_differ(take, monkeypatch):
     _, fast = install(monkeypatch, [FakeCard(A100_80), FakeCard(H100)])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
