@@ -56,8 +56,10 @@ def check_lake(uri: str) -> Finding:
             store.files(".leases")
             store.delete(path)
     except OSError as error:
-        if "NO_SUCH_BUCKET" in str(error):
-            return Finding("lake", Level.FAULT, f"The bucket of {shown} does not exist", "Create it, or check lake.uri")
+        try:
+            store.require_bucket()
+        except UserError as missing:
+            return Finding.of("lake", missing)
         cure += "" if store.local else ", or check the credentials"
         return Finding("lake", Level.FAULT, f"The lake at {shown} cannot be used: {error.strerror or error}", cure)
     if store.local and "/working_dir_files/" in store.root:
