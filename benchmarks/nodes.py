@@ -21,8 +21,8 @@ class Nodes:
         self._cluster = cluster
         self.address = cluster.address
 
-    def add(self, gpus, kind="A100"):
-        resources = {f"accelerator_type:{kind}": 1}
+    def add(self, gpus, *kinds):
+        resources = {f"accelerator_type:{kind}": 1 for kind in kinds or ["A100"]}
         return self._cluster.add_node(
             num_cpus=0, num_gpus=gpus, resources=resources, node_ip_address="127.0.0.1", object_store_memory=80 << 20
         )

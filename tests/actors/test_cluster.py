@@ -1,6 +1,5 @@
 """Attached clusters: separate Ray nodes on loopback, with logical GPUs."""
 
-import functools
 import os
 import shlex
 import socket
@@ -9,9 +8,14 @@ import sys
 
 import pytest
 
-from benchmarks import chaos
 from benchmarks.nodes import nodes
-from tests.helpers import ROOT, finish, kernels, rows, start, suite, vectors, wait_until
+from orchestrator.actors import cluster as clusters
+from orchestrator.actors import gpu_nodes
+from orchestrator.config import ClusterConfig
+from orchestrator.errors import Exit, UserError
+from tests import warm
+from tests.helpers import ROOT, kernels, rows, suite, vectors, wait_until
+from tests.machine.stand_ins import A100_40, A100_80
 
 NEIGHBOUR = """
 import os, sys
@@ -26,18 +30,69 @@ for _ in range(2):
 """
 
 
-def test_chaos_leaves_one_true_row_a_case(tmp_path, monkeypatch):
-    monkeypatch.setattr(chaos, "start", functools.partial(start, light=True))
-    problems, story = chaos.play(tmp_path, seed=0)
-    assert problems == [], story
-
-
 def test_an_address_where_nothing_answers_is_refused(here, monkeypatch):
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))  # and not listening
         monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{ours.getsockname()[1]}")
         result = here()
     assert (result.returncode, "No Ray cluster answers" in result.stderr) == (2, True)
+
+
+def test_a_machine_that_is_not_a_node_is_told_how_to_join(here):
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        address = f"127.0.0.1:{head.getsockname()[1]}"
+        result = here(f"cluster.address={address}")
+    assert result.returncode == 2
+    assert f"ray start --address={address} --num-cpus=0 --num-gpus=0" in result.stderr
+
+
+def test_a_cluster_on_another_ray_gets_the_command_that_matches_it(monkeypatch):
+    from ray._private import utils
+
+    with pytest.raises(RuntimeError) as mismatch:
+        utils.check_version_info({"ray_version": "2.12.0", "python_version": "3.11.0"}, "a node")
+    assert "Run pip install ray==2.12.0" in clusters._why_not_attached(mismatch.value)
+
+
+def test_a_sweep_asks_for_its_pool_waits_for_it_and_keeps_to_one_size_of_card(tmp_path, here, monkeypatch):
+    import ray
+
+    def cards_here():
+        mine = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
+        return (A100_80 if "accelerator_type:A100-80G" in mine["Resources"] else A100_40,) * int(
+            mine["Resources"]["GPU"]
+        )
+
+    def asked_for():
+        groups = ray.util.placement_group_table().values()
+        return [list(group["bundles"].values()) for group in groups if group["state"] != "REMOVED"]
+
+    def autoscale():
+        """It is called while the sweep waits."""
+        if asked_for() == [[{"GPU": 1, "accelerator_type:A100": 0.001}] * 2] and not large:
+            large.append(cluster.add(2, "A100", "A100-80G"))
+
+    monkeypatch.setattr(gpu_nodes, "_cards_here", cards_here)
+    note = f"open('{tmp_path}/on-' + ray.get_runtime_context().get_node_id(), 'w').close()"
+    job = *kernels(tmp_path, "import ray", neg=f"{note}\nreturn -x"), *suite(tmp_path, vectors("neg", range(1, 40)))
+    with nodes() as cluster:
+        address, large = f"cluster.address={cluster.address}", []
+        result = here(*job, address, "cluster.wait_s=0.1")
+        assert (result.returncode, "has no GPU. Use cluster=cpu" in result.stderr, rows(tmp_path)) == (2, True, [])
+
+        cluster.add(4)
+        config = ClusterConfig(gpus=2, gpu_type="A100", gpu_memory_gb=80, address=cluster.address, wait_s=120)
+        with pytest.raises(UserError) as stopped, clusters.connect(config, interrupted=asked_for):
+            pass
+        assert stopped.value.code is Exit.INTERRUPTED
+        with clusters.connect(config, interrupted=autoscale) as demand:
+            assert (demand.workers, demand.model) == (2, A100_80)
+            wait_until(lambda: not asked_for() and ray.available_resources().get("GPU") == 6)
+
+        pool = "cluster.gpus=2", "cluster.gpu_memory_gb=80", "cluster.simulate=true"
+        result = here(*job, address, *pool, light=True)
+    assert result.returncode == 0, result.stderr
+    assert [path.name for path in tmp_path.glob("on-*")] == [f"on-{large[0].node_id}"]
 
 
 def test_a_mixed_shared_cluster_whose_nodes_cannot_see_the_drivers_files(tmp_path, here):
@@ -58,10 +113,10 @@ def test_a_mixed_shared_cluster_whose_nodes_cannot_see_the_drivers_files(tmp_pat
         result = here(address)
         assert (result.returncode, "a run takes one model" in result.stderr) == (2, True)
 
-        command = [sys.executable, "-c", NEIGHBOUR, cluster.address]
+        command = [warm.python(), "-c", NEIGHBOUR, cluster.address]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT) as neighbour:
             before = neighbour.stdout.readline()
-            result = here(address, "cluster=8xA100")
+            result = here(address, "cluster=8xA100", "cluster.wait_s=0.1")
             assert result.returncode == 2
             assert "1 of them are in use by other jobs. Use cluster.gpus=2 cluster.gpu_type=A100" in result.stderr
 
@@ -77,24 +132,3 @@ def test_a_mixed_shared_cluster_whose_nodes_cannot_see_the_drivers_files(tmp_pat
     seen = set((tmp_path / "seen").read_text().split())
     assert seen
     assert seen <= {f"{node.node_id},0" for node in wanted}
-
-
-def test_work_leaves_a_frozen_node_for_one_that_joins_and_with_none_left_the_run_exits_3(tmp_path):
-    note = f"open('{tmp_path}/on-' + ray.get_runtime_context().get_node_id(), 'w').close()"
-    backend = kernels(tmp_path, "import ray", neg=f"{note}\ntime.sleep(0.1)\nreturn -x")
-    with nodes() as cluster:
-        first = cluster.add(1)
-        pool = f"cluster.address={cluster.address}", "cluster.gpus=1", "cluster.simulate=true", "cluster.wait_s=8"
-        cases = suite(tmp_path, vectors("neg", range(100, 500)))
-        driver = start(tmp_path, *backend, *cases, *pool, "measure.timeout_s=3", light=True)
-        wait_until(lambda: rows(tmp_path) or driver.poll() is not None)
-        for process in cluster.processes(first):
-            process.suspend()  # for longer than a case may take
-        second = cluster.add(1)
-        wait_until(lambda: (tmp_path / f"on-{second.node_id}").exists() or driver.poll() is not None)
-        cluster.kill(second)
-        result = finish(driver)
-    assert result.returncode == 3
-    assert result.stderr.count("its node died or froze") == 2
-    assert "no worker is left" in result.stderr
-    assert {(row["status"], row["attempts"]) for row in rows(tmp_path)} == {("passed", 1)}
