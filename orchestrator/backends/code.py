@@ -20,6 +20,7 @@ from orchestrator.backends import Backend, layout, variants
 from orchestrator.backends.extensions import manage_builds
 from orchestrator.backends.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.fresh_import import user_modules
+from orchestrator.backends.kernel_package import NEVER_HELPERS
 from orchestrator.backends.misnamed import naming_mistakes, unsolved_names
 from orchestrator.backends.parameters import parameters_in
 from orchestrator.config import SuiteConfig
@@ -74,7 +75,9 @@ class Code:
     def own_module_names(self) -> set[str]:
         """What those files may call each other."""
         places = tuple(self._reloaded_places())
-        return {part.removesuffix(".py") for name in self.files if name.startswith(places) for part in name.split("/")}
+        sources = [name for name in self.files if name.startswith(places) and name.endswith(".py")]
+        names = {part for name in sources for part in name.removesuffix(".py").split("/")[1:]}
+        return names - NEVER_HELPERS - sys.stdlib_module_names  # Where a name could mean either, it is the library's.
 
     def unload(self) -> None:
         for name in self._loaded_modules():

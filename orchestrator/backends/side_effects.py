@@ -14,6 +14,7 @@ _LASTING = re.compile(
     r"(set|register|enable|disable|use|add)_\w+|_dynamo|_inductor|_C|compiler?|library|script|knobs|backends"
     r"|cpp_extension|load_library|ctypes|threading|_thread|concurrent|multiprocessing|subprocess|signal|atexit|gc|mock"
     r"|builtins|importlib|__import__|modules|meta_path|setattr|delattr|exec|eval|vars|__dict__|CUDAGraph|putenv"
+    r"|__enter__"
 )
 
 
@@ -24,14 +25,16 @@ def lasting_effect(source: bytes, own_modules: Collection[str]) -> str | None:
     except (SyntaxError, ValueError):
         return "is not Python"
     nodes = list(ast.walk(tree))
-    imported = {bound: path for node in nodes for bound, path in _imports(node) if path[0] not in own_modules}
-    for path in imported.values():
-        if path[0] not in _LIBRARIES:
-            return f"imports {path[0]}"
+    imports = [(bound, path) for node in nodes for bound, path in _imports(node) if path[0] not in own_modules]
+    imported = {bound for bound, _ in imports}
+    if library := next((path[0] for _, path in imports if path[0] not in _LIBRARIES), None):
+        return f"imports {library}"
+    used = [name for _, path in imports for name in path]
+    used += [name for node in nodes for name in _path_of(node, imported)]
+    used += [node.attr for node in nodes if isinstance(node, ast.Attribute) and node.attr == "__enter__"]
+    if name := next(filter(_LASTING.fullmatch, used), None):
+        return f"uses {name}"
     for node in nodes:
-        for path in (*(path for _, path in _imports(node) if path[0] not in own_modules), _path_of(node, imported)):
-            if name := next(filter(_LASTING.fullmatch, path), None):
-                return f"uses {name}"
         is_changed = isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load)
         if is_changed and _path_of(node, imported):
             return f"changes {ast.unparse(node)}"
