@@ -27,8 +27,9 @@ _OF_THE_RUN = {
     "complete": pa.bool_(),
 }
 _OF_THE_ARGUMENTS = {"dtype": pa.string(), "shapes": pa.list_(pa.list_(pa.int64()))}
-RESULTS_ADDS = {"recorded_op": pa.string(), **_OF_THE_ARGUMENTS, **_OF_THE_RUN}
+_RESULTS_ADDS = {"recorded_op": pa.string(), **_OF_THE_ARGUMENTS, **_OF_THE_RUN}
 _ON_FINISH = ("event", "outcome", "statuses", "wall_s", "notes")
+_PLAIN_TENSOR = re.compile(r"T\(\[([\d, ]*)\], (\w+)[,)]")
 
 
 @dataclass(frozen=True)
@@ -90,21 +91,21 @@ class ResultsView(StoredTable):
 
     @property
     def schema(self) -> pa.Schema:
-        return pa.schema([*super().schema, *RESULTS_ADDS.items()])
+        return pa.schema([*super().schema, *_RESULTS_ADDS.items()])
 
     def _rows(self, run_ids: list[str], columns: list[str]) -> pa.Table:
         parsed = any(name in columns for name in _OF_THE_ARGUMENTS)
         rows = super()._rows(run_ids, list(dict.fromkeys([*columns, "op", *["args"] * parsed])))
         added = {"recorded_op": rows["op"], "op": _mapped(rows["op"], short_op, pa.string())}
         if parsed:
-            added["dtype"] = _mapped(rows["args"], lambda args: _tensors(args).dtype, RESULTS_ADDS["dtype"])
-            added["shapes"] = _mapped(rows["args"], lambda args: _tensors(args).shapes, RESULTS_ADDS["shapes"])
+            added["dtype"] = _mapped(rows["args"], lambda args: _tensors(args).dtype, _RESULTS_ADDS["dtype"])
+            added["shapes"] = _mapped(rows["args"], lambda args: _tensors(args).shapes, _RESULTS_ADDS["shapes"])
         if of_the_run := [name for name in _OF_THE_RUN if name in columns]:
             runs = self._reader.load(run_ids)
             places = pc.index_in(rows["run_id"], pa.array([run.id for run in runs], pa.string()))
             for name in of_the_run:
                 values = [run.parent_id if name == "parent_run_id" else getattr(run, name) for run in runs]
-                added[name] = pa.array(values, RESULTS_ADDS[name]).take(places)
+                added[name] = pa.array(values, _RESULTS_ADDS[name]).take(places)
         return pa.table({name: rows[name] for name in rows.column_names} | added)
 
 
@@ -115,6 +116,9 @@ class _Tensors(NamedTuple):
 
 @functools.lru_cache(maxsize=1 << 16)  # Runs repeat the same cases.
 def _tensors(args: str) -> _Tensors:
+    plain = _PLAIN_TENSOR.findall(args)
+    if plain and len(plain) == args.count("T(") and plain[0][1] in notation.DTYPES:  # far quicker than parsing
+        return _Tensors(plain[0][1], [tuple(map(int, sizes.replace(",", " ").split())) for sizes, _ in plain])
     try:
         specs = list(notation.tensors_in(notation.parse(args)))
     except notation.NotationError:  # A later version may know more of the notation.

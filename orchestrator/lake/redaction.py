@@ -39,6 +39,8 @@ _SIGNS = (b"://", b"passw", b"secret", b"key", b"token", b"sig", b"authorization
 
 
 def redact(text: str) -> str:
+    if ":" not in text and "=" not in text:  # Each pattern needs one, and most texts have neither.
+        return text
     text = _USER_AND_PASSWORD.sub(f"{MARK}@", text)
     text = _TOKEN_AS_USER.sub(f"{MARK}@", text)
     text = _AUTHORIZATION.sub(rf"\1{MARK}", text)
