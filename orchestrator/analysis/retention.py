@@ -25,6 +25,7 @@ _LATER_FORMAT = "a later version wrote it"
 _ACCEPTED = "it was accepted"
 _LEVELS = "accepted levels rest on it"
 _NOISE = "the noise bound rests on it"
+BASELINE_REASONS = (_ACCEPTED, _LEVELS, _NOISE)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """`lake compact` and `lake prune`: upkeep."""
 
 import argparse
+import contextlib
 import re
 from collections.abc import Callable
 from dataclasses import asdict
 from datetime import UTC, date, datetime, time, timedelta
 
-from orchestrator.analysis.retention import Choice, choose
+from orchestrator.analysis.retention import BASELINE_REASONS, Choice, choose
 from orchestrator.analysis.words import counted
 from orchestrator.cli.arguments import Parser, ReadingParser
 from orchestrator.cli.terminal import complain, say, show_csv, show_json, show_table
@@ -25,6 +26,7 @@ _EXAMPLES = """examples:
 """
 _PRUNE = """List the runs that meet every condition given and, with --delete, remove them. It keeps those that are being
 written, and those that baseline=accepted rests on."""
+_FILTER = re.compile(r"@|[\w.-]+:")  # how a filter begins, and a run's name does not
 _FIELDS = ["run_id", "started_at", "backend", "gpu_name", "parent_run_id", "tags", "action", "kept_because"]
 
 
@@ -63,14 +65,11 @@ def _prune(argv: list[str]) -> Exit:
     if not reader.catalog.pruned:
         reader.require_runs()
     unwanted = _unwanted(reader, args)
-    if args.delete:
-        with upkeep_lease(store) as lease:
-            choices = choose(store, unwanted, not args.baselines_too)
-            _show(choices, args)
-            remove_runs(store, [choice.run.id for choice in choices if not choice.kept_because], lease)
-    else:
+    with upkeep_lease(store) if args.delete else contextlib.nullcontext() as lease:
         choices = choose(store, unwanted, not args.baselines_too)
         _show(choices, args)
+        if lease:
+            remove_runs(store, [choice.run.id for choice in choices if not choice.kept_because], lease)
     if not (args.json or args.csv):
         say(_closing(choices, args.delete, len(reader.catalog.pruned)), "bold")
     return Exit.CLEAN
@@ -91,7 +90,7 @@ def _unwanted(reader: Reader, args: argparse.Namespace) -> Callable[[Run], bool]
     if not (args.words or args.older_than or reader.catalog.pruned):
         raise UserError("Say which runs to prune: --older-than 90d, a filter such as @branch:pr-12, or their ids.")
     # Here `latest@branch:main` is one run, as it is everywhere else, and never all the runs of that branch.
-    conditions = [word for word in args.words if re.match(r"@|[\w.-]+:", word)]
+    conditions = [word for word in args.words if _FILTER.match(word)]
     filters = RunName.of_filters(conditions)
     named = {_sweep_named(reader, word).id for word in args.words if word not in conditions}
     spared = [_spared(reader, word) for word in args.keep]
@@ -117,7 +116,7 @@ def _sweep_named(reader: Reader, name: str) -> Run:
 
 def _spared(reader: Reader, word: str) -> Callable[[Run], bool]:
     """A mistyped --keep would delete what it was meant to save, so it has to fit some run."""
-    if not re.match(r"@|[\w.-]+:", word):
+    if not _FILTER.match(word):
         run_id = _sweep_named(reader, word).id
         return lambda run: run.id == run_id
     filters = RunName.of_filters([word])
@@ -154,6 +153,8 @@ def _closing(choices: list[Choice], deleted: bool, left_over: int) -> str:
         sentences = [f"Removed {going}, and kept {kept:,}."]
     else:
         sentences = [f"Nothing was deleted. --delete would remove {going}, and keep {kept:,}."]
+    if any(choice.kept_because in BASELINE_REASONS for choice in choices):
+        sentences.append("To remove what baseline=accepted rests on as well, add --baselines-too.")
     if left_over:
         files = f"the files that an earlier prune left of {counted(left_over, 'run')}"
         sentences.append(f"Deleted {files}." if deleted else f"--delete also deletes {files}.")
