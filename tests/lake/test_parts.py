@@ -110,5 +110,5 @@ def test_a_run_copied_under_another_id_is_not_a_second_run(lake, in_process):
 @pytest.mark.parametrize("verb", [["report"], ["compare", "previous", "latest"], ["compare", "accepted", "latest"]])
 def test_a_status_from_a_later_version_is_mentioned(lake, in_process, verb):
     lake.add(cases(20), lambda row: {"status": "quarantined"} if row["op"] == "aten.mm.default" else {})
-    code, _, err = in_process(*verb, lake.uri)
+    code, _, err = in_process(*verb, "--html", "page.html", lake.uri)
     assert (code, err.count("the status 'quarantined'")) == (0 if verb == ["report"] else 5, 1)

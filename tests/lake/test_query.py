@@ -3,12 +3,16 @@
 import csv
 import io
 import json
+import re
+import shlex
+import statistics
 
 import pytest
 
 from orchestrator import Lake
 from orchestrator.lake import scan
 from tests.analysis.lakes import Synthetic, cases
+from tests.helpers import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +96,24 @@ def test_a_query_for_one_run_opens_only_its_files(lake, in_process, monkeypatch,
     )
     _, out, _ = in_process("query", *(word.format(run=lake.ids[1]) for word in argv), "--json", lake.uri)
     assert (len(json.loads(out)), opened) == (8, {lake.ids[1]})
+
+
+def test_the_recipes_of_the_analysts_page_give_what_they_say(in_process, monkeypatch):
+    page = (ROOT / "results/README.md").read_text()
+    recipes = [shlex.split(text) for text in re.findall(r"(?s)```sh\npython -m orchestrator (query .*?)```", page)]
+    monkeypatch.chdir(ROOT)
+    printed = [in_process(*argv, *["--csv"] * ("--csv" not in argv))[1] for argv in recipes]
+    trend, by_tag, by_shape = (list(csv.DictReader(io.StringIO(text))) for text in printed)
+
+    example = Lake("examples/lake")
+    runs = [example.measurements(row["run_id"]).to_pylist() for row in trend]
+    timed = [{row["case_id"]: row["speedup"] for row in run if row["speedup"]} for run in runs]
+    shared = timed[0].keys() & timed[1].keys()
+    means = [statistics.geometric_mean(speedups[case] for case in shared) for speedups in timed]
+    assert [float(row["speedup"]) for row in trend] == pytest.approx(means)
+    assert [row["failed"] for row in by_tag] == ["0"] * 3
+    sizes = [re.search(r"(\d+)\], f16", row["args"]) for row in runs[1] if row["op"] == "aten._softmax.default"]
+    assert len(by_shape) == sum(int(size[1]) >= 128 for size in sizes if size) > 0
 
 
 def test_an_interval_is_printed_in_every_format(lake, in_process):
