@@ -17,6 +17,7 @@ from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
 from orchestrator.lake.writer import Writer, new_run_id, serialise
 from tests.analysis.lakes import cases
+from tests.helpers import ONE_CPU, kernels, suite, vectors
 from tests.lake.kills import InParts, contents
 
 SECRET = "hunter2hunter2"
@@ -56,6 +57,24 @@ def test_two_writers_share_a_lake_and_one_is_resumed(server):
     finish(Writer(store, first.run_id, resuming=True), "b")
     found = [Reader(store).read("measurements", [writer.run_id])["case_id"].to_pylist() for writer in (first, other)]
     assert (sorted(found[0]), found[1], store.files(".leases")) == (["a", "b"], ["a"], [])
+
+
+def test_a_real_sweep_is_stored_and_resumed_in_s3_without_its_secrets(server, sweep, tmp_path):
+    uri, url = server[0].format("swept"), f"https://ci:{SECRET}@git.example/x.git"
+    backend = kernels(
+        tmp_path, neg=f"print('{url}')\nraise OSError('cannot clone {url}')", relu="return x.clamp(min=0)"
+    )
+    plan = suite(tmp_path, vectors("neg", [100]) + vectors("relu", [100]))
+    first = sweep(*backend, *plan, *ONE_CPU, "measure=check", f"tags.repo={url}", f"lake.uri={uri}")
+    store = Store(uri)
+    for path in (store.files("measurements")[-1], store.files("runs")[-1]):  # as if it had been killed
+        store.delete(path)
+    resumed = sweep("resume=latest", f"lake.uri={uri}", "--junit", "-")
+    assert (first.returncode, resumed.returncode, Reader(store).read("measurements").num_rows) == (5, 5, 2)
+    stored = str(contents(uri))
+    assert "cannot clone https://***@git.example/x.git" in stored
+    assert SECRET not in stored + first.stdout + first.stderr + resumed.stdout + resumed.stderr
+    assert not (tmp_path / "results").exists()
 
 
 def test_compacted_runs_are_listed_without_a_request_each_and_every_verb_keeps_the_secret(server, in_process):
