@@ -1,6 +1,6 @@
 """`compare`: a verdict on each case of two runs."""
 
-from orchestrator.analysis import exports, junit
+from orchestrator.analysis import commands, exports, junit
 from orchestrator.analysis.accepted import named_baseline
 from orchestrator.analysis.compare import CaseChange, Comparison, compare
 from orchestrator.analysis.verdicts import Verdict
@@ -11,6 +11,7 @@ from orchestrator.cli.outputs import Outputs, add_file_flags
 from orchestrator.cli.terminal import say, show_csv, show_json, show_table
 from orchestrator.errors import Exit
 from orchestrator.lake.reader import Reader
+from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store
 
 _MAX_ROWS = {"op": 20, "model": 5}
@@ -38,11 +39,12 @@ def main(argv: list[str]) -> Exit:
     elif args.csv:
         show_csv(CaseChange._fields, comparison.cases)
     elif not outputs.takes_stdout:
-        show(comparison, reader.store)
+        show(comparison, reader.store, just_ended=False)
     return comparison.exit_code
 
 
-def show(comparison: Comparison, store: Store) -> None:
+def show(comparison: Comparison, store: Store, just_ended: bool = True) -> None:
+    """`debug` finds a run that has just ended unaided, and has to be told of any other."""
     resting = f", mostly as of {comparison.base.id}" if comparison.baseline.accepted else ""
     say(comparison.title + resting, "bold")
     for key, (before, after) in comparison.changes.items():
@@ -55,7 +57,7 @@ def show(comparison: Comparison, store: Store) -> None:
             show_table(*exports.roll_up_table(rows[: _MAX_ROWS[key]], key))
             say(f"... and {len(rows) - _MAX_ROWS[key]} more\n" if len(rows) > _MAX_ROWS[key] else "")
     alarms = comparison.alarms
-    show_cases(alarms, "red", store)
+    show_cases(alarms, "red", store, None if just_ended else comparison.new)
     show_cases(comparison.still_failing, "yellow")
     for note in comparison.notes:
         say(note, "yellow")
@@ -66,12 +68,13 @@ def show(comparison: Comparison, store: Store) -> None:
     say(comparison.headline, "bold")
 
 
-def show_cases(cases: list[CaseChange], style: str, store: Store | None = None) -> None:
+def show_cases(cases: list[CaseChange], style: str, store: Store | None = None, run: Run | None = None) -> None:
     """With the lake that they are in, new failures get a command to debug them."""
     for case in cases[:_MAX_CASES]:
         say(f"{exports.label(case).replace('_', ' ')}: {short_op(case.op)} {short_args(case.args)}", style)
         say(f"  {case.case_id}: {exports.explanation(case)}")
         if store and case.verdict == Verdict.NEWLY_FAILING:
-            say(f"  debug: {debug_command(case.case_id, store)}", "dim")
+            debug = commands.debug_command(run, case.case_id, store) if run else debug_command(case.case_id, store)
+            say(f"  debug: {debug}", "dim")
     if cases:
         say(f"... and {len(cases) - _MAX_CASES:,} more, in --json\n" if len(cases) > _MAX_CASES else "")
