@@ -136,8 +136,8 @@ class Round:
             return crash(case, self.side)
         if with_candidate and case.id in self.guilty:
             return crash(case, explained=len(case.id) % 2)
-        ran = sum(one.op == case.op for one in process.kernels)
-        if with_candidate and case.op == self.flaky and ran + 1 == self.period:
+        flaky = with_candidate and case.op == self.flaky
+        if flaky and sum(one.op == case.op for one in process.kernels) + 1 == self.period:
             self.killers.add(case.op)
             return crash(case)
         return None

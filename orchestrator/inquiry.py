@@ -15,8 +15,8 @@ REPLAYED_CASES = 1000  # A replay has at most this many of a dead worker's last 
 _FILLER_CASES = 100
 _LEAST_RUNS = 16  # A short replay of a crash is repeated up to this length, to bring out one that comes by chance.
 # The weight of a death in a trial. One that leaves no trace may have come from outside, as SIGKILL does, so it has to
-# happen twice at the case in question, or four times anywhere.
-_PROOF, _VANISHED_AT_THE_CASE, _VANISHED_ELSEWHERE = 4, 2, 1
+# happen twice if it is like the death in question, and otherwise four times.
+_PROOF, _VANISHED_AS_BEFORE, _VANISHED_OTHERWISE = 4, 2, 1
 
 
 @dataclass(frozen=True)
@@ -181,8 +181,8 @@ class Inquiry:
         """Runs a trial until a worker survives it, or enough have died to rule out a kill from outside."""
         weight = 0
         while (result := (yield trial)).fault:
-            vanished = _VANISHED_AT_THE_CASE if result.fault.case_id == self._case.id else _VANISHED_ELSEWHERE
-            weight += _PROOF if result.fault.explained else vanished
+            as_before = result.fault.case_id == self._case.id and not self._fault.explained
+            weight += _PROOF if result.fault.explained else _VANISHED_AS_BEFORE if as_before else _VANISHED_OTHERWISE
             if weight >= _PROOF:
                 break
         return result
