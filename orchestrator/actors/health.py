@@ -28,7 +28,7 @@ class RayHealth:
         self._earlier = set(psutil.Process().children())
         self._servers: dict[psutil.Process, str] = {}  # Those of an embedded Ray.
         self._family: set[psutil.Process] = set()  # They, and what they have started.
-        self._starting = True
+        self.starting = True
         self._stopped = threading.Event()
         for watch in (self._watch_processes, self._watch_ports):
             threading.Thread(target=watch, name="ray-health", daemon=True).start()
@@ -38,7 +38,7 @@ class RayHealth:
         return bool(self._servers)
 
     def started(self) -> None:
-        self._starting = False
+        self.starting = False
         self._find_processes()
 
     def stop(self) -> None:
@@ -60,7 +60,7 @@ class RayHealth:
 
     def _watch_processes(self) -> None:
         while not self._stopped.wait(_TICK_S):
-            if self._starting:
+            if self.starting:
                 self._find_processes()
             for process, part in list(self._servers.items()):
                 if _has_ended(process):

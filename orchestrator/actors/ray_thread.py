@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 _TICK_S = 0.1
 _NOTICED_WITHIN_S = 1.5
+_REFUSAL_S = 6.0
 # After an interrupt Ray has this long in all, and any one call at least the second figure.
 _AFTER_INTERRUPT_S, _LEAST_S = 8.0, 3.5
 
@@ -54,6 +55,9 @@ class RayThread:
                 within_s = min(within_s, max(_LEAST_S, interrupted_at + _AFTER_INTERRUPT_S - began))
             if time.monotonic() - began > within_s:
                 self.give_up("Ray does not answer")
+            # A start that refuses its pool shuts Ray down itself, and then has the better reason to give.
+            if self.health.trouble and self.health.starting and wait([future], _REFUSAL_S).done:
+                break
             self._require_ray()
         if future.exception() and not isinstance(future.exception(), UserError):
             for _ in range(round(_NOTICED_WITHIN_S / _TICK_S)):  # A death of Ray may be behind the error.

@@ -99,6 +99,7 @@ class Session:
             demand = ray.call(lambda: ray.connection.enter_context(connecting), tick=self._interrupt.listen)
         except UserError:
             ray.health.stop()
+            ray.health.trouble = None  # Unless Ray is lost, it was shut down on purpose.
             raise
         except Exception as error:  # Ray raises a bare Exception when its start times out.
             ray.give_up(f"Ray did not start ({describe(error)})")

@@ -16,6 +16,7 @@ from benchmarks.nodes import nodes
 from orchestrator.actors import cluster, health, pool
 from orchestrator.actors.ray_thread import RayLost, RayThread
 from orchestrator.application.stopping import PROCESS
+from orchestrator.errors import UserError
 from tests import warm
 from tests.helpers import ONE_CPU, ROOT, finish, kernels, rows, start, suite, vectors, wait_until
 
@@ -64,6 +65,19 @@ def test_a_start_that_times_out_is_a_message(in_process, monkeypatch):
     monkeypatch.setattr(PROCESS, "has_lost_ray", False)
     code, _, said = in_process(*ONE_CPU)
     assert (code, "error: Ray did not start (Exception: The current node timed out" in said) == (2, True)
+
+
+def test_a_refusal_that_shuts_ray_down_is_not_taken_for_its_death():
+    def refuse():
+        thread.health.trouble = "Ray's raylet has died"
+        time.sleep(0.3)
+        raise UserError("The run needs 8 x A100.")
+
+    thread = RayThread(lambda: None)
+    with pytest.raises(UserError, match="needs 8"):
+        thread.call(refuse)
+    assert not thread.lost
+    thread.close()
 
 
 @pytest.mark.parametrize(
