@@ -112,6 +112,11 @@ class CaseRunner:
         found = self._kernels.get(current_name(case.op))
         return None if isinstance(found, Verdict) else found
 
+    @property
+    def settings_undone(self) -> list[str]:
+        """Those that the backend's imports changed."""
+        return self._guard.settings_undone
+
     def held_bytes(self) -> int:
         """Between cases: the GPU and host memory that has not been given back."""
         gpu = self._engine.gpu

@@ -102,8 +102,8 @@ class Scheduler:
         slots = [slot for slot, worker in self._workers.items() if not worker.shard]
         return sorted(slots, key=lambda slot: not self._workers[slot].fresh)
 
-    def join(self, slot: int, gpu: str) -> None:
-        self._workers[slot] = _Worker(gpu)
+    def join(self, slot: int, gpu: str, fresh: bool = True) -> None:
+        self._workers[slot] = _Worker(gpu, fresh=fresh)
 
     def assign(self, slot: int, expecting: bool = False) -> Shard | Restart | None:
         """`expecting` says that a fresh worker is about to join."""

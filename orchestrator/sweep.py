@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from orchestrator.actors import cluster
 from orchestrator.actors.ray_thread import RayLost, RayThread
+from orchestrator.actors.spares import Spares
 from orchestrator.backends.code import Code, backend_name
 from orchestrator.config import Config
 from orchestrator.errors import Exit, UserError
@@ -60,6 +61,7 @@ class SweepRequest:
     cache_by_gpu: Mapping[str, str] = field(
         default_factory=dict
     )  # On each GPU model, the mode that the baseline was timed in.
+    worker_group: int | None = None  # Runs of one group, which are variants of the same code, may share workers.
 
 
 class Sweep:
@@ -75,7 +77,7 @@ class Sweep:
         self.request, self.config, self.plan, self.resumed = request, request.config, request.plan, request.resumed
         self.writer, self.progress, self.interrupted, self.done = writer, progress, interrupted, done
 
-    def run(self, demand: cluster.Demand, ray_thread: RayThread) -> Exit:
+    def run(self, demand: cluster.Demand, ray_thread: RayThread, spares: Spares | None = None) -> Exit:
         """Says whether the run is complete. What its rows amount to is for the analysis to say."""
         from orchestrator.actors.pool import Pool  # imports Ray, which has to wait until `cluster` has set it up
         from orchestrator.actors.worker import Job
@@ -93,7 +95,7 @@ class Sweep:
         waiting = [case for case in self.plan.cases if case.id not in self.done and demand.device == "cuda"]
         sanitized = small_cases_of_each_operator(self.plan.cases, measure.sanitize)
         job = replace(job, cases=waiting, sanitized=sanitized, cache_by_gpu=self.request.cache_by_gpu)
-        self._pool = self._ray.call(lambda: Pool(demand, job))
+        self._pool = self._ray.call(lambda: Pool(demand, job, spares) if spares else Pool(demand, job))
         try:
             if not self._assemble():
                 return Exit.INTERRUPTED
@@ -214,7 +216,7 @@ class Sweep:
         for event in events:
             if isinstance(event, Joined):
                 self._admit(event.gpu, event.environment)
-                self._scheduler.join(event.slot, event.gpu)
+                self._scheduler.join(event.slot, event.gpu, event.fresh)
 
     def _take(self, answer: "Answered") -> None:
         if answer.slot not in self._scheduler:  # Its node was lost before it had started.

@@ -17,6 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.actors import recorder
 from orchestrator.actors.placement import Demand, Placement
+from orchestrator.actors.spares import Spares
 from orchestrator.actors.worker import SLICE_S, Job, Place, Refusal, Reply, Worker
 from orchestrator.errors import UserError, describe
 from orchestrator.records import Environment, Fault, Side, Status
@@ -38,6 +39,7 @@ class Joined:
     slot: int
     gpu: str
     environment: Environment
+    fresh: bool = True  # It has served no earlier run.
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class _Slot:
     deadline: float = float("inf")
     place: Place | None = None
     joined: bool = False
+    fresh: bool = True
 
     def expect(self, phase: _Phase, call: Any = None, within_s: float = float("inf")) -> None:
         self.phase, self.call, self.since = phase, call, time.monotonic()
@@ -86,7 +89,8 @@ class _Slot:
 
 
 class Pool:
-    def __init__(self, demand: Demand, job: Job) -> None:
+    def __init__(self, demand: Demand, job: Job, spares: Spares | None = None) -> None:
+        self._spares = spares or Spares()
         self.notes: list[str] = []  # what an operator of the cluster should hear of
         self._demand, self._timeout_s = demand, job.measure.timeout_s
         self._job = ray.put(job)
@@ -179,9 +183,11 @@ class Pool:
     def close(self) -> None:
         """Ends this run's actors, and nobody else's."""
         idle = [slot for slot in self._slots if slot.phase in (_Phase.IDLE, _Phase.PARKED)]
+        kept = self._spares.keep([slot.actor for slot in idle if slot.phase is _Phase.IDLE])
+        idle = [slot for slot in idle if slot.actor not in kept]
         stops = [slot.actor.stop.remote() for slot in idle]
         for slot in self._slots:
-            if slot not in idle:
+            if slot not in idle and slot.actor not in kept:
                 ray.kill(slot.actor)
                 if slot.place and slot.phase is not _Phase.EXAMINING:
                     self._cleaning.append(self._on_node(slot.place, None, None))
@@ -204,8 +210,9 @@ class Pool:
             self._spawn(self._slots[-1])
 
     def _spawn(self, slot: _Slot) -> None:
-        slot.actor = self._actor_class.options(**self._placement.options()).remote()
-        slot.place, slot.joined = None, False
+        spare = self._spares.take()
+        slot.actor = spare or self._actor_class.options(**self._placement.options()).remote()
+        slot.place, slot.joined, slot.fresh = None, False, spare is None
         slot.expect(_Phase.PLACING, slot.actor.place.remote())
 
     def _answered(self, slot: _Slot) -> Iterator[Joined | Answered]:
@@ -232,7 +239,7 @@ class Pool:
                 self._failed_starts[slot.gpu], slot.joined = 0, True
                 self._proven.add(slot.gpu)
                 slot.expect(_Phase.IDLE)
-                yield Joined(slot.number, slot.gpu, answer)
+                yield Joined(slot.number, slot.gpu, answer, slot.fresh)
             case Reply():
                 stays = not (answer.fault or answer.worn_out)
                 slot.expect(_Phase.IDLE) if stays else self.replace(slot.number)

@@ -16,6 +16,7 @@ import ray
 from orchestrator import compile_ahead
 from orchestrator.actors import readiness
 from orchestrator.actors.recorder import Recorder, clean_up
+from orchestrator.actors.reuse import ProcessHistory, release_memory
 from orchestrator.backends import Backend, uses_triton
 from orchestrator.backends.code import Code
 from orchestrator.config import MeasureConfig
@@ -78,17 +79,26 @@ class Reply:
 
 
 class Worker:
+    _place: Place | None = None
+    _held = sys.maxsize
+    _history: ProcessHistory | None = None  # From the first start on. A spare worker is placed and started again.
+
     def place(self) -> Place | Refusal:
         """Touches no GPU, so that even a broken one can be named."""
+        if self._place:
+            return self._place
         try:
             self._folder = Path(tempfile.mkdtemp(prefix="orchestrator-worker-"))
             self._recorder = Recorder(self._folder)
         except OSError as error:
             return _no_room(error)
         gpu = next((str(index) for index in ray.get_gpu_ids()), None)
-        return Place(ray.get_runtime_context().get_node_id(), socket.gethostname(), gpu, str(self._folder))
+        self._place = Place(ray.get_runtime_context().get_node_id(), socket.gethostname(), gpu, str(self._folder))
+        return self._place
 
     def start(self, job: Job, slot: int) -> Environment | Refusal:
+        if self._history:
+            self._forget_last_run()
         self._job, self._slot = job, slot
         self._recorder.capture_output()
         self._recorder.begin("start")
@@ -113,6 +123,7 @@ class Worker:
             from orchestrator.checking.guard import Hooks
             from orchestrator.runner import CaseRunner
 
+            self._history = self._history or ProcessHistory()
             hooks = Hooks(self._recorder.enter)
             self._runner = CaseRunner(self._load, job.device, _measure_here(job), job.seed, 1 / job.workers, hooks)
             readiness.require_compiler(job.code, self._runner.backend, job.device)
@@ -126,9 +137,18 @@ class Worker:
         if job.device == "cuda" and uses_triton(self._runner.backend, job.code.files.values()):
             compile_ahead.once_for_this_node(job.code, job.cases, self._environment, job.measure.timeout_s)
         self._few_cores = job.measure.timing and readiness.short_of_cores(job.workers, job.device)
-        self._held = self._runner.held_bytes()
+        self._held = min(self._held, self._runner.held_bytes())  # What earlier runs have left counts as a leak.
         self._recorder.begin("")
         return self._environment
+
+    def why_not_reusable(self) -> str | None:
+        assert self._history
+        return self._history.why_not_reusable(self._job.code, self._runner.settings_undone)
+
+    def _forget_last_run(self) -> None:
+        self._job.code.unload()
+        del self._runner
+        release_memory(self._job.device)
 
     def _load(self) -> Backend:
         self._recorder.enter(Side.CANDIDATE)
@@ -153,6 +173,8 @@ class Worker:
             if row.status in FAILURES:
                 texts = {"reason": row.reason, "traceback": row.traceback, "printed": self._recorder.printed()}
                 row = replace(row, **{column: self._readable(text) for column, text in texts.items()})  # type: ignore[arg-type]
+            assert self._history
+            self._history.note(row)
             rows.append(replace(row, attempts=shard.attempts.get(case.id, 1)))
             if self._runner.held_bytes() > self._held + _LEAK_BYTES:
                 gc.collect()

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from orchestrator.actors import cluster
 from orchestrator.actors.ray_thread import RayLost, RayThread
+from orchestrator.actors.spares import Spares
 from orchestrator.application.stopping import PROCESS, Interrupt
 from orchestrator.config import ClusterConfig
 from orchestrator.errors import Exit, UserError, describe
@@ -36,6 +37,7 @@ class Session:
         self._interrupt = Interrupt()
         self._connected: tuple[ClusterConfig, cluster.Demand] | None = None
         self._ray: RayThread | None = None
+        self._spares = Spares()
         self._latest: tuple[str, Store] | None = None  # The run that was begun last, and its lake.
 
     @classmethod
@@ -64,7 +66,7 @@ class Session:
         return self._ray.lost if self._ray else None
 
     def sweep(self, request: SweepRequest) -> Swept:
-        """Measure a request's cases on fresh workers, into its lake."""
+        """Measure a request's cases into its lake. The workers are fresh, unless it is in a `worker_group`."""
         resumed = request.resumed
         run_id = resumed.id if resumed else new_run_id()
         with contextlib.closing(Writer(request.store, run_id, resuming=bool(resumed))) as writer:
@@ -78,7 +80,9 @@ class Session:
             self._latest = run_id, request.store
             sweep = Sweep(request, writer, self.display, lambda: self.interrupted, done)
             with contextlib.closing(self.display), self._explaining_loss():
-                return Swept(run_id, sweep.run(demand, self._ray))
+                group = None if request.parent_id else request.worker_group  # A second measurement shares nothing.
+                self._ray.call(lambda: self._spares.begin(group))
+                return Swept(run_id, sweep.run(demand, self._ray, None if group is None else self._spares))
 
     def connect(self, config: ClusterConfig, model: str | None = None) -> cluster.Demand:
         """Where several GPU models would do, it takes `model`."""
@@ -129,6 +133,7 @@ class Session:
         if trouble or (self.interrupted and PROCESS.is_ours and ray.health.embedded):
             ray.give_up(trouble or "Ray was stopped")  # The same signal may be ending it at this moment.
         with contextlib.suppress(RayLost):
+            ray.call(self._spares.release, _SHUTDOWN_S)
             ray.call(ray.connection.close, _SHUTDOWN_S)
         self._remove_ray()
         PROCESS.has_lost_ray |= bool(ray.lost)

@@ -10,7 +10,7 @@ import orchestrator
 from orchestrator.application.baselines import with_baseline
 from orchestrator.application.outcome import Outcome, carry_out, refused
 from orchestrator.application.session import Session
-from orchestrator.cli import VERBS, composition, summary, terminal
+from orchestrator.cli import VERBS, composition, summary, terminal, variants
 from orchestrator.cli import compare as comparison_view
 from orchestrator.cli.arguments import Parser
 from orchestrator.cli.commands import how_to_finish
@@ -26,6 +26,7 @@ examples:
   python -m orchestrator backend=triton cluster=8xA100
   python -m orchestrator backend=directory backend.path=my_kernels operators=softmax
   python -m orchestrator --multirun backend=triton,eager
+  python -m orchestrator backend=directory backend.path=my_kernels backend.variant=all
   python -m orchestrator baseline=accepted --junit results.xml
   python -m orchestrator resume=latest
 """
@@ -39,7 +40,8 @@ def main(argv: list[str]) -> Exit:
             _show_config(overrides, args)
         return Exit.CLEAN
     outputs = Outputs.of(args)
-    requests = [with_baseline(prepare(overrides, args.config_dir)) for overrides in jobs]
+    prepared = [prepare(overrides, args.config_dir) for overrides in jobs]
+    requests = [with_baseline(request) for request in variants.separate_runs(prepared)]
     outcomes = []
     with Session.open(Display(), how_to_finish) as session:
         with contextlib.redirect_stdout(sys.stderr if outputs.takes_stdout else sys.stdout):
@@ -51,8 +53,11 @@ def main(argv: list[str]) -> Exit:
                 else:
                     if len(requests) > 1:
                         session.display.tell(f"\n#{number}: {' '.join(request.command)}")
-                    outcomes.append(_execute(session, request))
-        outputs.write(outcomes, args.multirun)  # Before Ray is shut down, which can go wrong.
+                    outcomes.append(_execute(session, request, len(requests) == 1))
+            for line in variants.closing_lines(requests, outcomes):
+                session.display.tell(line)
+        as_list = args.multirun or variants.asks_for_all(prepared[0])
+        outputs.write(outcomes, as_list)  # Before Ray is shut down, which can go wrong.
     return Exit.INTERRUPTED if session.interrupted else combined(outcome.code for outcome in outcomes)
 
 
@@ -64,7 +69,7 @@ def _parser() -> Parser:
     parser = Parser("", "Check and time kernels against PyTorch eager, into a Parquet lake.", epilog + _EXAMPLES)
     parser.add_overrides()
     parser.add_argument("--multirun", "-m", action="store_true", help="run each combination of comma-separated values")
-    parser.add_argument("--json", action="store_true", help="print the outcome as JSON; with --multirun, a list")
+    parser.add_argument("--json", action="store_true", help="print the outcome as JSON; for several runs, a list")
     add_file_flags(parser)
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the config instead of running")
     parser.add_argument("--resolve", action="store_true", help="with --cfg: resolve interpolations")
@@ -80,9 +85,9 @@ def _show_config(overrides: list[str], args: argparse.Namespace) -> None:
     print(redact(text), end="")
 
 
-def _execute(session: Session, request: SweepRequest) -> Outcome:
+def _execute(session: Session, request: SweepRequest, is_only_run: bool) -> Outcome:
     try:
-        outcome = carry_out(session, request, lambda found: summary.show(found, request.store))
+        outcome = carry_out(session, request, lambda found: summary.show(found, request.store, is_only_run))
     except UserError as error:
         terminal.complain(error)
         return refused(request, error)

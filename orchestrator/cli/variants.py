@@ -1,0 +1,159 @@
+"""Turns a command's jobs into a run for each variant, names the runs by what differs, and offers their report."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from orchestrator.application.outcome import Outcome
+from orchestrator.backends import variants
+from orchestrator.backends.code import backend_name, spelled
+from orchestrator.backends.parameters import declared_names, parameters_in
+from orchestrator.cli import composition, text_settings
+from orchestrator.cli.commands import command
+from orchestrator.errors import UserError, suggestion
+from orchestrator.lake.redaction import redact_setting
+from orchestrator.operators.migration import current_name
+from orchestrator.operators.problems import files as problem_files
+from orchestrator.sweep import SweepRequest
+
+log = logging.getLogger(__name__)
+
+
+def separate_runs(jobs: Iterable[SweepRequest]) -> list[SweepRequest]:
+    """Call this before choosing baselines, which go by a run's name."""
+    requests = [request for job in jobs for request in _of_each_variant(job)]
+    for places in _grouped(backend_name(request.config.backend) for request in requests):
+        for at, request in zip(places, _told_apart([requests[at] for at in places]), strict=True):
+            requests[at] = request
+    return _sharing_workers(requests)
+
+
+def asks_for_all(request: SweepRequest) -> bool:
+    """A backend class of the user's may have an argument `variant` too, and gets it as it is."""
+    return "kernels" in request.code.origins and request.config.backend.get("variant") == variants.ALL
+
+
+def one_run(request: SweepRequest, verb: str) -> SweepRequest:
+    """For a verb that measures a single variant."""
+    if asks_for_all(request):
+        names = ", ".join(variants.names_in(_variants_in(request)))
+        raise UserError(f"{verb} takes one variant, not backend.variant=all. There are {names}.")
+    return _of_each_variant(request)[0]
+
+
+def closing_lines(requests: list[SweepRequest], outcomes: list[Outcome]) -> list[str]:
+    """What did not run, and for each lake with runs of several backends, the command that compares them."""
+    runs = [(outcome.store, outcome.summary.run) for outcome in outcomes if outcome.summary]
+    missed = [one for one, outcome in zip(requests, outcomes, strict=True) if not outcome.summary]
+    names = dict.fromkeys(backend_name(request.config.backend) for request in missed)
+    lines = [f"Not run: {', '.join(names)}."] if runs and missed else []
+    for places in _grouped(store.shown for store, _ in runs):
+        if len({runs[at][1].backend for at in places}) > 1:
+            lines.append(f"Side by side: {command(['report', *(runs[at][1].id for at in places)], runs[places[0]][0])}")
+    return lines
+
+
+def _of_each_variant(request: SweepRequest) -> list[SweepRequest]:
+    """All of them get the files that were read for the first, so an edit meanwhile changes none."""
+    backend = request.config.backend
+    variant = backend.get("variant")
+    if request.resumed or "kernels" not in request.code.origins or (variant is None and not parameters_in(backend)):
+        return [request]
+    found = _variants_in(request)
+    names = variants.names_in(found)
+    if variant == variants.ALL and not names:
+        raise UserError(f"backend.path={backend['path']} has no kernel for the chosen operators, so no variants.")
+    if variant is not None:
+        variants.require_among(str(variant), names, "for the chosen operators")
+    _require_parameters_taken(request, found, names if variant == variants.ALL else [variant])
+    return [_with(request, "variant", name) for name in names] if variant == variants.ALL else [request]
+
+
+def _variants_in(request: SweepRequest) -> list[variants.Variants]:
+    suite = request.config.suite
+    problems = problem_files.under(suite.path) if suite.name == "problems" else []
+    ops = {current_name(case.op) for case in request.plan.cases}
+    return variants.for_operators(request.code.origins["kernels"], ops, problems)
+
+
+def _require_parameters_taken(request: SweepRequest, found: list[variants.Variants], chosen: list[Any]) -> None:
+    """A parameter that no kernel takes would give runs that differ in name alone."""
+    root = request.code.origins["kernels"]
+    if not (parameters := parameters_in(request.config.backend)):
+        return
+    declared: dict[Any, set[str]] = {name: set() for name in chosen}
+    for own in found:
+        for name in chosen:
+            if implementation := next(iter(own.values())) if name is None else own.get(str(name)):
+                declared[name] |= declared_names(root, implementation)
+    for key, value in parameters.items():
+        if redact_setting(f"backend.{key}", value) != value:
+            raise UserError(f"backend.{key} looks like a secret, and a kernel's parameter is part of its run's name.")
+        if len(ignoring := [name for name in chosen if key not in declared[name]]) == len(chosen):
+            hint = suggestion(key, sorted(set().union(*declared.values())))
+            advice = hint or f" A kernel takes it as a keyword: def NAME_kernel_impl(..., *, {key}={value!r})."
+            raise UserError(f"None of the kernels that would run has an argument {key}, for backend.{key}.{advice}")
+        if ignoring:
+            log.warning("backend.%s=%s makes no difference to %s.", key, value, ", ".join(ignoring))
+
+
+def _told_apart(requests: list[SweepRequest]) -> list[SweepRequest]:
+    """Adds to a name that several runs have the arguments in which their backends differ."""
+    settings = [composition.flattened(redact_setting("backend", request.config.backend)) for request in requests]
+    keys = sorted({key for own in settings for key in own})
+    differing = [key for key in keys if len({repr(own.get(key)) for own in settings}) > 1]
+    if not differing or any(request.resumed for request in requests):
+        return requests
+    texts = {key: _shortened([spelled(own.get(key)) for own in settings]) for key in differing}
+    named = []
+    for at, request in enumerate(requests):
+        plain = backend_name({key: request.config.backend.get(key) for key in ("_target_", "name")})
+        named.append(_with(request, "name", "/".join([plain, *(f"{key}={texts[key][at]}" for key in differing)])))
+    return named
+
+
+def _shortened(values: list[str]) -> list[str]:
+    """Paths go by their last parts, where those tell them apart."""
+    ends = [Path(value).name for value in values]
+    return ends if all(map(Path.is_absolute, map(Path, values))) and len(set(ends)) == len(set(values)) else values
+
+
+def _with(request: SweepRequest, key: str, text: str) -> SweepRequest:
+    """The stored command gets the setting too, so that it repeats this run alone."""
+    backend = request.config.backend | {key: text}
+    kept = [word for word in request.command if composition.key_of(word) != f"backend.{key}"]
+    value = text if text != "null" and not set(text) & set(",'\"") else text_settings.quoted(text)
+    prefix = "++" if key == "variant" and "backend=directory" not in kept else ""
+    return replace(
+        request,
+        config=replace(request.config, backend=backend),
+        code=replace(request.code, backend=backend),
+        command=[*kept, f"{prefix}backend.{key}={value}"],
+    )
+
+
+def _sharing_workers(requests: list[SweepRequest]) -> list[SweepRequest]:
+    """Only variants of the same files share workers. A run that repeats another is meant to be independent of it."""
+    shared = list(requests)
+    for places in _grouped(_apart_from_arguments(request) for request in requests):
+        arguments = {repr(sorted((requests[at].config.backend | {"name": None}).items())) for at in places}
+        if len(arguments) == len(places) > 1 and requests[places[0]].code.can_reload:
+            for at in places:
+                shared[at] = replace(requests[at], worker_group=places[0])
+    return shared
+
+
+def _apart_from_arguments(request: SweepRequest) -> tuple[object, ...]:
+    code = request.code
+    return repr(replace(request.config, backend={}, tags={})), code.backend["_target_"], *sorted(code.files.items())
+
+
+def _grouped(keys: Iterable[object]) -> list[list[int]]:
+    """The places of equal keys."""
+    places: defaultdict[object, list[int]] = defaultdict(list)
+    for at, key in enumerate(keys):
+        places[key].append(at)
+    return list(places.values())
