@@ -71,6 +71,7 @@ class RayThread:
             atexit.unregister(shutdown)
 
     def close(self) -> None:
+        self.health.kill_embedded()  # First those that are known, since looking for more is slow on a busy host.
         self.health.stop()
         self.health.kill_embedded()
         if not self.lost:  # Otherwise the thread keeps the connection from the collector, which would leave it.

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from orchestrator.errors import Exit
 
-LIMIT_S = 13.5  # From a signal to the end of the process, whatever is left undone.
-_LAST_ACT_S = 0.5
+LIMIT_S = 12.0  # From a signal to the end of the process, whatever is left undone.
+_LAST_ACT_S = 1.0
 # Besides Ctrl-C and SIGTERM: a terminal that closes, Ctrl-\, and the warnings that batch systems send before a kill.
 _ALWAYS = (signal.SIGINT, signal.SIGTERM)
 _UNLESS_TAKEN = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
