@@ -46,6 +46,10 @@ def declared_names(root: Path, implementation: Implementation) -> set[str]:
     entries = [node for node in _parsed(implementation.file).body if getattr(node, "name", None) in functions]
     if entries and isinstance(entry := entries[-1], ast.FunctionDef) and not entry.decorator_list:
         return _arguments_in(entry.args)
+    if entries and isinstance(entries[-1], ast.ClassDef):
+        for method in entries[-1].body:
+            if isinstance(method, ast.FunctionDef) and method.name == "__init__":
+                return _arguments_in(method.args)
     return {name for file in files_in(root) if file.suffix == ".py" for name in _arguments_in(_parsed(file))}
 
 

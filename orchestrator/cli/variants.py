@@ -4,11 +4,12 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from orchestrator.application.outcome import Outcome
-from orchestrator.backends import variants
+from orchestrator.backends import layout, variants
 from orchestrator.backends.code import backend_name, spelled
 from orchestrator.backends.parameters import declared_names, parameters_in
 from orchestrator.cli import composition, text_settings
@@ -68,8 +69,12 @@ def _of_each_variant(request: SweepRequest) -> list[SweepRequest]:
         raise UserError(f"backend.path={backend['path']} has no kernel for the chosen operators, so no variants.")
     if variant is not None:
         variants.require_among(str(variant), names, "for the chosen operators")
-    _require_parameters_taken(request, found, names if variant == variants.ALL else [variant])
-    return [_with(request, "variant", name) for name in names] if variant == variants.ALL else [request]
+    requests = [_with(request, "variant", name) for name in names] if variant == variants.ALL else [request]
+    if parameters := parameters_in(backend):
+        _require_known(request.code.origins["kernels"], parameters)
+        for one in requests:
+            _warn_of_unused(one, found)
+    return requests
 
 
 def _variants_in(request: SweepRequest) -> list[variants.Variants]:
@@ -79,25 +84,26 @@ def _variants_in(request: SweepRequest) -> list[variants.Variants]:
     return variants.for_operators(request.code.origins["kernels"], ops, problems)
 
 
-def _require_parameters_taken(request: SweepRequest, found: list[variants.Variants], chosen: list[Any]) -> None:
-    """A parameter that no kernel takes would give runs that differ in name alone."""
-    root = request.code.origins["kernels"]
-    if not (parameters := parameters_in(request.config.backend)):
-        return
-    declared: dict[Any, set[str]] = {name: set() for name in chosen}
-    for own in found:
-        for name in chosen:
-            if implementation := next(iter(own.values())) if name is None else own.get(str(name)):
-                declared[name] |= declared_names(root, implementation)
+def _require_known(root: Path, parameters: dict[str, Any]) -> None:
+    """A misspelt parameter would give runs that differ in name alone."""
+    kernels = [*chain.from_iterable(layout.all_implementations(root).values()), *layout.solutions(root)]
+    declared = {name for kernel in kernels for name in declared_names(root, kernel)}
     for key, value in parameters.items():
         if redact_setting(f"backend.{key}", value) != value:
             raise UserError(f"backend.{key} looks like a secret, and a kernel's parameter is part of its run's name.")
-        if len(ignoring := [name for name in chosen if key not in declared[name]]) == len(chosen):
-            hint = suggestion(key, sorted(set().union(*declared.values())))
-            advice = hint or f" A kernel takes it as a keyword: def NAME_kernel_impl(..., *, {key}={value!r})."
-            raise UserError(f"None of the kernels that would run has an argument {key}, for backend.{key}.{advice}")
-        if ignoring:
-            log.warning("backend.%s=%s makes no difference to %s.", key, value, ", ".join(ignoring))
+        if key not in declared:
+            usage = f" A kernel takes it as a keyword: def NAME_kernel_impl(..., *, {key}={value!r})."
+            advice = suggestion(key, sorted(declared)) or usage
+            raise UserError(f"No kernel in {root} has an argument {key}, for backend.{key}.{advice}")
+
+
+def _warn_of_unused(request: SweepRequest, found: list[variants.Variants]) -> None:
+    backend, root = request.config.backend, request.code.origins["kernels"]
+    variant = backend.get("variant")
+    running = [next(iter(own.values())) if variant is None else own.get(str(variant)) for own in found]
+    declared = {name for kernel in running if kernel for name in declared_names(root, kernel)}
+    for key in sorted(parameters_in(backend).keys() - declared):
+        log.warning("No kernel of %s takes %s, so it makes no difference there.", backend_name(backend), key)
 
 
 def _told_apart(requests: list[SweepRequest]) -> list[SweepRequest]:
