@@ -93,7 +93,7 @@ def _execute(session: Session, request: SweepRequest, is_only_run: bool) -> Outc
         return refused(request, error)
     if outcome.comparison:
         terminal.say()
-        comparison_view.show(outcome.comparison, request.store)
+        comparison_view.show(outcome.comparison, request.store, is_only_run)
     elif outcome.lacks_baseline:
         terminal.say("\n" + " ".join(outcome.notes), "yellow")
         terminal.say(outcome.headline, "bold")
