@@ -21,7 +21,7 @@ from orchestrator.errors import describe
 from orchestrator.inputs import rounds
 from orchestrator.inputs.operands import Operands
 from orchestrator.inputs.prepare import PreparedCall
-from orchestrator.inputs.room import growth_of
+from orchestrator.inputs.room import growth_of, returns_to_host
 from orchestrator.inputs.rotation import Rotation
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.rules import Chain
@@ -165,8 +165,10 @@ class Engine:
         if self.gpu:
             if 2 * prepared.input_bytes > self.gpu.memory_bytes:
                 raise Skipped(self._too_large(prepared))
-            return
-        self._require_host_memory(_CPU_COPIES * max(prepared.input_bytes, 4 * prepared.elements))
+            if not returns_to_host(prepared):
+                return
+        else:
+            self._require_host_memory(_CPU_COPIES * max(prepared.input_bytes, 4 * prepared.elements))
         with settings.pinned():  # The meta device may load modules that change settings.
             growth = growth_of(prepared, fitting=self._host_room() / (_CPU_COPIES * 4))
         self._require_host_memory(_CPU_COPIES * 4 * growth.output_elements + _WORKING_BYTES * growth.working_elements)

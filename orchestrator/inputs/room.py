@@ -48,6 +48,14 @@ def growth_of(prepared: PreparedCall, fitting: float) -> Growth:
     return Growth(outputs, ledger.peak)
 
 
+def returns_to_host(prepared: PreparedCall) -> bool:
+    """Whether a call on a GPU's worker makes its results on the host: it names the CPU, or has no device to follow."""
+    named = [device for _, device in prepared.call.leaves(torch.device)]
+    if named:
+        return any(device.type == "cpu" for device in named)
+    return not any(prepared.call.leaves(TensorSpec))
+
+
 def _most_elements(prepared: PreparedCall) -> float:
     call = prepared.call
     kind = family(call.operator.name)

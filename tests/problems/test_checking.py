@@ -1,10 +1,16 @@
+import contextlib
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from orchestrator.checking.verdict import Skipped
+from orchestrator.config import MeasureConfig
+from orchestrator.engine import Engine
+from orchestrator.inputs.prepare import prepare
 from orchestrator.records import Flag
-from tests.helpers import measure
+from tests.helpers import case, measure
 from tests.problems.driving import measured, problem_file, statuses
 
 NORM = """
@@ -209,3 +215,20 @@ def test_an_output_that_plainly_fits_is_not_sized_on_the_meta_device(op, args, m
     sized = []
     monkeypatch.setattr("orchestrator.operators.specs.on_meta", sized.append)
     assert (measure(op, args).status, sized) == ("passed", [])
+
+
+@pytest.mark.parametrize(
+    ("op", "args", "on_host"),
+    [
+        ("eye", "900000", True),
+        ("zeros", "(([900000, 900000],), {'device': 'cpu'})", True),
+        ("new_zeros", "((T([2], f32), [900000, 900000]), {'device': 'cpu'})", True),
+        ("eye", "((900000,), {'device': 'cuda'})", False),
+        ("new_zeros", "T([2], f32), [900000, 900000]", False),
+    ],
+)
+def test_a_gpu_worker_also_minds_the_hosts_memory(op, args, on_host):
+    engine = Engine(torch.device("cpu"), MeasureConfig())
+    engine.gpu = SimpleNamespace(memory_bytes=80e9)
+    with pytest.raises(Skipped, match="for this host") if on_host else contextlib.nullcontext():
+        engine.require_room(prepare(case(op, args), torch.device("cuda", 0)))
