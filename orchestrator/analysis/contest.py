@@ -39,6 +39,12 @@ class Contest:
         return list(dict.fromkeys([*self.summaries, *(label for case in self.cases for label in case.entries)]))
 
     @cached_property
+    def settings(self) -> dict[str, str]:
+        """For each run, the words of its command that set it apart."""
+        shared = set.intersection(*(set(run.command) for run in self.runs.values()))
+        return {label: " ".join(word for word in run.command if word not in shared) for label, run in self.runs.items()}
+
+    @cached_property
     def operators(self) -> list[Group]:
         return self._groups("op", [case.op for case in self.cases])
 

@@ -1,9 +1,9 @@
 """What some runs' kernels are worth to each model. A model has a figure only if nearly all of its time is known."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod
 
 from orchestrator.analysis import routing
 from orchestrator.analysis.commands import eager_command, timed_command
@@ -80,7 +80,8 @@ class Models:
         covered_us = sum(eager_us[row.case_id] for row in covered)
         kernels_us = sum((row.calls or 0) * self._kernel_us[row.case_id] for row in covered)
         speedup = None if failed else total_us / (total_us - covered_us + kernels_us)
-        return self._with_forecasts(replace(facts, covered=covered_us / total_us, speedup=speedup), model)
+        share = covered_us / (total_us + self._charge_us(model, untimed))  # So that an untimed call is never covered.
+        return self._with_forecasts(replace(facts, covered=share, speedup=speedup), model)
 
     @cached_property
     def _routings(self) -> list[routing.Routing]:
@@ -113,26 +114,27 @@ class Models:
         if not any(run.timed for run in self._runs):
             return Gap("This run timed nothing.", timed_command(self._runs[0], self._reader.store))
         if not (known_us and any(row.calls and row.case_id in self._kernel_us for row in model.rows)):
-            return Gap("No kernel for a call of theirs both passed and was timed.")
-        if self._negligible(model, untimed, known_us):
+            return Gap("No kernel for any of the calls both passed and was timed.")
+        if self._charge_us(model, untimed) <= _MOST_UNKNOWN * known_us:
             return None
-        if not self._negligible(model, [row for row in untimed if row.case_id in self._eager.beyond_eager], known_us):
-            return Gap("Calls that may take much of their time could not be timed, even in eager.")
-        reason = "Calls that may take much of their time were not timed."
+        beyond_eager = [row for row in untimed if row.case_id in self._eager.beyond_eager]
+        if self._charge_us(model, beyond_eager) > _MOST_UNKNOWN * known_us:
+            return Gap("Calls that may take much of the time could not be timed, even in eager.")
+        reason = "Calls that may take much of the time were not timed."
         return Gap(reason, eager_command(self._runs[0], self._reader.store))
 
-    def _negligible(self, model: ModelCalls, untimed: list[Row], known_us: float) -> bool:
+    def _charge_us(self, model: ModelCalls, untimed: list[Row]) -> float:
         """Each is charged the time of the model's slowest call, and more in proportion if it is larger than that."""
         if any(family(row.op) in _UNBOUNDED for row in untimed):
-            return False
+            return math.inf
         timed = (self._eager.calls[case_id] for case_id in model.case_ids & self._eager.calls.keys())
         slowest = max(timed, key=lambda call: call.time_us)
         sizes = ((row.calls or 0) * max(1, _input_bytes(row) / (slowest.work.bytes or 1)) for row in untimed)
-        return sum(sizes) * slowest.time_us <= _MOST_UNKNOWN * known_us
+        return sum(sizes) * slowest.time_us
 
 
 def _input_bytes(row: Row) -> int:
-    return sum(prod(tensor.shape) * DTYPES[tensor.dtype][1] for tensor in tensors_of(row.args))
+    return sum(math.prod(tensor.shape) * DTYPES[tensor.dtype][1] for tensor in tensors_of(row.args))
 
 
 def figures_of(reader: Reader, runs: Sequence[Run], model: str | None = None) -> ModelFigures:

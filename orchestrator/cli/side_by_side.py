@@ -58,6 +58,9 @@ def show_as_csv(contest: Contest) -> None:
 
 def show(contest: Contest, every_case: bool) -> None:
     say(contest.opening)
+    for label, settings in contest.settings.items():
+        if settings:
+            say(f"  {label}: {settings}", "dim")
     say()
     if every_case or len(contest.cases) <= MAX_CASES:
         _show_cases(contest)
@@ -74,7 +77,7 @@ def show(contest: Contest, every_case: bool) -> None:
         say(caveat, "yellow")
     for where, wins in (("on the device", contest.wins()), ("from Python", contest.wins(from_python=True))):
         if wins:
-            say(f"Cases won {where}: {', '.join(f'{label} {count:,}' for label, count in wins.items())}.", "bold")
+            say(f"Cases won {where}: {', '.join(f'{label} ({count:,})' for label, count in wins.items())}.", "bold")
     if not every_case and len(contest.cases) > MAX_CASES:
         say("--cases lists the winner of each case.")
 

@@ -57,7 +57,7 @@ def test_eager_competes_and_python_has_its_own_winner(lake, in_process):
     runs = add(lake, "a", 50.0, **calls(300.0)), add(lake, "b", 50.5, **calls(200.0))
     out = " ".join(in_process("report", *runs, lake.uri)[1].split())
     assert "50.0 us, 1,200 GB/s, 20.0 TFLOP/s" in out
-    assert ("tie: a, b eager" in out, "Cases won from Python: eager 1." in out) == (True, True)
+    assert ("tie: a, b eager" in out, "Cases won from Python: eager (1)." in out) == (True, True)
     rows = csv.DictReader(io.StringIO(in_process("report", *runs, "--csv", lake.uri)[1]))
     assert [(row["entrant"], row["result"], row["call_result"]) for row in rows] == [
         ("a", "tied", ""),

@@ -77,6 +77,7 @@ def test_a_model_has_no_figure_until_the_command_that_it_is_given_has_been_run(l
 def test_only_calls_that_cannot_matter_may_lack_a_time(lake, untimed, has_figure):
     (model,) = weighed(lake, [call(0, "relu", 100, 50, calls=1000), untimed]).models
     assert model.in_graph == (pytest.approx(2) if has_figure else None)
+    assert (model.covered == 1) == (untimed["op"] == "aten._unsafe_view.default")
 
 
 def test_no_command_is_offered_for_calls_that_eager_could_not_time(lake):

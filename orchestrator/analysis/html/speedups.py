@@ -14,7 +14,7 @@ def plots(operators: list[Fields], timed: list[Fields], has_call_times: bool) ->
     """With call times, a menu chooses between the two speedups."""
     if not timed:
         return []
-    keys = {"on the device": "speedup"} | ({"called from Python": "call_speedup"} if has_call_times else {})
+    keys = {"on the device": "speedup", "called from Python": "call_speedup"} if has_call_times else {"": "speedup"}
     ranked = sorted((row for row in operators if row["speedup"]), key=lambda row: -row["speedup"])
     height = max(320, 70 + 19 * min(len(ranked), _MAX_OPERATORS))
     by_time = {name: [_by_time([row for row in timed if row[key]], key)] for name, key in keys.items()}

@@ -1,7 +1,8 @@
 // The table of cases that case_table.py describes. What it shows follows from the URL alone, as in #cases?op=mm.
 
 function caseCell(data, row, open) {
-  const summary = element("summary", "", element("b", "", data.columns[1].values[row]), " ", element("code", "", data.args[row]));
+  const brief = data.args[row].length <= 80 ? "brief" : ""; // Such as a problem's axes, which are never cut short.
+  const summary = element("summary", brief, element("b", "", data.columns[1].values[row]), " ", element("code", "", data.args[row]));
   const details = element("details", "", summary);
   details.addEventListener("toggle", () => open(details));
   const note = data.notes[row] ? [element("p", "note", data.notes[row])] : [];

@@ -1,7 +1,6 @@
 // Draws the plots that plot.py describes with BokehJS, and names the mark under the pointer.
 
 const REACH = 10; // How many pixels from a mark the pointer may be.
-const MAX_NAME = 26;
 const drawnAreas = new Set();
 
 // A canvas cannot read the style sheet's variables, so they are resolved on an element.
@@ -39,7 +38,8 @@ function extent(axis, values) {
 function styleAxis(figure, side, axis, pixels) {
   const [model, grid, range] = [figure[`${side}axes`][0], figure[`${side}grids`][0], figure[`${side}_range`]];
   const named = Object.keys(axis.names).map(Number);
-  const shortened = (name) => (name.length > MAX_NAME ? `${name.slice(0, 12)}…${name.slice(13 - MAX_NAME)}` : name);
+  const half = innerWidth < 500 && side === "y" ? 9 : 13;
+  const shortened = (name) => (name.length > 2 * half ? `${name.slice(0, half)}…${name.slice(1 - half)}` : name);
   const ticker = new Bokeh.FixedTicker();
   const [muted, font] = [colourOf("muted"), getComputedStyle(document.body).fontFamily];
   model.setv({
