@@ -70,6 +70,8 @@ class Contest:
             f"{by_all:,} timed by every run, {len(timed) - by_all - by_none:,} by only some, and {by_none:,} by none.",
             "Only a kernel that passed and was timed can win, and a lead that noise could explain is a tie.",
         ]
+        if self.wins() and not self.wins(from_python=True) and all(run.gpu_name for run in self.runs.values()):
+            sentences.append("Times are the device's alone: not every run timed launching from Python.")
         if self.across_gpus:
             sentences.append(
                 "The cards differ, so the shortest time wins, and each speedup is over its own card's eager."

@@ -34,7 +34,8 @@ def plots(contest: Contest) -> list[Plot]:
             by_size[printable(short_op(op))] = _marks("dots", sized, colours)
     if by_size:
         size = Axis("bytes read and written", "size", log=True)
-        found.append(Plot("Time by size of case", "Lower is faster.", size, _TIME, by_size))
+        fullest_first = dict(sorted(by_size.items(), key=lambda pair: -sum(len(marks.x) for marks in pair[1])))
+        found.append(Plot("Time by size of case", "Lower is faster.", size, _TIME, fullest_first))
     return found
 
 
