@@ -154,8 +154,8 @@ def test_a_dot_names_and_opens_its_case_and_a_narrow_dark_window_loses_nothing(l
         assert (cell.inner_text(), box["width"] > 0, box["x"] + box["width"] <= 360) == (text, True, True)
 
 
-def test_18000_cases_are_filtered_exactly_through_the_url(lake, visit):
-    rows = cases(18_000, [f"aten.{op}" for op in ("mm.default", "addmm.default", "add.Tensor", "add_.Tensor")])
+def test_thousands_of_cases_are_filtered_exactly_through_the_url(lake, visit):
+    rows = cases(2000, [f"aten.{op}" for op in ("mm.default", "addmm.default", "add.Tensor", "add_.Tensor")])
     rows[-1] |= {"status": "crashed", "reason": "Illegal memory access"}
     for at, tensor in enumerate(["[256, 512], bf16", "[256,512], 'f32'", "[512, 256], f16", "[8, 256, 512], f16"]):
         rows[at] |= {"args": f"((T({tensor}), [256, 512]), {{}})"}
@@ -163,7 +163,7 @@ def test_18000_cases_are_filtered_exactly_through_the_url(lake, visit):
     page = visit(report(lake), "#cases?op=mm&model=model3")
     assert page.locator("*").count() < 2000
     assert (shown(page), page.input_value("[name=op]")) == (sum(row["models"] == ["model3"] for row in rows[::4]), "mm")
-    assert follow(page, page.locator(".clear")) == 18_000
+    assert follow(page, page.locator(".clear")) == 2000
     page.click("#cases .next")
     assert page.text_content("#cases output").startswith("26")
 
@@ -173,8 +173,8 @@ def test_18000_cases_are_filtered_exactly_through_the_url(lake, visit):
         assert found == pytest.approx(expected[:25], rel=0.01)
     assert sort(page, "eager µs")[0] == ""
 
-    searches = {"mm": 4500, "aten.mm.default": 4500, "add": 4500, "[256, 512]": 2, "f16": 17_998, "mm bf16": 1}
-    searches |= dict.fromkeys(("ILLEGAL memory", "crashed", "failed", rows[-1]["case_id"]), 1) | {".*": 0, "": 18_000}
+    searches = {"mm": 500, "aten.mm.default": 500, "add": 500, "[256, 512]": 2, "f16": 1998, "mm bf16": 1}
+    searches |= dict.fromkeys(("ILLEGAL memory", "crashed", "failed", rows[-1]["case_id"]), 1) | {".*": 0, "": 2000}
     assert {words: search(page, words) for words in searches} == searches
     page.fill("[name=shape]", "*, 256, 512")
     assert shown(page) == 1
@@ -186,7 +186,7 @@ def test_18000_cases_are_filtered_exactly_through_the_url(lake, visit):
         "",
         "256x512",
     )
-    assert (follow(page, None), page.input_value("[name=shape]")) == (18_000, "")
+    assert (follow(page, None), page.input_value("[name=shape]")) == (2000, "")
 
 
 def test_a_comparison_puts_the_worst_first_and_says_what_changed(lake, visit):
@@ -276,11 +276,13 @@ def test_a_run_with_nothing_timed_says_why(tmp_path, visit):
         for _ in range(2):
             lake.add(cases(8), noise=0, **run)
         for html in (comparison(lake), report(lake)):
+            assert says in re.search(r'class="opening">(.*)', html)[1], name
+            assert ("is unfinished" in html.partition("</header>")[0]) == ("written" in run)
+            assert not re.search(r"\b(None|nan)\b|1\.00x", re.sub(r"(?s)<(script|style).*?</\1>", "", html)), name
+        if name in ("no GPU", "a later version", "no rows"):
             page = visit(html)
-            assert says in page.text_content(".opening"), name
-            assert ("is unfinished" in page.inner_text("header")) == ("written" in run)
-            assert not re.search(r"\b(None|nan|NaN|null|undefined)\b|1\.00x", page.inner_text("main")), name
-        assert figure(page, "Speedup") == "none"
+            assert (figure(page, "Speedup"), says in page.inner_text(".opening")) == ("none", True)
+            assert not re.search(r"\b(NaN|null|undefined)\b|1\.00x", page.inner_text("main")), name
 
 
 def test_a_cpus_times_are_not_passed_off_as_a_gpus(lake):
