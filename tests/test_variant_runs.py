@@ -86,6 +86,11 @@ def test_a_parameter_that_only_other_kernels_take_is_a_warning(job, tmp_path, ca
     assert "No kernel of directory/other/block=2 takes block" in caplog.text
 
 
+def test_bisect_takes_one_variant(job, in_process):
+    code, _, err = in_process("bisect", "a", "b", *job, *FOLDER, "backend.variant=all")
+    assert (code, "bisect takes one variant" in err) == (2, True)
+
+
 def test_only_variants_of_the_same_files_share_workers(job):
     def groups(*overrides):
         return [request.worker_group for request in runs_of(*job, *overrides)]

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from orchestrator.analysis.words import counted
 from orchestrator.application.bisecting import Bisection, bisect
 from orchestrator.application.session import Session
-from orchestrator.cli import composition
+from orchestrator.cli import composition, variants
 from orchestrator.cli.arguments import Parser
 from orchestrator.cli.compare import show_cases
 from orchestrator.cli.preparing import prepare
@@ -28,7 +28,7 @@ def main(argv: list[str]) -> Exit:
     (overrides,) = composition.expand(args.overrides, multirun=False)
     if unwanted := {"resume", "baseline"}.intersection(map(composition.key_of, overrides)):
         raise UserError(f"bisect takes no {min(unwanted)}=. It measures GOOD itself, and judges each commit by that.")
-    request = prepare(overrides, args.config_dir)
+    request = variants.one_run(prepare(overrides, args.config_dir), "bisect")
     with Session.open(Messages()) as session:
         found = bisect(session, request, args.good, args.bad)
     certain = len(found.candidates) == 1
