@@ -26,7 +26,7 @@ def diagnose(config: Config) -> list[Finding]:
     embedded = not cluster.address_of(config.cluster)
     code, found = None, [check_lake(config.lake.uri)]
     try:
-        code = gather(config.backend, config.plugins)
+        code = gather(config.backend, config.plugins, config.suite)
     except UserError as error:
         found.append(Finding.of("backend", error))
     before_ray = [check_ray(embedded), *(_this_machine(config) if embedded else [])]
