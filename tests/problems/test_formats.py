@@ -112,3 +112,10 @@ def test_a_solution_cannot_unpack_outside_its_folder(data_set):
 def test_a_definition_that_does_not_parse_is_one_broken_case(tmp_path):
     (row,) = measured(write(tmp_path, {"cut/definition.json": '{"axes": '}))
     assert (row.case.op, row.status) == ("problem.cut.forward", "reference_failed")
+
+
+@pytest.mark.parametrize("file", ["8_wide_kernel.py", "8_wide_kernel_v2.py", "8_wide_kernel_kernel.py"])
+def test_a_problem_whose_name_ends_like_a_solutions_is_found(tmp_path, file):
+    write(tmp_path, {"level1/8_wide_kernel.py": MODEL.format(name="Model", result="-x")})
+    write(tmp_path, {f"mine/{file}": MODEL.format(name="ModelNew", result="-x")})
+    assert statuses(measured(tmp_path / "level1", backend=folder_backend(tmp_path / "mine"))) == ["passed"]
