@@ -52,7 +52,8 @@ def rounded_to_tf32(tensor: Tensor) -> Tensor:
 
 
 def through(dtype: torch.dtype) -> Narrowing:
-    return lambda tensor: tensor.to(dtype).to(tensor.dtype) if tensor.is_floating_point() else tensor
+    """Floats of one byte are narrow already, and converting packed ones is a fault on a GPU."""
+    return lambda one: one.to(dtype).to(one.dtype) if one.is_floating_point() and one.itemsize > 1 else one
 
 
 @dataclass(frozen=True)

@@ -268,6 +268,8 @@ def _top(tensor: Tensor, high: int) -> int:
 
 def _in_bytes(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Bytes are taken as they are, since that is how packed values are usually made."""
+    if dtype is torch.float4_e2m1fn_x2 and values.dtype not in (dtype, torch.uint8):
+        raise TypeError(f"packed float4 takes its values as bytes, and not as {values.dtype}")
     return values if values.dtype is torch.uint8 else narrow.as_bytes(values.to(dtype))
 
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from orchestrator.checking import emulation
 from orchestrator.checking.verdict import Skipped
 from orchestrator.config import MeasureConfig
 from orchestrator.engine import Engine
@@ -179,7 +180,7 @@ def test_operators_take_floats_of_one_byte(op, args):
 )
 def test_a_case_whose_output_would_not_fit_is_skipped(op, args, device):
     row = measure(op, args, device=device)
-    assert (row.status, row.reason[:9]) == ("skipped", "too large")
+    assert (row.status, "too large" in row.reason) == ("skipped", True)
 
 
 def test_a_problem_whose_intermediate_would_not_fit_is_skipped(tmp_path, device):
@@ -232,3 +233,8 @@ def test_a_gpu_worker_also_minds_the_hosts_memory(op, args, on_host):
     engine.gpu = SimpleNamespace(memory_bytes=80e9)
     with pytest.raises(Skipped, match="for this host") if on_host else contextlib.nullcontext():
         engine.require_room(prepare(case(op, args), torch.device("cuda", 0)))
+
+
+def test_explaining_a_failure_never_converts_packed_floats():
+    packed = torch.zeros(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    assert emulation.through(torch.float16)(packed) is packed
