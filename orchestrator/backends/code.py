@@ -61,12 +61,14 @@ class Code:
 
     def load(self, folder: Path) -> Backend:
         """On a worker: unpack into a folder of its own, import the plugins and build the backend."""
+        # A worker that serves another variant has the problems already, and their files may not bear a second run.
+        has_problems = (folder / "problems").is_dir()
         for name, content in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
         self._unpacked_in = folder
         sys.path.insert(0, str(folder / "modules"))  # for the processes that a kernel starts
-        return self._build({name: folder / name for name in self.origins})
+        return self._build({name: folder / name for name in self.origins}, has_problems)
 
     def loaded_files(self) -> list[Path]:
         """After `load`: the backend's own files that have been imported. Plugins and problems are not among them."""
@@ -110,7 +112,7 @@ class Code:
             text = str(origin).join(re.split(rf"(?:{folders})/{re.escape(name)}(?!\w)", text))
         return text
 
-    def _build(self, places: dict[str, Path]) -> Backend:
+    def _build(self, places: dict[str, Path], has_problems: bool = False) -> Backend:
         from hydra.errors import InstantiationException
         from hydra.utils import instantiate
 
@@ -121,7 +123,7 @@ class Code:
         speed_up_interpreter()
         for plugin in self.plugins:
             importlib.import_module(plugin)
-        if self.problems:
+        if self.problems and not has_problems:
             from orchestrator.operators.problems import catalog
 
             top = next(name for name in places if name.startswith("problems/"))

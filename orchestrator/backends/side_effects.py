@@ -29,7 +29,7 @@ def lasting_effect(source: bytes, own_modules: Collection[str]) -> str | None:
     imported = {bound for bound, _ in imports}
     if library := next((path[0] for _, path in imports if path[0] not in _LIBRARIES), None):
         return f"imports {library}"
-    used = [name for _, path in imports for name in path]
+    used = [name for _, path in imports if path[0] != "orchestrator" for name in path]
     used += [name for node in nodes for name in _path_of(node, imported)]
     used += [node.attr for node in nodes if isinstance(node, ast.Attribute) and node.attr == "__enter__"]
     if name := next(filter(_LASTING.fullmatch, used), None):
