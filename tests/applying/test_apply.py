@@ -114,7 +114,8 @@ def test_an_operator_with_nothing_to_gain_is_not_touched(runs, row):
 def test_an_operator_whose_misses_cost_more_than_its_hits_gain_is_not_touched(runs):
     often = case("relu", "T([2], f32)")
     runs.add(
-        [case("relu", X), often], change=lambda row: row["case_id"] == often.id and {"candidate_us": 300.0, "calls": 500}
+        [case("relu", X), often],
+        change=lambda row: row["case_id"] == often.id and {"candidate_us": 300.0, "calls": 500},
     )
     with runs.apply() as applied:
         assert applied.operators == []
