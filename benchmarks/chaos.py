@@ -146,7 +146,7 @@ class Round:
         counted = [Counter(dict(event["statuses"])) for event in rows(self.folder, "runs") if event["outcome"]]
         self._expect(counted == [stored], f"the driver had {counted}, and the lake has {stored}")
         if not self.script.attached:
-            time.sleep(1)
+            psutil.wait_procs(family, timeout=3)
             self._expect(not (left := alive(family)), f"it left {left}")
         if not self.script.closed_pipes:
             said, run_id = (self.folder / "log").read_text(), rows(self.folder)[0]["run_id"]
@@ -230,6 +230,8 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="how many rounds run side by side")
     parser.add_argument("--cold", action="store_true", help="start each Python anew; by default they are forks")
     args = parser.parse_args()
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # Under nohup, the sweeps would inherit that.
+        signal.signal(signal.SIGHUP, lambda *_: None)
     seeds = range(args.first, args.first + args.rounds)
     forks = {} if args.cold else {"initializer": warm.enable, "initargs": (warm.enable(),)}
     warm.python()

@@ -1,6 +1,6 @@
 """Plays the real scheduler against simulated workers, in each of whose rounds a candidate damages its process.
 
-python -m benchmarks.simulated_chaos [--rounds 10000]
+python -m benchmarks.simulated_chaos [--rounds 10000] [--first 0]
 """
 
 import argparse
@@ -166,8 +166,10 @@ class Round:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=10_000)
-    rounds, totals = parser.parse_args().rounds, Counter()
-    for seed in range(rounds):
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    args, totals = parser.parse_args(), Counter()
+    rounds = args.rounds
+    for seed in range(args.first, args.first + rounds):
         played = Round(seed)
         if problems := played.play():
             print(f"seed {seed}: {problems}")

@@ -15,7 +15,7 @@ REPLAYED_CASES = 1000  # A replay has at most this many of a dead worker's last 
 _FILLER_CASES = 100
 _LEAST_RUNS = 16  # A short replay of a crash is repeated up to this length, to bring out one that comes by chance.
 # The weight of a death in a trial. One that leaves no trace may have come from outside, as SIGKILL does, so it has to
-# happen twice if it is like the death in question, and otherwise four times.
+# happen four times; or twice, if the case runs alone and the death in question left no trace either.
 _PROOF, _VANISHED_AS_BEFORE, _VANISHED_OTHERWISE = 4, 2, 1
 
 
@@ -181,7 +181,7 @@ class Inquiry:
         """Runs a trial until a worker survives it, or enough have died to rule out a kill from outside."""
         weight = 0
         while (result := (yield trial)).fault:
-            as_before = result.fault.case_id == self._case.id and not self._fault.explained
+            as_before = trial.cases == (self._case,) and not self._fault.explained
             weight += _PROOF if result.fault.explained else _VANISHED_AS_BEFORE if as_before else _VANISHED_OTHERWISE
             if weight >= _PROOF:
                 break
