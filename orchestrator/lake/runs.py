@@ -238,16 +238,6 @@ def noise_history(reader: "Reader", run: Run, branch: str | None, count: int) ->
     return list(itertools.islice(whole, count))[::-1]
 
 
-def eager_beside(reader: "Reader", run: Run) -> Run | None:
-    """The run of eager that lends its times to a run: one on the same suite if there is one, and the largest."""
-    alike = [
-        other
-        for other in itertools.islice(reader.newest_first(), _RECENT_RUNS)
-        if other.backend == "eager" and other.timed and not other.conditions.mismatch(run.conditions)
-    ]
-    return max(alike, key=lambda other: (other.suite == run.suite, other.planned), default=None)
-
-
 def to_resume(reader: "Reader", text: str) -> Run:
     """For `resume=`, `latest` passes over runs that are complete or still being written."""
     name, newest = RunName.parse(text), find(reader, text)
