@@ -95,7 +95,7 @@ def _backward(
 
 
 def _forward_warps(block: int) -> int:
-    return warps_for(block, 16)
+    return warps_for(block, 32)
 
 
 def _backward_crowd(rows: int, block: int) -> tuple[int, int]:

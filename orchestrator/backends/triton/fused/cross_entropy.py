@@ -91,7 +91,7 @@ def _backward(
 def _block(length: int, backward: bool) -> tuple[int, int]:
     """Elements and warps. Forward, a thread takes many elements, so that the threads have little to exchange."""
     block = min(power_of_two(length), 2048 if backward else 4096)
-    return block, warps_for(block, 16 if backward else 32)
+    return block, warps_for(block, 16 if backward else 64)
 
 
 @remembering

@@ -54,10 +54,10 @@ def _rotate(
 
 
 def _tile(fewest_heads: int, block: int) -> tuple[int, int, int]:
-    """Tokens, heads and warps: one 16-byte access for each thread and half of a head."""
-    lines = 1024 // block
+    """Tokens, heads and warps: two 16-byte accesses for each thread and half of a head."""
+    lines = 2048 // block
     heads = min(power_of_two(fewest_heads), lines)
-    return lines // heads, heads, warps_for(lines * block, 8)
+    return lines // heads, heads, warps_for(lines * block, 16)
 
 
 @remembering
