@@ -2,7 +2,7 @@
 
     python -m benchmarks.backends ROWS LAKE [--cases 80] [--measure default] [--peers inductor flag_gems]
 
-Needs one GPU to itself, and idle CPUs, since the peers autotune. Prints the table of docs/backends.md.
+Needs one GPU to itself, and idle CPUs, since the peers autotune. Prints the table of docs/results.md.
 """
 
 import argparse

@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import formulas, mutants
+from benchmarks.sweeps import suite_path
 from orchestrator import suites
 from orchestrator.checking import structure, tolerance, values
 from orchestrator.checking.verdict import Incorrect
@@ -60,7 +61,7 @@ def pick(rows, count, include=(), limit=2**18):
     """
     by_op = defaultdict(lambda: defaultdict(list))
     for name in ("file", "edge"):
-        for case in suites.load(SuiteConfig(name, rows), OperatorsConfig(include=list(include))).cases:
+        for case in suites.load(SuiteConfig(name, suite_path(rows)), OperatorsConfig(include=list(include))).cases:
             kind = case.models[0].removeprefix("edge/") if name == "edge" else "real"
             with contextlib.suppress(NeedsGpu):
                 if kind in ("real", "odd", "tiny", "f32", "transposed") and (size := prepare(case, CPU).elements):

@@ -12,6 +12,7 @@ from orchestrator import suites
 from orchestrator.config import OperatorsConfig, SuiteConfig
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
+from orchestrator.suites import hub
 
 
 @dataclass
@@ -23,8 +24,13 @@ class Swept:
     stdout: str
 
 
+def suite_path(rows):
+    """ROWS on a benchmark's command line is a suite's path, or `backendbench` for the published dataset."""
+    return hub.fetch() if rows == "backendbench" else str(rows)
+
+
 def corpus_cases(rows):
-    return suites.load(SuiteConfig("file", rows), OperatorsConfig()).cases
+    return suites.load(SuiteConfig("file", suite_path(rows)), OperatorsConfig()).cases
 
 
 def sample(cases, count, seed=0):
@@ -40,7 +46,8 @@ def write_suite(path, cases):
 
 
 def sweep(lake, rows, *overrides):
-    command = [sys.executable, "-m", "orchestrator", f"lake.uri={lake}", "suite=file", f"suite.path={rows}", *overrides]
+    suite = "suite=file", f"suite.path={suite_path(rows)}"
+    command = [sys.executable, "-m", "orchestrator", f"lake.uri={lake}", *suite, *overrides]
     started = time.monotonic()
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     wall_s = time.monotonic() - started
