@@ -69,7 +69,7 @@ class CallTimer(QueuedTimer):
     """The pace of calls made back to back from Python. The slower of the host and the device sets it."""
 
     _MARGIN = 1.0  # If the GPU starts early and has to wait, it only keeps the host's pace.
-    _WARM_CALLS = 24  # The first calls after other work find the CPU's caches cold, which those of a loop do not.
+    _WARM_CALLS = 5  # The first calls after other work find the CPU's caches cold, which those of a loop do not.
 
     def __init__(self, match: Match, lead_in: LeadIn) -> None:
         super().__init__(match, lead_in, lead_in.flush, {})
