@@ -134,18 +134,24 @@ def test_time_on_the_host_counts_in_the_call_and_not_on_the_device(cache, timer)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("settings", [{}, {"timer": "cupti"}, {"timer": "events"}], ids=str)
-def test_a_side_stream_is_timed(settings):
+def test_a_side_stream_is_timed_and_must_be_waited_for(settings):
     side = torch.cuda.Stream()
 
-    def kernel(x):
+    def kernel(x, waits):
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             torch.cuda._sleep(4_000_000)  # over a millisecond at any clock
+        if waits:
+            torch.cuda.current_stream().wait_stream(side)
         return -x
 
-    row = measure("neg", X, kernel, "cuda", timing=True, **settings)
-    assert (row.status, row.timer, row.capturable) == ("passed", settings.get("timer", "burst"), False)
-    assert min(row.candidate_us, row.candidate_call_us) > 1000
+    joined, left = (
+        measure("neg", X, lambda x, waits=waits: kernel(x, waits), "cuda", timing=True, **settings)
+        for waits in (True, False)
+    )
+    assert (joined.status, joined.timer) == ("passed", settings.get("timer", "burst"))
+    assert min(joined.candidate_us, joined.candidate_call_us) > 1000
+    assert left.status == "incorrect" and "never waits" in left.reason
 
 
 @pytest.mark.gpu
