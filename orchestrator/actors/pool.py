@@ -15,7 +15,7 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.actors import recorder
+from orchestrator.actors import parcel, recorder
 from orchestrator.actors.placement import Demand, Placement
 from orchestrator.actors.spares import Spares
 from orchestrator.actors.worker import SLICE_S, Job, Place, Refusal, Reply, Worker
@@ -93,7 +93,7 @@ class Pool:
         self._spares = spares or Spares()
         self.notes: list[str] = []  # what an operator of the cluster should hear of
         self._demand, self._timeout_s = demand, job.measure.timeout_s
-        self._job = ray.put(job)
+        self._job_parts = parcel.parts_of(job)
         # With Ray's own restarts and retries, a crashing case would run again behind the scheduler's back.
         self._actor_class = ray.remote(max_restarts=0, max_task_retries=0)(Worker)
         self._placement = Placement(demand)
@@ -228,7 +228,10 @@ class Pool:
                 if slot.gpu in self._retired:
                     slot.expect(_Phase.PARKED)
                 else:
-                    slot.expect(_Phase.STARTING, slot.actor.start.remote(self._job, slot.number), START_S)
+                    for part in self._job_parts[:-1]:
+                        slot.actor.receive.remote(part)
+                    call = slot.actor.receive_and_start.remote(self._job_parts[-1], slot.number)
+                    slot.expect(_Phase.STARTING, call, START_S)
             case Refusal(bad_gpu=False):
                 raise UserError(answer.message)
             case Refusal():

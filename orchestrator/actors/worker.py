@@ -14,7 +14,7 @@ import pyarrow as pa
 import ray
 
 from orchestrator import compile_ahead
-from orchestrator.actors import readiness
+from orchestrator.actors import parcel, readiness
 from orchestrator.actors.recorder import Recorder, clean_up
 from orchestrator.actors.reuse import ProcessHistory, release_memory
 from orchestrator.backends import Backend, uses_triton
@@ -81,6 +81,7 @@ class Reply:
 class Worker:
     _place: Place | None = None
     _held = sys.maxsize
+    _job_parts: tuple[bytes, ...] = ()
     _history: ProcessHistory | None = None  # From the first start on. A spare worker is placed and started again.
 
     def place(self) -> Place | Refusal:
@@ -95,6 +96,13 @@ class Worker:
         gpu = next((str(index) for index in ray.get_gpu_ids()), None)
         self._place = Place(ray.get_runtime_context().get_node_id(), socket.gethostname(), gpu, str(self._folder))
         return self._place
+
+    def receive(self, part: bytes) -> None:
+        self._job_parts += (part,)
+
+    def receive_and_start(self, last_part: bytes, slot: int) -> Environment | Refusal:
+        parts, self._job_parts = [*self._job_parts, last_part], ()
+        return self.start(parcel.value_of(parts), slot)
 
     def start(self, job: Job, slot: int) -> Environment | Refusal:
         if self._history:
