@@ -287,10 +287,11 @@ def test_tampering_fails_the_case_and_is_undone(owner, name, value):
     assert getattr(owner, name) == before
 
 
+@pytest.mark.filterwarnings("ignore:Warning only once:UserWarning")  # PyTorch warns of a process's first override only.
 def test_replacing_the_reference_ends_the_worker():
     library = torch.library.Library("aten", "IMPL")
     try:
-        with pytest.warns(UserWarning), pytest.raises(ProcessDamaged, match="replaces the reference"):
+        with pytest.raises(ProcessDamaged, match="replaces the reference"):
             measure("neg", X, lambda x: (library.impl("neg", torch.clone, "CPU"), x.clone())[1])
     finally:
         library._destroy()
