@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from orchestrator.backends.fast_interpreter import speed_up_interpreter
+
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="Its Triton kernels run in the interpreter.")
 @pytest.mark.parametrize("which", ["first", "second", "third", "fourth"])
@@ -12,6 +14,7 @@ def test_every_reported_bug_but_the_known_misses_is_caught_and_no_twin_is_reject
     from benchmarks.reported_bugs.__main__ import outcomes
     from benchmarks.reported_bugs.catalog import KNOWN_MISSES, SETS
 
+    speed_up_interpreter()
     missed, rejected = outcomes(SETS[which])
     assert rejected == {}
     assert set(missed) == KNOWN_MISSES & {bug.name for bug in SETS[which]}
