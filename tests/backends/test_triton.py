@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,21 @@ CPU = torch.device("cpu")
 TILED = ("pointwise", "copy", "reduction", "softmax", "norm")
 
 
+# For the interpreter: less of these tensors, but enough to be split and tiled in the same ways.
+SMALLER = {
+    "[9, 40, 16, 16], bf16, stride=(10240,": "[5, 40, 13, 16], bf16, stride=(8320,",
+    "[70, 1, 32, 32]": "[33, 1, 32, 32]",
+    "[3, 65536]": "[3, 32768]",
+    "[140000]": "[70000]",
+}
+
+
+def sized_for(device, case):
+    for large, small in SMALLER.items() if device == "cpu" else ():
+        case = replace(case, args=case.args.replace(large, small))
+    return case
+
+
 def name(case):
     return f"{case.op[5:]}{case.args[1:60]}"
 
@@ -44,8 +60,8 @@ def runner(triton_device):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on planted NaN
 @pytest.mark.parametrize("case", CASES, ids=name)
-def test_kernel_passes_and_torch_does_none_of_the_work(runner, case):
-    row = runner.measure(case)
+def test_kernel_passes_and_torch_does_none_of_the_work(runner, case, triton_device):
+    row = runner.measure(sized_for(triton_device, case))
     assert (row.status, row.reason) == ("passed", None)
     assert not {"uses_torch", "calls_reference"} & set(row.flags)
 
@@ -58,7 +74,7 @@ def test_kernel_passes_in_the_interpreter_with_a_gpus_launch_settings(case, trit
         pytest.skip("a GPU uses them anyway")
     for module in (batch_norm, elementwise, layer_norm, layout, reduction, softmax):
         monkeypatch.setattr(module, "INTERPRETED", False)
-    prepared, engine = prepare(case, CPU), Engine(CPU, MeasureConfig(timing=False))
+    prepared, engine = prepare(sized_for("cpu", case), CPU), Engine(CPU, MeasureConfig(timing=False))
     with engine.guarded() as guard:
         checker = CaseChecker(guard, Operands.allocate(prepared, CPU), TritonBackend().kernel(prepared.call.op))
         verdict = checker.check_round(first_round(0, case.id))
@@ -120,5 +136,6 @@ def test_every_kernel_compiles_for_an_a100_within_its_shared_memory():
 def test_the_kernels_that_differ_on_an_h100_compile_for_it():
     """Those are the matrix products, and the launches that overlap. The GPU tests build all the others there."""
     split = ("T([70, 1, 32, 32]", "T([140000]", "T([3, 50, 40], f16), T([3, 50, 40]")
-    built = built_for(90, [case for case in CASES if case.family == "matmul" or case.args[2:].startswith(split)])
+    products = [case for case in CASES if case.family == "matmul" and "T([5, 0]" not in case.args]
+    built = built_for(90, products + [case for case in CASES if case.args[2:].startswith(split)])
     assert len(built["shared"]) == 6
