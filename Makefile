@@ -7,10 +7,11 @@ BIN := $(VENV)/bin
 run: $(VENV)/.installed
 	$(BIN)/python -m orchestrator $(ARGS)
 
-# Three at once keep two cores busy, since the tests of Ray often wait. They are handed out longest first, and singly
-# but for the groups that share a costly fixture.
+# Four at once keep two cores busy, since the tests of Ray often wait. They are handed out longest first, and singly
+# but for the groups that share a costly fixture. Pytest would compile all of Hydra and Hypothesis anew for their
+# plugins, which no test needs.
 test: $(VENV)/.installed browser
-	$(BIN)/python -m pytest -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest --disable-plugin-autoload -p xdist -p timeout -n 4 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 # The HTML pages are tested in Chromium, which pip cannot install. Only root, as in a container, gets it unasked.
 browser:

@@ -22,10 +22,8 @@ os.environ.pop("RAY_ADDRESS", None)
 
 
 # The files whose tests take tens of seconds. They go first, so that the short tests fill in at the end.
-_SLOW = [
-    f"test_{name}"
-    for name in ("sweep", "cluster", "resume", "faults", "s3", "packaging", "tutorial", "engine", "reported_bugs")
-]
+_SLOW = [f"test_{name}" for name in ("stopping", "resume", "faults", "sweep", "cluster", "html", "s3", "packaging")]
+_SLOW += ["test_tutorial", "test_engine", "test_reported_bugs"]
 _FORKS = pytest.StashKey[str | None]()
 
 
@@ -34,6 +32,7 @@ def pytest_configure(config):
     after_import("orchestrator.cli.composition", _remember_config_groups)
     # With a GPU every process starts as a user's does.
     if sys.platform == "linux" and not shutil.which("nvidia-smi"):
+        sys.executable = warm.REAL_PYTHON
         config.stash[_FORKS] = warm.enable(getattr(config, "workerinput", {}).get("forks"))
 
 
@@ -44,9 +43,14 @@ def _remember_config_groups(composition):
 
 
 @pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config, specs):
+    """The processes of pytest-xdist are forks too, and share their server."""
+    for spec in specs if _FORKS in config.stash else ():
+        spec.python = warm.python()
+
+
+@pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node):
-    """The processes of pytest-xdist share one fork server."""
-    warm.start_server()
     node.workerinput["forks"] = node.config.stash.get(_FORKS, None)
 
 
@@ -86,6 +90,15 @@ def corpus():
     if not path or not Path(path).is_file():
         pytest.skip("ORCHESTRATOR_CORPUS does not name the full corpus")
     return str(Path(path).resolve())
+
+
+@pytest.fixture(scope="session")
+def corpus_cases(corpus):
+    """Reading it takes seconds, so the tests that use it share an `xdist_group`."""
+    from orchestrator import suites
+    from orchestrator.config import OperatorsConfig, SuiteConfig
+
+    return suites.load(SuiteConfig("file", corpus), OperatorsConfig()).cases
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

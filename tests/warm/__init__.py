@@ -13,6 +13,7 @@ import compileall
 import contextlib
 import functools
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -29,6 +30,7 @@ import psutil
 from orchestrator.backends.after_import import after_import
 
 ROOT = Path(__file__).resolve().parents[2]
+REAL_PYTHON = getattr(sys, "real_executable", sys.executable)  # A fork's own `sys.executable` makes forks.
 # Otherwise Ray's agents find that the raylet is not their parent, and exit.
 AGENTS_WATCH_A_PIPE = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}
 _folder = None  # Holds the program, the server's socket, and a link from each launcher's pid to its fork's.
@@ -54,14 +56,10 @@ def python():
     """The program to use in place of `sys.executable`. It takes `-m`, `-c` or a script."""
     if not _folder:
         return sys.executable
-    start_server()
+    if not (_folder / "python").exists():
+        _start_server()
     _wait_for_server()
     return str(_folder / "python")
-
-
-def start_server():
-    if _folder and not (_folder / "python").exists():
-        _start_server()
 
 
 @functools.cache
@@ -112,8 +110,6 @@ def fork_rays_processes(services, find_python):
 
 
 def _start_server():
-    # Each fork imports the package for itself, so it needs bytecode even under PYTHONDONTWRITEBYTECODE.
-    compileall.compile_dir(ROOT / "orchestrator", quiet=2)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(_folder / "socket"))
         listener.listen(128)  # Launchers wait here while the server imports.
@@ -127,6 +123,9 @@ def _start_server():
             process_group=0,
         )
     atexit.register(server.communicate)
+    # Each fork imports these for itself, so it needs bytecode even under PYTHONDONTWRITEBYTECODE.
+    for package in ("orchestrator", "benchmarks", "tests"):
+        compileall.compile_dir(ROOT / package, quiet=2, rx=re.compile(r"/test_\w+\.py$"))
     launcher = shlex.join([sys.executable, "-IS", str(Path(__file__).with_name("launcher.py")), str(_folder)])
     (_folder / "python").write_text(f'#!/bin/sh\nexec {launcher} "$@"\n')
     (_folder / "python").chmod(0o755)

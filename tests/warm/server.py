@@ -21,6 +21,7 @@ from tests.warm.fork import Request, become
 
 # Not Triton, which reads TRITON_INTERPRET as it is imported, and not Dynamo, which changes how kernels are observed.
 LIBRARIES = ["torch", "numpy.random", "pyarrow.dataset", "pyarrow.parquet", "duckdb", "hydra", "rich.progress"]
+LIBRARIES += ["pandas", "pyarrow.compute"]  # Arrow imports pandas whenever it is installed.
 LIBRARIES += ["torch.fx.experimental.symbolic_shapes"]  # With SymPy, it is a third of what importing Dynamo costs.
 
 
@@ -125,5 +126,5 @@ if __name__ == "__main__":
         request = serve(folder, listener)
     for entry in own_path:
         sys.path.remove(entry)
-    sys.executable = str(folder / "python")
+    sys.real_executable, sys.executable = sys.executable, str(folder / "python")
     become(request)
