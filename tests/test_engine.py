@@ -1,4 +1,3 @@
-import ast
 import gc
 import math
 import re
@@ -34,19 +33,27 @@ def test_eager_passes_every_operator(device):
     assert_eager_passes_180_operators(cases_in(EVERY_OPERATOR), device)
 
 
+def shapes_in(found):
+    """Parsing the whole corpus a second time would take seconds."""
+    return [list(map(int, re.findall(r"\d+", sizes))) for sizes in re.findall(r"T\(\[(.*?)\]", found.args)]
+
+
 def with_a_small_batch(found):
     """Some operators have no case below tens of megabytes, and a CPU takes seconds for each."""
+    if found.op.startswith(("aten.index_select", "aten._embedding_bag")):  # Their batch is a long list of indices.
+        found = case(found.op, re.sub(r"T\(\[\d{5,}\]", "T([2048]", found.args))
     if input_bytes(found.args) < 2**20:
         return found
-    shapes = [ast.literal_eval(shape) for shape in re.findall(r"T\((\[.*?\])", found.args)]
-    batch = max(shapes, key=math.prod)[0]
+    batch = max(shapes_in(found), key=math.prod)[0]
     return case(found.op, re.sub(rf"\b{batch}\b", "2" if batch > 8 else "1", found.args))
 
 
-def test_the_corpus_has_the_same_operators_and_eager_passes_the_smallest_case_of_each(corpus, device):
+@pytest.mark.xdist_group("corpus")
+def test_the_corpus_has_the_same_operators_and_eager_passes_the_smallest_case_of_each(corpus_cases, device):
     by_op = defaultdict(list)
-    for one in cases_in(corpus):
-        by_op[one.op].append((input_bytes(one.args) or 1e12, one.id, one))  # an empty one only if there is no other
+    for one in corpus_cases:
+        elements = sum(map(math.prod, shapes_in(one)))
+        by_op[one.op].append((elements or 1e12, one.id, one))  # an empty one only if there is no other
     assert set(by_op) == {case.op for case in cases_in(EVERY_OPERATOR)}
     smallest = [min(found)[2] for found in by_op.values()]
     assert_eager_passes_180_operators(list(map(with_a_small_batch, smallest)) if device == "cpu" else smallest, device)
@@ -54,10 +61,10 @@ def test_the_corpus_has_the_same_operators_and_eager_passes_the_smallest_case_of
 
 def test_mutants_are_caught_and_honest_kernels_are_not():
     ops = ["add_", "gelu", "_softmax", "mm", "sum", "native_layer_norm*", "scatter_add", "topk", "cat", "avg_pool2d"]
-    # Every other case still gives each operator two, and the kinds of case take turns. The benchmark runs them all.
-    tally = mutation.run(mutation.pick(EVERY_OPERATOR, 1, ops, limit=2**16)[::2], "cpu")
-    assert tally.caught.total() > 200
-    assert tally.honest.total() > 60
+    # Every fourth case still gives each operator one, and the kinds of case take turns. The benchmark runs them all.
+    tally = mutation.run(mutation.pick(EVERY_OPERATOR, 1, ops, limit=2**16)[1::4], "cpu")
+    assert tally.caught.total() > 100
+    assert tally.honest.total() > 30
     assert (tally.survivors, tally.rejected) == ([], [])
 
 

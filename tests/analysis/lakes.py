@@ -8,6 +8,7 @@
 and a row that has not passed loses its times.
 """
 
+import functools
 import json
 import math
 import random
@@ -64,6 +65,7 @@ def problem_cases(points):
     return rows
 
 
+@functools.cache
 def config(**measure):
     return json.dumps(asdict(Config(measure=MeasureConfig(**measure))))
 

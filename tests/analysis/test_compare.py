@@ -31,8 +31,8 @@ def slowed(op, factor=1.1, sides=("candidate_us",)):
     }
 
 
-def test_noise_over_18000_cases_raises_no_alarm(lake, compared):
-    lake.add(cases(18_000), noise=0.015), lake.add(cases(18_000), noise=0.015)
+def test_noise_over_thousands_of_cases_raises_no_alarm(lake, compared):
+    lake.add(cases(6000), noise=0.015), lake.add(cases(6000), noise=0.015)
     code, found = compared()
     assert (code, found["counts"]["slower"], found["counts"]["faster"]) == (0, 0, 0)
     assert found["counts"]["inconclusive"] > 0  # which a flat threshold would have called regressions

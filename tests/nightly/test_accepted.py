@@ -55,8 +55,9 @@ def night(lake, request):
             return Swept(lake.add(rows, change, 0.002, tags=tags, parent_run_id=wanted.parent_id), Exit.CLEAN)
 
         run_id = lake.add(plan, fates(first or {}), 0.002, tags=tags, **start)
-        run, session = lake.reader().find(run_id), SimpleNamespace(sweep=second, display=SimpleNamespace(tell=print))
-        sweep = SweepRequest(Config(baseline=name), [], Plan.of(lake.reader().plan(run)), None, lake.store)
+        reader = lake.reader()
+        run, session = reader.find(run_id), SimpleNamespace(sweep=second, display=SimpleNamespace(tell=print))
+        sweep = SweepRequest(Config(baseline=name), [], Plan.of(reader.plan(run)), None, lake.store)
         judge.found = baselines.judge(session, sweep, run)
         if request.param == "replayed":
             shutil.rmtree(lake.path / "levels", ignore_errors=True)
@@ -104,7 +105,11 @@ def test_an_acceptance_with_an_end_gives_way_to_the_old_level(lake, night):
     assert (night({MM: 1.5}), "ended" in night.found.notes[0], night()) == (6, True, 0)
 
 
-@pytest.mark.parametrize("trunk", ["main", "master", None])
+@pytest.mark.parametrize(
+    ("night", "trunk"),
+    [("stored", "main"), ("replayed", "master"), ("stored", None), ("replayed", None)],
+    indirect=["night"],
+)
 def test_a_pull_request_is_held_to_the_trunk_and_never_moves_it(lake, night, trunk):
     assert [night(branch=trunk), night({MM: 0.5}, branch="fast"), night(branch=trunk)] == [4, 0, 0]
     assert [night({MM: 2}, branch="slow"), night({MM: 2}, branch="slow")] == [6, 6]

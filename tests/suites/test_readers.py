@@ -206,11 +206,12 @@ def test_every_bad_row_is_counted_and_an_unknown_operator_can_be_excluded(tmp_pa
     assert len(suites.load(SuiteConfig("file", path), OperatorsConfig(exclude=["removed"])).cases) == 2
 
 
-def test_the_traces_and_the_corpus_agree_and_so_do_the_pasted_pages_and_the_sample(corpus):
+@pytest.mark.xdist_group("corpus")
+def test_the_traces_and_the_corpus_agree_and_so_do_the_pasted_pages_and_the_sample(corpus, corpus_cases):
     folder = Path(corpus).parent
     if not (folder / "traces").is_dir():
         pytest.skip("the corpus has no traces beside it")
-    rows = essence(load(corpus))
+    rows = essence(corpus_cases)
     assert (len(rows), essence(load(folder / "traces"))) == (18_208, rows)
     assert essence(load(folder / "pasted")) == essence(suites.load(SuiteConfig(), OperatorsConfig()).cases)
 
@@ -222,12 +223,15 @@ def tensors(draw):
     return TensorSpec(shape, draw(st.sampled_from(list(notation.DTYPES))), stride, draw(st.integers(0, 3)))
 
 
+# Any that UTF-8 can hold. For its own `text`, Hypothesis would first spend seconds on tables of Unicode.
+CHARACTERS = st.one_of(st.integers(0, 127), st.integers(128, 0xD7FF), st.integers(0xE000, 0x10FFFF)).map(chr)
+TEXT = st.lists(CHARACTERS).map("".join)
 LEAVES = st.one_of(
     st.none(),
     st.booleans(),
     st.integers(-(2**63), 2**63),
     st.floats(allow_nan=False),
-    st.text().filter(lambda text: text not in notation.DTYPES),
+    TEXT.filter(lambda text: text not in notation.DTYPES),
     st.sampled_from([Symbol("bf16"), Symbol("channels_last")]),
     tensors(),
 )
@@ -235,7 +239,7 @@ VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=4), max_lea
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)
-@given(st.lists(VALUES, max_size=4), st.dictionaries(st.text(max_size=5), VALUES, max_size=3))
+@given(st.lists(VALUES, max_size=4), st.dictionaries(TEXT, VALUES, max_size=3))
 def test_whatever_is_spelled_is_read_back(positional, keywords):
     assert notation.parse(notation.spell((positional, keywords))) == (positional, keywords)
 
