@@ -11,9 +11,14 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from tests.helpers import ONE_CPU, case, finish, kernels, rows, run, start, suite, vectors, wait_until
+from tests.helpers import ONE_CPU, ROOT, case, finish, kernels, rows, run, start, suite, vectors, wait_until
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+# Every process of the command imports this. Interpreting the cases up to the usual limit would take half a minute.
+SMALL_CASES_ONLY = """
+from orchestrator.backends.after_import import after_import
+after_import("orchestrator.checking.interpreter", lambda module: setattr(module, "MAX_ELEMENTS", 2**14))
+"""
 
 
 @pytest.fixture
@@ -26,7 +31,9 @@ def test_the_bare_command_does_real_work_on_loopback_and_any_tool_reads_it(tmp_p
     home = tmp_path / "home"
     work = tmp_path / "work"
     home.mkdir(), work.mkdir()
-    process = start(work, env=NO_GPU | {"HOME": str(home)}, cold=True)
+    (tmp_path / "sitecustomize.py").write_text(SMALL_CASES_ONLY)
+    path = os.pathsep.join(map(str, [tmp_path, ROOT]))
+    process = start(work, env=NO_GPU | {"HOME": str(home), "PYTHONPATH": path}, cold=True)
     wait_until(lambda: rows(work, "runs") or process.poll() is not None)
     family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
     sockets = [connection for member in family for connection in member.net_connections()]
