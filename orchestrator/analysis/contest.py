@@ -113,6 +113,9 @@ class Contest:
                 if not failed[label]
             }
         )
+        if best and shared:  # A run that no case could tell from its winner has not lost, whatever the means say.
+            unbeaten = [label for label in shared[0].winners if all(label in case.winners for case in shared)]
+            best += [label for label in unbeaten if label not in best and not failed.get(label)]
         verdict = {"failed": failed, "best": next(iter(best), None), "tied": best if len(best) > 1 else []}
         return {"cases": len(shared), "timed": sum(bool(case.winners) for case in cases)} | figures | verdict
 

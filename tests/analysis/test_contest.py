@@ -47,7 +47,8 @@ def test_a_lead_inside_wide_intervals_is_a_tie(lake):
         lake.add([cases(1)[0] | {"reference_us": 100.0, "candidate_us": us} | wide], noise=0, backend=f"{us}")
         for us in (50.0, 53.0)
     ]
-    assert contest(lake.reader(), lake.reader().load(ids)).wins() == {"tie": 1}
+    found = contest(lake.reader(), lake.reader().load(ids))
+    assert (found.wins(), found.operators[0]["tied"]) == ({"tie": 1}, ["50.0", "53.0"])
 
 
 def test_eager_competes_and_python_has_its_own_winner(lake, in_process):
