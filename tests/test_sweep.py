@@ -35,6 +35,7 @@ def test_the_bare_command_does_real_work_on_loopback_and_any_tool_reads_it(tmp_p
     path = os.pathsep.join(map(str, [tmp_path, ROOT]))
     process = start(work, env=NO_GPU | {"HOME": str(home), "PYTHONPATH": path}, cold=True)
     wait_until(lambda: rows(work, "runs") or process.poll() is not None)
+    assert process.poll() is None, finish(process).stderr
     family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
     sockets = [connection for member in family for connection in member.net_connections()]
     commands = [" ".join(member.cmdline()) for member in family]
