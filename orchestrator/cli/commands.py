@@ -1,17 +1,11 @@
 """Commands that a message offers, ready to copy."""
 
-import shlex
-
+from orchestrator.analysis.commands import command
 from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store
 
 # Overrides that a command to rerun one case leaves out.
 _NOT_RERUN = ("operators.cases=", "operators.top=", "resume=", "baseline=", "lake.uri=", "cluster.gpus=")
-
-
-def command(arguments: list[str], store: Store) -> str:
-    lake = [] if store.shown == "results" else [f"lake.uri={store.shown}"]
-    return shlex.join(["python", "-m", "orchestrator", *arguments, *lake])
 
 
 def how_to_finish(run_id: str, store: Store) -> str:

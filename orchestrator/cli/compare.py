@@ -2,11 +2,12 @@
 
 from orchestrator.analysis import commands, exports, junit
 from orchestrator.analysis.accepted import named_baseline
+from orchestrator.analysis.commands import command
 from orchestrator.analysis.compare import CaseChange, Comparison, compare
 from orchestrator.analysis.verdicts import Verdict
 from orchestrator.analysis.words import short_args, short_op
 from orchestrator.cli.arguments import ReadingParser, write_output
-from orchestrator.cli.commands import command, debug_command
+from orchestrator.cli.commands import debug_command
 from orchestrator.cli.outputs import Outputs, add_file_flags
 from orchestrator.cli.terminal import say, show_csv, show_json, show_table
 from orchestrator.errors import Exit

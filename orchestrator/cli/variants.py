@@ -8,12 +8,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from orchestrator.analysis.commands import command
 from orchestrator.application.outcome import Outcome
 from orchestrator.backends import layout, variants
 from orchestrator.backends.code import backend_name, spelled
 from orchestrator.backends.parameters import declared_names, parameters_in
 from orchestrator.cli import composition, text_settings
-from orchestrator.cli.commands import command
 from orchestrator.errors import UserError, suggestion
 from orchestrator.lake.redaction import redact_setting
 from orchestrator.operators.migration import current_name
