@@ -11,7 +11,6 @@ import inspect
 import json
 import re
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -111,9 +110,10 @@ def main(capability):
         except triton.CompilationError as error:
             sys.exit(f"{op} {args}: {error} {error.__cause__ or ''}")
     launched = {
-        f"orchestrator.backends.triton.{file.stem}.{name}"
-        for file in Path(inspect.getfile(TritonBackend)).parent.glob("*.py")
-        for name in re.findall(r"\benqueue\(\s*(_[a-z_]+),", file.read_text())
+        f"{module}.{name}"
+        for module in list(sys.modules)
+        if module.startswith("orchestrator.backends.triton.") and ".fused" not in module
+        for name in re.findall(r"\benqueue\(\s*(_[a-z_]+),", inspect.getsource(sys.modules[module]))
     }
     print(json.dumps({"shared": shared, "launched_in_source": sorted(launched)}))
 

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 from orchestrator.backends.fast_interpreter import speed_up_interpreter
-from orchestrator.backends.triton import TritonBackend, batch_norm, elementwise, layer_norm, layout, reduction, softmax
+from orchestrator.backends.triton import TritonBackend, batch_norm, common
 from orchestrator.backends.triton.common import KERNELS
 from orchestrator.checking.checker import CaseChecker
 from orchestrator.config import MeasureConfig
@@ -27,6 +28,11 @@ SHARED_MEMORY_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most that one bloc
 
 CPU = torch.device("cpu")
 TILED = ("pointwise", "copy", "reduction", "softmax", "norm")
+TILE_CHOOSERS = [
+    module
+    for name, module in sys.modules.items()
+    if name.startswith("orchestrator.backends.triton.") and hasattr(module, "INTERPRETED") and module is not common
+]
 
 
 # For the interpreter: less of these tensors, but enough to be split and tiled in the same ways.
@@ -72,7 +78,7 @@ def test_kernel_passes_in_the_interpreter_with_a_gpus_launch_settings(case, trit
     """One round of the check only: small tiles are slow to interpret."""
     if triton_device == "cuda":
         pytest.skip("a GPU uses them anyway")
-    for module in (batch_norm, elementwise, layer_norm, layout, reduction, softmax):
+    for module in TILE_CHOOSERS:
         monkeypatch.setattr(module, "INTERPRETED", False)
     prepared, engine = prepare(sized_for("cpu", case), CPU), Engine(CPU, MeasureConfig(timing=False))
     with engine.guarded() as guard:

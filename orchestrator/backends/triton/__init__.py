@@ -1,26 +1,19 @@
 """The built-in Triton kernels, a file for each family."""
 
+import importlib
+import pkgutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from orchestrator.backends import digest_files
-from orchestrator.backends.triton import (  # noqa: F401
-    activation,
-    batch_norm,
-    fft,
-    indexing,
-    layer_norm,
-    layout,
-    matmul,
-    pointwise,
-    reduction,
-    softmax,
-)
 from orchestrator.backends.triton.common import KERNELS
 from orchestrator.backends.triton.fused import PROBLEM_KERNELS
 from orchestrator.compat import OpOverload
 from orchestrator.operators.problems.problem import ProblemOp
+
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):  # Importing a family's file registers its kernels.
+    importlib.import_module(_module.name)
 
 
 class TritonBackend:
