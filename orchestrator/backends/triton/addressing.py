@@ -57,7 +57,7 @@ def alignment(*counts: int) -> int:
 def divisor(value: int, wide: bool) -> int:
     """What `quotient` takes."""
     if wide:
-        return _packed(value, wide)
+        return packed(value, wide)
     shift = 31 + (value - 1).bit_length()
     return cdiv(1 << shift, value) << 32 | shift  # Granlund and Montgomery: exact below 2^31
 
@@ -77,13 +77,19 @@ def walk(shape: Ints, strides: Ints, wide: bool, align: int = 1) -> Walk:
     for dim in range(1, len(sizes)):
         # How far the address jumps, beyond an even stride, each time this dimension moves on.
         jump = steps[dim] - sizes[dim - 1] * steps[dim - 1]
-        levels += [divisor(math.prod(sizes[:dim]), wide), _packed(jump, wide)]
-    return *map(tl.constexpr, (wide, run, unit, spacing)), _packed(steps[0] or 1, wide), *levels
+        levels += [divisor(math.prod(sizes[:dim]), wide), packed(jump, wide)]
+    return *map(tl.constexpr, (wide, run, unit, spacing)), packed(steps[0] or 1, wide), *levels
 
 
-def _packed(step: int, wide: bool) -> int:
+def packed(step: int, wide: bool) -> int:
     """An odd number that needs 64 bits, whatever the step's size and sign."""
     return 2**62 + 2 * step + 1 if wide else ctypes.c_int32(step).value << 32 | 1
+
+
+def with_levels(found: Walk, levels: int) -> Walk:
+    """The same walk with at least so many outer dimensions, so that tensors of different ranks can share a build."""
+    wide = found[0].value
+    return found + (divisor(3, wide), packed(0, wide)) * (levels - (len(found) - 5) // 2)
 
 
 def run_of(found: Walk) -> int:
@@ -96,22 +102,22 @@ def walk_along(tensor: Tensor, dims: Sequence[int], wide: bool, align: int = 1) 
 
 
 @triton.jit
-def _unpacked(packed: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
-    return (packed - 2**62) >> 1 if WIDE else (packed >> 32).to(tl.int32)
+def unpacked(word: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
+    return (word - 2**62) >> 1 if WIDE else (word >> 32).to(tl.int32)
 
 
 @triton.jit
 def quotient(index: tl.tensor, divisor: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
     if WIDE:
-        return index // _unpacked(divisor, WIDE)
+        return index // unpacked(divisor, WIDE)
     else:
         product = index.to(tl.uint32).to(tl.uint64) * (divisor >> 32)
         return (product >> divisor.to(tl.uint32)).to(tl.int32)
 
 
 @triton.jit
-def _times(count: tl.tensor, packed: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
-    return tl.mul(count, _unpacked(packed, WIDE), sanitize_overflow=False)
+def _times(count: tl.tensor, step: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
+    return tl.mul(count, unpacked(step, WIDE), sanitize_overflow=False)
 
 
 @triton.jit
