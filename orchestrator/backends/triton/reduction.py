@@ -122,7 +122,7 @@ def _tile(layout: Layout) -> Tile:
     return tiling.interpreter_tile(layout) if INTERPRETED else (_down_columns if layout.across else _along_rows)(layout)
 
 
-def _sum_into(out: Tensor, source: Tensor, dims: Collection[int], scale: float) -> Tensor:
+def sum_into(out: Tensor, source: Tensor, dims: Collection[int], scale: float) -> Tensor:
     places = out.view([1 if dim in dims else size for dim, size in enumerate(source.shape)])
     layout = tiling.layout_of([source, places], dims)
     launch = tiling.launch(layout, _tile(layout))
@@ -147,7 +147,7 @@ def _reduce(self: Tensor, dim: list[int] | int | None, keepdim: bool, dtype: tor
     terms = math.prod(self.shape[at] for at in dims)
     if not out.numel():
         return out
-    return _sum_into(out, self, dims, 1.0 if not mean else 1 / terms if terms else math.nan)
+    return sum_into(out, self, dims, 1.0 if not mean else 1 / terms if terms else math.nan)
 
 
 @implements("sum", "sum.dim_IntList")
