@@ -83,7 +83,10 @@ def walk(shape: Ints, strides: Ints, wide: bool, align: int = 1) -> Walk:
 
 def packed(step: int, wide: bool) -> int:
     """An odd number that needs 64 bits, whatever the step's size and sign."""
-    return 2**62 + 2 * step + 1 if wide else ctypes.c_int32(step).value << 32 | 1
+    if wide:
+        return 2**62 + 2 * step + 1
+    high = ctypes.c_int32(step).value
+    return high << 32 | (1 if high else 2**31 + 1)
 
 
 def with_levels(found: Walk, levels: int) -> Walk:
