@@ -78,6 +78,31 @@ def _bag_of_each_index(call: Call) -> Tensor:
     return torch.searchsorted(offsets, torch.arange(call["indices"].numel(), device=offsets.device), right=True) - 1
 
 
+def _bags_backward(draw: Draw) -> None:
+    """The bookkeeping is that of a real forward pass, over a table of its own."""
+    grad, indices, mode = draw["grad"], draw["indices"], draw["mode"]
+    _table_indices(draw, draw["num_weights"])
+    draw.signal(grad, terms=indices.numel())
+    draw.normal(draw["per_sample_weights"])
+    how = {"generator": draw.generator, "device": grad.device}
+    starts = torch.randint(indices.numel() + 1, grad.shape[:1], **how).sort().values
+    starts[:1] = 0
+    # Its table has only the rows that are named, and the padding's. The real one may be far larger.
+    named, places = torch.cat([indices.long(), starts.new_full([1], draw["padding_idx"])]).unique(return_inverse=True)
+    table, padding = torch.randn(len(named), grad.shape[1], **how), int(places[-1])
+    _, bags, sizes, maxima = torch.ops.aten._embedding_bag(table, places[:-1], starts, mode=2, padding_idx=padding)
+    if draw["offset2bag"].numel():
+        draw.assign("offset2bag", bags)
+    # With a last offset, these two have one more element.
+    draw.assign("bag_size", torch.cat([sizes, sizes.new_zeros(1)])[: draw["bag_size"].numel()])
+    if "offsets" in draw.call:
+        draw.assign("offsets", torch.cat([starts, starts.new_full([1], len(indices))])[: len(draw["offsets"])])
+    if mode == 2:
+        draw.assign("maximum_indices", named[maxima].masked_fill(sizes[:, None] == 0, -1))
+    else:
+        draw.integers(draw["maximum_indices"], 0, 1)
+
+
 def _unused_by_backward(call: Call) -> list[int]:
     """The backward pass of a sum reads offset2bag, a mean's bag_size too, and a maximum's bag_size and max_indices."""
     if not (call["weight"].numel() and call["offsets"].numel() > call["include_last_offset"]):
@@ -260,6 +285,7 @@ define(
     observe=_bag_results,
 )
 define("_embedding_bag_forward_only", Check.SUMMED, _bags, rounds=_IGNORING, ignored=lambda call: [1, 2, 3])
+define("_embedding_bag_backward _embedding_bag_dense_backward", Check.SUMMED, _bags_backward)
 define("_embedding_bag_per_sample_weights_backward", Check.SUMMED, _bags, rounds=_IGNORING, unread=["offsets"])
 define("gather index_select", Check.EXACT, _along_dim, gathered=["self"], **_MOVES)
 define("index", Check.EXACT, _advanced, gathered=["self"], **_MOVES)
