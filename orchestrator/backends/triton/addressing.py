@@ -106,7 +106,7 @@ def walk_along(tensor: Tensor, dims: Sequence[int], wide: bool, align: int = 1) 
 
 @triton.jit
 def unpacked(word: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
-    return (word - 2**62) >> 1 if WIDE else (word >> 32).to(tl.int32)
+    return (word - 2**62) >> 1 if WIDE else (word.to(tl.uint64) >> 32).to(tl.int32)
 
 
 @triton.jit
