@@ -93,3 +93,11 @@ def wait_for_previous(OVERLAP: tl.constexpr) -> None:
 def load(pointers: tl.tensor, inside: tl.tensor, LAST: tl.constexpr = False) -> tl.tensor:
     """What is read for the LAST time should not push out of L2 what is wanted again, such as the output."""
     return tl.load(pointers, inside, 0.0, eviction_policy="evict_first" if LAST else "").to(tl.float32)
+
+
+@triton.jit
+def in_a_line(tile: tl.tensor) -> tl.tensor:
+    """For addresses of which the compiler cannot tell that they lie together. It would give neighbouring threads the
+    first axis of a tile, and in a line they take the last.
+    """
+    return tile.reshape(tile.numel)
