@@ -18,9 +18,9 @@ def command(arguments: list[str], store: Store) -> str:
     return shlex.join(["python", "-m", "orchestrator", *arguments, *lake])
 
 
-def debug_command(run: Run, case_id: str, store: Store) -> str:
-    """It names the run, since a later one may have the same case with another backend."""
-    return command(["debug", case_id, "--run", run.id], store)
+def debug_command(run: Run | None, case_id: str, store: Store) -> str:
+    """Leave the run out only if it has just ended, since a later one may have the same case with another backend."""
+    return command(["debug", case_id, *(["--run", run.id] if run else [])], store)
 
 
 def eager_command(run: Run, store: Store) -> str:

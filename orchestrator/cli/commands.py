@@ -13,10 +13,6 @@ def how_to_finish(run_id: str, store: Store) -> str:
     return f"To finish it: {command([f'resume={run_id}'], store)}{reminder}"
 
 
-def debug_command(case_id: str, store: Store) -> str:
-    return command(["debug", case_id], store)
-
-
 def rerun_command(run: Run, case_id: str, store: Store) -> str:
     kept = [word for word in run.command if not word.lstrip("+").startswith(_NOT_RERUN)]
     one_gpu = ["cluster.gpus=1"] if run.config["cluster"]["gpus"] else []

@@ -1,13 +1,12 @@
 """`compare`: a verdict on each case of two runs."""
 
-from orchestrator.analysis import commands, exports, junit
+from orchestrator.analysis import exports, junit
 from orchestrator.analysis.accepted import named_baseline
-from orchestrator.analysis.commands import command
+from orchestrator.analysis.commands import command, debug_command
 from orchestrator.analysis.compare import CaseChange, Comparison, compare
 from orchestrator.analysis.verdicts import Verdict
 from orchestrator.analysis.words import short_args, short_op
 from orchestrator.cli.arguments import ReadingParser, write_output
-from orchestrator.cli.commands import debug_command
 from orchestrator.cli.outputs import Outputs, add_file_flags
 from orchestrator.cli.terminal import say, show_csv, show_json, show_table
 from orchestrator.errors import Exit
@@ -75,7 +74,6 @@ def show_cases(cases: list[CaseChange], style: str, store: Store | None = None, 
         say(f"{exports.label(case).replace('_', ' ')}: {short_op(case.op)} {short_args(case.args)}", style)
         say(f"  {case.case_id}: {exports.explanation(case)}")
         if store and case.verdict == Verdict.NEWLY_FAILING:
-            debug = commands.debug_command(run, case.case_id, store) if run else debug_command(case.case_id, store)
-            say(f"  debug: {debug}", "dim")
+            say(f"  debug: {debug_command(run, case.case_id, store)}", "dim")
     if cases:
         say(f"... and {len(cases) - _MAX_CASES:,} more, in --json\n" if len(cases) > _MAX_CASES else "")

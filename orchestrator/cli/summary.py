@@ -3,11 +3,11 @@
 from collections import Counter
 from typing import Any
 
-from orchestrator.analysis import commands
+from orchestrator.analysis.commands import debug_command
 from orchestrator.analysis.scope import flag_meaning
 from orchestrator.analysis.summary import Summary
 from orchestrator.analysis.words import TWO_SPEEDUPS, case_args, counted, short_args, short_op, times
-from orchestrator.cli.commands import debug_command, rerun_command
+from orchestrator.cli.commands import rerun_command
 from orchestrator.cli.terminal import say, show_table
 from orchestrator.lake.store import Store
 from orchestrator.records import FAILURES, Status
@@ -95,8 +95,7 @@ def _failures(summary: Summary, store: Store, just_ended: bool) -> None:
         )
         say(f"  {failure['reason']}")
         case_id = failure["case_id"]
-        debug = debug_command(case_id, store) if just_ended else commands.debug_command(summary.run, case_id, store)
-        say(f"  debug: {debug}", "dim")
+        say(f"  debug: {debug_command(None if just_ended else summary.run, case_id, store)}", "dim")
         say(f"  rerun: {rerun_command(summary.run, case_id, store)}", "dim")
     if len(ranked) > _MAX_FAILURES:
         say(f"... and {len(ranked) - _MAX_FAILURES:,} more failures, all in the lake")
