@@ -16,29 +16,27 @@ _SIZES = ["m", "n", "k", "chunk", "a_batch", "a_row", "a_column", "b_batch", "b_
 
 
 @triton.jit
-def _starts(
-    base: tl.tensor, lines: tl.tensor, count: tl.tensor, step: tl.tensor, DENSE: tl.constexpr, ALIGN: tl.constexpr
-) -> tl.tensor:
-    """Where rows of the left factor begin, or columns of the right one.
-
-    Those past the end repeat the last ones, and their results are not stored. A mask would do too, but it costs five
-    instructions for each access of each step, and those then set the pace.
-    """
-    if DENSE:
-        return base + (tl.minimum(lines // ALIGN, (count - 1) // ALIGN) * ALIGN + lines % ALIGN)
-    else:
-        return base + tl.minimum(lines, count - 1) * aligned(step, ALIGN)
-
-
-@triton.jit
 def _read(
-    starts: tl.tensor, terms: tl.tensor, k: tl.tensor, step: tl.tensor, DENSE: tl.constexpr, ALIGN: tl.constexpr,
+    base: tl.tensor, lines: tl.tensor, terms: tl.tensor, count: tl.tensor, k: tl.tensor, line_step: tl.tensor,
+    term_step: tl.tensor, LINES_DENSE: tl.constexpr, TERMS_DENSE: tl.constexpr, ALIGN: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A tile of a factor. `starts` and `terms` each lie along one of its axes."""
-    at = starts + (terms if DENSE else terms * aligned(step, ALIGN))
+    """A tile of a factor. `lines` are rows of the left one or columns of the right one, and `terms` lie across them.
+
+    Lines past the end repeat the last ones, and their results are not stored. A mask would do too, but it costs five
+    instructions for each asynchronous copy of each step, and those then set the pace.
+    """
+    inside = terms < (aligned(k + (ALIGN - 1), ALIGN) if TERMS_DENSE else k)
+    if not LINES_DENSE:
+        base += tl.minimum(lines, count - 1) * aligned(line_step, ALIGN)
+    elif ALIGN > 1:
+        base += tl.minimum(lines // ALIGN, (count - 1) // ALIGN) * ALIGN + lines % ALIGN
+    else:  # A minimum would hide from the compiler that these lie together.
+        base += lines
+        inside &= lines < count
+    at = base + (terms if TERMS_DENSE else terms * aligned(term_step, ALIGN))
     if RAGGED:
-        return tl.load(at, terms < (aligned(k + (ALIGN - 1), ALIGN) if DENSE else k), 0.0)
+        return tl.load(at, inside, 0.0)
     else:
         return tl.load(at)
 
@@ -68,8 +66,7 @@ def _matmul(
     """Axis 1 of the grid splits the sum into runs of `chunk` steps, each with an output of its own."""
     let_next_start(RELEASE)
     batch, rows, columns = _own_tile(m, n, M, N, WIDE)
-    a = _starts(a + batch * aligned(a_batch, A_ALIGN), rows, m, a_row, A_UNIT == 0, A_ALIGN)
-    b = _starts(b + batch * aligned(b_batch, B_ALIGN), columns, n, b_column, B_UNIT == 1, B_ALIGN)
+    a, b = a + batch * aligned(a_batch, A_ALIGN), b + batch * aligned(b_batch, B_ALIGN)
     first = tl.program_id(1) * chunk
     steps = tl.minimum(chunk, blocks_in(k, K) - first)
     tl.assume(steps > 0)
@@ -82,16 +79,24 @@ def _matmul(
         products = tl.zeros([K, N], tl.float32)
         for step in range(steps):
             terms = block_of(first + step, K, WIDE)
-            vector = _read(a[None, :], terms[:, None], k, a_column, A_UNIT == 1, A_ALIGN, RAGGED)
-            matrix = _read(b[None, :], terms[:, None], k, b_row, B_UNIT == 0, B_ALIGN, RAGGED)
+            vector = _read(
+                a, rows[None, :], terms[:, None], m, k, a_row, a_column, A_UNIT == 0, A_UNIT == 1, A_ALIGN, RAGGED
+            )
+            matrix = _read(
+                b, columns[None, :], terms[:, None], n, k, b_column, b_row, B_UNIT == 1, B_UNIT == 0, B_ALIGN, RAGGED
+            )
             products += vector.to(tl.float32) * matrix.to(tl.float32)
         total = tl.sum(products, 0)[None, :]
     elif N == 1:
         products = tl.zeros([M, K], tl.float32)
         for step in range(steps):
             terms = block_of(first + step, K, WIDE)
-            matrix = _read(a[:, None], terms[None, :], k, a_column, A_UNIT == 1, A_ALIGN, RAGGED)
-            vector = _read(b[:, None], terms[None, :], k, b_row, B_UNIT == 0, B_ALIGN, RAGGED)
+            matrix = _read(
+                a, rows[:, None], terms[None, :], m, k, a_row, a_column, A_UNIT == 0, A_UNIT == 1, A_ALIGN, RAGGED
+            )
+            vector = _read(
+                b, columns[:, None], terms[None, :], n, k, b_column, b_row, B_UNIT == 1, B_UNIT == 0, B_ALIGN, RAGGED
+            )
             products += matrix.to(tl.float32) * vector.to(tl.float32)
         total = tl.sum(products, 1)[:, None]
     else:
@@ -100,21 +105,83 @@ def _matmul(
         A_AHEAD: tl.constexpr = AHEAD and A_ALIGN == 1
         B_AHEAD: tl.constexpr = AHEAD and B_ALIGN == 1
         if A_AHEAD:
-            next_left = _read(a[:, None], block_of(first, K, WIDE)[None, :], k, a_column, A_UNIT == 1, A_ALIGN, RAGGED)
+            next_left = _read(
+                a,
+                rows[:, None],
+                block_of(first, K, WIDE)[None, :],
+                m,
+                k,
+                a_row,
+                a_column,
+                A_UNIT == 0,
+                A_UNIT == 1,
+                A_ALIGN,
+                RAGGED,
+            )
         if B_AHEAD:
-            next_right = _read(b[None, :], block_of(first, K, WIDE)[:, None], k, b_row, B_UNIT == 0, B_ALIGN, RAGGED)
+            next_right = _read(
+                b,
+                columns[None, :],
+                block_of(first, K, WIDE)[:, None],
+                n,
+                k,
+                b_column,
+                b_row,
+                B_UNIT == 1,
+                B_UNIT == 0,
+                B_ALIGN,
+                RAGGED,
+            )
         for step in range(steps):
             terms = block_of(first + step, K, WIDE)
             if A_AHEAD:
                 left = next_left
-                next_left = _read(a[:, None], (terms + K)[None, :], k, a_column, A_UNIT == 1, A_ALIGN, RAGGED)
+                next_left = _read(
+                    a,
+                    rows[:, None],
+                    (terms + K)[None, :],
+                    m,
+                    k,
+                    a_row,
+                    a_column,
+                    A_UNIT == 0,
+                    A_UNIT == 1,
+                    A_ALIGN,
+                    RAGGED,
+                )
             else:
-                left = _read(a[:, None], terms[None, :], k, a_column, A_UNIT == 1, A_ALIGN, RAGGED)
+                left = _read(
+                    a, rows[:, None], terms[None, :], m, k, a_row, a_column, A_UNIT == 0, A_UNIT == 1, A_ALIGN, RAGGED
+                )
             if B_AHEAD:
                 right = next_right
-                next_right = _read(b[None, :], (terms + K)[:, None], k, b_row, B_UNIT == 0, B_ALIGN, RAGGED)
+                next_right = _read(
+                    b,
+                    columns[None, :],
+                    (terms + K)[:, None],
+                    n,
+                    k,
+                    b_column,
+                    b_row,
+                    B_UNIT == 1,
+                    B_UNIT == 0,
+                    B_ALIGN,
+                    RAGGED,
+                )
             else:
-                right = _read(b[None, :], terms[:, None], k, b_row, B_UNIT == 0, B_ALIGN, RAGGED)
+                right = _read(
+                    b,
+                    columns[None, :],
+                    terms[:, None],
+                    n,
+                    k,
+                    b_column,
+                    b_row,
+                    B_UNIT == 1,
+                    B_UNIT == 0,
+                    B_ALIGN,
+                    RAGGED,
+                )
             if UPCAST:
                 left, right = left.to(tl.float32), right.to(tl.float32)
             total = tl.dot(left, right, total, input_precision="ieee")
