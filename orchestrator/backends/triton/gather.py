@@ -1,0 +1,96 @@
+"""Reads by index. An index out of range reads nothing, and gives NaN, or 0 in a type that has no NaN."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from orchestrator.backends.triton.addressing import Ints
+from orchestrator.backends.triton.common import FLOATS, implements, require
+from orchestrator.backends.triton.lookup import (
+    WARPS,
+    Lookup,
+    at_least_vector,
+    locate,
+    of_elements,
+    of_slices,
+    of_subscript,
+    runs_of,
+)
+from orchestrator.backends.triton.plan import enqueue
+
+MOVABLE = (*FLOATS, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _gather(out: tl.tensor, table: tl.tensor, count: tl.tensor, layout: tl.tuple) -> None:
+    in_table, in_out, in_range, exists = locate(tl.program_id(0), count, *layout)
+    missing: tl.constexpr = float("nan") if table.dtype.element_ty.is_floating() else 0
+    tl.store(out + in_out, tl.load(table + in_table, in_range, missing), exists)
+
+
+def _gather_into(out: Tensor, table: Tensor, lookup: Lookup) -> Tensor:
+    require(table.dtype in MOVABLE, f"{table.dtype} tensors")
+    if out.numel():
+        require(table.numel(), "indices into an empty tensor")
+        runs = runs_of(lookup, table, out.view(lookup.shape) if out.shape != lookup.shape else out)
+        enqueue(_gather, (runs.blocks,))(out, table, runs.count, runs.layout, num_warps=WARPS)
+    return out
+
+
+@implements("embedding")
+def embedding(
+    weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+) -> Tensor:
+    require(weight.dim() == 2, "a table that is no matrix")
+    lookup = of_slices(weight, 0, indices)
+    return _gather_into(weight.new_empty(lookup.shape), weight, lookup)
+
+
+@implements("index_select")
+def index_select(self: Tensor, dim: int, index: Tensor) -> Tensor:
+    require(index.dim() <= 1 and (self.dim() or index.numel() == 1), "an index of this shape")
+    table = at_least_vector(self)
+    lookup = of_slices(table, dim, at_least_vector(index))
+    return _gather_into(self.new_empty(lookup.shape if self.dim() else ()), table, lookup)
+
+
+@implements("gather")
+def gather(self: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+    table = at_least_vector(self)
+    return _gather_into(self.new_empty(index.shape), table, of_elements(table, dim, index))
+
+
+@implements("index.Tensor")
+def subscript(self: Tensor, indices: list[Tensor | None]) -> Tensor:
+    lookup = of_subscript(self, indices)
+    return _gather_into(self.new_empty_strided(lookup.shape, _result_strides(self, lookup)), self, lookup)
+
+
+def _result_strides(table: Tensor, lookup: Lookup) -> Ints:
+    """Eager orders two dimensions as the table does, or else as the indices do. On CUDA, indices that differ in their
+    strides count as contiguous.
+    """
+    shape, deciding = lookup.shape, [lookup.table_strides(table)]
+    of_indices = [index.stride() for index in lookup.indices.values()]
+    if len(set(of_indices)) == 1 or table.is_cpu:
+        deciding += of_indices
+
+    def compare(inner: int, outer: int) -> int:
+        """Positive if the two should change places, and 0 if no tensor tells."""
+        for strides in deciding:
+            if strides[inner] and strides[outer] and (strides[inner] != strides[outer] or shape[inner] > shape[outer]):
+                return strides[inner] - strides[outer] or 1
+        return 0
+
+    order = list(reversed(range(len(shape))))  # Innermost first. The order is partial, so the way of sorting matters.
+    for moving in range(1, len(order)):
+        for other in reversed(range(moving)):
+            if (found := compare(order[other], order[moving])) < 0:
+                break
+            if found:
+                order[other], order[moving], moving = order[moving], order[other], other
+    result, step = [0] * len(shape), 1
+    for dim in order:
+        result[dim], step = step, step * max(shape[dim], 1)
+    return tuple(result)
