@@ -1,0 +1,98 @@
+"""The gradients of embedding bags: of the table, and of the per-sample weights."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from orchestrator.backends.triton.addressing import block_of
+from orchestrator.backends.triton.common import cdiv, implements, load, require, require_floats
+from orchestrator.backends.triton.embedding_backward import Samples, table_gradient
+from orchestrator.backends.triton.embedding_bag import MAX, MEAN, SUM
+from orchestrator.backends.triton.fills import fill
+from orchestrator.backends.triton.layout import copy
+from orchestrator.backends.triton.lookup import require_indices
+from orchestrator.backends.triton.plan import enqueue
+
+
+@triton.jit(do_not_specialize=["rows", "width", "across", "padding"])
+def _add_at_maxima(
+    sums: tl.tensor, grad: tl.tensor, max_indices: tl.tensor, bag_size: tl.tensor, rows: tl.tensor, width: tl.tensor,
+    across: tl.tensor, padding: tl.tensor, steps: tl.tuple, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes BLOCK columns of one bag. `steps` has the strides of `grad`, `max_indices` and `bag_size`."""
+    bag, column = (tl.program_id(0) // across).to(tl.int64), block_of(tl.program_id(0) % across, BLOCK, True)
+    row = tl.load(max_indices + bag * steps[2] + column * steps[3], column < width, -1).to(tl.int64)
+    value = load(grad + bag * steps[0] + column * steps[1], column < width)
+    wanted = (row >= 0) & (row < rows) & (row != padding)
+    if bag_size is not None:
+        wanted &= tl.load(bag_size + bag * steps[4]) > 0
+    tl.atomic_add(sums + row * width + column, value, wanted, sem="relaxed")
+
+
+def _gradient_of_maxima(grad: Tensor, bag_size: Tensor, max_indices: Tensor, rows: int, padding: int) -> Tensor:
+    require_floats(grad)
+    require_indices(grad, max_indices)
+    require(max_indices.shape == grad.shape, "maxima that do not match the gradient")
+    bags, width = grad.shape
+    sums = fill(grad.new_empty((rows, width), dtype=torch.float32), 0)
+    if grad.numel():
+        across, steps = cdiv(width, 128), (*grad.stride(), *max_indices.stride(), *bag_size.stride())
+        sizes = bag_size if grad.is_cpu else None  # CUDA marks an empty bag's maxima with -1, and a CPU does not.
+        enqueue(_add_at_maxima, (bags * across,))(
+            sums, grad, max_indices, sizes, rows, width, across, padding, steps, 128
+        )
+    return sums if grad.dtype is torch.float32 else copy(grad.new_empty(sums.shape), sums)
+
+
+@implements("_embedding_bag_dense_backward")
+def dense_backward(
+    grad: Tensor,
+    indices: Tensor,
+    offset2bag: Tensor,
+    bag_size: Tensor,
+    maximum_indices: Tensor,
+    num_weights: int,
+    scale_grad_by_freq: bool,
+    mode: int,
+    per_sample_weights: Tensor | None,
+    padding_idx: int = -1,
+) -> Tensor:
+    require(grad.dim() == 2 and indices.dim() == 1 and mode in (SUM, MEAN, MAX), "tensors of these ranks, or this mode")
+    if mode != SUM:
+        require_indices(grad, bag_size)
+        require(bag_size.dim() == 1 and len(bag_size) >= len(grad), "fewer sizes than bags")
+    if mode == MAX:
+        return _gradient_of_maxima(grad, bag_size, maximum_indices, num_weights, padding_idx)
+    _require_bag_of_each(grad, indices, offset2bag)
+    if per_sample_weights is not None:
+        require(per_sample_weights.shape == indices.shape, "per-sample weights other than one for each index")
+    # Eager's two devices count an index's repeats differently here, and these kernels follow CUDA.
+    require(not (scale_grad_by_freq and grad.is_cpu), "scale_grad_by_freq on a CPU")
+    samples = Samples(grad, indices, padding_idx, offset2bag, bag_size if mode == MEAN else None, per_sample_weights)
+    return table_gradient(samples, num_weights, scale_grad_by_freq)
+
+
+@implements("_embedding_bag_backward")
+def backward(
+    grad: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    offset2bag: Tensor,
+    bag_size: Tensor,
+    maximum_indices: Tensor,
+    num_weights: int,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    per_sample_weights: Tensor | None,
+    padding_idx: int = -1,
+) -> Tensor:
+    require(not sparse, "sparse gradients")
+    books = offset2bag, bag_size, maximum_indices
+    return dense_backward(grad, indices, *books, num_weights, scale_grad_by_freq, mode, per_sample_weights, padding_idx)
+
+
+def _require_bag_of_each(grad: Tensor, indices: Tensor, offset2bag: Tensor) -> None:
+    require_indices(grad, indices, offset2bag)
+    require(offset2bag.shape == indices.shape, "an offset2bag that is left out")
