@@ -118,8 +118,8 @@ def compiled_speedup(training):
         def __exit__(self, *exception):
             training.forward = None
 
-    eager_ms, compiled_ms = time_both(training.step, Compiled(), graph=False)
-    return eager_ms / compiled_ms
+    eager, with_compile = time_both(training.step, Compiled(), graph=False)
+    return eager.whole_us / with_compile.whole_us
 
 
 def main():

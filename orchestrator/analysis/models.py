@@ -39,13 +39,17 @@ class ModelFigures:
     speedup: float | None = None  # On the device, with every passing kernel, the slow ones too.
     in_graph: float | None = None  # This and the next are the forecasts for `apply`.
     from_python: float | None = None
+    on_slow_host: float | None = None  # The ends of the range in which `from_python` lies.
+    on_quick_host: float | None = None
     reason: str | None = None  # Why a forecast is missing.
     command: str | None = None  # What would supply it.
 
 
 class Models:
-    def __init__(self, reader: Reader, runs: Sequence[Run], eager: EagerTimes) -> None:
-        self._reader, self._runs, self._eager = reader, runs, eager
+    def __init__(
+        self, reader: Reader, runs: Sequence[Run], eager: EagerTimes, measured: routing.MeasuredStep | None = None
+    ) -> None:
+        self._reader, self._runs, self._eager, self._measured = reader, runs, eager, measured
         self.calls = calls_by_model(reader, runs, eager.lenders)
         self._failed: set[str] = set()
         self._kernel_us: dict[str, float] = {}  # By case, the least time of a passing kernel.
@@ -92,8 +96,12 @@ class Models:
 
     def _with_forecasts(self, figures: ModelFigures, model: ModelCalls) -> ModelFigures:
         step = [routing.Demand(row.case_id, row.op, row.calls or 0, self._times(row)) for row in model.rows]
-        in_graph, from_python = (routing.forecast(step, chosen) for chosen in self._routings)
-        figures = replace(figures, in_graph=in_graph, from_python=from_python)
+        pace = routing.pace_of(step, self._measured) if self._measured else routing.USUAL_HOST
+        in_graph, from_python = (routing.forecast(step, chosen, pace) for chosen in self._routings)
+        slow, quick = (
+            routing.forecast(step, self._routings[1], end) for end in (routing.SLOW_HOST, routing.QUICK_HOST)
+        )
+        figures = replace(figures, in_graph=in_graph, from_python=from_python, on_slow_host=slow, on_quick_host=quick)
         if not self._runs[0].gpu_name:
             return replace(figures, reason="There is no figure in a graph, since this run had no GPU.")
         if from_python:
@@ -137,10 +145,12 @@ def _input_bytes(row: Row) -> int:
     return sum(math.prod(tensor.shape) * DTYPES[tensor.dtype][1] for tensor in tensors_of(row.args))
 
 
-def figures_of(reader: Reader, runs: Sequence[Run], model: str | None = None) -> ModelFigures:
+def figures_of(
+    reader: Reader, runs: Sequence[Run], model: str | None = None, measured: routing.MeasuredStep | None = None
+) -> ModelFigures:
     """Of one model of some runs. It need not be named if they have no other."""
     eager = EagerTimes(reader, runs)
-    models = Models(reader, runs, eager)
+    models = Models(reader, runs, eager, measured)
     names = sorted(models.calls)
     if not names:
         raise UserError("No case of these runs names a model. `python -m orchestrator capture` records one.")

@@ -14,6 +14,8 @@ from orchestrator.records import Flag
 # Host time that a sweep does not see, in microseconds for each call. docs/faster-model.md says how each was found.
 FRAMEWORK_US = 23.0  # Modules and autograd, around any call of a model.
 VIEWS_US = 38.0  # The reshapes and transposes around a matrix product, which a capture leaves out.
+# The first two are those of a slow host. The same machine runs a model's Python up to twice as fast at other times.
+SLOW_HOST, USUAL_HOST, QUICK_HOST = 1.0, 0.7, 0.45
 PYTHON_US = 30.0  # From PyTorch's dispatcher into Python and back, with the cold caches of a real step.
 SHORTCUT_US = 1.0  # A call that applying/shortcut.cpp knows, and so keeps out of Python.
 
@@ -82,6 +84,14 @@ class Demand:
 
 
 @dataclass(frozen=True)
+class MeasuredStep:
+    """Of a real step in eager."""
+
+    whole_us: float
+    host_us: float  # Until it has launched its last kernel.
+
+
+@dataclass(frozen=True)
 class Routing:
     graph: bool
     shortcut: bool
@@ -139,17 +149,29 @@ def choose(offers: Iterable[Offer], demands: Sequence[Demand], graph: bool, shor
     return routing if (forecast(demands, routing) or 1.0) > 1 - _HARMLESS else replace(routing, winners={})
 
 
-def forecast(step: Sequence[Demand], routing: Routing) -> float | None:
+def forecast(step: Sequence[Demand], routing: Routing, pace: float = SLOW_HOST) -> float | None:
     """The speedup of a step that makes these calls. Calls whose time is unknown are left out, so ask only if few are.
 
     The host runs ahead of the GPU, so from Python a step takes as long as the slower of the two needs for all of it.
     """
     if not routing.graph and any(demand.eager and demand.eager.host_us is None for demand in step):
         return None
-    before, after = (_totals(step, chosen) for chosen in (replace(routing, winners={}), routing))
+    before, after = (_totals(step, chosen, pace) for chosen in (replace(routing, winners={}), routing))
     if routing.graph:
         return before[0] / after[0] if before[0] else None
     return max(before) / max(after) if max(before) else None
+
+
+def pace_of(step: Sequence[Demand], measured: MeasuredStep) -> float:
+    """The pace for `forecast` that gives an eager step its measured time on the host.
+
+    A host that has to wait for the GPU, at a full queue or for a value, looks slower than it is. So it is believed to
+    be slower than the slow host only where the step takes clearly longer than its kernels do.
+    """
+    eager = Routing(graph=False, shortcut=False, winners={})
+    (device_us, launches_us), (_, slow_us) = _totals(step, eager, 0.0), _totals(step, eager, SLOW_HOST)
+    pace = max(measured.host_us - launches_us, 0.0) / (slow_us - launches_us)
+    return pace if measured.whole_us > 1.1 * device_us else min(pace, SLOW_HOST)
 
 
 def _merit(offer: Offer, graph: bool, shortcut: bool) -> float:
@@ -157,7 +179,7 @@ def _merit(offer: Offer, graph: bool, shortcut: bool) -> float:
     return offer.saving_us(graph, shortcut) / max(offer.eager.device_us, 0.0 if graph else offer.eager.host_us or 0.0)
 
 
-def _totals(step: Sequence[Demand], routing: Routing) -> tuple[float, float]:
+def _totals(step: Sequence[Demand], routing: Routing, pace: float = SLOW_HOST) -> tuple[float, float]:
     """The device's time for a step, and the host's."""
     operators, device_us, host_us = routing.operators, 0.0, 0.0
     for demand in step:
@@ -165,7 +187,7 @@ def _totals(step: Sequence[Demand], routing: Routing) -> tuple[float, float]:
         missed = Times(0.0, routing.miss_us if demand.op in operators else 0.0)
         change = winner.changes(routing.graph, routing.shortcut) if winner else missed
         device_us += demand.calls * (eager.device_us + change.device_us)
-        around_us = FRAMEWORK_US + (VIEWS_US if family(demand.op) == "matmul" else 0.0)
+        around_us = pace * (FRAMEWORK_US + (VIEWS_US if family(demand.op) == "matmul" else 0.0))
         host_us += demand.calls * ((eager.host_us or 0.0) + around_us + (change.host_us or 0.0))
     return device_us, host_us
 

@@ -14,8 +14,8 @@ from orchestrator.lake.runs import Run
 
 FORECAST = (
     "A model's figures forecast its step under orchestrator.apply, which keeps eager wherever no kernel passed and is "
-    "faster. They take the suite's calls to be the whole step. The figure from Python rests on an estimate of the "
-    "host's time, so confirm it with apply(...).time_step."
+    "faster. They take the suite's calls to be the whole step. The figure from Python depends on how fast the "
+    "host runs the model's Python, which apply(...).time_step measures."
 )
 SAVING = (
     "What could be saved is the time above the roofline, over all of the suite's calls: an upper limit. Views, skipped "

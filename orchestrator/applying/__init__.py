@@ -101,8 +101,10 @@ class Applied:
         if _in_use.locked() or self._verify:
             raise UserError("Call time_step outside any apply block, and without verify=True.")
         forecast, why_none = self._selection.forecast(model)
-        eager_ms, applied_ms = step_timing.time_both(step, self, self._selection.graph)
-        return StepTimes(eager_ms, applied_ms, self._selection.graph, forecast, why_none)
+        eager, applied = step_timing.time_both(step, self, self._selection.graph)
+        if forecast and not self._selection.graph:
+            forecast, why_none = self._selection.forecast(model, eager)
+        return StepTimes(eager.whole_us / 1e3, applied.whole_us / 1e3, self._selection.graph, forecast, why_none)
 
     def __repr__(self) -> str:
         operators = counted(len(self._active), "operator")

@@ -11,7 +11,7 @@ import torch
 
 from orchestrator import notation
 from orchestrator.analysis.models import figures_of
-from orchestrator.analysis.routing import Offer, Routing, choose, read_offers
+from orchestrator.analysis.routing import MeasuredStep, Offer, Routing, choose, read_offers
 from orchestrator.backends import Backend
 from orchestrator.backends.code import gather
 from orchestrator.checking import settings
@@ -98,12 +98,12 @@ class Selection:
                 found[name].append(Winner(offer, kernel, self._tolerances[offer.run_id]))
         return found
 
-    def forecast(self, model: str | None) -> tuple[float | None, str | None]:
-        """The speedup that `report` gives the model, or why it gives none."""
+    def forecast(self, model: str | None, measured: MeasuredStep | None = None) -> tuple[float | None, str | None]:
+        """The speedup that `report` gives the model, at the host's pace if that was measured, or why it gives none."""
         if not self._runs:
             return None, "No run was measured on this device."
         try:
-            figures = figures_of(self._reader, self._runs, model)
+            figures = figures_of(self._reader, self._runs, model, measured)
         except UserError as error:
             if model is not None:
                 raise

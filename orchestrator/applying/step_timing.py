@@ -6,10 +6,13 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import median
 from typing import Any
 
 import torch
+
+from orchestrator.analysis.routing import MeasuredStep
 
 _WARM_UPS = 3
 _ROUNDS = 7
@@ -35,20 +38,20 @@ class StepTimes:
         return f"{how}, {times}: {self.speedup:.2f}x. {forecast}"
 
 
-def time_both(step: Callable[[], Any], applied: AbstractContextManager[Any], graph: bool) -> tuple[float, float]:
-    """Eager's milliseconds and the kernels': medians over rounds in which the two take turns to go first."""
+def time_both(step: Callable[[], Any], applied: AbstractContextManager[Any], graph: bool) -> list[MeasuredStep]:
+    """Eager's times and the kernels': medians over rounds in which the two take turns to go first."""
     sides: list[AbstractContextManager[Any]] = [contextlib.nullcontext(), applied]
     runners = []
     for side in sides:
         with side:
             runners.append(_captured(step) if graph else _warmed(step))
-    steps = math.ceil(_ROUND_S / _seconds_each(runners[0], 1))
-    seconds: list[list[float]] = [[], []]
+    steps = math.ceil(_ROUND_S * 1e6 / _timed(runners[0], 1).whole_us)
+    rounds: list[list[MeasuredStep]] = [[], []]
     for round in range(_ROUNDS):
         for at in (round % 2, 1 - round % 2):
             with sides[at]:
-                seconds[at].append(_seconds_each(runners[at], steps))
-    return median(seconds[0]) * 1e3, median(seconds[1]) * 1e3
+                rounds[at].append(_timed(runners[at], steps))
+    return [MeasuredStep(median(one.whole_us for one in side), median(one.host_us for one in side)) for side in rounds]
 
 
 def _warmed(step: Callable[[], Any]) -> Callable[[], Any]:
@@ -67,13 +70,16 @@ def _captured(step: Callable[[], Any]) -> Callable[[], Any]:
     return _warmed(graph.replay)
 
 
-def _seconds_each(step: Callable[[], Any], steps: int) -> float:
+def _timed(step: Callable[[], Any], steps: int) -> MeasuredStep:
+    """The host's time is that of the quickest step, since the others may have waited for the GPU's queue."""
     _wait_for_gpu()
-    started = time.perf_counter()
+    marks = [time.perf_counter()]
     for _ in range(steps):
         step()
+        marks.append(time.perf_counter())
     _wait_for_gpu()
-    return (time.perf_counter() - started) / steps
+    whole_s = (time.perf_counter() - marks[0]) / steps
+    return MeasuredStep(whole_s * 1e6, min(end - start for start, end in pairwise(marks)) * 1e6)
 
 
 def _wait_for_gpu() -> None:

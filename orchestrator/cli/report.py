@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator.analysis.contest import contest
 from orchestrator.analysis.model_calls import Gap
+from orchestrator.analysis.models import ModelFigures
 from orchestrator.analysis.scope import what_was_measured
 from orchestrator.analysis.summary import Summary, summarise
 from orchestrator.analysis.words import amount, of_roofline, share, short_op, speedup_columns, times
@@ -127,6 +128,12 @@ def _show(summary: Summary, workload: Workload, store: Store) -> None:
         say("They weigh covered operators equally. Unlike there, one that fails is left out of performance.", "dim")
 
 
+def _from_python(model: ModelFigures) -> str:
+    """With its range, where the host's pace matters."""
+    low, high = sorted((model.on_slow_host or 0.0, model.on_quick_host or 0.0))
+    return times(model.from_python) + (f" ({low:.2f} to {high:.2f})" if high > 1.03 * low else "")
+
+
 def _show_models(workload: Workload) -> None:
     models = workload.forecasts
     figures = {"from Python": "from_python", "in a graph": "in_graph"}
@@ -136,7 +143,7 @@ def _show_models(workload: Workload) -> None:
             one.model,
             amount(one.eager_ms),
             share(one.covered),
-            *(times(getattr(one, name)) for name in figures.values()),
+            *(_from_python(one) if name == "from_python" else times(one.in_graph) for name in figures.values()),
             (f"{one.failed:,} failing" if one.failed else "", "red"),
         )
         for one in models

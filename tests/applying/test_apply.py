@@ -286,13 +286,17 @@ def test_a_kernel_that_is_slow_to_launch_serves_only_in_a_graph(tmp_path):
 
 
 def test_a_step_is_timed_with_and_without_the_kernels_beside_the_forecast(runs, monkeypatch):
-    runs.add([case("relu", X)], change=lambda _: {"reference_us": 2000.0, "candidate_us": 1000.0})
-    clock, x = [0.0], runs.ones()
-    monkeypatch.setattr(step_timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
-    times = runs.apply().time_step(lambda: clock.append(clock.pop() + (0.025 if first(x.relu()) == 7 else 0.05)))
+    runs.add([case("relu", X)], change=lambda _: {"reference_us": 50_000.0, "candidate_us": 25_000.0})
+    queued, done, x = [], [], runs.ones()
+    monkeypatch.setattr(step_timing, "time", SimpleNamespace(perf_counter=lambda: sum(done)))
+    monkeypatch.setattr(step_timing, "_wait_for_gpu", lambda: (done.extend(queued), queued.clear()))
+    times = runs.apply().time_step(lambda: queued.append(0.025 if first(x.relu()) == 7 else 0.05))
     assert (times.eager_ms, times.applied_ms) == pytest.approx((50, 25))
     assert times.forecast == pytest.approx(2, rel=0.06)
     assert "50 ms in eager and 25 ms with the kernels: 2.00x. The forecast is" in repr(times)
+
+    busy_host = runs.apply().time_step(lambda: done.append(0.5))
+    assert (busy_host.speedup, busy_host.forecast) == pytest.approx((1, 1), rel=0.06)
 
 
 @pytest.mark.gpu

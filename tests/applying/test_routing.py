@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator.analysis.routing import FRAMEWORK_US, Demand, Offer, Times, choose, forecast
+from orchestrator.analysis.routing import FRAMEWORK_US, Demand, MeasuredStep, Offer, Times, choose, forecast, pace_of
 
 OP = "aten.relu.default"
 
@@ -46,3 +46,14 @@ def test_a_step_that_the_host_holds_back_gains_nothing_and_loses_nothing():
     assert forecast(step(one, others=1000), routing := choose([one], step(one, others=1000), graph=False)) == 1
     assert routing.winners
     assert not choose([one], step(one, others=1000), graph=False, shortcut=False).winners
+
+
+@pytest.mark.parametrize(
+    ("whole_us", "host_us", "speedup"),
+    [(1000, 150, 5), (1000, 250, 4), (2000, 2000, 1), (1000, 1000, 1000 / (10 * (10 + FRAMEWORK_US)))],
+    ids=["the GPU sets the pace", "the host will", "the host does", "the host only waits for the GPU"],
+)
+def test_a_forecast_follows_the_measured_time_of_the_host(whole_us, host_us, speedup):
+    one = offer("a", (100, 10), (20, 10), planned=True)
+    pace = pace_of(step(one), MeasuredStep(whole_us, host_us))
+    assert forecast(step(one), choose([one], step(one), graph=False), pace) == pytest.approx(speedup)

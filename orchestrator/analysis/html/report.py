@@ -110,6 +110,8 @@ def _models(rows: list[Fields]) -> Table | None:
         table.number("eager ms", rows, "eager_ms", "amount"),
         table.number("covered", rows, "covered", "share"),
         table.number("from Python", rows, "from_python", "times"),
+        table.number("on a slow host", rows, "on_slow_host", "times"),
+        table.number("on a quick host", rows, "on_quick_host", "times"),
         table.number("in a graph", rows, "in_graph", "times"),
         table.text("why there is no figure", (None if row["covered"] else row["reason"] for row in rows)),
     ]
