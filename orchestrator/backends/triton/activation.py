@@ -7,20 +7,26 @@ import triton.language as tl
 from torch import Tensor
 
 from orchestrator.backends.triton.common import require
-from orchestrator.backends.triton.elementwise import elementwise, simple
+from orchestrator.backends.triton.formulas import elementwise, simple
 from orchestrator.backends.triton.pointwise import clamp
+from orchestrator.backends.triton.promotion import to_float, without_bools
 
 
-@simple("relu")
+@simple("relu", types=without_bools)
 @triton.jit
 def _relu(x: tl.tensor) -> tl.tensor:
-    return tl.where(x < 0, 0.0, x)
+    return tl.where(x < 0, 0, x)
 
 
-@simple("threshold_backward")
 @triton.jit
-def _threshold_backward(grad: tl.tensor, x: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+def _threshold_backward(x: tl.tensor, grad: tl.tensor, threshold: tl.tensor) -> tl.tensor:
     return tl.where(x <= threshold, 0.0, grad)
+
+
+@elementwise("threshold_backward")
+def threshold_backward(grad_output: Tensor, self: Tensor, threshold: float) -> tuple[Any, ...]:
+    """`self` goes first, as in eager, so that the result takes its layout."""
+    return _threshold_backward, self, grad_output, threshold
 
 
 @elementwise("hardtanh")
@@ -44,13 +50,54 @@ def leaky_relu(self: Tensor, negative_slope: float = 0.01) -> tuple[Any, ...]:
     return _leaky_relu, self, negative_slope
 
 
-@simple("leaky_relu_backward")
 @triton.jit
-def _leaky_relu_backward(grad: tl.tensor, x: tl.tensor, slope: tl.tensor, is_result: tl.tensor) -> tl.tensor:
+def _leaky_relu_backward(x: tl.tensor, grad: tl.tensor, slope: tl.tensor) -> tl.tensor:
     return tl.where(x > 0, grad, grad * slope)
 
 
-@simple("sigmoid")
+@elementwise("leaky_relu_backward")
+def leaky_relu_backward(
+    grad_output: Tensor, self: Tensor, negative_slope: float, self_is_result: bool
+) -> tuple[Any, ...]:
+    """`self` goes first, as in eager, so that the result takes its layout."""
+    return _leaky_relu_backward, self, grad_output, negative_slope
+
+
+@triton.jit
+def _elu(x: tl.tensor, negative_scale: tl.tensor, scale: tl.tensor, input_scale: tl.tensor) -> tl.tensor:
+    z = x * input_scale  # Near zero exp(z) - 1 cancels, and its Taylor series is exact to f32.
+    series = z * (1 + z * (1 / 2 + z * (1 / 6 + z * (1 / 24 + z * (1 / 120)))))
+    return tl.where(x > 0, x * scale, tl.where(tl.abs(z) < 0.125, series, tl.exp(z) - 1) * negative_scale)
+
+
+@elementwise("elu")
+def elu(self: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> tuple[Any, ...]:
+    return _elu, self, alpha * scale, scale, input_scale
+
+
+@triton.jit
+def _elu_backward(
+    grad: tl.tensor, x: tl.tensor, negative_scale: tl.tensor, scale: tl.tensor, input_scale: tl.tensor
+) -> tl.tensor:
+    return grad * tl.where(x <= 0, input_scale * negative_scale * tl.exp(x * input_scale), scale)
+
+
+@triton.jit
+def _elu_backward_from_result(
+    grad: tl.tensor, y: tl.tensor, negative_scale: tl.tensor, scale: tl.tensor, input_scale: tl.tensor
+) -> tl.tensor:
+    return grad * tl.where(y <= 0, input_scale * (y + negative_scale), scale)
+
+
+@elementwise("elu_backward")
+def elu_backward(
+    grad_output: Tensor, alpha: float, scale: float, input_scale: float, is_result: bool, self_or_result: Tensor
+) -> tuple[Any, ...]:
+    function = _elu_backward_from_result if is_result else _elu_backward
+    return function, grad_output, self_or_result, alpha * scale, scale, input_scale
+
+
+@simple("sigmoid", types=to_float)
 @triton.jit
 def _sigmoid(x: tl.tensor) -> tl.tensor:
     return 1 / (1 + tl.exp(-x))
@@ -75,7 +122,7 @@ def _silu_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
     return grad * y * (1 + x * (1 - y))
 
 
-@simple("tanh")
+@simple("tanh", types=to_float)
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
     square = x * x  # near zero the usual formula cancels, and its Taylor series is exact to f32

@@ -1,7 +1,6 @@
 """One strided, broadcasting kernel for any function of elements. The function is a compile-time argument."""
 
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -25,54 +24,94 @@ from orchestrator.backends.triton.addressing import (
     run_of,
     walk,
 )
-from orchestrator.backends.triton.common import (
-    FLOATS,
-    INTERPRETED,
-    cdiv,
-    implements,
-    load,
-    power_of_two,
-    require,
-    warps_for,
-)
+from orchestrator.backends.triton.allocating import empty_for_elementwise, outermost_first
+from orchestrator.backends.triton.bits import joined_integer, split_integer
+from orchestrator.backends.triton.common import INTERPRETED, cdiv, power_of_two, require, warps_for
 from orchestrator.backends.triton.plan import enqueue
+from orchestrator.backends.triton.promotion import Operand, any_type
 
 _FEW = 2**16  # elements whose time is latency, which more threads hide
+
+TRITON_TYPES = {
+    torch.bool: tl.int1,
+    torch.uint8: tl.uint8,
+    torch.int8: tl.int8,
+    torch.int16: tl.int16,
+    torch.int32: tl.int32,
+    torch.int64: tl.int64,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+}
+
+
+@triton.jit
+def same(x: tl.tensor) -> tl.tensor:
+    return x
+
+
+@triton.jit
+def _converted(value: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """To TYPE, and on to one that has arithmetic: halves to f32, and bools to bytes."""
+    if TYPE.is_fp16() or TYPE.is_bf16():
+        return value.to(tl.float32).to(TYPE).to(tl.float32)
+    elif TYPE.is_bool():
+        return value.to(TYPE).to(tl.int8)
+    else:
+        return value.to(TYPE)
+
+
+@triton.jit
+def _number(given: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    return _converted(tl.cast(given, tl.float32) if TYPE.is_floating() else joined_integer(given), TYPE)
+
+
+@triton.jit
+def _read(pointers: tl.tensor, inside: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    return _converted(tl.load(pointers, inside, 0), TYPE)
+
+
+@triton.jit
+def _write(pointers: tl.tensor, value: tl.tensor, inside: tl.tensor) -> None:
+    """Left to `tl.store`, a bool would be cast as a byte is, and True + True would be stored as 2."""
+    tl.store(pointers, value.to(pointers.dtype.element_ty), inside)
 
 
 @triton.jit
 def _compute(
     out: tl.tensor, inputs: tl.tuple, index: tl.tensor, end: tl.tensor, walks: tl.tuple, FUNCTION: tl.constexpr,
-    NUMBERS: tl.constexpr, SPREAD: tl.constexpr, WIDE: tl.constexpr,
+    TYPE: tl.constexpr, NUMBERS: tl.constexpr, SPREAD: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     inside = index < end
     values = ()
     for at in tl.static_range(len(inputs)):
         if (NUMBERS >> at) & 1:
-            values += (inputs[at],)  # type: ignore[assignment]
+            values += (_number(inputs[at], TYPE),)  # type: ignore[assignment]
         elif (SPREAD >> at) & 1:
             run = block_of(tl.program_id(0), index.shape[0] // 8, WIDE)
-            value = load(inputs[at] + offsets_in_runs(run, run, walks[at + 1]), run * 8 < end)
+            value = _read(inputs[at] + offsets_in_runs(run, run, walks[at + 1]), run * 8 < end, TYPE)
             values += (value[:, None].broadcast_to([run.shape[0], 8]).reshape(index.shape),)  # type: ignore[assignment]
         else:
-            value = load(inputs[at] + offsets(index, walks[at + 1]), inside)
+            value = _read(inputs[at] + offsets(index, walks[at + 1]), inside, TYPE)
             values += (value,)  # type: ignore[assignment]
-    tl.store(out + offsets(index, walks[0]), FUNCTION(*values), inside)
+    _write(out + offsets(index, walks[0]), FUNCTION(*values), inside)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _flat(
-    out: tl.tensor, inputs: tl.tuple, count: tl.tensor, walks: tl.tuple, FUNCTION: tl.constexpr, NUMBERS: tl.constexpr,
-    SPREAD: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, TAIL: tl.constexpr, WIDE: tl.constexpr,
+    out: tl.tensor, inputs: tl.tuple, count: tl.tensor, walks: tl.tuple, FUNCTION: tl.constexpr, TYPE: tl.constexpr,
+    NUMBERS: tl.constexpr, SPREAD: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, TAIL: tl.constexpr,
+    WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`walks` has the output's, then each input's. Two masks have a bit for each input: NUMBERS for what is no
     tensor, and SPREAD where each element stands for 8 in a row.
     """
     body = aligned(count, ALIGN)
-    _compute(out, inputs, block_of(tl.program_id(0), BLOCK, WIDE), body, walks, FUNCTION, NUMBERS, SPREAD, WIDE)
+    _compute(out, inputs, block_of(tl.program_id(0), BLOCK, WIDE), body, walks, FUNCTION, TYPE, NUMBERS, SPREAD, WIDE)
     if TAIL:  # noqa: SIM102
         if tl.program_id(0) == 0:  # the few past a multiple of ALIGN, which would deny all the others wide accesses
-            _compute(out, inputs, body + tl.arange(0, ALIGN), count, walks, FUNCTION, NUMBERS, 0, WIDE)
+            _compute(out, inputs, body + tl.arange(0, ALIGN), count, walks, FUNCTION, TYPE, NUMBERS, 0, WIDE)
 
 
 @triton.jit
@@ -83,7 +122,7 @@ def _place(rows: tl.tensor, columns: tl.tensor, plane: tl.tensor, walks: tl.tupl
 @triton.jit(do_not_specialize=["width", "height"])
 def _tiled(
     out: tl.tensor, inputs: tl.tuple, width: tl.tensor, height: tl.tensor, across: tl.tensor, down: tl.tensor,
-    walks: tl.tuple, FUNCTION: tl.constexpr, NUMBERS: tl.constexpr, ROWS: tl.constexpr,
+    walks: tl.tuple, FUNCTION: tl.constexpr, TYPE: tl.constexpr, NUMBERS: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, ALIGN: tl.constexpr, ROW_ALIGN: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """For operands that run along different dimensions: a tile over both lets each be read along its own.
@@ -98,28 +137,37 @@ def _tiled(
     values = ()
     for at in tl.static_range(len(inputs)):
         if (NUMBERS >> at) & 1:
-            values += (inputs[at],)  # type: ignore[assignment]
+            values += (_number(inputs[at], TYPE),)  # type: ignore[assignment]
         else:
-            value = load(inputs[at] + _place(rows, columns, plane, walks[at + 1]), inside)
+            value = _read(inputs[at] + _place(rows, columns, plane, walks[at + 1]), inside, TYPE)
             values += (value,)  # type: ignore[assignment]
-    tl.store(out + _place(rows, columns, plane, walks[0]), FUNCTION(*values), inside)
+    _write(out + _place(rows, columns, plane, walks[0]), FUNCTION(*values), inside)
 
 
-def apply(function: Any, *inputs: Any, out: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
-    """Computes in f32. Inputs are float tensors, masks and real numbers."""
+def apply(
+    function: Any,
+    *inputs: Operand,
+    out: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    read_as: torch.dtype | None = None,
+) -> Tensor:
+    """Inputs are tensors and real numbers. Unless told otherwise, it promotes them as eager does.
+
+    `dtype` is that of a new result. Every input is converted to `read_as`, and floats are computed in f32.
+    """
     tensors = [value for value in inputs if isinstance(value, Tensor)]
-    require(all(t.dtype in FLOATS or t.dtype is torch.bool for t in tensors), "integer, f64 or complex tensors")
-    require(all(isinstance(value, Tensor | int | float) for value in inputs), "complex scalars")
-    require(len({tensor.device for tensor in tensors}) == 1, "tensors on several devices")
-    out = _allocate(tensors, dtype) if out is None else out
-    require(out.dtype in FLOATS or dtype is torch.bool, f"{out.dtype} results")
+    read_as = read_as or any_type(inputs).operands
+    out = empty_for_elementwise(tensors, dtype or any_type(inputs).result) if out is None else out
+    require(all(tensor.device == out.device for tensor in tensors), "tensors on several devices")
+    for tensor in (out, *tensors):
+        require(tensor.dtype in TRITON_TYPES and not tensor.is_neg(), f"{tensor.dtype} or lazily negated tensors")
     if not (count := out.numel()):
         return out
-    order = sorted(range(out.dim()), key=out.stride().__getitem__, reverse=True)
+    order = outermost_first(out)
     given = [_strides(value, out) for value in (out, *inputs)]
     sizes, strides = collapse([out.shape[dim] for dim in order], [[found[dim] for dim in order] for found in given])
-    operands = tuple(value if isinstance(value, Tensor) else float(value) for value in inputs)
-    numbers = _mask(not isinstance(value, Tensor) for value in inputs)
+    operands = tuple(_argument(value, read_as) for value in inputs)
+    formula = function, TRITON_TYPES[read_as], _mask(not isinstance(value, Tensor) for value in inputs)
     wide = needs_wide_offsets(out, *tensors)
     crossing = next((found.index(1) for found in strides if found[0] > 1 and 1 in found), None)
     if crossing and sizes[0] * sizes[crossing] >= 64:  # smaller planes lie within a cache line or two
@@ -128,7 +176,7 @@ def apply(function: Any, *inputs: Any, out: Tensor | None = None, dtype: torch.d
         across, down = cdiv(width, columns), cdiv(height, rows)
         shape = width, height, divisor(across, False), divisor(down, False)
         walks = tuple(_crossed_walks(sizes, found, crossing, wide) for found in strides)
-        constants = function, numbers, rows, columns, alignment(width), alignment(height), wide
+        constants = *formula, rows, columns, alignment(width), alignment(height), wide
         grid = (across * down * count // (width * height),)
         enqueue(_tiled, grid)(out, operands, *shape, walks, *constants, num_warps=warps)
         return out
@@ -138,9 +186,17 @@ def apply(function: Any, *inputs: Any, out: Tensor | None = None, dtype: torch.d
     walks = tuple(walk(sizes[::-1], found[::-1], wide, own) for found, own in zip(strides, aligns, strict=True))
     # Only where a thread's 8 elements lie together, as halves do, can it spread one without an exchange.
     spread = _mask(out.itemsize == 2 and run_of(walks[at]) == 8 and not strides[at][0] for at in range(1, len(walks)))
-    launch = function, numbers, spread, block, align, count % align > 0, wide
+    launch = *formula, spread, block, align, count % align > 0, wide
     enqueue(_flat, (cdiv(count, block),))(out, operands, count, walks, *launch, num_warps=warps)
     return out
+
+
+def _argument(value: Operand, read_as: torch.dtype) -> Tensor | float | tuple[int, int]:
+    if isinstance(value, Tensor):
+        return value
+    if read_as.is_floating_point:
+        return float(value)
+    return split_integer(bool(value) if read_as is torch.bool else int(value))
 
 
 def _mask(bits: Iterable[bool]) -> int:
@@ -181,52 +237,3 @@ def _crossed_walks(sizes: Ints, strides: Ints, crossing: int, wide: bool) -> tup
         walk(tuple(sizes[dim] for dim in dims), tuple(strides[dim] for dim in dims), wide, align)
         for dims in ([0], [crossing], rest)
     )
-
-
-def _allocate(tensors: list[Tensor], dtype: torch.dtype | None) -> Tensor:
-    """In the layout of the first input that fills the result, so that the two are walked together."""
-    floats = [tensor for tensor in tensors if tensor.dtype in FLOATS]
-    require(floats, "masks alone")
-    deciding = [tensor.dtype for tensor in floats if tensor.dim()] or [tensor.dtype for tensor in floats]
-    dtype = dtype or (deciding[0] if len(set(deciding)) == 1 else torch.float32)
-    shape = tensors[0].shape
-    if any(tensor.shape != shape for tensor in tensors):
-        shape = torch.broadcast_tensors(*tensors)[0].shape
-    for tensor in tensors:
-        if tensor.shape == shape and 0 not in tensor.stride():
-            return torch.empty_like(tensor, dtype=dtype)
-    return tensors[0].new_empty(shape, dtype=dtype)
-
-
-Translator = Callable[..., tuple[Any, ...]]
-
-
-def elementwise(*ops: str, dtype: torch.dtype | None = None) -> Callable[[Translator], Translator]:
-    """Implements operators, and their in-place forms, from a function of aten's arguments that gives `apply`'s."""
-
-    def register(translate: Translator) -> Translator:
-        @functools.wraps(translate)
-        def kernel(*args: Any, **kwargs: Any) -> Tensor:
-            return apply(*translate(*args, **kwargs), dtype=dtype)
-
-        def in_place(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            return apply(*translate(self, *args, **kwargs), out=self)
-
-        for op in ops:
-            name, dot, overload = op.partition(".")
-            implements(op)(kernel)
-            if dtype is None and hasattr(getattr(torch.ops.aten, f"{name}_", None), overload or "default"):
-                implements(f"{name}_{dot}{overload}")(in_place)
-        return translate
-
-    return register
-
-
-def simple(*ops: str, dtype: torch.dtype | None = None) -> Callable[[Any], Any]:
-    """For a Triton function that takes aten's arguments as they are."""
-
-    def register(function: Any) -> Any:
-        elementwise(*ops, dtype=dtype)(lambda *args, **kwargs: (function, *args, *kwargs.values()))
-        return function
-
-    return register

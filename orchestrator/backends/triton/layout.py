@@ -1,6 +1,7 @@
-"""Copies, and the backward operators of slicing, which write their zeros and their values in one pass."""
+"""Copies, conversions, and the backward operators of slicing, which write their zeros and values in one pass."""
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -18,6 +19,8 @@ from orchestrator.backends.triton.addressing import (
     run_of,
     walk,
 )
+from orchestrator.backends.triton.allocating import require_beside
+from orchestrator.backends.triton.bits import as_bits
 from orchestrator.backends.triton.common import (
     INTERPRETED,
     cdiv,
@@ -26,24 +29,54 @@ from orchestrator.backends.triton.common import (
     require,
     require_floats,
 )
-from orchestrator.backends.triton.elementwise import apply
+from orchestrator.backends.triton.elementwise import apply, same
 from orchestrator.backends.triton.plan import enqueue
 
-
-@triton.jit
-def _same(x: tl.tensor) -> tl.tensor:
-    return x
+# Eager converts to these by way of a wider type. That decides how a large integer rounds, and a negative float wraps.
+_CONVERTED_THROUGH = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.uint8: torch.int64}
 
 
 @implements("copy_")
 def copy(self: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
     require(isinstance(src, Tensor) and src.device == self.device, "a source on another device")
-    return apply(_same, src, out=self)
+    if src.dtype is self.dtype:
+        bits = as_bits(self)
+        apply(same, as_bits(src), out=bits, read_as=bits.dtype)
+        return self
+    return apply(same, src, out=self, read_as=_CONVERTED_THROUGH.get(self.dtype, self.dtype))
 
 
 @implements("clone")
 def clone(self: Tensor, memory_format: torch.memory_format | None = None) -> Tensor:
-    return copy(torch.empty_like(self, memory_format=memory_format or torch.preserve_format), self)
+    return copy(torch.empty_like(self, memory_format=memory_format), self)
+
+
+@implements("lift_fresh_copy")
+def lift_fresh_copy(self: Tensor) -> Tensor:
+    return clone(self, torch.contiguous_format)
+
+
+@implements("_to_copy")
+def to_copy(
+    self: Tensor,
+    dtype: torch.dtype | None = None,
+    non_blocking: bool = False,
+    memory_format: torch.memory_format | None = None,
+    **options: Any,
+) -> Tensor:
+    require_beside(self, **options)
+    return copy(torch.empty_like(self, dtype=dtype, memory_format=memory_format), self)
+
+
+@implements("repeat")
+def repeat(self: Tensor, repeats: list[int]) -> Tensor:
+    """A broadcast copy, once each dimension is split into its repeats and its own size."""
+    require(len(repeats) >= self.dim(), "fewer repeats than dimensions")
+    pairs = list(zip(repeats, [1] * (len(repeats) - self.dim()) + list(self.shape), strict=True))
+    out = self.new_empty([times * size for times, size in pairs])
+    source = self.view([count for _, size in pairs for count in (1, size)])
+    copy(out.view([count for pair in pairs for count in pair]), source)
+    return out
 
 
 @triton.jit(do_not_specialize=["count", "width", "start", "taken", "inner", "step"])

@@ -40,3 +40,18 @@ CASES += [
     case("hardtanh_backward", f"{MATRIX}, {MATRIX}, 0.0, 6.0"),
     case("leaky_relu_backward", f"{MATRIX}, {MATRIX}, 0.2, True"),
 ]
+
+FLOATS, LONGS, MASK = "T([30], f32)", "T([9], i64)", "T([9], b8)"
+CASES += [case(op, FLOATS) for op in ("elu", "sgn")] + [case(op, LONGS) for op in ("sin", "cos")]
+CASES += [
+    case("erf", "T([9], u8)"),
+    case("elu_", "T([9], f16), 1.5, 0.5, 2.0"),
+    *(case("elu_backward", f"{FLOATS}, 1.5, 0.5, 2.0, {is_result}, {FLOATS}") for is_result in (False, True)),
+    case("add.Tensor", f"{MASK}, {MASK}"),
+    case("mul.Tensor", "T([9], i32), T([], i64)"),
+    case("clamp", f"{LONGS}, None, 1"),
+    case("floor_divide", f"{LONGS}, -3"),
+    case("minimum", f"{FLOATS}, T([], f16)"),
+    case("maximum", f"{LONGS}, {LONGS}"),
+    *(case(f"masked_fill{in_place}.Tensor", f"{LONGS}, {MASK}, T([], f32)") for in_place in ("", "_")),
+]
