@@ -1,45 +1,71 @@
 """Tensors that hold one value throughout."""
 
+from typing import Any
+
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from orchestrator.backends.triton.addressing import (
-    aligned,
-    alignment,
-    block_of,
-    needs_wide_offsets,
-    offsets,
-    walk_along,
-)
-from orchestrator.backends.triton.common import INTERPRETED, cdiv, implements, require
-from orchestrator.backends.triton.plan import enqueue
+from orchestrator.backends.triton.allocating import require_beside
+from orchestrator.backends.triton.bits import as_bits, bits_of
+from orchestrator.backends.triton.common import implements, require
+from orchestrator.backends.triton.elementwise import apply, same
+from orchestrator.backends.triton.layout import copy
 
 
-@triton.jit(do_not_specialize=["value", "count"])
-def _fill(
-    out: tl.tensor, value: tl.tensor, count: tl.tensor, walk: tl.tuple, BLOCK: tl.constexpr, ALIGN: tl.constexpr,
-    WIDE: tl.constexpr,
-) -> None:  # fmt: skip
-    index = block_of(tl.program_id(0), BLOCK, WIDE)
-    tl.store(out + offsets(index, walk), value, index < aligned(count, ALIGN))
-
-
-def fill(tensor: Tensor, value: float) -> Tensor:
+@implements("fill_.Scalar")
+def fill(self: Tensor, value: float) -> Tensor:
     """Sets every element of a tensor of any strides, and returns it."""
-    if count := tensor.numel():
-        value = (
-            float(value) if tensor.is_floating_point() else int(bool(value) if tensor.dtype is torch.bool else value)
-        )
-        dims, wide = sorted(range(tensor.dim()), key=tensor.stride, reverse=True), needs_wide_offsets(tensor)
-        block, align = 32768 if INTERPRETED else 2048, alignment(count)
-        places = walk_along(tensor, dims, wide, align)
-        enqueue(_fill, (cdiv(count, block),))(tensor, value, count, places, block, align, wide)
-    return tensor
+    bits = as_bits(self)
+    apply(same, bits_of(value, self.dtype), out=bits, read_as=bits.dtype)
+    return self
+
+
+@implements("fill_.Tensor")
+def fill_from(self: Tensor, value: Tensor) -> Tensor:
+    require(not value.dim(), "a value with dimensions")
+    return copy(self, value)
 
 
 @implements("zero_")
 def zero(self: Tensor) -> Tensor:
-    require(self.dtype is not torch.float64 and not self.is_complex(), f"{self.dtype} tensors")
     return fill(self, 0)
+
+
+@implements("new_full")
+def new_full(
+    self: Tensor, size: list[int], fill_value: float, dtype: torch.dtype | None = None, **options: Any
+) -> Tensor:
+    require_beside(self, **options)
+    return fill(self.new_empty(size, dtype=dtype), fill_value)
+
+
+@implements("new_zeros")
+def new_zeros(self: Tensor, size: list[int], **options: Any) -> Tensor:
+    return new_full(self, size, 0, **options)
+
+
+@implements("new_ones")
+def new_ones(self: Tensor, size: list[int], **options: Any) -> Tensor:
+    return new_full(self, size, 1, **options)
+
+
+@implements("full_like")
+def full_like(
+    self: Tensor,
+    fill_value: float,
+    dtype: torch.dtype | None = None,
+    memory_format: torch.memory_format | None = None,
+    **options: Any,
+) -> Tensor:
+    require_beside(self, **options)
+    return fill(torch.empty_like(self, dtype=dtype, memory_format=memory_format), fill_value)
+
+
+@implements("zeros_like")
+def zeros_like(self: Tensor, **options: Any) -> Tensor:
+    return full_like(self, 0, **options)
+
+
+@implements("ones_like")
+def ones_like(self: Tensor, **options: Any) -> Tensor:
+    return full_like(self, 1, **options)
