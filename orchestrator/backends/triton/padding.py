@@ -1,0 +1,233 @@
+"""Padding, `roll` and `flip`: copies in which each coordinate of the result maps to one of the source.
+
+The result is written once, in the order of its memory. It is taken as planes that all map alike, so that a program
+works out the addresses of some places in a plane, and uses them in several planes.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from orchestrator.backends.triton.addressing import (
+    aligned,
+    alignment,
+    block_of,
+    blocks_in,
+    divisor,
+    needs_wide_offsets,
+    packed,
+    quotient,
+    unpacked,
+)
+from orchestrator.backends.triton.allocating import outermost_first, suggested_format
+from orchestrator.backends.triton.bits import as_bits, bits_of, joined_integer, split_integer
+from orchestrator.backends.triton.common import INTERPRETED, cdiv, implements, require
+from orchestrator.backends.triton.fills import fill
+from orchestrator.backends.triton.layout import clone, copy
+from orchestrator.backends.triton.plan import enqueue
+
+
+class Axis(NamedTuple):
+    """A dimension of the result."""
+
+    size: int
+    source_size: int
+    source_stride: int
+    shift: int | None  # Subtracted from a coordinate before it is mapped. None if the dimension is only copied.
+
+
+@triton.jit
+def _unchanged(at: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return at
+
+
+@triton.jit
+def _reflected(at: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return size - 1 - tl.abs(size - 1 - tl.abs(at))
+
+
+@triton.jit
+def _wrapped(at: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return tl.where(at < 0, at + size, at)
+
+
+@triton.jit
+def _reversed(at: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return size - 1 - at
+
+
+@triton.jit
+def _locate(position: tl.tensor, axes: tl.tuple, MAP: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
+    """Where these positions in a plane lie in the source, and whether they do. `axes` starts with the innermost."""
+    offset, found = tl.zeros_like(position), tl.full(position.shape, True, tl.int1)
+    for level in tl.static_range(len(axes)):
+        at = position
+        if level < len(axes) - 1:
+            position = quotient(at, axes[level][0], WIDE)
+            at -= position * unpacked(axes[level][1], WIDE)
+        if len(axes[level]) > 3:
+            source_size = unpacked(axes[level][3], WIDE)
+            at = MAP(at - unpacked(axes[level][4], WIDE), source_size)
+            found &= at.to(tl.uint64 if WIDE else tl.uint32) < source_size  # Unsigned, a negative one is too large.
+        offset += at * unpacked(axes[level][2], WIDE)
+    return offset, found
+
+
+@triton.jit(do_not_specialize=["planes", "plane_size", "plane_stride"])
+def _remap(
+    out: tl.tensor, source: tl.tensor, padding: tl.tuple, planes: tl.tensor, plane_size: tl.tensor,
+    plane_stride: tl.tensor, by_blocks: tl.tensor, axes: tl.tuple, MAP: tl.constexpr, RUN: tl.constexpr,
+    ALIGN: tl.constexpr, PLANES: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Runs of RUN elements lie together on both sides, and `axes` counts in those. ALIGN divides a plane's size."""
+    group = quotient(tl.program_id(0), by_blocks, False)
+    run = block_of(tl.program_id(0) - group * blocks_in(plane_size, BLOCK), BLOCK // RUN, WIDE)[:, None]
+    offset, found = _locate(run, axes, MAP, WIDE)
+    first, plane_size = group.to(run.dtype) * PLANES, aligned(plane_size, ALIGN)
+    plane_stride, inside = aligned(plane_stride, RUN), run < (plane_size if RUN == 1 else plane_size // RUN)
+    source += first * plane_stride + offset * RUN + tl.arange(0, RUN)[None, :]
+    out += first * plane_size + (run if RUN == 1 else run * RUN + tl.arange(0, RUN)[None, :])
+    other, values = joined_integer(padding).to(out.dtype.element_ty), ()
+    for ahead in tl.static_range(PLANES):  # All the loads come first, so that they are in flight together.
+        values += (tl.load(source, inside & found & (first + ahead < planes), other),)  # type: ignore[assignment]
+        source += plane_stride
+    for ahead in tl.static_range(PLANES):
+        tl.store(out, values[ahead], inside & (first + ahead < planes))
+        out += plane_size
+
+
+class Tile(NamedTuple):
+    planes: int
+    places: int
+    warps: int
+    align: int
+
+
+def _tile(count: int, plane_size: int, run: int) -> Tile:
+    if INTERPRETED:
+        return Tile(2, 4096, 1, run)
+    if run >= 4 or plane_size < 512 or count < 8 * plane_size:
+        return Tile(1, 1024, 4, run)
+    return Tile(8, 128, 4, run)
+
+
+def _axes(out: Tensor, source: Tensor, shifts: Mapping[int, int]) -> list[Axis]:
+    """Innermost first. Neighbours that are only copied become one where the source's strides allow."""
+    axes: list[Axis] = []
+    for dim in reversed(outermost_first(out)):
+        axis = Axis(out.shape[dim], source.shape[dim], source.stride(dim), shifts.get(dim))
+        if axis.shift is None and axis.size == 1:
+            continue
+        last = axes[-1] if axes and axes[-1].shift is None and axis.shift is None else None
+        if last and axis.source_stride == last.size * last.source_stride:
+            axes[-1] = Axis(last.size * axis.size, last.size * axis.size, last.source_stride, None)
+        else:
+            axes.append(axis)
+    return axes
+
+
+def _run_length(axes: list[Axis], mapping: Any) -> int:
+    inner, *outer = axes
+    if inner.source_stride != 1 or (inner.shift is not None and mapping in (_reflected, _reversed)):
+        return 1
+    return alignment(inner.size, inner.source_size, inner.shift or 0, *(axis.source_stride for axis in outer))
+
+
+def _in_runs(axes: list[Axis], run: int) -> list[Axis]:
+    inner, *outer = axes
+    shift = None if inner.shift is None else inner.shift // run
+    inner = Axis(inner.size // run, inner.source_size // run, inner.source_stride, shift)
+    return [inner, *(axis._replace(source_stride=axis.source_stride // run) for axis in outer)]
+
+
+def _argument(axis: Axis, wide: bool) -> tuple[int, ...]:
+    counts = [axis.size, axis.source_stride] + ([] if axis.shift is None else [axis.source_size, axis.shift])
+    return divisor(axis.size, wide), *(packed(count, wide) for count in counts)
+
+
+def _remap_into(out: Tensor, source: Tensor, mapping: Any, shifts: Mapping[int, int], padding: int = 0) -> Tensor:
+    """`out` is dense, and `mapping` serves the dimensions in `shifts`. What maps to nothing gets the bits `padding`."""
+    if not shifts or not out.numel():
+        return copy(out, source) if out.numel() else out
+    axes, wide = _axes(out, source, shifts), needs_wide_offsets(out, source)
+    run, planes = _run_length(axes, mapping), axes[-1].size if axes[-1].shift is None else 1
+    tile = _tile(out.numel(), out.numel() // planes, run)
+    planes, plane_stride = (planes, axes.pop().source_stride) if tile.planes > 1 and planes > 1 else (1, 0)
+    plane_size = out.numel() // planes
+    blocks = cdiv(plane_size, tile.places)
+    arguments = tuple(_argument(axis, wide) for axis in _in_runs(axes, run))
+    enqueue(_remap, (blocks * cdiv(planes, tile.planes),))(
+        as_bits(out), as_bits(source), split_integer(padding), planes, plane_size, plane_stride, divisor(blocks, False),
+        arguments, mapping, run, math.gcd(tile.align, plane_size), tile.planes, tile.places, wide, num_warps=tile.warps,
+    )  # fmt: skip
+    return out
+
+
+def _pairs(self: Tensor, pad: list[int]) -> dict[int, tuple[int, int]]:
+    """What is added before and after each dimension that changes."""
+    require(len(pad) % 2 == 0 and len(pad) <= 2 * self.dim(), "padding that is not in pairs, one for a dimension")
+    pairs = zip(reversed(range(self.dim())), zip(pad[::2], pad[1::2], strict=True), strict=False)
+    return {dim: pair for dim, pair in pairs if any(pair)}
+
+
+def _padded_shape(self: Tensor, pairs: Mapping[int, tuple[int, int]]) -> list[int]:
+    return [size + sum(pairs.get(dim, ())) for dim, size in enumerate(self.shape)]
+
+
+@implements("constant_pad_nd")
+def constant_pad(self: Tensor, pad: list[int], value: float = 0) -> Tensor:
+    pairs, kept = _pairs(self, pad), self
+    for dim, (before, after) in pairs.items():
+        length = self.shape[dim] + min(before, 0) + min(after, 0)
+        require(length >= 0, "negative padding of more than there is")
+        kept = kept.narrow(dim, max(-before, 0), length)
+    shifts = {dim: max(pair[0], 0) for dim, pair in pairs.items() if max(pair) > 0}
+    if not shifts:
+        return _crop(kept, self, pairs)
+    shape, memory_format = _padded_shape(self, pairs), suggested_format(self)
+    out = torch.empty(shape, dtype=self.dtype, device=self.device, memory_format=memory_format)
+    if not kept.numel():
+        return fill(out, value)
+    return _remap_into(out, self, _unchanged, {dim: pair[0] for dim, pair in pairs.items()}, bits_of(value, self.dtype))
+
+
+def _crop(kept: Tensor, self: Tensor, pairs: Mapping[int, tuple[int, int]]) -> Tensor:
+    return clone(kept)
+
+
+@implements("reflection_pad2d")
+def reflection_pad(self: Tensor, padding: list[int]) -> Tensor:
+    require(self.dim() in (3, 4) and len(padding) == 4, "anything but images")
+    pairs = _pairs(self, padding)
+    require(all(0 <= count < self.shape[dim] for dim in pairs for count in pairs[dim]), "negative or too much padding")
+    shifts = {dim: before for dim, (before, _) in pairs.items()}
+    return _remap_into(self.new_empty(_padded_shape(self, pairs)), self, _reflected, shifts)
+
+
+def _wrapped_dims(self: Tensor, dims: list[int]) -> list[int]:
+    require(all(-self.dim() <= dim < self.dim() for dim in dims), "a dimension out of range")
+    return [dim % self.dim() for dim in dims]
+
+
+@implements("roll")
+def roll(self: Tensor, shifts: list[int], dims: list[int] | None = None) -> Tensor:
+    if not dims:
+        flat = self if self.is_contiguous() else clone(self, torch.contiguous_format)
+        return roll(flat.view(-1), shifts, [0]).view(self.shape)
+    require(len(shifts) == len(dims), "other than one shift for each dimension")
+    totals: dict[int, int] = {}
+    for dim, shift in zip(_wrapped_dims(self, dims), shifts, strict=True):
+        totals[dim] = (totals.get(dim, 0) + shift) % max(self.shape[dim], 1)
+    return _remap_into(self.new_empty(self.shape), self, _wrapped, {dim: by for dim, by in totals.items() if by})
+
+
+@implements("flip")
+def flip(self: Tensor, dims: list[int]) -> Tensor:
+    require(len(set(_wrapped_dims(self, dims))) == len(dims), "a dimension twice")
+    shifts = {dim: 0 for dim in _wrapped_dims(self, dims) if self.shape[dim] > 1}
+    return _remap_into(torch.empty_like(self), self, _reversed, shifts)
