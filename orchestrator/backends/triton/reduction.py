@@ -1,4 +1,4 @@
-"""Sums and means over any dimensions, accumulated in f32. Split sums are added in a fixed order, with no atomics."""
+"""Sums and means over any dimensions, in f32 or i64. Split sums are added in a fixed order, with no atomics."""
 
 import math
 from collections.abc import Collection
@@ -17,7 +17,6 @@ from orchestrator.backends.triton.common import (
     cdiv,
     implements,
     let_next_start,
-    load,
     power_of_two,
     require,
     require_floats,
@@ -26,14 +25,29 @@ from orchestrator.backends.triton.common import (
     within,
 )
 from orchestrator.backends.triton.plan import enqueue
-from orchestrator.backends.triton.tiling import Layout, Tile, own_part, read
+from orchestrator.backends.triton.promotion import INTEGERS
+from orchestrator.backends.triton.tiling import Layout, Tile, own_part, terms_of, tile_of
 
 _MAX_PARTS = 1024
 
 
 @triton.jit
-def _total(tiles: tl.tuple) -> tl.tensor:
-    total = tiles[0]
+def _terms(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    terms = tl.load(pointers, inside, 0)
+    return terms.to(tl.float32 if terms.dtype.is_floating() else tl.int64)
+
+
+@triton.jit
+def _total(
+    source: tl.tensor, walks: tl.tuple, block: tl.tensor, kept: tl.tensor, exists: tl.tensor, reduced_count: tl.tensor,
+    REDUCED: tl.constexpr, DEPTH: tl.constexpr, ACROSS: tl.constexpr, ALIGN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Of DEPTH tiles from `block` on, which are all loaded before the first is added."""
+    tiles = ()
+    for ahead in tl.static_range(DEPTH):
+        reduced, inside = terms_of(block + ahead, exists, reduced_count, REDUCED, ACROSS, ALIGN)
+        tiles += (_terms(tile_of(source, kept, reduced, walks), inside),)  # type: ignore[assignment]
+    total = tiles[0]  # type: ignore[misc]
     for ahead in tl.static_range(1, len(tiles)):
         total += tiles[ahead]
     return total
@@ -49,15 +63,15 @@ def _sum(
     let_next_start(OVERLAP)
     kept, exists, block, last = own_part(kept_count, reduced_count, chunk, KEPT, REDUCED, ACROSS, ALIGN, WIDE, WHOLE)
     if WHOLE:
-        total = _total(read(source, walks, block, kept, exists, reduced_count, REDUCED, DEPTH, ACROSS, ALIGN, False))
+        total = _total(source, walks, block, kept, exists, reduced_count, REDUCED, DEPTH, ACROSS, ALIGN)
     else:
         out += tl.program_id(1).to(kept.dtype) * aligned(kept_count, ALIGN if ACROSS else 1)
-        total = tl.zeros([KEPT, REDUCED], tl.float32)
+        total = tl.zeros([KEPT, REDUCED], tl.float32 if source.dtype.element_ty.is_floating() else tl.int64)
         while block < last:
-            tiles = read(source, walks, block, kept, exists, reduced_count, REDUCED, DEPTH, ACROSS, ALIGN, False)
-            total += _total(tiles)
+            total += _total(source, walks, block, kept, exists, reduced_count, REDUCED, DEPTH, ACROSS, ALIGN)
             block += DEPTH
-    tl.store(out + offsets(kept, out_walk), tl.sum(total, 1) * scale, exists)
+    total = tl.sum(total, 1)
+    tl.store(out + offsets(kept, out_walk), total * scale if total.dtype.is_floating() else total, exists)
 
 
 @triton.jit(do_not_specialize=["count", "length"])
@@ -69,7 +83,7 @@ def _add_parts(
     part = tl.arange(0, PARTS)[:, None].to(column.dtype)
     at = parts + (part * len(outs) + tl.program_id(1)) * length + column[None, :]
     wait_for_previous(OVERLAP)
-    total = tl.sum(load(at, (part < count) & (column < length)[None, :]), 0)
+    total = tl.sum(_terms(at, (part < count) & (column < length)[None, :]), 0)
     for which in tl.static_range(len(outs)):
         tl.store(outs[which] + column, total, (column < length) & (tl.program_id(1) == which))
 
@@ -125,9 +139,12 @@ def _tile(layout: Layout) -> Tile:
 def sum_into(out: Tensor, source: Tensor, dims: Collection[int], scale: float) -> Tensor:
     places = out.view([1 if dim in dims else size for dim, size in enumerate(source.shape)])
     layout = tiling.layout_of([source, places], dims)
-    launch = tiling.launch(layout, _tile(layout))
+    # Sums in i64 need twice the registers, and would spill under the cap.
+    tile = _tile(layout) if source.is_floating_point() else _tile(layout)._replace(registers=None)
+    launch = tiling.launch(layout, tile)
     splits = launch.grid[1]
-    parts = out if splits == 1 else out.new_empty((splits, layout.kept), dtype=torch.float32)
+    accumulator = torch.float32 if source.is_floating_point() else torch.int64
+    parts = out if splits == 1 else out.new_empty((splits, layout.kept), dtype=accumulator)
     overlap = splits > 1 and can_overlap(out.device)
     enqueue(_sum, launch.grid)(
         parts, source, scale, *launch.counts, layout.walks[0], layout.walks[1][0], overlap, **launch.constants
@@ -137,13 +154,20 @@ def sum_into(out: Tensor, source: Tensor, dims: Collection[int], scale: float) -
     return out
 
 
+def _result_dtype(self: Tensor, dtype: torch.dtype | None, mean: bool) -> torch.dtype:
+    if self.dtype in (*INTEGERS, torch.bool) and not mean:
+        require(dtype in (None, *INTEGERS), f"a sum of integers as {dtype}")
+        return dtype or torch.int64
+    require_floats(self)
+    require(dtype in (None, self.dtype, torch.float32), "a dtype that rounds the input")
+    return dtype or self.dtype
+
+
 def _reduce(self: Tensor, dim: list[int] | int | None, keepdim: bool, dtype: torch.dtype | None, mean: bool) -> Tensor:
     named = [dim] if isinstance(dim, int) else dim or range(self.dim())
     dims = {at % self.dim() for at in named} if self.dim() else set()
     shape = [1 if at in dims else size for at, size in enumerate(self.shape) if keepdim or at not in dims]
-    out = self.new_empty(shape, dtype=dtype)
-    require_floats(self, out)
-    require(dtype in (None, self.dtype, torch.float32), "a dtype that rounds the input")
+    out = self.new_empty(shape, dtype=_result_dtype(self, dtype, mean))
     terms = math.prod(self.shape[at] for at in dims)
     if not out.numel():
         return out
