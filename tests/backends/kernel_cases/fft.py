@@ -1,6 +1,6 @@
 from tests.helpers import case
 
 CASES = [
-    case("_fft_c2c", "T([2, 12, 35], c64), [1, 2], 1, False"),
-    case("_fft_c2c", "T([20, 3], c64, stride=(1, 20)), [0], 0, True"),
+    case("_fft_c2c", "T([2, 6, 8], c64), [1, 2], 1, False"),
+    case("_fft_c2c", "T([34, 3], c64, stride=(1, 34)), [0], 0, True"),
 ]
