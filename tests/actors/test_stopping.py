@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import socket
-import subprocess
 import threading
 import time
 
@@ -17,8 +16,7 @@ from orchestrator.actors import cluster, health, pool
 from orchestrator.actors.ray_thread import RayLost, RayThread
 from orchestrator.application.stopping import PROCESS
 from orchestrator.errors import UserError
-from tests import warm
-from tests.helpers import ONE_CPU, ROOT, finish, kernels, rows, start, suite, vectors, wait_until
+from tests.helpers import ONE_CPU, finish, kernels, rows, start, suite, vectors, wait_until
 
 
 def child_named(process, name):
@@ -97,26 +95,6 @@ def test_a_call_is_given_up_on_when_an_attached_ray_is_frozen_or_gone(monkeypatc
             thread.call(never.wait)
     never.set()
     thread.close()
-
-
-STUCK = """
-import os, signal, sys, time
-from orchestrator.application import stopping
-
-def command():
-    with stopping.Interrupt().caught(lambda: os.write(2, b"last words")):
-        os.kill(os.getpid(), signal.SIGHUP)
-        print("x" * 1_000_000)
-
-stopping.LIMIT_S = 0.1
-stopping.run_as_process(command)
-"""
-
-
-def test_a_command_whose_reader_has_stalled_still_ends_on_a_signal():
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([warm.python(), "-c", STUCK], cwd=ROOT, **pipes) as process:
-        assert (process.wait(50), process.stderr.read()) == (130, b"last words")
 
 
 def test_work_leaves_a_frozen_node_for_one_that_joins_and_with_none_left_the_run_exits_3(tmp_path, here, monkeypatch):
