@@ -11,4 +11,8 @@ CASES = [
     case(
         "_embedding_bag_dense_backward", f"T([4, 5], f16), T([30], i64), {BOOKS}, T([4, 5], i64), 9, False, 2, None, 3"
     ),
+    case(
+        "_embedding_bag_per_sample_weights_backward",
+        "T([6, 70], f16, stride=(200, 1)), T([9, 70], f16), T([90], i64), T([6], i64), T([90], i64), 0, 2",
+    ),
 ]

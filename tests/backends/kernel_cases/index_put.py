@@ -2,10 +2,6 @@ from tests.helpers import case
 
 CASES = [
     case(
-        "_embedding_bag_per_sample_weights_backward",
-        "T([6, 70], f16, stride=(200, 1)), T([9, 70], f16), T([90], i64), T([6], i64), T([90], i64), 0, 2",
-    ),
-    case(
         "_index_put_impl_",
         "T([4, 5, 6], f16), [T([3, 7], i64, stride=(1, 0)), T([3, 7], i64)], T([3, 7, 6], f16), True, True",
     ),

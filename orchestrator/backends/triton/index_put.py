@@ -21,41 +21,6 @@ from orchestrator.notation import contiguous_strides
 
 
 @triton.jit
-def _sample_dots(
-    out: tl.tensor, grad: tl.tensor, weight: tl.tensor, indices: tl.tensor, bags: tl.tensor, count: tl.tensor,
-    width: tl.tensor, padding: tl.tensor, steps: tl.tuple, SAMPLES: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    sample = block_of(tl.program_id(0), SAMPLES, True)
-    row, bag = tl.load(indices + sample * steps[0], sample < count), tl.load(bags + sample * steps[1], sample < count)
-    grad, weight = grad + bag.to(tl.int64)[:, None] * steps[2], weight + row.to(tl.int64)[:, None] * steps[4]
-    total = tl.zeros([SAMPLES, BLOCK], tl.float32)
-    block = tl.zeros([], tl.int64)
-    while block * BLOCK < width:
-        column = block_of(block, BLOCK, True)[None, :]
-        inside = (sample < count)[:, None] & (column < width)
-        total += load(grad + column * steps[3], inside) * load(weight + column * steps[5], inside)
-        block += 1
-    tl.store(out + sample, tl.where(row == padding, 0.0, tl.sum(total, 1)), sample < count)
-
-
-@implements("_embedding_bag_per_sample_weights_backward")
-def per_sample_weights_backward(
-    grad: Tensor, weight: Tensor, indices: Tensor, offsets: Tensor, offset2bag: Tensor, mode: int, padding_idx: int = -1
-) -> Tensor:
-    require_floats(grad, weight)
-    require(offset2bag.shape == indices.shape, "an offset2bag that is left out")
-    out = grad.new_empty(indices.shape)
-    samples = 4096 if INTERPRETED else 32
-    steps = *indices.stride(), *offset2bag.stride(), *grad.stride(), *weight.stride()
-    if count := out.numel():
-        grid = (cdiv(count, samples),)
-        enqueue(_sample_dots, grid)(
-            out, grad, weight, indices, offset2bag, count, grad.shape[1], padding_idx, steps, samples, 64
-        )
-    return out
-
-
-@triton.jit
 def _pointed_at(
     position: tl.tensor, inside: tl.tensor, indices: tl.tuple, walks: tl.tuple, limits: tl.tuple, steps: tl.tuple,
 ) -> tl.tuple:  # fmt: skip
