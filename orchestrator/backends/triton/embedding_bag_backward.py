@@ -1,4 +1,7 @@
-"""The gradients of embedding bags: of the table, and of the per-sample weights."""
+"""The gradients of embedding bags: of the table, and of the per-sample weights.
+
+A sample whose index or bag is out of range has no gradient.
+"""
 
 import torch
 import triton
@@ -98,22 +101,25 @@ def _require_bag_of_each(grad: Tensor, indices: Tensor, offset2bag: Tensor) -> N
     require(offset2bag.shape == indices.shape, "an offset2bag that is left out")
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count", "padding", "rows", "bag_count"])
 def _sample_dots(
     out: tl.tensor, grad: tl.tensor, weight: tl.tensor, indices: tl.tensor, bags: tl.tensor, count: tl.tensor,
-    width: tl.tensor, padding: tl.tensor, steps: tl.tuple, SAMPLES: tl.constexpr, BLOCK: tl.constexpr,
+    rows: tl.tensor, bag_count: tl.tensor, width: tl.tensor, padding: tl.tensor, steps: tl.tuple, SAMPLES: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Each sample's row times its bag's gradient. `steps` has the strides of `indices`, `bags`, `grad` and `weight`."""
     sample = block_of(tl.program_id(0), SAMPLES, True)
     row, bag = tl.load(indices + sample * steps[0], sample < count), tl.load(bags + sample * steps[1], sample < count)
+    wanted = (sample < count) & (row >= 0) & (row < rows) & (row != padding) & (bag >= 0) & (bag < bag_count)
     grad, weight = grad + bag.to(tl.int64)[:, None] * steps[2], weight + row.to(tl.int64)[:, None] * steps[4]
     total = tl.zeros([SAMPLES, BLOCK], tl.float32)
     block = tl.zeros([], tl.int64)
     while block * BLOCK < width:
         column = block_of(block, BLOCK, True)[None, :]
-        inside = (sample < count)[:, None] & (column < width)
+        inside = wanted[:, None] & (column < width)
         total += load(grad + column * steps[3], inside) * load(weight + column * steps[5], inside)
         block += 1
-    tl.store(out + sample, tl.where(row == padding, 0.0, tl.sum(total, 1)), sample < count)
+    tl.store(out + sample, tl.sum(total, 1), sample < count)
 
 
 @implements("_embedding_bag_per_sample_weights_backward")
@@ -121,13 +127,14 @@ def per_sample_weights_backward(
     grad: Tensor, weight: Tensor, indices: Tensor, offsets: Tensor, offset2bag: Tensor, mode: int, padding_idx: int = -1
 ) -> Tensor:
     require_floats(grad, weight)
-    require(offset2bag.shape == indices.shape, "an offset2bag that is left out")
+    _require_bag_of_each(grad, indices, offset2bag)
+    require(grad.dim() == 2 and grad.shape[1:] == weight.shape[1:] and indices.dim() == 1, "tensors of these shapes")
     out = grad.new_empty(indices.shape)
     samples = 4096 if INTERPRETED else 32
     steps = *indices.stride(), *offset2bag.stride(), *grad.stride(), *weight.stride()
     if count := out.numel():
         grid = (cdiv(count, samples),)
         enqueue(_sample_dots, grid)(
-            out, grad, weight, indices, offset2bag, count, grad.shape[1], padding_idx, steps, samples, 64
+            out, grad, weight, indices, offset2bag, count, len(weight), *grad.shape, padding_idx, steps, samples, 64
         )
     return out
