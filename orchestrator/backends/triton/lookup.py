@@ -80,10 +80,8 @@ def _spliced(table: Tensor, given: dict[int, Tensor], wraps: bool) -> Lookup:
     first = min(given) if max(given) - min(given) < len(given) else 0
     before, after = kept[:first], kept[first:]
     shape = *(table.shape[dim] for dim in before), *indices[0].shape, *(table.shape[dim] for dim in after)
-    spread = {
-        dim: index.as_strided(shape, (*[0] * len(before), *index.stride(), *[0] * len(after)))
-        for dim, index in zip(given, indices, strict=True)
-    }
+    lined_up = *[1] * len(before), *indices[0].shape, *[1] * len(after)
+    spread = {dim: index.view(lined_up).expand(shape) for dim, index in zip(given, indices, strict=True)}
     return Lookup(shape, (*before, *[None] * indices[0].dim(), *after), spread, wraps)
 
 

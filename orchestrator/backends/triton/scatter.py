@@ -113,7 +113,7 @@ def _started(out: Tensor, self: Tensor) -> Tensor:
     return out if out is self else copy(out, self)
 
 
-def _require_operands(self: Tensor, values: Tensor) -> None:
+def require_operands(self: Tensor, values: Tensor) -> None:
     require(self.dtype in _ADDABLE and values.dtype is self.dtype, f"{values.dtype} values for a {self.dtype} tensor")
     require(values.device == self.device, "tensors on several devices")
     require(self.numel() or not values.numel(), "indices into an empty tensor")
@@ -121,7 +121,7 @@ def _require_operands(self: Tensor, values: Tensor) -> None:
 
 def write(out: Tensor, self: Tensor, lookup: Lookup, values: Tensor) -> Tensor:
     """`out` is `self`, or empty. `values` has the lookup's shape."""
-    _require_operands(self, values)
+    require_operands(self, values)
     _started(out, self)
     if values.numel():
         _launch(out, lookup, values, None, add=False)
@@ -130,7 +130,7 @@ def write(out: Tensor, self: Tensor, lookup: Lookup, values: Tensor) -> Tensor:
 
 def add(out: Tensor, self: Tensor, lookup: Lookup, values: Tensor, alpha: float | None = None) -> Tensor:
     """As `write`, but adds `alpha` times the values."""
-    _require_operands(self, values)
+    require_operands(self, values)
     if not values.numel():
         return _started(out, self)
     if self.is_floating_point() and _is_crowded(self, values):
