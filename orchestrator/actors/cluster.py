@@ -17,6 +17,7 @@ import psutil
 
 from orchestrator.actors import waiting
 from orchestrator.actors.gpu_nodes import TYPE_PREFIX
+from orchestrator.actors.marks import kill_marked
 from orchestrator.actors.placement import Demand
 from orchestrator.config import ClusterConfig
 from orchestrator.errors import UserError, describe
@@ -31,8 +32,9 @@ log = logging.getLogger(__name__)
 _MAX_CPU_WORKERS = 8
 _MAX_TEMP_PATH = 43  # Ray adds up to 64 bytes to name its sockets, and the system's limit is 107
 _TOKEN = secrets.token_hex(32)  # one for the process, since Ray caches the first it sees
+_MARK = "ORCHESTRATOR_RAY"  # Every process of an embedded Ray inherits it, set to that Ray's temporary folder.
 
-temporary_folders: set[str] = set()  # Embedded Ray's, for a command that has to end without Ray's help.
+_embedded_folders: set[str] = set()
 
 
 def address_of(config: ClusterConfig) -> str | None:
@@ -135,22 +137,36 @@ def _start_embedded(stack: contextlib.ExitStack, gpus: int | None, gpu_type: str
         if (space := checks.check_space(parent)).level is Level.FAULT:
             require(replace(space, cure="Make room there, or set TMPDIR to a path of at most 30 bytes"))
     folder = tempfile.mkdtemp(prefix="ray-", dir=parent)
-    temporary_folders.add(folder)
-    stack.callback(temporary_folders.discard, folder)
-    stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    _embedded_folders.add(folder)
+    stack.callback(_remove, folder)
     stack.callback(ray.shutdown)
-    ray.init(
-        address="local",
-        _node_ip_address="127.0.0.1",
-        _temp_dir=folder,
-        include_dashboard=False,
-        object_store_memory=300 << 20,
-        num_cpus=0,  # workers ask for none, and Ray would start an idle process for each
-        num_gpus=gpus,
-        resources={TYPE_PREFIX + gpu_type: 1} if gpu_type else {},
-        log_to_driver=False,
-        logging_level=logging.ERROR,
-    )
+    # Without SPT_NOENV, a process that sets its title writes over the environment that others can see.
+    with _environment(**{_MARK: folder}, SPT_NOENV="1"):
+        ray.init(
+            address="local",
+            _node_ip_address="127.0.0.1",
+            _temp_dir=folder,
+            include_dashboard=False,
+            object_store_memory=300 << 20,
+            num_cpus=0,  # workers ask for none, and Ray would start an idle process for each
+            num_gpus=gpus,
+            resources={TYPE_PREFIX + gpu_type: 1} if gpu_type else {},
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+        )
+
+
+def remove_embedded() -> None:
+    """Ends an embedded Ray without its help, for a command that cannot leave `connect` in the usual way."""
+    for folder in list(_embedded_folders):
+        _remove(folder)
+
+
+def _remove(folder: str) -> None:
+    """Ray's agents would outlive their raylet by a minute, and its idle workers by seconds."""
+    kill_marked(_MARK, [folder])
+    shutil.rmtree(folder, ignore_errors=True)
+    _embedded_folders.discard(folder)
 
 
 def _attach(address: str, stack: contextlib.ExitStack) -> None:

@@ -27,7 +27,6 @@ class RayHealth:
         self.trouble: str | None = None
         self._earlier = set(psutil.Process().children())
         self._servers: dict[psutil.Process, str] = {}  # Those of an embedded Ray.
-        self._family: set[psutil.Process] = set()  # They, and what they have started.
         self.starting = True
         self._stopped = threading.Event()
         for watch in (self._watch_processes, self._watch_ports):
@@ -43,20 +42,14 @@ class RayHealth:
 
     def stop(self) -> None:
         self._stopped.set()
-        self._find_processes()
-
-    def kill_embedded(self) -> None:
-        """Also ends Ray's agents, which would outlive their raylet by a minute."""
-        for process in list(self._family):
-            with contextlib.suppress(psutil.Error):
-                process.kill()
 
     def _find_processes(self) -> None:
+        if len(self._servers) == len(_PROGRAMS):
+            return
         for child in set(psutil.Process().children()) - self._earlier:
             with contextlib.suppress(psutil.Error):
                 if part := _PROGRAMS.get(child.name()):
                     self._servers[child] = part
-                    self._family.update([child, *child.children(recursive=True)])
 
     def _watch_processes(self) -> None:
         while not self._stopped.wait(_TICK_S):

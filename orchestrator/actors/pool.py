@@ -199,10 +199,10 @@ class Pool:
 
     def close_without_ray(self) -> None:
         """Ends this machine's workers. Those elsewhere end by themselves, once this process or their raylet has."""
-        for slot in self._slots:
-            if slot.place and slot.place.host == socket.gethostname():
-                recorder.kill_worker(slot.place.folder)
-                recorder.clean_up(slot.place.folder)
+        folders = [slot.place.folder for slot in self._slots if slot.place and slot.place.host == socket.gethostname()]
+        for folder in folders:
+            recorder.kill_worker(folder)
+        recorder.clean_up(*folders)
 
     def _add(self, count: int) -> None:
         for _ in range(count):

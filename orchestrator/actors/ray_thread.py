@@ -35,9 +35,8 @@ class RayThread:
         os.environ.setdefault("RAY_max_direct_call_object_size", str(8 << 20))
         self.health = RayHealth()
         self.lost: str | None = None
-        self.connection = (
-            contextlib.ExitStack()
-        )  # It is entered and left on the thread, and never left once Ray is lost.
+        # It is entered and left on the thread, and never left once Ray is lost.
+        self.connection = contextlib.ExitStack()
         self._interrupted_at = interrupted_at
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="ray-calls", daemon=True).start()
@@ -71,9 +70,7 @@ class RayThread:
             atexit.unregister(shutdown)
 
     def close(self) -> None:
-        self.health.kill_embedded()  # First those that are known, since looking for more is slow on a busy host.
         self.health.stop()
-        self.health.kill_embedded()
         if not self.lost:  # Otherwise the thread keeps the connection from the collector, which would leave it.
             self._calls.put(None)
 

@@ -19,6 +19,7 @@ from typing import NoReturn
 
 import psutil
 
+from orchestrator.actors.marks import kill_marked
 from orchestrator.records import Fault, Side, Status
 
 _STATE = struct.Struct("32s?ddd")  # case id, whether the candidate runs, since when, seconds used by each side
@@ -169,10 +170,8 @@ def _candidates_frames(trace: str) -> str | None:
     return _WORKERS_FOLDER.sub("", _ENGINES_FRAMES.split(trace)[0]) or None
 
 
-def clean_up(folder: str) -> None:
-    """End the processes that a worker started, even those that left its process group, and remove its files."""
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if process.pid != os.getpid() and process.environ().get(MARK) == folder:
-                process.kill()
-    shutil.rmtree(folder, ignore_errors=True)
+def clean_up(*folders: str) -> None:
+    """End the processes that these workers started, even those that left their group, and remove the workers' files."""
+    kill_marked(MARK, folders)
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)

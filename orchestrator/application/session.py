@@ -1,7 +1,6 @@
 """Runs sweeps for one command: connects to Ray once, holds each run's lease, and notices an interrupt."""
 
 import contextlib
-import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
@@ -142,8 +141,7 @@ class Session:
     def _remove_ray(self) -> None:
         if self._ray:
             self._ray.close()
-            for folder in list(cluster.temporary_folders):
-                shutil.rmtree(folder, ignore_errors=True)
+            cluster.remove_embedded()
 
 
 def _statuses(reader: Reader, run_id: str) -> dict[str, str]:
