@@ -58,9 +58,8 @@ class SweepRequest:
     parent_id: str | None = None  # the sweep whose suspects this one measures again
     # Called once the first worker has told the GPU model. What it returns is stored as the run's `baseline`.
     choose_baseline: Callable[[Conditions], str | None] | None = None
-    cache_by_gpu: Mapping[str, str] = field(
-        default_factory=dict
-    )  # On each GPU model, the mode that the baseline was timed in.
+    # On each GPU model, the mode that the baseline was timed in.
+    cache_by_gpu: Mapping[str, str] = field(default_factory=dict)
     worker_group: int | None = None  # Runs of one group, which are variants of the same code, may share workers.
 
 
@@ -76,6 +75,8 @@ class Sweep:
         """`done` has the status of each case that a resumed run already has."""
         self.request, self.config, self.plan, self.resumed = request, request.config, request.plan, request.resumed
         self.writer, self.progress, self.interrupted, self.done = writer, progress, interrupted, done
+        self.begun = False  # The run is in the lake, and so can be resumed.
+        self.complete = False
 
     def run(self, demand: cluster.Demand, ray_thread: RayThread, spares: Spares | None = None) -> Exit:
         """Says whether the run is complete. What its rows amount to is for the analysis to say."""
@@ -102,10 +103,16 @@ class Sweep:
             self._open(demand)
             return self._measure()
         finally:
-            try:
-                self._ray.call(self._pool.close)
-            except RayLost:
-                self._pool.close_without_ray()
+            self._close_pool()
+
+    def _close_pool(self) -> None:
+        if self.interrupted() and self._ray.health.embedded:  # Ray would first start a process to clean up in.
+            self._pool.close_without_ray()
+            return
+        try:
+            self._ray.call(self._pool.close)
+        except RayLost:
+            self._pool.close_without_ray()
 
     def _assemble(self) -> bool:
         """Wait for the workers, so that a pool that cannot serve is refused before anything is written."""
@@ -136,6 +143,7 @@ class Sweep:
         if not self.resumed:
             self.writer.plan(self.plan.rows)  # first, so that any run that can be found can be resumed
         self.writer.event("resume" if self.resumed else "start", self._event())
+        self.begun = True
         kind = (
             f"simulated {demand.gpu_type or 'GPU'}" if demand.simulated else self._environment.gpu_name or "CPU worker"
         )
@@ -163,6 +171,7 @@ class Sweep:
                 "notes": self._pool.notes + ([stopped] if stopped else []),
             }
             self.writer.event("finish", self._event() | closing)
+            self.complete = code is Exit.CLEAN
         if self.writer.failure or stopped:
             log.error("The run stopped: %s.", (self.writer.failure or stopped).rstrip("."))
         return Exit.INCOMPLETE if self.writer.failure and code is Exit.CLEAN else code

@@ -11,7 +11,7 @@ from collections import Counter
 
 import psutil
 
-SILENT_PROBES = 7  # They come a second apart. Counting them, and not the time, forgives a driver that was suspended.
+SILENT_PROBES = 6  # They come a second apart. Counting them, and not the time, forgives a driver that was suspended.
 _TICK_S, _PROBE_S = 0.2, 1.0
 GCS, RAYLET = "head (GCS)", "raylet on this machine"
 _PROGRAMS = {"gcs_server": GCS, "raylet": RAYLET}
@@ -25,6 +25,7 @@ class RayHealth:
 
     def __init__(self) -> None:
         self.trouble: str | None = None
+        self.unnoticed_s = 0.0  # How long the trouble may have lasted before it was reported.
         self._earlier = set(psutil.Process().children())
         self._servers: dict[psutil.Process, str] = {}  # Those of an embedded Ray.
         self.starting = True
@@ -75,14 +76,15 @@ class RayHealth:
                     if part == RAYLET and isinstance(error, ConnectionRefusedError):  # Only a GCS can come back.
                         self._report(f"Ray's {part} has died")
                     elif misses[part] >= SILENT_PROBES:
-                        self._report(f"Ray's {part} has not answered for {SILENT_PROBES * _PROBE_S:g} s")
+                        silent_s = SILENT_PROBES * _PROBE_S
+                        self._report(f"Ray's {part} has not answered for {silent_s:g} s", silent_s + _PROBE_S)
                     if isinstance(error, TimeoutError):
                         pause_s = 0
                     break
 
-    def _report(self, trouble: str) -> None:
-        if not self._stopped.is_set():
-            self.trouble = self.trouble or trouble
+    def _report(self, trouble: str, unnoticed_s: float = 0.0) -> None:
+        if not (self._stopped.is_set() or self.trouble):
+            self.unnoticed_s, self.trouble = unnoticed_s, trouble
 
 
 def _has_ended(process: psutil.Process) -> bool:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 from collections.abc import Iterable
-from pathlib import Path
 
 import psutil
 
@@ -21,6 +20,7 @@ def kill_marked(variable: str, values: Iterable[str]) -> None:
 
 
 def _environment_of(pid: int) -> list[bytes]:
-    if psutil.LINUX:  # psutil parses every variable, which on a busy host takes seconds from a command's stop.
-        return Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+    if psutil.LINUX:  # psutil's parsing, and even pathlib, would add seconds to a command's stop on a busy host.
+        with open(f"/proc/{pid}/environ", "rb", buffering=0) as file:  # noqa: PTH123
+            return file.read().split(b"\0")
     return [os.fsencode(f"{name}={value}") for name, value in psutil.Process(pid).environ().items()]

@@ -19,8 +19,9 @@ T = TypeVar("T")
 _TICK_S = 0.1
 _NOTICED_WITHIN_S = 1.5
 _REFUSAL_S = 6.0
-# After an interrupt Ray has this long in all, and any one call at least the second figure.
-_AFTER_INTERRUPT_S, _LEAST_S = 8.0, 3.5
+# After an interrupt Ray has this long in all, and any one call at least the second figure. The rest of a stop's time
+# is for the rows and the summary, which need a third of a second of CPU and may get little of it.
+_AFTER_INTERRUPT_S, _LEAST_S = 6.0, 1.0
 
 
 class RayLost(UserError):

@@ -8,7 +8,7 @@ from typing import Protocol
 from orchestrator.actors import cluster
 from orchestrator.actors.ray_thread import RayLost, RayThread
 from orchestrator.actors.spares import Spares
-from orchestrator.application.stopping import PROCESS, Interrupt
+from orchestrator.application.stopping import PROCESS, Interrupt, Stop, enforce_limit
 from orchestrator.config import ClusterConfig
 from orchestrator.errors import Exit, UserError, describe
 from orchestrator.lake.reader import Reader
@@ -37,7 +37,7 @@ class Session:
         self._connected: tuple[ClusterConfig, cluster.Demand] | None = None
         self._ray: RayThread | None = None
         self._spares = Spares()
-        self._latest: tuple[str, Store] | None = None  # The run that was begun last, and its lake.
+        self._latest: Sweep | None = None
 
     @classmethod
     @contextlib.contextmanager
@@ -46,10 +46,12 @@ class Session:
         session = cls(display)
 
         def tell_how_to_finish() -> None:
-            if how_to_finish and session._latest:
-                display.tell(f"The command did not stop in time. {how_to_finish(*session._latest)}")
+            if how_to_finish and (sweep := session._latest) and sweep.begun:
+                advice = how_to_finish(sweep.writer.run_id, sweep.request.store)
+                display.tell(f"The command did not stop in time. {advice}")
 
-        with session._interrupt.caught(tell_how_to_finish, session._remove_ray):
+        enforce_limit(session._current_stop, tell_how_to_finish, cluster.remove_embedded)
+        with session._interrupt.caught():
             try:
                 yield session
             finally:
@@ -76,8 +78,7 @@ class Session:
                 return Swept(run_id, Exit.CLEAN)
             demand = self.connect(request.config.cluster, resumed.environment["gpu_name"] if resumed else None)
             assert self._ray
-            self._latest = run_id, request.store
-            sweep = Sweep(request, writer, self.display, lambda: self.interrupted, done)
+            self._latest = sweep = Sweep(request, writer, self.display, lambda: self.interrupted, done)
             with contextlib.closing(self.display), self._explaining_loss():
                 group = None if request.parent_id else request.worker_group  # A second measurement shares nothing.
                 self._ray.call(lambda: self._spares.begin(group))
@@ -94,9 +95,19 @@ class Session:
                 self._connected = config, self._start(config, model)
         return self._connected[1]
 
+    def _current_stop(self) -> Stop | None:
+        """Once the latest run is complete, its verdict needs no Ray, and may take as long as it takes."""
+        ray, sweep = self._ray, self._latest
+        if self.interrupted:
+            return Stop(Exit.INTERRUPTED)
+        if not (ray and ray.health.trouble) or (sweep and sweep.complete):
+            return None
+        return Stop(Exit.INCOMPLETE if sweep and sweep.begun else Exit.USAGE, ray.health.unnoticed_s)
+
     def _start(self, config: ClusterConfig, model: str | None) -> cluster.Demand:
         self._disconnect()  # What an earlier attempt has left.
-        self._ray = ray = RayThread(lambda: self._interrupt.at)
+        # Only a process that is about to end can afford to give up on a Ray that is merely slow.
+        self._ray = ray = RayThread(lambda: self._interrupt.at if PROCESS.is_ours else None)
         try:
             connecting = cluster.connect(config, lambda: self.interrupted, model)
             demand = ray.call(lambda: ray.connection.enter_context(connecting), tick=self._interrupt.listen)
@@ -134,14 +145,10 @@ class Session:
         with contextlib.suppress(RayLost):
             ray.call(self._spares.release, _SHUTDOWN_S)
             ray.call(ray.connection.close, _SHUTDOWN_S)
-        self._remove_ray()
+        ray.close()
+        cluster.remove_embedded()
         PROCESS.has_lost_ray |= bool(ray.lost)
         self._ray = ray if ray.lost else None
-
-    def _remove_ray(self) -> None:
-        if self._ray:
-            self._ray.close()
-            cluster.remove_embedded()
 
 
 def _statuses(reader: Reader, run_id: str) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Signals that stop a command, and the end of a process that cannot wait for Ray, a reader or the lake."""
 
 import contextlib
+import math
 import os
 import signal
 import sys
@@ -11,8 +12,9 @@ from dataclasses import dataclass
 
 from orchestrator.errors import Exit
 
-LIMIT_S = 12.0  # From a signal to the end of the process, whatever is left undone.
-_LAST_ACT_S = 1.0
+LIMIT_S = 11.0  # From a signal, or from Ray's last answer, to the end of the process, whatever is left undone.
+_LAST_ACTS_S = 1.0
+_TICK_S = 0.1
 # Besides Ctrl-C and SIGTERM: a terminal that closes, Ctrl-\, and the warnings that batch systems send before a kill.
 _ALWAYS = (signal.SIGINT, signal.SIGTERM)
 _UNLESS_TAKEN = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
@@ -27,12 +29,46 @@ class _Process:
 PROCESS = _Process()
 
 
+@dataclass(frozen=True)
+class Stop:
+    """A reason for the command to end soon."""
+
+    code: Exit
+    unnoticed_s: float = 0.0  # How much of the limit had passed before the reason was known.
+
+
 def run_as_process(command: Callable[[], int]) -> int:
     PROCESS.is_ours = True
     code = command()
     if PROCESS.has_lost_ray:  # An orderly exit would wait for Ray's threads, which wait for a Ray that is gone.
         os._exit(code)
     return code
+
+
+def enforce_limit(current_stop: Callable[[], Stop | None], *last_acts: Callable[[], None]) -> None:
+    """From now on, a process that has had a reason to stop for too long is ended, after a try at `last_acts`."""
+
+    def watch() -> None:
+        stop, due = None, math.inf
+        while not stop or time.monotonic() < due:
+            time.sleep(_TICK_S)
+            stop = current_stop()
+            due = min(due, time.monotonic() + LIMIT_S - stop.unnoticed_s) if stop else math.inf
+        _try_briefly(*last_acts, sys.stdout.flush)
+        os._exit(stop.code)
+
+    if PROCESS.is_ours:
+        threading.Thread(target=watch, name="stop-limit", daemon=True).start()
+
+
+def _try_briefly(*acts: Callable[[], None]) -> None:
+    """Each has a thread, since any of them may block, as the command has."""
+    due = time.monotonic() + _LAST_ACTS_S
+    threads = [threading.Thread(target=act, daemon=True) for act in acts]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(due - time.monotonic())
 
 
 class Interrupt:
@@ -44,11 +80,8 @@ class Interrupt:
         self._before = {number: signal.getsignal(number) for number in (*_ALWAYS, *free)}
 
     @contextlib.contextmanager
-    def caught(self, *last_acts: Callable[[], None]) -> Iterator[None]:
-        """`last_acts` are tried if the process has to be ended at the limit."""
+    def caught(self) -> Iterator[None]:
         self.listen()
-        if PROCESS.is_ours:
-            threading.Thread(target=self._enforce_limit, args=last_acts, name="stop-limit", daemon=True).start()
         try:
             yield
         finally:
@@ -63,11 +96,3 @@ class Interrupt:
 
     def _note(self, *_: object) -> None:
         self.at = self.at or time.monotonic()
-
-    def _enforce_limit(self, *last_acts: Callable[[], None]) -> None:
-        while not (self.at and time.monotonic() > self.at + LIMIT_S):
-            time.sleep(0.25)
-        for act in (*last_acts, sys.stdout.flush):  # Any of them may block, as the command has.
-            threading.Thread(target=act, daemon=True).start()
-        time.sleep(_LAST_ACT_S)
-        os._exit(Exit.INTERRUPTED)

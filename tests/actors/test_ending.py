@@ -1,0 +1,55 @@
+"""A command that has to stop ends in time, and leaves no process behind."""
+
+import os
+import subprocess
+
+import psutil
+import pytest
+
+from benchmarks import chaos
+from orchestrator.actors.marks import kill_marked
+from tests import warm
+from tests.helpers import ROOT, wait_until
+
+STUCK = """
+import os, signal, sys
+from types import SimpleNamespace as Fake
+from orchestrator.actors.ray_thread import RayThread
+from orchestrator.application import session, stopping
+
+def command():
+    display = Fake(tell=lambda message: os.write(2, message.encode()))
+    with session.Session.open(display, lambda run_id, store: f"Resume {run_id}.") as opened:
+        opened._latest = Fake(complete=False, writer=Fake(run_id="r1"), request=Fake(store=None))
+        opened._latest.begun = sys.argv[2] == "begun"
+        if sys.argv[1] == "signal":
+            os.kill(os.getpid(), signal.SIGHUP)
+        else:
+            opened._ray = RayThread(lambda: None)
+            opened._ray.health.trouble = "Ray's head has died"
+        print("x" * 1_000_000)
+
+stopping.LIMIT_S = stopping._LAST_ACTS_S = 0.5
+stopping.run_as_process(command)
+"""
+
+
+@pytest.mark.parametrize(("cause", "run", "code"), [("signal", "begun", 130), ("Ray", "begun", 3), ("Ray", "no", 2)])
+def test_a_command_whose_reader_has_stalled_still_ends_on_a_signal_or_the_loss_of_ray(cause, run, code):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    said = b"The command did not stop in time. Resume r1." if run == "begun" else b""
+    with subprocess.Popen([warm.python(), "-c", STUCK, cause, run], cwd=ROOT, **pipes) as process:
+        assert (process.wait(50), process.stderr.read()) == (code, said)
+
+
+def test_a_marked_process_is_killed_after_its_parent_has_gone_and_no_other_is(tmp_path):
+    def orphan(mark):
+        script = "sleep 60 >/dev/null & echo $!"
+        return psutil.Process(int(subprocess.check_output(["sh", "-c", script], env=os.environ | {"MARK": mark})))
+
+    ours, other = orphan(str(tmp_path)), orphan(f"{tmp_path}/other")
+    wait_until(lambda: ours.name() == other.name() == "sleep" and ours.environ())
+    kill_marked("MARK", [str(tmp_path)])
+    wait_until(lambda: not chaos.alive([ours]), timeout=10)
+    assert chaos.alive([other])
+    other.kill()
