@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from orchestrator.actors import cluster
+from orchestrator.actors.events import Answered, Joined
 from orchestrator.actors.ray_thread import RayLost, RayThread
 from orchestrator.actors.spares import Spares
 from orchestrator.backends.code import Code, backend_name
@@ -24,9 +25,6 @@ from orchestrator.scheduler import Restart, Scheduler, Shard
 from orchestrator.suites import Plan
 from orchestrator.suites.selection import small_cases_of_each_operator
 from orchestrator.withholding import RowBuffer
-
-if TYPE_CHECKING:
-    from orchestrator.actors.pool import Answered
 
 log = logging.getLogger(__name__)
 
@@ -212,8 +210,6 @@ class Sweep:
                     self._ray.call(partial(self._pool.replace, slot))
 
     def _poll(self) -> None:
-        from orchestrator.actors.pool import Answered, Joined
-
         events: list[Joined | Answered] = []
         try:
             self._ray.call(lambda: events.extend(self._pool.poll(_POLL_S)))
@@ -227,7 +223,7 @@ class Sweep:
                 self._admit(event.gpu, event.environment)
                 self._scheduler.join(event.slot, event.gpu, event.fresh)
 
-    def _take(self, answer: "Answered") -> None:
+    def _take(self, answer: Answered) -> None:
         if answer.slot not in self._scheduler:  # Its node was lost before it had started.
             return
         # A signal sent to the whole process group kills workers too, through no fault of their cases.

@@ -6,17 +6,16 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any
 
-import pyarrow as pa
 import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.actors import parcel, recorder
+from orchestrator.actors.events import Answered, Joined
 from orchestrator.actors.placement import Demand, Placement
+from orchestrator.actors.slot import Phase, Slot
 from orchestrator.actors.spares import Spares
 from orchestrator.actors.worker import SLICE_S, Job, Place, Refusal, Reply, Worker
 from orchestrator.errors import UserError, describe
@@ -34,60 +33,6 @@ _FAILED_LOADS = 10  # In a row on a GPU that has loaded the same backend before.
 _STALL_S = 5.0  # A longer gap between two polls means that the driver was suspended, and perhaps the workers with it.
 
 
-@dataclass(frozen=True)
-class Joined:
-    slot: int
-    gpu: str
-    environment: Environment
-    fresh: bool = True  # It has served no earlier run.
-
-
-@dataclass(frozen=True)
-class Answered:
-    """A worker's call has ended: with rows, or with a fault, or both. Unless `stays`, the worker is gone."""
-
-    slot: int
-    table: pa.Table | None
-    fault: Fault | None
-    stays: bool
-
-
-class _Phase(Enum):
-    PLACING = auto()  # waits for a GPU, for as long as that takes
-    STARTING = auto()
-    IDLE = auto()
-    RUNNING = auto()
-    EXAMINING = auto()  # the worker is dead, and its node is being asked why
-    PARKED = auto()  # holds a retired or unwanted GPU, so that Ray does not offer it again
-
-
-@dataclass
-class _Slot:
-    number: int
-    actor: Any = None
-    phase: _Phase = _Phase.PLACING
-    call: Any = None
-    since: float = 0.0
-    deadline: float = float("inf")
-    place: Place | None = None
-    joined: bool = False
-    fresh: bool = True
-
-    def expect(self, phase: _Phase, call: Any = None, within_s: float = float("inf")) -> None:
-        self.phase, self.call, self.since = phase, call, time.monotonic()
-        self.deadline = self.since + within_s
-
-    @property
-    def gpu(self) -> str:
-        assert self.place
-        return f"{self.place.node}/{self.place.gpu or f'cpu{self.number}'}"
-
-    @property
-    def name(self) -> str:
-        assert self.place
-        return f"{f'GPU {self.place.gpu}' if self.place.gpu else f'worker {self.number}'} of {self.place.host}"
-
-
 class Pool:
     def __init__(self, demand: Demand, job: Job, spares: Spares | None = None) -> None:
         self._spares = spares or Spares()
@@ -98,7 +43,7 @@ class Pool:
         self._actor_class = ray.remote(max_restarts=0, max_task_retries=0)(Worker)
         self._placement = Placement(demand)
         self._examine = ray.remote(num_cpus=0, max_retries=0)(recorder.examine)
-        self._slots: list[_Slot] = []
+        self._slots: list[Slot] = []
         self._names: dict[str, str] = {}  # of the GPUs seen, for messages
         self._retired: set[str] = set()
         self._failed_starts: defaultdict[str, float] = defaultdict(float)
@@ -109,34 +54,34 @@ class Pool:
 
     @property
     def starting(self) -> bool:
-        return any(slot.phase in (_Phase.STARTING, _Phase.EXAMINING) and not slot.joined for slot in self._slots)
+        return any(slot.phase in (Phase.STARTING, Phase.EXAMINING) and not slot.joined for slot in self._slots)
 
     @property
     def placing(self) -> bool:
-        return any(slot.phase is _Phase.PLACING for slot in self._slots)
+        return any(slot.phase is Phase.PLACING for slot in self._slots)
 
     @property
     def expecting(self) -> bool:
         """Whether a fresh worker is on its way. One that has long waited for a GPU is not."""
         recent = time.monotonic() - _PLACED_WITHIN_S
         return any(
-            slot.phase in (_Phase.STARTING, _Phase.EXAMINING) or (slot.phase is _Phase.PLACING and slot.since > recent)
+            slot.phase in (Phase.STARTING, Phase.EXAMINING) or (slot.phase is Phase.PLACING and slot.since > recent)
             for slot in self._slots
         )
 
     @property
     def busy(self) -> bool:
-        return any(slot.phase is _Phase.RUNNING for slot in self._slots)
+        return any(slot.phase is Phase.RUNNING for slot in self._slots)
 
     @property
     def alive(self) -> bool:
-        return any(slot.phase not in (_Phase.PLACING, _Phase.PARKED) for slot in self._slots)
+        return any(slot.phase not in (Phase.PLACING, Phase.PARKED) for slot in self._slots)
 
     def send(self, number: int, shard: Shard) -> None:
         slot = self._slots[number]
         # A shard's last case may start at the end of the slice, and still gets its full time.
         allowed_s = self._timeout_s + SLICE_S * (len(shard.cases) > 1)
-        slot.expect(_Phase.RUNNING, slot.actor.run.remote(shard), allowed_s)
+        slot.expect(Phase.RUNNING, slot.actor.run.remote(shard), allowed_s)
 
     def replace(self, number: int) -> None:
         slot = self._slots[number]
@@ -182,16 +127,16 @@ class Pool:
 
     def close(self) -> None:
         """Ends this run's actors, and nobody else's."""
-        idle = [slot for slot in self._slots if slot.phase in (_Phase.IDLE, _Phase.PARKED)]
-        kept = self._spares.keep([slot.actor for slot in idle if slot.phase is _Phase.IDLE])
+        idle = [slot for slot in self._slots if slot.phase in (Phase.IDLE, Phase.PARKED)]
+        kept = self._spares.keep([slot.actor for slot in idle if slot.phase is Phase.IDLE])
         idle = [slot for slot in idle if slot.actor not in kept]
         stops = [slot.actor.stop.remote() for slot in idle]
         for slot in self._slots:
             if slot not in idle and slot.actor not in kept:
                 ray.kill(slot.actor)
-                if slot.place and slot.phase is not _Phase.EXAMINING:
+                if slot.place and slot.phase is not Phase.EXAMINING:
                     self._cleaning.append(self._on_node(slot.place, None, None))
-        if waiting := stops + self._cleaning + [slot.call for slot in self._slots if slot.phase is _Phase.EXAMINING]:
+        if waiting := stops + self._cleaning + [slot.call for slot in self._slots if slot.phase is Phase.EXAMINING]:
             with contextlib.suppress(RayError):
                 ray.wait(waiting, num_returns=len(waiting), timeout=3)
         for slot in idle:
@@ -206,16 +151,16 @@ class Pool:
 
     def _add(self, count: int) -> None:
         for _ in range(count):
-            self._slots.append(_Slot(len(self._slots)))
+            self._slots.append(Slot(len(self._slots)))
             self._spawn(self._slots[-1])
 
-    def _spawn(self, slot: _Slot) -> None:
+    def _spawn(self, slot: Slot) -> None:
         spare = self._spares.take()
         slot.actor = spare or self._actor_class.options(**self._placement.options()).remote()
         slot.place, slot.joined, slot.fresh = None, False, spare is None
-        slot.expect(_Phase.PLACING, slot.actor.place.remote())
+        slot.expect(Phase.PLACING, slot.actor.place.remote())
 
-    def _answered(self, slot: _Slot) -> Iterator[Joined | Answered]:
+    def _answered(self, slot: Slot) -> Iterator[Joined | Answered]:
         try:
             answer = ray.get(slot.call)
         except RayError as error:
@@ -226,12 +171,12 @@ class Pool:
                 slot.place = answer
                 self._names[slot.gpu] = slot.name
                 if slot.gpu in self._retired:
-                    slot.expect(_Phase.PARKED)
+                    slot.expect(Phase.PARKED)
                 else:
                     for part in self._job_parts[:-1]:
                         slot.actor.receive.remote(part)
                     call = slot.actor.receive_and_start.remote(self._job_parts[-1], slot.number)
-                    slot.expect(_Phase.STARTING, call, START_S)
+                    slot.expect(Phase.STARTING, call, START_S)
             case Refusal(bad_gpu=False):
                 raise UserError(answer.message)
             case Refusal():
@@ -241,11 +186,11 @@ class Pool:
             case Environment():
                 self._failed_starts[slot.gpu], slot.joined = 0, True
                 self._proven.add(slot.gpu)
-                slot.expect(_Phase.IDLE)
+                slot.expect(Phase.IDLE)
                 yield Joined(slot.number, slot.gpu, answer, slot.fresh)
             case Reply():
                 stays = not (answer.fault or answer.worn_out)
-                slot.expect(_Phase.IDLE) if stays else self.replace(slot.number)
+                slot.expect(Phase.IDLE) if stays else self.replace(slot.number)
                 yield Answered(slot.number, answer.table, answer.fault, stays)
             case _ if not slot.joined:  # From here on it is the examination's: a fault, or None if nothing was running.
                 self._died_starting(slot, answer)
@@ -254,18 +199,18 @@ class Pool:
                 self._spawn(slot)
                 yield Answered(slot.number, None, answer, stays=False)
 
-    def _lost(self, slot: _Slot, error: RayError | None) -> Iterator[Answered]:
+    def _lost(self, slot: Slot, error: RayError | None) -> Iterator[Answered]:
         """A call failed, or with no error, ran out of time."""
-        if isinstance(error, RayTaskError) and slot.phase in (_Phase.PLACING, _Phase.STARTING):
+        if isinstance(error, RayTaskError) and slot.phase in (Phase.PLACING, Phase.STARTING):
             raise error  # The worker is alive, no kernel has run in it, and our own code raised.
-        if slot.phase in (_Phase.RUNNING, _Phase.STARTING):
+        if slot.phase in (Phase.RUNNING, Phase.STARTING):
             assert slot.place
             allowed_s = self._timeout_s if slot.joined else START_S
             # Only a node that answers can accuse a case. If it is dead or frozen, nobody is blamed.
             slot.expect(
-                _Phase.EXAMINING, self._on_node(slot.place, None if error else allowed_s, _cause(error)), EXAMINE_S
+                Phase.EXAMINING, self._on_node(slot.place, None if error else allowed_s, _cause(error)), EXAMINE_S
             )
-        elif slot.phase is _Phase.EXAMINING:
+        elif slot.phase is Phase.EXAMINING:
             self._note(f"lost {slot.name}: its node died or froze, and its cases were queued again")
             ray.kill(slot.actor)
             self._spawn(slot)
@@ -277,14 +222,14 @@ class Pool:
                 raise UserError(f"Ray cannot start a worker. {needs} {error}")
             self.replace(slot.number)
 
-    def _pass_over(self, slot: _Slot, place: Place) -> None:
+    def _pass_over(self, slot: Slot, place: Place) -> None:
         if self._placement.avoids(place.node):
             self.replace(slot.number)  # Its next worker goes to another node.
         else:  # Its node has cards of both kinds, and Ray would offer this one again.
-            slot.expect(_Phase.PARKED)
+            slot.expect(Phase.PARKED)
             self._add(1)
 
-    def _died_starting(self, slot: _Slot, fault: Fault | None) -> None:
+    def _died_starting(self, slot: Slot, fault: Fault | None) -> None:
         verb = "hangs" if fault and fault.status is Status.TIMEOUT else "kills"
         weight = 1 if fault and fault.explained else 0.5
         # A death in the backend's code tells against a GPU only if that code loads on others, and never has there.
@@ -298,7 +243,7 @@ class Pool:
             raise UserError(f"The backend or a plugin cannot be used: as it was loaded, it {detail}.")
         self.replace(slot.number)
 
-    def _failed_to_start(self, slot: _Slot, why: str, weight: float = 1) -> None:
+    def _failed_to_start(self, slot: Slot, why: str, weight: float = 1) -> None:
         self._failed_starts[slot.gpu] += weight
         if self._failed_starts[slot.gpu] >= _FAILED_STARTS:
             self.retire(slot.gpu, why)
