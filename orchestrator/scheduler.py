@@ -1,8 +1,7 @@
 """Who runs what, and which rows may be stored. A pure state machine: no clock, no Ray.
 
-Each death of a worker opens an inquiry (inquiry.py), whose trials go to fresh workers before any other work. A stored
-row cannot be changed, so rows that an inquiry may yet overrule are withheld: that of the case in question, and the
-latest passing row of each operator, which takes the blame if its kernel turns out to have damaged the process.
+Each death of a worker opens an inquiry (inquiry.py), whose trials go to fresh workers before any other work. Rows that
+an inquiry may yet overrule are withheld: that of the case in question, and one of each operator (tally.py).
 """
 
 from collections import Counter
@@ -12,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from orchestrator.inquiry import Cause, Conclusion, Death, Inquiry, Steps, Trial, TrialResult
 from orchestrator.records import FAILURES, Case, Fault, Flag, Measurement, Side, Status
 from orchestrator.sharding import Backlog
+from orchestrator.tally import Tally
 
 GIVE_UP_AFTER = 3  # Deaths blamed on one operator, before its other cases are skipped.
 RETIRE_AFTER = 3  # Times that eager, with no candidate in its process, died on one GPU and then ran on another.
@@ -59,23 +59,24 @@ class Scheduler:
     def __init__(self, cases: Iterable[Case]) -> None:
         self.notes: list[str] = []  # Deaths that no row tells of.
         self._backlog = Backlog(cases)
+        self._tally = Tally(len(self._backlog))
         self._workers: dict[int, _Worker] = {}
         self._inquiries: list[_OpenInquiry] = []
         self._convictions: list[tuple[_OpenInquiry, Conclusion]] = []  # Those that wait for a row to go on.
-        self._failing: set[str] = set()  # The operators that have a failing row.
-        self._spare: dict[str, Case] = {}  # By operator, the case whose passing row is withheld.
-        self._old_spare: set[str] = set()  # The ids of those that `age` has seen.
         self._deaths: Counter[str] = Counter()  # By case id.
         self._signals: Counter[str] = Counter()  # By case id.
         self._timeouts: Counter[str] = Counter()  # By operator.
         self._blamed: Counter[str] = Counter()  # By operator.
         self._convicted: set[str] = set()  # The operators whose kernels kill workers now and then.
         self._strikes: Counter[str] = Counter()  # By GPU.
-        self._verdicts: list[Measurement] = []
-        self.remaining = len(self._backlog)  # Cases that have no row, or are under inquiry.
 
     def __contains__(self, slot: int) -> bool:
         return slot in self._workers
+
+    @property
+    def remaining(self) -> int:
+        """How many cases have no row, or are under inquiry."""
+        return self._tally.remaining
 
     @property
     def bad_gpus(self) -> set[str]:
@@ -89,13 +90,12 @@ class Scheduler:
     @property
     def withheld(self) -> set[str]:
         """The ids of the cases whose rows, if they have any, must not be stored yet."""
-        return self.under_inquiry | {case.id for case in self._spare.values()} | {v.case.id for v in self._verdicts}
+        return self.under_inquiry | self._tally.withheld
 
     def age(self) -> None:
         """Releases the operators' rows that were already withheld at the last call, unless an inquiry is open."""
         if not self.under_inquiry:
-            self._spare = {op: case for op, case in self._spare.items() if case.id not in self._old_spare}
-            self._old_spare = {case.id for case in self._spare.values()}
+            self._tally.age()
 
     def idle(self) -> list[int]:
         """Fresh workers come first, so that a trial does not cost a restart while one of them is free."""
@@ -151,7 +151,7 @@ class Scheduler:
             self._finish_trial(worker, rest, fault, worn_out, gone=slot not in self._workers)
         else:
             for case, status in zip(done, statuses, strict=True):
-                self._count_row(case, status)
+                self._tally.count(case, status)
             self._finish_shard(worker, rest, fault)
         self._place_convictions()
         return counts
@@ -175,15 +175,7 @@ class Scheduler:
 
     def take_verdicts(self) -> list[Measurement]:
         """Rows that come from no worker. Each takes the place of its case's withheld row, if there is one."""
-        verdicts, self._verdicts = self._verdicts, []
-        return verdicts
-
-    def _count_row(self, case: Case, status: str | None) -> None:
-        self.remaining -= 1
-        if status == Status.PASSED:
-            self._spare[case.op] = case
-        elif status in FAILURES:
-            self._failing.add(case.op)
+        return self._tally.take_verdicts()
 
     def _restart(self, slot: int) -> Restart:
         del self._workers[slot]
@@ -258,7 +250,7 @@ class Scheduler:
         match conclusion.cause:
             case Cause.GPU | Cause.UNKNOWN:
                 self._strikes.update([death.gpu] * (conclusion.cause is Cause.GPU))
-                self._count_row(death.case, found.status)
+                self._tally.count(death.case, found.status)
             case Cause.EAGER:
                 self._decide(death.case, Status.REFERENCE_FAILED, conclusion.reason, conclusion.fault)
             case Cause.CASE:
@@ -291,19 +283,18 @@ class Scheduler:
             op, fault = conclusion.op, conclusion.fault
             assert op and fault
             own = found.case.op == op and found.status not in FAILURES
-            named = op in self._failing
-            if wait and not (own or named or op in self._spare) and self._has_cases_to_come(op):
+            has_row_to_blame = self._tally.has_failure(op) or self._tally.has_scapegoat(op)
+            if wait and not (own or has_row_to_blame) and self._has_cases_to_come(op):
                 continue
             self._convictions.remove((found, conclusion))
-            if own or not (named or op in self._spare or found.status in FAILURES):
+            if own or not (has_row_to_blame or found.status in FAILURES):
                 self._decide(found.case, fault.status, conclusion.reason, fault, [Flag.INTERMITTENT])
                 continue
-            if spare := self._spare.pop(op, None):
-                self.remaining += 1  # Its passing row was counted.
-                self._decide(spare, fault.status, conclusion.reason, fault, [Flag.INTERMITTENT])
+            if scapegoat := self._tally.take_scapegoat(op):
+                self._decide(scapegoat, fault.status, conclusion.reason, fault, [Flag.INTERMITTENT])
             else:
                 self.notes.append(conclusion.reason)
-            self._count_row(found.case, found.status)
+            self._tally.count(found.case, found.status)
 
     def _has_cases_to_come(self, op: str) -> bool:
         running = (worker.shard[0] for worker in self._workers.values() if worker.shard and not worker.serves)
@@ -325,5 +316,4 @@ class Scheduler:
         traceback, printed = (fault.traceback, fault.printed) if fault else (None, None)
         attempts = self._deaths[case.id] + (Flag.INTERMITTENT in flags)
         row = Measurement(case, status, reason, traceback, printed, flags=list(flags), attempts=attempts)
-        self._verdicts.append(row)
-        self._count_row(case, status)
+        self._tally.add_verdict(row)
