@@ -15,14 +15,14 @@ import struct
 import sys
 import time
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import psutil
 
 from orchestrator.actors.marks import kill_marked
 from orchestrator.records import Fault, Side, Status
 
-_STATE = struct.Struct("32s?ddd")  # case id, whether the candidate runs, since when, seconds used by each side
+_STATE = struct.Struct("32s?dddd")  # The fields of `_State`.
 _SIGNALS = {
     "Segmentation fault": "SIGSEGV",
     "Aborted": "SIGABRT",
@@ -39,6 +39,20 @@ _ENGINES_FRAMES = re.compile(r'(?m)^  File ".*/orchestrator/(?!backends/)|^\nExt
 _RAYS_NOTICE = re.compile(r"\*\*\* SIG\w+ received at time=")
 _LIBC = ctypes.CDLL(None)
 MARK = "ORCHESTRATOR_WORKER"  # in the environment of a worker, and so of every process that it starts
+
+
+class _State(NamedTuple):
+    case_id: bytes
+    in_candidate: bool
+    since: float  # When that side took over.
+    reference_s: float  # What each side had used of the case by then.
+    candidate_s: float
+    queued_before_s: float  # The process's `_queued_s` as the case began.
+
+
+class LiveWorker(NamedTuple):
+    frozen: bool
+    queued_s: float
 
 
 class Recorder:
@@ -94,13 +108,23 @@ class Recorder:
         os.ftruncate(self._printed, 0)
         self._case, self._since = case_id.encode(), time.monotonic()
         self.side, self._spent = Side.REFERENCE, dict.fromkeys(Side, 0.0)
+        self._queued_before_s = _queued_s(os.getpid())
         self.enter(Side.REFERENCE)
 
     def enter(self, side: Side) -> None:
         now = time.monotonic()
         self._spent[self.side] += now - self._since
         self.side, self._since = side, now
-        _STATE.pack_into(self._memory, 0, self._case, side is Side.CANDIDATE, now, *self._spent.values())
+        times = now, *self._spent.values(), self._queued_before_s
+        _STATE.pack_into(self._memory, 0, self._case, side is Side.CANDIDATE, *times)
+
+
+def _queued_s(pid: int) -> float:
+    """How long a process's main thread has waited for a core, in all. It is zero where the system does not say."""
+    try:
+        return int(Path(f"/proc/{pid}/schedstat").read_bytes().split()[1]) / 1e9
+    except (OSError, ValueError, IndexError):
+        return 0.0
 
 
 def _stop_recording_signals() -> None:
@@ -111,8 +135,8 @@ def _stop_recording_signals() -> None:
 def examine(folder: str, timeout_s: float | None, cause: str | None) -> Fault | None:
     """Runs on the dead worker's node. `timeout_s` is set if it was killed for overrunning; `cause` is Ray's, if any."""
     try:
-        frozen = kill_worker(folder) in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-        case, in_candidate, since, *spent = _STATE.unpack(Path(folder, "state").read_bytes())
+        found = kill_worker(folder)
+        state = _State(*_STATE.unpack(Path(folder, "state").read_bytes()))
         trace = Path(folder, "trace").read_text(errors="replace")
         printed = _tail(Path(folder, "printed"))
         signalled, exited = Path(folder, "signalled").stat().st_size > 0, not Path(folder, "not-exited").exists()
@@ -120,18 +144,19 @@ def examine(folder: str, timeout_s: float | None, cause: str | None) -> Fault | 
         return None
     finally:
         clean_up(folder)
-    if not (case_id := case.rstrip(b"\0").decode()):
+    if not (case_id := state.case_id.rstrip(b"\0").decode()):
         return None
-    side = Side.CANDIDATE if in_candidate else Side.REFERENCE
-    if timeout_s is not None:  # the side that used the time, which need not be the one that was running at the end
-        spent[in_candidate] += time.monotonic() - since
-        side = Side.CANDIDATE if spent[1] >= spent[0] else Side.REFERENCE
-        overran = f"did not finish within measure.timeout_s={timeout_s:g}" + ", as its process was stopped" * frozen
-        return Fault(case_id, side, Status.TIMEOUT, overran, not frozen, printed=printed, outside=frozen)
+    side = Side.CANDIDATE if state.in_candidate else Side.REFERENCE
+    fatal = re.search(r"Fatal Python error: (.*)", trace)
+    if timeout_s is not None and not fatal:  # A process that has crashed can take long to die, as when it dumps core.
+        excuse = _excuse_for_overrunning(found, state, timeout_s)
+        detail = f"did not finish within measure.timeout_s={timeout_s:g}" + (f", as {excuse}" if excuse else "")
+        side = _slower_side(state)
+        return Fault(case_id, side, Status.TIMEOUT, detail, not excuse, printed=printed, outside=bool(excuse))
     if signalled:
         detail = "ended the worker with a signal such as SIGTERM"
         return Fault(case_id, side, Status.CRASHED, detail, explained=False, printed=printed, outside=True)
-    if fatal := re.search(r"Fatal Python error: (.*)", trace):
+    if fatal:
         name = next((name for text, name in _SIGNALS.items() if fatal[1].startswith(text)), "a signal")
         frames = re.findall(r'File ".*/(?:kernels|modules)/(.*)", line (\d+)', trace)
         cause = f"killed the worker with {name} ({fatal[1]})" + (" at {}:{}".format(*frames[0]) if frames else "")
@@ -139,15 +164,31 @@ def examine(folder: str, timeout_s: float | None, cause: str | None) -> Fault | 
     return Fault(case_id, side, Status.CRASHED, cause, bool(fatal) or exited, _candidates_frames(trace), printed)
 
 
-def kill_worker(folder: str) -> str | None:
-    """Gives the state that its process was in, if there still was one."""
+def _slower_side(state: _State) -> Side:
+    """The one that used the time, which need not be the one that was running at the end."""
+    running_s = time.monotonic() - state.since
+    lead_s = state.candidate_s - state.reference_s + (running_s if state.in_candidate else -running_s)
+    return Side.CANDIDATE if lead_s >= 0 else Side.REFERENCE
+
+
+def _excuse_for_overrunning(found: LiveWorker | None, state: _State, timeout_s: float) -> str | None:
+    if found and found.frozen:
+        return "its process was stopped"
+    if found and found.queued_s - state.queued_before_s > timeout_s / 2:
+        return "its process waited for a core for most of that time"
+    return None
+
+
+def kill_worker(folder: str) -> LiveWorker | None:
+    """Says how its process was doing, if there still was one."""
     with contextlib.suppress(OSError, ValueError, psutil.Error):
         pid, created = Path(folder, "process").read_text().split()
         process = psutil.Process(int(pid))
         if abs(process.create_time() - float(created)) < 2:  # The id is not another's by now. Clocks are adjusted.
-            status = process.status()
+            frozen = process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+            found = LiveWorker(frozen, _queued_s(process.pid))
             process.kill()
-            return status
+            return found
     return None
 
 
