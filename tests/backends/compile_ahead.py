@@ -2,15 +2,14 @@
 
 The real launch code runs on blank tensors, so each build has the constants and alignment hints of a real
 launch. Every launch goes through Triton's front end, which refuses much that the interpreter takes. The slow rest of
-the compiler is for those that add something to the builds before them. Prints, as JSON, the shared memory that each
-kernel needs.
+the compiler is for enough of them to have every line. Prints, as JSON, the shared memory that each kernel needs.
 """
 
-import gc
 import inspect
 import json
 import re
 import sys
+from collections import Counter
 from types import SimpleNamespace
 from unittest import mock
 
@@ -28,6 +27,9 @@ from orchestrator.errors import Unsupported
 from orchestrator.inputs.prepare import prepare, torch_value
 from orchestrator.notation import TensorSpec
 from orchestrator.records import Case
+from tests.backends.quick_builds import build_quickly
+
+COMPILE, CONTEXT = triton.compiler.compile, ir.context()
 
 
 def blank(spec):
@@ -49,36 +51,58 @@ def assert_parameters_are_the_kernels(launch):
     assert [bool(pointer) for pointer in declared] == [isinstance(one, Pointer) for one in passed]
 
 
-def translate(src, target, options):
-    """The front end's output, and the lines of source that it went through."""
-    backend, context, lines, visit = triton.compiler.make_backend(target), ir.context(), set(), CodeGenerator.visit
-    options = backend.parse_options(options)
-    ir.load_dialects(context), backend.load_dialects(context)
+class Translation:
+    """What Triton's front end made of a launch, and the lines of source that it went through."""
 
-    def noting_visit(generator, node):
-        lines.add((generator.file_name, generator.begin_line + getattr(node, "lineno", 1)))
-        return visit(generator, node)
+    def __init__(self, src, target, options):
+        self.src, self._target, self._options, self.lines = src, target, options, set()
+        backend, visit = triton.compiler.make_backend(target), CodeGenerator.visit
+        options = backend.parse_options(options)
+        backend.load_dialects(CONTEXT)
 
-    with mock.patch.object(CodeGenerator, "visit", noting_visit):
-        module = src.make_ir(
-            target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
+        def noting_visit(generator, node):
+            self.lines.add((generator.file_name, generator.begin_line + getattr(node, "lineno", 1)))
+            return visit(generator, node)
+
+        with mock.patch.object(CodeGenerator, "visit", noting_visit):
+            self._module = src.make_ir(
+                target, options, backend.get_codegen_implementation(options), backend.get_module_map(), CONTEXT
+            )
+        self.asm = {"source": str(self._module)}
+
+    def finish(self):
+        """Runs the rest of the compiler. This then stands for the build."""
+        self.src.make_ir = lambda *_: self._module
+        build = COMPILE(self.src, target=self._target, options=self._options)
+        self.asm, self.metadata, self.function = build.asm, build.metadata, build.function
+
+
+def worth_finishing(translations):
+    """Each matrix product, whose tiles fill shared memory, and then as few others as have every line between them."""
+    chosen = [one for one in translations if "tt.dot" in one.asm["source"]]
+    missing = {line for one in translations for line in one.lines}.difference(*(one.lines for one in chosen))
+    while missing:
+        # The rarest line leaves the least choice, and what comes with it need not be built again.
+        counts = Counter(line for one in translations for line in one.lines & missing)
+        rarest = min(sorted(missing), key=counts.get)
+        chosen.append(
+            max((one for one in translations if rarest in one.lines), key=lambda one: len(one.lines & missing))
         )
-    return module, lines
+        missing -= chosen[-1].lines
+    return chosen
 
 
-def build_only_what_is_new():
-    """That is a line of a kernel that no build has had yet, or a matrix product, whose tiles fill shared memory."""
-    compile_fully, built = triton.compiler.compile, set()
+def launches_of(op, args):
+    def translate(launch):
+        return Launcher(None, (), launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.options))
 
-    def compile_if_new(src, target, options):
-        module, lines = translate(src, target, options)
-        if lines <= built and "tt.dot" not in (source := str(module)):
-            return SimpleNamespace(src=src, asm={"source": source})
-        built.update(lines)
-        src.make_ir = lambda *_: module
-        return compile_fully(src, target=target, options=options)
-
-    triton.compiler.compile = compile_if_new
+    call = prepare(Case("", op, args, ""), torch.device("meta")).call.map(TensorSpec, blank)
+    try:
+        return make_plan(TritonBackend().kernel(call.op).__wrapped__, call.args, call.kwargs, translate).launches
+    except Unsupported:
+        return []
+    except triton.CompilationError as error:
+        sys.exit(f"{op} {args}: {error} {error.__cause__ or ''}")
 
 
 def main(capability):
@@ -86,29 +110,18 @@ def main(capability):
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
-    build_only_what_is_new()
+    triton.compiler.compile = Translation
+    ir.load_dialects(CONTEXT)
+    launches = [launch for op, args in json.load(sys.stdin) for launch in launches_of(op, args)]
+
     shared = {}
-
-    def build(launch):
-        compiled = launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.options)
-        if "ptx" in compiled.asm:
-            assert compiled.asm["cubin"] and f"sm_{capability}" in compiled.asm["ptx"]
-            name = f"{launch.kernel.fn.__module__}.{launch.kernel.fn.__name__}"
-            shared[name] = max(shared.get(name, 0), compiled.metadata.shared)
-        return Launcher(None, (), compiled)
-
-    gc.freeze()  # the compiler makes much garbage, and each collection would walk all of PyTorch
-    gc.set_threshold(50_000)
-    for op, args in json.load(sys.stdin):
-        call = prepare(Case("", op, args, ""), torch.device("meta")).call.map(TensorSpec, blank)
-        try:
-            plan = make_plan(TritonBackend().kernel(call.op).__wrapped__, call.args, call.kwargs, build)
-            for launch in plan.launches:
-                assert_parameters_are_the_kernels(launch)
-        except Unsupported:
-            continue
-        except triton.CompilationError as error:
-            sys.exit(f"{op} {args}: {error} {error.__cause__ or ''}")
+    for build in worth_finishing(list(dict.fromkeys(launch.build.compiled for launch in launches))):
+        build.finish()
+        assert build.asm["cubin"] and f"sm_{capability}" in build.asm["ptx"]
+        name = f"{build.src.fn.fn.__module__}.{build.src.fn.fn.__name__}"
+        shared[name] = max(shared.get(name, 0), build.metadata.shared)
+    for launch in launches:
+        assert_parameters_are_the_kernels(launch)
     launched = {
         f"{module}.{name}"
         for module in list(sys.modules)
@@ -119,4 +132,5 @@ def main(capability):
 
 
 if __name__ == "__main__":
+    build_quickly()
     main(int(sys.argv[1]))

@@ -3,7 +3,6 @@
 Prints, as JSON, whether each kernel has loads of 16 bytes.
 """
 
-import gc
 import json
 import sys
 from types import SimpleNamespace
@@ -15,6 +14,7 @@ from triton.runtime.jit import JITFunction
 
 from orchestrator.backends.triton.common import can_overlap
 from orchestrator.backends.triton.fused import add_rms_norm, cross_entropy, rope, swiglu
+from tests.backends.quick_builds import build_quickly
 
 LAUNCH = JITFunction.run
 
@@ -50,5 +50,5 @@ def builds_for(capability):
 
 
 if __name__ == "__main__":
-    gc.freeze()
+    build_quickly()
     print(json.dumps({capability: builds_for(int(capability)) for capability in sys.argv[1:]}))
