@@ -42,7 +42,7 @@ def _has_join(text: str, words: set[str]) -> bool:
     """Only DuckDB's parser can tell a join that is written with a comma."""
     if "join" in words:
         return True
-    (tree,) = sql.rows(sql.connect(), "SELECT json_serialize_sql($text::VARCHAR)::VARCHAR AS json", text=text)
+    (tree,) = sql.rows(sql.connect_to_read(), "SELECT json_serialize_sql($text::VARCHAR)::VARCHAR AS json", text=text)
     return '"type":"JOIN"' in tree["json"]
 
 

@@ -128,7 +128,7 @@ class Summary:
 
 def summarise(reader: Reader, run: Run) -> Summary:
     measured = reader.read("measurements", [run.id], _COLUMNS)
-    db = sql.connect(measured=measured.append_column("least_us", _least_us(run, measured)))
+    db = sql.connect_to_read(measured=measured.append_column("least_us", _least_us(run, measured)))
     db.execute(_ROWS)
 
     def counts(values: str) -> dict[str, int]:

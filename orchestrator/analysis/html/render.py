@@ -1,6 +1,7 @@
 """Fills in a template, with the style sheet, the scripts and the plotting library inside the page."""
 
 import base64
+import functools
 import gzip
 import hashlib
 import importlib.util
@@ -25,6 +26,17 @@ _JSON: dict[str, Any] = {"separators": (",", ":"), "allow_nan": False, "default"
 
 
 def render(template: str, plots: Mapping[str, Sequence[Plot]] | None = None, **context: Any) -> str:
+    scripts = [Markup("\n".join(map(_static, _SCRIPTS))), *(_bokeh() if plots and any(plots.values()) else ())]
+    # Behind the escaping, a second guard: the browser fetches nothing, and runs no script but these.
+    allowed = " ".join(f"'{_digest(script)}'" for script in scripts)
+    policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src {allowed}"
+    page = {"style": Markup(_static("page.css")), "scripts": scripts, "policy": policy, "plots": plots}
+    return _environment().get_template(template).render(context | page) + "\n"
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    """It keeps the templates that it has compiled."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -37,12 +49,7 @@ def render(template: str, plots: Mapping[str, Sequence[Plot]] | None = None, **c
     environment.filters |= {"packed": _packed, "counted": counted, "flag_meaning": flag_meaning}
     environment.globals["cases_link"] = cases_link
     environment.policies["json.dumps_kwargs"] = _JSON
-    scripts = [Markup("\n".join(map(_static, _SCRIPTS))), *(_bokeh() if plots and any(plots.values()) else ())]
-    # Behind the escaping, a second guard: the browser fetches nothing, and runs no script but these.
-    allowed = " ".join(f"'{_digest(script)}'" for script in scripts)
-    policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src {allowed}"
-    page = {"style": Markup(_static("page.css")), "scripts": scripts, "policy": policy, "plots": plots}
-    return environment.get_template(template).render(context | page) + "\n"
+    return environment
 
 
 def _shown(value: object) -> str:
