@@ -3,6 +3,7 @@
 A candidate shares the process, so this finds accidents and known tricks. It is not a sandbox.
 """
 
+import functools
 import sys
 import time
 from typing import Any
@@ -37,13 +38,11 @@ class TamperDetector:
         self._borrowed: list[tuple[Any, str]] = [(owner, name) for owner, names in _BORROWED for name in names.split()]
         self._originals = [getattr(owner, name) for owner, name in self._borrowed]
         self._ours: list[Any] = []  # The engine's modules, and the classes that they define.
-        for name in [name for name in list(sys.modules) if name.startswith(_OUR_MODULES)]:
-            defined = [
-                value for value in vars(sys.modules[name]).values() if getattr(value, "__module__", None) == name
-            ]
-            self._ours += [sys.modules[name], *(value for value in defined if isinstance(value, type))]
+        for name in _ours_among(tuple(sys.modules)):
+            classes = [value for value in vars(sys.modules[name]).values() if isinstance(value, type)]
+            self._ours += [sys.modules[name], *(value for value in classes if value.__module__ == name)]
         self._namespaces = [vars(owner) for owner in self._ours]
-        self._snapshots = [dict(namespace) for namespace in self._namespaces]
+        self._snapshots = [namespace.copy() for namespace in self._namespaces]
 
     def restore_settings(self) -> list[str]:
         """Puts changed settings back, and names them. The GPU must be working."""
@@ -68,7 +67,7 @@ class TamperDetector:
                 if _is_guarded(name, original) and vars(owner).get(name) is not original:
                     setattr(owner, name, original)
                     replaced.append(f"{owner.__name__}.{name}")
-        self._snapshots = [dict(namespace) for namespace in self._namespaces]
+        self._snapshots = [namespace.copy() for namespace in self._namespaces]
         return replaced
 
     def _require_reference_intact(self) -> None:
@@ -79,6 +78,12 @@ class TamperDetector:
             for key in sorted(added):
                 if key.startswith("aten/") and key.endswith(("/CUDA", "/CPU")):
                     raise ProcessDamaged(f"registered a kernel for {key}, which replaces the reference")
+
+
+@functools.lru_cache(maxsize=1)
+def _ours_among(modules: tuple[str, ...]) -> list[str]:
+    """There are thousands, and they seldom change between one case and the next."""
+    return [name for name in modules if name.startswith(_OUR_MODULES)]
 
 
 def _is_guarded(name: str, value: Any) -> bool:
