@@ -122,6 +122,10 @@ def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedSt
 
 
 def opinfo_database() -> list[Any]:
+    from torch.testing._internal import common_utils
+
+    # For each batch of samples, this reads the source of every frame on the stack, in search of a running unittest.
+    common_utils.extract_test_fn = lambda: None
     from torch.testing._internal.common_methods_invocations import op_db
 
     return op_db
