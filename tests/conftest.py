@@ -1,9 +1,11 @@
+import fcntl
 import gc
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -30,6 +32,7 @@ _FORKS = pytest.StashKey[str | None]()
 def pytest_configure(config):
     gc.disable()  # Collecting the tests imports PyTorch, which leaves little garbage among a million objects.
     after_import("orchestrator.cli.composition", _remember_config_groups)
+    after_import("triton.runtime.cache", _spare_hashing_triton)
     # With a GPU every process starts as a user's does.
     if sys.platform == "linux" and not shutil.which("nvidia-smi"):
         sys.executable = warm.REAL_PYTHON
@@ -42,6 +45,12 @@ def _remember_config_groups(composition):
     configs.remember_groups(composition)
 
 
+def _spare_hashing_triton(cache):
+    """Inductor asks for a hash of all of Triton, even on a CPU. With a GPU, our builds must be those of the workers."""
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        cache.triton_key = lambda: f"interpreter {sys.modules['triton'].__version__}"
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes(config, specs):
     """The processes of pytest-xdist are forks too, and share their server."""
@@ -52,6 +61,16 @@ def pytest_xdist_setupnodes(config, specs):
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node):
     node.workerinput["forks"] = node.config.stash.get(_FORKS, None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """The first process of pytest-xdist to reach a file rewrites its assertions, and the others read the bytecode."""
+    if not isinstance(collector, pytest.Module):
+        return (yield)
+    with collector.path.open() as file, mock.patch.object(sys, "dont_write_bytecode", False):
+        fcntl.flock(file, fcntl.LOCK_EX)
+        return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -67,6 +86,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "shared_ray" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
+        elif hasattr(item.function, "hypothesis"):  # In each process, it first reads all our source for constants.
+            item.add_marker(pytest.mark.xdist_group("hypothesis"))
     items.sort(key=rank)
 
 

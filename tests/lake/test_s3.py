@@ -5,9 +5,7 @@ import logging
 import threading
 
 import pytest
-from moto.server import DomainDispatcherApplication, create_backend_app
 from pyarrow import fs
-from werkzeug.serving import make_server
 
 from orchestrator.errors import UserError
 from orchestrator.lake import schema
@@ -20,12 +18,16 @@ from tests.analysis.lakes import cases
 from tests.helpers import ONE_CPU, kernels, suite, vectors
 from tests.lake.kills import InParts, contents
 
+pytestmark = pytest.mark.xdist_group("s3")
 SECRET = "hunter2hunter2"
 
 
 @pytest.fixture(scope="module")
 def server():
     """Yields a bucket's URI, with `{}` for a prefix, and the list of the requests made."""
+    from moto.server import DomainDispatcherApplication, create_backend_app
+    from werkzeug.serving import make_server
+
     app, requests = DomainDispatcherApplication(create_backend_app), []
 
     def counting(environ, respond):

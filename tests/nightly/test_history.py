@@ -1,9 +1,12 @@
 import csv
 import json
 
+import pytest
+
 from tests.analysis.lakes import cases
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.xdist_group("history")  # Finding steps imports SciPy, which takes seconds.
 PLAN = cases(200)
 
 
