@@ -207,7 +207,13 @@ class CaseChecker:
         for slot in written.slots:  # The elements have been judged, so make them equal and see what else differs.
             if slot.writable:
                 self._operands.tensor(slot).copy_(written.tensor(slot))
-        structure.require_untouched(written, self._operands, writable=True)
+        # Eager's atomics on halves add 0 to a neighbour, which rewrites its NaN. A candidate need not do the same.
+        wanted, got, before = (
+            words.view(torch.uint8) for words in (written.writable, self._operands.writable, self._before)
+        )
+        if not torch.equal(wanted, got):
+            allowed = torch.where(got == before, got, wanted).view(written.writable.dtype)
+            structure.require_untouched(written.with_writable(allowed), self._operands, writable=True)
 
     def _draws(self, kernel: Kernel, calls: int, step: int) -> Tensor:
         call, drawn = self._operands.bind(), []

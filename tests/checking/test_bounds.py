@@ -62,3 +62,22 @@ def test_a_masked_kernel_passes_beside_the_fences(triton_device):
 def test_a_read_that_stays_within_the_alignment_is_caught_in_the_interpreter(args):
     assert "past the end of input 'self'" in check(with_fault("reads past"), "relu", args, device="cpu").reason
     assert check(with_fault(None), "relu", args, device="cpu").passed
+
+
+def test_a_candidate_is_not_blamed_for_what_the_reference_writes_between_the_elements():
+    def careless(x):
+        x.as_strided((17,), (1,)).neg_()
+        return x
+
+    args = "T([9], f16, stride=(2,))"
+    assert check(torch.Tensor.neg_, careless, args, device="cpu").passed
+    assert "wrote between the elements" in check(careless, lambda x: x.neg_(), args, device="cpu").reason
+
+
+@pytest.mark.gpu
+def test_a_candidate_is_not_blamed_for_what_eagers_atomics_write_beside_a_tensor():
+    def in_f32(table, dim, index, values):
+        return table.copy_(table.float().scatter_add_(dim, index, values.float()))
+
+    args = "T([1, 9, 4], f16, offset=1), 1, T([1, 50, 4], i64, stride=(50, 1, 0)), T([1, 50, 4], f16, offset=1)"
+    check(in_f32, "scatter_add_", args, device="cuda").raise_for_status()
