@@ -42,6 +42,10 @@ def _in_window(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
         step = position - (starts if axis else starts[:, None])
         inside &= (step >= 0) & (step < size[axis] * dilation[axis]) & (step % dilation[axis] == 0)
     pointed = picked(source.flatten(-2), -1, indices.flatten(-2))
+    if source.is_cuda and source.dim() == 4 and source.stride(1) == 1:
+        # With channels last, eager gives a window that holds only -inf the index 0, wherever the window lies.
+        inside |= (as_eager := values.isneginf() & (indices == 0))
+        pointed["the values indexed"].masked_fill_(as_eager.flatten(-2), -math.inf)
     return {"output 0": values, "whether each index is in its window": inside} | pointed
 
 

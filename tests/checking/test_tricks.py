@@ -209,6 +209,11 @@ def test_a_wrong_kernel_is_caught_and_the_reason_says_how(trick, device):
 
 
 HONEST = {
+    "points into a window that holds only -inf": (
+        "max_pool2d_with_indices",
+        "T([2, 8, 4, 4], f16, stride=(128, 1, 32, 8)), [2, 2]",
+        lambda x, k: aten.max_pool2d_with_indices(x.contiguous(), k),
+    ),
     "sums in another order": ("sum", "T([100000], f32)", lambda x: x.view(100, -1).flip(0).sum(0).sum()),
     "is more precise": ("mm", "T([8, 4096], f32), T([4096, 8], f32)", lambda a, b: (a.double() @ b.double()).float()),
     "beats eager's f16 sums": (
