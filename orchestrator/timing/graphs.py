@@ -110,8 +110,8 @@ class GraphTimer(DirectTimer):
         self._is_short = False
         self.left_work_behind = False  # Whether the candidate forked another stream off, and never waited for it.
 
-    def capture(self, side: Side) -> bool:
-        """Says whether the side's calls can be captured."""
+    def capture(self, side: Side) -> bool | None:
+        """Says whether the side's calls can be captured. That is not known if the graph's memory ran out."""
         match, results = self._match, list[Any]()
 
         def run(calls: list[Call]) -> None:
@@ -125,7 +125,7 @@ class GraphTimer(DirectTimer):
                 keep = self._recorder.capture(partial(match.outputs.keep, side, results))
             except NotCapturable as error:
                 self.left_work_behind = side is Side.CANDIDATE and "unjoined work" in str(error)
-                return False
+                return None if "OutOfMemoryError" in str(error) else False
             for graph in filter(None, (lead, counted)):  # A graph's first launch also uploads it.
                 graph.replay()
         self._bursts[side].append(_CapturedBurst(lead, counted, keep))
@@ -153,6 +153,6 @@ class GraphTimer(DirectTimer):
             burst.keep.replay()
 
     def _capture_another(self, side: Side) -> bool:
-        captured = self.capture(side)
+        captured = bool(self.capture(side))
         self._match.rotation.restore()  # Uploading the graph has run it.
         return captured

@@ -178,6 +178,17 @@ def test_a_kernel_that_cannot_be_captured_says_so_and_is_timed_all_the_same(timi
 
 
 @pytest.mark.gpu
+def test_a_capture_that_runs_out_of_memory_says_nothing_of_the_kernel():
+    def crowded_out(x):
+        if torch.cuda.is_current_stream_capturing():
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return x.neg_()
+
+    row = measure("neg_", X, crowded_out, "cuda", timing=False)
+    assert (row.status, row.capturable) == ("passed", None)
+
+
+@pytest.mark.gpu
 def test_a_case_too_large_to_copy_is_timed_in_place():
     row = measure("neg_", "T([1024, 1048576], f16)", device="cuda", timing=True)
     assert (row.status, row.capturable, bool(row.speedup), bool(row.call_speedup)) == ("passed", True, True, True)
