@@ -73,7 +73,9 @@ class Samples:
         walks = walk_along(grad, range(last), wide, align), walk_along(grad, [last], wide, align)
         vectors = self.offset2bag, self.bag_size, self.weights
         bags = None if self.offset2bag is None else len(grad)
-        return grad, *walks, bags, *vectors, *(flat_walk(one, wide) for one in vectors)
+        # Triton 3.6 loses the constants of nested tuples in a loop, unless the outer tuple also ends with one.
+        mean = tl.constexpr(self.bag_size is not None)
+        return grad, *walks, bags, *vectors, *(flat_walk(one, wide) for one in vectors), mean
 
 
 @triton.jit
@@ -89,7 +91,7 @@ def _named_rows(
 def _gradients(
     sample: tl.tensor, wanted: tl.tensor, column: tl.tensor, in_width: tl.tensor, grad: tl.tensor, row_walk: tl.tuple,
     column_walk: tl.tuple, bags: tl.tensor, offset2bag: tl.tensor, bag_size: tl.tensor, weights: tl.tensor,
-    bag_walk: tl.tuple, size_walk: tl.tuple, weight_walk: tl.tuple,
+    bag_walk: tl.tuple, size_walk: tl.tuple, weight_walk: tl.tuple, MEAN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[samples, columns], with 0 for the samples that are not wanted."""
     line = sample
@@ -99,7 +101,7 @@ def _gradients(
     values = load(grad + offsets(line, row_walk)[:, None] + offsets(column, column_walk), wanted[:, None] & in_width)
     if weights is not None:
         values *= load(weights + offsets(sample, weight_walk), wanted)[:, None]
-    if bag_size is not None:
+    if MEAN:
         values *= (1.0 / tl.load(bag_size + offsets(line, size_walk), wanted, 1).to(tl.float32))[:, None]
     return values
 

@@ -5,7 +5,7 @@ BOOKS = "T([30], i64), T([4], i64)"  # offset2bag and bag_size
 CASES = [
     case(
         "_embedding_bag_backward",
-        f"T([4, 8], f16), T([30], i64), T([4], i64), {BOOKS}, T([0], i64), 20, False, 0, False, T([30], f16)",
+        f"T([4, 8], f16), T([30], i64), T([4], i64), {BOOKS}, T([0], i64), 7, False, 0, False, T([30], f16)",
     ),
     case("_embedding_bag_dense_backward", f"T([4, 5], f32), T([30], i64), {BOOKS}, T([0], i64), 20, False, 1, None, 3"),
     case(
