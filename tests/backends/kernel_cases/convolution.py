@@ -40,5 +40,7 @@ CASES = [
         "[2, 2], [1, 1], [1, 1], False, [0, 0], 2",
         bias="T([4], f16)",
     ),
+    # The image is read as it lies, and only the weight is staged.
+    case("convolution", "T([1, 3, 3], f32), T([3, 3, 3], f32), None, [2], [2], [1], True, [1], 1"),
     case("convolution", "T([1, 3, 5], f32), T([3, 2, 3], f32), T([2], f32), [2], [1], [1], True, [1], 1"),
 ]

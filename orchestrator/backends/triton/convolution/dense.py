@@ -22,7 +22,7 @@ def forward(out: Tensor, image: Tensor, weight: Tensor, bias: Tensor | None, win
     patches = _patches(_grouped(image, groups), windows, out.shape[2:], summed=True)
     filters = weight.unflatten(0, (groups, -1))
     if not _can_stay(_filter_matrices(filters), patches):
-        filters = staged(filters, 0, 0, *weight.shape[2:])
+        filters = _staged_for(patches, filters, 0, 0, *weight.shape[2:])
     target = _grouped(out, groups).permute(1, 0, 3, 4, 2)[..., None, None]
     contract(target, patches, _filter_matrices(filters), _by_group(bias, groups))
 
@@ -71,7 +71,7 @@ def input_gradient(
     filters = weight.unflatten(0, (groups, -1)).transpose(1, 2)
     size = down.window.taps * down.phases, across.window.taps * across.phases
     if size != (1, 1) or not _can_stay(_filter_matrices(filters), patches):
-        filters = staged(filters, down.zeros, across.zeros, *size)
+        filters = _staged_for(patches, filters, down.zeros, across.zeros, *size)
     whole = (*out.shape[:2], blocks[0] * down.phases, blocks[1] * across.phases)
     target = out if whole == out.shape else out.new_empty(whole)
     by_block = _grouped(target, groups).unflatten(4, (-1, across.phases)).unflatten(3, (-1, down.phases))
@@ -117,6 +117,12 @@ def _reads_well(matrices: Matrices, terms: int) -> bool:
 
 def _can_stay(filters: Matrices, patches: Matrices) -> bool:
     return _lines_up(filters.shape[1:4], patches.shape[4:]) and _reads_well(filters, filters.rows)
+
+
+def _staged_for(patches: Matrices, filters: Tensor, top: int, left: int, height: int, width: int) -> Tensor:
+    """Where the image is read as it lies, the channels that staging adds must not come between the taps."""
+    copy = staged(filters, top, left, height, width)
+    return copy if patches.shape[4:6] == (1, 1) else copy[:, :, : patches.shape[6]]
 
 
 def _lines_up(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
