@@ -17,13 +17,14 @@ log = logging.getLogger(__name__)
 _SOURCE = Path(__file__).with_name("shortcut.cpp")
 _TORCH = Path(torch.__file__).parent
 _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {  # Each one's result, and its arguments.
-    "use_driver": (None, [c_void_p] * 4),
+    "use_driver": (None, [c_void_p] * 5),
     "new_shortcut": (c_void_p, [c_char_p] * 3),
     **dict.fromkeys(("delete_shortcut", "note_eager", "attach", "detach", "forget"), (None, [c_void_p])),
     "new_route": (c_void_p, [c_void_p, c_char_p]),
     "add_allocation": (None, [c_void_p, c_int, POINTER(c_int64), POINTER(c_int64), c_int]),
     "add_launch": (None, [c_void_p, c_void_p, *[c_int] * 6]),
     "add_parameter": (None, [c_void_p, *[c_int] * 3, c_uint64]),
+    "map_parameter": (None, [c_void_p, *[c_int] * 3, *[POINTER(c_int64)] * 3]),
     "add_result": (None, [c_void_p, *[c_int] * 3]),
     "remember": (None, [c_void_p, c_void_p, c_int]),
     "calls_of": (c_int64, [c_void_p]),
@@ -37,7 +38,8 @@ def shortcut_library() -> ctypes.CDLL | None:
         library = loaded(built())
         cuda, torch_cuda = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL(str(_TORCH / "lib/libtorch_cuda.so"))
         stream = torch_cuda.aoti_torch_get_current_cuda_stream
-        library.use_driver(cuda.cuLaunchKernelEx, cuda.cuCtxGetCurrent, cuda.cuCtxSetCurrent, stream)
+        contexts = cuda.cuCtxGetCurrent, cuda.cuCtxSetCurrent
+        library.use_driver(cuda.cuLaunchKernelEx, cuda.cuTensorMapEncodeTiled, *contexts, stream)
     except (OSError, AttributeError) as error:
         advice = "It needs a C++20 compiler, such as g++ 10 or later; CXX names another"
         log.warning("apply has to route through Python, so fewer calls gain: %s. %s.", error, advice)

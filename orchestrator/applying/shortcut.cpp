@@ -25,10 +25,15 @@ struct LaunchConfig {
   LaunchAttribute* attributes;
   unsigned attribute_count;
 };
-constexpr int kProgrammaticStreamSerialization = 6;
+struct alignas(128) TensorMap {
+  char opaque[128];
+};
+constexpr int kProgrammaticStreamSerialization = 6, kPromoteTo128Bytes = 2;
 
 struct Driver {
   int (*launch)(const LaunchConfig*, void* function, void** parameters, void** extra);
+  int (*encode)(TensorMap*, int dtype, uint32_t rank, uint64_t address, const uint64_t* shape, const uint64_t* strides,
+                const uint32_t* box, const uint32_t* steps, int interleave, int swizzle, int promotion, int fill);
   int (*get_context)(void**);
   int (*set_context)(void*);
   int (*current_stream)(int device, void**);
@@ -43,6 +48,13 @@ struct Parameter {
   Source source;
   uint64_t bits;  // The value, or for a pointer its offset in bytes.
 };
+// A pointer that reaches the kernel inside a tensor map. The fields are as in driver_launch.py.
+struct Mapping {
+  size_t parameter;
+  int dtype, swizzle;
+  std::vector<uint64_t> shape, strides;
+  std::vector<uint32_t> box;
+};
 struct Allocation {
   std::vector<int64_t> shape, strides;
   c10::ScalarType dtype;
@@ -52,6 +64,7 @@ struct Launch {
   LaunchConfig config;
   bool overlaps;
   std::vector<Parameter> parameters;
+  std::vector<Mapping> mappings;
 };
 
 // Where the calls of one layout go. Without results, that is eager.
@@ -139,6 +152,15 @@ void run_plan(const Route& route, c10::Stack& stack, size_t argument_count) {
       values.push_back(bits + (source.exists() ? reinterpret_cast<uintptr_t>(tensor_of(source).data_ptr()) : 0));
     }
     for (auto& value : values) addresses.push_back(&value);
+    std::vector<TensorMap> maps(launch.mappings.size());
+    for (size_t at = 0; at < maps.size(); at++) {
+      const auto& [parameter, dtype, swizzle, shape, strides, box] = launch.mappings[at];
+      const uint32_t steps[] = {1, 1, 1, 1, 1};
+      const int error = driver.encode(&maps[at], dtype, shape.size(), values[parameter], shape.data(), strides.data(),
+                                      box.data(), steps, 0, swizzle, kPromoteTo128Bytes, 0);
+      TORCH_CHECK(!error, "apply could not describe a tensor to a kernel, with CUDA error ", error);
+      addresses[parameter] = &maps[at];
+    }
     LaunchAttribute overlap{kProgrammaticStreamSerialization, 1, {}};
     LaunchConfig config = launch.config;
     config.stream = stream;
@@ -187,8 +209,9 @@ struct Kernel : c10::OperatorKernel {
 
 extern "C" {
 
-void use_driver(void* launch, void* get_context, void* set_context, void* current_stream) {
+void use_driver(void* launch, void* encode, void* get_context, void* set_context, void* current_stream) {
   driver.launch = reinterpret_cast<decltype(driver.launch)>(launch);
+  driver.encode = reinterpret_cast<decltype(driver.encode)>(encode);
   driver.get_context = reinterpret_cast<decltype(driver.get_context)>(get_context);
   driver.set_context = reinterpret_cast<decltype(driver.set_context)>(set_context);
   driver.current_stream = reinterpret_cast<decltype(driver.current_stream)>(current_stream);
@@ -243,11 +266,19 @@ void add_allocation(Route* route, int rank, const int64_t* shape, const int64_t*
 
 void add_launch(Route* route, void* function, int x, int y, int z, int threads, int shared_bytes, int overlaps) {
   const LaunchConfig config{{unsigned(x), unsigned(y), unsigned(z)}, {unsigned(threads), 1, 1}, unsigned(shared_bytes)};
-  route->launches.push_back({function, config, overlaps != 0, {}});
+  route->launches.push_back({function, config, overlaps != 0, {}, {}});
 }
 
 void add_parameter(Route* route, int argument, int item, int allocation, uint64_t bits) {
   route->launches.back().parameters.push_back({{argument, item, allocation}, bits});
+}
+
+// It applies to the parameter that was added last.
+void map_parameter(
+    Route* route, int dtype, int swizzle, int rank, const int64_t* shape, const int64_t* strides, const int64_t* box) {
+  Launch& launch = route->launches.back();
+  launch.mappings.push_back(
+      {launch.parameters.size() - 1, dtype, swizzle, {shape, shape + rank}, {strides, strides + rank - 1}, {box, box + rank}});
 }
 
 void add_result(Route* route, int argument, int item, int allocation) {

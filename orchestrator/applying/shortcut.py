@@ -11,6 +11,7 @@ from orchestrator import compat
 from orchestrator.operators.operator import AtenOperator
 
 if TYPE_CHECKING:
+    from orchestrator.backends.triton.driver_launch import Parameter
     from orchestrator.backends.triton.plan import Buffer, Plan
 
 CallCount = Callable[[], int]  # It gives the number of calls that have taken a route.
@@ -50,7 +51,7 @@ class Shortcut:
     def remember_plan(self, plan: "Plan", device: torch.device) -> CallCount | None:
         """None if only Python can run it. The caller must keep the plan, and with it the compiled kernels."""
         from orchestrator.backends.triton.driver_launch import driver_launch
-        from orchestrator.backends.triton.plan import NoPlan, Pointer
+        from orchestrator.backends.triton.plan import NoPlan
 
         results = plan.result if isinstance(plan.result, tuple) else (plan.result,)
         known_dtypes = all(made.dtype in _DTYPE_NUMBERS for made in plan.allocations)
@@ -64,18 +65,30 @@ class Shortcut:
         with torch.cuda.device(device.index if device.type == "cuda" else -1):  # The route notes the current context.
             route = library.new_route(self._handle, str(device).encode())
         for made in plan.allocations:
-            shape, strides = ((ctypes.c_int64 * len(sizes))(*sizes) for sizes in (made.shape, made.strides))
-            library.add_allocation(route, len(shape), shape, strides, _DTYPE_NUMBERS[made.dtype])
+            library.add_allocation(
+                route, len(made.shape), *_arrays(made.shape, made.strides), _DTYPE_NUMBERS[made.dtype]
+            )
         for launch in launches:
             library.add_launch(
                 route, launch.function, *launch.grid, launch.threads, launch.shared_bytes, launch.overlaps
             )
-            for one in launch.parameters:
-                parameter = (*self._source(one.buffer), one.offset) if isinstance(one, Pointer) else (*_NO_TENSOR, one)
-                library.add_parameter(route, *parameter)
+            for parameter in launch.parameters:
+                self._add_parameter(route, parameter)
         for result in results:
             library.add_result(route, *self._source(result))
         return self._remember(route, for_all_others=False)
+
+    def _add_parameter(self, route: Any, parameter: "Parameter") -> None:
+        from orchestrator.backends.triton.driver_launch import TensorMap
+
+        if isinstance(parameter, int):
+            self._library.add_parameter(route, *_NO_TENSOR, parameter)
+        elif isinstance(parameter, TensorMap):
+            self._add_parameter(route, parameter.base)
+            sizes = _arrays(parameter.shape, parameter.strides, parameter.box)
+            self._library.map_parameter(route, parameter.dtype, parameter.swizzle, len(parameter.shape), *sizes)
+        else:
+            self._library.add_parameter(route, *self._source(parameter.buffer), parameter.offset)
 
     def _remember(self, route: Any, for_all_others: bool) -> CallCount:
         self._library.remember(self._handle, route, for_all_others)
@@ -90,3 +103,7 @@ class Shortcut:
         argument, *item = buffer.source
         position = self._operator.parameters[argument].position if isinstance(argument, str) else argument
         return position, int(item[0]) if item else -1, -1
+
+
+def _arrays(*tuples: tuple[int, ...]) -> list[Any]:
+    return [(ctypes.c_int64 * len(numbers))(*numbers) for numbers in tuples]

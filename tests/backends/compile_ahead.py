@@ -42,12 +42,12 @@ def assert_parameters_are_the_kernels(launch):
     compiled = launch.build.compiled
     if "ptx" in compiled.asm:
         header = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
-        declared = re.findall(r"\.param \.[a-z]\d+( \.ptr)?", header)[:-2]
+        declared = re.findall(r"\.param (?:\.align \d+ )?\.[a-z]\d+( \.ptr)?", header)[:-2]
         passed = driver_launch(launch).parameters[:-2]
     else:
         header = re.search(r"tt\.func public.*", compiled.asm["source"])[0]
         declared = re.findall(r"%[^\s:]+: (!tt\.ptr)?", header)
-        passed = _parameters(tuple(compiled.src.signature.values()), launch.arguments)
+        passed = _parameters(tuple(compiled.src.signature.values()), launch.arguments, iter(()))
     assert [bool(pointer) for pointer in declared] == [isinstance(one, Pointer) for one in passed]
 
 

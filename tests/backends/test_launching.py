@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from orchestrator import compat
 from orchestrator.backends.call_key import call_key
@@ -31,6 +32,8 @@ def interpreted(launch):
         if isinstance(like, torch.Tensor):
             storage = compat.storage_at(given, span(like) * like.itemsize, like.device)
             return torch.empty(0, dtype=like.dtype).set_(storage)
+        if isinstance(like, TensorDescriptor):
+            return TensorDescriptor(**vars(given) | {"base": tensors(like.base, given.base.data_ptr())})
         return tuple(map(tensors, like, given)) if isinstance(like, tuple) else given
 
     def start(x, y, z, stream, *arguments):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 Path = tuple[int | str, ...]  # To an argument by position or name, and then into lists.
 
@@ -41,10 +42,18 @@ class Pointer:
 
 
 @dataclass(frozen=True)
+class Descriptor:
+    """A `TensorDescriptor`, through which an H100 copies whole tiles."""
+
+    base: Pointer
+    layout: dict[str, Any]  # Its other fields.
+
+
+@dataclass(frozen=True)
 class Launch:
     build: Any  # What `compile_kernel` gave.
     grid: tuple[int, ...]
-    arguments: tuple[Any, ...]  # For all the kernel's parameters, with a `Pointer` for each tensor.
+    arguments: tuple[Any, ...]  # For all the kernel's parameters, with a `Pointer` or `Descriptor` for each tensor.
 
 
 @dataclass(frozen=True)
@@ -162,6 +171,8 @@ class _Buffers:
 
 
 def _mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    if isinstance(value, TensorDescriptor):
+        return Descriptor(change(value.base), {name: field for name, field in vars(value).items() if name != "base"})
     if isinstance(value, Tensor):
         return change(value)
     return tuple(_mapped(item, change) for item in value) if isinstance(value, tuple) else value

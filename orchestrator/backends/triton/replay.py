@@ -13,13 +13,13 @@ For `add`, with each `c` a constant of the plan:
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
-from types import CodeType
+from functools import lru_cache, partial
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 
-from orchestrator.backends.triton.plan import Buffer, Plan, Pointer
+from orchestrator.backends.triton.plan import Buffer, Descriptor, Plan, Pointer
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,8 @@ def replay_of(plan: Plan, device_index: int, runtime: Runtime) -> Callable[..., 
         if isinstance(value, Pointer):
             address = f"{_name_of(value.buffer)}.data_ptr()"
             return f"{address} + {spell(value.offset)}" if value.offset else address
+        if isinstance(value, Descriptor):
+            return call(spell(partial(_described, value.layout)), value.base)
         if _varies(value):
             return f"({''.join(f'{spell(item)}, ' for item in value)})"
         names[name := f"c{len(names)}"] = value
@@ -79,6 +81,11 @@ def _compiled(source: str) -> CodeType:
     return compile(source, "<planned launch>", "exec")
 
 
+def _described(layout: dict[str, Any], address: int) -> SimpleNamespace:
+    """All that Triton's launcher reads of a `TensorDescriptor`. A real one would need a tensor, and check it again."""
+    return SimpleNamespace(base=SimpleNamespace(data_ptr=address.__int__), **layout)
+
+
 def _name_of(buffer: Buffer) -> str:
     if isinstance(buffer.source, int):
         return f"made{buffer.source}"
@@ -86,4 +93,4 @@ def _name_of(buffer: Buffer) -> str:
 
 
 def _varies(value: Any) -> bool:
-    return isinstance(value, Buffer | Pointer) or (isinstance(value, tuple) and any(map(_varies, value)))
+    return isinstance(value, Buffer | Pointer | Descriptor) or (isinstance(value, tuple) and any(map(_varies, value)))
