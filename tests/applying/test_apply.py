@@ -21,6 +21,7 @@ from orchestrator.inputs.rounds import first_round
 from tests.analysis.lakes import Synthetic
 from tests.backends.folders import TARGET, write
 from tests.backends.kernel_cases import CASES
+from tests.backends.kernel_cases.matmul import LARGE_CASES
 from tests.helpers import case
 
 X = "T([4, 6], f32)"
@@ -307,7 +308,7 @@ def test_the_triton_backend_serves_every_layout_on_any_stream_and_in_a_graph(tmp
     if not compiler:
         monkeypatch.setattr(applying, "shortcut_library", lambda: None)
     runs, device, backend = Runs(tmp_path, "cuda"), torch.device("cuda", 0), TritonBackend()
-    cases = [one for one in CASES if compiler or one.family == "norm"]
+    cases = [one for one in CASES if compiler or one.family == "norm"] + LARGE_CASES
     runs.add(cases, backend=backend, change=lambda _: {"reference_us": 2000.0})
     applied, stream, routed = runs.apply(), torch.cuda.Stream(), 0
     for one in cases:

@@ -22,10 +22,12 @@ from orchestrator.inputs.rounds import first_round
 from orchestrator.runner import CaseRunner
 from tests import warm
 from tests.backends.kernel_cases import CASES
+from tests.backends.kernel_cases.matmul import LARGE_CASES
 from tests.helpers import ROOT
 
 SHARED_MEMORY_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most that one block can have on an A100 and an H100
 
+ONLY_ON_AN_H100 = "orchestrator.backends.triton.matmul.mapped._mapped_matmul"
 CPU = torch.device("cpu")
 TILED = ("pointwise", "copy", "reduction", "softmax", "norm")
 TILE_CHOOSERS = [
@@ -88,6 +90,13 @@ def test_kernel_passes_in_the_interpreter_with_a_gpus_launch_settings(case, trit
     assert verdict.max_rel_error < 0.05
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", LARGE_CASES, ids=name)
+def test_a_large_product_passes(runner, case):
+    row = runner.measure(case)
+    assert (row.status, row.reason, row.flags, row.capturable) == ("passed", None, [], True)
+
+
 @pytest.mark.parametrize("at", [0, 2**16, -1])
 def test_one_outlier_does_not_spoil_batch_norms_variance(triton_device, at):
     x = torch.randn(1, 1, 2**17, generator=torch.Generator().manual_seed(0)).to(triton_device)
@@ -136,12 +145,12 @@ def built_for(capability, cases):
 
 def test_every_kernel_compiles_for_an_a100_within_its_shared_memory():
     built = built_for(80, CASES)
-    assert built["launched_in_source"] == sorted(built["shared"])
+    assert set(built["launched_in_source"]) - set(built["shared"]) == {ONLY_ON_AN_H100}
 
 
 def test_the_kernels_that_differ_on_an_h100_compile_for_it():
     """Those are the matrix products, and the launches that overlap. The GPU tests build all the others there."""
     split = ("T([70, 1, 32, 32]", "T([140000]", "T([3, 50, 40], f16), T([3, 50, 40]")
-    products = [case for case in CASES if case.family == "matmul" and "T([5, 0]" not in case.args]
+    products = [case for case in CASES if case.family == "matmul" and "f32" not in case.args][:3] + LARGE_CASES[1:3]
     built = built_for(90, products + [case for case in CASES if case.args[2:].startswith(split)])
-    assert len(built["shared"]) == 6
+    assert ONLY_ON_AN_H100 in built["shared"] and len(built["shared"]) >= 7

@@ -69,12 +69,19 @@ def warps_for(elements: int, per_thread: int) -> int:
 
 
 @cache
-def can_overlap(device: torch.device) -> bool:
-    """From sm_90 on, a kernel launched with `launch_pdl` starts while the one before it runs, and waits inside.
+def architecture(device: torch.device) -> int:
+    """90 for sm_90, and 0 in the interpreter. Triton builds for the current device, which is where the tensors are."""
+    return 0 if INTERPRETED else triton.runtime.driver.active.get_current_target().arch
 
-    Triton builds for the current device, which is where the tensors are.
-    """
-    return not INTERPRETED and triton.runtime.driver.active.get_current_target().arch >= 90
+
+def can_overlap(device: torch.device) -> bool:
+    """From sm_90 on, a kernel launched with `launch_pdl` starts while the one before it runs, and waits inside."""
+    return architecture(device) >= 90
+
+
+def shared_bytes(device: torch.device) -> int:
+    """How much shared memory a program can count on."""
+    return {80: 163, 90: 227}.get(architecture(device), 99) * 1024
 
 
 @triton.jit

@@ -1,5 +1,12 @@
 from tests.helpers import case
 
+# On an H100 these go through tensor maps: with a bias, resident, split, and from a padded copy.
+LARGE_CASES = [
+    case("addmm", "T([1544], f16), T([1300, 2056], f16), T([2056, 1544], f16, stride=(1, 2056))"),
+    case("bmm", "T([96, 520, 256], bf16, stride=(133120, 1, 520)), T([96, 256, 520], bf16)"),
+    case("mm", "T([392, 40000], f16, stride=(1, 392)), T([40000, 384], f16)"),
+    case("mm", "T([4099, 1021], f16), T([1021, 2048], f16)"),
+]
 CASES = [
     case("mm", "T([70, 33], f16), T([33, 65], f16, stride=(1, 33))"),
     case("mm", "T([8, 2304], bf16, stride=(1, 8)), T([2304, 16], bf16)"),
@@ -9,5 +16,11 @@ CASES = [
         "baddbmm",
         "((T([9, 1], f32), T([2, 9, 40], f32, stride=(7, 90, 2)), T([2, 40, 7], f32)), {'alpha': 2, 'beta': 0.5})",
     ),
+    # Through tensor maps: a split sum of transposed factors, and resident programs with a bias.
+    case("mm", "T([72, 2120], bf16, stride=(1, 72)), T([2120, 8], bf16, stride=(1, 2120))"),
+    case("baddbmm", "T([72], f16), T([3, 9, 40], f16), T([3, 40, 72], f16)"),
+    # Large enough to have a broadcast row multiplied once, and an unaligned factor padded.
+    case("mm", "T([256, 256], f16, stride=(0, 0)), T([256, 256], f16)"),
+    case("mm", "T([256, 129], f16), T([129, 256], f16)"),
     case("bmm", "T([3, 20, 16], f16), T([3, 16, 24], f16, stride=(0, 24, 1))"),
 ]

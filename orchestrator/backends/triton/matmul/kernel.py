@@ -1,6 +1,5 @@
 """The tiled product. A program makes one tile of the output, from all the terms or from its share of them."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,9 +7,9 @@ from torch import Tensor
 from orchestrator.backends.triton.addressing import aligned, alignment, block_of, blocks_in, needs_wide_offsets
 from orchestrator.backends.triton.common import INTERPRETED, can_overlap, cdiv, let_next_start, wait_for_previous
 from orchestrator.backends.triton.matmul.epilogue import Epilogue, bias_tile
-from orchestrator.backends.triton.matmul.factors import Factor
-from orchestrator.backends.triton.matmul.tiles import Tile
+from orchestrator.backends.triton.matmul.factors import FULL_ALIGNMENT, Factor
 from orchestrator.backends.triton.plan import enqueue
+from orchestrator.backends.triton.product_tiles import Tile, tile_at
 
 _SIZES = ["m", "n", "k", "chunk", "a_batch", "a_row", "a_column", "b_batch", "b_row", "b_column"]
 
@@ -41,17 +40,6 @@ def _read(
         return tl.load(at)
 
 
-@triton.jit
-def _own_tile(m: tl.tensor, n: tl.tensor, M: tl.constexpr, N: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
-    """This program's matrix in the batch, and its rows and columns there."""
-    GROUP: tl.constexpr = 8  # Rows of tiles that run together, so that they share columns of the right factor in L2.
-    down, across = blocks_in(m, M), blocks_in(n, N)
-    batch, program = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
-    top, in_group = program // (GROUP * across) * GROUP, program % (GROUP * across)
-    height = tl.minimum(down - top, GROUP)
-    return batch.to(tl.int64), block_of(top + in_group % height, M, WIDE), block_of(in_group // height, N, WIDE)
-
-
 # Builds differ by layout and alignment alone, or each new shape would compile again.
 @triton.jit(do_not_specialize=[*_SIZES, "out_part", "bias_batch", "bias_row", "bias_column"])
 def _matmul(
@@ -60,12 +48,13 @@ def _matmul(
     b_column: tl.tensor, out_part: tl.tensor, alpha: tl.tensor, beta: tl.tensor, bias: tl.tensor,
     bias_batch: tl.tensor, bias_row: tl.tensor, bias_column: tl.tensor, A_UNIT: tl.constexpr, A_ALIGN: tl.constexpr,
     B_UNIT: tl.constexpr, B_ALIGN: tl.constexpr, OUT_ALIGN: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
-    K: tl.constexpr, AHEAD: tl.constexpr, WIDE: tl.constexpr, UPCAST: tl.constexpr, OVERLAP: tl.constexpr,
-    RELEASE: tl.constexpr, RAGGED: tl.constexpr,
+    K: tl.constexpr, WIDE: tl.constexpr, UPCAST: tl.constexpr, OVERLAP: tl.constexpr, RELEASE: tl.constexpr,
+    RAGGED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Axis 1 of the grid splits the sum into runs of `chunk` steps, each with an output of its own."""
     let_next_start(RELEASE)
-    batch, rows, columns = _own_tile(m, n, M, N, WIDE)
+    batch, y, x = tile_at(tl.program_id(0), blocks_in(m, M), blocks_in(n, N))
+    batch, rows, columns = batch.to(tl.int64), block_of(y, M, WIDE), block_of(x, N, WIDE)
     a, b = a + batch * aligned(a_batch, A_ALIGN), b + batch * aligned(b_batch, B_ALIGN)
     first = tl.program_id(1) * chunk
     steps = tl.minimum(chunk, blocks_in(k, K) - first)
@@ -75,116 +64,16 @@ def _matmul(
     EARLY_BIAS: tl.constexpr = bias is not None and bias_row is None and N <= 128
     if EARLY_BIAS:
         addend = bias_tile(bias + batch * bias_batch, rows, columns, m, n, bias_row, bias_column)
-    if M == 1:
-        products = tl.zeros([K, N], tl.float32)
-        for step in range(steps):
-            terms = block_of(first + step, K, WIDE)
-            vector = _read(
-                a, rows[None, :], terms[:, None], m, k, a_row, a_column, A_UNIT == 0, A_UNIT == 1, A_ALIGN, RAGGED
-            )
-            matrix = _read(
-                b, columns[None, :], terms[:, None], n, k, b_column, b_row, B_UNIT == 1, B_UNIT == 0, B_ALIGN, RAGGED
-            )
-            products += vector.to(tl.float32) * matrix.to(tl.float32)
-        total = tl.sum(products, 0)[None, :]
-    elif N == 1:
-        products = tl.zeros([M, K], tl.float32)
-        for step in range(steps):
-            terms = block_of(first + step, K, WIDE)
-            matrix = _read(
-                a, rows[:, None], terms[None, :], m, k, a_row, a_column, A_UNIT == 0, A_UNIT == 1, A_ALIGN, RAGGED
-            )
-            vector = _read(
-                b, columns[:, None], terms[None, :], n, k, b_column, b_row, B_UNIT == 1, B_UNIT == 0, B_ALIGN, RAGGED
-            )
-            products += matrix.to(tl.float32) * vector.to(tl.float32)
-        total = tl.sum(products, 1)[:, None]
-    else:
-        total = tl.zeros([M, N], tl.float32)
-        # Triton copies tiles ahead by itself only where an access has at least 4 bytes.
-        A_AHEAD: tl.constexpr = AHEAD and A_ALIGN == 1
-        B_AHEAD: tl.constexpr = AHEAD and B_ALIGN == 1
-        if A_AHEAD:
-            next_left = _read(
-                a,
-                rows[:, None],
-                block_of(first, K, WIDE)[None, :],
-                m,
-                k,
-                a_row,
-                a_column,
-                A_UNIT == 0,
-                A_UNIT == 1,
-                A_ALIGN,
-                RAGGED,
-            )
-        if B_AHEAD:
-            next_right = _read(
-                b,
-                columns[None, :],
-                block_of(first, K, WIDE)[:, None],
-                n,
-                k,
-                b_column,
-                b_row,
-                B_UNIT == 1,
-                B_UNIT == 0,
-                B_ALIGN,
-                RAGGED,
-            )
-        for step in range(steps):
-            terms = block_of(first + step, K, WIDE)
-            if A_AHEAD:
-                left = next_left
-                next_left = _read(
-                    a,
-                    rows[:, None],
-                    (terms + K)[None, :],
-                    m,
-                    k,
-                    a_row,
-                    a_column,
-                    A_UNIT == 0,
-                    A_UNIT == 1,
-                    A_ALIGN,
-                    RAGGED,
-                )
-            else:
-                left = _read(
-                    a, rows[:, None], terms[None, :], m, k, a_row, a_column, A_UNIT == 0, A_UNIT == 1, A_ALIGN, RAGGED
-                )
-            if B_AHEAD:
-                right = next_right
-                next_right = _read(
-                    b,
-                    columns[None, :],
-                    (terms + K)[:, None],
-                    n,
-                    k,
-                    b_column,
-                    b_row,
-                    B_UNIT == 1,
-                    B_UNIT == 0,
-                    B_ALIGN,
-                    RAGGED,
-                )
-            else:
-                right = _read(
-                    b,
-                    columns[None, :],
-                    terms[:, None],
-                    n,
-                    k,
-                    b_column,
-                    b_row,
-                    B_UNIT == 1,
-                    B_UNIT == 0,
-                    B_ALIGN,
-                    RAGGED,
-                )
-            if UPCAST:
-                left, right = left.to(tl.float32), right.to(tl.float32)
-            total = tl.dot(left, right, total, input_precision="ieee")
+    total = tl.zeros([M, N], tl.float32)
+    for step in range(steps):
+        terms = block_of(first + step, K, WIDE)
+        left = _read(a, rows[:, None], terms[None, :], m, k, a_row, a_column, A_UNIT == 0, A_UNIT == 1, A_ALIGN, RAGGED)
+        right = _read(
+            b, columns[None, :], terms[:, None], n, k, b_column, b_row, B_UNIT == 1, B_UNIT == 0, B_ALIGN, RAGGED
+        )
+        if UPCAST:
+            left, right = left.to(tl.float32), right.to(tl.float32)
+        total = tl.dot(left, right, total, input_precision="ieee")
     total *= alpha
     if bias is not None:
         if not EARLY_BIAS:
@@ -195,21 +84,15 @@ def _matmul(
     tl.store(out + (rows[:, None] * n + columns[None, :]), total, (rows < m)[:, None] & (columns < n)[None, :])
 
 
-def _overlaps(device: torch.device, split: bool) -> tuple[bool, bool]:
-    """Whether the kernel may start early, and whether the one after it may."""
-    return can_overlap(device), split and can_overlap(device)
-
-
 def multiply_tiles(parts: Tensor, a: Factor, b: Factor, epilogue: Epilogue, tile: Tile) -> None:
     """`parts` is [splits, batches, m, n], and contiguous."""
     (splits, batches, m, n), k = parts.shape, a.tensor.shape[2]
     sizes = m, n, k, max(cdiv(k, tile.k * splits), 1), *a.strides, *b.strides, parts.stride(0)
     layouts = a.unit, a.align, b.unit, b.align, alignment(n)
-    wide = needs_wide_offsets(a.tensor, b.tensor, epilogue.bias, parts)
-    ragged = k % tile.k != 0 or k == 0 or min(a.align, b.align) < 8
-    overlap, release = _overlaps(parts.device, splits > 1)
-    constants = *layouts, tile.m, tile.n, tile.k, tile.ahead, wide, INTERPRETED, overlap, release, ragged
-    options = {"num_stages": tile.stages, "num_warps": tile.warps, "launch_pdl": overlap, "maxnreg": tile.registers}
+    wide, overlap = needs_wide_offsets(a.tensor, b.tensor, epilogue.bias, parts), can_overlap(parts.device)
+    ragged = k % tile.k != 0 or k == 0 or min(a.align, b.align) < FULL_ALIGNMENT
+    constants = *layouts, tile.m, tile.n, tile.k, wide, INTERPRETED, overlap, overlap and splits > 1, ragged
     enqueue(_matmul, (batches * cdiv(m, tile.m) * cdiv(n, tile.n), splits))(
-        parts, a.tensor, b.tensor, *sizes, *epilogue.arguments(), *constants, **options
-    )
+        parts, a.tensor, b.tensor, *sizes, *epilogue.arguments(), *constants,
+        num_stages=tile.stages, num_warps=tile.warps, launch_pdl=overlap,
+    )  # fmt: skip

@@ -3,26 +3,43 @@
 import torch
 from torch import Tensor
 
-from orchestrator.backends.triton.common import cdiv, implements, require, require_floats
+from orchestrator.backends.triton.common import implements, require, require_floats
+from orchestrator.backends.triton.layout import copy
 from orchestrator.backends.triton.matmul.epilogue import Epilogue, finish_parts
 from orchestrator.backends.triton.matmul.factors import factor_of, padded
 from orchestrator.backends.triton.matmul.kernel import multiply_tiles
-from orchestrator.backends.triton.matmul.tiles import schedule_for
+from orchestrator.backends.triton.matmul.mapped import can_be_mapped, multiply_mapped
+from orchestrator.backends.triton.matmul.tiles import product_of, schedule_for, worth_padding
 
 
 def _multiply_into(out: Tensor, left: Tensor, right: Tensor, epilogue: Epilogue) -> None:
     """[batches, m, n] from [batches, m, k] and [batches, k, n]."""
-    a, b = factor_of(left), factor_of(right)
-    schedule = schedule_for(a, b)
-    a, b = padded(a) if schedule.pad_a else a, padded(b) if schedule.pad_b else b
-    steps = max(cdiv(left.shape[2], schedule.tile.k), 1)
-    splits = cdiv(steps, cdiv(steps, schedule.splits))  # None is left without a step.
-    if splits == 1:
-        multiply_tiles(out[None], a, b, epilogue, schedule.tile)
+    factors = factor_of(left), factor_of(right)
+    product = product_of(*factors)
+    if epilogue.bias is None and (part := _without_repeated_lines(left, right)) and min(product[1:4]) >= 256:
+        lines = out.new_empty((len(out), part[0].shape[1], part[1].shape[2]))
+        _multiply_into(lines, *part, epilogue)
+        copy(out, lines)
+        return
+    a, b = (padded(factor) if worth_padding(factor, product) else factor for factor in factors)
+    schedule = schedule_for(a, b, can_be_mapped(a, b, epilogue))
+    multiply = multiply_mapped if schedule.mapped else multiply_tiles
+    if schedule.splits == 1:
+        multiply(out[None], a, b, epilogue, schedule.tile)
     else:
-        parts = out.new_empty((splits, *out.shape), dtype=torch.float32)
-        multiply_tiles(parts, a, b, Epilogue(), schedule.tile)
+        parts = out.new_empty((schedule.splits, *out.shape), dtype=torch.float32)
+        multiply(parts, a, b, Epilogue(), schedule.tile)
         finish_parts(out, parts, epilogue)
+
+
+def _without_repeated_lines(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor] | None:
+    """A broadcast factor, such as a sum's gradient, makes all the result's rows or columns the same.
+
+    In full, every tile would read the same few cache lines, and wait for the others.
+    """
+    if left.stride(1) and right.stride(2):
+        return None
+    return left if left.stride(1) else left[:, :1], right if right.stride(2) else right[:, :, :1]
 
 
 def _product(
