@@ -28,6 +28,9 @@ from orchestrator.backends.triton.convolution.window import Window, Windows
 from orchestrator.backends.triton.plan import enqueue
 from orchestrator.backends.triton.reduction import add_parts
 
+_WARPS_FOR_A_MULTIPROCESSOR = 64  # As many as it can hold.
+_MOST_PARTS = 1024  # `add_parts` reads all the parts of a sum at once.
+
 
 class Stencil(NamedTuple):
     """Along one axis: which of its patch a tile's outputs take. Places in the source are counted in vectors."""
@@ -178,37 +181,37 @@ def _extent(size: int, wide: bool) -> Extent:
     return Extent(divisor(max(size, 1), wide), packed(size, wide))
 
 
-def _tile(outputs: Tensor, windows: Windows, role: str) -> tuple[int, int]:
-    """Rows and columns of the convolution's outputs for a thread."""
+def _tile(outputs: Tensor, windows: Windows) -> tuple[int, int]:
+    """Rows and columns of the convolution's outputs for a thread.
+
+    The more it has, the fewer inputs it reads twice. With a stride they share few, and a small tile wastes less.
+    """
+    height, width = outputs.shape[2:]
+    columns = 2 if outputs.stride(3) != 1 else math.gcd(width, 4)
     taps = windows[0].taps * windows[1].taps
-    columns = 2 if outputs.stride(3) != 1 else math.gcd(outputs.shape[3], 4 if windows[1].stride == 1 else 2)
-    rows = 4 if taps <= 25 else 2
-    return min(rows, outputs.shape[2]), columns
-
-
-def _warps() -> int:
-    return 4
-
-
-def _programs_for_each_multiprocessor() -> int:
-    return 64
+    if taps <= 9 and windows[0].stride > 1:
+        most = 2
+    else:
+        most = 7 if taps > 9 and columns <= 2 and outputs.stride(3) == 1 else 4
+    if taps * columns > 100:  # Each product is an instruction of its own, and the compiler's time grows faster.
+        columns = 2 if taps <= 50 else 1
+    return cdiv(height, cdiv(height, most)) if height < 4 * most else most, columns
 
 
 def _launch_slide(
     out: Tensor, source: Tensor, weight: Tensor, bias: Tensor | None, windows: Windows, backward: bool
 ) -> None:
-    rows, columns = _tile(source if backward else out, windows, "input" if backward else "forward")
+    rows, columns = _tile(source if backward else out, windows)
     wide = needs_wide_offsets(out, source, weight)
     vector = vector_of(source, columns if backward else columns * windows[1].stride)
     down, across = _stencil(windows[0], rows, 1, backward), _stencil(windows[1], columns, vector, backward)
     tiles = out.shape[1], cdiv(out.shape[2], len(down.sources)), cdiv(out.shape[3], len(across.sources))
-    count, warps = len(out) * math.prod(tiles), _warps()
-    block = 4096 if INTERPRETED else 32 * warps
+    count, block = len(out) * math.prod(tiles), 4096 if INTERPRETED else 128
     enqueue(_slide, (cdiv(count, block),))(
         image_of(out, vector_of(out, len(across.sources)), wide), image_of(source, vector, wide), weight, bias, count,
         *(_extent(size, wide) for size in tiles), walk_along(weight, [0], wide), walk_along(weight, [2, 3], wide),
         None if bias is None else walk_along(bias, [0], wide), _constant(down), _constant(across),
-        out.stride(1) < out.stride(3), block, wide, num_warps=warps,
+        out.stride(1) < out.stride(3), block, wide, num_warps=4,
     )  # fmt: skip
 
 
@@ -224,15 +227,15 @@ def input_gradient(
 
 def weight_gradient(out: Tensor, grad: Tensor, image: Tensor, windows: Windows, groups: int) -> None:
     """A program is one warp, so that its threads add up their totals without shared memory."""
-    rows, columns = _tile(grad, windows, "weight")
+    rows, columns = _tile(grad, windows)
     wide, channels_last = needs_wide_offsets(grad, image), image.stride(1) < image.stride(3)
     vector = vector_of(image, columns * windows[1].stride)
     down, across = _stencil(windows[0], rows, 1, False), _stencil(windows[1], columns, vector, False)
     tiles = cdiv(grad.shape[2], rows), cdiv(grad.shape[3], columns)
     count, block = len(grad) * math.prod(tiles), 256 if INTERPRETED else 32
     programs, step = (cdiv(groups, block), 1) if channels_last else (groups, block)
-    wanted = (1 if INTERPRETED else _programs_for_each_multiprocessor()) * multiprocessors(out.device)
-    chunk = step * max(cdiv(count, step * within(wanted // programs, 1, 1024)), 1)
+    wanted = (1 if INTERPRETED else _WARPS_FOR_A_MULTIPROCESSOR) * multiprocessors(out.device)
+    chunk = step * max(cdiv(count, step * within(wanted // programs, 1, _MOST_PARTS)), 1)
     splits = max(cdiv(count, chunk), 1)
     parts = out if splits == 1 else out.new_empty((splits, out.numel()), dtype=torch.float32)
     enqueue(_sum_over_tiles, (programs, splits))(

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from orchestrator.backends.triton.allocating import suggested_format
+
 
 @dataclass(frozen=True)
 class Window:
@@ -32,14 +34,5 @@ Windows = tuple[Window, Window]  # Down and across.
 
 def memory_format_of(image: Tensor, weight: Tensor) -> torch.memory_format:
     """As in eager, results have their channels last if either operand has."""
-    return torch.channels_last if _channels_last(image) or _channels_last(weight) else torch.contiguous_format
-
-
-def _channels_last(tensor: Tensor) -> bool:
-    """Strides must grow from channels to columns, rows and batch. One channel of one pixel counts as contiguous."""
-    if tensor.dim() != 4 or not tensor.numel() or not tensor.stride(1):
-        return False
-    ends = [tensor.stride(dim) * tensor.shape[dim] for dim in (1, 3, 2)]
-    return ends[2] != tensor.stride(1) and all(
-        end <= tensor.stride(dim) for end, dim in zip(ends, (3, 2, 0), strict=True)
-    )
+    last = torch.channels_last in map(suggested_format, (image, weight))
+    return torch.channels_last if last else torch.contiguous_format
