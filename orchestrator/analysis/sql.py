@@ -6,7 +6,6 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-
 # Data arrives through Arrow, so DuckDB has no cause to download an extension, or to spill into the user's folder.
 _SETTINGS: dict[str, Any] = {"autoinstall_known_extensions": False, "temp_directory": ""}
 
