@@ -15,7 +15,6 @@ from torch import Tensor
 from orchestrator.backends.triton.addressing import (
     alignment,
     block_of,
-    blocks_in,
     collapse,
     divisor,
     needs_wide_offsets,
@@ -41,65 +40,48 @@ class Band(NamedTuple):
 
 
 @triton.jit
-def _copy_tile(
-    out: tl.tensor, band: tl.tuple, rows: tl.tensor, out_width: tl.tensor, RUN: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+def _copy_block(
+    out: tl.tensor, band: tl.tuple, rows: tl.tensor, out_width: tl.tensor, RUN: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     """Runs of RUN elements lie together on both sides, and a band's sizes are counted in those."""
-    first_program, source, by_tiles, start, width, row_stride = band
-    program, width = tl.program_id(0) - unpacked(first_program, False), unpacked(width, False) * RUN
-    if ROWS == 0:
-        index = block_of(program, COLUMNS, False)
-        row = quotient(index // RUN, by_tiles, False)
-        value = tl.load(source + (index + row * (unpacked(row_stride, False) * RUN - width)), row < rows)
-        out += unpacked(start, False) * RUN
-        tl.store(out + (index + row * (out_width * RUN - width)), value, row < rows)
-    else:
-        down = quotient(program, by_tiles, False)
-        row = block_of(down, ROWS, False)[:, None]
-        column = block_of(program - down * blocks_in(width, COLUMNS), COLUMNS, False)[None, :]
-        inside = (row < rows) & (column < width)
-        value = tl.load(source + row * unpacked(row_stride, False) * RUN + column, inside)
-        tl.store(out + (row * out_width + unpacked(start, False)) * RUN + column, value, inside)
+    first_program, source, by_width, start, width, row_stride = band
+    index, width = block_of(tl.program_id(0) - unpacked(first_program, False), BLOCK, False), unpacked(width, False)
+    row = quotient(index // RUN, by_width, False)
+    value = tl.load(source + (index + row * (unpacked(row_stride, False) - width) * RUN), row < rows)
+    tl.store(out + unpacked(start, False) * RUN + (index + row * (out_width - width) * RUN), value, row < rows)
 
 
 @triton.jit(do_not_specialize=["rows", "out_width"])
 def _join(
-    out: tl.tensor, bands: tl.tuple, rows: tl.tensor, out_width: tl.tensor, RUN: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, LOW: tl.constexpr, COUNT: tl.constexpr,
+    out: tl.tensor, bands: tl.tuple, rows: tl.tensor, out_width: tl.tensor, RUN: tl.constexpr, BLOCK: tl.constexpr,
+    LOW: tl.constexpr, COUNT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program finds its band by a binary search among COUNT from LOW on, and copies one tile of it."""
+    """Each program finds its band by a binary search among COUNT from LOW on, and copies one block of it."""
     if COUNT == 1:
-        _copy_tile(out, bands[LOW], rows, out_width, RUN, ROWS, COLUMNS)
+        _copy_block(out, bands[LOW], rows, out_width, RUN, BLOCK)
     elif tl.program_id(0) < unpacked(bands[LOW + COUNT // 2][0], False):
-        _join(out, bands, rows, out_width, RUN, ROWS, COLUMNS, LOW, COUNT // 2)
+        _join(out, bands, rows, out_width, RUN, BLOCK, LOW, COUNT // 2)
     else:
-        _join(out, bands, rows, out_width, RUN, ROWS, COLUMNS, LOW + COUNT // 2, COUNT // 2)
+        _join(out, bands, rows, out_width, RUN, BLOCK, LOW + COUNT // 2, COUNT // 2)
 
 
-def _tile(widths: list[int], rows: int, run: int) -> tuple[int, int, int]:
-    """Rows, columns and warps."""
-    if INTERPRETED:
-        return 64, 128, 1
-    return 0, 1024, 4
+def _block(count: int, run: int) -> int:
+    """A thread makes four wide accesses, or eight narrow ones, so that the search is a small part of its work."""
+    return 8192 if INTERPRETED else max(512 * run, 1024) if count > 2**16 else 1024
 
 
 def _copy_bands(out: Tensor, bands: list[Band], out_width: int) -> None:
     run = alignment(out_width, *(count for band in bands for count in (band.column, band.width, band.row_stride)))
-    rows = out.numel() // out_width
-    tile_rows, columns, warps = _tile([band.width for band in bands], rows, run)
-    arguments, programs = [], 0
+    arguments, programs, block = [], 0, _block(out.numel(), run)
     for band in bands:
-        across = cdiv(band.width, columns) if tile_rows else band.width // run
         sizes = (packed(count // run, False) for count in (band.column, band.width, band.row_stride))
-        arguments.append((packed(programs, False), as_bits(band.source), divisor(across, False), *sizes))
-        programs += across * cdiv(rows, tile_rows) if tile_rows else cdiv(band.source.numel(), columns)
+        arguments.append((packed(programs, False), as_bits(band.source), divisor(band.width // run, False), *sizes))
+        programs += cdiv(band.source.numel(), block)
     # Repeating the last band up to a power of two changes nothing, and saves a build for each number of inputs.
     arguments += arguments[-1:] * (power_of_two(len(bands)) - len(bands))
     enqueue(_join, (programs,))(
-        as_bits(out), tuple(arguments), rows, out_width // run, run, tile_rows, columns, 0, len(arguments),
-        num_warps=warps,
-    )  # fmt: skip
+        as_bits(out), tuple(arguments), out.numel() // out_width, out_width // run, run, block, 0, len(arguments)
+    )
 
 
 def _row_stride(tensor: Tensor, outer: list[int], inner: list[int]) -> int | None:
