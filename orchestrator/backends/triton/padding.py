@@ -1,10 +1,8 @@
 """Padding, `roll` and `flip`: copies in which each coordinate of the result maps to one of the source.
 
-The result is written once, in the order of its memory. It is taken as planes that all map alike, so that a program
-works out the addresses of some places in a plane, and uses them in several planes.
+The result is written once, in the order of its memory.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,10 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from orchestrator.backends.triton.addressing import (
-    aligned,
     alignment,
     block_of,
-    blocks_in,
     divisor,
     needs_wide_offsets,
     packed,
@@ -63,7 +59,7 @@ def _reversed(at: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _locate(position: tl.tensor, axes: tl.tuple, MAP: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
-    """Where these positions in a plane lie in the source, and whether they do. `axes` starts with the innermost."""
+    """Where these positions of the result lie in the source, and whether they do. `axes` starts with the innermost."""
     offset, found = tl.zeros_like(position), tl.full(position.shape, True, tl.int1)
     for level in tl.static_range(len(axes)):
         at = position
@@ -78,42 +74,18 @@ def _locate(position: tl.tensor, axes: tl.tuple, MAP: tl.constexpr, WIDE: tl.con
     return offset, found
 
 
-@triton.jit(do_not_specialize=["planes", "plane_size", "plane_stride"])
+@triton.jit(do_not_specialize=["runs"])
 def _remap(
-    out: tl.tensor, source: tl.tensor, padding: tl.tuple, planes: tl.tensor, plane_size: tl.tensor,
-    plane_stride: tl.tensor, by_blocks: tl.tensor, axes: tl.tuple, MAP: tl.constexpr, RUN: tl.constexpr,
-    ALIGN: tl.constexpr, PLANES: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
+    out: tl.tensor, source: tl.tensor, padding: tl.tuple, runs: tl.tensor, axes: tl.tuple, MAP: tl.constexpr,
+    RUN: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Runs of RUN elements lie together on both sides, and `axes` counts in those. ALIGN divides a plane's size."""
-    group = quotient(tl.program_id(0), by_blocks, False)
-    run = block_of(tl.program_id(0) - group * blocks_in(plane_size, BLOCK), BLOCK // RUN, WIDE)[:, None]
+    """Runs of RUN elements lie together on both sides, and `axes` counts in those."""
+    run, place = block_of(tl.program_id(0), BLOCK // RUN, WIDE)[:, None], tl.arange(0, RUN)[None, :]
     offset, found = _locate(run, axes, MAP, WIDE)
-    first, plane_size = group.to(run.dtype) * PLANES, aligned(plane_size, ALIGN)
-    plane_stride, inside = aligned(plane_stride, RUN), run < (plane_size if RUN == 1 else plane_size // RUN)
-    source += first * plane_stride + offset * RUN + tl.arange(0, RUN)[None, :]
-    out += first * plane_size + (run if RUN == 1 else run * RUN + tl.arange(0, RUN)[None, :])
-    other, values = joined_integer(padding).to(out.dtype.element_ty), ()
-    for ahead in tl.static_range(PLANES):  # All the loads come first, so that they are in flight together.
-        values += (tl.load(source, inside & found & (first + ahead < planes), other),)  # type: ignore[assignment]
-        source += plane_stride
-    for ahead in tl.static_range(PLANES):
-        tl.store(out, values[ahead], inside & (first + ahead < planes))
-        out += plane_size
-
-
-class Tile(NamedTuple):
-    planes: int
-    places: int
-    warps: int
-    align: int
-
-
-def _tile(count: int, plane_size: int, run: int) -> Tile:
-    if INTERPRETED:
-        return Tile(2, 4096, 1, run)
-    if run >= 4 or plane_size < 512 or count < 8 * plane_size:
-        return Tile(1, 1024, 4, run)
-    return Tile(8, 128, 4, run)
+    value = tl.load(
+        source + offset * RUN + place, (run < runs) & found, joined_integer(padding).to(out.dtype.element_ty)
+    )
+    tl.store(out + (run if RUN == 1 else run * RUN + place), value, run < runs)
 
 
 def _axes(out: Tensor, source: Tensor, shifts: Mapping[int, int]) -> list[Axis]:
@@ -155,16 +127,11 @@ def _remap_into(out: Tensor, source: Tensor, mapping: Any, shifts: Mapping[int, 
     if not shifts or not out.numel():
         return copy(out, source) if out.numel() else out
     axes, wide = _axes(out, source, shifts), needs_wide_offsets(out, source)
-    run, planes = _run_length(axes, mapping), axes[-1].size if axes[-1].shift is None else 1
-    tile = _tile(out.numel(), out.numel() // planes, run)
-    planes, plane_stride = (planes, axes.pop().source_stride) if tile.planes > 1 and planes > 1 else (1, 0)
-    plane_size = out.numel() // planes
-    blocks = cdiv(plane_size, tile.places)
+    run, block = _run_length(axes, mapping), 8192 if INTERPRETED else 2048 if out.numel() > 2**20 else 1024
     arguments = tuple(_argument(axis, wide) for axis in _in_runs(axes, run))
-    enqueue(_remap, (blocks * cdiv(planes, tile.planes),))(
-        as_bits(out), as_bits(source), split_integer(padding), planes, plane_size, plane_stride, divisor(blocks, False),
-        arguments, mapping, run, math.gcd(tile.align, plane_size), tile.planes, tile.places, wide, num_warps=tile.warps,
-    )  # fmt: skip
+    enqueue(_remap, (cdiv(out.numel(), block),))(
+        as_bits(out), as_bits(source), split_integer(padding), out.numel() // run, arguments, mapping, run, block, wide
+    )
     return out
 
 
@@ -188,16 +155,12 @@ def constant_pad(self: Tensor, pad: list[int], value: float = 0) -> Tensor:
         kept = kept.narrow(dim, max(-before, 0), length)
     shifts = {dim: max(pair[0], 0) for dim, pair in pairs.items() if max(pair) > 0}
     if not shifts:
-        return _crop(kept, self, pairs)
+        return clone(kept)
     shape, memory_format = _padded_shape(self, pairs), suggested_format(self)
     out = torch.empty(shape, dtype=self.dtype, device=self.device, memory_format=memory_format)
     if not kept.numel():
         return fill(out, value)
     return _remap_into(out, self, _unchanged, {dim: pair[0] for dim, pair in pairs.items()}, bits_of(value, self.dtype))
-
-
-def _crop(kept: Tensor, self: Tensor, pairs: Mapping[int, tuple[int, int]]) -> Tensor:
-    return clone(kept)
 
 
 @implements("reflection_pad2d")
