@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from orchestrator.backends.triton.addressing import alignment, divisor, needs_wide_offsets, quotient
+from orchestrator.backends.triton.addressing import alignment, divisor, needs_wide_offsets, packed, quotient, unpacked
+from orchestrator.backends.triton.allocating import suggested_format
 from orchestrator.backends.triton.common import INTERPRETED, cdiv, multiprocessors, power_of_two, require
 
 
@@ -62,8 +63,8 @@ class Tile(NamedTuple):
 class Tiling:
     """The launch of a kernel that writes `out`. With a `cell`, a thread has that many rows and columns of pixels."""
 
-    def __init__(self, out: Tensor, *others: Tensor, reads: int, cell: tuple[int, int] = (1, 1)) -> None:
-        """`reads` is how many loads a thread makes for each of its channels."""
+    def __init__(self, out: Tensor, *others: Tensor, most_channels: int, cell: tuple[int, int] = (1, 1)) -> None:
+        """A thread has up to `most_channels`, unless they come last and make one wide access."""
         batch, channels, height, width = _batched(out).shape
         rows, columns = cdiv(height, cell[0]), cdiv(width, cell[1])
         self.wide = wide = needs_wide_offsets(out, *others)
@@ -71,13 +72,13 @@ class Tiling:
         self._vector = min(alignment(channels), 16 // out.itemsize) if self.channels_last else 1
         group = self._vector
         if group == 1:
-            group = _channels_per_thread(channels, batch * channels * rows * columns, reads, out.device)
+            group = _channels_per_thread(channels, batch * channels * rows * columns, most_channels, out.device)
         groups = cdiv(channels, group)
         threads = batch * groups * rows * columns
-        block, self.options = _block(threads)
+        block = min(power_of_two(threads), 16384) if INTERPRETED else 128
         self.grid = (cdiv(threads, block),)
         self.division = Division(
-            *map(_packed, (threads, channels, groups, rows, columns)),
+            *(packed(count, wide) for count in (threads, channels, groups, rows, columns)),
             *(divisor(count, wide) for count in (groups, rows, columns)),
             *map(tl.constexpr, (self.channels_last, self._vector > 1, group, block, wide)),
         )
@@ -89,31 +90,25 @@ class Tiling:
         align = alignment(self._vector, steps[0], *steps[2:]) if unit_dim == 1 else 1
         numbers = *tensor.shape[2:], *(step // align for step in steps)
         constants = map(tl.constexpr, (unit_dim, align, self.wide))
-        return Image(tensor, *map(_packed, numbers), *constants)
+        return Image(tensor, *(packed(number, self.wide) for number in numbers), *constants)
 
 
-def _channels_per_thread(channels: int, cells: int, reads: int, device: torch.device) -> int:
+def _channels_per_thread(channels: int, cells: int, group: int, device: torch.device) -> int:
     """More channels share the work on addresses, but take registers, and leave fewer threads to fill the GPU."""
-    group = 8 if reads <= 9 else 4
     while group > 1 and cdiv(channels, group) * group > 1.15 * channels:  # Too much would be done twice.
         group //= 2
     fills_the_gpu = cells >= 1024 * multiprocessors(device) or INTERPRETED
     return group if fills_the_gpu and group <= channels else 1
 
 
-def _block(threads: int) -> tuple[int, dict[str, int]]:
-    """A program's threads, and its launch options."""
-    return min(power_of_two(threads), 16384) if INTERPRETED else 128, {"num_warps": 4}
+def channels_for(reads: int) -> int:
+    """The most for a thread that makes so many loads for each, and has to hold them all."""
+    return 8 if reads <= 9 else 4
 
 
 def unrolling(rows: int, columns: int) -> tuple[int, int]:
     """How far to unroll the loops over a window. A small one is unrolled whole, so that its loads overlap."""
     return rows if rows * columns <= 25 else 1, columns if columns <= 16 else 8
-
-
-def _packed(number: int) -> int:
-    """Odd, and of 64 bits, so that Triton finds nothing in it to specialise on."""
-    return 2**62 + 2 * number + 1
 
 
 def _batched(tensor: Tensor) -> Tensor:
@@ -134,39 +129,22 @@ def require_gradient(grad: Tensor, source: Tensor, size: Sequence[int]) -> None:
 
 def new_images(like: Tensor, size: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """The same batch and channels at another height and width, in the memory format that eager would choose."""
-    layout = torch.channels_last if _suggests_channels_last(like) else torch.contiguous_format
+    layout = suggested_format(like)
     return torch.empty((*like.shape[:-2], *size), dtype=dtype or like.dtype, device=like.device, memory_format=layout)
-
-
-def _suggests_channels_last(tensor: Tensor) -> bool:
-    """The strides must grow from channels to columns, rows and images. Where both formats fit, eager says no."""
-    if tensor.dim() != 4 or not tensor.numel() or not tensor.stride(1):
-        return False
-    reach = 0
-    for dim in (1, 3, 2, 0):
-        if tensor.stride(dim) < reach or (dim == 0 and reach == tensor.stride(1)):
-            return False
-        reach = tensor.stride(dim) * tensor.shape[dim]
-    return True
-
-
-@triton.jit
-def _unpacked(packed: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
-    return ((packed - 2**62) >> 1).to(tl.int64 if WIDE else tl.int32)
 
 
 @triton.jit
 def opened(image: Image) -> Image:
     """With its numbers unpacked, in a form that shows the compiler which accesses can be wide."""
-    channel_step = _unpacked(image.channel_step, image.WIDE)
-    column_step = _unpacked(image.column_step, image.WIDE) * image.ALIGN
+    channel_step = unpacked(image.channel_step, image.WIDE)
+    column_step = unpacked(image.column_step, image.WIDE) * image.ALIGN
     return Image(
         image.data,
-        _unpacked(image.height, image.WIDE),
-        _unpacked(image.width, image.WIDE),
-        _unpacked(image.batch_step, image.WIDE) * image.ALIGN,
+        unpacked(image.height, image.WIDE),
+        unpacked(image.width, image.WIDE),
+        unpacked(image.batch_step, image.WIDE) * image.ALIGN,
         1 if image.UNIT_DIM == 1 else channel_step,
-        _unpacked(image.row_step, image.WIDE) * image.ALIGN,
+        unpacked(image.row_step, image.WIDE) * image.ALIGN,
         1 if image.UNIT_DIM == 3 else column_step,
         0,
         0,
@@ -177,7 +155,7 @@ def opened(image: Image) -> Image:
 @triton.jit
 def _split(index: tl.tensor, count: tl.tensor, by_count: tl.tensor, WIDE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     rest = quotient(index, by_count, WIDE)
-    return rest, index - rest * _unpacked(count, WIDE)
+    return rest, index - rest * unpacked(count, WIDE)
 
 
 @triton.jit
@@ -192,7 +170,7 @@ def own_tile(division: Division) -> Tile:
     else:
         thread, member = element % division.BLOCK, element // division.BLOCK
     thread += tl.program_id(0).to(tl.int64 if WIDE else tl.int32) * division.BLOCK
-    rest = tl.minimum(thread, _unpacked(division.threads, WIDE) - 1)
+    rest = tl.minimum(thread, unpacked(division.threads, WIDE) - 1)
     if division.CHANNELS_LAST:
         rest, group = _split(rest, division.groups, division.by_groups, WIDE)
     rest, column = _split(rest, division.columns, division.by_columns, WIDE)
@@ -201,7 +179,7 @@ def own_tile(division: Division) -> Tile:
         rest, group = _split(rest, division.groups, division.by_groups, WIDE)
     channel = group * division.GROUP
     if not division.VECTOR:
-        channel = tl.minimum(channel, _unpacked(division.channels, WIDE) - division.GROUP)
+        channel = tl.minimum(channel, unpacked(division.channels, WIDE) - division.GROUP)
     return Tile(rest, channel, member.to(rest.dtype), row, column)
 
 

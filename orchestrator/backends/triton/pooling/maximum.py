@@ -11,6 +11,7 @@ from orchestrator.backends.triton.pooling.images import (
     Division,
     Image,
     Tiling,
+    channels_for,
     moved,
     new_images,
     opened,
@@ -113,10 +114,10 @@ def max_pool(
     vertical, horizontal = windows
     out, indices = new_images(self, size), new_images(self, size, torch.int64)
     if out.numel():
-        tiling = Tiling(out, self, reads=vertical.size * horizontal.size)
+        tiling = Tiling(out, self, most_channels=channels_for(vertical.size * horizontal.size))
         enqueue(_max_pool, tiling.grid)(
             *map(tiling.image, (out, indices, self)), tiling.division, *map(constant, windows),
-            *unrolling(vertical.size, horizontal.size), **tiling.options,
+            *unrolling(vertical.size, horizontal.size),
         )  # fmt: skip
     return out, indices
 
@@ -133,19 +134,19 @@ def max_pool_backward(
     require(indices.shape == grad_output.shape and indices.dtype is torch.int64, "indices unlike the forward's")
     out = new_images(self, self.shape[-2:])
     if out.numel():
-        cell = _cell(out, *windows)
+        cell = _cell(windows[1])
         rows, columns = map(most_windows_over, windows, cell)
-        tiling = Tiling(out, grad_output, indices, self, reads=2 * rows * columns, cell=cell)
+        tiling = Tiling(out, grad_output, indices, self, most_channels=2, cell=cell)  # Each holds a cell.
         # A warp that reads across the gradient's memory order takes a cache line for each element.
         sparing = tiling.channels_last and grad_output.stride(-3) > 1
         paired = cell[1] == 2 and not tiling.channels_last and out.shape[-1] % 2 == 0
         enqueue(_max_pool_backward, tiling.grid)(
             *map(tiling.image, (out, grad_output, indices)), tiling.division, *map(constant, windows),
-            *cell, rows, columns, *unrolling(rows, columns), sparing, paired, **tiling.options,
+            *cell, rows, columns, *unrolling(rows, columns), sparing, paired,
         )  # fmt: skip
     return out
 
 
-def _cell(out: Tensor, vertical: Window, horizontal: Window) -> tuple[int, int]:
+def _cell(horizontal: Window) -> tuple[int, int]:
     """Neighbouring pixels lie under much the same windows, so a thread that has several reads less for each."""
     return 2, 2 if horizontal.stride > 1 else 1

@@ -147,11 +147,10 @@ def nearest(self: Tensor, output_size: Size, scales_h: float | None = None, scal
     out = new_images(self, output_size)
     if out.numel():
         cell = _cell(out, rows, columns)
-        tiling = Tiling(out, self, reads=1, cell=cell)
+        tiling = Tiling(out, self, most_channels=8, cell=cell)
         enqueue(_nearest, tiling.grid)(
-            tiling.image(out), tiling.image(self), tiling.division, rows.step, columns.step, cell[0], cell[1] == 2,
-            **tiling.options,
-        )  # fmt: skip
+            tiling.image(out), tiling.image(self), tiling.division, rows.step, columns.step, cell[0], cell[1] == 2
+        )
     return out
 
 

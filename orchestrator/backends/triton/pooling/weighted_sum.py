@@ -11,12 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from orchestrator.backends.triton.common import load
+from orchestrator.backends.triton.common import REGISTER_CAP, load
 from orchestrator.backends.triton.plan import enqueue
 from orchestrator.backends.triton.pooling.images import (
     Division,
     Image,
     Tiling,
+    channels_for,
     moved,
     opened,
     own_tile,
@@ -60,9 +61,9 @@ def _weighted_sum(
 def weighted_sum(out: Tensor, source: Tensor, rule: Any, rows: Taps, columns: Taps, factor: float = 1.0) -> Tensor:
     """Fills `out`, and returns it. `factor` multiplies every sum."""
     if out.numel():
-        tiling = Tiling(out, source, reads=rows.most * columns.most)
+        tiling = Tiling(out, source, most_channels=channels_for(rows.most * columns.most))
         enqueue(_weighted_sum, tiling.grid)(
             tiling.image(out), tiling.image(source), tiling.division, rows.settings, columns.settings, factor,
-            rule, rows.most, columns.most, *unrolling(rows.most, columns.most), **tiling.options,
+            rule, rows.most, columns.most, *unrolling(rows.most, columns.most), maxnreg=REGISTER_CAP,
         )  # fmt: skip
     return out
