@@ -17,16 +17,22 @@ def outermost_first(tensor: Tensor) -> list[int]:
 
 
 def empty_for_elementwise(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    """Of the broadcast shape. Each pair of dimensions lies as in the first tensor that moves along both."""
+    """Of the broadcast shape."""
     first = tensors[0]
     if all(tensor.shape == first.shape and tensor.stride() == first.stride() for tensor in tensors):
         return torch.empty_like(first, dtype=dtype)
     shape = torch.broadcast_tensors(*tensors)[0].shape
+    strides = dense_strides_like(shape, [_broadcast_strides(tensor, shape) for tensor in tensors])
+    return first.new_empty_strided(shape, strides, dtype=dtype)
+
+
+def dense_strides_like(shape: Ints, all_strides: list[Ints]) -> list[int]:
+    """Each pair of dimensions lies as in the first of `all_strides` that moves along both."""
     strides, step = [0] * len(shape), 1
-    for dim in _innermost_first(shape, [_broadcast_strides(tensor, shape) for tensor in tensors]):
+    for dim in _innermost_first(shape, all_strides):
         strides[dim] = step
         step *= max(shape[dim], 1)
-    return first.new_empty_strided(shape, strides, dtype=dtype)
+    return strides
 
 
 def _broadcast_strides(tensor: Tensor, shape: Ints) -> Ints:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from orchestrator.backends.triton.addressing import Ints
+from orchestrator.backends.triton.allocating import dense_strides_like
 from orchestrator.backends.triton.common import FLOATS, implements, require
 from orchestrator.backends.triton.lookup import (
     WARPS,
@@ -67,30 +67,12 @@ def subscript(self: Tensor, indices: list[Tensor | None]) -> Tensor:
     return _gather_into(self.new_empty_strided(lookup.shape, _result_strides(self, lookup)), self, lookup)
 
 
-def _result_strides(table: Tensor, lookup: Lookup) -> Ints:
+def _result_strides(table: Tensor, lookup: Lookup) -> list[int]:
     """Eager orders two dimensions as the table does, or else as the indices do. On CUDA, indices that differ in their
     strides count as contiguous.
     """
-    shape, deciding = lookup.shape, [lookup.table_strides(table)]
+    deciding = [lookup.table_strides(table)]
     of_indices = [index.stride() for index in lookup.indices.values()]
     if len(set(of_indices)) == 1 or table.is_cpu:
         deciding += of_indices
-
-    def compare(inner: int, outer: int) -> int:
-        """Positive if the two should change places, and 0 if no tensor tells."""
-        for strides in deciding:
-            if strides[inner] and strides[outer] and (strides[inner] != strides[outer] or shape[inner] > shape[outer]):
-                return strides[inner] - strides[outer] or 1
-        return 0
-
-    order = list(reversed(range(len(shape))))  # Innermost first. The order is partial, so the way of sorting matters.
-    for moving in range(1, len(order)):
-        for other in reversed(range(moving)):
-            if (found := compare(order[other], order[moving])) < 0:
-                break
-            if found:
-                order[other], order[moving], moving = order[moving], order[other], other
-    result, step = [0] * len(shape), 1
-    for dim in order:
-        result[dim], step = step, step * max(shape[dim], 1)
-    return tuple(result)
+    return dense_strides_like(lookup.shape, deciding)
