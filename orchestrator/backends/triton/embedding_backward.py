@@ -232,20 +232,12 @@ def _collect(out: Tensor, samples: Samples) -> None:
         add_parts(parts, out)
 
 
-def _uses_slots(rows: int, count: int) -> bool:
-    return rows > 2 * count
-
-
-def _overlaps(device: torch.device) -> bool:
-    return can_overlap(device)
-
-
 def _add_atomically(out: Tensor, samples: Samples, by_frequency: bool) -> None:
     (rows, width), count = out.shape, samples.indices.numel()
-    wide, overlap = samples.needs_wide_offsets(out) or by_frequency, _overlaps(out.device)
+    wide, overlap = samples.needs_wide_offsets(out) or by_frequency, can_overlap(out.device)
     naming, direct = samples.naming(rows, wide), out.dtype is torch.float32 and not by_frequency
     slots = None
-    if _uses_slots(rows, count) and not direct:
+    if rows > 2 * count and not direct:
         slots = out.new_empty(rows, dtype=torch.int64 if wide else torch.int32)
     lines = rows if slots is None else count
     # The count of each line's samples follows the sums, so that one pass clears both.

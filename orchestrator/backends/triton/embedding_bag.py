@@ -22,6 +22,7 @@ from orchestrator.backends.triton.addressing import (
 )
 from orchestrator.backends.triton.common import (
     INTERPRETED,
+    REGISTER_CAP,
     cdiv,
     implements,
     load,
@@ -152,10 +153,11 @@ class _Tile:
 
 
 def _tile(width: int, usual_size: int, itemsize: int) -> _Tile:
+    """All the rows of a usual bag are under way at once, since each has to wait for its index first."""
     if INTERPRETED:
         return _Tile(16, 2, min(power_of_two(width), 256), 1)
     columns = within(power_of_two(width), 8, 64 if usual_size > 8 else 256)
-    warps = 2 if usual_size > 32 else 1
+    warps = 4 if usual_size > 32 else 1
     rows = max(32 * warps * (16 // itemsize) // columns, 1)
     return _Tile(rows, within(power_of_two(cdiv(usual_size, rows)), 1, 4), columns, warps)
 
@@ -199,10 +201,6 @@ def embedding_bag(
             *(count, bags, width, across, divisor(across, False)),
             *(mode == MEAN, include_last_offset, tile.rows, tile.depth, tile.columns, align, wide),
             num_warps=tile.warps,
-            maxnreg=_registers(),
+            maxnreg=2 * REGISTER_CAP,
         )
     return out, offset2bag, bag_size, max_indices
-
-
-def _registers() -> int | None:
-    return 128

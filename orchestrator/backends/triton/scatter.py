@@ -172,15 +172,11 @@ def _add_through_picked(out: Tensor, lookup: Lookup, values: Tensor, alpha: floa
     )
 
 
-def _own_tables(blocks: int, device: torch.device) -> int:
-    return min(blocks, multiprocessors(device))
-
-
 def _add_through_own_tables(out: Tensor, self: Tensor, lookup: Lookup, values: Tensor, alpha: float | None) -> None:
     cleared, count, overlap = 512, self.numel(), can_overlap(out.device)
     length = cdiv(count, cleared)
     runs = runs_of(lookup, self.new_empty(self.shape, dtype=torch.float32), values)
-    copies = _own_tables(runs.blocks, out.device)
+    copies = min(runs.blocks, multiprocessors(out.device))
     tables = self.new_empty((copies, length * cleared), dtype=torch.float32)
     enqueue(_add_to_own_table, (copies,))(
         tables, values, alpha, runs.count, runs.blocks, length, runs.layout, cleared, overlap, num_warps=WARPS
