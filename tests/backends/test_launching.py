@@ -34,7 +34,7 @@ def interpreted(launch):
             return torch.empty(0, dtype=like.dtype).set_(storage)
         if isinstance(like, TensorDescriptor):
             return TensorDescriptor(**vars(given) | {"base": tensors(like.base, given.base.data_ptr())})
-        return tuple(map(tensors, like, given)) if isinstance(like, tuple) else given
+        return getattr(like, "_make", tuple)(map(tensors, like, given)) if isinstance(like, tuple) else given
 
     def start(x, y, z, stream, *arguments):
         launch.kernel[x, y, z](*tensors(launch.all_arguments(), arguments))

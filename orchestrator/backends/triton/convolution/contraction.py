@@ -33,11 +33,18 @@ from orchestrator.backends.triton.common import (
     in_a_line,
     load,
     multiprocessors,
-    power_of_two,
-    within,
 )
 from orchestrator.backends.triton.plan import enqueue
+from orchestrator.backends.triton.product_tiles import Pace, Product, Tile, quickest, side_for
 from orchestrator.backends.triton.reduction import sum_into
+
+_PACES = {
+    Tile(64, 64, 64, 4, 4): Pace(1.84, 0.17, 0.61, 0.25),
+    Tile(64, 128, 64, 3, 4): Pace(1.71, 0.24, 1.10, 0.26),
+    Tile(128, 64, 64, 3, 4): Pace(1.85, 0.24, 1.15, 0.25),
+    Tile(128, 128, 64, 3, 8): Pace(1.93, 0.38, 1.73, 0.40),
+    Tile(128, 256, 64, 3, 8): Pace(0.82, 0.70, 4.11, 0.0),
+}
 
 
 @dataclass(frozen=True)
@@ -89,15 +96,6 @@ class Matrices:
         shape, strides = self.axis(axis)
         sizes, (steps,) = collapse(shape, [strides])
         return sizes, steps
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    terms: int
-    stages: int
-    warps: int
-    splits: int = 1  # At most this many programs share a sum.
 
 
 class _Header(NamedTuple):
@@ -188,22 +186,17 @@ def _operand(matrices: Matrices, summed_axis: int | None, wide: bool) -> _Operan
     return _Operand(_Header(matrices.start, *constants, packed(matrices.strides[0] // vector, wide), *runs), *walks)
 
 
-def _tile(out: Matrices, terms: int, itemsize: int) -> Tile:
-    groups, units = out.shape[0], multiprocessors(out.start.device)
+def _tile_and_splits(product: Product, itemsize: int) -> tuple[Tile, int]:
+    units = multiprocessors(product.device)
     if INTERPRETED:
-        return Tile(256, 32, 128, 1, 4, 1 if terms <= 256 else 2)
-    rows, columns = 128 if out.rows > 64 else 64, within(power_of_two(out.columns), 16, 128)
+        return Tile(256, 32, 128, 1, 4), 1 if product.k <= 256 else 2
     if itemsize == 4:
-        rows, columns = 64, min(columns, 64)
-    depth = 32 if terms <= 32 or itemsize == 4 else 64
-
-    def programs() -> int:
-        return groups * cdiv(out.rows, rows) * cdiv(out.columns, columns)
-
-    if terms < 2048 and programs() < units:
-        rows, columns = 64, min(columns, 64)
-    splits = within(2 * units // programs(), 1, terms // (8 * depth)) if 2 * programs() <= units * 2 else 1
-    return Tile(rows, columns, depth, 3, 8 if rows * columns >= 128 * 128 else 4, max(splits, 1))
+        tile = Tile(64, side_for(product.n, 64), 32, 3, 4)
+    elif product.n <= 32 or product.k <= 32:
+        tile = Tile(128 if product.tiles(Tile(128, 64, 0, 0, 0)) >= units else 64, side_for(product.n, 64), 32, 4, 4)
+    else:
+        return quickest(product, _PACES)[1:]
+    return tile, product.split_among(tile, 4 * units, 16)
 
 
 def contract(out: Tensor, left: Matrices, right: Matrices, bias: Tensor | None = None) -> None:
@@ -212,15 +205,15 @@ def contract(out: Tensor, left: Matrices, right: Matrices, bias: Tensor | None =
     A factor may be padded with zeros, beyond the rows or columns that its partner or `out` has.
     """
     target, terms = Matrices.of(out), min(left.columns, right.rows)
-    tile = _tile(target, terms, left.start.itemsize)
-    steps = cdiv(terms, tile.terms)
-    chunk = max(cdiv(steps, tile.splits), 1)
-    splits, groups = max(cdiv(steps, chunk), 1), len(out)
+    groups = len(out)
+    tile, splits = _tile_and_splits(Product(groups, target.rows, target.columns, terms, out.device), out.itemsize)
+    steps = cdiv(terms, tile.k)
+    chunk = cdiv(steps, splits)
     if splits > 1:
         parts = _parts(out, splits, target.by_columns)
         target = Matrices.of(parts.flatten(0, 1))
     wide = any(max(one.reach, one.rows, one.columns) > MOST_NARROW for one in (target, left, right))
-    down, across = cdiv(target.rows, tile.rows), cdiv(target.columns, tile.columns)
+    down, across = cdiv(target.rows, tile.m), cdiv(target.columns, tile.n)
     bias_layout = (None,) * 4 if bias is None else (*bias.stride(), out.shape[5] * out.shape[6], target.columns)
     enqueue(_contract, (groups * down * across, splits))(
         _operand(target, None, wide), _operand(left, 1, wide), _operand(right, 0, wide), bias, *bias_layout,

@@ -99,7 +99,7 @@ def _slide(
         for column in tl.static_range(len(across.sources)):
             line += (_weighted_sum(start, patch, weights, down.sources[row], across.sources[column]),)  # type: ignore[assignment]
         results += (line,)  # type: ignore[assignment]
-    write_patch(out, batch, channel, y * len(results), x * (len(results[0]) // out.vector), exists, results)
+    write_patch(out, batch, channel, y * len(results), x * (len(across.sources) // out.vector), exists, results)
 
 
 @triton.jit
@@ -174,7 +174,7 @@ def _stencil(window: Window, tile: int, vector: int, backward: bool) -> Stencil:
 
 def _constant(stencil: Stencil) -> Any:
     sources = tuple(tuple(map(tl.constexpr, row)) for row in stencil.sources)
-    return Stencil(*map(tl.constexpr, stencil[:3]), sources)
+    return Stencil._make((*map(tl.constexpr, stencil[:3]), sources))
 
 
 def _extent(size: int, wide: bool) -> Extent:

@@ -32,7 +32,7 @@ def vector_of(tensor: Tensor, advance: int) -> int:
 def image_of(tensor: Tensor, vector: int, wide: bool) -> Image:
     counts = tensor.shape[2], *(count // vector for count in (tensor.shape[3], *tensor.stride()[:3]))
     column_step = None if tensor.stride(3) == 1 else packed(tensor.stride(3), wide)
-    return Image(tensor, tl.constexpr(wide), tl.constexpr(vector), *(packed(n, wide) for n in counts), column_step)
+    return Image._make((tensor, *map(tl.constexpr, (wide, vector)), *(packed(n, wide) for n in counts), column_step))
 
 
 @triton.jit

@@ -56,10 +56,10 @@ def padded_channels(count: int) -> int:
     return 4 if count <= 4 else cdiv(count, 8) * 8
 
 
-def _tile(depth: int, count: int) -> tuple[int, int, int]:
-    """Pixels, channels and warps."""
+def _tile(depth: int, count: int) -> tuple[int, int]:
+    """Pixels and channels. A pixel's channels are written 64 bytes at a time, which is two of memory's sectors."""
     channels = min(power_of_two(depth), 32)
-    return (32768 if INTERPRETED else 4096 if count > 2**20 else 1024) // channels, channels, 4
+    return (32768 if INTERPRETED else 4096 if count > 2**20 else 1024) // channels, channels
 
 
 def staged(source: Tensor, top: int, left: int, height: int, width: int) -> Tensor:
@@ -69,11 +69,11 @@ def staged(source: Tensor, top: int, left: int, height: int, width: int) -> Tens
     depth = padded_channels(source.shape[2])
     out = source.new_empty((*source.shape[:2], height, width, depth))
     if pixels := out.numel() // depth:
-        wide, (block, channels, warps) = needs_wide_offsets(out, source), _tile(depth, out.numel())
+        wide, (block, channels) = needs_wide_offsets(out, source), _tile(depth, out.numel())
         across, channels_last = cdiv(depth, channels), source.stride(2) == 1
         enqueue(_stage, (cdiv(pixels, block) * across,))(
             out, source, with_levels(walk_along(source, [0, 1], wide), 1), pixels, height, width, depth,
             divisor(height, wide), divisor(width, wide), top, left, *source.shape[2:], *source.stride()[2:], across,
-            block, channels, min(depth, 8), channels_last, wide, num_warps=warps,
+            block, channels, min(depth, 8), channels_last, wide,
         )  # fmt: skip
     return out.permute(0, 1, 4, 2, 3)
