@@ -5,12 +5,13 @@ compiling, so the loops and the recursion here become straight code with constan
 """
 
 import math
+from typing import TypeAlias
 
 import triton
 import triton.language as tl
 
 # The real and imaginary parts. It has no field names, since Triton 3.6 loses those of a tuple inside another.
-Complex = tl.tuple
+Complex: TypeAlias = tl.tuple
 
 
 @triton.constexpr_function
@@ -59,9 +60,9 @@ def twiddled(values: tl.tuple, first: Complex, step: tl.tensor, whole: tl.tensor
     for bit in tl.static_range(_bits(len(values))):
         power = root_of_unity(step << bit, whole)
         for at in tl.static_range(min(1 << bit, len(values) - (1 << bit))):
-            roots += (times(roots[at], power),)
+            roots += (times(roots[at], power),)  # type: ignore[assignment]
     for at in tl.static_range(len(values)):
-        turned += (times(values[at], roots[at]),)
+        turned += (times(values[at], roots[at]),)  # type: ignore[assignment]
     return turned
 
 
@@ -94,15 +95,15 @@ def transformed(values: tl.tuple) -> tl.tuple:
         FACTOR: tl.constexpr = _smallest_factor(COUNT)
         parts = ()
         for start in tl.static_range(FACTOR):
-            parts += (transformed(values[start::FACTOR]),)
+            parts += (transformed(values[start::FACTOR]),)  # type: ignore[assignment]
         sums = ()
         for frequency in tl.static_range(COUNT):
-            total = parts[0][frequency % (COUNT // FACTOR)]
+            total = parts[0][frequency % (COUNT // FACTOR)]  # type: ignore[misc]
             for start in tl.static_range(1, FACTOR):
                 total = _plus_turned(
                     total, parts[start][frequency % (COUNT // FACTOR)], start * frequency % COUNT, COUNT
                 )
-            sums += (total,)
+            sums += (total,)  # type: ignore[assignment]
         return sums
 
 
@@ -126,7 +127,7 @@ def _unstacked(stack: tl.tensor) -> tl.tuple:
         evens, odds = tl.split(stack.reshape(stack.shape[0], HALF, 2))
         even_columns, odd_columns, columns = _unstacked(evens), _unstacked(odds), ()
         for at in tl.static_range(HALF):
-            columns += (even_columns[at], odd_columns[at])
+            columns += (even_columns[at], odd_columns[at])  # type: ignore[assignment]
         return columns
 
 
@@ -138,7 +139,7 @@ def as_sequence(flat: Complex, COUNT: tl.constexpr) -> tl.tuple:
     reals, imags = _unstacked(flat[0].reshape(ROWS, THREADS).T), _unstacked(flat[1].reshape(ROWS, THREADS).T)
     values = ()
     for at in tl.static_range(COUNT):
-        values += ((reals[at], imags[at]),)
+        values += ((reals[at], imags[at]),)  # type: ignore[assignment]
     return values
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from orchestrator.backends.triton.allocating import outermost_first
 from orchestrator.backends.triton.common import implements, require
 from orchestrator.backends.triton.fft.passes import Pass, make_pass
 from orchestrator.backends.triton.fft.radices import Radix, radices_of
@@ -48,7 +49,7 @@ def _passes_along(dim: int, length: int) -> list[Pass]:
 
 def _memory_order(tensor: Tensor, dims: Sequence[int]) -> list[int]:
     """Eager's, outermost first. It transforms the innermost few dimensions at a time, and moves those inside."""
-    order, left = sorted(range(tensor.dim()), key=lambda at: -tensor.stride(at)), set(dims)
+    order, left = outermost_first(tensor), set(dims)
     while left:
         moved = [at for at in order if at in left][-_CUFFT_DIMS:]
         order = [at for at in order if at not in moved] + moved
