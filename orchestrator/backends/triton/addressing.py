@@ -166,3 +166,10 @@ def block_of(program: tl.tensor, BLOCK: tl.constexpr, WIDE: tl.constexpr) -> tl.
     start = program * BLOCK
     tl.assume(start >= 0)  # which makes a division by a constant a shift
     return start + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def runs_in_block(block: tl.tensor, RUNS: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
+    """As `block_of`, but that they are consecutive is hidden, so that neighbours go to neighbouring threads."""
+    start = block.to(tl.int64 if WIDE else tl.int32) * RUNS
+    return tl.max_contiguous(tl.multiple_of(start + tl.arange(0, RUNS), 1), 1)

@@ -25,6 +25,7 @@ from orchestrator.backends.triton.addressing import (
     needs_wide_offsets,
     offsets,
     quotient,
+    runs_in_block,
     walk_along,
 )
 from orchestrator.backends.triton.common import (
@@ -41,7 +42,7 @@ from orchestrator.backends.triton.common import (
     wait_for_previous,
 )
 from orchestrator.backends.triton.fills import fill
-from orchestrator.backends.triton.lookup import flat_walk, require_indices, runs_in_a_block, runs_in_block
+from orchestrator.backends.triton.lookup import flat_walk, require_indices, runs_in_a_block
 from orchestrator.backends.triton.plan import enqueue
 from orchestrator.backends.triton.reduction import add_parts
 

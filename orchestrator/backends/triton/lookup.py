@@ -14,7 +14,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from orchestrator.backends.triton.addressing import Ints, Walk, collapse, needs_wide_offsets, offsets, walk
+from orchestrator.backends.triton.addressing import (
+    Ints,
+    Walk,
+    collapse,
+    needs_wide_offsets,
+    offsets,
+    runs_in_block,
+    walk,
+)
 from orchestrator.backends.triton.common import INTERPRETED, cdiv, require
 
 WARPS = 4
@@ -132,13 +140,6 @@ def runs_in_a_block(count: int, run: int) -> int:
     if INTERPRETED:
         return 4096 // run
     return 32 * WARPS * (1 if count <= 2**17 else 2 if count <= 2**19 else 4)
-
-
-@triton.jit
-def runs_in_block(block: tl.tensor, RUNS: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
-    """Their numbers. That these are consecutive is hidden, so that neighbouring runs go to neighbouring threads."""
-    start = block.to(tl.int64 if WIDE else tl.int32) * RUNS
-    return tl.max_contiguous(tl.multiple_of(start + tl.arange(0, RUNS), 1), 1)
 
 
 @triton.jit

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from orchestrator.backends.triton.addressing import (
     alignment,
-    block_of,
     divisor,
     needs_wide_offsets,
     packed,
     quotient,
+    runs_in_block,
     unpacked,
 )
 from orchestrator.backends.triton.allocating import outermost_first, suggested_format
@@ -80,12 +80,12 @@ def _remap(
     RUN: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Runs of RUN elements lie together on both sides, and `axes` counts in those."""
-    run, place = block_of(tl.program_id(0), BLOCK // RUN, WIDE)[:, None], tl.arange(0, RUN)[None, :]
+    run, place = runs_in_block(tl.program_id(0), BLOCK // RUN, WIDE)[:, None], tl.arange(0, RUN)[None, :]
     offset, found = _locate(run, axes, MAP, WIDE)
     value = tl.load(
         source + offset * RUN + place, (run < runs) & found, joined_integer(padding).to(out.dtype.element_ty)
     )
-    tl.store(out + (run if RUN == 1 else run * RUN + place), value, run < runs)
+    tl.store(out + run * RUN + place, value, run < runs)
 
 
 def _axes(out: Tensor, source: Tensor, shifts: Mapping[int, int]) -> list[Axis]:
