@@ -144,7 +144,7 @@ def built_for(capability, cases):
 
 
 def test_every_kernel_compiles_for_an_a100_within_its_shared_memory():
-    built = built_for(80, CASES)
+    built = built_for(80, CASES + LARGE_CASES[-1:])
     assert set(built["launched_in_source"]) - set(built["shared"]) == {ONLY_ON_AN_H100}
 
 

@@ -10,8 +10,8 @@ import triton.language as tl
 from orchestrator.backends.triton.common import cdiv, multiprocessors, power_of_two, shared_bytes, within
 
 # These were fitted on an H100, together with the paces.
-_BYTES_A_US = 2.8e6
-_SPLIT_US, _US_FOR_A_PART = 1.5, 1.3e-6  # For the launch that adds up the parts of a split sum, and for each element.
+_BYTES_A_US = 2.7e6
+_SPLIT_US, _US_FOR_A_PART = 1.5, 1.1e-6  # For the launch that adds up the parts of a split sum, and for each element.
 
 
 class Tile(NamedTuple):

@@ -19,8 +19,9 @@ CASES = [
     # Through tensor maps: a split sum of transposed factors, and resident programs with a bias.
     case("mm", "T([72, 2120], bf16, stride=(1, 72)), T([2120, 8], bf16, stride=(1, 2120))"),
     case("baddbmm", "T([72], f16), T([3, 9, 40], f16), T([3, 40, 72], f16)"),
-    # Large enough to have a broadcast row multiplied once, and an unaligned factor padded.
+    # Large enough to have a broadcast row multiplied once.
     case("mm", "T([256, 256], f16, stride=(0, 0)), T([256, 256], f16)"),
-    case("mm", "T([256, 129], f16), T([129, 256], f16)"),
+    # The interpreter pads this one's left factor.
+    case("mm", "T([128, 129], f16), T([129, 128], f16)"),
     case("bmm", "T([3, 20, 16], f16), T([3, 16, 24], f16, stride=(0, 24, 1))"),
 ]

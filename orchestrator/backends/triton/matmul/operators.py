@@ -16,7 +16,8 @@ def _multiply_into(out: Tensor, left: Tensor, right: Tensor, epilogue: Epilogue)
     """[batches, m, n] from [batches, m, k] and [batches, k, n]."""
     factors = factor_of(left), factor_of(right)
     product = product_of(*factors)
-    if epilogue.bias is None and (part := _without_repeated_lines(left, right)) and min(product[1:4]) >= 256:
+    is_large = min(product.m, product.n, product.k) >= 256
+    if is_large and epilogue.bias is None and (part := _without_repeated_lines(left, right)):
         lines = out.new_empty((len(out), part[0].shape[1], part[1].shape[2]))
         _multiply_into(lines, *part, epilogue)
         copy(out, lines)

@@ -1,5 +1,6 @@
 """Chooses how a product is divided among programs."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -8,28 +9,26 @@ from orchestrator.backends.triton.common import INTERPRETED, architecture, multi
 from orchestrator.backends.triton.matmul.factors import FULL_ALIGNMENT, Factor
 from orchestrator.backends.triton.product_tiles import Pace, Product, Tile, quickest, side_for
 
+# Fitted on an H100, to the times of each tile on the products of half of the corpus's models.
 _PACES = {
-    Tile(16, 32, 256, 4, 2): Pace(1.86, 0.31, 0.48, 0.68),
-    Tile(32, 32, 128, 4, 4): Pace(1.99, 0.23, 0.39, 0.35),
-    Tile(64, 32, 128, 5, 4): Pace(1.05, 0.28, 1.55, 0.0),
-    Tile(64, 64, 128, 4, 4): Pace(1.05, 0.34, 1.84, 0.0),
-    Tile(64, 64, 64, 4, 4): Pace(1.84, 0.15, 0.61, 0.25),
-    Tile(64, 128, 64, 4, 4): Pace(1.71, 0.22, 1.10, 0.26),
-    Tile(128, 64, 64, 4, 4): Pace(1.85, 0.24, 1.15, 0.25),
-    Tile(128, 128, 64, 3, 8): Pace(1.93, 0.34, 1.73, 0.40),
-    Tile(128, 256, 64, 4, 8): Pace(0.82, 0.65, 4.11, 0.0),
+    Tile(32, 32, 128, 4, 4): Pace(1.80, 0.25, 0.33, 0.37),
+    Tile(32, 64, 64, 4, 4): Pace(1.96, 0.16, 0.30, 0.30),
+    Tile(128, 32, 64, 3, 4): Pace(1.81, 0.21, 0.54, 0.40),
+    Tile(64, 64, 32, 3, 4): Pace(1.98, 0.09, 0.28, 0.34),
+    Tile(64, 64, 64, 4, 4): Pace(1.86, 0.14, 0.56, 0.25),
+    Tile(64, 64, 64, 6, 4): Pace(1.77, 0.13, 0.84, 0.16),
+    Tile(64, 128, 64, 4, 4): Pace(1.77, 0.22, 1.05, 0.26),
+    Tile(128, 128, 64, 3, 8): Pace(2.02, 0.36, 1.48, 0.40),
+    Tile(128, 256, 64, 4, 8): Pace(1.50, 0.67, 3.53, 0.00),
 }
 _MAPPED_PACES = {
-    Tile(64, 64, 64, 4, 4): Pace(2.16, 0.14, 0.55, 0.26),
-    Tile(64, 128, 64, 4, 4): Pace(2.03, 0.20, 1.01, 0.27),
-    Tile(128, 128, 64, 3, 4): Pace(2.13, 0.30, 1.54, 0.43),
-    Tile(128, 128, 64, 5, 8): Pace(1.29, 0.32, 2.97, 0.0),
-    Tile(128, 256, 64, 4, 8): Pace(1.01, 0.61, 4.14, 0.0),
-    Tile(128, 64, 64, 4, 4, residents=2): Pace(2.35, 0.26, 0.36, 0.49),
-    Tile(128, 128, 64, 3, 4, residents=2): Pace(2.39, 0.34, 0.87, 0.0),
-    Tile(128, 256, 64, 4, 8, residents=1): Pace(2.94, 0.64, 1.95, 0.0),
+    Tile(64, 64, 64, 4, 4): Pace(2.16, 0.13, 0.54, 0.24),
+    Tile(128, 128, 64, 5, 8): Pace(1.56, 0.31, 2.98, 0.00),
+    Tile(128, 256, 64, 4, 8): Pace(1.60, 0.61, 3.94, 0.00),
+    Tile(128, 64, 64, 4, 4, residents=2): Pace(2.40, 0.25, 0.25, 0.33),
+    Tile(128, 128, 64, 3, 4, residents=2): Pace(1.83, 0.37, 0.63, 1.13),
 }
-_LEAST_MAPPED_US = 10.0  # A shorter kernel would gain less than the host takes to make its maps.
+_LEAST_MAPPED_US = 8.0  # A shorter kernel would gain less than the host takes to make its maps.
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,8 @@ def product_of(a: Factor, b: Factor) -> Product:
 
 def worth_padding(factor: Factor, product: Product) -> bool:
     """A copy pays where the tiles can then be large, and each element is read by several."""
-    return factor.align < FULL_ALIGNMENT and min(product.m, product.n) >= 256 and product.k >= 128
+    sizes = product.m, product.n, product.k
+    return factor.align < FULL_ALIGNMENT and min(sizes) >= 128 and (math.prod(sizes) >= 2**29 or INTERPRETED)
 
 
 def schedule_for(a: Factor, b: Factor, mappable: bool) -> Schedule:
