@@ -324,8 +324,10 @@ def test_the_triton_backend_serves_every_layout_on_any_stream_and_in_a_graph(tmp
             graph.capture_end()
             graph.replay()
         torch.cuda.synchronize()
-        if applied.hits - before >= 3 and "index_put" not in one.op:  # Atomic sums differ in their last bits.
+        if applied.hits - before >= 3:
             routed += 1
-            torch.testing.assert_close(got, [wanted] * 3, rtol=0, atol=0, equal_nan=True, msg=f"{one.op}{one.args}")
+            atomic = any(part in one.op for part in ("index_put", "_add", "embedding_bag_", "embedding_dense"))
+            exactly = {} if atomic else {"rtol": 0, "atol": 0}  # Atomic sums differ in their last bits.
+            torch.testing.assert_close(got, [wanted] * 3, **exactly, equal_nan=True, msg=f"{one.op}{one.args}")
     assert routed > 0.8 * len(cases), repr(applied)
     assert compiler == any(route.calls_in_shortcut() for route in applied._routes() if route.winner)
