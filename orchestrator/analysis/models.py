@@ -97,7 +97,8 @@ class Models:
     def _with_forecasts(self, figures: ModelFigures, model: ModelCalls) -> ModelFigures:
         step = [routing.Demand(row.case_id, row.op, row.calls or 0, self._times(row)) for row in model.rows]
         pace = routing.pace_of(step, self._measured) if self._measured else routing.USUAL_HOST
-        in_graph, from_python = (routing.forecast(step, chosen, pace) for chosen in self._routings)
+        whole_us = self._measured.whole_us if self._measured else 0.0
+        in_graph, from_python = (routing.forecast(step, chosen, pace, whole_us) for chosen in self._routings)
         slow, quick = (
             routing.forecast(step, self._routings[1], end) for end in (routing.SLOW_HOST, routing.QUICK_HOST)
         )

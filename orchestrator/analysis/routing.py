@@ -14,10 +14,11 @@ from orchestrator.records import Flag
 # Host time that a sweep does not see, in microseconds for each call. docs/faster-model.md says how each was found.
 FRAMEWORK_US = 23.0  # Modules and autograd, around any call of a model.
 VIEWS_US = 38.0  # The reshapes and transposes around a matrix product, which a capture leaves out.
-# The first two are those of a slow host. The same machine runs a model's Python up to twice as fast at other times.
-SLOW_HOST, USUAL_HOST, QUICK_HOST = 1.0, 0.7, 0.45
+# Those two times are multiplied by the host's pace, which differs between models and from one hour to the next.
+SLOW_HOST, USUAL_HOST, QUICK_HOST = 1.3, 0.85, 0.45
 PYTHON_US = 30.0  # From PyTorch's dispatcher into Python and back, with the cold caches of a real step.
 SHORTCUT_US = 1.0  # A call that applying/shortcut.cpp knows, and so keeps out of Python.
+_LEFT_BY_SHORTCUT = 0.5  # Of a planned kernel's time on the host. The rest is Python, which the shortcut skips.
 
 _PLANNED = "orchestrator.backends.triton.TritonBackend"  # The shortcut can launch its kernels by itself.
 _LEAST_GAIN = 0.02  # One case's time differs by about this much between two runs.
@@ -56,8 +57,8 @@ class Offer:
         device_us, eager_us = self.kernel.device_us - self.eager.device_us, self.eager.host_us
         if graph or eager_us is None or self.kernel.host_us is None:
             return Times(device_us, 0.0)
-        if self.planned and shortcut:  # It skips the Python that is in its measured time, and costs no more than eager.
-            return Times(device_us, min(self.kernel.host_us - eager_us, 0.0))
+        if self.planned and shortcut:  # It then costs no more than eager.
+            return Times(device_us, min(_LEFT_BY_SHORTCUT * self.kernel.host_us - eager_us, 0.0))
         return Times(device_us, self.kernel.host_us + PYTHON_US - eager_us)
 
     def saving_us(self, graph: bool, shortcut: bool) -> float:
@@ -149,17 +150,26 @@ def choose(offers: Iterable[Offer], demands: Sequence[Demand], graph: bool, shor
     return routing if (forecast(demands, routing) or 1.0) > 1 - _HARMLESS else replace(routing, winners={})
 
 
-def forecast(step: Sequence[Demand], routing: Routing, pace: float = SLOW_HOST) -> float | None:
+def forecast(step: Sequence[Demand], routing: Routing, pace: float = SLOW_HOST, whole_us: float = 0.0) -> float | None:
     """The speedup of a step that makes these calls. Calls whose time is unknown are left out, so ask only if few are.
 
-    The host runs ahead of the GPU, so from Python a step takes as long as the slower of the two needs for all of it.
+    In a graph, a step may be known to take `whole_us` in eager. What the calls do not explain of that stays as it is.
     """
     if not routing.graph and any(demand.eager and demand.eager.host_us is None for demand in step):
         return None
     before, after = (_totals(step, chosen, pace) for chosen in (replace(routing, winners={}), routing))
     if routing.graph:
-        return before[0] / after[0] if before[0] else None
-    return max(before) / max(after) if max(before) else None
+        rest_us = max(whole_us - before[0], 0.0)
+        return (before[0] + rest_us) / (after[0] + rest_us) if before[0] else None
+    return _overlapped(*before) / _overlapped(*after) if max(before) else None
+
+
+def _overlapped(device_us: float, host_us: float) -> float:
+    """The host runs ahead of the GPU, so a step takes as long as the slower of the two needs for all of it.
+
+    Where they are level, each waits for the other in some part of the step, which then takes 9% longer.
+    """
+    return (device_us**8 + host_us**8) ** (1 / 8)
 
 
 def pace_of(step: Sequence[Demand], measured: MeasuredStep) -> float:
@@ -169,8 +179,8 @@ def pace_of(step: Sequence[Demand], measured: MeasuredStep) -> float:
     be slower than the slow host only where the step takes clearly longer than its kernels do.
     """
     eager = Routing(graph=False, shortcut=False, winners={})
-    (device_us, launches_us), (_, slow_us) = _totals(step, eager, 0.0), _totals(step, eager, SLOW_HOST)
-    pace = max(measured.host_us - launches_us, 0.0) / (slow_us - launches_us)
+    (device_us, launches_us), (_, host_us) = _totals(step, eager, 0.0), _totals(step, eager, 1.0)
+    pace = max(measured.host_us - launches_us, 0.0) / (host_us - launches_us)
     return pace if measured.whole_us > 1.1 * device_us else min(pace, SLOW_HOST)
 
 

@@ -102,7 +102,7 @@ class Applied:
             raise UserError("Call time_step outside any apply block, and without verify=True.")
         forecast, why_none = self._selection.forecast(model)
         eager, applied = step_timing.time_both(step, self, self._selection.graph)
-        if forecast and not self._selection.graph:
+        if forecast:
             forecast, why_none = self._selection.forecast(model, eager)
         return StepTimes(eager.whole_us / 1e3, applied.whole_us / 1e3, self._selection.graph, forecast, why_none)
 

@@ -99,7 +99,7 @@ class Selection:
         return found
 
     def forecast(self, model: str | None, measured: MeasuredStep | None = None) -> tuple[float | None, str | None]:
-        """The speedup that `report` gives the model, at the host's pace if that was measured, or why it gives none."""
+        """The speedup that `report` gives the model, allowing for a measured eager step, or why it gives none."""
         if not self._runs:
             return None, "No run was measured on this device."
         try:

@@ -15,7 +15,7 @@ import torch
 from orchestrator.analysis.routing import MeasuredStep
 
 _WARM_UPS = 3
-_ROUNDS = 7
+_GRAPH_ROUNDS, _PYTHON_ROUNDS = 5, 15  # The host's pace varies far more than the GPU's.
 _ROUND_S = 0.1  # Steps run back to back for about this long, as a training loop's do.
 
 
@@ -47,7 +47,7 @@ def time_both(step: Callable[[], Any], applied: AbstractContextManager[Any], gra
             runners.append(_captured(step) if graph else _warmed(step))
     steps = math.ceil(_ROUND_S * 1e6 / _timed(runners[0], 1).whole_us)
     rounds: list[list[MeasuredStep]] = [[], []]
-    for round in range(_ROUNDS):
+    for round in range(_GRAPH_ROUNDS if graph else _PYTHON_ROUNDS):
         for at in (round % 2, 1 - round % 2):
             with sides[at]:
                 rounds[at].append(_timed(runners[at], steps))

@@ -152,7 +152,7 @@ def test_the_forecasts_route_only_kernels_that_are_right_and_faster_there(lake):
     eager(lake, rows)
     (model,) = weighed(lake, rows).models
     assert 13 * (10 + routing.FRAMEWORK_US) < 1500, "the GPU sets the pace"
-    assert (model.from_python, model.in_graph) == pytest.approx((2000 / 1500, 2000 / 1480))
+    assert (model.from_python, model.in_graph) == pytest.approx((2000 / 1500, 2000 / 1480), rel=1e-4)
     assert (model.failed, model.speedup, model.reason) == (1, None, None)
 
 

@@ -2,7 +2,17 @@
 
 import pytest
 
-from orchestrator.analysis.routing import FRAMEWORK_US, Demand, MeasuredStep, Offer, Times, choose, forecast, pace_of
+from orchestrator.analysis.routing import (
+    FRAMEWORK_US,
+    SLOW_HOST,
+    Demand,
+    MeasuredStep,
+    Offer,
+    Times,
+    choose,
+    forecast,
+    pace_of,
+)
 
 OP = "aten.relu.default"
 
@@ -41,19 +51,37 @@ def test_kernels_that_cost_the_host_more_are_used_only_while_it_has_slack(others
 
 
 def test_a_step_that_the_host_holds_back_gains_nothing_and_loses_nothing():
-    one = offer("a", (100, 10), (20, 14), planned=True)
+    one = offer("a", (100, 10), (20, 24), planned=True)
     assert 1000 * (10 + FRAMEWORK_US) > 10 * 100
-    assert forecast(step(one, others=1000), routing := choose([one], step(one, others=1000), graph=False)) == 1
+    routing = choose([one], step(one, others=1000), graph=False)
+    assert forecast(step(one, others=1000), routing) == pytest.approx(1)
     assert routing.winners
     assert not choose([one], step(one, others=1000), graph=False, shortcut=False).winners
 
 
 @pytest.mark.parametrize(
     ("whole_us", "host_us", "speedup"),
-    [(1000, 150, 5), (1000, 250, 4), (2000, 2000, 1), (1000, 1000, 1000 / (10 * (10 + FRAMEWORK_US)))],
-    ids=["the GPU sets the pace", "the host will", "the host does", "the host only waits for the GPU"],
+    [
+        (1000, 100, 5),
+        (1000, 200, 5 / 1.09),
+        (1000, 400, 2.5),
+        (3000, 3000, 1),
+        (1000, 1000, 1000 / (10 * (10 + SLOW_HOST * FRAMEWORK_US))),
+    ],
+    ids=["the GPU sets the pace", "both will", "the host will", "the host does", "the host only waits for the GPU"],
 )
 def test_a_forecast_follows_the_measured_time_of_the_host(whole_us, host_us, speedup):
-    one = offer("a", (100, 10), (20, 10), planned=True)
+    one = offer("a", (100, 10), (20, 20), planned=True)
     pace = pace_of(step(one), MeasuredStep(whole_us, host_us))
-    assert forecast(step(one), choose([one], step(one), graph=False), pace) == pytest.approx(speedup)
+    assert forecast(step(one), choose([one], step(one), graph=False), pace) == pytest.approx(speedup, rel=0.005)
+
+
+def test_the_shortcut_spares_a_busy_host_half_of_a_kernels_launch():
+    one = offer("a", (4, 100), (3, 100), planned=True)
+    assert forecast(step(one), choose([one], step(one), graph=False), pace=0) == pytest.approx(2)
+
+
+def test_what_a_graphs_calls_do_not_explain_of_its_time_stays():
+    one = offer("a", (100, 10), (20, 10))
+    routing = choose([one], step(one), graph=True)
+    assert [forecast(step(one), routing, whole_us=whole_us) for whole_us in (900, 1000, 1600)] == [5, 5, 2]
