@@ -83,7 +83,7 @@ def _function_names(owner: Any, _size: int) -> list[str]:
 def _once_a_launch(interpreter: Any) -> Callable[..., Any]:
     """A launch swaps the language's functions for interpreted ones, and Triton does so anew for each call inside it."""
     patch_language, language = interpreter._patch_lang, interpreter.tl
-    constructors = quick_constructors(language)
+    constructors = quick_constructors(language.core)
     seen: set[int] = set()  # The modules whose functions have been called since the last launch ended.
     patched: set[int] = set()  # Which of `tl` and `tl.core` those modules use.
 
