@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 
 _EAGER = "orchestrator.backends.eager.EagerBackend"
 _INDUCTOR = "orchestrator.backends.inductor.InductorBackend"
+# Their kernels usually race or use atomics, and can still repeat in a sweep, whose indices may not collide.
+_WRITES_BY_INDEX = re.compile("scatter|index_(put|add|copy|reduce)|embedding.*backward")
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class _Settings:
         )
 
     def suit(self, offer: Offer) -> bool:
-        if self.deterministic and not offer.repeatable:
+        if self.deterministic and (not offer.repeatable or _WRITES_BY_INDEX.search(offer.op)):
             return False
         if offer.family not in self.tf32_families or not offer.eager.device_us:
             return True

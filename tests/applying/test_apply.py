@@ -263,12 +263,16 @@ def test_torch_compile_works_inside_and_compiles_none_of_the_routing(runs):
     assert not any("clamp_min" in graph.code or "matmul" in graph.code for graph in graphs)
 
 
-def test_deterministic_mode_keeps_a_kernel_that_does_not_repeat_out(runs):
-    runs.add([case("relu", X)], change=lambda _: {"repeatable": False})
+def test_deterministic_mode_keeps_out_a_kernel_that_does_not_repeat_or_that_writes_by_index(runs):
+    cases = [case("relu", X), case("neg", X), case("scatter_add", f"{X}, 0, T([4, 6], i64), {X}")]
+    kernels = dict.fromkeys(("relu", "neg", "scatter_add"), "return args[0]")
+    runs.add(cases, kernels, change=lambda row: {"repeatable": "relu" not in row["op"]})
+    with runs.apply() as applied:
+        assert len(applied.operators) == 3
     torch.use_deterministic_algorithms(True)
     try:
         with runs.apply() as applied:
-            assert applied.operators == []
+            assert applied.operators == ["aten.neg.default"]
     finally:
         torch.use_deterministic_algorithms(False)
 
