@@ -1,6 +1,6 @@
-"""The Triton backend on a whole corpus, and against Inductor and FlagGems on a seeded sample of what it covers.
+"""The Triton backend on a corpus, and against Inductor and FlagGems on a seeded sample of what it covers.
 
-    python -m benchmarks.backends ROWS LAKE [--cases 80] [--measure default] [--peers inductor flag_gems]
+    python -m benchmarks.backends ROWS LAKE [--sample N] [--cases 80] [--peers inductor flag_gems] [--kinds KIND ...]
 
 Needs one GPU to itself, and idle CPUs, since the peers autotune. Prints the tables of docs/results.md.
 """
@@ -9,6 +9,7 @@ import argparse
 import hashlib
 import math
 import random
+import re
 import statistics
 from collections import Counter
 
@@ -19,68 +20,88 @@ from orchestrator.analysis.models import Models
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
 
-LEFT_TO_LIBRARIES = ("matmul", "dense convolution", "sequence")  # Inductor generates no kernel for these.
-NO_PEER = "aten._embedding_bag_per_sample_weights_backward.default"  # it would crowd out the rest of its family
+LEFT_TO_LIBRARIES = ("matmul", "dense convolution", "grouped convolution", "FFT")  # Inductor generates no kernel.
+KINDS = {  # Those that are narrower than a family, by their operators' names.
+    "cat and stack": r"\.(cat|stack)\.",
+    "padding": r"_pad|\.(roll|flip)\.",
+    "conversion and fills": r"_to_copy|\.(fill_|new_)",
+    "embeddings": r"embedding(?!.*per_sample)",
+    "gather and scatter": r"gather|scatter|index",
+    "NLL loss": r"nll_loss",
+    "upsampling": r"upsample",
+    "FFT": r"_fft_",
+}
 
 
 def kind_of(op, args, family):
-    """The family, but with two kinds of convolution."""
-    if family != "convolution":
-        return family
-    groups = notation.parse(args)[0][-2 if "backward" in op else -1]
-    return "dense convolution" if groups == 1 else "grouped convolution"
+    if family == "convolution":
+        groups = notation.parse(args)[0][-2 if "backward" in op else -1]
+        return "dense convolution" if groups == 1 else "grouped convolution"
+    if family == "pointwise" and (re.search(r"\.(eq|ne|[lg][te])\.", op) or not re.search(r"\bb?f(16|32)\b", args)):
+        return "integers and comparisons"
+    return next((kind for kind, names in KINDS.items() if re.search(names, op)), family)
 
 
 def row_kind(row):
     return kind_of(row["op"], row["args"], row["family"])
 
 
-def is_held_out(row):
+def is_held_out(models):
     """Launch rules are fitted on the models whose name's SHA-256 starts with an even byte, and on no others."""
-    return all(hashlib.sha256(model.encode()).digest()[0] % 2 for model in row["models"])
+    return all(hashlib.sha256(model.encode()).digest()[0] % 2 for model in models)
 
 
-def peer_cases(cases, count):
-    """`count` cases of each kind, among the f16 ones whose operator the Triton backend has."""
+def of_each_kind(cases, count, kinds=None):
+    """`count` cases of each kind, among those whose operator the Triton backend has."""
     from orchestrator.backends.triton.common import KERNELS
     from orchestrator.operators.migration import current_name
 
     by_kind = {}
     for case in cases:
-        if current_name(case.op) in KERNELS and "f16" in case.args and case.op != NO_PEER:
+        if current_name(case.op) in KERNELS:
             by_kind.setdefault(kind_of(case.op, case.args, case.family), []).append(case)
-    return [
-        case for kind in sorted(set(by_kind).difference(LEFT_TO_LIBRARIES)) for case in sample(by_kind[kind], count)
-    ]
+    return [case for kind in sorted(kinds or by_kind) for case in sample(by_kind[kind], count)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows")
     parser.add_argument("lake")
-    parser.add_argument("--cases", type=int, default=80, help="of each family, for the peers")
+    parser.add_argument("--sample", type=int, help="so many cases of each kind, in place of all, and no forecast")
+    parser.add_argument("--kinds", nargs="+", help="for the sample and the peers; by default all")
+    parser.add_argument("--cases", type=int, default=80, help="of each kind, for the peers")
     parser.add_argument("--measure", default="default")
     parser.add_argument("--peers", nargs="*", default=["inductor", "flag_gems"])
     args = parser.parse_args()
-    sweep(args.lake, args.rows, "backend=eager", f"measure={args.measure}")  # The forecasts need every case's time.
-    whole = sweep(args.lake, args.rows, "backend=triton", f"measure={args.measure}")
-    first_calls_s = sum(row["candidate_first_call_us"] or 0 for row in whole.rows) / 1e6
-    print(f"{dict(Counter(row['status'] for row in whole.rows))}")
-    print(f"{whole.wall_s:.0f} s, of which {first_calls_s:.0f} s in first calls, which compile")
-    show_kinds(whole.rows)
-    show_forecasts(args.lake, whole.run_id)
+    cases, measure = corpus_cases(args.rows), f"measure={args.measure}"
+    if args.sample:
+        cases = of_each_kind(cases, args.sample, args.kinds)
+        ours = sweep(args.lake, write_suite(f"{args.lake}/sample.csv", cases), "backend=triton", measure)
+    else:
+        sweep(args.lake, args.rows, "backend=eager", measure)  # The forecasts need every case's time.
+        ours = sweep(args.lake, args.rows, "backend=triton", measure)
+    first_calls_s = sum(row["candidate_first_call_us"] or 0 for row in ours.rows) / 1e6
+    print(f"{dict(Counter(row['status'] for row in ours.rows))}")
+    print(f"{ours.wall_s:.0f} s, of which {first_calls_s:.0f} s in first calls, which compile")
+    show_kinds(ours.rows, {case.id: case.models for case in cases})
+    if not args.sample:
+        show_forecasts(args.lake, ours.run_id)
     if args.peers:
-        chosen = write_suite(f"{args.lake}/peers.csv", peer_cases(corpus_cases(args.rows), args.cases))
-        names = ["triton", *args.peers]
-        show_leads(*(sweep(args.lake, chosen, f"backend={name}", f"measure={args.measure}").rows for name in names))
+        chosen = write_suite(f"{args.lake}/peers.csv", peer_cases(cases, args.cases, args.kinds))
+        show_leads(ours.rows, *(sweep(args.lake, chosen, f"backend={name}", measure).rows for name in args.peers))
 
 
-def show_kinds(rows):
+def peer_cases(cases, count, kinds):
+    chosen = of_each_kind(cases, count, kinds)
+    return [case for case in chosen if kind_of(case.op, case.args, case.family) not in LEFT_TO_LIBRARIES]
+
+
+def show_kinds(rows, models_of):
     print("| Kernels | Cases | On the device | In the fitted half | In the other half | From Python |")
     timed = [(row_kind(row), row) for row in rows if row["speedup"]]
     for kind in [*sorted({kind for kind, _ in timed}), "All"]:
         found = [row for own, row in timed if kind in (own, "All")]
-        halves = ([row for row in found if is_held_out(row) == held] for held in (False, True))
+        halves = ([row for row in found if is_held_out(models_of[row["case_id"]]) == held] for held in (False, True))
         means = [*(mean(part, "speedup") for part in (found, *halves)), mean(found, "call_speedup")]
         print(f"| {kind} | {len(found):,} | {' | '.join(means)} |", flush=True)
 
@@ -100,7 +121,7 @@ def show_forecasts(lake, run_id):
 
 
 def show_leads(ours, *peers):
-    for kind in sorted({row_kind(row) for row in ours}):
+    for kind in sorted({row_kind(row) for row in peers[0]}):
         print(f"| {' | '.join([kind, *(lead(ours, peer, kind) for peer in peers)])} |")
 
 

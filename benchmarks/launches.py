@@ -67,7 +67,8 @@ def main():
         for family in [*sorted({row["family"] for row in timed}), None]:
             found = [row for row in timed if family in (row["family"], None)]
             device, call = (geometric_mean(row[name] for row in found) for name in ("speedup", "call_speedup"))
-            print(f"{family or 'all'}: {len(found)} cases, {device:.2f}x on the device, {call:.2f}x from Python")
+            host = median(row["candidate_host_us"] / row["reference_host_us"] for row in found)
+            print(f"| {family or 'All'} | {len(found)} | {device:.2f}x | {call:.2f}x | {host:.2f} |")
         above = [
             row for row in warm.rows if row["bytes"] and row["bytes"] / (row["candidate_us"] or 1e99) > args.peak * 1e6
         ]

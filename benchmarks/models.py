@@ -1,6 +1,6 @@
 """Training steps of real models with and without `apply`, beside the forecast.
 
-    python -m benchmarks.models LAKE [MODEL ...] [--compile]
+    python -m benchmarks.models LAKE [MODEL ...] [--compile [MODEL ...]]
 
 Needs one GPU to itself, torchvision and transformers. Weights are random, there is no dropout and no optimiser.
 """
@@ -65,6 +65,7 @@ def language(family, head, batch, length, **options):
 
 _GPT2 = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 _BERT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+_LLAMA = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8, "num_attention_heads": 16}
 MODELS = {
     "resnet50_128": lambda: vision("resnet50", 128, torch.float16),
     "resnet50_32": lambda: vision("resnet50", 32, torch.float16),
@@ -74,6 +75,9 @@ MODELS = {
     "resnet18_128": lambda: vision("resnet18", 128, torch.float16),
     "bert": lambda: language("Bert", "ForMaskedLM", 16, 128, **_BERT),
     "mobilenet_v2": lambda: vision("mobilenet_v2", 128, torch.float16, dropout=0),
+    # The forecast's constants were fitted to the models above, and not to these.
+    "regnet_y": lambda: vision("regnet_y_800mf", 64, torch.float16),
+    "llama": lambda: language("Llama", "ForCausalLM", 4, 1024, **_LLAMA),
 }
 
 
@@ -126,7 +130,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lake")
     parser.add_argument("models", nargs="*", help=f"of {', '.join(MODELS)}; by default all")
-    parser.add_argument("--compile", action="store_true", help="also time torch.compile")
+    parser.add_argument("--compile", nargs="*", metavar="MODEL", help="also time torch.compile, on these or on all")
     args = parser.parse_args()
     names, folder = args.models or list(MODELS), Path(args.lake, "captured")
     folder.mkdir(parents=True, exist_ok=True)
@@ -136,7 +140,7 @@ def main():
     sweep(args.lake, folder, "backend=eager")  # The forecast needs the time of what the kernels do not cover.
     run = sweep(args.lake, folder, "backend=triton").run_id
     for name in names:
-        measure(name, args.lake, run, args.compile)
+        measure(name, args.lake, run, args.compile is not None and name in (args.compile or names))
         torch.cuda.empty_cache()
 
 
