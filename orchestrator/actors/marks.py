@@ -11,12 +11,19 @@ import psutil
 def kill_marked(variable: str, values: Iterable[str]) -> None:
     """Kills every other process that was started with `variable` set to one of `values`."""
     marks = {os.fsencode(f"{variable}={value}") for value in values}
-    if not marks:
-        return
-    for pid in psutil.pids():
-        with contextlib.suppress(OSError, psutil.Error):
-            if pid != os.getpid() and not marks.isdisjoint(_environment_of(pid)):
-                os.kill(pid, signal.SIGKILL)
+    seen, killed = {os.getpid()}, bool(marks)
+    while killed:  # One that was killed may have started another since the processes were listed.
+        new = [pid for pid in psutil.pids() if pid not in seen]
+        seen.update(new)
+        killed = sum(_kill_if_marked(pid, marks) for pid in new) > 0
+
+
+def _kill_if_marked(pid: int, marks: set[bytes]) -> bool:
+    with contextlib.suppress(OSError, psutil.Error):
+        if not marks.isdisjoint(_environment_of(pid)):
+            os.kill(pid, signal.SIGKILL)
+            return True
+    return False
 
 
 def _environment_of(pid: int) -> list[bytes]:

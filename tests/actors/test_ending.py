@@ -42,14 +42,31 @@ def test_a_command_whose_reader_has_stalled_still_ends_on_a_signal_or_the_loss_o
         assert (process.wait(50), process.stderr.read()) == (code, said)
 
 
-def test_a_marked_process_is_killed_after_its_parent_has_gone_and_no_other_is(tmp_path):
-    def orphan(mark):
-        script = "sleep 60 >/dev/null & echo $!"
-        return psutil.Process(int(subprocess.check_output(["sh", "-c", script], env=os.environ | {"MARK": mark})))
+def orphan(mark):
+    script = "sleep 60 >/dev/null & echo $!"
+    process = psutil.Process(int(subprocess.check_output(["sh", "-c", script], env=os.environ | {"MARK": mark})))
+    wait_until(lambda: process.name() == "sleep" and process.environ())
+    return process
 
+
+def test_a_marked_process_is_killed_after_its_parent_has_gone_and_no_other_is(tmp_path):
     ours, other = orphan(str(tmp_path)), orphan(f"{tmp_path}/other")
-    wait_until(lambda: ours.name() == other.name() == "sleep" and ours.environ())
     kill_marked("MARK", [str(tmp_path)])
     wait_until(lambda: not chaos.alive([ours]), timeout=10)
     assert chaos.alive([other])
     other.kill()
+
+
+def test_so_is_one_that_starts_just_after_the_processes_were_listed(tmp_path, monkeypatch):
+    marked, list_pids = [orphan(str(tmp_path))], psutil.pids
+
+    def list_and_then_start_one():
+        listed = list_pids()
+        if len(marked) == 1:
+            marked.append(orphan(str(tmp_path)))
+        return listed
+
+    monkeypatch.setattr(psutil, "pids", list_and_then_start_one)
+    kill_marked("MARK", [str(tmp_path)])
+    assert len(marked) == 2
+    wait_until(lambda: not chaos.alive(marked), timeout=10)
