@@ -233,7 +233,8 @@ def main():
     if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # Under nohup, the sweeps would inherit that.
         signal.signal(signal.SIGHUP, lambda *_: None)
     seeds = range(args.first, args.first + args.rounds)
-    forks = {} if args.cold else {"initializer": warm.enable, "initargs": (warm.enable(),)}
+    cold = args.cold or not warm.is_possible()
+    forks = {} if cold else {"initializer": warm.enable, "initargs": (warm.enable(),)}
     warm.python()
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"), **forks) as lanes:
         results = list(lanes.map(_play, seeds))

@@ -34,7 +34,7 @@ def pytest_configure(config):
     after_import("orchestrator.cli.composition", _remember_config_groups)
     after_import("triton.runtime.cache", _spare_hashing_triton)
     # With a GPU every process starts as a user's does.
-    if sys.platform == "linux" and not shutil.which("nvidia-smi"):
+    if warm.is_possible() and not shutil.which("nvidia-smi"):
         sys.executable = warm.REAL_PYTHON
         config.stash[_FORKS] = warm.enable(getattr(config, "workerinput", {}).get("forks"))
 

@@ -22,6 +22,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib import metadata
 from pathlib import Path
 from unittest import mock
 
@@ -35,6 +36,11 @@ REAL_PYTHON = getattr(sys, "real_executable", sys.executable)  # A fork's own `s
 AGENTS_WATCH_A_PIPE = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}
 _folder = None  # Holds the program, the server's socket, and a link from each launcher's pid to its fork's.
 _server_environment = {}
+
+
+def is_possible():
+    """Before 2.61, Ray reads a worker's job and its settings for tokens as it is imported, too early for a fork."""
+    return sys.platform == "linux" and tuple(map(int, metadata.version("ray").split(".")[:2])) >= (2, 61)
 
 
 def enable(shared_folder=None):
