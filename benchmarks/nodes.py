@@ -52,7 +52,7 @@ def nodes():
     folder = tempfile.mkdtemp(prefix="ray-", dir="/tmp")
     with mock.patch.dict(os.environ, RAY_TMPDIR=folder, TMPDIR=folder, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=_TOKEN):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-        import_offline_ray()._config.initialize("")  # Ray 2.58 has read RAY_AUTH_MODE, if it was imported before.
+        import_offline_ray()
         from ray.cluster_utils import Cluster
 
         cluster = Cluster(shutdown_at_exit=False)

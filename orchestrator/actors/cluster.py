@@ -71,6 +71,8 @@ def _import_ray(*, loopback: bool) -> Any:
 
     if loopback:
         constants.ENABLE_RAY_CLUSTER = False  # in case the program imported Ray before us
+    if not ray.is_initialized():  # Before 2.61, Ray would keep the RAY_AUTH_MODE that it found as it was imported.
+        ray._config.initialize("")
     # Ray prints a long notice for each dead actor, whatever log_to_driver says.
     ray._private.worker.listen_error_messages = lambda *args, **kwargs: None
     return ray
