@@ -109,12 +109,15 @@ class TensorSpec:
     @property
     def span(self) -> int:
         """Elements of storage from the first to the last, gaps included."""
-        if self.stride is None or not self.numel:
-            return self.numel
-        return 1 + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        return self.numel if self.stride is None else span_of(self.shape, self.stride)
 
 
 Arguments = tuple[list[Any], dict[str, Any]]
+
+
+def span_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """How many elements lie from a tensor's first to its last, gaps included."""
+    return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) if all(shape) else 0
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.compat import OpOverload
+from orchestrator.notation import span_of
 from orchestrator.operators.call import flatten, mapped
 
 Strides = tuple[int, ...] | None  # None is for an output that is no tensor, or is empty.
@@ -56,7 +57,6 @@ def _agree(output: Any, strides: Strides) -> bool:
 
 def _copy_of(tensor: Tensor, device: torch.device | str) -> Tensor:
     """With the same strides, even where they leave gaps or overlap."""
-    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    whole = tensor.as_strided((reach + 1 if tensor.numel() else 0,), (1,))
+    whole = tensor.as_strided((span_of(tensor.shape, tensor.stride()),), (1,))
     copied = torch.empty_like(whole, device="meta") if device == "meta" else whole.clone()
     return copied.as_strided(tensor.shape, tensor.stride())

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orchestrator.notation import span_of
 from orchestrator.operators import narrow
 from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.magnitudes import far_from_zero
@@ -295,9 +296,7 @@ def overlaps(tensor: Tensor) -> bool:
 
 
 def _span(tensor: Tensor) -> int:
-    if tensor.is_contiguous():
-        return tensor.numel()
-    return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.numel() if tensor.is_contiguous() else span_of(tensor.shape, tensor.stride())
 
 
 def _storage(tensor: Tensor) -> Tensor:

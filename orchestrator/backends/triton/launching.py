@@ -40,15 +40,12 @@ def with_plans(wrapper: Kernel, planned: Callable[[Kernel, tuple[Any, ...], dict
         if found := plans.get(key):
             return found
         if not (found := planned(wrapper, args, kwargs)):
-            return kernel_without_plans
+            return functools.partial(_on_its_device, wrapper)
         with lock:
             plans[key] = found
             if len(plans) > MOST_PLANS:
                 del plans[next(iter(plans))]
         return found
-
-    def kernel_without_plans(*args: Any, **kwargs: Any) -> Any:
-        return _on_its_device(wrapper, *args, **kwargs)
 
     @functools.wraps(wrapper)
     def kernel(*args: Any, **kwargs: Any) -> Any:

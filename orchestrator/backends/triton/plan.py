@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from orchestrator.notation import span_of
+
 Path = tuple[int | str, ...]  # To an argument by position or name, and then into lists.
 
 
@@ -117,9 +119,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def span(tensor: Tensor) -> int:
-    """How many elements lie from its first to its last, gaps included."""
-    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return reach + 1 if tensor.numel() else 0
+    return span_of(tensor.shape, tensor.stride())
 
 
 class _Buffers:
