@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from orchestrator.backends.triton.common import can_overlap
+from orchestrator.backends.triton.common import architecture
 from orchestrator.backends.triton.fused import add_rms_norm, cross_entropy, rope, swiglu
 from tests.backends.quick_builds import build_quickly
 
@@ -37,7 +37,7 @@ def builds_for(capability):
     target, builds = GPUTarget("cuda", capability, 32), {}
     driver = {"get_current_device": lambda: capability, "get_current_stream": lambda _: 0}
     triton.runtime.driver.set_active(SimpleNamespace(**driver, get_current_target=lambda: target))
-    can_overlap.cache_clear()
+    architecture.cache_clear()
 
     def build(self, *args, grid, warmup, **kwargs):
         ptx = LAUNCH(self, *args, grid=grid, warmup=True, **kwargs).asm["ptx"]
