@@ -168,7 +168,8 @@ def test_gpus_that_fail_with_eager_or_have_no_memory_left_are_retired_and_named(
     (tmp_path / "gpus.py").write_text(BAD_GPUS.format(folder=tmp_path))
     backend = kernels(tmp_path, neg="return -x")
     cases = suite(tmp_path, vectors("neg", range(100, 130)))
-    result = sweep(*backend, "plugins=gpus.py", *cases, "cluster.gpus=4", "cluster.simulate=true", light=True)
+    # It takes all of the node's GPUs, or a dead worker's successor might be given a spare one.
+    result = sweep(*backend, "plugins=gpus.py", *cases, "cluster.gpus=8", "cluster.simulate=true", light=True)
     assert result.returncode == 0, result.stderr
     assert [row["status"] for row in rows(tmp_path)] == ["passed"] * 30
     (notes,) = (event["notes"] for event in rows(tmp_path, "runs") if event["event"] == "finish")
