@@ -30,7 +30,7 @@ class Training:
     def step(self):
         self.model.zero_grad()
         with torch.autocast("cuda", torch.bfloat16, enabled=self.autocast, cache_enabled=False):
-            output = (self.forward or self.model)(self.inputs)
+            output = (self.model if self.forward is None else self.forward)(self.inputs)
             logits = getattr(output, "logits", output)
             loss = torch.nn.functional.cross_entropy(logits.flatten(0, -2), self.labels.flatten())
         loss.backward()
