@@ -1,13 +1,16 @@
 """The least that an operator must move and compute, for rooflines and for the physical floor on its time."""
 
 import math
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
 from orchestrator.operators.call import Call
 from orchestrator.operators.rules import Check, Rule
+
+_WRITES_BY_INDEX = re.compile(r"_?(scatter(_add|_reduce)?|index_(add|copy|reduce|put(_impl)?))_")
 
 
 def distinct_bytes(tensor: Tensor) -> int:
@@ -21,10 +24,38 @@ def bytes_moved(call: Call, rule: Rule, created: list[Tensor], written: Collecti
     if rule.check is Check.UNINITIALISED or call.operator.reshapes_in_place:
         return 0
     total = output = sum(map(distinct_bytes, created))
+    shares = _shares_touched(call, created) if call.operator.name.startswith("aten.") else {}
     for name, tensor in call.leaves(Tensor):
-        size = distinct_bytes(tensor)
+        size = int(distinct_bytes(tensor) * min(shares.get(name, 1), 1))
         if name not in rule.unread:
             total += min(size, output) if name in rule.gathered else size
         if name in written:
             total += size
     return total
+
+
+def _shares_touched(call: Call, created: list[Tensor]) -> dict[str, float]:
+    """The inputs of which an operator needs only a part. Counted whole, they put a good kernel under the floor."""
+    name = call.operator.base_name
+    if name in ("convolution", "convolution_backward"):
+        for_input, for_weight = (call.get("output_mask") or [True, True])[:2]
+        windows = 1.0 if call["transposed"] else _under_windows(call["weight"].shape[2:], call["stride"])
+        return {"input": windows * for_weight, "weight": for_input}
+    if re.fullmatch(r"(avg|max)_pool\dd(_with_indices)?", name):
+        return {"self": _under_windows(call["kernel_size"], call["stride"] or call["kernel_size"])}
+    if re.fullmatch(r"constant_pad_nd|upsample_(nearest\dd|bilinear2d)", name):
+        source = "self" if "self" in call else "input"
+        return {source: (4 if "bilinear" in name else 1) * created[0].numel() / max(call[source].numel(), 1)}
+    if name in ("_embedding_bag", "_embedding_bag_forward_only"):
+        return {"weight": call["indices"].numel() / max(len(call["weight"]), 1)}
+    if _WRITES_BY_INDEX.fullmatch(name):
+        picked = call["index" if "scatter" in name else "values" if "put" in name else "source"]
+        return {"self": picked.numel() / max(call["self"].numel(), 1)}
+    return {}
+
+
+def _under_windows(sizes: int | Sequence[int], strides: int | Sequence[int]) -> float:
+    """The share of an image that lies under some window. One number stands for all axes."""
+    sizes, strides = ([given] if isinstance(given, int) else list(given) for given in (sizes, strides))
+    axes = max(len(sizes), len(strides))
+    return math.prod(min(sizes[at % len(sizes)] / strides[at % len(strides)], 1) for at in range(axes))

@@ -39,7 +39,11 @@ def _product_rounds(call: Call) -> list[Round]:
 
 
 def _product_flops(call: Call, outputs: list[Tensor]) -> int:
-    return 2 * outputs[0].numel() * _factors(call)[0].shape[-1]
+    """Rows or columns that a broadcast factor repeats need to be multiplied only once."""
+    left, right = _factors(call)
+    rows = left.shape[-2] if left.dim() > 1 and not left.stride(-2) else 1
+    columns = right.shape[-1] if right.dim() > 1 and not right.stride(-1) else 1
+    return 2 * outputs[0].numel() // max(rows * columns, 1) * left.shape[-1]
 
 
 def _fan_in(weight: Tensor) -> int:
