@@ -90,7 +90,7 @@ class CaseRunner:
                 return Result(Verdict(Status.REFERENCE_FAILED, describe(error)))
             interpreted = not (self._engine.gpu or eager_only) and runs_triton(self.backend, kernel)
             result = self._engine.run(guard, prepared, kernel, case.id, self._seed, interpreted)
-        result = replace(result, verdict=self._allowing_for_others(result.verdict))
+        result = replace(result, verdict=self._allowing_for_others(result.verdict, prepared.input_bytes))
         if result.verdict.status in FAILURES and (undone := self._undone.get(op)):
             reason = f"{result.verdict.reason}. Importing it changed {', '.join(undone)}, which was put back"
             return replace(result, verdict=replace(result.verdict, reason=reason))
@@ -128,7 +128,7 @@ class CaseRunner:
         free, total = torch.cuda.mem_get_info(self.device)
         return crowding.CardMemory(total, free, torch.cuda.memory_reserved(self.device))
 
-    def _allowing_for_others(self, verdict: Verdict) -> Verdict:
+    def _allowing_for_others(self, verdict: Verdict, input_bytes: int) -> Verdict:
         """A case that ran out of memory beside other processes says nothing of its kernel, or of the card's size."""
         reason = verdict.reason or ""
         failed = verdict.status in (Status.ERROR, Status.REFERENCE_FAILED) and crowding.is_out_of_memory(reason)
@@ -136,7 +136,7 @@ class CaseRunner:
             return verdict
         card = self._engine.gpu and self._engine.gpu.state()
         others = crowding.held_by_others(memory, self._memory_at_start or memory, bool(card and card.shared))
-        if not (others and crowding.could_fit_alone(reason, memory)):
+        if not (others and 2 * input_bytes <= memory.total and crowding.could_fit_alone(reason, memory)):
             return verdict
         held = f"other processes hold at least {others / 1e9:,.1f} GB of the GPU's {memory.total / 1e9:,.1f} GB"
         return replace(verdict, status=Status.SKIPPED, reason=f"{held}: {reason}", failure=None)

@@ -31,6 +31,17 @@ MODEST = "raised OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 G
     ],
 )
 def test_only_memory_that_others_hold_excuses_a_kernel(monkeypatch, reason, before_gb, now_gb, shared, status):
+    row = crowded(monkeypatch, reason, before_gb, now_gb, shared).measure(case("neg", "T([8], f32)"))
+    assert (row.status, row.reason.startswith("other processes hold at least 67.9 GB")) == (status, status == "skipped")
+
+
+def test_others_are_not_blamed_for_a_case_that_an_empty_card_could_not_hold(monkeypatch):
+    runner = crowded(monkeypatch, "too large for the GPU's 80.0 GB", 70, 70, True)
+    assert runner.measure(case("neg", "T([500000, 1000000], f16)")).reason.startswith("too large")
+    assert runner.measure(case("neg", "T([8], f16)")).reason.startswith("other processes")
+
+
+def crowded(monkeypatch, reason, before_gb, now_gb, shared):
     runner = CaseRunner(Only, "cpu", MeasureConfig(timing=False))
     monkeypatch.setattr(runner._engine, "gpu", SimpleNamespace(state=lambda: SimpleNamespace(shared=shared)))
     monkeypatch.setattr(runner._engine, "run", lambda *_: Result(Verdict(Status.ERROR, reason)))
@@ -38,8 +49,7 @@ def test_only_memory_that_others_hold_excuses_a_kernel(monkeypatch, reason, befo
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: ((80 - before_gb) * GB, 80 * GB))
     runner._memory_at_start = runner._card_memory()
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: ((80 - now_gb) * GB, 80 * GB))
-    row = runner.measure(case("neg", "T([8], f32)"))
-    assert (row.status, row.reason.startswith("other processes hold at least 67.9 GB")) == (status, status == "skipped")
+    return runner
 
 
 HOLDER = """
