@@ -21,6 +21,7 @@ SHORTCUT_US = 1.0  # A call that applying/shortcut.cpp knows, and so keeps out o
 _LEFT_BY_SHORTCUT = 0.5  # Of a planned kernel's time on the host. The rest is Python, which the shortcut skips.
 
 _PLANNED = "orchestrator.backends.triton.TritonBackend"  # The shortcut can launch its kernels by itself.
+_MOST_SAVED_BY_L2 = 0.1  # In a step, a call may find the last one's output in L2. In a sweep it never does.
 _LEAST_GAIN = 0.02  # One case's time differs by about this much between two runs.
 _HARMLESS = 0.02  # A step that the host holds back may lose this share, since that is only an estimate.
 # A weak check proves too little, and an adapted case is not the call that the model makes.
@@ -153,13 +154,13 @@ def choose(offers: Iterable[Offer], demands: Sequence[Demand], graph: bool, shor
 def forecast(step: Sequence[Demand], routing: Routing, pace: float = SLOW_HOST, whole_us: float = 0.0) -> float | None:
     """The speedup of a step that makes these calls. Calls whose time is unknown are left out, so ask only if few are.
 
-    In a graph, a step may be known to take `whole_us` in eager. What the calls do not explain of that stays as it is.
+    In a graph, a step may be known to take `whole_us` in eager. What differs from its calls' sum holds for both sides.
     """
     if not routing.graph and any(demand.eager and demand.eager.host_us is None for demand in step):
         return None
     before, after = (_totals(step, chosen, pace) for chosen in (replace(routing, winners={}), routing))
     if routing.graph:
-        rest_us = max(whole_us - before[0], 0.0)
+        rest_us = max(whole_us - before[0], -_MOST_SAVED_BY_L2 * after[0]) if whole_us else 0.0
         return (before[0] + rest_us) / (after[0] + rest_us) if before[0] else None
     return _overlapped(*before) / _overlapped(*after) if max(before) else None
 

@@ -81,7 +81,8 @@ def test_the_shortcut_spares_a_busy_host_half_of_a_kernels_launch():
     assert forecast(step(one), choose([one], step(one), graph=False), pace=0) == pytest.approx(2)
 
 
-def test_what_a_graphs_calls_do_not_explain_of_its_time_stays():
+def test_what_a_graphs_calls_do_not_explain_of_its_time_holds_for_both_sides():
     one = offer("a", (100, 10), (20, 10))
     routing = choose([one], step(one), graph=True)
-    assert [forecast(step(one), routing, whole_us=whole_us) for whole_us in (900, 1000, 1600)] == [5, 5, 2]
+    found = [forecast(step(one), routing, whole_us=whole_us) for whole_us in (100, 990, 1000, 1600)]
+    assert found == pytest.approx([980 / 180, 990 / 190, 5, 2])
