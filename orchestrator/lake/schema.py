@@ -71,7 +71,10 @@ COLUMNS: dict[str, dict[str, tuple[pa.DataType, str]]] = {
         "candidate_first_call_us": (_FLOAT, "Wall time of the candidate's first call, µs, compilation included"),
         "timer": (_TEXT, "`burst`, `cupti`, `events` or `wall`"),
         "stop_reason": (_TEXT, "Why sampling stopped: `precise`, `budget`, `max_samples` or `no_kernel`"),
-        "bytes": (_INT, "Bytes that the operator must read and write"),
+        "bytes": (
+            _INT,
+            "Bytes that the operator must read and write. What a stride, a crop or an index passes over is left out",
+        ),
         "flops": (_INT, "Floating-point operations, for matrix products, convolutions and attention"),
         "peak_memory_bytes": (_INT, "Peak GPU memory allocated while checking and timing the case, bytes"),
         "worker_rss_bytes": (_INT, "The worker's resident host memory after the case, bytes"),
