@@ -64,6 +64,11 @@ def within(count: int, low: int, high: int) -> int:
     return min(max(count, low), high)
 
 
+def interpreter_block(count: int, most: int = 32768) -> int:
+    """The interpreter's time goes first by its programs, and then by their elements, masked or not."""
+    return within(power_of_two(count), 256, most)
+
+
 def warps_for(elements: int, per_thread: int) -> int:
     return within(elements // (32 * per_thread), 1, 16)
 

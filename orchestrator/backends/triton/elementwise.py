@@ -26,7 +26,7 @@ from orchestrator.backends.triton.addressing import (
 )
 from orchestrator.backends.triton.allocating import empty_for_elementwise, outermost_first
 from orchestrator.backends.triton.bits import joined_integer, split_integer
-from orchestrator.backends.triton.common import INTERPRETED, cdiv, power_of_two, require, warps_for
+from orchestrator.backends.triton.common import INTERPRETED, cdiv, interpreter_block, power_of_two, require, warps_for
 from orchestrator.backends.triton.plan import enqueue
 from orchestrator.backends.triton.promotion import Operand, any_type
 
@@ -212,7 +212,7 @@ def _strides(value: Any, out: Tensor) -> Ints:
 def _block(count: int, streams: int) -> tuple[int, int]:
     """Elements and warps, given how many inputs are as large as the output."""
     if INTERPRETED:
-        return 32768, 1
+        return interpreter_block(count), 1
     if count <= _FEW:
         return 512, 8
     if streams > 1:

@@ -33,6 +33,7 @@ from orchestrator.backends.triton.common import (
     can_overlap,
     cdiv,
     implements,
+    interpreter_block,
     let_next_start,
     load,
     multiprocessors,
@@ -245,7 +246,7 @@ def _add_atomically(out: Tensor, samples: Samples, by_frequency: bool) -> None:
     sums = out if direct else out.new_empty(lines * (width + by_frequency), dtype=torch.float32)
     repeats = sums[lines * width :] if by_frequency else None
 
-    block, claims = 32768 if INTERPRETED else 2048, 128
+    block, claims = interpreter_block(sums.numel()) if INTERPRETED else 2048, 128
     programs = max(cdiv(sums.numel(), block), 0 if slots is None else cdiv(count, claims))
     enqueue(_clear_and_claim, (programs,))(
         sums, slots, *naming, sums.numel(), block, claims, alignment(sums.numel()), wide, overlap

@@ -9,7 +9,15 @@ import triton.language as tl
 from torch import Tensor
 
 from orchestrator.backends.triton.addressing import block_of
-from orchestrator.backends.triton.common import INTERPRETED, cdiv, implements, load, require, require_floats
+from orchestrator.backends.triton.common import (
+    INTERPRETED,
+    cdiv,
+    implements,
+    interpreter_block,
+    load,
+    require,
+    require_floats,
+)
 from orchestrator.backends.triton.embedding_backward import Samples, table_gradient
 from orchestrator.backends.triton.embedding_bag import MAX, MEAN, SUM
 from orchestrator.backends.triton.fills import fill
@@ -130,7 +138,7 @@ def per_sample_weights_backward(
     _require_bag_of_each(grad, indices, offset2bag)
     require(grad.dim() == 2 and grad.shape[1:] == weight.shape[1:] and indices.dim() == 1, "tensors of these shapes")
     out = grad.new_empty(indices.shape)
-    samples = 4096 if INTERPRETED else 32
+    samples = interpreter_block(out.numel(), 4096) if INTERPRETED else 32
     steps = *indices.stride(), *offset2bag.stride(), *grad.stride(), *weight.stride()
     if count := out.numel():
         grid = (cdiv(count, samples),)

@@ -9,7 +9,15 @@ from torch import Tensor
 
 from orchestrator.backends.triton import scatter
 from orchestrator.backends.triton.addressing import block_of, needs_wide_offsets, offsets, walk, walk_along
-from orchestrator.backends.triton.common import INTERPRETED, cdiv, implements, load, power_of_two, require
+from orchestrator.backends.triton.common import (
+    INTERPRETED,
+    cdiv,
+    implements,
+    interpreter_block,
+    load,
+    power_of_two,
+    require,
+)
 from orchestrator.backends.triton.lookup import Lookup, of_subscript
 from orchestrator.backends.triton.plan import enqueue
 from orchestrator.notation import contiguous_strides
@@ -59,7 +67,7 @@ def _collect_into(out: Tensor, self: Tensor, lookup: Lookup, values: Tensor, pla
     walks = (walk(tuple(self.shape), strides, wide) for strides in (out.stride(), self.stride(), *spread))
     naming = indices, tuple(walk_along(index, by_index, wide) for index in indices), limits
     padded = max(power_of_two(places), 4)
-    block = (32768 if INTERPRETED else 512) // padded
+    block = (interpreter_block(self.numel() * padded) if INTERPRETED else 512) // padded
     enqueue(_collect, (cdiv(self.numel(), block),))(
         out,
         self,

@@ -24,7 +24,7 @@ from orchestrator.backends.triton.addressing import (
 )
 from orchestrator.backends.triton.allocating import outermost_first, suggested_format
 from orchestrator.backends.triton.bits import as_bits
-from orchestrator.backends.triton.common import INTERPRETED, cdiv, implements, power_of_two, require
+from orchestrator.backends.triton.common import INTERPRETED, cdiv, implements, interpreter_block, power_of_two, require
 from orchestrator.backends.triton.layout import copy
 from orchestrator.backends.triton.plan import enqueue
 from orchestrator.backends.triton.promotion import promoted
@@ -67,7 +67,7 @@ def _join(
 
 def _block(count: int, run: int) -> int:
     """A thread makes four wide accesses, or eight narrow ones, so that the search is a small part of its work."""
-    return 8192 if INTERPRETED else max(512 * run, 1024) if count > 2**16 else 1024
+    return interpreter_block(count, 8192) if INTERPRETED else max(512 * run, 1024) if count > 2**16 else 1024
 
 
 def _copy_bands(out: Tensor, bands: list[Band], out_width: int) -> None:

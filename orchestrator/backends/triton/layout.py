@@ -25,6 +25,7 @@ from orchestrator.backends.triton.common import (
     INTERPRETED,
     cdiv,
     implements,
+    interpreter_block,
     load,
     require,
     require_floats,
@@ -122,7 +123,7 @@ def slice_backward(grad_output: Tensor, input_sizes: list[int], dim: int, start:
     run = run_of(source)
     rows = divisor(row[0] // run, wide), *(length // run for length in row)
     steps = (divisor(spacing[1] // run, wide), *(length // run for length in spacing)) if spacing else (None,) * 3
-    block = 32768 if INTERPRETED else 2048 if count > 2**19 else 1024 if count > 2**16 else 256
+    block = interpreter_block(count) if INTERPRETED else 2048 if count > 2**19 else 1024 if count > 2**16 else 256
     enqueue(_pad_rows, (cdiv(count, block),))(
         out, grad, count, *rows, *steps, source, run, block, alignment(count), wide
     )

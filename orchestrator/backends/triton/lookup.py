@@ -23,7 +23,7 @@ from orchestrator.backends.triton.addressing import (
     runs_in_block,
     walk,
 )
-from orchestrator.backends.triton.common import INTERPRETED, cdiv, require
+from orchestrator.backends.triton.common import INTERPRETED, cdiv, interpreter_block, require
 
 WARPS = 4
 
@@ -138,7 +138,7 @@ def runs_of(lookup: Lookup, table: Tensor, dense: Tensor) -> Runs:
 def runs_in_a_block(count: int, run: int) -> int:
     """A run waits for its index and then for its data. Once the GPU is full, a thread needs several under way."""
     if INTERPRETED:
-        return 4096 // run
+        return interpreter_block(count * run, 4096) // run
     return 32 * WARPS * (1 if count <= 2**17 else 2 if count <= 2**19 else 4)
 
 

@@ -17,6 +17,7 @@ from orchestrator.backends.triton.common import (
     can_overlap,
     cdiv,
     implements,
+    interpreter_block,
     let_next_start,
     load,
     power_of_two,
@@ -149,7 +150,7 @@ def _gradient(
 
 
 def _cleared_in_a_block(elements: int) -> int:
-    return 32768 if INTERPRETED else 4096 if elements > 2**20 else 1024
+    return interpreter_block(elements) if INTERPRETED else 4096 if elements > 2**20 else 1024
 
 
 @implements("nll_loss_backward")

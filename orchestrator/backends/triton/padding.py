@@ -22,7 +22,7 @@ from orchestrator.backends.triton.addressing import (
 )
 from orchestrator.backends.triton.allocating import outermost_first, suggested_format
 from orchestrator.backends.triton.bits import as_bits, bits_of, joined_integer, split_integer
-from orchestrator.backends.triton.common import INTERPRETED, cdiv, implements, require
+from orchestrator.backends.triton.common import INTERPRETED, cdiv, implements, interpreter_block, require
 from orchestrator.backends.triton.fills import fill
 from orchestrator.backends.triton.layout import clone, copy
 from orchestrator.backends.triton.plan import enqueue
@@ -127,10 +127,11 @@ def _remap_into(out: Tensor, source: Tensor, mapping: Any, shifts: Mapping[int, 
     if not shifts or not out.numel():
         return copy(out, source) if out.numel() else out
     axes, wide = _axes(out, source, shifts), needs_wide_offsets(out, source)
-    run, block = _run_length(axes, mapping), 8192 if INTERPRETED else 2048 if out.numel() > 2**20 else 1024
+    run, count = _run_length(axes, mapping), out.numel()
+    block = interpreter_block(count, 8192) if INTERPRETED else 2048 if count > 2**20 else 1024
     arguments = tuple(_argument(axis, wide) for axis in _in_runs(axes, run))
-    enqueue(_remap, (cdiv(out.numel(), block),))(
-        as_bits(out), as_bits(source), split_integer(padding), out.numel() // run, arguments, mapping, run, block, wide
+    enqueue(_remap, (cdiv(count, block),))(
+        as_bits(out), as_bits(source), split_integer(padding), count // run, arguments, mapping, run, block, wide
     )
     return out
 

@@ -22,7 +22,7 @@ from orchestrator.backends.triton.addressing import (
     unpacked,
     walk_along,
 )
-from orchestrator.backends.triton.common import INTERPRETED, cdiv, load, multiprocessors, within
+from orchestrator.backends.triton.common import INTERPRETED, cdiv, interpreter_block, load, multiprocessors, within
 from orchestrator.backends.triton.convolution.patches import image_of, read_patch, vector_of, write_patch
 from orchestrator.backends.triton.convolution.window import Window, Windows
 from orchestrator.backends.triton.plan import enqueue
@@ -206,7 +206,8 @@ def _launch_slide(
     vector = vector_of(source, columns if backward else columns * windows[1].stride)
     down, across = _stencil(windows[0], rows, 1, backward), _stencil(windows[1], columns, vector, backward)
     tiles = out.shape[1], cdiv(out.shape[2], len(down.sources)), cdiv(out.shape[3], len(across.sources))
-    count, block = len(out) * math.prod(tiles), 4096 if INTERPRETED else 128
+    count = len(out) * math.prod(tiles)
+    block = interpreter_block(count, 4096) if INTERPRETED else 128
     enqueue(_slide, (cdiv(count, block),))(
         image_of(out, vector_of(out, len(across.sources)), wide), image_of(source, vector, wide), weight, bias, count,
         *(_extent(size, wide) for size in tiles), walk_along(weight, [0], wide), walk_along(weight, [2, 3], wide),

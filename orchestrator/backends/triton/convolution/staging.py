@@ -14,7 +14,7 @@ from orchestrator.backends.triton.addressing import (
     walk_along,
     with_levels,
 )
-from orchestrator.backends.triton.common import INTERPRETED, cdiv, in_a_line, power_of_two
+from orchestrator.backends.triton.common import INTERPRETED, cdiv, in_a_line, interpreter_block, power_of_two
 from orchestrator.backends.triton.plan import enqueue
 
 _OF_OUT = ["pixels", "height", "width", "depth", "by_height", "by_width", "top", "left", "across"]
@@ -59,7 +59,7 @@ def padded_channels(count: int) -> int:
 def _tile(depth: int, count: int) -> tuple[int, int]:
     """Pixels and channels. A pixel's channels are written 64 bytes at a time, which is two of memory's sectors."""
     channels = min(power_of_two(depth), 32)
-    return (32768 if INTERPRETED else 4096 if count > 2**20 else 1024) // channels, channels
+    return (interpreter_block(count) if INTERPRETED else 4096 if count > 2**20 else 1024) // channels, channels
 
 
 def staged(source: Tensor, top: int, left: int, height: int, width: int) -> Tensor:
