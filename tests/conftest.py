@@ -1,6 +1,8 @@
+import ctypes
 import fcntl
 import gc
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -33,10 +35,19 @@ def pytest_configure(config):
     gc.disable()  # Collecting the tests imports PyTorch, which leaves little garbage among a million objects.
     after_import("orchestrator.cli.composition", _remember_config_groups)
     after_import("triton.runtime.cache", _spare_hashing_triton)
+    _keep_freed_memory()
     # With a GPU every process starts as a user's does.
     if warm.is_possible() and not shutil.which("nvidia-smi"):
         sys.executable = warm.REAL_PYTHON
         config.stash[_FORKS] = warm.enable(getattr(config, "workerinput", {}).get("forks"))
+
+
+def _keep_freed_memory():
+    """glibc would hand each large array back to the system, and fault its pages in again for the next."""
+    trim_threshold, mmap_threshold = -1, -3
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(trim_threshold, 256 << 20)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
 def _remember_config_groups(composition):
