@@ -16,6 +16,7 @@ from collections import Counter
 from benchmarks.sweeps import corpus_cases, sample, sweep, write_suite
 from orchestrator import notation
 from orchestrator.analysis.eager_times import EagerTimes
+from orchestrator.analysis.model_calls import launches_nothing
 from orchestrator.analysis.models import Models
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
@@ -78,13 +79,16 @@ def main():
         cases = of_each_kind(cases, args.sample, args.kinds)
         ours = sweep(args.lake, write_suite(f"{args.lake}/sample.csv", cases), "backend=triton", measure)
     else:
-        sweep(args.lake, args.rows, "backend=eager", measure)  # The forecasts need every case's time.
         ours = sweep(args.lake, args.rows, "backend=triton", measure)
     first_calls_s = sum(row["candidate_first_call_us"] or 0 for row in ours.rows) / 1e6
     print(f"{dict(Counter(row['status'] for row in ours.rows))}")
     print(f"{ours.wall_s:.0f} s, of which {first_calls_s:.0f} s in first calls, which compile")
     show_kinds(ours.rows, {case.id: case.models for case in cases})
     if not args.sample:
+        untimed = {row["case_id"] for row in ours.rows if not row["reference_call_us"]}  # The forecasts need these too.
+        rest = [case for case in cases if case.id in untimed and not launches_nothing(case.op)]
+        if rest:
+            sweep(args.lake, write_suite(f"{args.lake}/rest.csv", rest), "backend=eager", measure)
         show_forecasts(args.lake, ours.run_id)
     if args.peers:
         chosen = write_suite(f"{args.lake}/peers.csv", peer_cases(cases, args.cases, args.kinds))
