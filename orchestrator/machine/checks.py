@@ -44,7 +44,7 @@ def check_driver() -> Finding:
         return Finding("driver", Level.OK, found)
     cure = "Update the driver" + (f" to {_FIRST_DRIVER[needed]} or later" if needed in _FIRST_DRIVER else "")
     if offered[0] >= min(_FIRST_DRIVER):
-        cure += f", or install a PyTorch built for CUDA {offered[0]}, as the README shows"
+        cure += f", or install a PyTorch built for CUDA {offered[0]}, as the README says"
     return Finding("driver", Level.FAULT, found, cure)
 
 
