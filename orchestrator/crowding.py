@@ -29,7 +29,9 @@ def held_by_others(now: CardMemory, at_start: CardMemory, shared: bool) -> int:
     return now.foreign if shared else min(now.foreign, at_start.foreign)
 
 
-def could_fit_alone(reason: str, memory: CardMemory) -> bool:
-    """Whether the allocation that failed is one that an empty card could grant."""
+def could_fit_alone(reason: str, input_bytes: int, memory: CardMemory) -> bool:
+    """Whether an empty card could hold both sides' inputs, and grant the allocation that failed."""
+    if 2 * input_bytes > memory.total:
+        return False
     request = _REQUEST.search(reason)
     return not request or float(request[1]) * 1024 ** " KMGTPE".index(request[2] or " ") <= memory.total

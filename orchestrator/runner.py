@@ -136,7 +136,7 @@ class CaseRunner:
             return verdict
         card = self._engine.gpu and self._engine.gpu.state()
         others = crowding.held_by_others(memory, self._memory_at_start or memory, bool(card and card.shared))
-        if not (others and 2 * input_bytes <= memory.total and crowding.could_fit_alone(reason, memory)):
+        if not (others and crowding.could_fit_alone(reason, input_bytes, memory)):
             return verdict
         held = f"other processes hold at least {others / 1e9:,.1f} GB of the GPU's {memory.total / 1e9:,.1f} GB"
         return replace(verdict, status=Status.SKIPPED, reason=f"{held}: {reason}", failure=None)
