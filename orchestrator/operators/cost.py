@@ -10,7 +10,7 @@ from torch import Tensor
 from orchestrator.operators.call import Call
 from orchestrator.operators.rules import Check, Rule
 
-_WRITES_BY_INDEX = re.compile(r"_?(scatter(_add|_reduce)?|index_(add|copy|reduce|put(_impl)?))_")
+_IN_PLACE_BY_INDEX = re.compile(r"_?(scatter(_add|_reduce)?|index_(add|copy|reduce|put(_impl)?))_")
 
 
 def distinct_bytes(tensor: Tensor) -> int:
@@ -43,12 +43,12 @@ def _shares_touched(call: Call, created: list[Tensor]) -> dict[str, float]:
         return {"input": windows * for_weight, "weight": for_input}
     if re.fullmatch(r"(avg|max)_pool\dd(_with_indices)?", name):
         return {"self": _under_windows(call["kernel_size"], call["stride"] or call["kernel_size"])}
-    if re.fullmatch(r"constant_pad_nd|upsample_(nearest\dd|bilinear2d)", name):
+    if name == "upsample_bilinear2d":  # Each result reads four pixels.
         source = "self" if "self" in call else "input"
-        return {source: (4 if "bilinear" in name else 1) * created[0].numel() / max(call[source].numel(), 1)}
+        return {source: 4 * created[0].numel() / max(call[source].numel(), 1)}
     if name in ("_embedding_bag", "_embedding_bag_forward_only"):
         return {"weight": call["indices"].numel() / max(len(call["weight"]), 1)}
-    if _WRITES_BY_INDEX.fullmatch(name):
+    if _IN_PLACE_BY_INDEX.fullmatch(name):
         picked = call["index" if "scatter" in name else "values" if "put" in name else "source"]
         return {"self": picked.numel() / max(call["self"].numel(), 1)}
     return {}

@@ -53,8 +53,9 @@ def _probabilities(draw: Draw) -> None:
 
 _MOVES = {"large": 4096.0, "specials": NON_FINITE}
 _IGNORING = always(*RANGE, Round.IRRELEVANT)
+define("constant_pad_nd", Check.EXACT, signed, gathered=["self"], **_MOVES)  # Negative padding crops.
 define(
-    "clone lift_fresh_copy cat stack repeat roll flip constant_pad_nd reflection_pad2d replication_pad2d "
+    "clone lift_fresh_copy cat stack repeat roll flip reflection_pad2d replication_pad2d "
     "slice_backward select_backward im2col",
     Check.EXACT,
     signed,

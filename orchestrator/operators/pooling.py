@@ -119,6 +119,7 @@ define(
     signed,
     large=4096,
     specials=NON_FINITE,
+    gathered=["self", "input"],
 )
 define("upsample_bilinear2d upsample_bicubic2d", Check.SUMMED)
 define("upsample_nearest2d_backward upsample_bilinear2d_backward upsample_bicubic2d_backward", Check.SUMMED)
