@@ -39,10 +39,11 @@ def _shares_touched(call: Call, created: list[Tensor]) -> dict[str, float]:
     name = call.operator.base_name
     if name in ("convolution", "convolution_backward"):
         for_input, for_weight = (call.get("output_mask") or [True, True])[:2]
-        windows = 1.0 if call["transposed"] else _under_windows(call["weight"].shape[2:], call["stride"])
+        taps = call["weight"].shape[2:]
+        windows = 1.0 if call["transposed"] else _under_windows(taps, call["stride"], len(taps))
         return {"input": windows * for_weight, "weight": for_input}
-    if re.fullmatch(r"(avg|max)_pool\dd(_with_indices)?", name):
-        return {"self": _under_windows(call["kernel_size"], call["stride"] or call["kernel_size"])}
+    if pool := re.fullmatch(r"(?:avg|max)_pool(\d)d(?:_with_indices)?", name):
+        return {"self": _under_windows(call["kernel_size"], call["stride"] or call["kernel_size"], int(pool[1]))}
     if name == "upsample_bilinear2d":  # Each result reads four pixels.
         source = "self" if "self" in call else "input"
         return {source: 4 * created[0].numel() / max(call[source].numel(), 1)}
@@ -54,8 +55,7 @@ def _shares_touched(call: Call, created: list[Tensor]) -> dict[str, float]:
     return {}
 
 
-def _under_windows(sizes: int | Sequence[int], strides: int | Sequence[int]) -> float:
+def _under_windows(sizes: int | Sequence[int], strides: int | Sequence[int], axes: int) -> float:
     """The share of an image that lies under some window. One number stands for all axes."""
     sizes, strides = ([given] if isinstance(given, int) else list(given) for given in (sizes, strides))
-    axes = max(len(sizes), len(strides))
     return math.prod(min(sizes[at % len(sizes)] / strides[at % len(strides)], 1) for at in range(axes))

@@ -91,6 +91,7 @@ def test_sampling_says_why_it_stopped(monkeypatch, times, settings, reason, samp
         ("mm", "T([5, 3], f32, stride=(0, 0)), T([3, 4], f32)", 132, 24),
         ("convolution", "T([1, 1, 8, 8], f32), T([1, 1, 1, 1], f32), None, [2], [0], [1], False, [0], 1", 132, 32),
         ("avg_pool2d", "T([1, 8, 8], f32), [1, 1], [2, 2]", 128, None),
+        ("avg_pool2d", "T([1, 8, 8], f32), [1], [2]", 128, None),
         ("constant_pad_nd", "T([100], f32), [0, -90]", 80, None),
         ("upsample_nearest2d.vec", "T([1, 1, 8, 8], f32), [2, 2], None", 32, None),
         ("index_add_", "T([1000, 8], f32), 0, T([2], i64), T([2, 8], f32)", 208, None),
