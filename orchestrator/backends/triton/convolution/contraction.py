@@ -38,6 +38,7 @@ from orchestrator.backends.triton.plan import enqueue
 from orchestrator.backends.triton.product_tiles import Pace, Product, Tile, quickest, side_for
 from orchestrator.backends.triton.reduction import sum_into
 
+# These are a matrix product's, with longer steps for the work on addresses. They were not fitted by themselves.
 _PACES = {
     Tile(64, 64, 64, 4, 4): Pace(1.84, 0.17, 0.61, 0.25),
     Tile(64, 128, 64, 3, 4): Pace(1.71, 0.24, 1.10, 0.26),
