@@ -37,18 +37,22 @@ class _Task:
 
 
 def once_for_this_node(code: Code, cases: Sequence[Case], environment: Environment, timeout_s: float) -> None:
-    """The first worker to come does it, and the others wait. A mark in the cache spares later sweeps of these cases."""
-    helpers = min(len(os.sched_getaffinity(0)), len(cases) // _CASES_PER_HELPER, _MOST_HELPERS)
-    if helpers < _LEAST_HELPERS:
-        return
-    identity = environment.backend_digest, environment.gpu_name, environment.versions, sorted(case.id for case in cases)
-    mark = Path(os.environ["TRITON_CACHE_DIR"], f"ahead-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}")
-    with contextlib.suppress(OSError), mark.open("a+b") as file:
+    """The first worker to come does it, and the others wait.
+
+    A list in the cache names the cases that were tried, which spares later sweeps of them and a resumed run.
+    """
+    identity = environment.backend_digest, environment.gpu_name, environment.versions
+    tried = Path(os.environ["TRITON_CACHE_DIR"], f"ahead-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}")
+    with contextlib.suppress(OSError), tried.open("a+", errors="replace") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
-        if not mark.stat().st_size:
-            file.write(b"tried")  # This comes first, so that a worker that dies of it is not followed by others.
-            file.flush()
-            _run(_Task(code, cases, helpers, timeout_s))
+        file.seek(0)
+        known = set(file.read().split())
+        new = [case for case in cases if case.id not in known]
+        helpers = min(len(os.sched_getaffinity(0)), len(new) // _CASES_PER_HELPER, _MOST_HELPERS)
+        if helpers >= _LEAST_HELPERS:
+            # This comes first, so that a worker that dies of it is not followed by others.
+            print(*(case.id for case in new), file=file, flush=True)
+            _run(_Task(code, new, helpers, timeout_s))
 
 
 def _run(task: _Task) -> None:
