@@ -13,6 +13,7 @@ from torch import Tensor
 
 from orchestrator.backends.triton.addressing import (
     alignment,
+    block_of,
     divisor,
     needs_wide_offsets,
     packed,
@@ -22,7 +23,7 @@ from orchestrator.backends.triton.addressing import (
 )
 from orchestrator.backends.triton.allocating import outermost_first, suggested_format
 from orchestrator.backends.triton.bits import as_bits, bits_of, joined_integer, split_integer
-from orchestrator.backends.triton.common import INTERPRETED, cdiv, implements, interpreter_block, require
+from orchestrator.backends.triton.common import INTERPRETED, cdiv, implements, in_a_line, interpreter_block, require
 from orchestrator.backends.triton.fills import fill
 from orchestrator.backends.triton.layout import clone, copy
 from orchestrator.backends.triton.plan import enqueue
@@ -58,6 +59,11 @@ def _reversed(at: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _below(at: tl.tensor, size: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
+    return at.to(tl.uint64 if WIDE else tl.uint32) < size  # Unsigned, a negative one is too large.
+
+
+@triton.jit
 def _locate(position: tl.tensor, axes: tl.tuple, MAP: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
     """Where these positions of the result lie in the source, and whether they do. `axes` starts with the innermost."""
     offset, found = tl.zeros_like(position), tl.full(position.shape, True, tl.int1)
@@ -69,7 +75,7 @@ def _locate(position: tl.tensor, axes: tl.tuple, MAP: tl.constexpr, WIDE: tl.con
         if len(axes[level]) > 3:
             source_size = unpacked(axes[level][3], WIDE)
             at = MAP(at - unpacked(axes[level][4], WIDE), source_size)
-            found &= at.to(tl.uint64 if WIDE else tl.uint32) < source_size  # Unsigned, a negative one is too large.
+            found &= _below(at, source_size, WIDE)
         offset += at * unpacked(axes[level][2], WIDE)
     return offset, found
 
@@ -86,6 +92,35 @@ def _remap(
         source + offset * RUN + place, (run < runs) & found, joined_integer(padding).to(out.dtype.element_ty)
     )
     tl.store(out + run * RUN + place, value, run < runs)
+
+
+@triton.jit(do_not_specialize=["groups"])
+def _remap_groups(
+    out: tl.tensor, source: tl.tensor, padding: tl.tuple, groups: tl.tensor, inner: tl.tuple, outer: tl.tuple,
+    MAP: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    """For rows that have no runs, where locating each element would take longer than moving it.
+
+    A thread stores GROUP elements at once. They reach into two rows at most, so it locates only those.
+    """
+    group = block_of(tl.program_id(0), BLOCK // GROUP, WIDE)[:, None]
+    row, width = quotient(group * GROUP, inner[0], WIDE), unpacked(inner[1], WIDE)
+    source_width, shift = (unpacked(inner[3], WIDE), unpacked(inner[4], WIDE)) if len(inner) > 3 else (width, 0)
+    start, found = _locate(row, outer, MAP, WIDE)
+    next_start, next_found = _locate(row + 1, outer, MAP, WIDE)
+    # A row that the source lacks ends at 0. Numbers cost fewer instructions here than a mask for each element does.
+    readable = tl.where(group < groups, source_width, 0)
+    end, next_end = tl.where(found, readable, 0), tl.where(next_found, readable, 0)
+    first, place = group * GROUP - row * width, tl.arange(0, GROUP)[None, :]
+    in_next = place >= width - first
+    column = tl.where(in_next, first - shift - width, first - shift) + place
+    if len(inner) > 3:
+        column = MAP(column, source_width)
+    offset = tl.where(in_next, next_start, start) + column
+    exists = _below(column, tl.where(in_next, next_end, end), WIDE)
+    value = tl.load(source + in_a_line(offset), in_a_line(exists), joined_integer(padding).to(out.dtype.element_ty))
+    position = block_of(tl.program_id(0), BLOCK, WIDE)
+    tl.store(out + position, value, position // GROUP < groups)
 
 
 def _axes(out: Tensor, source: Tensor, shifts: Mapping[int, int]) -> list[Axis]:
@@ -110,6 +145,16 @@ def _run_length(axes: list[Axis], mapping: Any) -> int:
     return alignment(inner.size, inner.source_size, inner.shift or 0, *(axis.source_stride for axis in outer))
 
 
+def _group_length(inner: Axis, out: Tensor) -> int:
+    """As many elements as one store takes, if a row has that many."""
+    group = min(alignment(out.numel()), 16 // out.itemsize)
+    return group if inner.source_stride == 1 and group <= inner.size else 1
+
+
+def _block(count: int) -> int:
+    return interpreter_block(count, 8192) if INTERPRETED else 2048 if count > 2**20 else 1024
+
+
 def _in_runs(axes: list[Axis], run: int) -> list[Axis]:
     inner, *outer = axes
     shift = None if inner.shift is None else inner.shift // run
@@ -128,11 +173,13 @@ def _remap_into(out: Tensor, source: Tensor, mapping: Any, shifts: Mapping[int, 
         return copy(out, source) if out.numel() else out
     axes, wide = _axes(out, source, shifts), needs_wide_offsets(out, source)
     run, count = _run_length(axes, mapping), out.numel()
-    block = interpreter_block(count, 8192) if INTERPRETED else 2048 if count > 2**20 else 1024
+    block, group = _block(count), _group_length(axes[0], out) if run == 1 else 1
     arguments = tuple(_argument(axis, wide) for axis in _in_runs(axes, run))
-    enqueue(_remap, (cdiv(count, block),))(
-        as_bits(out), as_bits(source), split_integer(padding), count // run, arguments, mapping, run, block, wide
-    )
+    given, grid = (as_bits(out), as_bits(source), split_integer(padding)), (cdiv(count, block),)
+    if group >= 4:
+        enqueue(_remap_groups, grid)(*given, count // group, arguments[0], arguments[1:], mapping, group, block, wide)
+    else:
+        enqueue(_remap, grid)(*given, count // run, arguments, mapping, run, block, wide)
     return out
 
 
