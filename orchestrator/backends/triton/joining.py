@@ -41,10 +41,11 @@ class Band(NamedTuple):
 
 @triton.jit
 def _copy_block(
-    out: tl.tensor, band: tl.tuple, rows: tl.tensor, out_width: tl.tensor, RUN: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+    out: tl.tensor, band: tl.tuple, first_program: tl.tensor, rows: tl.tensor, out_width: tl.tensor, RUN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """Runs of RUN elements lie together on both sides, and a band's sizes are counted in those."""
-    first_program, source, by_width, start, width, row_stride = band
+    source, by_width, start, width, row_stride = band
     index, width = block_of(tl.program_id(0) - unpacked(first_program, False), BLOCK, False), unpacked(width, False)
     row = quotient(index // RUN, by_width, False)
     value = tl.load(source + (index + row * (unpacked(row_stride, False) - width) * RUN), row < rows)
@@ -53,16 +54,19 @@ def _copy_block(
 
 @triton.jit(do_not_specialize=["rows", "out_width"])
 def _join(
-    out: tl.tensor, bands: tl.tuple, rows: tl.tensor, out_width: tl.tensor, RUN: tl.constexpr, BLOCK: tl.constexpr,
-    LOW: tl.constexpr, COUNT: tl.constexpr,
+    out: tl.tensor, rows: tl.tensor, out_width: tl.tensor, firsts: tl.tuple, bands: tl.tuple, RUN: tl.constexpr,
+    BLOCK: tl.constexpr, LOW: tl.constexpr, COUNT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program finds its band by a binary search among COUNT from LOW on, and copies one block of it."""
+    """Each program finds its band by a binary search among COUNT from LOW on, and copies one block of it.
+
+    `firsts` has each band's first program. They lie together, so that the search misses the constant cache less often.
+    """
     if COUNT == 1:
-        _copy_block(out, bands[LOW], rows, out_width, RUN, BLOCK)
-    elif tl.program_id(0) < unpacked(bands[LOW + COUNT // 2][0], False):
-        _join(out, bands, rows, out_width, RUN, BLOCK, LOW, COUNT // 2)
+        _copy_block(out, bands[LOW], firsts[LOW], rows, out_width, RUN, BLOCK)
+    elif tl.program_id(0) < unpacked(firsts[LOW + COUNT // 2], False):
+        _join(out, rows, out_width, firsts, bands, RUN, BLOCK, LOW, COUNT // 2)
     else:
-        _join(out, bands, rows, out_width, RUN, BLOCK, LOW + COUNT // 2, COUNT // 2)
+        _join(out, rows, out_width, firsts, bands, RUN, BLOCK, LOW + COUNT // 2, COUNT // 2)
 
 
 def _block(count: int, run: int) -> int:
@@ -75,12 +79,13 @@ def _copy_bands(out: Tensor, bands: list[Band], out_width: int) -> None:
     arguments, programs, block = [], 0, _block(out.numel(), run)
     for band in bands:
         sizes = (packed(count // run, False) for count in (band.column, band.width, band.row_stride))
-        arguments.append((packed(programs, False), as_bits(band.source), divisor(band.width // run, False), *sizes))
+        arguments.append((packed(programs, False), (as_bits(band.source), divisor(band.width // run, False), *sizes)))
         programs += cdiv(band.source.numel(), block)
     # Repeating the last band up to a power of two changes nothing, and saves a build for each number of inputs.
     arguments += arguments[-1:] * (power_of_two(len(bands)) - len(bands))
+    firsts, places = zip(*arguments, strict=True)
     enqueue(_join, (programs,))(
-        as_bits(out), tuple(arguments), out.numel() // out_width, out_width // run, run, block, 0, len(arguments)
+        as_bits(out), out.numel() // out_width, out_width // run, firsts, places, run, block, 0, len(arguments)
     )
 
 
