@@ -180,7 +180,7 @@ def apply(
         grid = (across * down * count // (width * height),)
         enqueue(_tiled, grid)(out, operands, *shape, walks, *constants, num_warps=warps)
         return out
-    block, warps = _block(count, streams=sum(0 not in found for found in strides[1:]))
+    block, warps = _block(count, read_as.itemsize, streams=sum(0 not in found for found in strides[1:]))
     align = min(8 if count > _FEW else alignment(count), block // (32 * warps))
     aligns = [align if found[0] < 2 and any(found) else 1 for found in strides]  # no more builds where it is no use
     walks = tuple(walk(sizes[::-1], found[::-1], wide, own) for found, own in zip(strides, aligns, strict=True))
@@ -209,10 +209,12 @@ def _strides(value: Any, out: Tensor) -> Ints:
     return (value if value.shape == out.shape else value.expand(out.shape)).stride()
 
 
-def _block(count: int, streams: int) -> tuple[int, int]:
+def _block(count: int, itemsize: int, streams: int) -> tuple[int, int]:
     """Elements and warps, given how many inputs are as large as the output."""
     if INTERPRETED:
         return interpreter_block(count), 1
+    if itemsize == 8:  # Two elements fill a thread's widest access, and their arithmetic is slow.
+        return 256 if count <= _FEW else 512, 8
     if count <= _FEW:
         return 512, 8
     if streams > 1:
