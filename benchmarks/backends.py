@@ -81,17 +81,16 @@ def main():
         cases = of_each_kind(cases, args.sample, args.kinds)
     if not (run_id := args.run):
         rows = write_suite(f"{args.lake}/sample.csv", cases) if args.sample else args.rows
-        swept = sweep(args.lake, rows, "backend=triton", measure)
-        show_compiling(swept)
-        run_id = swept.run_id
+        run_id = sweep(args.lake, rows, "backend=triton", measure).run_id
     run_id, ours = rows_of(args.lake, run_id)
+    reader = Reader(Store(args.lake))
+    run = reader.runs[run_id]
+    show_compiling(run, ours)
     show_statuses(ours)
     show_bandwidth(ours)
     show_kinds(ours, {case.id: case.models for case in cases})
     if not args.sample:
-        untimed = {row["case_id"] for row in ours if not row["reference_call_us"]}  # The forecasts need these too.
-        rest = [case for case in cases if case.id in untimed and not launches_nothing(case.op)]
-        if rest:
+        if rest := without_eager_time(reader, run, cases):  # The forecasts need these too.
             sweep(args.lake, write_suite(f"{args.lake}/rest.csv", rest), "backend=eager", measure)
         show_forecasts(args.lake, run_id)
     if args.peers:
@@ -99,10 +98,22 @@ def main():
         show_leads(ours, *(sweep(args.lake, chosen, f"backend={name}", measure).rows for name in args.peers))
 
 
-def show_compiling(swept):
-    """A sweep with a full compile cache still takes all that its workers spend outside the kernels' first calls."""
-    least_warm_s = sum((row["wall_s"] or 0) - (row["candidate_first_call_us"] or 0) / 1e6 for row in swept.rows)
-    print(f"{swept.wall_s:.0f} s, which is at most {swept.wall_s / least_warm_s:.2f} times what a warm cache takes")
+def show_compiling(run, rows):
+    """A sweep with a full compile cache still takes all that its worker spends outside the kernels' first calls."""
+    stretches = [event for event in run.events if event["event"] in ("start", "resume")]
+    walls_s = [event["wall_s"] for event in run.events if event["event"] == "finish"]
+    if len(walls_s) < len(stretches):
+        print("The run was killed, so its wall time is not known")
+        return
+    least_warm_s = sum((row["wall_s"] or 0) - (row["candidate_first_call_us"] or 0) / 1e6 for row in rows)
+    print(f"{sum(walls_s):.0f} s, which is at most {sum(walls_s) / least_warm_s:.2f} times what a warm cache takes")
+
+
+def without_eager_time(reader, run, cases):
+    """The cases that may launch a kernel, and that neither this run nor a run of eager has tried to time."""
+    launching, eager = [case for case in cases if not launches_nothing(case.op)], EagerTimes(reader, [run])
+    eager.borrow([case.id for case in launching])
+    return [case for case in launching if case.id not in eager.calls and case.id not in eager.beyond_eager]
 
 
 def show_statuses(rows):
@@ -128,7 +139,8 @@ def show_kinds(rows, models_of):
 
 
 def mean(rows, column):
-    return f"{statistics.geometric_mean(row[column] for row in rows):.2f}x" if rows else ""
+    known = [row[column] for row in rows if row[column]]  # A run in lake format 1 has no `call_speedup`.
+    return f"{statistics.geometric_mean(known):.2f}x" if known else ""
 
 
 def show_forecasts(lake, run_id):
