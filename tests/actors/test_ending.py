@@ -29,6 +29,7 @@ def command():
             opened._ray.health.trouble = "Ray's head has died"
         print("x" * 1_000_000)
 
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup it is inherited as ignored, and a command leaves it so.
 stopping.LIMIT_S = stopping._LAST_ACTS_S = 0.5
 stopping.run_as_process(command)
 """
