@@ -12,6 +12,7 @@ import math
 import random
 import re
 import statistics
+import sys
 from collections import Counter
 
 from benchmarks.sweeps import corpus_cases, rows_of, sample, show_bandwidth, sweep, write_suite
@@ -62,6 +63,8 @@ def of_each_kind(cases, count, kinds=None):
     for case in cases:
         if current_name(case.op) in KERNELS:
             by_kind.setdefault(kind_of(case.op, case.args, case.family), []).append(case)
+    if missing := [kind for kind in kinds or () if kind not in by_kind]:
+        sys.exit(f"The backend covers no case of {missing} in these rows. Their kinds are {sorted(by_kind)}.")
     return [case for kind in sorted(kinds or by_kind) for case in sample(by_kind[kind], count)]
 
 
@@ -79,6 +82,7 @@ def main():
     cases, measure = corpus_cases(args.rows), f"measure={args.measure}"
     if args.sample:
         cases = of_each_kind(cases, args.sample, args.kinds)
+    for_peers = peer_cases(cases, args.cases, args.kinds)  # Chosen now, so that a wrong kind stops it before a sweep.
     if not (run_id := args.run):
         rows = write_suite(f"{args.lake}/sample.csv", cases) if args.sample else args.rows
         run_id = sweep(args.lake, rows, "backend=triton", measure).run_id
@@ -94,7 +98,7 @@ def main():
             sweep(args.lake, write_suite(f"{args.lake}/rest.csv", rest), "backend=eager", measure)
         show_forecasts(args.lake, run_id)
     if args.peers:
-        chosen = write_suite(f"{args.lake}/peers.csv", peer_cases(cases, args.cases, args.kinds))
+        chosen = write_suite(f"{args.lake}/peers.csv", for_peers)
         show_leads(ours, *(sweep(args.lake, chosen, f"backend={name}", measure).rows for name in args.peers))
 
 
