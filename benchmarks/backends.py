@@ -82,7 +82,8 @@ def main():
     cases, measure = corpus_cases(args.rows), f"measure={args.measure}"
     if args.sample:
         cases = of_each_kind(cases, args.sample, args.kinds)
-    for_peers = peer_cases(cases, args.cases, args.kinds)  # Chosen now, so that a wrong kind stops it before a sweep.
+    # These are chosen now, so that a wrong kind stops the benchmark before any sweep.
+    for_peers = peer_cases(cases, args.cases, args.kinds) if args.peers else []
     if not (run_id := args.run):
         rows = write_suite(f"{args.lake}/sample.csv", cases) if args.sample else args.rows
         run_id = sweep(args.lake, rows, "backend=triton", measure).run_id
