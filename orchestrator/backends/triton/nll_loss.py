@@ -99,7 +99,7 @@ def _steps(target: Tensor, weight: Tensor | None) -> tuple[int, int]:
 
 def _rows_in_a_block(count: int) -> int:
     """Each row is a miss in the cache, and one multiprocessor has only so many under way."""
-    return max(power_of_two(count), 32) if count <= 256 else 128
+    return max(power_of_two(count), 32) if count <= 512 else 128
 
 
 @implements("nll_loss_forward")
