@@ -104,13 +104,17 @@ def main():
 
 
 def show_compiling(run, rows):
-    """A sweep with a full compile cache still takes all that its worker spends outside the kernels' first calls."""
+    """A sweep with full caches still takes all that its worker spends outside the two sides' first calls.
+
+    Eager's are left out too, since they take half as long in a machine's second sweep of the same cases.
+    """
     stretches = [event for event in run.events if event["event"] in ("start", "resume")]
     walls_s = [event["wall_s"] for event in run.events if event["event"] == "finish"]
     if len(walls_s) < len(stretches):
         print("The run was killed, so its wall time is not known")
         return
-    least_warm_s = sum((row["wall_s"] or 0) - (row["candidate_first_call_us"] or 0) / 1e6 for row in rows)
+    first_calls_us = sum(row[f"{side}_first_call_us"] or 0 for row in rows for side in ("reference", "candidate"))
+    least_warm_s = sum(row["wall_s"] or 0 for row in rows) - first_calls_us / 1e6
     print(f"{sum(walls_s):.0f} s, which is at most {sum(walls_s) / least_warm_s:.2f} times what a warm cache takes")
 
 
