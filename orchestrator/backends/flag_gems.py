@@ -13,6 +13,9 @@ import torch
 from orchestrator.compat import OpOverload
 from orchestrator.errors import Unsupported
 
+# PyTorch hands these to the `.Tensor` overload. `mul_.Scalar` goes to `mul.out`, and so is not among them.
+_SERVED_BY_TENSOR_OVERLOAD = ("add.Scalar", "add_.Scalar", "sub.Scalar", "sub_.Scalar", "mul.Scalar")
+
 
 class FlagGemsBackend:
     uses_triton = True
@@ -33,10 +36,40 @@ class FlagGemsBackend:
         self._kernels = {name: kernel for name, kernel, *tests in flag_gems._FULL_CONFIG if all(t() for t in tests)}
 
     def kernel(self, op: OpOverload) -> Callable[..., Any] | None:
-        return self._kernels.get(str(op).removeprefix("aten.").removesuffix(".default"))
+        """Its own function, or the one that PyTorch would pass the call on to in a model with FlagGems enabled."""
+        name = str(op).removeprefix("aten.").removesuffix(".default")
+        base, _, overload = name.partition(".")
+        if name in self._kernels:
+            return self._kernels[name]
+        if name in _SERVED_BY_TENSOR_OVERLOAD and (kernel := self._kernels.get(f"{base}.Tensor")):
+            return _scalar_overload(kernel)
+        if overload == "vec" and "upsample" in base and (kernel := self._kernels.get(base)):
+            return _upsample_vec_overload(kernel)
+        return None
 
     def digest(self) -> str:
         return self._version
+
+
+def _scalar_overload(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """`.Scalar` may give `alpha` by position, where `.Tensor` takes it only by name."""
+
+    def call(self: torch.Tensor, other: complex, alpha: complex | None = None) -> Any:
+        return kernel(self, other) if alpha is None else kernel(self, other, alpha=alpha)
+
+    return call
+
+
+def _upsample_vec_overload(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """`.vec` gives a size or a list of scales. The plain overload needs the size, and takes each scale apart."""
+
+    def call(input: torch.Tensor, output_size: list[int] | None, *rest: Any, **named: Any) -> Any:
+        *align_corners, scales = *rest, *(named[key] for key in ("align_corners", "scale_factors") if key in named)
+        if output_size is None:
+            output_size = [int(length * scale) for length, scale in zip(input.shape[2:], scales, strict=True)]
+        return kernel(input, output_size, *align_corners, *(scales or ()))
+
+    return call
 
 
 def _keep_tuning_apart() -> None:

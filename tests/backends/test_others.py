@@ -1,6 +1,9 @@
 """The backends beside the built-in kernels, and the documented examples."""
 
 import importlib.util
+import sys
+from operator import attrgetter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -32,6 +35,47 @@ def test_flag_gems_says_how_to_install_it():
         pytest.skip("it is installed")
     with pytest.raises(UserError, match="pip install --no-deps flag_gems"):
         CaseRunner(FlagGemsBackend, "cpu", CHECK)
+
+
+def flag_gems_with(monkeypatch, *names):
+    """A stand-in for the library, which needs a GPU. Its functions are eager's overloads of these names."""
+    entries = [(name, attrgetter(name if "." in name else f"{name}.default")(torch.ops.aten)) for name in names]
+    monkeypatch.setitem(sys.modules, "flag_gems", SimpleNamespace(__version__="0", _FULL_CONFIG=entries))
+    monkeypatch.setenv("FLAGGEMS_DB_URL", "sqlite://")
+    return FlagGemsBackend()
+
+
+@pytest.mark.parametrize(
+    ("name", "served_by", "shape", "args", "kwargs"),
+    [
+        ("upsample_nearest2d.vec", "upsample_nearest2d", (2, 3, 5, 7), ([8, 9], None), {}),
+        ("upsample_nearest2d.vec", "upsample_nearest2d", (2, 3, 5, 7), (None, [1.7, 2.4]), {}),
+        ("upsample_nearest3d.vec", "upsample_nearest3d", (1, 2, 3, 4, 5), (None, [1.5, 0.7, 2.3]), {}),
+        ("_upsample_nearest_exact1d.vec", "_upsample_nearest_exact1d", (2, 3, 5), (None,), {"scale_factors": [1.7]}),
+        ("upsample_linear1d.vec", "upsample_linear1d", (2, 3, 5), ([9], True, None), {}),
+        ("upsample_bicubic2d.vec", "upsample_bicubic2d", (2, 3, 5, 7), (None, False, [1.7, 2.4]), {}),
+        (
+            "upsample_bicubic2d.vec", "upsample_bicubic2d", (2, 3, 5, 7), (),
+            {"scale_factors": None, "align_corners": True, "output_size": [8, 9]},
+        ),
+        ("add.Scalar", "add.Tensor", (9,), (2.5,), {}),
+        ("add_.Scalar", "add_.Tensor", (9,), (2.5, 3), {}),
+        ("sub.Scalar", "sub.Tensor", (9,), (2.5,), {"alpha": 0}),
+        ("sub_.Scalar", "sub_.Tensor", (9,), (2.5, -2), {}),
+        ("mul.Scalar", "mul.Tensor", (9,), (2.5,), {}),
+    ],
+)  # fmt: skip
+def test_flag_gems_serves_the_overloads_that_pytorch_passes_on_to_it(monkeypatch, name, served_by, shape, args, kwargs):
+    op, x = attrgetter(name)(torch.ops.aten), torch.randn(shape)
+    kernel = flag_gems_with(monkeypatch, served_by).kernel(op)
+    assert torch.equal(kernel(x.clone(), *args, **kwargs), op(x.clone(), *args, **kwargs))
+    assert flag_gems_with(monkeypatch, "neg").kernel(op) is None
+
+
+def test_flag_gems_prefers_an_overloads_own_function_and_invents_no_route(monkeypatch):
+    backend, aten = flag_gems_with(monkeypatch, "add.Tensor", "add.Scalar", "mul_.Tensor"), torch.ops.aten
+    assert backend.kernel(aten.add.Scalar) is aten.add.Scalar
+    assert backend.kernel(aten.mul_.Scalar) is None
 
 
 @pytest.mark.gpu
