@@ -2,7 +2,6 @@
 
 import importlib.util
 import sys
-from operator import attrgetter
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +11,7 @@ from orchestrator import UserError
 from orchestrator.backends.directory import DirectoryBackend
 from orchestrator.backends.flag_gems import FlagGemsBackend
 from orchestrator.config import MeasureConfig
+from orchestrator.operators.operator import subject_of
 from orchestrator.runner import CaseRunner
 from tests.helpers import ROOT, case
 
@@ -39,7 +39,7 @@ def test_flag_gems_says_how_to_install_it():
 
 def flag_gems_with(monkeypatch, *names):
     """A stand-in for the library, which needs a GPU. Its functions are eager's overloads of these names."""
-    entries = [(name, attrgetter(name if "." in name else f"{name}.default")(torch.ops.aten)) for name in names]
+    entries = [(name, subject_of(f"aten.{name}" if "." in name else f"aten.{name}.default")) for name in names]
     monkeypatch.setitem(sys.modules, "flag_gems", SimpleNamespace(__version__="0", _FULL_CONFIG=entries))
     monkeypatch.setenv("FLAGGEMS_DB_URL", "sqlite://")
     return FlagGemsBackend()
@@ -66,7 +66,7 @@ def flag_gems_with(monkeypatch, *names):
     ],
 )  # fmt: skip
 def test_flag_gems_serves_the_overloads_that_pytorch_passes_on_to_it(monkeypatch, name, served_by, shape, args, kwargs):
-    op, x = attrgetter(name)(torch.ops.aten), torch.randn(shape)
+    op, x = subject_of(f"aten.{name}"), torch.randn(shape)
     kernel = flag_gems_with(monkeypatch, served_by).kernel(op)
     assert torch.equal(kernel(x.clone(), *args, **kwargs), op(x.clone(), *args, **kwargs))
     assert flag_gems_with(monkeypatch, "neg").kernel(op) is None
