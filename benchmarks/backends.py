@@ -91,13 +91,16 @@ def main():
     reader = Reader(Store(args.lake))
     run = reader.runs[run_id]
     show_compiling(run, ours)
-    show_statuses(ours)
+    print(dict(Counter(row["status"] for row in ours)))
     show_bandwidth(ours)
     show_kinds(ours, {case.id: case.models for case in cases})
     if not args.sample:
         if rest := without_eager_time(reader, run, cases):  # The forecasts need these too.
             sweep(args.lake, write_suite(f"{args.lake}/rest.csv", rest), "backend=eager", measure)
-        show_forecasts(args.lake, run_id)
+        reader = Reader(Store(args.lake))
+        eager = EagerTimes(reader, [run])
+        show_coverage(ours, eager)
+        show_forecasts(Models(reader, [run], eager).ranked())
     if args.peers:
         chosen = write_suite(f"{args.lake}/peers.csv", for_peers)
         show_leads(ours, *(sweep(args.lake, chosen, f"backend={name}", measure).rows for name in args.peers))
@@ -125,11 +128,13 @@ def without_eager_time(reader, run, cases):
     return [case for case in launching if case.id not in eager.calls and case.id not in eager.beyond_eager]
 
 
-def show_statuses(rows):
-    launching = [row for row in rows if not launches_nothing(row["op"]) and "no_kernel" not in row["flags"]]
-    passed = sum(row["status"] == "passed" for row in launching)
-    print(f"{dict(Counter(row['status'] for row in rows))}")
-    print(f"{passed:,} pass of the {len(launching):,} that may launch a kernel: {passed / len(launching):.1%}")
+def show_coverage(rows, eager):
+    """Whether a case that the backend declines launches a kernel is known only from a run of eager."""
+    eager.borrow([row["case_id"] for row in rows])
+    launching = [row for row in rows if (call := eager.calls.get(row["case_id"])) and call.time_us]
+    if launching:
+        passed = sum(row["status"] == "passed" for row in launching)
+        print(f"{passed:,} pass of the {len(launching):,} that launch a kernel in eager: {passed / len(launching):.1%}")
 
 
 def peer_cases(cases, count, kinds):
@@ -152,13 +157,13 @@ def mean(rows, column):
     return f"{statistics.geometric_mean(known):.2f}x" if known else ""
 
 
-def show_forecasts(lake, run_id):
-    reader = Reader(Store(lake))
-    runs = [reader.runs[run_id]]
-    models = Models(reader, runs, EagerTimes(reader, runs)).ranked()
+def show_forecasts(models):
     for column, kernels in (("in_graph", "the kernels that win"), ("speedup", "every kernel that passes")):
         known = [vars(model) for model in models if getattr(model, column)]
         print(f"In a graph, with {kernels}: {mean(known, column)} over {len(known)} of {len(models)} models")
+        for half, held in (("fitted", False), ("other", True)):
+            part = [model for model in known if is_held_out([model["model"]]) == held]
+            print(f"  in the {half} half: {mean(part, column)} over {len(part)}")
 
 
 def show_leads(ours, *peers):
