@@ -8,8 +8,13 @@ from orchestrator.records import Case
 
 # At a few milliseconds a case this fills a worker's time slice, and the driver handles about one call a second for it.
 MAX_SHARD = 256
-# Rough relative cost of a case. cuDNN builds a plan for every new convolution shape.
+# cuDNN builds a plan for every new convolution shape.
 _SLOWNESS = {"sequence": 50, "convolution": 5, "attention": 5}
+
+
+def slowness(case: Case) -> int:
+    """Roughly how many ordinary cases take as long as this one."""
+    return _SLOWNESS.get(case.family, 1)
 
 
 class Backlog:
@@ -20,7 +25,7 @@ class Backlog:
         for case in cases:
             by_op.setdefault(case.op, deque()).append(case)
         # Slow operators go first and then rare ones, so that the tail is made of quick cases that split evenly.
-        order = sorted(by_op, key=lambda op: (-_SLOWNESS.get(by_op[op][0].family, 1), len(by_op[op]), op))
+        order = sorted(by_op, key=lambda op: (-slowness(by_op[op][0]), len(by_op[op]), op))
         self._by_op = {op: by_op[op] for op in order}
         self._count = self._total = sum(map(len, by_op.values()))
 
@@ -38,7 +43,7 @@ class Backlog:
         for waiting in self._by_op.values():
             if waiting:
                 # Or one worker would hand the same slow cases back, slice after slice, while the others ran dry.
-                size = math.ceil(size / _SLOWNESS.get(waiting[0].family, 1))
+                size = math.ceil(size / slowness(waiting[0]))
                 shard = [waiting.popleft() for _ in range(min(size, len(waiting)))]
                 self._count -= len(shard)
                 return shard

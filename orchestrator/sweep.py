@@ -24,6 +24,7 @@ from orchestrator.records import METHOD_VERSION, Environment
 from orchestrator.scheduler import Restart, Scheduler, Shard
 from orchestrator.suites import Plan
 from orchestrator.suites.selection import small_cases_of_each_operator
+from orchestrator.time_left import TimeLeft
 from orchestrator.withholding import RowBuffer
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ _ADOPTED = (
 
 class Progress(Protocol):
     def start(self, run_id: str, total: int, statuses: Counter[str], pool: str) -> None: ...
-    def update(self, statuses: Counter[str]) -> None: ...
+    def update(self, statuses: Counter[str], left_s: float | None) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -84,14 +85,15 @@ class Sweep:
         self._ray = ray_thread
         self._began = self._aged = time.monotonic()
         self._rows = RowBuffer(self.writer.add, Counter(self.done.values()))
-        self._scheduler = Scheduler(case for case in self.plan.cases if case.id not in self.done)
+        missing = [case for case in self.plan.cases if case.id not in self.done]
+        self._scheduler = Scheduler(missing)
         self._stamp = Stamp(self.writer.run_id, backend_name(self.config.backend), demand.simulated)
         self._environment: Environment | None = None
         self._uuids: dict[str, str] = {}
         self._workers = demand.workers
         measure = replace(self.config.measure, timing=self.config.measure.timing and not demand.simulated)
         job = Job(self._stamp, self.request.code, measure, self.config.seed, demand.device, demand.workers)
-        waiting = [case for case in self.plan.cases if case.id not in self.done and demand.device == "cuda"]
+        waiting = missing if demand.device == "cuda" else []
         sanitized = small_cases_of_each_operator(self.plan.cases, measure.sanitize)
         job = replace(job, cases=waiting, sanitized=sanitized, cache_by_gpu=self.request.cache_by_gpu)
         self._pool = self._ray.call(lambda: Pool(demand, job, spares) if spares else Pool(demand, job))
@@ -99,6 +101,7 @@ class Sweep:
             if not self._assemble():
                 return Exit.INTERRUPTED
             self._open(demand)
+            self._time_left = TimeLeft(missing, time.monotonic())
             return self._measure()
         finally:
             self._close_pool()
@@ -192,7 +195,7 @@ class Sweep:
             self._dispatch()
             self._poll()
             self._retire_bad_gpus()
-            self.progress.update(self._rows.statuses)
+            self.progress.update(self._rows.statuses, self._time_left.seconds())
         return ""
 
     def _retire_bad_gpus(self) -> None:
@@ -232,6 +235,7 @@ class Sweep:
         worn_out = bool(statuses) and not (answer.stays or answer.fault)
         if self._scheduler.finish(answer.slot, statuses, fault, worn_out) and answer.table:
             self._rows.add(answer.table, self._scheduler.withheld)
+            self._time_left.finish(answer.table["case_id"].to_pylist(), time.monotonic())
         if not answer.stays:
             self._scheduler.leave(answer.slot)
 
@@ -239,6 +243,7 @@ class Sweep:
         """Stores the scheduler's own verdicts, and then the rows that it no longer withholds."""
         if (verdicts := self._scheduler.take_verdicts()) and self._environment:
             self._rows.add(measurement_table(verdicts, self._stamp, self._environment, None), set())
+            self._time_left.finish((row.case.id for row in verdicts), time.monotonic())
         if time.monotonic() - self._aged > WITHHOLD_S:
             self._aged = time.monotonic()
             self._scheduler.age()

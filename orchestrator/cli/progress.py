@@ -24,7 +24,7 @@ class Messages:
     def start(self, run_id: str, total: int, statuses: Counter[str], pool: str) -> None:
         pass
 
-    def update(self, statuses: Counter[str]) -> None:
+    def update(self, statuses: Counter[str], left_s: float | None) -> None:
         pass
 
     def close(self) -> None:
@@ -36,22 +36,21 @@ class Display(Messages):
         self._bar: Progress | None = None
 
     def start(self, run_id: str, total: int, statuses: Counter[str], pool: str) -> None:
-        self._total, self._first, self._last_line = total, statuses.total(), ""
-        self._started = self._printed = time.monotonic()
-        missing = f"{total - self._first:,} of " if self._first else ""
+        self._total, self._last_line, self._printed = total, "", time.monotonic()
+        missing = f"{total - statuses.total():,} of " if statuses.total() else ""
         print(f"Run {run_id}: {missing}{counted(total, 'case')} on {pool}", file=sys.stderr, flush=True)
         if sys.stderr.isatty():
             columns = BarColumn(), TextColumn("{task.description}")
             self._bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
-            self._task = self._bar.add_task(self._line(statuses), total=total)
+            self._task = self._bar.add_task(self._line(statuses, None), total=total)
             self._bar.start()
 
-    def update(self, statuses: Counter[str]) -> None:
+    def update(self, statuses: Counter[str], left_s: float | None) -> None:
         if self._bar:
-            self._bar.update(self._task, completed=statuses.total(), description=self._line(statuses))
+            self._bar.update(self._task, completed=statuses.total(), description=self._line(statuses, left_s))
         elif time.monotonic() - self._printed > _LINE_EVERY_S or statuses.total() == self._total:
             self._printed = time.monotonic()
-            line = self._line(statuses)
+            line = self._line(statuses, left_s)
             if line != self._last_line or statuses.total() < self._total:  # An inquiry can outlast the last case.
                 print(line, file=sys.stderr, flush=True)
             self._last_line = line
@@ -61,10 +60,9 @@ class Display(Messages):
             self._bar.stop()
             self._bar = None
 
-    def _line(self, statuses: Counter[str]) -> str:
+    def _line(self, statuses: Counter[str], left_s: float | None) -> str:
         done = statuses.total()
         line = f"{done:,}/{self._total:,} done, {sum(statuses[status] for status in FAILURES):,} failed"
-        if self._first < done < self._total:
-            left_s = (time.monotonic() - self._started) / (done - self._first) * (self._total - done)
+        if left_s is not None:
             line += f", about {timedelta(seconds=round(left_s))} left"
         return line
