@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from orchestrator.compat import opinfo_database, tree_leaves
+from orchestrator.compat import OperatorObserver, OpOverload, base_name, opinfo_database, tree_leaves
 from orchestrator.operators.families import family
 from orchestrator.suites.capture import write_rows
 from orchestrator.suites.recorder import Call, Recorder
@@ -19,6 +19,17 @@ from orchestrator.suites.recorder import Call, Recorder
 _MAX_SAMPLES = 24  # of one OpInfo and dtype; a few have thousands
 # Functions that go by another name than the aten operators under them.
 _ALSO = {"conv1d", "conv2d", "conv_transpose2d", "interpolate", "pad", "cross_entropy", "fft", "fft2", "__getitem__"}
+_FILLER = 3  # Neither 0 nor 1, which a fill that does nothing would get right.
+
+
+class _FilledAllocations(OperatorObserver):
+    """The target of a `copy_` or `fill_` is often new memory, whose leftovers would become part of the case's id."""
+
+    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if "empty" in base_name(op) and result.layout == torch.strided:
+            result.as_strided([result.untyped_storage().nbytes() // result.itemsize], [1]).fill_(_FILLER)
+        return result
 
 
 def _calls(info: Any, dtype: torch.dtype) -> list[Call]:
@@ -30,12 +41,12 @@ def _calls(info: Any, dtype: torch.dtype) -> list[Call]:
     for sample in list(itertools.islice(info.sample_inputs("cpu", dtype, requires_grad=backward), _MAX_SAMPLES)):
         attempt = Recorder(values=True)
         with contextlib.suppress(RuntimeError, TypeError, ValueError):  # some samples are meant to fail
-            with attempt:
+            with _FilledAllocations(), attempt:
                 result = info.op(sample.input, *sample.args, **sample.kwargs)
             for output in tree_leaves(result)[:1] if backward else ():
                 if isinstance(output, torch.Tensor) and output.requires_grad:
                     grad = torch.randn(output.shape, dtype=output.dtype)
-                    with attempt:
+                    with _FilledAllocations(), attempt:
                         output.backward(grad)
             found += attempt.calls
     return list(dict.fromkeys(found))

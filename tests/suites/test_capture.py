@@ -199,3 +199,19 @@ for name, keep in (("a.csv", ["softmax"]), ("b.csv", ["abs", "gather", "softmax"
     monkeypatch.setattr(EagerBackend, "kernel", lambda self, op: lambda x: (seen.append(x.numpy().tobytes()), op(x))[1])
     CaseRunner(EagerBackend, "cpu", MeasureConfig(timing=False)).measure(case)
     assert set(seen) == {notation.parse(case.args)[0][0].data}
+
+
+def test_opinfo_samples_hold_nothing_that_was_left_in_memory(tmp_path):
+    script = """
+import ctypes
+from orchestrator.suites import opinfo_samples as samples
+chosen = [info for info in samples.opinfo_database() if info.name in ("add", "nn.functional.pad")]
+samples.opinfo_database = lambda: chosen
+for byte in (1, 2):
+    ctypes.CDLL(None).mallopt(-6, byte)  # M_PERTURB, which sets what glibc's new allocations hold.
+    samples.main(f"{byte}.csv")
+"""
+    subprocess.run([warm.python(), "-c", script], cwd=tmp_path, check=True)
+    first, second = load(tmp_path / "1.csv"), load(tmp_path / "2.csv")
+    assert "aten.copy_.default" in {case.op for case in first}
+    assert {case.id for case in first} == {case.id for case in second}
