@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def fetch() -> str:
     maker = Path(__file__).with_name("opinfo_samples.py")
-    sources = (maker, maker.with_name("capture.py"), maker.parents[1] / "operators/families.py")
+    sources = (maker, *map(maker.with_name, ("capture.py", "recorder.py")), maker.parents[1] / "operators/families.py")
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:8]
     cache = user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "orchestrator"
     path = cache / f"opinfo-{metadata.version('torch')}-{digest}.csv"
