@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from orchestrator.checking.first_call import ALLOCATORS
 from orchestrator.checking.verdict import CandidateError, Incorrect, ProcessDamaged
 from orchestrator.compat import OperatorObserver, OpOverload, base_name
 from orchestrator.cuda_driver import DriverError
@@ -16,7 +15,7 @@ from orchestrator.errors import Unsupported
 from orchestrator.inputs.operands import Operands, Slot
 from orchestrator.inputs.pages import FencedMemory
 from orchestrator.inputs.prepare import torch_value
-from orchestrator.operators.families import family
+from orchestrator.operators.families import ALLOCATORS, family
 from orchestrator.operators.operator import Kernel
 
 _MAX_ALLOCATIONS = 32  # An autotuner allocates without end.

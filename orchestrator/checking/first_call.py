@@ -8,10 +8,10 @@ from torch import Tensor
 from orchestrator.checking.verdict import Incorrect
 from orchestrator.compat import OperatorObserver, OpOverload, base_name, wait_for_gpu
 from orchestrator.inputs.operands import GUARD_BYTES, POISON
+from orchestrator.operators.families import ALLOCATORS
 from orchestrator.operators.operator import Operator
 from orchestrator.records import Flag
 
-ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _NO_WORK = {"_unsafe_view", "set_", "resize_", "record_stream", "_local_scalar_dense"}
 _MAX_GUARDED = 16  # they are kept alive until the call ends, and an autotuner allocates without end
 

@@ -3,6 +3,8 @@
 import re
 from functools import cache
 
+# These return memory that nothing has written yet.
+ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 # The first family with a matching pattern wins. Names are without overload and in-place underscore.
 _PATTERNS = {
     "convolution": r".*conv(olution|\d|_).*",

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from orchestrator.compat import OpOverload, base_name, schema_of, tree_leaves
-
-_ALLOCATING = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+from orchestrator.operators.families import ALLOCATORS
 
 
 class TritonLaunches:
@@ -72,7 +71,7 @@ class UnexplainedWrites:
 
     def see(self, op: OpOverload, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         name = base_name(op)
-        if name in _ALLOCATING:
+        if name in ALLOCATORS:
             self._unfilled.update(_storages(result))
         elif self._unfilled and not (name.endswith("_like") or name.startswith("new_")):
             # An operator that is not PyTorch's own, or a collective, may write without its schema saying so.

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from orchestrator.compat import OperatorObserver, OpOverload, base_name, opinfo_database, tree_leaves
-from orchestrator.operators.families import family
+from orchestrator.operators.families import ALLOCATORS, family
 from orchestrator.suites.capture import write_rows
 from orchestrator.suites.recorder import Call, Recorder
 
@@ -27,7 +27,7 @@ class _FilledAllocations(OperatorObserver):
 
     def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
-        if "empty" in base_name(op) and result.layout == torch.strided:
+        if base_name(op) in ALLOCATORS and result.layout == torch.strided:
             result.as_strided([result.untyped_storage().nbytes() // result.itemsize], [1]).fill_(_FILLER)
         return result
 
