@@ -2,7 +2,7 @@
 
     python -m benchmarks.launches ROWS LAKE [--cases N]
 
-Needs one GPU to itself.
+Needs one GPU to itself. The first of its two sweeps starts with Triton's cache and CUDA's both empty.
 """
 
 import argparse
@@ -52,6 +52,18 @@ def plain_loops(cases):
     return speedups
 
 
+def sweep_and_show_time(state, lake, rows):
+    """It prints at once, so that a benchmark that is stopped in its second sweep still tells of its first."""
+    swept = sweep(lake, rows, "backend=triton")
+    ours, eager = (
+        sum(row[f"{side}_first_call_us"] or 0 for row in swept.rows) / 1e6 for side in ("candidate", "reference")
+    )
+    outside = swept.wall_s - sum(row["wall_s"] or 0 for row in swept.rows)
+    print(f"{state} cache: {swept.wall_s:.0f} s, of which {outside:.0f} s are outside the cases")
+    print(f"  first calls: {ours:.0f} s for ours, {eager:.0f} s for eager's", flush=True)
+    return swept
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows")
@@ -62,10 +74,10 @@ def main():
     cases = corpus_cases(args.rows)
     rows = write_suite(f"{args.lake}/sample.csv", sample(cases, args.cases)) if args.cases else args.rows
     with tempfile.TemporaryDirectory() as cache:
-        os.environ["TRITON_CACHE_DIR"] = cache
-        cold, warm = (sweep(args.lake, rows, "backend=triton") for _ in range(2))
+        os.environ.update(TRITON_CACHE_DIR=f"{cache}/triton", CUDA_CACHE_PATH=f"{cache}/cuda")
+        cold, warm = (sweep_and_show_time(state, args.lake, rows) for state in ("cold", "warm"))
         print(f"{dict(Counter(row['status'] for row in warm.rows))} on {warm.rows[0]['gpu_name']}")
-        print(f"cold cache {cold.wall_s:.0f} s, warm {warm.wall_s:.0f} s: {cold.wall_s / warm.wall_s:.2f}")
+        print(f"cold over warm: {cold.wall_s / warm.wall_s:.2f}", flush=True)
         timed = [row for row in warm.rows if row["speedup"]]
         for family in [*sorted({row["family"] for row in timed}), None]:
             found = [row for row in timed if family in (row["family"], None)]
