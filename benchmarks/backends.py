@@ -109,7 +109,7 @@ def main():
 def show_compiling(run, rows):
     """A sweep with full caches still takes all that its worker spends outside the two sides' first calls.
 
-    Eager's are left out too, since they take half as long in a machine's second sweep of the same cases.
+    Eager's are a little shorter in a machine's second sweep. Leaving them out whole makes the ratio a safe bound.
     """
     stretches = [event for event in run.events if event["event"] in ("start", "resume")]
     walls_s = [event["wall_s"] for event in run.events if event["event"] == "finish"]
