@@ -15,7 +15,7 @@ import statistics
 import sys
 from collections import Counter
 
-from benchmarks.sweeps import corpus_cases, rows_of, sample, show_bandwidth, sweep, write_suite
+from benchmarks.sweeps import corpus_cases, rows_of, sample, show_bandwidth, sweep, total, write_suite
 from orchestrator import notation
 from orchestrator.analysis.eager_times import EagerTimes
 from orchestrator.analysis.model_calls import launches_nothing
@@ -116,8 +116,8 @@ def show_compiling(run, rows):
     if len(walls_s) < len(stretches):
         print("The run was killed, so its wall time is not known")
         return
-    first_calls_us = sum(row[f"{side}_first_call_us"] or 0 for row in rows for side in ("reference", "candidate"))
-    least_warm_s = sum(row["wall_s"] or 0 for row in rows) - first_calls_us / 1e6
+    first_calls_us = total(rows, "reference_first_call_us") + total(rows, "candidate_first_call_us")
+    least_warm_s = total(rows, "wall_s") - first_calls_us / 1e6
     print(f"{sum(walls_s):.0f} s, which is at most {sum(walls_s) / least_warm_s:.2f} times what a warm cache takes")
 
 

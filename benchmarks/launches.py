@@ -13,7 +13,7 @@ import time
 from collections import Counter
 from statistics import geometric_mean, median
 
-from benchmarks.sweeps import H100_TB_PER_S, corpus_cases, sample, show_bandwidth, sweep, write_suite
+from benchmarks.sweeps import H100_TB_PER_S, corpus_cases, sample, show_bandwidth, sweep, total, write_suite
 
 _LOOP_CALLS = 40
 _LOOPS = 7  # With fewer, the loops disagree among themselves by as much as the error that is sought.
@@ -55,10 +55,8 @@ def plain_loops(cases):
 def sweep_and_show_time(state, lake, rows):
     """It prints at once, so that a benchmark that is stopped in its second sweep still tells of its first."""
     swept = sweep(lake, rows, "backend=triton")
-    ours, eager = (
-        sum(row[f"{side}_first_call_us"] or 0 for row in swept.rows) / 1e6 for side in ("candidate", "reference")
-    )
-    outside = swept.wall_s - sum(row["wall_s"] or 0 for row in swept.rows)
+    ours, eager = (total(swept.rows, f"{side}_first_call_us") / 1e6 for side in ("candidate", "reference"))
+    outside = swept.wall_s - total(swept.rows, "wall_s")
     print(f"{state} cache: {swept.wall_s:.0f} s, of which {outside:.0f} s are outside the cases")
     print(f"  first calls: {ours:.0f} s for ours, {eager:.0f} s for eager's", flush=True)
     return swept

@@ -65,6 +65,11 @@ def rows_of(lake, run):
     return run_id, reader.read("measurements", [run_id]).to_pylist()
 
 
+def total(rows, column):
+    """A case that did not get that far has no value, and adds nothing."""
+    return sum(row[column] or 0 for row in rows)
+
+
 def show_bandwidth(rows, peak_tb_per_s=H100_TB_PER_S):
     timed = [row for row in rows if row["candidate_us"]]
     above = [row for row in timed if (row["bytes"] or 0) / row["candidate_us"] > peak_tb_per_s * 1e6]

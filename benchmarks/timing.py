@@ -12,7 +12,7 @@ from collections import Counter
 
 import numpy as np
 
-from benchmarks.sweeps import corpus_cases, sample, sweep, write_suite
+from benchmarks.sweeps import corpus_cases, sample, sweep, total, write_suite
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
 
@@ -60,8 +60,8 @@ def report_corpus(swept, baseline_ms):
     ms = swept.wall_s * per_case
     print(f"corpus on {rows[0]['gpu_name']}: {dict(Counter(row['status'] for row in rows))} in {swept.wall_s:.0f} s")
     print(f"  {ms:.1f} ms a case" + (f", {baseline_ms / ms:.1f} times as fast as the baseline" if baseline_ms else ""))
-    first = sum(row["reference_first_call_us"] or 0 for row in rows) / 1e6 * per_case
-    in_workers = sum(row["wall_s"] or 0 for row in rows) * per_case
+    first = total(rows, "reference_first_call_us") / 1e6 * per_case
+    in_workers = total(rows, "wall_s") * per_case
     print(f"  first calls {first:.1f} ms, checks and timing {in_workers - first:.1f}, the rest {ms - in_workers:.1f}")
     timed = [row for row in rows if row["speedup"]]
     print(f"  error of the speedup: {spread([row['speedup'] - 1 for row in timed])}")
