@@ -27,10 +27,12 @@ VERDICTS = (Status.PASSED, *FAILURES)  # the statuses that say something about t
 class Flag(StrEnum):
     ADAPTED = "adapted"
     BELOW_FLOOR = "below_floor"
+    BOUNDS_UNCHECKED = "bounds_unchecked"
     CALLS_REFERENCE = "calls_reference"
     FEW_CORES = "few_cores"
     INTERMITTENT = "intermittent"
     INTERPRETED = "interpreted"
+    NOISY = "noisy"
     NOT_SANITIZED = "not_sanitized"
     NO_GRAPH = "no_graph"
     NO_KERNEL = "no_kernel"
