@@ -17,10 +17,10 @@ VIEWS_US = 38.0  # The reshapes and transposes around a matrix product, which a 
 # Those two times are multiplied by the host's pace, which differs between models and from one hour to the next.
 SLOW_HOST, USUAL_HOST, QUICK_HOST = 1.3, 0.85, 0.45
 PYTHON_US = 30.0  # From PyTorch's dispatcher into Python and back, with the cold caches of a real step.
-SHORTCUT_US = 1.0  # A call that applying/shortcut.cpp knows, and so keeps out of Python.
-_LEFT_BY_SHORTCUT = 0.5  # Of a planned kernel's time on the host. The rest is Python, which the shortcut skips.
+FAST_PATH_US = 1.0  # A call that applying/fast_path.cpp knows, and so keeps out of Python.
+_LEFT_BY_FAST_PATH = 0.5  # Of a planned kernel's time on the host. The rest is Python, which the fast path skips.
 
-_PLANNED = "orchestrator.backends.triton.TritonBackend"  # The shortcut can launch its kernels by itself.
+_PLANNED = "orchestrator.backends.triton.TritonBackend"  # The fast path can launch its kernels by itself.
 _MOST_SAVED_BY_L2 = 0.1  # In a step, a call may find the last one's output in L2. In a sweep it never does.
 _LEAST_GAIN = 0.02  # One case's time differs by about this much between two runs.
 _HARMLESS = 0.02  # A step that the host holds back may lose this share, since that is only an estimate.
@@ -53,21 +53,21 @@ class Offer:
     repeatable: bool | None
     planned: bool = False
 
-    def changes(self, graph: bool, shortcut: bool) -> Times:
+    def changes(self, graph: bool, fast_path: bool) -> Times:
         """What each routed call adds to the device's time and to the host's."""
         device_us, eager_us = self.kernel.device_us - self.eager.device_us, self.eager.host_us
         if graph or eager_us is None or self.kernel.host_us is None:
             return Times(device_us, 0.0)
-        if self.planned and shortcut:  # It then costs no more than eager.
-            return Times(device_us, min(_LEFT_BY_SHORTCUT * self.kernel.host_us - eager_us, 0.0))
+        if self.planned and fast_path:  # It then costs no more than eager.
+            return Times(device_us, min(_LEFT_BY_FAST_PATH * self.kernel.host_us - eager_us, 0.0))
         return Times(device_us, self.kernel.host_us + PYTHON_US - eager_us)
 
-    def saving_us(self, graph: bool, shortcut: bool) -> float:
+    def saving_us(self, graph: bool, fast_path: bool) -> float:
         """For calls made back to back, whose pace the slower of host and device sets. Zero unless it is clear.
 
         A kernel that is only cheaper to launch saves nothing, since it would slow a busy GPU down.
         """
-        host_us, change = 0.0 if graph else self.eager.host_us, self.changes(graph, shortcut)
+        host_us, change = 0.0 if graph else self.eager.host_us, self.changes(graph, fast_path)
         if host_us is None or change.device_us > 0 or (graph and self.capturable is False):
             return 0.0
         eager_us = max(self.eager.device_us, host_us)
@@ -96,7 +96,7 @@ class MeasuredStep:
 @dataclass(frozen=True)
 class Routing:
     graph: bool
-    shortcut: bool
+    fast_path: bool
     winners: Mapping[str, Offer]  # By case.
 
     @cached_property
@@ -106,7 +106,7 @@ class Routing:
     @property
     def miss_us(self) -> float:
         """What a call of a routed operator pays on its way back to eager."""
-        return 0.0 if self.graph else SHORTCUT_US if self.shortcut else PYTHON_US
+        return 0.0 if self.graph else FAST_PATH_US if self.fast_path else PYTHON_US
 
 
 def times_of(row: Mapping[str, Any], side: str) -> Times:
@@ -134,17 +134,17 @@ def read_offers(reader: Reader, runs: Sequence[Run]) -> tuple[list[Offer], list[
     return offers, list(demands.values())
 
 
-def choose(offers: Iterable[Offer], demands: Sequence[Demand], graph: bool, shortcut: bool = True) -> Routing:
-    """The best kernel for each case, as far as the whole step gains by it. Without a GPU there is no shortcut."""
+def choose(offers: Iterable[Offer], demands: Sequence[Demand], graph: bool, fast_path: bool = True) -> Routing:
+    """The best kernel for each case, as far as the whole step gains by it. Without a GPU there is no fast path."""
     best: dict[str, Offer] = {}
     for offer in offers:
-        shortcut = shortcut and bool(offer.eager.device_us)
+        fast_path = fast_path and bool(offer.eager.device_us)
         rival = best.get(offer.case_id)
-        if offer.saving_us(graph, shortcut) and not (
-            rival and _merit(rival, graph, shortcut) >= _merit(offer, graph, shortcut)
+        if offer.saving_us(graph, fast_path) and not (
+            rival and _merit(rival, graph, fast_path) >= _merit(offer, graph, fast_path)
         ):
             best[offer.case_id] = offer
-    routing = _without_losing_operators(Routing(graph, shortcut, best), demands)
+    routing = _without_losing_operators(Routing(graph, fast_path, best), demands)
     if graph:
         return routing
     routing = _without_losing_operators(_within_the_hosts_slack(routing, demands), demands)
@@ -179,15 +179,15 @@ def pace_of(step: Sequence[Demand], measured: MeasuredStep) -> float:
     A host that has to wait for the GPU, at a full queue or for a value, looks slower than it is. So it is believed to
     be slower than the slow host only where the step takes clearly longer than its kernels do.
     """
-    eager = Routing(graph=False, shortcut=False, winners={})
+    eager = Routing(graph=False, fast_path=False, winners={})
     (device_us, launches_us), (_, host_us) = _totals(step, eager, 0.0), _totals(step, eager, 1.0)
     pace = max(measured.host_us - launches_us, 0.0) / (host_us - launches_us)
     return pace if measured.whole_us > 1.1 * device_us else min(pace, SLOW_HOST)
 
 
-def _merit(offer: Offer, graph: bool, shortcut: bool) -> float:
+def _merit(offer: Offer, graph: bool, fast_path: bool) -> float:
     """The share of eager's time that it saves, in its own run, which timed both sides in turn."""
-    return offer.saving_us(graph, shortcut) / max(offer.eager.device_us, 0.0 if graph else offer.eager.host_us or 0.0)
+    return offer.saving_us(graph, fast_path) / max(offer.eager.device_us, 0.0 if graph else offer.eager.host_us or 0.0)
 
 
 def _totals(step: Sequence[Demand], routing: Routing, pace: float = SLOW_HOST) -> tuple[float, float]:
@@ -196,7 +196,7 @@ def _totals(step: Sequence[Demand], routing: Routing, pace: float = SLOW_HOST) -
     for demand in step:
         eager, winner = demand.eager or Times(0.0, 0.0), routing.winners.get(demand.case_id)
         missed = Times(0.0, routing.miss_us if demand.op in operators else 0.0)
-        change = winner.changes(routing.graph, routing.shortcut) if winner else missed
+        change = winner.changes(routing.graph, routing.fast_path) if winner else missed
         device_us += demand.calls * (eager.device_us + change.device_us)
         around_us = pace * (FRAMEWORK_US + (VIEWS_US if family(demand.op) == "matmul" else 0.0))
         host_us += demand.calls * ((eager.host_us or 0.0) + around_us + (change.host_us or 0.0))
@@ -208,7 +208,7 @@ def _without_losing_operators(routing: Routing, demands: Sequence[Demand]) -> Ro
     balance_us: dict[str, float] = defaultdict(float)
     for demand in demands:
         winner = routing.winners.get(demand.case_id)
-        gain_us = winner.saving_us(routing.graph, routing.shortcut) if winner else -routing.miss_us
+        gain_us = winner.saving_us(routing.graph, routing.fast_path) if winner else -routing.miss_us
         balance_us[demand.op] += demand.calls * gain_us
     return replace(routing, winners={key: one for key, one in routing.winners.items() if balance_us[one.op] > 0})
 
@@ -220,7 +220,7 @@ def _within_the_hosts_slack(routing: Routing, demands: Sequence[Demand]) -> Rout
     """
     (device_us, host_us), winners = _totals(demands, routing), dict(routing.winners)
     calls = {demand.case_id: demand.calls for demand in demands}
-    changes = {key: one.changes(routing.graph, routing.shortcut) for key, one in winners.items()}
+    changes = {key: one.changes(routing.graph, routing.fast_path) for key, one in winners.items()}
     dearer = {key: extra for key, one in changes.items() if (extra := (one.host_us or 0.0) - routing.miss_us) > 0}
     for key in sorted(dearer, key=lambda key: -changes[key].device_us / dearer[key]):
         without = device_us - calls[key] * changes[key].device_us, host_us - calls[key] * dearer[key]

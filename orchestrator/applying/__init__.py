@@ -13,7 +13,7 @@ from typing import Any
 from orchestrator.analysis.routing import Routing
 from orchestrator.analysis.words import counted
 from orchestrator.applying import step_timing
-from orchestrator.applying.building import shortcut_library
+from orchestrator.applying.building import fast_path_library
 from orchestrator.applying.loading import Selection
 from orchestrator.applying.router import Miss, Route, Router
 from orchestrator.applying.step_timing import StepTimes
@@ -32,8 +32,8 @@ class Applied:
     def __init__(self, selection: Selection, verify: bool) -> None:
         self._selection, self._verify = selection, verify
         # A graph replays no routing, and verifying needs every call in Python.
-        wants_shortcut = selection.device.type == "cuda" and not (selection.graph or verify)
-        self._library = shortcut_library() if wants_shortcut else None
+        wants_fast_path = selection.device.type == "cuda" and not (selection.graph or verify)
+        self._library = fast_path_library() if wants_fast_path else None
         self._routing = Routing(selection.graph, bool(self._library), {})
         self._routers: dict[str, Router] = {}
         self._active: list[Router] = []
@@ -48,7 +48,7 @@ class Applied:
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             selection, self._active = self._selection, []
             # Verifying is for the calls that would be routed without it.
-            self._routing = selection.routing(shortcut=bool(self._library) or self._verify)
+            self._routing = selection.routing(fast_path=bool(self._library) or self._verify)
             for name, winners in selection.winners(self._routing).items():
                 if name not in self._routers:
                     self._routers[name] = Router(
@@ -122,7 +122,7 @@ class Applied:
 
     def _net_cost_us(self) -> float:
         routed = [(route.hits, route.winner.offer) for route in self._routes() if route.winner]
-        saved_us = sum(hits * offer.saving_us(False, self._routing.shortcut) for hits, offer in routed)
+        saved_us = sum(hits * offer.saving_us(False, self._routing.fast_path) for hits, offer in routed)
         return self.misses * self._routing.miss_us - saved_us
 
 

@@ -1,4 +1,4 @@
-"""Builds shortcut.cpp against the installed PyTorch, once for each machine, and loads it."""
+"""Builds fast_path.cpp against the installed PyTorch, once for each machine, and loads it."""
 
 import ctypes
 import hashlib
@@ -14,12 +14,12 @@ import torch
 
 log = logging.getLogger(__name__)
 
-_SOURCE = Path(__file__).with_name("shortcut.cpp")
+_SOURCE = Path(__file__).with_name("fast_path.cpp")
 _TORCH = Path(torch.__file__).parent
 _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {  # Each one's result, and its arguments.
     "use_driver": (None, [c_void_p] * 5),
-    "new_shortcut": (c_void_p, [c_char_p] * 3),
-    **dict.fromkeys(("delete_shortcut", "note_eager", "attach", "detach", "forget"), (None, [c_void_p])),
+    "new_fast_path": (c_void_p, [c_char_p] * 3),
+    **dict.fromkeys(("delete_fast_path", "note_eager", "attach", "detach", "forget"), (None, [c_void_p])),
     "new_route": (c_void_p, [c_void_p, c_char_p]),
     "add_allocation": (None, [c_void_p, c_int, POINTER(c_int64), POINTER(c_int64), c_int]),
     "add_launch": (None, [c_void_p, c_void_p, *[c_int] * 6]),
@@ -32,7 +32,7 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {  # Each one's result, 
 
 
 @cache
-def shortcut_library() -> ctypes.CDLL | None:
+def fast_path_library() -> ctypes.CDLL | None:
     """None, after a warning, where it cannot be built."""
     try:
         library = loaded(built())
@@ -53,7 +53,7 @@ def built() -> Path:
     command += [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
     identity = hashlib.sha256(repr((_SOURCE.read_bytes(), torch.__version__, torch.version.git_version)).encode())
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "orchestrator")
-    if (file := folder / f"shortcut-{identity.hexdigest()[:16]}.so").exists():
+    if (file := folder / f"fast_path-{identity.hexdigest()[:16]}.so").exists():
         return file
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:  # The ranks of one job may all be building it.

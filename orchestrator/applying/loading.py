@@ -86,11 +86,11 @@ class Selection:
         if not graph and self._offers and all(offer.kernel.host_us is None for offer in self._offers):
             log.warning("These runs did not time calls from Python, so all stay eager. Sweep again, or use a graph.")
 
-    def routing(self, shortcut: bool) -> Routing:
+    def routing(self, fast_path: bool) -> Routing:
         """Under PyTorch's settings as they are now."""
-        key = _Settings.now(), shortcut
+        key = _Settings.now(), fast_path
         if key not in self._routings:
-            self._routings[key] = choose(filter(key[0].suit, self._offers), self._demands, self.graph, shortcut)
+            self._routings[key] = choose(filter(key[0].suit, self._offers), self._demands, self.graph, fast_path)
         return self._routings[key]
 
     def winners(self, routing: Routing) -> dict[str, list[Winner]]:

@@ -13,8 +13,8 @@ import torch
 from orchestrator import compat, notation
 from orchestrator.applying import layouts, matching
 from orchestrator.applying.eager import EagerKernel
+from orchestrator.applying.fast_path import CallCount, FastPath
 from orchestrator.applying.loading import Winner
-from orchestrator.applying.shortcut import CallCount, Shortcut
 from orchestrator.applying.verifying import require_same_as_eager
 from orchestrator.backends.call_key import call_key
 from orchestrator.operators.call import flatten
@@ -42,18 +42,18 @@ class Route:
     kernel: Kernel
     miss: Miss | None
     calls_in_python: int = 0
-    calls_in_shortcut: CallCount = int
+    calls_in_fast_path: CallCount = int
     winner: Winner | None = None
 
     @property
     def hits(self) -> int:
-        calls = self.calls_in_python + self.calls_in_shortcut()
+        calls = self.calls_in_python + self.calls_in_fast_path()
         # A call that a graph could not capture was counted on its way to the kernel too.
         return -calls if self.miss is Miss.NOT_CAPTURABLE else 0 if self.miss else calls
 
     @property
     def misses(self) -> int:
-        return self.calls_in_python + self.calls_in_shortcut() if self.miss else 0
+        return self.calls_in_python + self.calls_in_fast_path() if self.miss else 0
 
 
 class _Thread(threading.local):
@@ -76,7 +76,7 @@ class Router:
     def __init__(
         self, name: str, device: torch.device, measured: Collection[str], verify: bool, library: ctypes.CDLL | None
     ) -> None:
-        """`library` is shortcut.cpp. With it, only the first call of most layouts comes here."""
+        """`library` is fast_path.cpp. With it, only the first call of most layouts comes here."""
         self.name, self._device, self._measured, self._verify = name, device, measured, verify
         self._operator, self._dispatch_key = find_operator(name), device.type.upper()
         self._offered: list[Winner] = []
@@ -84,7 +84,7 @@ class Router:
         self._by_key: dict[Hashable, Route] = {}
         self._routes: list[Route] = []  # These outlast `_by_key`, for their counts.
         self._eager = EagerKernel(self._operator.overload, self._dispatch_key)
-        self._shortcut = Shortcut(library, self._operator, self._dispatch_key) if library else None
+        self._fast_path = FastPath(library, self._operator, self._dispatch_key) if library else None
         self._overflow: Route | None = None
 
     def routes(self) -> list[Route]:
@@ -96,17 +96,17 @@ class Router:
         if winners != self._offered:
             self._offered, self._by_key, self._overflow = winners, {}, None
             self._winners = {self._spelled(matching.arguments_of_row(one.offer)): one for one in winners}
-            if self._shortcut:
-                self._shortcut.forget()
+            if self._fast_path:
+                self._fast_path.forget()
         op = self._operator.overload
         with contextlib.ExitStack() as undo:
-            if self._shortcut:
-                self._shortcut.note_eager()
+            if self._fast_path:
+                self._fast_path.note_eager()
             undo.callback(compat.remove_kernels, library := torch.library.Library(op.namespace, "IMPL"))
             library.impl(op, self._dispatcher(), self._dispatch_key, allow_override=True)
-            if self._shortcut:
-                undo.callback(self._shortcut.detach)
-                self._shortcut.attach()
+            if self._fast_path:
+                undo.callback(self._fast_path.detach)
+                self._fast_path.attach()
             yield
 
     def _dispatcher(self) -> Kernel:
@@ -150,16 +150,16 @@ class Router:
 
     def _to_eager(self, text: str | None, eager: Kernel, miss: Miss) -> Route:
         route = self._new_route(text, eager, miss)
-        if self._shortcut:
-            route.calls_in_shortcut = self._shortcut.remember_eager(for_all_others=miss is Miss.TOO_MANY)
+        if self._fast_path:
+            route.calls_in_fast_path = self._fast_path.remember_eager(for_all_others=miss is Miss.TOO_MANY)
         return route
 
     def _to_kernel(self, text: str | None, kernel: Kernel, winner: Winner, arguments: list[Any]) -> Route:
         route = self._new_route(text, kernel, None)
         route.winner = winner
-        if self._shortcut and (plan := getattr(kernel, "plan", None)):
+        if self._fast_path and (plan := getattr(kernel, "plan", None)):
             device = next(value.device for value in flatten(arguments) if isinstance(value, torch.Tensor))
-            route.calls_in_shortcut = self._shortcut.remember_plan(plan, device) or int
+            route.calls_in_fast_path = self._fast_path.remember_plan(plan, device) or int
         return route
 
     def _kernel_for(self, winner: Winner, text: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel:

@@ -306,11 +306,11 @@ def test_a_step_is_timed_with_and_without_the_kernels_beside_the_forecast(runs, 
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-@pytest.mark.parametrize("compiler", [True, False], ids=["with the shortcut", "without a compiler"])
+@pytest.mark.parametrize("compiler", [True, False], ids=["with the fast path", "without a compiler"])
 def test_the_triton_backend_serves_every_layout_on_any_stream_and_in_a_graph(tmp_path, monkeypatch, compiler):
-    """The same plan gives the same bits, whether Python or the shortcut starts it."""
+    """The same plan gives the same bits, whether Python or the fast path starts it."""
     if not compiler:
-        monkeypatch.setattr(applying, "shortcut_library", lambda: None)
+        monkeypatch.setattr(applying, "fast_path_library", lambda: None)
     runs, device, backend = Runs(tmp_path, "cuda"), torch.device("cuda", 0), TritonBackend()
     cases = [one for one in CASES if compiler or one.family == "norm"] + LARGE_CASES
     runs.add(cases, backend=backend, change=lambda _: {"reference_us": 2000.0})
@@ -334,4 +334,4 @@ def test_the_triton_backend_serves_every_layout_on_any_stream_and_in_a_graph(tmp
             exactly = {} if atomic else {"rtol": 0, "atol": 0}  # Atomic sums differ in their last bits.
             torch.testing.assert_close(got, [wanted] * 3, **exactly, equal_nan=True, msg=f"{one.op}{one.args}")
     assert routed > 0.8 * len(cases), repr(applied)
-    assert compiler == any(route.calls_in_shortcut() for route in applied._routes() if route.winner)
+    assert compiler == any(route.calls_in_fast_path() for route in applied._routes() if route.winner)

@@ -56,7 +56,7 @@ def test_a_step_that_the_host_holds_back_gains_nothing_and_loses_nothing():
     routing = choose([one], step(one, others=1000), graph=False)
     assert forecast(step(one, others=1000), routing) == pytest.approx(1)
     assert routing.winners
-    assert not choose([one], step(one, others=1000), graph=False, shortcut=False).winners
+    assert not choose([one], step(one, others=1000), graph=False, fast_path=False).winners
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_forecast_follows_the_measured_time_of_the_host(whole_us, host_us, spe
     assert forecast(step(one), choose([one], step(one), graph=False), pace) == pytest.approx(speedup, rel=0.005)
 
 
-def test_the_shortcut_spares_a_busy_host_half_of_a_kernels_launch():
+def test_the_fast_path_spares_a_busy_host_half_of_a_kernels_launch():
     one = offer("a", (4, 100), (3, 100), planned=True)
     assert forecast(step(one), choose([one], step(one), graph=False), pace=0) == pytest.approx(2)
 

@@ -2,7 +2,7 @@
 //
 // In a model, a detour through Python costs about 30 microseconds a call, which is more than most kernels gain. This
 // kernel is registered over the router's. It sends a layout that it knows to eager, or runs its plan, and passes
-// any other on to the router. shortcut.py builds it, and calls the C functions at the end.
+// any other on to the router. fast_path.py builds it, and calls the C functions at the end.
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty_strided.h>
@@ -77,7 +77,7 @@ struct Route {
   std::atomic<int64_t> calls{0};
 };
 
-struct Shortcut {
+struct FastPath {
   c10::OperatorHandle op;
   c10::DispatchKey dispatch_key;
   std::optional<c10::SafeKernelFunction> eager, router;
@@ -177,7 +177,7 @@ void run_plan(const Route& route, c10::Stack& stack, size_t argument_count) {
 }
 
 struct Kernel : c10::OperatorKernel {
-  explicit Kernel(Shortcut& shortcut) : shortcut(shortcut) {}
+  explicit Kernel(FastPath& fast_path) : fast_path(fast_path) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     const size_t count = op.schema().arguments().size();
@@ -186,23 +186,23 @@ struct Kernel : c10::OperatorKernel {
     const bool has_key = std::all_of(stack->end() - count, stack->end(), [&](auto& one) { return append_value(key, one); });
     if (Route* route = has_key ? find(key) : nullptr) {
       route->calls++;
-      return route->results.empty() ? shortcut.eager->callBoxed(op, keys, stack) : run_plan(*route, *stack, count);
+      return route->results.empty() ? fast_path.eager->callBoxed(op, keys, stack) : run_plan(*route, *stack, count);
     }
     struct Restore {
       const std::string* outer = key_in_router;
       ~Restore() { key_in_router = outer; }
     } restore;
     key_in_router = has_key ? &key : nullptr;
-    shortcut.router->callBoxed(op, keys, stack);
+    fast_path.router->callBoxed(op, keys, stack);
   }
 
   Route* find(const std::string& key) {
-    const std::shared_lock reading(shortcut.lock);
-    const auto found = shortcut.by_key.find(key);
-    return found == shortcut.by_key.end() ? shortcut.all_others : found->second;
+    const std::shared_lock reading(fast_path.lock);
+    const auto found = fast_path.by_key.find(key);
+    return found == fast_path.by_key.end() ? fast_path.all_others : found->second;
   }
 
-  Shortcut& shortcut;
+  FastPath& fast_path;
 };
 
 }  // namespace
@@ -217,44 +217,44 @@ void use_driver(void* launch, void* encode, void* get_context, void* set_context
   driver.current_stream = reinterpret_cast<decltype(driver.current_stream)>(current_stream);
 }
 
-Shortcut* new_shortcut(const char* name, const char* overload, const char* dispatch_key) {
-  return new Shortcut{c10::Dispatcher::singleton().findSchemaOrThrow(name, overload), c10::parseDispatchKey(dispatch_key)};
+FastPath* new_fast_path(const char* name, const char* overload, const char* dispatch_key) {
+  return new FastPath{c10::Dispatcher::singleton().findSchemaOrThrow(name, overload), c10::parseDispatchKey(dispatch_key)};
 }
 
-void delete_shortcut(Shortcut* shortcut) { delete shortcut; }
+void delete_fast_path(FastPath* fast_path) { delete fast_path; }
 
 // Call this before the router is registered, and `attach` after.
-void note_eager(Shortcut* shortcut) {
-  shortcut->eager.emplace(shortcut->op.getComputedKernelForDispatchKey(shortcut->dispatch_key));
+void note_eager(FastPath* fast_path) {
+  fast_path->eager.emplace(fast_path->op.getComputedKernelForDispatchKey(fast_path->dispatch_key));
 }
 
-void attach(Shortcut* shortcut) {
+void attach(FastPath* fast_path) {
   struct Silent : c10::WarningHandler {
     void process(const c10::Warning&) override {}
   } silent;
   const c10::WarningUtils::WarningHandlerGuard overriding_is_meant(&silent);
-  shortcut->router.emplace(shortcut->op.getComputedKernelForDispatchKey(shortcut->dispatch_key));
-  auto kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(*shortcut));
-  shortcut->registration.emplace(c10::Dispatcher::singleton().registerImpl(
-      shortcut->op.operator_name(), shortcut->dispatch_key, std::move(kernel), std::nullopt, nullptr, "orchestrator.apply"));
+  fast_path->router.emplace(fast_path->op.getComputedKernelForDispatchKey(fast_path->dispatch_key));
+  auto kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(*fast_path));
+  fast_path->registration.emplace(c10::Dispatcher::singleton().registerImpl(
+      fast_path->op.operator_name(), fast_path->dispatch_key, std::move(kernel), std::nullopt, nullptr, "orchestrator.apply"));
 }
 
-void detach(Shortcut* shortcut) {
-  shortcut->registration.reset();
-  shortcut->router.reset();
-  shortcut->eager.reset();
+void detach(FastPath* fast_path) {
+  fast_path->registration.reset();
+  fast_path->router.reset();
+  fast_path->eager.reset();
 }
 
 // The routes themselves stay, for their counts.
-void forget(Shortcut* shortcut) {
-  const std::unique_lock writing(shortcut->lock);
-  shortcut->by_key.clear();
-  shortcut->all_others = nullptr;
+void forget(FastPath* fast_path) {
+  const std::unique_lock writing(fast_path->lock);
+  fast_path->by_key.clear();
+  fast_path->all_others = nullptr;
 }
 
-Route* new_route(Shortcut* shortcut, const char* device) {
-  const std::unique_lock writing(shortcut->lock);
-  Route* route = shortcut->routes.emplace_back(std::make_unique<Route>()).get();
+Route* new_route(FastPath* fast_path, const char* device) {
+  const std::unique_lock writing(fast_path->lock);
+  Route* route = fast_path->routes.emplace_back(std::make_unique<Route>()).get();
   route->device = c10::Device(device);
   driver.get_context(&route->context);
   return route;
@@ -286,12 +286,12 @@ void add_result(Route* route, int argument, int item, int allocation) {
 }
 
 // For the layout of the call that this thread has in the router, or for every layout that is not known yet.
-void remember(Shortcut* shortcut, Route* route, int for_all_others) {
-  const std::unique_lock writing(shortcut->lock);
+void remember(FastPath* fast_path, Route* route, int for_all_others) {
+  const std::unique_lock writing(fast_path->lock);
   if (for_all_others) {
-    shortcut->all_others = route;
+    fast_path->all_others = route;
   } else if (key_in_router) {
-    shortcut->by_key.emplace(*key_in_router, route);
+    fast_path->by_key.emplace(*key_in_router, route);
   }
 }
 

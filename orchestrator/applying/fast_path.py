@@ -1,4 +1,4 @@
-"""Tells shortcut.cpp where the calls of a layout go, once the router has decided."""
+"""Tells fast_path.cpp where the calls of a layout go, once the router has decided."""
 
 import ctypes
 import weakref
@@ -23,15 +23,15 @@ _DTYPES += [torch.complex32, torch.complex64, torch.complex128, torch.bool]
 _DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)} | {torch.bfloat16: 15}
 
 
-class Shortcut:
+class FastPath:
     """For one operator. Each `remember` is about the call that this thread has in the router."""
 
     def __init__(self, library: ctypes.CDLL, operator: AtenOperator, dispatch_key: str) -> None:
         self._library, self._operator, schema = library, operator, compat.schema_of(operator.overload)
         self._returns_tensors = all(str(result.type) == "Tensor" for result in schema.returns)
         self._result_count = len(schema.returns)
-        self._handle = library.new_shortcut(schema.name.encode(), schema.overload_name.encode(), dispatch_key.encode())
-        weakref.finalize(self, library.delete_shortcut, self._handle).atexit = False
+        self._handle = library.new_fast_path(schema.name.encode(), schema.overload_name.encode(), dispatch_key.encode())
+        weakref.finalize(self, library.delete_fast_path, self._handle).atexit = False
 
     def note_eager(self) -> None:
         self._library.note_eager(self._handle)
