@@ -3,9 +3,11 @@
 Private operators of aten, such as `_softmax`, are not here: suites name them, so they are data.
 """
 
+import operator
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial, reduce
 from types import ModuleType
 from typing import Any
 
@@ -140,6 +142,11 @@ def dynamo_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def has_compiled() -> bool:
+    """Whether `torch.compile` has compiled anything in this process."""
+    return dynamo_is_loaded() and bool(dynamo().utils.counters["stats"]["unique_graphs"])
+
+
 def dynamo() -> ModuleType:
     """It takes seconds to import, so it is loaded only by those who compile."""
     import torch._dynamo
@@ -186,3 +193,48 @@ def wrapped_number(number: complex) -> Tensor:
     with torch.inference_mode(False), torch.enable_grad(), torch._C._DisableTorchDispatch():
         product = torch.ones((), device="cpu", requires_grad=True) * number
         return product.grad_fn._saved_other  # type: ignore[union-attr]
+
+
+def is_composite(op: OpOverload, device_key: str) -> bool:
+    """Whether eager has no kernel for it on `CPU` or `CUDA`, and calls other operators from above autograd instead."""
+    kernels = device_key, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has_kernel("CompositeImplicitAutograd") and not any(map(has_kernel, kernels))
+
+
+def dispatch_keys(tensor: Tensor) -> int:
+    """The tensor's dispatch key set, as bits."""
+    return torch._C._dispatch_keys(tensor).raw_repr()
+
+
+def dispatch_keys_of_new_tensor(device_key: str, inference: bool) -> int:
+    """What `dispatch_keys` gives for `torch.empty` on `CPU` or `CUDA`, in or out of inference mode."""
+    autograd = [] if inference else [f"Autograd{device_key}", "ADInplaceOrView"]
+    return _key_set(device_key, f"Autocast{device_key}", *autograd).raw_repr()
+
+
+def _key_set(*names: str) -> torch.DispatchKeySet:
+    return reduce(operator.or_, (torch.DispatchKeySet(getattr(torch.DispatchKey, name)) for name in names))
+
+
+_ALWAYS_INCLUDED = _key_set("BackendSelect", "ADInplaceOrView").raw_repr()
+_AUTOGRAD_AND_AUTOCAST = _key_set("AutogradFunctionality", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA")
+
+
+def is_under_transform() -> bool:
+    """Whether a dispatch mode, a tracer or a transform such as `vmap` would see this thread's next call."""
+    included, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    return bool(included.raw_repr() & ~excluded.raw_repr() & ~_ALWAYS_INCLUDED)
+
+
+def below_autograd_and_autocast() -> AbstractContextManager[None]:
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD_AND_AUTOCAST)
+
+
+def without_torch_function() -> AbstractContextManager[None]:
+    return torch._C.DisableTorchFunction()
+
+
+def without_modes() -> AbstractContextManager[None]:
+    """No dispatch mode, tracer or transform sees this thread's calls."""
+    return torch._C._ForceDispatchKeyGuard(_key_set("BackendSelect"), _AUTOGRAD_AND_AUTOCAST)

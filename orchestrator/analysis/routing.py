@@ -1,11 +1,13 @@
 """Which calls of a model `apply` gives to a kernel, and what the model's step then gains. It needs no torch."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from orchestrator.analysis.known_failures import KnownFailures, known_failures
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
 from orchestrator.operators.families import family
@@ -24,9 +26,15 @@ _PLANNED = "orchestrator.backends.triton.TritonBackend"  # The fast path can lau
 _MOST_SAVED_BY_L2 = 0.1  # In a step, a call may find the last one's output in L2. In a sweep it never does.
 _LEAST_GAIN = 0.02  # One case's time differs by about this much between two runs.
 _HARMLESS = 0.02  # A step that the host holds back may lose this share, since that is only an estimate.
-# A weak check proves too little, and an adapted case is not the call that the model makes.
-_UNTRUSTED = {Flag.WEAK, Flag.ADAPTED}
-_COLUMNS = ["case_id", "op", "args", "family", "calls", "flags", "capturable", "repeatable", "speedup"]
+# A check that proves too little, a case that is not the call that the model makes, and a time that shows no gain.
+_UNTRUSTED = {Flag.WEAK, Flag.BOUNDS_UNCHECKED, Flag.ADAPTED, Flag.NOISY}
+# A kernel cannot draw eager's random numbers, which a seed or a checkpoint relies on, and a view has no work to save.
+_UNROUTED_CHECKS = ("random", "view")
+_UNCHECKED_OUTPUT = "aten._cudnn_rnn.default"  # Eager's backward reads its reserve, which is in cuDNN's own format.
+# Their kernels usually race or use atomics, and can still repeat in a sweep, whose indices may not collide.
+_WRITES_BY_INDEX = re.compile("scatter|index_(put|add|copy|reduce)|embedding.*backward")
+_COLUMNS = ["case_id", "op", "args", "family", "calls", "flags", "check", "capturable", "repeatable", "speedup"]
+_COLUMNS += ["measured_at"]
 _COLUMNS += ["reference_us", "candidate_us", "reference_host_us", "candidate_host_us", "reference_call_us", "gpu_name"]
 
 
@@ -52,6 +60,10 @@ class Offer:
     capturable: bool | None
     repeatable: bool | None
     planned: bool = False
+
+    @property
+    def is_deterministic(self) -> bool:
+        return bool(self.repeatable) and not _WRITES_BY_INDEX.search(self.op)
 
     def changes(self, graph: bool, fast_path: bool) -> Times:
         """What each routed call adds to the device's time and to the host's."""
@@ -117,17 +129,24 @@ def times_of(row: Mapping[str, Any], side: str) -> Times:
     return Times(row[f"{side}_us"] or 0.0, row[f"{side}_host_us"] if row["reference_call_us"] else None)
 
 
-def read_offers(reader: Reader, runs: Sequence[Run]) -> tuple[list[Offer], list[Demand]]:
-    """The kernels that earned a speedup, and every case that the runs' suites call."""
+def read_offers(
+    reader: Reader, runs: Sequence[Run], failures: Mapping[str, KnownFailures] | None = None
+) -> tuple[list[Offer], list[Demand]]:
+    """The kernels that earned a speedup and are safe to route to, and every case that the runs' suites call.
+
+    `failures` is by run. Without it, only the failures of these runs themselves count.
+    """
     offers, demands = [], dict[str, Demand]()
     for run in runs:
+        known = failures[run.id] if failures else known_failures(reader, run, runs)
         planned = run.config["backend"].get("_target_") == _PLANNED
         for row in reader.read("measurements", [run.id], _COLUMNS).to_pylist():
             case_id, op, flags = row["case_id"], row["op"], frozenset(row["flags"] or ())
             eager = times_of(row, "reference") if row["reference_us"] or row["reference_call_us"] else None
             if eager or case_id not in demands:
                 demands[case_id] = Demand(case_id, op, row["calls"] or 1, eager)
-            if eager and row["speedup"] and not flags & _UNTRUSTED:
+            trusted = not (flags & _UNTRUSTED or row["check"] in _UNROUTED_CHECKS or op == _UNCHECKED_OUTPUT)
+            if eager and row["speedup"] and trusted and not known.rule_out(op, case_id, row["measured_at"]):
                 case, kernel = (case_id, op, row["args"], row["family"]), times_of(row, "candidate")
                 conduct = row["capturable"], row["repeatable"], planned
                 offers.append(Offer(run.id, *case, eager, kernel, *conduct))

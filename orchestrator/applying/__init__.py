@@ -4,18 +4,19 @@ import contextlib
 import logging
 import os
 import threading
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from orchestrator import compat
 from orchestrator.analysis.routing import Routing
 from orchestrator.analysis.words import counted
 from orchestrator.applying import step_timing
 from orchestrator.applying.building import fast_path_library
+from orchestrator.applying.eligibility import Miss
 from orchestrator.applying.loading import Selection
-from orchestrator.applying.router import Miss, Route, Router
+from orchestrator.applying.router import Route, Router
 from orchestrator.applying.step_timing import StepTimes
 from orchestrator.errors import UserError
 from orchestrator.suites.capture import write_rows
@@ -31,40 +32,35 @@ class Applied:
 
     def __init__(self, selection: Selection, verify: bool) -> None:
         self._selection, self._verify = selection, verify
-        # A graph replays no routing, and verifying needs every call in Python.
-        wants_fast_path = selection.device.type == "cuda" and not (selection.graph or verify)
-        self._library = fast_path_library() if wants_fast_path else None
+        self._library = fast_path_library(selection.device.type) if selection.has_offers else None
         self._routing = Routing(selection.graph, bool(self._library), {})
         self._routers: dict[str, Router] = {}
         self._active: list[Router] = []
         self._undo = contextlib.ExitStack()
-        self._warned = False
+        self._entered = self._warned = False
 
     def __enter__(self) -> "Applied":
         if not _in_use.acquire(blocking=False):
             raise UserError("Another apply is active in this process. To use several runs, give them to one apply.")
-        with contextlib.ExitStack() as undo, warnings.catch_warnings():
+        with contextlib.ExitStack() as undo:
             undo.callback(_in_use.release)
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             selection, self._active = self._selection, []
             # Verifying is for the calls that would be routed without it.
             self._routing = selection.routing(fast_path=bool(self._library) or self._verify)
             for name, winners in selection.winners(self._routing).items():
                 if name not in self._routers:
-                    self._routers[name] = Router(
-                        name, selection.device, selection.measured, self._verify, self._library
-                    )
-                undo.enter_context(self._routers[name].registered(winners))
-                self._active.append(self._routers[name])
-            self._undo = undo.pop_all()
+                    self._routers[name] = Router(name, selection, self._verify, self._library)
+                if self._routers[name].can_intercept:
+                    undo.enter_context(self._routers[name].registered(winners))
+                    self._active.append(self._routers[name])
+            self._undo, self._entered = undo.pop_all(), True
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, error_type: object, *rest: object) -> None:
         self._undo.close()
-        if not (self._selection.graph or self._verify or self._warned) and self._net_cost_us() > _NOTICEABLE_US:
+        if not (error_type or self._warned) and (warning := self._why_no_calls() or self._why_slower()):
             self._warned = True
-            advice = "These runs do not suit this program. Sweep what write_misses writes, and apply that run."
-            log.warning("The calls that stayed eager cost more than the kernels saved. %s", advice)
+            log.warning("%s", warning)
 
     @property
     def operators(self) -> list[str]:
@@ -74,19 +70,19 @@ class Applied:
     @property
     def hits(self) -> int:
         """How many calls went to a kernel."""
-        return sum(route.hits for route in self._routes())
+        return sum(route.calls for route in self._routes() if route.winner)
 
     @property
     def misses(self) -> int:
         """How many calls of the routed operators stayed eager."""
-        return sum(route.misses for route in self._routes())
+        return sum(route.calls for route in self._routes() if route.miss)
 
     def write_misses(self, out: str | os.PathLike[str], model: str | None = None) -> int:
         """Writes the cases that stayed eager as a CSV file for `suite=file`, and says how many there are."""
         path, calls = Path(out).expanduser(), Counter[tuple[str, str]]()
         for route in self._routes():
-            if route.misses and route.args:
-                calls[route.op, route.args] += route.misses
+            if route.miss and route.args and route.calls:
+                calls[route.op, route.args] += route.calls
         try:
             write_rows(path, ((op, model or path.stem, args, count) for (op, args), count in sorted(calls.items())))
         except OSError as error:
@@ -110,20 +106,38 @@ class Applied:
         operators = counted(len(self._active), "operator")
         lines = [f"{counted(self.hits, 'call')} went to a kernel and {self.misses:,} stayed eager, in {operators}."]
         for router in self._routers.values():
-            reasons = Counter[Miss | None]()
+            calls = Counter[Miss | None]()
             for route in router.routes():
-                reasons[route.miss] += route.misses
-            stayed = "".join(f", {count:,} {reason}" for reason, count in reasons.most_common() if count)
-            lines.append(f"  {router.name}: {sum(route.hits for route in router.routes()):,} routed{stayed}")
+                calls[route.miss] += route.calls
+            routed = calls.pop(None, 0)
+            stayed = "".join(f", {count:,} {reason}" for reason, count in calls.most_common() if count)
+            lines.append(f"  {router.name}: {routed:,} routed{stayed}")
+        if self._entered and (why := self._why_no_calls()):
+            lines.append(why)
         return "\n".join(lines)
 
     def _routes(self) -> list[Route]:
         return [route for router in self._routers.values() for route in router.routes()]
 
-    def _net_cost_us(self) -> float:
-        routed = [(route.hits, route.winner.offer) for route in self._routes() if route.winner]
+    def _why_no_calls(self) -> str | None:
+        if any(route.calls for route in self._routes()):
+            return None
+        if not self._active:
+            return "Nothing was routed: no kernel of these runs is both safe to use and faster, under these settings."
+        unseen = f"Nothing was routed: the block called none of the {counted(len(self._active), 'routed operator')}."
+        if compat.has_compiled():
+            return f"{unseen} Code under torch.compile runs the compiler's own kernels, which apply cannot replace."
+        return unseen
+
+    def _why_slower(self) -> str | None:
+        if self._selection.graph or self._verify:
+            return None
+        routed = [(route.calls, route.winner.offer) for route in self._routes() if route.winner]
         saved_us = sum(hits * offer.saving_us(False, self._routing.fast_path) for hits, offer in routed)
-        return self.misses * self._routing.miss_us - saved_us
+        if self.misses * self._routing.miss_us - saved_us < _NOTICEABLE_US:
+            return None
+        advice = "These runs do not suit this program. Sweep what write_misses writes, and apply that run."
+        return f"The calls that stayed eager cost more than the kernels saved. {advice}"
 
 
 def apply(

@@ -1,6 +1,6 @@
 """PyTorch's own kernel for an operator, callable after another has been registered over it."""
 
-from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from orchestrator import compat
 from orchestrator.compat import OpOverload
 
 _NUMBERS = (bool, int, float, complex)
+_TENSOR_TYPES = ("Tensor", "Optional[Tensor]")
+_UNSIGNED = 2**63  # PyTorch wraps an integer from this one on as uint64.
 
 
 class EagerKernel:
@@ -17,30 +19,23 @@ class EagerKernel:
         self._call_boxed = torch.library.get_kernel(op, dispatch_key).call_boxed
         self._keys = torch.DispatchKeySet(getattr(torch.DispatchKey, dispatch_key))
         arguments = compat.schema_of(op).arguments
-        self._tensor_positions = [at for at, argument in enumerate(arguments) if str(argument.type) == "Tensor"]
-        # Made now, since it takes autograd, which is switched off inside a kernel.
-        self._wrapped = {kind: compat.wrapped_number(kind(1)) for kind in _NUMBERS}
+        self._tensor_positions = {at for at, one in enumerate(arguments) if str(one.real_type) in _TENSOR_TYPES}
+        self._templates = _wrapped_templates()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.for_numbers_of(args)(*args, **kwargs)
+        """In `x * 2` PyTorch wraps the 2 as a tensor. A Python kernel gets the plain number, and must wrap it again."""
+        tensors = self._tensor_positions
+        wrapped = [self._wrap(one) if at in tensors and type(one) in _NUMBERS else one for at, one in enumerate(args)]
+        return self._call_boxed(self._keys, *wrapped, **kwargs)
 
-    def for_numbers_of(self, example: tuple[Any, ...]) -> Callable[..., Any]:
-        """For calls with the same numbers as this one.
+    def _wrap(self, number: Any) -> Tensor:
+        template = self._templates["unsigned" if type(number) is int and number >= _UNSIGNED else type(number)]
+        with compat.without_modes():
+            return template.detach().set_(torch.tensor(number, dtype=template.dtype, device="cpu"))  # type: ignore[call-overload]
 
-        In `x * 2` PyTorch wraps the 2 as a tensor. A Python kernel gets the plain number, and must wrap it again.
-        """
-        call_boxed, keys = self._call_boxed, self._keys
-        positions = [at for at in self._tensor_positions if at < len(example) and type(example[at]) in _NUMBERS]
-        wrapped = {at: self._wrap(example[at]) for at in positions}
 
-        def plain(*args: Any, **kwargs: Any) -> Any:
-            return call_boxed(keys, *args, **kwargs)
-
-        def with_numbers(*args: Any, **kwargs: Any) -> Any:
-            return call_boxed(keys, *(wrapped.get(at, value) for at, value in enumerate(args)), **kwargs)
-
-        return with_numbers if wrapped else plain
-
-    def _wrap(self, number: complex) -> Tensor:
-        like = self._wrapped[type(number)]
-        return like.detach().set_(torch.tensor(number, dtype=like.dtype, device="cpu"))  # type: ignore[call-overload]
+@cache
+def _wrapped_templates() -> dict[object, Tensor]:
+    """Made beforehand, since that takes autograd, which is switched off inside a kernel."""
+    numbers = {kind: kind(1) for kind in _NUMBERS} | {"unsigned": _UNSIGNED}
+    return {kind: compat.wrapped_number(number) for kind, number in numbers.items()}

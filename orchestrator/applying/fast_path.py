@@ -1,20 +1,21 @@
 """Tells fast_path.cpp where the calls of a layout go, once the router has decided."""
 
+import contextlib
 import ctypes
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from orchestrator import compat
+from orchestrator.applying.eligibility import Eligibility, ordinary_dispatch_keys
 from orchestrator.operators.operator import AtenOperator
 
 if TYPE_CHECKING:
     from orchestrator.backends.triton.driver_launch import Parameter
     from orchestrator.backends.triton.plan import Buffer, Plan
-
-CallCount = Callable[[], int]  # It gives the number of calls that have taken a route.
 
 _NO_TENSOR = -1, -1, -1
 # The numbers of c10::ScalarType, which saved models depend on, so that they never change.
@@ -23,32 +24,51 @@ _DTYPES += [torch.complex32, torch.complex64, torch.complex128, torch.bool]
 _DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)} | {torch.bfloat16: 15}
 
 
-class FastPath:
-    """For one operator. Each `remember` is about the call that this thread has in the router."""
+class CachedRoute:
+    """A route in C++, which counts the calls that take it there."""
 
-    def __init__(self, library: ctypes.CDLL, operator: AtenOperator, dispatch_key: str) -> None:
+    def __init__(self, library: ctypes.CDLL, handle: int) -> None:
+        self.handle, self.calls = handle, partial(library.calls_of, handle)
+
+
+class FastPath:
+    """The cache of one router."""
+
+    def __init__(self, library: ctypes.CDLL, operator: AtenOperator, eligibility: Eligibility, max_keys: int) -> None:
         self._library, self._operator, schema = library, operator, compat.schema_of(operator.overload)
         self._returns_tensors = all(str(result.type) == "Tensor" for result in schema.returns)
         self._result_count = len(schema.returns)
-        self._handle = library.new_fast_path(schema.name.encode(), schema.overload_name.encode(), dispatch_key.encode())
+        written = tuple(operator.parameters[name].position for name in eligibility.written)
+        key_sets, positions = _arrays(tuple(ordinary_dispatch_keys()), written)
+        self._handle = library.new_fast_path(
+            *(schema.name.encode(), schema.overload_name.encode()),
+            *(len(key_sets), key_sets, len(positions), positions, eligibility.is_composite, max_keys),
+        )
         weakref.finalize(self, library.delete_fast_path, self._handle).atexit = False
+        # The calls that it sends to eager by itself: those that it has no key for, and new ones once it is full.
+        self.without_key = CachedRoute(library, library.route_without_key(self._handle))
+        self.overflow = CachedRoute(library, library.overflow_route(self._handle))
+        self.pause: Callable[[bool], None] = library.set_paused
 
-    def note_eager(self) -> None:
-        self._library.note_eager(self._handle)
-
-    def attach(self) -> None:
-        self._library.attach(self._handle)
-
-    def detach(self) -> None:
-        self._library.detach(self._handle)
+    @contextlib.contextmanager
+    def attached(self, device_key: str, registration_key: str, router_op: str) -> Iterator[None]:
+        self._library.attach(self._handle, device_key.encode(), registration_key.encode(), router_op.encode())
+        try:
+            yield
+        finally:
+            self._library.detach(self._handle)
 
     def forget(self) -> None:
         self._library.forget(self._handle)
 
-    def remember_eager(self, for_all_others: bool = False) -> CallCount:
-        return self._remember(self._library.new_route(self._handle, b"cpu"), for_all_others)
+    def remember(self, route: CachedRoute | None) -> None:
+        """For calls like the one that this thread has in the router. With None they keep coming to the router."""
+        self._library.remember(self._handle, route and route.handle)
 
-    def remember_plan(self, plan: "Plan", device: torch.device) -> CallCount | None:
+    def route_to_eager(self) -> CachedRoute:
+        return CachedRoute(self._library, self._library.new_route(self._handle))
+
+    def route_to_plan(self, plan: "Plan", device: torch.device) -> CachedRoute | None:
         """None if only Python can run it. The caller must keep the plan, and with it the compiled kernels."""
         from orchestrator.backends.triton.driver_launch import driver_launch
         from orchestrator.backends.triton.plan import NoPlan
@@ -62,8 +82,8 @@ class FastPath:
         except NoPlan:
             return None
         library = self._library
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):  # The route notes the current context.
-            route = library.new_route(self._handle, str(device).encode())
+        route = library.new_route(self._handle)
+        library.run_on_gpu(route, device.index)
         for made in plan.allocations:
             library.add_allocation(
                 route, len(made.shape), *_arrays(made.shape, made.strides), _DTYPE_NUMBERS[made.dtype]
@@ -76,7 +96,7 @@ class FastPath:
                 self._add_parameter(route, parameter)
         for result in results:
             library.add_result(route, *self._source(result))
-        return self._remember(route, for_all_others=False)
+        return CachedRoute(library, route)
 
     def _add_parameter(self, route: Any, parameter: "Parameter") -> None:
         from orchestrator.backends.triton.driver_launch import TensorMap
@@ -89,10 +109,6 @@ class FastPath:
             self._library.map_parameter(route, parameter.dtype, parameter.swizzle, len(parameter.shape), *sizes)
         else:
             self._library.add_parameter(route, *self._source(parameter.buffer), parameter.offset)
-
-    def _remember(self, route: Any, for_all_others: bool) -> CallCount:
-        self._library.remember(self._handle, route, for_all_others)
-        return lambda: self._library.calls_of(route)
 
     def _source(self, buffer: "Buffer | None") -> tuple[int, int, int]:
         """An argument's position, the place in it if it is a list, and an allocation's number."""

@@ -3,16 +3,19 @@
 import contextlib
 import logging
 import os
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from orchestrator import notation
+from orchestrator.analysis.known_failures import known_failures
 from orchestrator.analysis.models import figures_of
 from orchestrator.analysis.routing import MeasuredStep, Offer, Routing, choose, read_offers
+from orchestrator.applying.eligibility import Settings
 from orchestrator.backends import Backend
 from orchestrator.backends.code import gather
 from orchestrator.checking import settings
@@ -28,8 +31,6 @@ log = logging.getLogger(__name__)
 
 _EAGER = "orchestrator.backends.eager.EagerBackend"
 _INDUCTOR = "orchestrator.backends.inductor.InductorBackend"
-# Their kernels usually race or use atomics, and can still repeat in a sweep, whose indices may not collide.
-_WRITES_BY_INDEX = re.compile("scatter|index_(put|add|copy|reduce)|embedding.*backward")
 
 
 @dataclass(frozen=True)
@@ -37,25 +38,25 @@ class Winner:
     offer: Offer
     kernel: Kernel
     tolerance: str  # What its run allowed.
+    gains_through_python: bool  # Whether it is still worth routing to if the fast path cannot launch it.
+    import_hooks: Callable[[], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
-class _Settings:
+class _EntrySettings:
     """A sweep compares with eager in full f32, and free to be nondeterministic. A program may have asked otherwise."""
 
     deterministic: bool
     tf32_families: frozenset[str]
 
     @classmethod
-    def now(cls) -> "_Settings":
-        precisions = settings.read()
-        tf32 = {"matmul": precisions["matmul.fp32_precision"], "convolution": precisions["cudnn.conv.fp32_precision"]}
-        return cls(
-            torch.are_deterministic_algorithms_enabled(), frozenset(name for name in tf32 if tf32[name] == "tf32")
-        )
+    def now(cls, device: torch.device) -> "_EntrySettings":
+        switches: dict[str, Any] = {"matmul": torch.backends.cuda.matmul, "convolution": torch.backends.cudnn.conv}  # type: ignore[attr-defined]
+        tf32 = frozenset(family for family, switch in switches.items() if switch.fp32_precision == "tf32")
+        return cls(Settings.now(device).deterministic, tf32)
 
     def suit(self, offer: Offer) -> bool:
-        if self.deterministic and (not offer.repeatable or _WRITES_BY_INDEX.search(offer.op)):
+        if self.deterministic and not offer.is_deterministic:
             return False
         if offer.family not in self.tf32_families or not offer.eager.device_us:
             return True
@@ -68,6 +69,8 @@ class Selection:
             raise UserError('Name each run in an argument of its own, as in apply("latest", "previous").')
         self.graph, self._reader = graph, Reader(Store(lake))
         named = list({run.id: run for run in map(self._reader.find, names)}.values())
+        for run in named:
+            _require_operators(run)
         self.device, self._runs = _on_this_device(named)
         if graph and self._runs and self.device.type != "cuda":
             raise UserError(f"graph=True needs a run that was measured on a GPU, and {self._runs[0].id} was not.")
@@ -75,30 +78,38 @@ class Selection:
             run.id: _backend_of(run, kernels) for run in self._runs if run.config["backend"]["_target_"] != _EAGER
         }
         self._tolerances = {run.id: run.config["measure"].get("tolerance", "strict") for run in self._runs}
-        offers, self._demands = read_offers(self._reader, self._runs)
+        failures = {run.id: known_failures(self._reader, run, list(self._reader.runs.values())) for run in self._runs}
+        offers, self._demands = read_offers(self._reader, self._runs, failures)
         self._offers = [offer for offer in offers if offer.run_id in self._backends]
+        self.has_offers = bool(self._offers)
         self.measured = frozenset(demand.case_id for demand in self._demands)
         self._kernels: dict[tuple[str, str], Kernel | None] = {}
-        self._routings: dict[tuple[_Settings, bool], Routing] = {}
+        self._routings: dict[tuple[_EntrySettings, bool], Routing] = {}
         for run in self._runs:
             if not run.timed:
                 log.warning("Run %s timed nothing, so none of its kernels is known to be faster.", run.id)
+            for op, crashed_in in sorted(failures[run.id].crashes.items()):
+                log.warning("Run %s's kernel for %s is not used: it killed a worker in run %s.", run.id, op, crashed_in)
         if not graph and self._offers and all(offer.kernel.host_us is None for offer in self._offers):
             log.warning("These runs did not time calls from Python, so all stay eager. Sweep again, or use a graph.")
 
+    def offers_for(self, op: str) -> list[Offer]:
+        return [offer for offer in self._offers if current_name(offer.op) == op]
+
     def routing(self, fast_path: bool) -> Routing:
         """Under PyTorch's settings as they are now."""
-        key = _Settings.now(), fast_path
+        key = _EntrySettings.now(self.device), fast_path
         if key not in self._routings:
             self._routings[key] = choose(filter(key[0].suit, self._offers), self._demands, self.graph, fast_path)
         return self._routings[key]
 
     def winners(self, routing: Routing) -> dict[str, list[Winner]]:
         """By operator."""
-        found = defaultdict(list)
+        found, through_python = defaultdict(list), self.routing(fast_path=False).winners
         for offer in routing.winners.values():
             if kernel := self._kernel(offer.run_id, name := current_name(offer.op)):
-                found[name].append(Winner(offer, kernel, self._tolerances[offer.run_id]))
+                gains = not offer.planned or offer.case_id in through_python
+                found[name].append(Winner(offer, kernel, self._tolerances[offer.run_id], gains, contextlib.nullcontext))
         return found
 
     def forecast(self, model: str | None, measured: MeasuredStep | None = None) -> tuple[float | None, str | None]:
@@ -119,11 +130,19 @@ class Selection:
         if (run_id, name) not in self._kernels:
             try:
                 overload = find_operator(name).overload
-            except NoSuchOperator:  # A fused problem is no operator, so the dispatcher never sees its calls.
+            except NoSuchOperator:  # The run had another version of PyTorch.
                 return None
             with _importing(run_id):
                 self._kernels[run_id, name] = self._backends[run_id].kernel(overload)
         return self._kernels[run_id, name]
+
+
+def _require_operators(run: Run) -> None:
+    if run.config["suite"]["name"] == "problems":
+        raise UserError(
+            f"Run {run.id} checked fused problems. Those are functions, and apply routes only PyTorch's operators. "
+            "Call such a kernel from your model's own code."
+        )
 
 
 def _on_this_device(runs: list[Run]) -> tuple[torch.device, list[Run]]:

@@ -1,222 +1,196 @@
-"""The kernel that `apply` registers for an operator. It decides once for each layout where its calls go."""
+"""Decides once for each layout of an operator's calls whether they go to a kernel or to eager."""
 
 import contextlib
 import ctypes
-import threading
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from enum import StrEnum
 from typing import Any
 
 import torch
 
 from orchestrator import compat, notation
-from orchestrator.applying import layouts, matching
-from orchestrator.applying.eager import EagerKernel
-from orchestrator.applying.fast_path import CallCount, FastPath
-from orchestrator.applying.loading import Winner
+from orchestrator.applying import outputs
+from orchestrator.applying.eligibility import (
+    Eligibility,
+    Miss,
+    Settings,
+    arguments_of_call,
+    arguments_of_row,
+)
+from orchestrator.applying.fast_path import CachedRoute, FastPath
+from orchestrator.applying.interception import interceptor_of, paused
+from orchestrator.applying.loading import Selection, Winner
 from orchestrator.applying.verifying import require_same_as_eager
 from orchestrator.backends.call_key import call_key
-from orchestrator.operators.call import flatten
+from orchestrator.errors import Unsupported
+from orchestrator.operators.call import Call
 from orchestrator.operators.operator import Kernel, find_operator
 
 # An optimiser's changing scalars make new layouts without end. Past this many, new ones stay eager unexamined.
-MOST_ROUTES = 4096
-
-
-class Miss(StrEnum):
-    NOT_MEASURED = "not in the runs"
-    NO_GAIN = "not passed, or not faster"
-    OTHER_STRIDES = "with other strides than eager's"
-    NO_ROW = "that no row can describe"
-    NOT_CAPTURABLE = "that a graph cannot capture"
-    TOO_MANY = f"past the first {MOST_ROUTES:,} layouts"
+MAX_LAYOUTS = 4096
 
 
 @dataclass(slots=True)
 class Route:
-    """Where the calls of one layout go."""
+    """Where some calls go: to a winner's kernel, or for the reason `miss` to eager."""
 
     op: str
-    args: str | None
-    kernel: Kernel
-    miss: Miss | None
-    calls_in_python: int = 0
-    calls_in_fast_path: CallCount = int
+    args: str | None = None
+    miss: Miss | None = None
     winner: Winner | None = None
+    kernel: Kernel | None = None
+    cached: CachedRoute | None = None  # Its twin in the fast path.
+    calls_in_python: int = 0
 
     @property
-    def hits(self) -> int:
-        calls = self.calls_in_python + self.calls_in_fast_path()
-        # A call that a graph could not capture was counted on its way to the kernel too.
-        return -calls if self.miss is Miss.NOT_CAPTURABLE else 0 if self.miss else calls
-
-    @property
-    def misses(self) -> int:
-        return self.calls_in_python + self.calls_in_fast_path() if self.miss else 0
-
-
-class _Thread(threading.local):
-    paused = False
-
-
-_thread = _Thread()
-
-
-@contextlib.contextmanager
-def _paused() -> Iterator[None]:
-    _thread.paused = True
-    try:
-        yield
-    finally:
-        _thread.paused = False
+    def calls(self) -> int:
+        return self.calls_in_python + (self.cached.calls() if self.cached else 0)
 
 
 class Router:
-    def __init__(
-        self, name: str, device: torch.device, measured: Collection[str], verify: bool, library: ctypes.CDLL | None
-    ) -> None:
+    def __init__(self, name: str, selection: Selection, verify: bool, library: ctypes.CDLL | None) -> None:
         """`library` is fast_path.cpp. With it, only the first call of most layouts comes here."""
-        self.name, self._device, self._measured, self._verify = name, device, measured, verify
-        self._operator, self._dispatch_key = find_operator(name), device.type.upper()
+        self.name, self._selection, self._verify = name, selection, verify
+        self._operator, self._device = find_operator(name), selection.device
+        self._eligibility = Eligibility(self._operator, self._device, selection.offers_for(name))
+        self._interceptor = interceptor_of(self._operator, self._device.type)
         self._offered: list[Winner] = []
-        self._winners: dict[str, Winner] = {}  # By their arguments, spelled by name.
-        self._by_key: dict[Hashable, Route] = {}
-        self._routes: list[Route] = []  # These outlast `_by_key`, for their counts.
-        self._eager = EagerKernel(self._operator.overload, self._dispatch_key)
-        self._fast_path = FastPath(library, self._operator, self._dispatch_key) if library else None
-        self._overflow: Route | None = None
+        self._winners: dict[str, Winner] = {}  # By case key.
+        self._by_layout: dict[Hashable, Route] = {}
+        self._to_eager: dict[tuple[Miss, str | None], Route] = {}
+        self._to_kernels: list[Route] = []
+        self._fast_path = library and FastPath(library, self._operator, self._eligibility, MAX_LAYOUTS)
+        if self._fast_path:
+            self._miss(Miss.UNUSUAL_ARGUMENT).cached = self._fast_path.without_key
+            self._miss(Miss.TOO_MANY).cached = self._fast_path.overflow
+
+    @property
+    def can_intercept(self) -> bool:
+        return self._interceptor.is_possible(self._fast_path)
 
     def routes(self) -> list[Route]:
-        return list(self._routes)
+        return [*self._to_kernels, *self._to_eager.values()]
 
     @contextlib.contextmanager
     def registered(self, winners: list[Winner]) -> Iterator[None]:
         """Earlier decisions hold for as long as the winners are the same."""
         if winners != self._offered:
-            self._offered, self._by_key, self._overflow = winners, {}, None
-            self._winners = {self._spelled(matching.arguments_of_row(one.offer)): one for one in winners}
+            self._offered, self._by_layout = winners, {}
+            self._winners = {self._eligibility.case_key(arguments_of_row(one.offer)): one for one in winners}
             if self._fast_path:
                 self._fast_path.forget()
-        op = self._operator.overload
-        with contextlib.ExitStack() as undo:
-            if self._fast_path:
-                self._fast_path.note_eager()
-            undo.callback(compat.remove_kernels, library := torch.library.Library(op.namespace, "IMPL"))
-            library.impl(op, self._dispatcher(), self._dispatch_key, allow_override=True)
-            if self._fast_path:
-                undo.callback(self._fast_path.detach)
-                self._fast_path.attach()
+        with self._interceptor.routing_to(self._dispatch, self._fast_path):
             yield
 
-    def _dispatcher(self) -> Kernel:
-        known, eager, thread = self._by_key, self._eager, _thread
+    def _dispatch(self, *args: Any, **kwargs: Any) -> Any:
+        if miss := self._eligibility.why_not(args, kwargs):
+            return self._run(self._remembered(self._miss(miss)), args, kwargs)
+        settings = Settings.now(self._device)
+        key = call_key(args, kwargs), settings
+        if route := self._by_layout.get(key):
+            return self._run(self._remembered(route), args, kwargs)
+        if len(self._by_layout) >= MAX_LAYOUTS:
+            return self._run(self._remembered(self._miss(Miss.TOO_MANY)), args, kwargs)
 
-        def dispatch(*args: Any, **kwargs: Any) -> Any:
-            if thread.paused:
-                return eager(*args, **kwargs)
-            route = known.get(call_key(args, kwargs))
-            if route is None:
-                return self._first_call(args, kwargs)
-            route.calls_in_python += 1
-            return route.kernel(*args, **kwargs)
-
-        compat.hide_from_dynamo(dispatch)
-        return dispatch
-
-    def _first_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if len(self._by_key) >= MOST_ROUTES:
-            self._overflow = self._overflow or self._to_eager(None, self._eager, Miss.TOO_MANY)
-            self._overflow.calls_in_python += 1
-            return self._eager(*args, **kwargs)
-        key, eager = call_key(args, kwargs), self._eager.for_numbers_of(args)
-        arguments = matching.arguments_of_call(args, kwargs, self._device)
-        text = notation.spell(arguments) if arguments else None
-        if arguments and (winner := self._winners.get(self._spelled(arguments))):
-            kernel = self._kernel_for(winner, text, args, kwargs)
-            with _paused():
-                strides = layouts.eager_strides(self._operator.overload, args, kwargs, self._device)
-            result = kernel(*args, **kwargs)
-            if layouts.has_strides(result, strides):
-                route = self._to_kernel(text, kernel, winner, [*args, *kwargs.values()])
-            else:
-                route = self._to_eager(text, eager, Miss.OTHER_STRIDES)
-                with _paused():
-                    result = layouts.with_strides(result, strides)
-        else:
-            route, result = self._to_eager(text, eager, self._why_no_winner(arguments)), eager(*args, **kwargs)
-        route.calls_in_python, self._by_key[key] = 1, route
+        arguments = arguments_of_call(args, kwargs)
+        text = arguments and notation.spell(arguments)
+        winner = arguments and self._winners.get(self._eligibility.case_key(arguments))
+        if not winner or (settings.deterministic and not winner.offer.is_deterministic):
+            miss = Miss.NOT_DETERMINISTIC if winner else self._why_no_winner(arguments)
+            route = self._by_layout[key] = self._remembered(self._miss(miss, text))
+            return self._run(route, args, kwargs)
+        if self._is_capturing():  # The graph would keep the call of eager that a first call needs.
+            return self._run(self._miss(Miss.NOT_WARMED_UP, text), args, kwargs)
+        route, result = self._first_call(winner, text, Call(self._operator, list(args), kwargs))
+        route.calls_in_python += 1
+        self._by_layout[key] = self._remembered(route)
         return result
 
-    def _to_eager(self, text: str | None, eager: Kernel, miss: Miss) -> Route:
-        route = self._new_route(text, eager, miss)
-        if self._fast_path:
-            route.calls_in_fast_path = self._fast_path.remember_eager(for_all_others=miss is Miss.TOO_MANY)
-        return route
+    def _first_call(self, winner: Winner, text: str | None, call: Call) -> tuple[Route, Any]:
+        """Runs eager too, which raises what it would have raised, and shows how the result must be laid out."""
+        with paused(self._fast_path):
+            wanted = outputs.eager_result(self._interceptor.eager, call, self._eligibility.written)
+        try:
+            with winner.import_hooks():  # Another thread may end the block while this call still imports.
+                route = self._route_to(winner, text, call)
+                got = call.run(route.kernel or self._interceptor.eager)
+        except Unsupported:
+            return self._miss(Miss.DECLINED, text), call.run(self._interceptor.eager)
+        if not outputs.same_layout(got, wanted):
+            return self._miss(Miss.OTHER_LAYOUT, text), outputs.with_eager_layout(got, wanted, call)
+        if route.winner:
+            self._to_kernels.append(route)
+        return route, got
 
-    def _to_kernel(self, text: str | None, kernel: Kernel, winner: Winner, arguments: list[Any]) -> Route:
-        route = self._new_route(text, kernel, None)
-        route.winner = winner
-        if self._fast_path and (plan := getattr(kernel, "plan", None)):
-            device = next(value.device for value in flatten(arguments) if isinstance(value, torch.Tensor))
-            route.calls_in_fast_path = self._fast_path.remember_plan(plan, device) or int
-        return route
-
-    def _kernel_for(self, winner: Winner, text: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel:
-        """A kernel that has `for_layout` promises to call no operator but allocations, so it needs no guard."""
+    def _route_to(self, winner: Winner, text: str | None, call: Call) -> Route:
+        """A kernel's `for_layout` may give a launch plan, which calls no operator, and which the fast path can run."""
         for_layout = getattr(winner.kernel, "for_layout", None)
-        kernel = for_layout(*args, **kwargs) if for_layout else _as_in_a_sweep(winner.kernel, self._device.type)
+        kernel = call.run(self._as_in_a_sweep(for_layout)) if for_layout else winner.kernel
+        plan = getattr(kernel, "plan", None) if for_layout else None
+        route = Route(self.name, text, winner=winner, kernel=kernel if plan else self._as_in_a_sweep(kernel))
         if self._verify:
-            kernel = self._verified(winner, kernel)
-        if winner.offer.capturable is False:
-            kernel = _unless_capturing(kernel, self._new_route(text, self._eager, Miss.NOT_CAPTURABLE))
-        return kernel
+            route.kernel = self._verified(winner, self._as_in_a_sweep(kernel))
+        elif self._fast_path:
+            route.cached = plan and self._fast_path.route_to_plan(plan, self._device)
+            if not (route.cached or winner.gains_through_python):
+                return self._miss(Miss.NO_GAIN, text)
+        return route
 
-    def _verified(self, winner: Winner, kernel: Kernel) -> Kernel:
-        def verified(*args: Any, **kwargs: Any) -> Any:
-            if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                raise RuntimeError("apply cannot verify inside a graph capture. Verify a step from Python first.")
-            with _paused():
-                require_same_as_eager(self._operator.overload, winner, args, kwargs)
-            return kernel(*args, **kwargs)
+    def _run(self, route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if route.winner and not route.winner.offer.capturable and self._is_capturing():
+            route = self._miss(Miss.NOT_CAPTURABLE, route.args)
+        if route.kernel:
+            try:
+                result = route.kernel(*args, **kwargs)
+            except Unsupported:
+                route = self._miss(Miss.DECLINED, route.args)
+            else:
+                route.calls_in_python += 1
+                return result
+        route.calls_in_python += 1
+        return self._interceptor.eager(*args, **kwargs)
 
-        return verified
+    def _remembered(self, route: Route) -> Route:
+        """Tells the fast path that this is the route for calls like the one that this thread is making."""
+        if self._fast_path:
+            if route.miss and not route.cached:
+                route.cached = self._fast_path.route_to_eager()
+            self._fast_path.remember(route.cached)
+        return route
+
+    def _miss(self, reason: Miss, args: str | None = None) -> Route:
+        return self._to_eager.get((reason, args)) or self._to_eager.setdefault(
+            (reason, args), Route(self.name, args, reason)
+        )
 
     def _why_no_winner(self, arguments: notation.Arguments | None) -> Miss:
         if not arguments:
-            return Miss.NO_ROW
-        return Miss.NO_GAIN if notation.case_id(self.name, arguments) in self._measured else Miss.NOT_MEASURED
+            return Miss.UNUSUAL_ARGUMENT
+        measured = notation.case_id(self.name, arguments) in self._selection.measured
+        return Miss.NO_GAIN if measured else Miss.NOT_MEASURED
 
-    def _spelled(self, arguments: notation.Arguments) -> str:
-        return matching.spelled_by_name(self._operator, arguments)
+    def _is_capturing(self) -> bool:
+        return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
-    def _new_route(self, args: str | None, kernel: Kernel, miss: Miss | None) -> Route:
-        self._routes.append(route := Route(self.name, args, kernel, miss))
-        return route
+    def _as_in_a_sweep(self, kernel: Kernel) -> Kernel:
+        """The operators that the kernel calls are eager's, with no autograd, autocast or `__torch_function__`."""
 
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with (
+                paused(self._fast_path),
+                compat.below_autograd_and_autocast(),
+                compat.without_torch_function(),
+                torch.no_grad(),
+            ):
+                return kernel(*args, **kwargs)
 
-def _as_in_a_sweep(kernel: Kernel, device_type: str) -> Kernel:
-    """The operators that a kernel calls are eager's, without autocast. Its own would otherwise come back to it."""
+        return call
 
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        autocast, _thread.paused = torch.is_autocast_enabled(device_type), True
-        if autocast:
-            torch.set_autocast_enabled(device_type, False)
-        try:
+    def _verified(self, winner: Winner, kernel: Kernel) -> Kernel:
+        def verified(*args: Any, **kwargs: Any) -> Any:
+            if self._is_capturing():
+                raise RuntimeError("apply cannot verify inside a graph capture. Verify a step from Python first.")
+            self._as_in_a_sweep(require_same_as_eager)(self._operator.overload, winner, args, kwargs)
             return kernel(*args, **kwargs)
-        finally:
-            _thread.paused = False
-            if autocast:
-                torch.set_autocast_enabled(device_type, True)
 
-    return guarded
-
-
-def _unless_capturing(kernel: Kernel, instead: Route) -> Kernel:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if not torch.cuda.is_current_stream_capturing():
-            return kernel(*args, **kwargs)
-        instead.calls_in_python += 1
-        return instead.kernel(*args, **kwargs)
-
-    return call
+        return verified

@@ -1,26 +1,51 @@
-"""One round of a sweep's check, on the values that a model really passes."""
+"""One round of a sweep's check, on the values that a model really passes.
 
+It changes none of PyTorch's process-wide settings, since the program's other threads are running under them.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from orchestrator.applying.loading import Winner
-from orchestrator.checking import settings
 from orchestrator.checking.checker import CaseChecker
-from orchestrator.checking.guard import CandidateGuard
+from orchestrator.checking.guard import NO_HOOKS, CandidateGuard
 from orchestrator.compat import OpOverload
+from orchestrator.errors import Unsupported
 from orchestrator.inputs.arguments import Arguments
 from orchestrator.inputs.operands import Operands
 from orchestrator.inputs.rounds import first_round
+from orchestrator.records import Status
+
+_one_at_a_time = threading.Lock()  # On a CPU, the check patches Triton's interpreter while the kernel runs.
+
+
+class _PlainGuard(CandidateGuard):
+    """Looks for no tampering: it would blame the kernel for what other threads change, and undo that."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.hooks, self.announce = device, NO_HOOKS, NO_HOOKS.announce
+
+    @contextlib.contextmanager
+    def candidate(self, *, importing: bool = False) -> Iterator[None]:
+        yield
+        self.synchronize()
 
 
 def require_same_as_eager(op: OpOverload, winner: Winner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Both sides run on copies. Routing must be paused, or the reference would be the kernel itself."""
     arguments, offer = Arguments.of(args, kwargs, None), winner.offer
-    with settings.pinned():
+    with _one_at_a_time:
         prepared, case_id = arguments.prepare(op, 0, lambda prepared: None)
         operands = Operands.allocate(prepared, arguments.device)
         operands.fill(first_round(0, case_id, arguments.given))
-        checker = CaseChecker(CandidateGuard(arguments.device), operands, winner.kernel, tolerance=winner.tolerance)
+        checker = CaseChecker(_PlainGuard(arguments.device), operands, winner.kernel, tolerance=winner.tolerance)
         verdict = checker.check_call(lambda call: call.run(winner.kernel), None)
+    if verdict.status is Status.UNSUPPORTED:
+        raise Unsupported(verdict.reason)
     if not verdict.passed:
         case = f"{offer.op}{offer.args}, case {offer.case_id} of run {offer.run_id}"
         raise AssertionError(f"On this program's values, the kernel differs from eager in {case}: {verdict.reason}")

@@ -16,7 +16,7 @@ def call_key(args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> tuple
         if kind is int or value is None:
             key.append(value)
         elif isinstance(value, Tensor):
-            place = value.get_device(), value.data_ptr() % _ALIGNMENT, value.is_conj()
+            place = value.get_device(), value.data_ptr() % _ALIGNMENT, value.is_conj(), value.is_neg()
             key.append((value.dtype, value.shape, value.stride(), place))
         elif kind is float:
             key.append((float, value.hex()))  # As numbers, 1.0 equals 1, -0.0 equals 0.0, and NaN equals nothing.

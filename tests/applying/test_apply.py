@@ -1,85 +1,23 @@
 """`apply`, on runs whose times are made up, so that which kernel wins is known."""
 
 import copy
-import json
-import logging
 import threading
-from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from orchestrator import UserError, applying, capture, compat, suites
-from orchestrator.applying import apply, router, step_timing
-from orchestrator.backends.code import gather
+from orchestrator import UserError, applying, capture, compat
+from orchestrator.applying import router, step_timing
 from orchestrator.backends.triton import TritonBackend
-from orchestrator.config import Config, OperatorsConfig, SuiteConfig
 from orchestrator.inputs.operands import Operands
 from orchestrator.inputs.prepare import prepare
 from orchestrator.inputs.rounds import first_round
-from tests.analysis.lakes import Synthetic
-from tests.backends.folders import TARGET, write
+from tests.applying.runs import HONEST, Runs, X, cases_in, first
+from tests.backends.folders import write
 from tests.backends.kernel_cases import CASES
 from tests.backends.kernel_cases.matmul import LARGE_CASES
 from tests.helpers import case
-
-X = "T([4, 6], f32)"
-# These are wrong on purpose, so that a result shows which code ran.
-MARKED = {"relu": "return torch.full_like(args[0], MARK)", "mul__Tensor": "return torch.full_like(args[0], MARK)"}
-HONEST = {
-    "relu": "return args[0].clamp_min(0)",
-    "threshold_backward": "return torch.where(args[1] <= args[2], 0, args[0])",
-    "addmm": "return args[1] @ args[2] + args[0]",
-    "mm": "return torch.mm(*args)",
-}
-
-
-class Runs:
-    def __init__(self, folder, device):
-        self.folder, self.lake, self.device = folder, Synthetic(folder / "lake"), device
-        self.gpu_name = torch.cuda.get_device_name() if device == "cuda" else None
-
-    def add(self, cases, kernels=MARKED, mark=7, change=None, backend=None, **start):
-        root = self.folder / f"kernels{self.lake.count}"
-        for name, body in kernels.items():
-            text = f"import torch\nMARK = {mark}\ndef {name}_kernel_impl(*args, **kwargs):\n    {body}\n"
-            write(root, {f"{name}/{name}_implementation_v1.py": text})
-        backend = (
-            {"_target_": "orchestrator.backends.triton.TritonBackend"}
-            if backend
-            else {"_target_": TARGET, "path": str(root)}
-        )
-        times = {"reference_us": 200.0, "candidate_us": 100.0, "reference_call_us": 200.0, "timer": "burst"}
-        times |= {"reference_host_us": 10.0, "candidate_host_us": 10.0, "status": "passed", "flags": []}
-        rows = [
-            {"case_id": one.id, "op": one.op, "args": one.args, "family": one.family, "models": ["m"], "calls": 1}
-            | times
-            for one in cases
-        ]
-        start = {"gpu_name": self.gpu_name, "backend_digest": gather(backend, []).load_in_place().digest()} | start
-        return self.lake.add(
-            rows,
-            change,
-            noise=0,
-            config=json.dumps(asdict(Config(backend=backend, suite=SuiteConfig("file")))),
-            **start,
-        )
-
-    def apply(self, *names, **options):
-        return apply(*names, lake=self.lake.path, **options)
-
-    def ones(self, *shape, **options):
-        return torch.ones(shape or (4, 6), device=self.device, **options)
-
-
-@pytest.fixture
-def runs(tmp_path, device):
-    return Runs(tmp_path, device)
-
-
-def first(tensor):
-    return tensor.flatten()[0].item()
 
 
 def test_only_the_very_case_is_routed(runs):
@@ -101,6 +39,9 @@ def test_only_the_very_case_is_routed(runs):
         {"candidate_us": 300.0},
         {"flags": ["weak"]},
         {"flags": ["adapted"]},
+        {"flags": ["bounds_unchecked"]},
+        {"flags": ["noisy"]},
+        {"check": "random"},
     ],
     ids=str,
 )
@@ -132,12 +73,11 @@ def test_the_best_run_wins_each_case(runs):
         assert [first(runs.ones().relu()), first(runs.ones(2).relu())] == [7, 8]
 
 
-def test_a_run_of_another_gpu_model_is_not_used(runs, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("orchestrator"), "propagate", True)
+def test_a_run_of_another_gpu_model_is_not_used(runs, log):
     runs.add([case("relu", X)], gpu_name="NVIDIA Z1")
     with runs.apply():
         assert first(runs.ones().relu()) == 1
-    assert "it was measured on NVIDIA Z1" in caplog.text
+    assert "it was measured on NVIDIA Z1" in log.text
 
 
 def test_changed_kernels_are_refused_and_moved_ones_can_be_named(runs):
@@ -182,7 +122,7 @@ def test_a_kernel_with_other_strides_than_eager_breaks_no_view(runs):
 
 
 def test_changing_scalars_cannot_fill_the_memory(runs, monkeypatch):
-    monkeypatch.setattr(router, "MOST_ROUTES", 5)
+    monkeypatch.setattr(router, "MAX_LAYOUTS", 5)
     runs.add([case("mul.Tensor", f"{X}, 2.0")])
     with runs.apply() as applied:
         assert [first(runs.ones() * float(n)) for n in range(2, 30)] == [7, *range(3, 30)]
@@ -196,10 +136,6 @@ def test_other_threads_are_routed_too(runs):
         thread = threading.Thread(target=lambda: seen.append(first(runs.ones().relu())))
         thread.start(), thread.join()
     assert seen == [7]
-
-
-def cases_in(path):
-    return suites.load(SuiteConfig("file", str(path)), OperatorsConfig()).cases
 
 
 def test_the_misses_are_a_suite_that_turns_them_into_hits(runs):
@@ -284,10 +220,15 @@ def test_a_kernel_that_is_slow_to_launch_serves_only_in_a_graph(tmp_path):
     x, graph = runs.ones(), torch.cuda.CUDAGraph()
     with runs.apply():
         assert first(x.relu()) == 1
-    with runs.apply(graph=True), torch.cuda.graph(graph):
-        y = x.relu()
-    graph.replay()
-    assert first(y) == 7
+    with runs.apply(graph=True) as applied:
+        with torch.cuda.graph(unwarmed := torch.cuda.CUDAGraph()):
+            eager = x.relu()
+        x.relu()
+        with torch.cuda.graph(graph):
+            y = x.relu()
+    graph.replay(), unwarmed.replay()
+    assert (first(y), first(eager)) == (7, 1)
+    assert "1 first seen inside a graph capture" in repr(applied)
 
 
 def test_a_step_is_timed_with_and_without_the_kernels_beside_the_forecast(runs, monkeypatch):
@@ -310,7 +251,7 @@ def test_a_step_is_timed_with_and_without_the_kernels_beside_the_forecast(runs, 
 def test_the_triton_backend_serves_every_layout_on_any_stream_and_in_a_graph(tmp_path, monkeypatch, compiler):
     """The same plan gives the same bits, whether Python or the fast path starts it."""
     if not compiler:
-        monkeypatch.setattr(applying, "fast_path_library", lambda: None)
+        monkeypatch.setattr(applying, "fast_path_library", lambda device_type: None)
     runs, device, backend = Runs(tmp_path, "cuda"), torch.device("cuda", 0), TritonBackend()
     cases = [one for one in CASES if compiler or one.family == "norm"] + LARGE_CASES
     runs.add(cases, backend=backend, change=lambda _: {"reference_us": 2000.0})
@@ -334,4 +275,4 @@ def test_the_triton_backend_serves_every_layout_on_any_stream_and_in_a_graph(tmp
             exactly = {} if atomic else {"rtol": 0, "atol": 0}  # Atomic sums differ in their last bits.
             torch.testing.assert_close(got, [wanted] * 3, **exactly, equal_nan=True, msg=f"{one.op}{one.args}")
     assert routed > 0.8 * len(cases), repr(applied)
-    assert compiler == any(route.calls_in_fast_path() for route in applied._routes() if route.winner)
+    assert compiler == any(route.cached and route.cached.calls() for route in applied._routes() if route.winner)
