@@ -63,6 +63,7 @@ def language(family, head, batch, length, **options):
     return Training(getattr(transformers, family + head)(config).bfloat16(), tokens, tokens.roll(-1, 1))
 
 
+_TRIALS = 5  # From Python, where the host's pace varies. The median is shown.
 _GPT2 = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 _BERT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 _LLAMA = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8, "num_attention_heads": 16}
@@ -77,6 +78,7 @@ MODELS = {
     "mobilenet_v2": lambda: vision("mobilenet_v2", 128, torch.float16, dropout=0),
     # The forecast's constants were fitted to the models above, and not to these.
     "regnet_y": lambda: vision("regnet_y_800mf", 64, torch.float16),
+    "bert_256": lambda: language("Bert", "ForMaskedLM", 8, 256, **_BERT),
     "llama": lambda: language("Llama", "ForCausalLM", 4, 1024, **_LLAMA),
 }
 
@@ -106,7 +108,8 @@ def measure(name, lake, run, compile_too):
     training, applied = build(name), orchestrator.apply(run, lake=lake)
     eager, ours = gradient_errors(training, applied)
     print(f"{name}\n  eager: {eager}\n  apply: {ours}\n  {applied.hits} hits, {applied.misses} misses", flush=True)
-    print(" ", applied.time_step(training.step, name), flush=True)
+    trials = sorted((applied.time_step(training.step, name) for _ in range(_TRIALS)), key=lambda one: one.speedup)
+    print(f"  {trials[_TRIALS // 2]} Trials: {', '.join(f'{one.speedup:.3f}' for one in trials)}", flush=True)
     print(" ", orchestrator.apply(run, lake=lake, graph=True).time_step(training.step, name), flush=True)
     if compile_too:
         print(f"  torch.compile: {compiled_speedup(training):.2f}x from Python", flush=True)

@@ -93,7 +93,7 @@ def run_program(seed, device):
     for _ in range(STEPS):
         operation, a, b = draw.choice(OPERATIONS), draw.choice(pool), draw.choice(pool)
         # Eager notices no overlap of tensors with gaps or repeats, and its own result then depends on a race.
-        has_gaps = not all(one.is_contiguous() or one.t().is_contiguous() for one in (a, b))
+        has_gaps = not all(one.is_contiguous() or one.data.t().is_contiguous() for one in (a, b))
         if has_gaps and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr():
             b = whole_numbers(4, 4)
         with draw.choice(MODES)(), noting_errors():
