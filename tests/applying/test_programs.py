@@ -71,7 +71,7 @@ def values_of(tensor):
         return tensor.data.tolist()
 
 
-def run_program(seed, device):
+def run_program(seed, device, backward=True):
     """Gives its errors, and every tensor and gradient that it ends with."""
     draw, errors = random.Random(seed), []
 
@@ -100,8 +100,9 @@ def run_program(seed, device):
             pool.append(operation(a, b))
         if max(abs(value) for row in values_of(pool[-1]) for value in row) > LARGEST:
             break
-    with noting_errors():
-        sum(one.real.sum() for one in pool if one.requires_grad).backward()
+    if backward:
+        with noting_errors():
+            sum(one.real.sum() for one in pool if one.requires_grad).backward()
     return errors, [values_of(one) for one in (*pool, weight.grad, pairs.grad) if one is not None]
 
 
@@ -140,11 +141,17 @@ def test_random_programs_equal_eager_on_both_paths(tmp_path, device, monkeypatch
     monkeypatch.setattr(applying, "fast_path_library", lambda device_type: None)
     in_python = runs.apply()
 
+    # Autograd adds gradients in place or not by their reference counts, so only the forward calls must be the same.
+    for applied in (with_cpp, in_python):
+        with applied:
+            for seed in seeds:
+                run_program(seed, device, backward=False)
+    assert calls_by_route(with_cpp) == calls_by_route(in_python)
+
     for applied in (with_cpp, in_python):
         with applied:
             for seed, expected in zip(seeds, wanted, strict=True):
                 assert run_program(seed, device) == expected, f"program {seed}"
-    assert calls_by_route(with_cpp) == calls_by_route(in_python)
     misses = {miss for *_, miss in calls_by_route(with_cpp)}
     assert with_cpp.hits > 3 * PROGRAMS and {Miss.OVERLAP, Miss.UNUSUAL_ARGUMENT} <= misses
     cached = [route for route in with_cpp._routes() if route.cached and route.cached.calls()]
