@@ -16,18 +16,19 @@ log = logging.getLogger(__name__)
 
 _SOURCE = Path(__file__).with_name("fast_path.cpp")
 _TORCH = Path(torch.__file__).parent
+_NUMBERS = POINTER(c_int64)
 _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {  # Each one's result, and its arguments.
     "use_driver": (None, [c_void_p] * 5),
-    "new_fast_path": (c_void_p, [c_char_p, c_char_p, *[c_int, POINTER(c_int64)] * 2, c_int, c_int]),
+    "new_fast_path": (c_void_p, [c_char_p, c_char_p, c_int, _NUMBERS, c_int, _NUMBERS, c_int, c_int]),
     "attach": (None, [c_void_p, *[c_char_p] * 3]),
     **dict.fromkeys(("delete_fast_path", "detach", "forget"), (None, [c_void_p])),
     **dict.fromkeys(("route_without_key", "overflow_route", "new_route"), (c_void_p, [c_void_p])),
     "set_paused": (None, [c_int]),
     "run_on_gpu": (None, [c_void_p, c_int]),
-    "add_allocation": (None, [c_void_p, c_int, POINTER(c_int64), POINTER(c_int64), c_int]),
+    "add_allocation": (None, [c_void_p, c_int, _NUMBERS, _NUMBERS, c_int]),
     "add_launch": (None, [c_void_p, c_void_p, *[c_int] * 6]),
     "add_parameter": (None, [c_void_p, *[c_int] * 3, c_uint64]),
-    "map_parameter": (None, [c_void_p, *[c_int] * 3, *[POINTER(c_int64)] * 3]),
+    "map_parameter": (None, [c_void_p, *[c_int] * 3, *[_NUMBERS] * 3]),
     "add_result": (None, [c_void_p, *[c_int] * 3]),
     "remember": (None, [c_void_p, c_void_p]),
     "calls_of": (c_int64, [c_void_p]),

@@ -59,7 +59,7 @@ class Router:
         self._by_layout: dict[Hashable, Route] = {}
         self._to_eager: dict[tuple[Miss, str | None], Route] = {}
         self._to_kernels: list[Route] = []
-        self._fast_path = library and FastPath(library, self._operator, self._eligibility, MAX_LAYOUTS)
+        self._fast_path = FastPath(library, self._operator, self._eligibility, MAX_LAYOUTS) if library else None
         if self._fast_path:
             self._miss(Miss.UNUSUAL_ARGUMENT).cached = self._fast_path.without_key
             self._miss(Miss.TOO_MANY).cached = self._fast_path.overflow
