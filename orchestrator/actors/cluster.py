@@ -122,7 +122,7 @@ def _take_cards(
     require(checks.check_driver())
     taken = waiting.claim_here(config, cards, patience, model)
     stack.push(taken.locks)
-    stack.enter_context(_environment(CUDA_VISIBLE_DEVICES=",".join(card.id for card in taken.cards)))
+    stack.enter_context(_environment(CUDA_VISIBLE_DEVICES=",".join(card.uuid for card in taken.cards)))
     if (cores := checks.check_cores(len(taken.cards), "cuda")).level is not Level.OK:
         log.warning("%s", cores)
     return taken.cards

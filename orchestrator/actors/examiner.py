@@ -17,6 +17,7 @@ from orchestrator.config import MeasureConfig
 from orchestrator.environment import set_environment
 from orchestrator.errors import TimerFailed, UserError, describe
 from orchestrator.machine import checks
+from orchestrator.machine.cards import label_of
 from orchestrator.machine.findings import Finding, Level
 
 _STEP_S = 300.0  # Importing PyTorch from a cold network disk can take minutes.
@@ -58,7 +59,7 @@ class Examiner:
             return Examination(self._host)
         import torch
 
-        which = f"GPU {ray.get_gpu_ids()[0]}"
+        which = label_of(str(ray.get_gpu_ids()[0]))
         if problem := readiness.self_test("cuda"):
             cure = "A sweep would retire it. See nvidia-smi and dmesg, or leave it out of CUDA_VISIBLE_DEVICES"
             broken = Finding("GPU", Level.FAULT, f"{which} fails with PyTorch eager ({problem})", cure)

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any
 
 from orchestrator.actors.worker import Place
+from orchestrator.machine.cards import label_of
 
 
 class Phase(Enum):
@@ -41,4 +42,4 @@ class Slot:
     @property
     def name(self) -> str:
         assert self.place
-        return f"{f'GPU {self.place.gpu}' if self.place.gpu else f'worker {self.number}'} of {self.place.host}"
+        return f"{label_of(self.place.gpu) if self.place.gpu else f'worker {self.number}'} of {self.place.host}"

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -19,7 +19,7 @@ _IDLE_BYTES = 1 << 30  # The driver keeps less than this for itself.
 class Card:
     """A GPU, or a MIG slice of one."""
 
-    id: str  # What selects it in CUDA_VISIBLE_DEVICES: its number where that is unambiguous, else its UUID.
+    number: int  # As nvidia-smi shows it. CUDA may number it otherwise, so only its UUID is safe to select it by.
     uuid: str
     model: GpuModel
 
@@ -39,11 +39,12 @@ def all_cards() -> list[Card]:
     if not nvml.start():
         return []
     count = nvml.ask(pynvml.nvmlDeviceGetCount) or 0
-    cards = [card for index in range(count) for card in _cards_at(index)]
-    # CUDA numbers the fastest card first, so its numbers are NVML's only where all the cards are alike.
-    if len(cards) == count and len({card.model.name for card in cards}) == 1 and cards[0].uuid.startswith("GPU-"):
-        return [replace(card, id=str(index)) for index, card in enumerate(cards)]
-    return cards
+    return [card for index in range(count) for card in _cards_at(index)]
+
+
+def label_of(selector: str) -> str:
+    """How a message names the GPU that a word of CUDA_VISIBLE_DEVICES selects."""
+    return f"GPU {selector}" if selector.isdecimal() else selector
 
 
 def other_user(card: Card) -> str | None:
@@ -66,19 +67,19 @@ def _cards_at(index: int) -> Iterator[Card]:
     if whole and nvml.ask(lambda: pynvml.nvmlDeviceGetMigMode(whole)[0]):
         places = nvml.ask(lambda: pynvml.nvmlDeviceGetMaxMigDeviceCount(whole)) or 0
         handles = [_slice(whole, place) for place in range(places)]
-    yield from filter(None, map(_card, filter(None, handles)))
+    yield from filter(None, (_card(index, handle) for handle in handles if handle))
 
 
 def _slice(whole: Any, index: int) -> Any:
     return nvml.ask(lambda: pynvml.nvmlDeviceGetMigDeviceHandleByIndex(whole, index))
 
 
-def _card(handle: Any) -> Card | None:
+def _card(number: int, handle: Any) -> Card | None:
     uuid = nvml.ask(lambda: pynvml.nvmlDeviceGetUUID(handle))
     name = nvml.ask(lambda: pynvml.nvmlDeviceGetName(handle))
     # A card that shares the host's memory reports none of its own.
     memory = nvml.ask(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).total) or psutil.virtual_memory().total
-    return Card(uuid, uuid, GpuModel(name, memory)) if uuid and name else None
+    return Card(number, uuid, GpuModel(name, memory)) if uuid and name else None
 
 
 def _narrowed(cards: list[Card], visible: str | None) -> list[Card]:
@@ -87,10 +88,12 @@ def _narrowed(cards: list[Card], visible: str | None) -> list[Card]:
         return cards
     found: list[Card] = []
     for position, word in enumerate(word.strip() for word in visible.split(",")):
-        named = [card for card in cards if card.id == word or (len(word) > 4 and card.uuid.startswith(word))]
-        if cards and not named and word.isdecimal() and not cards[0].id.isdecimal():
-            uuid = cuda_driver.uuid_of(position)  # Only CUDA knows how it numbers cards that differ.
-            named = [card for card in cards if uuid and card.uuid.endswith(uuid)]
+        if not word.isdecimal():
+            named = [card for card in cards if len(word) > 4 and card.uuid.startswith(word)]
+        elif uuid := cards and cuda_driver.uuid_of(position):  # Only CUDA knows how it numbers them.
+            named = [card for card in cards if card.uuid.endswith(uuid)]
+        else:  # If CUDA cannot start, a worker will say why.
+            named = [card for card in cards if card.number == int(word)]
         if len(named) != 1 or named[0] in found:
             break
         found += named

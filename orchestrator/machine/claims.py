@@ -16,7 +16,7 @@ class Claim:
 
     @property
     def left_alone(self) -> str:
-        return ", ".join(f"GPU {card.id} ({user})" for card, user in self.busy.items())
+        return ", ".join(f"GPU {card.number} ({user})" for card, user in self.busy.items())
 
 
 def claim(cards: list[Card], count: int | None, share: bool, preferred: str | None = None) -> Claim:

@@ -5,18 +5,30 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_before_pinning: set[int] = set()
 
 
 def usable_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(int(min([allowed, *_quotas()])), 1)
+    """Those of the whole command. A worker that is pinned to some of them still counts them all."""
+    allowed = len(_before_pinning or os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(int(min([allowed or 1, *_quotas()])), 1)
+
+
+def pin_to(cores: set[int]) -> None:
+    """Every thread of this process, and so the processes that it starts later."""
+    _before_pinning.update(os.sched_getaffinity(0))
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(ProcessLookupError):  # It has just ended.
+            os.sched_setaffinity(thread.id, cores)
 
 
 def cores_needed(workers: int, device: str) -> int:
-    """A GPU that waits for its worker is still being timed, so even a lone worker cannot share its core with Ray."""
-    return max(workers, 2) if device == "cuda" else workers
+    """A GPU that waits for its worker is still being timed, so no worker can share its core with Ray and the driver."""
+    return workers + 1 if device == "cuda" else workers
 
 
 def _quotas() -> Iterator[float]:

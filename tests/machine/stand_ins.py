@@ -23,6 +23,7 @@ class FakeCard:
     drawing: list = field(default_factory=list)
     used: int = 0
     reasons: int = 0
+    cores: int = 0  # Those of its NUMA node, as a mask.
     slices: list = field(default_factory=list)
     suffix: str = field(default_factory=lambda: secrets.token_hex(16))
 
@@ -62,6 +63,7 @@ def install(monkeypatch, cards, driver=(13, 0), torch_cuda="13.0"):
         ),
         "DeviceIsMigDeviceHandle": lambda card: card.model is SLICE,
         "DeviceGetDeviceHandleFromMigDeviceHandle": lambda part: next(card for card in cards if part in card.slices),
+        "DeviceGetCpuAffinityWithinScope": of_whole(lambda card: [card.cores % 2**64, card.cores >> 64]),
         "DeviceGetClockInfo": of_whole(lambda card: 1410),
         "DeviceGetCurrentClocksEventReasons": of_whole(lambda card: card.reasons),
         "DeviceGetCurrentClocksThrottleReasons": of_whole(lambda card: card.reasons),
@@ -71,5 +73,6 @@ def install(monkeypatch, cards, driver=(13, 0), torch_cuda="13.0"):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.delenv("ORCHESTRATOR_SHARE_GPUS", raising=False)
     monkeypatch.setattr(cuda_driver, "version", lambda: driver)
+    monkeypatch.setattr(cuda_driver, "uuid_of", lambda index: None)
     monkeypatch.setattr(checks, "_torch_build", lambda: ("2.14.1", torch_cuda))
     return cards

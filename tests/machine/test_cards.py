@@ -10,6 +10,7 @@ from orchestrator import cuda_driver
 from orchestrator.actors import cluster
 from orchestrator.config import ClusterConfig
 from orchestrator.errors import Exit, UserError
+from orchestrator.machine.cards import all_cards
 from orchestrator.machine.models import GpuModel
 from tests.machine.stand_ins import A100_40, A100_80, H100, SLICE, FakeCard, fail, install
 
@@ -18,7 +19,7 @@ STRANGER = 2**22 + 1  # No process has this id.
 
 @pytest.fixture
 def take(monkeypatch):
-    """Begins a command that lasts until the test ends, and returns the GPUs that its Ray would see."""
+    """Begins a command that lasts until the test ends, and returns the UUIDs that its Ray would see."""
     monkeypatch.setattr(cluster, "_start_embedded", lambda *_, **__: None)
 
     def begin(model=None, interrupted=lambda: False, **settings):
@@ -35,12 +36,17 @@ def take(monkeypatch):
         yield begin
 
 
+def numbers(uuids):
+    by_uuid = {card.uuid: card.number for card in all_cards()}
+    return [by_uuid[uuid] for uuid in uuids]
+
+
 def test_gpus_that_somebody_trains_on_are_left_alone(take, monkeypatch):
     install(monkeypatch, [FakeCard(computing=[STRANGER] * (index % 2)) for index in range(8)])
     with pytest.raises(UserError, match=rf"needs 8 x A100.* others are using GPU 1 \(process {STRANGER}\), GPU 3"):
         take(gpus=8, gpu_type="A100")
-    assert take() == ["0", "2", "4", "6"]
-    assert take(share_gpus=True) == ["1", "3", "5", "7"]
+    assert numbers(take()) == [0, 2, 4, 6]
+    assert numbers(take(share_gpus=True)) == [1, 3, 5, 7]
 
 
 @pytest.mark.parametrize(
@@ -54,19 +60,19 @@ def test_gpus_that_somebody_trains_on_are_left_alone(take, monkeypatch):
 )
 def test_what_counts_as_in_use(take, monkeypatch, card, free):
     install(monkeypatch, [FakeCard(**card), FakeCard()])
-    assert take() == ["0", "1"][not free :]
+    assert numbers(take()) == [0, 1][not free :]
 
 
 def test_two_commands_never_take_the_same_gpu_and_neither_falls_back_to_the_cpu(take, monkeypatch):
     install(monkeypatch, [FakeCard() for _ in range(4)])
-    assert take(gpus=1) == ["0"]
+    assert numbers(take(gpus=1)) == [0]
     with pytest.raises(UserError, match="another orchestrator command"):
         take(gpus=4)
-    assert take(share_gpus=True) == ["1", "2", "3"]
+    assert numbers(take(share_gpus=True)) == [1, 2, 3]
     with pytest.raises(UserError, match="another orchestrator command"):
         take()
     take.end_all()
-    assert take(gpus=4) == ["0", "1", "2", "3"]
+    assert numbers(take(gpus=4)) == [0, 1, 2, 3]
 
 
 def test_a_command_waits_for_a_gpu_and_can_be_interrupted(take, monkeypatch):
@@ -74,7 +80,7 @@ def test_a_command_waits_for_a_gpu_and_can_be_interrupted(take, monkeypatch):
     with pytest.raises(UserError) as stopped:
         take(wait_s=600, interrupted=lambda: True)
     assert stopped.value.code is Exit.INTERRUPTED
-    assert take(wait_s=600, interrupted=card.computing.clear) == ["0"]
+    assert numbers(take(wait_s=600, interrupted=card.computing.clear)) == [0]
 
 
 def test_a_run_takes_one_model_and_can_pick_it(take, monkeypatch):
@@ -113,7 +119,7 @@ def test_a_card_answers_to_its_type_and_to_the_size_it_is_sold_as(name, mib, gpu
 def test_only_visible_devices_are_taken(take, monkeypatch):
     cards = install(monkeypatch, [FakeCard() for _ in range(8)])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"7, {cards[2].uuid[:12]},-1,3")
-    assert take() == ["7", "2"]
+    assert numbers(take()) == [7, 2]
 
 
 @pytest.mark.parametrize("visible", ["", "-1", "9"])
@@ -127,8 +133,9 @@ def test_hidden_gpus_are_not_given_to_ray(monkeypatch, visible):
         assert given == [0]
 
 
-def test_cuda_is_asked_how_it_numbers_cards_that_differ(take, monkeypatch):
-    _, fast = install(monkeypatch, [FakeCard(A100_80), FakeCard(H100)])
+@pytest.mark.parametrize("second", [H100, A100_80], ids=["different", "identical"])
+def test_cuda_is_asked_how_it_numbers_the_cards(take, monkeypatch, second):
+    _, fast = install(monkeypatch, [FakeCard(A100_80), FakeCard(second)])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setattr(cuda_driver, "uuid_of", [fast.suffix].__getitem__)
     assert take() == [fast.uuid]

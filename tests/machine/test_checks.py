@@ -106,7 +106,14 @@ def test_a_containers_quota_limits_the_cores(monkeypatch, tmp_path, membership, 
 
 @pytest.mark.parametrize(
     ("count", "workers", "device", "enough"),
-    [(1, 8, "cuda", False), (1, 1, "cuda", False), (8, 8, "cuda", True), (1, 1, "cpu", True), (2, 3, "cpu", False)],
+    [
+        (1, 8, "cuda", False),
+        (1, 1, "cuda", False),
+        (8, 8, "cuda", False),
+        (9, 8, "cuda", True),
+        (1, 1, "cpu", True),
+        (2, 3, "cpu", False),
+    ],
 )
 def test_each_worker_needs_a_core(monkeypatch, count, workers, device, enough):
     monkeypatch.setattr(checks, "usable_cores", lambda: count)
