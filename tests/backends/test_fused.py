@@ -104,11 +104,6 @@ def test_a_block_of_masked_logits_adds_nothing_to_the_loss(triton_device):
     assert_agrees("cross_entropy", [logits], [torch.tensor([8192, 8999], device=triton_device)])
 
 
-def test_a_target_outside_the_vocabulary_is_not_read(triton_device):
-    target = torch.tensor([-1, 8, 2**40], device=triton_device)
-    assert PROBLEM_KERNELS["cross_entropy"](dense(3, 8, device=triton_device), target).isnan().all()
-
-
 def test_the_norm_passes_the_check_in_bf16(triton_device):
     args = "T([2, 96], bf16), T([2, 96], bf16), T([96], bf16)"
     result = orchestrator.check(PROBLEM_KERNELS["add_rms_norm"], llm.add_rms_norm, args, device=triton_device)

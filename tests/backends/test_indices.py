@@ -1,17 +1,18 @@
 """What the check cannot show of the kernels that follow indices: bad indices, eager's strides, and real modules."""
 
-import math
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.errors import InterpreterError
 
 from orchestrator.backends.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.triton.common import KERNELS
 from orchestrator.errors import Unsupported
+from orchestrator.operators.call import flatten
+from tests.backends.bad_indices import CALLS, FAR
+from tests.backends.test_triton import compiled
 
-NAN = math.nan
-FAR = 2**32 + 1  # It is 1 once narrowed to 32 bits.
+ASSERT = "device-side assert triggered"
 
 
 @pytest.fixture(autouse=True)
@@ -25,56 +26,49 @@ def run(op, *args):
     return KERNELS[f"aten.{op}" if "." in op else f"aten.{op}.default"](*args)
 
 
-def assert_is(got, expected):
-    torch.testing.assert_close(got, torch.tensor(expected, dtype=got.dtype), rtol=0, atol=0, equal_nan=True)
+@pytest.fixture(params=CALLS)
+def call(request):
+    return CALLS[request.param]
 
 
-def guarded(rows, dtype=torch.float16):
-    """A column of 1, 2, 3..., and the memory around it, which holds 100."""
-    memory = torch.full((rows + 8, 1), 100, dtype=dtype)
-    memory[4:-4, 0] = torch.arange(1, rows + 1)
-    return memory[4:-4], memory
+def test_an_index_out_of_range_raises_in_the_interpreter(call, triton_device):
+    if triton_device == "cuda":
+        pytest.skip("it would end this process's CUDA context")
+    for index in call.invalid:
+        with pytest.raises(InterpreterError, match="index out of range"):
+            call.kernel(*call.arguments(index))
 
 
-def test_a_read_out_of_range_gives_nan_or_zero():
-    index = torch.tensor([2, -1, 3, FAR, -4])
-    assert_is(run("embedding", guarded(3)[0], index)[:, 0], [3, NAN, NAN, NAN, NAN])
-    assert_is(run("index.Tensor", guarded(3, torch.int64)[0], [index])[:, 0], [3, 3, 0, 0, 0])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on an ignored target
+def test_an_index_that_eager_takes_gives_its_result(call):
+    for index in call.valid:
+        got, wanted = (flatten(function(*call.arguments(index)))[0] for function in (call.kernel, call.eager))
+        torch.testing.assert_close(got, wanted)
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(1, torch.half), (5, torch.half), (30, torch.half), (5, torch.float32)])
-def test_a_value_added_out_of_range_is_dropped(rows, dtype):
-    table, memory = guarded(rows, dtype)
-    expected = memory.clone()
-    expected[4] += 1
-    run("index_add_", table, 0, torch.tensor([-1, rows, 0, FAR]), torch.ones(4, 1, dtype=dtype))
-    assert torch.equal(memory, expected)
+def test_nothing_is_written_for_an_index_out_of_range(rows, dtype, triton_device):
+    if triton_device == "cuda":
+        pytest.skip("it would end this process's CUDA context")
+    memory = torch.zeros(rows + 8, 1, dtype=dtype)
+    with pytest.raises(InterpreterError, match="index out of range"):
+        run("index_add_", memory[4:-4], 0, torch.tensor([-1, rows, -2, FAR]), torch.ones(4, 1, dtype=dtype))
+    assert not memory.any()
 
 
-@pytest.mark.parametrize("rows", [2, 40])
-def test_a_sample_out_of_range_has_no_gradient(rows):
-    index = torch.tensor([-1, rows, 0, FAR])
-    got = run("embedding_dense_backward", torch.ones(4, 1).half(), index, rows, -1, False)
-    assert_is(got[:, 0], [1] + [0] * (rows - 1))
+def test_with_no_bags_their_unwritten_numbers_are_not_checked():
+    grad, table, index, unwritten = torch.ones(0, 2), torch.ones(3, 2), torch.tensor([1]), torch.tensor([FAR])
+    none = index[:0]
+    assert not run("_embedding_bag_dense_backward", grad, index, unwritten, none, none, 3, False, 0, None).any()
+    assert not run("_embedding_bag_per_sample_weights_backward", grad, table, index, none, unwritten, 0).any()
 
 
-@pytest.mark.parametrize(("mode", "last"), [(0, 5), (2, 3)])
-def test_an_index_out_of_range_spoils_only_its_bag(mode, last):
-    index, starts = torch.tensor([0, FAR, 3, 1, 2]), torch.tensor([0, 2, 3, FAR])
-    assert_is(run("_embedding_bag", guarded(3)[0], index, starts, False, mode)[0][:, 0], [NAN, NAN, last, 0])
-
-
-def test_a_per_sample_weight_out_of_range_has_no_gradient():
-    index, bags = torch.tensor([1, 3, -2, 1]), torch.tensor([2, 0, 0, 3])
-    table = guarded(3)[0]
-    assert_is(run("_embedding_bag_per_sample_weights_backward", table, table, index, bags[:1], bags, 0), [6, 0, 0, 0])
-
-
-def test_a_target_out_of_range_has_a_loss_of_nan_and_no_gradient():
-    scores, target = guarded(3)[0], torch.tensor([1, 0, -1])
-    loss, total = run("nll_loss_forward", scores, target, None, 0, -100)
-    assert_is(loss, [NAN, -2, NAN])
-    assert_is(run("nll_loss_backward", scores[:, 0], scores, target, None, 0, -100, total)[:, 0], [0, -2, 0])
+@pytest.mark.gpu
+@pytest.mark.timeout(300)
+def test_an_index_out_of_range_is_a_device_side_assert_as_in_eager():
+    errors = compiled("bad_indices.py")
+    assert not {name: errors["kernel"][name] for name in CALLS if ASSERT not in errors["kernel"][name]}
+    assert errors["eager"] and not {name: error for name, error in errors["eager"].items() if ASSERT not in error}
 
 
 def test_ones_keep_adding_up_past_where_halves_stop():

@@ -1,6 +1,6 @@
 """The gradient of an embedding table: each sample's gradient, added in f32 to the row that its index names.
 
-A sample whose index or bag is out of range is dropped. There are two ways to add:
+There are two ways to add:
 
 - In a table of a few rows, every sample would wait for the same atomics. So each row looks for its own samples.
 - Otherwise three launches clear some f32 sums, add to them with atomics, and write the result. If there are more rows
@@ -28,6 +28,7 @@ from orchestrator.backends.triton.addressing import (
     runs_in_block,
     walk_along,
 )
+from orchestrator.backends.triton.assertions import assert_in_range, is_in_range
 from orchestrator.backends.triton.common import (
     INTERPRETED,
     can_overlap,
@@ -83,10 +84,12 @@ class Samples:
 @triton.jit
 def _named_rows(
     sample: tl.tensor, indices: tl.tensor, count: tl.tensor, rows: tl.tensor, padding: tl.tensor, walk: tl.tuple
-) -> tl.tensor:
-    """Each sample's row, or -1 if it has none to add to."""
-    row = tl.load(indices + offsets(sample, walk), (sample >= 0) & (sample < count), -1)
-    return tl.where((row >= 0) & (row < rows) & (row != padding), row, -1).to(sample.dtype)
+) -> tl.tuple:
+    """Each sample's row, or -1 if it has none to add to. Then whether its index is valid."""
+    exists = (sample >= 0) & (sample < count)
+    row = tl.load(indices + offsets(sample, walk), exists, -1)
+    wanted, in_range = exists & (row != padding), is_in_range(row, rows)
+    return tl.where(wanted & in_range, row, -1).to(sample.dtype), in_range | ~wanted
 
 
 @triton.jit
@@ -94,18 +97,19 @@ def _gradients(
     sample: tl.tensor, wanted: tl.tensor, column: tl.tensor, in_width: tl.tensor, grad: tl.tensor, row_walk: tl.tuple,
     column_walk: tl.tuple, bags: tl.tensor, offset2bag: tl.tensor, bag_size: tl.tensor, weights: tl.tensor,
     bag_walk: tl.tuple, size_walk: tl.tuple, weight_walk: tl.tuple, MEAN: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[samples, columns], with 0 for the samples that are not wanted."""
-    line = sample
+) -> tl.tuple:  # fmt: skip
+    """[samples, columns], with 0 for the samples that are not wanted. Then whether each sample's bag is valid."""
+    line, valid = sample, tl.full(sample.shape, True, tl.int1)
     if offset2bag is not None:
         bag = tl.load(offset2bag + offsets(sample, bag_walk), wanted, -1)
-        line, wanted = bag.to(sample.dtype), (bag >= 0) & (bag < bags)
+        in_range = is_in_range(bag, bags)
+        line, wanted, valid = bag.to(sample.dtype), in_range, in_range | ~wanted
     values = load(grad + offsets(line, row_walk)[:, None] + offsets(column, column_walk), wanted[:, None] & in_width)
     if weights is not None:
         values *= load(weights + offsets(sample, weight_walk), wanted)[:, None]
     if MEAN:
         values *= (1.0 / tl.load(bag_size + offsets(line, size_walk), wanted, 1).to(tl.float32))[:, None]
-    return values
+    return values, valid
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -118,15 +122,18 @@ def _collect_rows(
     let_next_start(OVERLAP)
     column, width = block_of(tl.program_id(0), COLUMNS, WIDE), aligned(width, ALIGN)
     row, part = tl.program_id(1), tl.program_id(2).to(column.dtype)
-    total = tl.zeros([SAMPLES, COLUMNS], tl.float32)
+    total, valid = tl.zeros([SAMPLES, COLUMNS], tl.float32), tl.full([SAMPLES], True, tl.int1)
     start = part * chunk
     end = start + tl.minimum(chunk, count - start)
     while start < end:
         sample = start + tl.arange(0, SAMPLES)
-        own = _named_rows(sample, indices, count, rows, padding, walk) == row
-        total += _gradients(sample, own, column[None, :], (column < width)[None, :], *source)
+        named, valid_row = _named_rows(sample, indices, count, rows, padding, walk)
+        values, valid_bag = _gradients(sample, named == row, column[None, :], (column < width)[None, :], *source)
+        total += values
+        valid &= valid_row & valid_bag
         start += SAMPLES
     tl.store(parts + (part * rows + row) * width + column, tl.sum(total, 0), column < width)
+    assert_in_range(valid)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -141,7 +148,7 @@ def _clear_and_claim(
     tl.store(sums + position, 0.0, position < aligned(elements, ALIGN))
     if slots is not None:
         sample = block_of(tl.program_id(0), SAMPLES, WIDE)
-        row = _named_rows(sample, indices, count, rows, padding, walk)
+        row, _ = _named_rows(sample, indices, count, rows, padding, walk)
         tl.store(slots + row, sample, row >= 0)
 
 
@@ -163,13 +170,14 @@ def _add_samples(
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
     sample, column = _lines_and_columns(across, by_across, RUNS, RUN, WIDE)
-    row = _named_rows(sample, indices, count, rows, padding, walk)
-    values = _gradients(sample, row >= 0, column, True, *source)
+    row, valid_row = _named_rows(sample, indices, count, rows, padding, walk)
+    values, valid_bag = _gradients(sample, row >= 0, column, True, *source)
     wait_for_previous(OVERLAP)
     slot = row if slots is None else tl.load(slots + row, row >= 0, 0).to(row.dtype)
     tl.atomic_add(sums + (slot * across)[:, None] * RUN + column, values, (row >= 0)[:, None], sem="relaxed")
     if repeats is not None:
         tl.atomic_add(repeats + slot, 1.0, (row >= 0) & (tl.min(column, 1) == 0), sem="relaxed")
+    assert_in_range(valid_row & valid_bag)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -184,7 +192,7 @@ def _write_rows(
     wait_for_previous(OVERLAP)
     if slots is not None:
         slot = tl.load(slots + row, row < rows, -1).to(row.dtype)
-        has_sum = _named_rows(slot, indices, count, rows, padding, walk) == row
+        has_sum = _named_rows(slot, indices, count, rows, padding, walk)[0] == row
     total = load(sums + (slot * across)[:, None] * RUN + column, has_sum[:, None])
     if repeats is not None:
         total /= tl.maximum(load(repeats + slot, has_sum), 1.0)[:, None]
@@ -195,7 +203,7 @@ def table_gradient(samples: Samples, rows: int, by_frequency: bool) -> Tensor:
     require_floats(samples.grad, samples.weights)
     require_indices(samples.grad, samples.indices)
     out = samples.grad.new_empty((rows, samples.grad.shape[-1]))
-    if not (out.numel() and samples.indices.numel()):
+    if not (out.numel() and samples.indices.numel() and samples.grad.numel()):  # With no bags, no index is in one.
         return fill(out, 0)
     if _has_few_rows(rows) and not by_frequency:
         _collect(out, samples)

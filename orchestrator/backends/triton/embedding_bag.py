@@ -1,7 +1,4 @@
-"""Embedding bags: the sum, mean or maximum of the rows that each stretch of indices names.
-
-An index out of range reads nothing, and makes its bag NaN. Offsets are clamped to the indices.
-"""
+"""Embedding bags: the sum, mean or maximum of the rows that each stretch of indices names."""
 
 from dataclasses import dataclass
 
@@ -20,6 +17,7 @@ from orchestrator.backends.triton.addressing import (
     quotient,
     walk_along,
 )
+from orchestrator.backends.triton.assertions import assert_in_range, is_in_range
 from orchestrator.backends.triton.common import (
     INTERPRETED,
     REGISTER_CAP,
@@ -48,16 +46,13 @@ def _read_rows(
     table: tl.tensor, rows: tl.tensor, padding: tl.tensor, row_walk: tl.tuple, column_walk: tl.tuple,
     PADDED: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The table's values for these samples, with 0 for padding and past the `end`, which samples count, and
-    which of those are out of range.
-    """
+    """The table's values for these samples, with 0 for padding and past the `end`, and which samples count."""
     row = _rows_of(sample, end, indices, index_walk)
     counts = sample < end
     if PADDED:
         counts &= row != padding
-    in_range = (row >= 0) & (row < rows)
     at = offsets(row.to(sample.dtype), row_walk) + offsets(column, column_walk)
-    return load(table + at, counts & in_range & in_width), counts, counts & ~in_range
+    return load(table + at, counts & is_in_range(row, rows) & in_width), counts
 
 
 @triton.jit
@@ -71,9 +66,9 @@ def _bag_sum(
     while start < end:
         for tile in tl.static_range(DEPTH):
             sample = (start + tile * ROWS + tl.arange(0, ROWS))[:, None]
-            values, counts, invalid = _read_rows(sample, end, column[None, :], in_width[None, :], *source)
+            values, counts = _read_rows(sample, end, column[None, :], in_width[None, :], *source)
             scale = 1.0 if weights is None else load(weights + offsets(sample, weight_walk), sample < end)
-            total += values * tl.where(invalid, float("nan"), scale)
+            total += values * scale
             size += counts.to(size.dtype)
         start += DEPTH * ROWS
     return tl.sum(total, 0), tl.sum(size)
@@ -86,23 +81,22 @@ def _bag_max(
     """The maximum, the first sample that has it, and the bag's size. As in eager, only the first sample's NaN wins."""
     best = tl.full([ROWS, column.shape[0]], float("-inf"), tl.float32)
     best_sample = tl.zeros(best.shape, start.dtype) + end
-    size, broken = tl.zeros([ROWS, 1], start.dtype), tl.zeros([ROWS, 1], tl.float32)
+    size = tl.zeros([ROWS, 1], start.dtype)
     first = size + end
     while start < end:
         sample = (start + tl.arange(0, ROWS))[:, None]
-        values, counts, invalid = _read_rows(sample, end, column[None, :], in_width[None, :], *source)
+        values, counts = _read_rows(sample, end, column[None, :], in_width[None, :], *source)
         better = counts & (values > best)
         best, best_sample = tl.where(better, values, best), tl.where(better, sample, best_sample)
         first = tl.minimum(first, tl.where(counts, sample, end))
         size += counts.to(size.dtype)
-        broken = tl.where(invalid, float("nan"), broken)
         start += ROWS
     top = tl.max(best, 0)
     winner = tl.min(tl.where(best == top[None, :], best_sample, end), 0)
     leader = tl.zeros_like(winner) + tl.min(first)
-    leading, _, _ = _read_rows(leader, end, column, in_width, *source)
+    leading, _ = _read_rows(leader, end, column, in_width, *source)
     leads = (leading != leading) | (winner == end)
-    return tl.where(leads, leading, top) + tl.sum(broken), tl.where(leads, leader, winner), tl.sum(size)
+    return tl.where(leads, leading, top), tl.where(leads, leader, winner), tl.sum(size)
 
 
 @triton.jit(do_not_specialize=["count", "bags", "width", "across"])
@@ -113,7 +107,8 @@ def _bags(
     LAST_OFFSET: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr, ALIGN: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes COLUMNS of one bag, so `across` programs share a bag. The first of them keeps its books.
+    """A program takes COLUMNS of one bag, so `across` programs share a bag. The first of them keeps its books and
+    checks its indices.
 
     `source` has the last arguments of `_read_rows`.
     """
@@ -124,7 +119,8 @@ def _bags(
     # As on CUDA, the first bag starts at 0 and the last takes all that is left, whatever the offsets say.
     start = tl.load(starts + offsets(bag, start_walk), bag > 0, 0)
     end = tl.load(starts + offsets(bag + 1, start_walk), bag + 1 < bags, count)
-    start, end = tl.minimum(tl.maximum(start, 0), count).to(INDEX), tl.minimum(tl.maximum(end, 0), count).to(INDEX)
+    in_order = (start >= 0) & (start <= end) & (end <= count)
+    start, end = tl.where(in_order, start, 0).to(INDEX), tl.where(in_order, end, 0).to(INDEX)
     if max_indices is None:
         result, size = _bag_sum(start, end, column, column < width, source, weights, weight_walk, ROWS, DEPTH)
         if AVERAGE:
@@ -141,7 +137,9 @@ def _bags(
         while start < end:
             sample = start + tl.arange(0, 128)
             tl.store(offset2bag + sample, bag, sample < end)
+            assert_in_range(is_in_range(_rows_of(sample, end, source[0], source[1]), source[3]) | (sample >= end))
             start += 128
+        assert_in_range(in_order)
 
 
 @dataclass(frozen=True)

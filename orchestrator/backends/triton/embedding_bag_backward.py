@@ -1,7 +1,4 @@
-"""The gradients of embedding bags: of the table, and of the per-sample weights.
-
-A sample whose index or bag is out of range has no gradient.
-"""
+"""The gradients of embedding bags: of the table, and of the per-sample weights."""
 
 import torch
 import triton
@@ -9,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from orchestrator.backends.triton.addressing import block_of
+from orchestrator.backends.triton.assertions import assert_in_range, is_in_range
 from orchestrator.backends.triton.common import (
     INTERPRETED,
     cdiv,
@@ -35,10 +33,11 @@ def _add_at_maxima(
     bag, column = (tl.program_id(0) // across).to(tl.int64), block_of(tl.program_id(0) % across, BLOCK, True)
     row = tl.load(max_indices + bag * steps[2] + column * steps[3], column < width, -1).to(tl.int64)
     value = load(grad + bag * steps[0] + column * steps[1], column < width)
-    wanted = (row >= 0) & (row < rows) & (row != padding)
+    wanted = (row >= 0) & (row != padding)
     if bag_size is not None:
         wanted &= tl.load(bag_size + bag * steps[4]) > 0
-    tl.atomic_add(sums + row * width + column, value, wanted, sem="relaxed")
+    tl.atomic_add(sums + row * width + column, value, wanted & (row < rows), sem="relaxed")
+    assert_in_range((row < rows) | ~wanted)
 
 
 def _gradient_of_maxima(grad: Tensor, bag_size: Tensor, max_indices: Tensor, rows: int, padding: int) -> Tensor:
@@ -118,13 +117,15 @@ def _sample_dots(
     """Each sample's row times its bag's gradient. `steps` has the strides of `indices`, `bags`, `grad` and `weight`."""
     sample = block_of(tl.program_id(0), SAMPLES, True)
     row, bag = tl.load(indices + sample * steps[0], sample < count), tl.load(bags + sample * steps[1], sample < count)
-    wanted = (sample < count) & (row >= 0) & (row < rows) & (row != padding) & (bag >= 0) & (bag < bag_count)
+    wanted = (sample < count) & (row != padding) & (bag_count > 0)  # With no bags, `bags` was never written.
+    in_range = is_in_range(row, rows) & is_in_range(bag, bag_count)
+    assert_in_range(in_range | ~wanted)
     grad, weight = grad + bag.to(tl.int64)[:, None] * steps[2], weight + row.to(tl.int64)[:, None] * steps[4]
     total = tl.zeros([SAMPLES, BLOCK], tl.float32)
     block = tl.zeros([], tl.int64)
     while block * BLOCK < width:
         column = block_of(block, BLOCK, True)[None, :]
-        inside = wanted[:, None] & (column < width)
+        inside = (wanted & in_range)[:, None] & (column < width)
         total += load(grad + column * steps[3], inside) * load(weight + column * steps[5], inside)
         block += 1
     tl.store(out + sample, tl.sum(total, 1), sample < count)

@@ -1,4 +1,4 @@
-"""Reads by index. An index out of range reads nothing, and gives NaN, or 0 in a type that has no NaN."""
+"""Reads by index."""
 
 import torch
 import triton
@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from orchestrator.backends.triton.allocating import dense_strides_like
+from orchestrator.backends.triton.assertions import assert_in_range
 from orchestrator.backends.triton.common import FLOATS, implements, require
 from orchestrator.backends.triton.lookup import (
     WARPS,
@@ -25,8 +26,8 @@ MOVABLE = (*FLOATS, torch.float64, torch.bool, torch.uint8, torch.int8, torch.in
 @triton.jit(do_not_specialize=["count"])
 def _gather(out: tl.tensor, table: tl.tensor, count: tl.tensor, layout: tl.tuple) -> None:
     in_table, in_out, in_range, exists = locate(tl.program_id(0), count, *layout)
-    missing: tl.constexpr = float("nan") if table.dtype.element_ty.is_floating() else 0
-    tl.store(out + in_out, tl.load(table + in_table, in_range, missing), exists)
+    tl.store(out + in_out, tl.load(table + in_table, exists & in_range), exists)
+    assert_in_range(in_range)
 
 
 def _gather_into(out: Tensor, table: Tensor, lookup: Lookup) -> Tensor:

@@ -1,4 +1,4 @@
-"""`tensor[indices] = values`, and its accumulating form. A value whose index is out of range is dropped."""
+"""`tensor[indices] = values`, and its accumulating form."""
 
 import math
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from orchestrator.backends.triton import scatter
 from orchestrator.backends.triton.addressing import block_of, needs_wide_offsets, offsets, walk, walk_along
+from orchestrator.backends.triton.assertions import assert_in_range, is_in_range
 from orchestrator.backends.triton.common import (
     INTERPRETED,
     cdiv,
@@ -27,12 +28,12 @@ from orchestrator.notation import contiguous_strides
 def _named_slices(
     place: tl.tensor, exists: tl.tensor, indices: tl.tuple, walks: tl.tuple, limits: tl.tuple
 ) -> tl.tensor:
-    """The row-major number of the slice that each place's indices name, or -1."""
+    """The row-major number of the slice that each place's indices name, or -1 if they are out of range."""
     number = tl.zeros(place.shape, tl.int64)
     for dim in tl.static_range(len(indices)):
         index = tl.load(indices[dim] + offsets(place, walks[dim]), exists, 0).to(tl.int64)
         index = tl.where(index < 0, index + limits[dim], index)
-        exists &= (index >= 0) & (index < limits[dim])
+        exists &= is_in_range(index, limits[dim])
         number = number * limits[dim] + index
     return tl.where(exists, number, -1)
 
@@ -51,6 +52,7 @@ def _collect(
     hits = (position < count)[:, None] & (offsets(position, walks[2])[:, None] == named[None, :])
     added = load(values + offsets(position, walks[3])[:, None] + offsets(place, walks[4])[None, :], hits)
     tl.store(out + offsets(position, walks[0]), own + tl.sum(added, 1), position < count)
+    assert_in_range((named >= 0) | (place >= places))
 
 
 def _index_dims(lookup: Lookup) -> list[int]:

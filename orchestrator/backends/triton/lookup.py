@@ -23,6 +23,7 @@ from orchestrator.backends.triton.addressing import (
     runs_in_block,
     walk,
 )
+from orchestrator.backends.triton.assertions import is_in_range
 from orchestrator.backends.triton.common import INTERPRETED, cdiv, interpreter_block, require
 
 WARPS = 4
@@ -149,16 +150,16 @@ def locate(
     WIDE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """A block's offsets in the table and in the dense tensor, each [RUNS, RUN]. Then which of its runs have their
-    indices in range, and which exist at all, each [RUNS, 1].
+    indices in range, and which exist at all, each [RUNS, 1]. A run that does not exist has the index 0.
     """
     run = runs_in_block(block, RUNS, WIDE)
     exists = run < count
-    in_table, in_range = offsets(run, table_walk), exists
+    in_table, in_range = offsets(run, table_walk), tl.full([RUNS], True, tl.int1)
     for dim in tl.static_range(len(indices)):
         index = tl.load(indices[dim] + offsets(run, index_walks[dim]), exists, 0)
         if WRAPS:
             index = tl.where(index < 0, index + limits[dim], index)
-        in_range &= (index >= 0) & (index < limits[dim])
+        in_range &= is_in_range(index, limits[dim])
         in_table += offsets(index.to(run.dtype), steps[dim])
     place = tl.arange(0, RUN)[None, :]
     in_dense = offsets(run, dense_walk)[:, None] * RUN + place

@@ -1,4 +1,4 @@
-"""The negative log-likelihood loss. A target out of range reads nothing: its loss is NaN, and it has no gradient."""
+"""The negative log-likelihood loss."""
 
 import torch
 import triton
@@ -12,6 +12,7 @@ from orchestrator.backends.triton.addressing import (
     needs_wide_offsets,
     quotient,
 )
+from orchestrator.backends.triton.assertions import assert_in_range, is_in_range
 from orchestrator.backends.triton.common import (
     INTERPRETED,
     can_overlap,
@@ -50,8 +51,8 @@ def _losses(
     row = block_of(program, BLOCK, True)
     label = tl.load(target + row * target_step, row < count, 0).to(tl.int64)
     wanted = (row < count) & (label != ignored)
-    counts = wanted & (label >= 0) & (label < classes)
-    score = tl.load(scores + row * row_step + label * class_step, counts, float("nan")).to(tl.float32)
+    counts = wanted & is_in_range(label, classes)
+    score = load(scores + row * row_step + label * class_step, counts)
     weights = _weights(weight, weight_step, label, counts)
     loss = tl.where(wanted, -score * weights, 0.0)
     if SUM:
@@ -63,6 +64,7 @@ def _losses(
     else:
         tl.store(out + row, loss, row < count)
         tl.store(total_weight, 0.0, program == 0)
+    assert_in_range(counts | ~wanted)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -143,10 +145,12 @@ def _gradient(
     tail = body + tl.arange(0, ALIGN)
     tl.store(out + tail, 0.0, (tail < elements) & (body - start < BLOCK))
     at = row * classes + label
-    own = (row < count) & (label != ignored) & (label >= 0) & (label < classes) & (at >= start) & (at - start < BLOCK)
+    wanted, in_range = (row < count) & (label != ignored), is_in_range(label, classes)
+    own = wanted & in_range & (at >= start) & (at - start < BLOCK)
     value *= _weights(weight, weight_step, label, own)
     tl.debug_barrier()
     tl.store(out + at, value, own)
+    assert_in_range(in_range | ~wanted)
 
 
 def _cleared_in_a_block(elements: int) -> int:

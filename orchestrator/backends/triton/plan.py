@@ -4,6 +4,7 @@ A wrapper is ordinary code that allocates tensors and calls `enqueue`. It must n
 PyTorch compute anything, since its plan is made by running it once with the launches held back.
 """
 
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from orchestrator.notation import span_of
 
 Path = tuple[int | str, ...]  # To an argument by position or name, and then into lists.
+
+# Triton drops `tl.device_assert` without `debug`, and with it would also assert on each integer operation.
+_ASSERTS = {"debug": True, "sanitize_overflow": False}
 
 
 class NoPlan(Exception):
@@ -86,8 +90,8 @@ _planning = _Planning()
 def enqueue(kernel: Any, grid: tuple[int, ...]) -> Callable[..., Any]:
     """`kernel[grid]`, in a form that a plan can be made of."""
     if (held := _planning.held) is None:
-        return kernel[grid]
-    return lambda *args, **options: held.append(HeldLaunch(kernel, grid, args, options))
+        return functools.partial(kernel[grid], **_ASSERTS)
+    return lambda *args, **options: held.append(HeldLaunch(kernel, grid, args, _ASSERTS | options))
 
 
 def make_plan(
@@ -135,8 +139,6 @@ class _Buffers:
             return type(value)(self.stand_in(item, (*path, at)) for at, item in enumerate(value))
         if not isinstance(value, Tensor):
             return value
-        if value.is_conj() or value.is_neg():
-            raise NoPlan
         layout = value.storage_offset(), value.shape, value.stride()
         alias = value.new_empty(0).set_(value.untyped_storage()[:], *layout)
         self._owners[id(alias.untyped_storage())] = Buffer(path), alias

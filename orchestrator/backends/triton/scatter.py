@@ -1,4 +1,4 @@
-"""Writes and adds by index. A value whose index is out of range is dropped.
+"""Writes and adds by index.
 
 Sums use atomics, so their order varies. Halves are summed in f32, since they would else be rounded once for each repeat
 of an index.
@@ -10,6 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from orchestrator.backends.triton.addressing import block_of, needs_wide_offsets, offsets, walk_along
+from orchestrator.backends.triton.assertions import assert_in_range
+from orchestrator.backends.triton.bits import require_fits
 from orchestrator.backends.triton.common import (
     FLOATS,
     INTERPRETED,
@@ -46,9 +48,10 @@ def _scatter(
     value = _scaled(tl.load(values + in_values, exists), alpha, table.dtype.element_ty)
     wait_for_previous(OVERLAP)
     if ADD:
-        tl.atomic_add(table + in_table, value, in_range, sem="relaxed")
+        tl.atomic_add(table + in_table, value, exists & in_range, sem="relaxed")
     else:
-        tl.store(table + in_table, value, in_range)
+        tl.store(table + in_table, value, exists & in_range)
+    assert_in_range(in_range)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -57,9 +60,9 @@ def _copy_picked(
 ) -> None:
     """Copies only the elements that the indices pick, between two tensors of the same strides."""
     let_next_start(OVERLAP)
-    in_table, _, in_range, _ = locate(tl.program_id(0), count, *layout)
+    in_table, _, in_range, exists = locate(tl.program_id(0), count, *layout)
     wait_for_previous(WAIT)
-    tl.store(out + in_table, load(table + in_table, in_range), in_range)
+    tl.store(out + in_table, load(table + in_table, exists & in_range), exists & in_range)
 
 
 @triton.jit(do_not_specialize=["count", "blocks", "length"])
@@ -72,18 +75,20 @@ def _add_to_own_table(
     block = tl.program_id(0)
     own = tables + block * length * CLEARED
     in_table, in_values, in_range, exists = locate(block, count, *layout)
-    value = tl.load(values + in_values, exists)
+    value, valid = tl.load(values + in_values, exists), in_range
     cleared = 0
     while cleared < length:
         tl.store(own + cleared * CLEARED + tl.arange(0, CLEARED), 0.0)
         cleared += 1
     tl.debug_barrier()
     while block < blocks:
-        to, added, wanted = own + in_table, _scaled(value, alpha, tl.float32), in_range
+        to, added, wanted = own + in_table, _scaled(value, alpha, tl.float32), exists & in_range
         block += tl.num_programs(0)
         in_table, in_values, in_range, exists = locate(block, count, *layout)
         value = tl.load(values + in_values, exists)
         tl.atomic_add(to, added, wanted, sem="relaxed")
+        valid &= in_range
+    assert_in_range(valid)
 
 
 @triton.jit(do_not_specialize=["count", "copies"])
@@ -227,6 +232,8 @@ def scatter_add_in_place(self: Tensor, dim: int, index: Tensor, src: Tensor) -> 
 
 def _add_slices(out: Tensor, self: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float) -> Tensor:
     require(alpha == 1 or (self.is_floating_point() and isinstance(alpha, int | float)), f"an alpha of {alpha} here")
+    if alpha != 1:
+        require_fits(alpha, self.dtype)
     target, table = _as_vectors(out, self)
     lookup, values = of_slices(table, dim, at_least_vector(index)), at_least_vector(source)
     require(index.dim() <= 1 and values.shape == lookup.shape, "a source that does not match the index")

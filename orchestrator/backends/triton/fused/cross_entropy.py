@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
+from orchestrator.backends.triton.assertions import assert_in_range, is_in_range
 from orchestrator.backends.triton.common import (
     can_overlap,
     cdiv,
@@ -60,8 +61,8 @@ def _join_blocks(
     """The maximum and the logarithm stay apart in `statistics`, since their sum would lose digits of large logits."""
     row, block = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCKS)
     target = tl.load(targets + row * strides[1][0])
-    exists = (target >= 0) & (target < length)
-    chosen = tl.load(address(logits, strides[0], row, target), exists, float("nan")).to(tl.float32)
+    exists = is_in_range(target, length)
+    chosen = load(address(logits, strides[0], row, target), exists)
     wait_for_previous(OVERLAP)
     part, summed = parts + 2 * (row * blocks + block), (block < blocks) & (target != _PADDING)
     tops, totals = tl.load(part, summed, _LOWEST), tl.load(part + 1, summed, 0.0)
@@ -70,6 +71,7 @@ def _join_blocks(
     tl.store(losses + row, tl.where(target == _PADDING, 0.0, top - chosen + log_total))
     tl.store(statistics + 2 * row, top)
     tl.store(statistics + 2 * row + 1, log_total)
+    assert_in_range(exists | (target == _PADDING))
 
 
 @triton.jit
@@ -96,7 +98,7 @@ def _block(length: int, backward: bool) -> tuple[int, int]:
 
 @remembering
 def forward(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """The losses, and what the backward pass needs. A target outside the vocabulary has a loss of NaN."""
+    """The losses, and what the backward pass needs."""
     require_floats(logits)
     require(logits.dim() == 2 and logits.shape[1], "logits other than [tokens, vocabulary]")
     require(target.dtype is torch.int64 and target.shape == logits.shape[:1], "other than an i64 target for each token")
