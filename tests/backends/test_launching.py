@@ -1,6 +1,7 @@
 """A plan repeats what its wrapper does, on other tensors of the same layout."""
 
 import inspect
+import json
 import threading
 
 import pytest
@@ -12,13 +13,17 @@ from orchestrator import compat
 from orchestrator.backends.call_key import call_key
 from orchestrator.backends.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.triton import TritonBackend, common, launching
-from orchestrator.backends.triton.plan import NoPlan, make_plan, span
+from orchestrator.backends.triton.driver_launch import _parameters
+from orchestrator.backends.triton.plan import Buffer, Descriptor, NoPlan, Pointer, make_plan, span
 from orchestrator.backends.triton.replay import Launcher, Runtime, replay_of
 from orchestrator.inputs.operands import Operands
 from orchestrator.inputs.prepare import prepare
 from orchestrator.inputs.rounds import first_round
 from orchestrator.operators.call import flatten
+from tests import helpers
 from tests.backends.kernel_cases import CASES
+from tests.backends.kernel_cases.matmul import LARGE_CASES
+from tests.backends.test_triton import compiled
 
 aten = torch.ops.aten
 # One case of each operator but the many elementwise ones, and those whose wrappers use views, scratch or two launches.
@@ -106,12 +111,33 @@ def test_plans_are_bounded_and_shared_by_threads(monkeypatch):
     assert wrong == [[]] * 4
 
 
-def test_an_unknown_triton_gets_its_usual_launch(monkeypatch):
-    monkeypatch.setattr(triton.knobs.runtime, "interpret", False)
-    monkeypatch.setattr(triton, "__version__", "3.7.0")
-    assert launching.remembering(abs) is not abs
-    monkeypatch.setattr(triton, "__version__", "4.0.0")
-    assert launching.remembering(abs) is abs
+def test_the_backend_says_whether_it_makes_plans(triton_device):
+    backend = TritonBackend()
+    assert backend.plans_launches is (triton_device == "cuda")
+    assert backend.plans_launches is hasattr(backend.kernel(aten.relu.default), "for_layout")
+
+
+def test_every_way_to_launch_gives_the_driver_the_same_bytes(triton_device):
+    """With the Triton that is installed. Run it with a new one before pyproject.toml allows that."""
+    if triton_device == "cuda":
+        pytest.skip("the real driver is loaded")
+    cases = [
+        helpers.case("add.Tensor", "((T([5, 7], f16), T([7], f16)), {'alpha': 0.5})"),
+        helpers.case("index_put", "T([900, 4], f16), [T([300], i64)], T([300, 4], f16), True"),
+        LARGE_CASES[2],
+    ]
+    kinds = compiled("launch_on_stub_driver.py", 90, given=json.dumps([(one.op, one.args) for one in cases]))
+    assert kinds == ["Pointer", "TensorMap", "int"]
+
+
+def test_the_map_of_a_small_tensor_is_left_to_tritons_launcher():
+    def parameters(rows):
+        descriptor = Descriptor(Pointer(Buffer(0), 0, torch.float16), {"shape": [rows, 64], "strides": [64, 1]})
+        return list(_parameters("tensordesc", descriptor, iter([{"block_size": [64, 64], "swizzle": 3}])))
+
+    assert parameters(1025)[0].shape == (64, 1025)
+    with pytest.raises(NoPlan):
+        parameters(1024)
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ from typing import Any
 from orchestrator.backends import digest_files
 from orchestrator.backends.triton.common import KERNELS
 from orchestrator.backends.triton.fused import PROBLEM_KERNELS
+from orchestrator.backends.triton.launching import PLANS_LAUNCHES
 from orchestrator.compat import OpOverload
 from orchestrator.operators.problems.problem import ProblemOp
 
@@ -18,6 +19,7 @@ for _module in pkgutil.walk_packages(__path__, f"{__name__}."):  # Importing a f
 
 class TritonBackend:
     uses_triton = True
+    plans_launches = PLANS_LAUNCHES
 
     def kernel(self, op: OpOverload | ProblemOp) -> Callable[..., Any] | None:
         if isinstance(op, ProblemOp):

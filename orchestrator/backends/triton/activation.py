@@ -60,6 +60,7 @@ def leaky_relu_backward(
     grad_output: Tensor, self: Tensor, negative_slope: float, self_is_result: bool
 ) -> tuple[Any, ...]:
     """`self` goes first, as in eager, so that the result takes its layout."""
+    require(not (self_is_result and negative_slope < 0), "a result in the place of the input, with a negative slope")
     return _leaky_relu_backward, self, grad_output, negative_slope
 
 
@@ -93,6 +94,7 @@ def _elu_backward_from_result(
 def elu_backward(
     grad_output: Tensor, alpha: float, scale: float, input_scale: float, is_result: bool, self_or_result: Tensor
 ) -> tuple[Any, ...]:
+    require(not (is_result and alpha < 0), "a result in the place of the input, with a negative alpha")
     function = _elu_backward_from_result if is_result else _elu_backward
     return function, grad_output, self_or_result, alpha * scale, scale, input_scale
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from orchestrator.backends.triton import tiling
 from orchestrator.backends.triton.addressing import offsets
+from orchestrator.backends.triton.aliasing import Writes
 from orchestrator.backends.triton.common import (
     INTERPRETED,
     REGISTER_CAP,
@@ -307,7 +308,7 @@ def _prepare(
     return layout, launch, parts, [constants | {"SUM": True, "WRITE": False}, constants | writing]
 
 
-@implements("native_batch_norm")
+@implements("native_batch_norm", writes=Writes(("running_mean", "running_var")))
 def batch_norm(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, running_mean: Tensor | None, running_var: Tensor | None,
     training: bool, momentum: float, eps: float,

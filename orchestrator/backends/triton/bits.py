@@ -19,7 +19,6 @@ def as_bits(tensor: Tensor) -> Tensor:
     """A view."""
     require(tensor.layout is torch.strided and not tensor.is_quantized, "sparse or quantized tensors")
     require(tensor.itemsize in _INTEGER_OF_SIZE, f"{tensor.dtype} tensors")
-    require(not (tensor.is_conj() or tensor.is_neg()), "lazily conjugated or negated tensors")
     return tensor.view(_INTEGER_OF_SIZE[tensor.itemsize])
 
 

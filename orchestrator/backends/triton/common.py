@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from orchestrator.backends.triton.aliasing import Writes
 from orchestrator.backends.triton.launching import remembering
 from orchestrator.errors import Unsupported
 
@@ -23,9 +24,12 @@ REGISTER_CAP = 64
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def implements(*ops: str) -> Callable[[Function], Function]:
+def implements(*ops: str, writes: Writes | None = None) -> Callable[[Function], Function]:
+    """Registers a wrapper for these operators. Without `writes`, one for an in-place operator writes `self`."""
+    in_place = ops[0].partition(".")[0].endswith("_")
+
     def register(function: Function) -> Function:
-        kernel = remembering(function)
+        kernel = remembering(function, writes or Writes(("self",) if in_place else ()))
         KERNELS.update({f"aten.{op}" if "." in op else f"aten.{op}.default": kernel for op in ops})
         return function
 

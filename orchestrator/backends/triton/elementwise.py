@@ -25,7 +25,7 @@ from orchestrator.backends.triton.addressing import (
     walk,
 )
 from orchestrator.backends.triton.allocating import empty_for_elementwise, outermost_first
-from orchestrator.backends.triton.bits import joined_integer, split_integer
+from orchestrator.backends.triton.bits import joined_integer, require_fits, split_integer
 from orchestrator.backends.triton.common import INTERPRETED, cdiv, interpreter_block, power_of_two, require, warps_for
 from orchestrator.backends.triton.plan import enqueue
 from orchestrator.backends.triton.promotion import Operand, any_type
@@ -160,7 +160,7 @@ def apply(
     out = empty_for_elementwise(tensors, dtype or any_type(inputs).result) if out is None else out
     require(all(tensor.device == out.device for tensor in tensors), "tensors on several devices")
     for tensor in (out, *tensors):
-        require(tensor.dtype in TRITON_TYPES and not tensor.is_neg(), f"{tensor.dtype} or lazily negated tensors")
+        require(tensor.dtype in TRITON_TYPES, f"{tensor.dtype} tensors")
     if not (count := out.numel()):
         return out
     order = outermost_first(out)
@@ -195,6 +195,7 @@ def _argument(value: Operand, read_as: torch.dtype) -> Tensor | float | tuple[in
     if isinstance(value, Tensor):
         return value
     if read_as.is_floating_point:
+        require_fits(value, torch.float32)
         return float(value)
     return split_integer(bool(value) if read_as is torch.bool else int(value))
 

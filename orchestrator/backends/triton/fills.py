@@ -5,14 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orchestrator.backends.triton.aliasing import Writes
 from orchestrator.backends.triton.allocating import require_beside
 from orchestrator.backends.triton.bits import as_bits, bits_of
 from orchestrator.backends.triton.common import implements, require
 from orchestrator.backends.triton.elementwise import apply, same
 from orchestrator.backends.triton.layout import copy
 
+_ANY_OVERLAP = Writes()  # Elements that share memory all get the same value, so there is nothing to check.
 
-@implements("fill_.Scalar")
+
+@implements("fill_.Scalar", writes=_ANY_OVERLAP)
 def fill(self: Tensor, value: float) -> Tensor:
     """Sets every element of a tensor of any strides, and returns it."""
     bits = as_bits(self)
@@ -26,7 +29,7 @@ def fill_from(self: Tensor, value: Tensor) -> Tensor:
     return copy(self, value)
 
 
-@implements("zero_")
+@implements("zero_", writes=_ANY_OVERLAP)
 def zero(self: Tensor) -> Tensor:
     return fill(self, 0)
 

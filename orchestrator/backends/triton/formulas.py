@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orchestrator.backends.triton.aliasing import SELF_ELEMENTWISE
 from orchestrator.backends.triton.common import implements, require
 from orchestrator.backends.triton.elementwise import apply
 from orchestrator.backends.triton.promotion import TypeRule, category, floats_only
@@ -34,7 +35,7 @@ def elementwise(*ops: str, types: TypeRule = floats_only, in_place: bool = True)
             name, dot, overload = op.partition(".")
             implements(op)(kernel)
             if in_place and hasattr(getattr(torch.ops.aten, f"{name}_", None), overload or "default"):
-                implements(f"{name}_{dot}{overload}")(in_place_kernel)
+                implements(f"{name}_{dot}{overload}", writes=SELF_ELEMENTWISE)(in_place_kernel)
         return translate
 
     return register

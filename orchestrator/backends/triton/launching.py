@@ -14,42 +14,56 @@ import triton
 
 from orchestrator import compat
 from orchestrator.backends.call_key import call_key
+from orchestrator.backends.triton.aliasing import AliasCheck, Kernel, Writes
 from orchestrator.backends.triton.plan import HeldLaunch, NoPlan, make_plan, tensors_in
 from orchestrator.backends.triton.replay import Launcher, Runtime, replay_of
 
 MOST_PLANS = 1024  # For each wrapper. The oldest makes way.
-_KNOWN_VERSIONS = ("3.6", "3.7")  # Those whose compiled kernels are started as `_launcher` does it.
+PLANS_LAUNCHES = not triton.knobs.runtime.interpret
+_NO_WRITES = Writes()
 
-Kernel = Callable[..., Any]
-
-
-def remembering(wrapper: Kernel) -> Kernel:
-    """The same kernel, launched from plans. Its `for_layout` gives the function that serves one call's layout."""
-    if triton.knobs.runtime.interpret or triton.__version__.rpartition(".")[0] not in _KNOWN_VERSIONS:
-        return wrapper
-    return with_plans(wrapper, _planned)
+Planner = Callable[[Kernel, tuple[Any, ...], dict[str, Any]], Kernel | None]
 
 
-def with_plans(wrapper: Kernel, planned: Callable[[Kernel, tuple[Any, ...], dict[str, Any]], Kernel | None]) -> Kernel:
+def remembering(wrapper: Kernel, writes: Writes = _NO_WRITES) -> Kernel:
+    """The same kernel, launched from plans. Its `for_layout` gives the function that serves one call's layout, and
+    leaves it to its caller to keep the written tensors apart from the others.
+    """
+    if PLANS_LAUNCHES:
+        return with_plans(wrapper, _planned, writes)
+
+    @functools.wraps(wrapper)
+    def interpreted(*args: Any, **kwargs: Any) -> Any:
+        return AliasCheck(wrapper, writes, args, kwargs).guard(wrapper)(*args, **kwargs)
+
+    return interpreted
+
+
+def with_plans(wrapper: Kernel, planned: Planner, writes: Writes = _NO_WRITES) -> Kernel:
     """`planned` gives a layout's function, or None if this is no time to make one."""
-    plans: dict[Hashable, Kernel] = {}
+    plans: dict[Hashable, tuple[Kernel, Kernel]] = {}  # Each layout's function, without and with its overlap check.
     lock = threading.Lock()  # Reading needs none. Two threads may make the same plan, and either will do.
 
-    def for_layout(*args: Any, **kwargs: Any) -> Kernel:
+    def look_up(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Kernel, Kernel]:
         key = call_key(args, kwargs)
         if found := plans.get(key):
             return found
-        if not (found := planned(wrapper, args, kwargs)):
-            return functools.partial(_on_its_device, wrapper)
+        check = AliasCheck(wrapper, writes, args, kwargs)
+        if not (function := planned(wrapper, args, kwargs)):
+            usual = functools.partial(_on_its_device, wrapper)
+            return usual, check.guard(usual)
         with lock:
-            plans[key] = found
+            plans[key] = found = function, check.guard(function)
             if len(plans) > MOST_PLANS:
                 del plans[next(iter(plans))]
         return found
 
+    def for_layout(*args: Any, **kwargs: Any) -> Kernel:
+        return look_up(args, kwargs)[0]
+
     @functools.wraps(wrapper)
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        return (plans.get(call_key(args, kwargs)) or for_layout(*args, **kwargs))(*args, **kwargs)
+        return (plans.get(call_key(args, kwargs)) or look_up(args, kwargs))[1](*args, **kwargs)
 
     compat.hide_from_dynamo(kernel)
     kernel.for_layout = for_layout  # type: ignore[attr-defined]

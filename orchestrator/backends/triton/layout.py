@@ -19,6 +19,7 @@ from orchestrator.backends.triton.addressing import (
     run_of,
     walk,
 )
+from orchestrator.backends.triton.aliasing import SELF_ELEMENTWISE
 from orchestrator.backends.triton.allocating import require_beside
 from orchestrator.backends.triton.bits import as_bits
 from orchestrator.backends.triton.common import (
@@ -37,7 +38,7 @@ from orchestrator.backends.triton.plan import enqueue
 _CONVERTED_THROUGH = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.uint8: torch.int64}
 
 
-@implements("copy_")
+@implements("copy_", writes=SELF_ELEMENTWISE)
 def copy(self: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
     require(isinstance(src, Tensor) and src.device == self.device, "a source on another device")
     if src.dtype is self.dtype:

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from orchestrator.backends.triton.aliasing import SELF_ELEMENTWISE
 from orchestrator.backends.triton.bits import require_fits
 from orchestrator.backends.triton.common import implements, require
 from orchestrator.backends.triton.elementwise import apply
@@ -194,7 +195,7 @@ def masked_fill(self: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return _masked_fill_into(self.new_empty(torch.broadcast_tensors(self, mask)[0].shape), self, mask, value)
 
 
-@implements("masked_fill_.Scalar", "masked_fill_.Tensor")
+@implements("masked_fill_.Scalar", "masked_fill_.Tensor", writes=SELF_ELEMENTWISE)
 def masked_fill_in_place(self: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return _masked_fill_into(self, self, mask, value)
 
@@ -202,6 +203,8 @@ def masked_fill_in_place(self: Tensor, mask: Tensor, value: Operand) -> Tensor:
 def _masked_fill_into(out: Tensor, self: Tensor, mask: Tensor, value: Operand) -> Tensor:
     require(mask.dtype is torch.bool, "a mask that is not bool")
     require(isinstance(value, Tensor | int | float), "complex scalars")
-    if not isinstance(value, Tensor) and self.dtype in INTEGERS:
+    if isinstance(value, Tensor):  # Eager reads it on the host, and raises if it does not fit. A kernel cannot.
+        require(value.dtype is self.dtype, f"a {value.dtype} value for a {self.dtype} tensor, which it may overflow")
+    elif self.dtype is not torch.bool:
         require_fits(value, self.dtype)
     return apply(_where, mask, value, self, out=out, read_as=computing(self.dtype).operands)

@@ -53,5 +53,5 @@ CASES += [
     case("floor_divide", f"{LONGS}, -3"),
     case("minimum", f"{FLOATS}, T([], f16)"),
     case("maximum", f"{LONGS}, {LONGS}"),
-    *(case(f"masked_fill{in_place}.Tensor", f"{LONGS}, {MASK}, T([], f32)") for in_place in ("", "_")),
+    *(case(f"masked_fill{in_place}.Tensor", f"{LONGS}, {MASK}, T([], i64)") for in_place in ("", "_")),
 ]

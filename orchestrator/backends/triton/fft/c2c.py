@@ -19,7 +19,6 @@ _CUFFT_DIMS = 3  # How many eager transforms at once.
 def fft(self: Tensor, dim: list[int], normalization: int, forward: bool) -> Tensor:
     """`normalization` is the power of the square root of the size that the result is divided by."""
     require(self.dtype in (torch.complex32, torch.complex64), f"{self.dtype} tensors")
-    require(not self.is_conj() and not self.is_neg(), "conjugate or negative views")
     require(dim and all(0 <= at < self.dim() for at in dim) and len(set(dim)) == len(dim), f"the dimensions {dim}")
     require(all(0 < self.shape[at] < 2**30 for at in dim), "a length of 0, or of 2^30 or more")
     require(normalization in (0, 1, 2), f"a normalization of {normalization}")

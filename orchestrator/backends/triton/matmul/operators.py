@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from orchestrator.backends.triton.bits import require_fits
 from orchestrator.backends.triton.common import implements, require, require_floats
 from orchestrator.backends.triton.layout import copy
 from orchestrator.backends.triton.matmul.epilogue import Epilogue, finish_parts
@@ -50,6 +51,8 @@ def _product(
     require(left.dim() == right.dim() == dims, f"factors that do not have {dims} dimensions")
     matching = left.shape[:-2] == right.shape[:-2] and left.shape[-1] == right.shape[-2]
     require(matching and left.dtype == right.dtype, "factors that do not match")
+    for factor in (alpha, beta):
+        require_fits(factor, torch.float32)
     out = left.new_empty((*left.shape[:-1], right.shape[-1]))
     if out.numel():
         batch, left, right = (tensor if dims == 3 else tensor[None] for tensor in (out, left, right))
