@@ -33,9 +33,10 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 struct alignas(128) TensorMap {
-  char opaque[128];
+  uint64_t words[16];
 };
 constexpr int kProgrammaticStreamSerialization = 6, kPromoteTo128Bytes = 2;
+constexpr uint64_t kBitToRepair = 1 << 21;
 
 struct Driver {
   int (*launch)(const LaunchConfig*, void* function, void** parameters, void** extra);
@@ -59,6 +60,7 @@ struct Parameter {
 struct Mapping {
   size_t parameter;
   int dtype, swizzle;
+  bool needs_repair;
   std::vector<uint64_t> shape, strides;
   std::vector<uint32_t> box;
 };
@@ -256,11 +258,12 @@ void run_plan(const Route& route, c10::Stack& stack, size_t argument_count) {
     for (auto& value : values) addresses.push_back(&value);
     std::vector<TensorMap> maps(launch.mappings.size());
     for (size_t at = 0; at < maps.size(); at++) {
-      const auto& [parameter, dtype, swizzle, shape, strides, box] = launch.mappings[at];
+      const auto& [parameter, dtype, swizzle, needs_repair, shape, strides, box] = launch.mappings[at];
       const uint32_t steps[] = {1, 1, 1, 1, 1};
       const int error = driver.encode(&maps[at], dtype, shape.size(), values[parameter], shape.data(), strides.data(),
                                       box.data(), steps, 0, swizzle, kPromoteTo128Bytes, 0);
       TORCH_CHECK(!error, "apply could not describe a tensor to a kernel, with CUDA error ", error);
+      if (needs_repair) maps[at].words[1] &= ~kBitToRepair;
       addresses[parameter] = &maps[at];
     }
     LaunchAttribute overlap{kProgrammaticStreamSerialization, 1, {}};
@@ -409,11 +412,11 @@ void add_parameter(Route* route, int argument, int item, int allocation, uint64_
 }
 
 // It applies to the parameter that was added last.
-void map_parameter(
-    Route* route, int dtype, int swizzle, int rank, const int64_t* shape, const int64_t* strides, const int64_t* box) {
+void map_parameter(Route* route, int dtype, int swizzle, int needs_repair, int rank, const int64_t* shape,
+                   const int64_t* strides, const int64_t* box) {
   Launch& launch = route->launches.back();
-  launch.mappings.push_back(
-      {launch.parameters.size() - 1, dtype, swizzle, {shape, shape + rank}, {strides, strides + rank - 1}, {box, box + rank}});
+  launch.mappings.push_back({launch.parameters.size() - 1, dtype, swizzle, needs_repair != 0, {shape, shape + rank},
+                             {strides, strides + rank - 1}, {box, box + rank}});
 }
 
 void add_result(Route* route, int argument, int item, int allocation) {

@@ -106,7 +106,8 @@ class FastPath:
         elif isinstance(parameter, TensorMap):
             self._add_parameter(route, parameter.base)
             sizes = _arrays(parameter.shape, parameter.strides, parameter.box)
-            self._library.map_parameter(route, parameter.dtype, parameter.swizzle, len(parameter.shape), *sizes)
+            options = parameter.dtype, parameter.swizzle, parameter.needs_repair
+            self._library.map_parameter(route, *options, len(parameter.shape), *sizes)
         else:
             self._library.add_parameter(route, *self._source(parameter.buffer), parameter.offset)
 

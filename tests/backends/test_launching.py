@@ -9,7 +9,7 @@ import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from orchestrator import compat
+from orchestrator import compat, cuda_driver
 from orchestrator.backends.call_key import call_key
 from orchestrator.backends.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.triton import TritonBackend, common, launching
@@ -130,14 +130,15 @@ def test_every_way_to_launch_gives_the_driver_the_same_bytes(triton_device):
     assert kinds == ["Pointer", "TensorMap", "int"]
 
 
-def test_the_map_of_a_small_tensor_is_left_to_tritons_launcher():
+@pytest.mark.parametrize(("driver", "repaired"), [((13, 1), True), ((13, 2), False)])
+def test_the_map_of_a_small_tensor_is_repaired_where_the_driver_needs_it(monkeypatch, driver, repaired):
+    monkeypatch.setattr(cuda_driver, "version", lambda: driver)
+
     def parameters(rows):
         descriptor = Descriptor(Pointer(Buffer(0), 0, torch.float16), {"shape": [rows, 64], "strides": [64, 1]})
         return list(_parameters("tensordesc", descriptor, iter([{"block_size": [64, 64], "swizzle": 3}])))
 
-    assert parameters(1025)[0].shape == (64, 1025)
-    with pytest.raises(NoPlan):
-        parameters(1024)
+    assert [parameters(rows)[0].needs_repair for rows in (1023, 1024)] == [repaired, False]
 
 
 @pytest.mark.gpu

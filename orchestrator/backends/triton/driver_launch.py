@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
+from orchestrator import cuda_driver
 from orchestrator.backends.triton.plan import Descriptor, Launch, NoPlan, Pointer
 from orchestrator.notation import span_of
 
 _INTEGERS = ("i1", "u1", "i32", "u32", "i64", "u64")
 _SCRATCH = (0, 0)  # Triton ends every kernel's parameters with two pointers to scratch memory.
-# Drivers up to CUDA 13.1 encode the map of a smaller tensor wrongly, and Triton's launcher repairs it.
-_MIN_MAPPED_BYTES = 128 * 1024
 _MAPPED_TYPES = {torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}  # CUtensorMapDataType
 
 
@@ -27,6 +26,13 @@ class TensorMap:
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # In bytes, and without the innermost.
     box: tuple[int, ...]
+
+    @property
+    def needs_repair(self) -> bool:
+        """Drivers up to CUDA 13.1 set a bit in the map of a tensor under 128 KiB that has to be cleared."""
+        steps = self.base.dtype.itemsize, *self.strides
+        is_small = span_of(self.shape, steps) < 128 * 1024
+        return is_small and (cuda_driver.version() or (0, 0)) <= (13, 1)
 
 
 Parameter = Pointer | TensorMap | int  # A number is given as its bits.
@@ -64,8 +70,6 @@ def _parameters(kind: Any, value: Any, boxes: Iterator[dict[str, Any]]) -> Itera
             yield from _parameters(inner_kind, inner_value, boxes)
     elif isinstance(value, Descriptor) and (box := next(boxes, None)):
         shape, strides = value.layout["shape"], value.layout["strides"]
-        if span_of(shape, strides) * value.base.dtype.itemsize <= _MIN_MAPPED_BYTES:
-            raise NoPlan
         steps = tuple(step * value.base.dtype.itemsize for step in strides[-2::-1])
         sizes = tuple(shape[::-1]), steps, tuple(box["block_size"][::-1])
         yield from (TensorMap(value.base, _MAPPED_TYPES[value.base.dtype], box["swizzle"], *sizes), *shape, *strides)

@@ -6,6 +6,7 @@ LARGE_CASES = [
     case("bmm", "T([96, 520, 256], bf16, stride=(133120, 1, 520)), T([96, 256, 520], bf16)"),
     case("mm", "T([392, 40000], f16, stride=(1, 392)), T([40000, 384], f16)"),
     case("mm", "T([4099, 1021], f16), T([1021, 2048], f16)"),
+    case("mm", "T([50176, 192], f16), T([192, 192], f16)"),  # Its second factor is under 128 KiB.
 ]
 CASES = [
     case("mm", "T([70, 33], f16), T([33, 65], f16, stride=(1, 33))"),
