@@ -1,7 +1,8 @@
 """Stops a kernel on an index out of range, with a device-side assert as in eager.
 
 An assert on a tile ends in a barrier, and values that outlive it take more registers. So a kernel masks its accesses
-with `is_in_range`, and asserts last.
+with `is_in_range`, and asserts last. Where even that slows it, as in a loop, it launches a few more programs that only
+check the indices.
 """
 
 import triton

@@ -118,22 +118,30 @@ def _collect_rows(
     source: tl.tuple, width: tl.tensor, chunk: tl.tensor, SAMPLES: tl.constexpr, COLUMNS: tl.constexpr,
     ALIGN: tl.constexpr, WIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (blocks of columns, rows, chunks of samples), and `parts` is [chunks, rows, width]."""
+    """The grid is (blocks of columns, rows + 1, chunks of samples), and `parts` is [chunks, rows, width].
+
+    The programs of the extra row only check the indices.
+    """
     let_next_start(OVERLAP)
     column, width = block_of(tl.program_id(0), COLUMNS, WIDE), aligned(width, ALIGN)
     row, part = tl.program_id(1), tl.program_id(2).to(column.dtype)
-    total, valid = tl.zeros([SAMPLES, COLUMNS], tl.float32), tl.full([SAMPLES], True, tl.int1)
     start = part * chunk
     end = start + tl.minimum(chunk, count - start)
-    while start < end:
-        sample = start + tl.arange(0, SAMPLES)
-        named, valid_row = _named_rows(sample, indices, count, rows, padding, walk)
-        values, valid_bag = _gradients(sample, named == row, column[None, :], (column < width)[None, :], *source)
-        total += values
-        valid &= valid_row & valid_bag
-        start += SAMPLES
-    tl.store(parts + (part * rows + row) * width + column, tl.sum(total, 0), column < width)
-    assert_in_range(valid)
+    if row == rows:
+        while (start < end) & (tl.program_id(0) == 0):
+            checked = start + tl.arange(0, 512)
+            checked_row, valid_row = _named_rows(checked, indices, end, rows, padding, walk)
+            _, valid_bag = _gradients(checked, checked_row >= 0, tl.zeros([1, 1], column.dtype), False, *source)
+            assert_in_range(valid_row & valid_bag)
+            start += 512
+    else:
+        total = tl.zeros([SAMPLES, COLUMNS], tl.float32)
+        while start < end:
+            sample = start + tl.arange(0, SAMPLES)
+            own = _named_rows(sample, indices, count, rows, padding, walk)[0] == row
+            total += _gradients(sample, own, column[None, :], (column < width)[None, :], *source)[0]
+            start += SAMPLES
+        tl.store(parts + (part * rows + row) * width + column, tl.sum(total, 0), column < width)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -235,7 +243,7 @@ def _collect(out: Tensor, samples: Samples) -> None:
     chunks, align = cdiv(count, chunk), alignment(width)
     parts = out if chunks == 1 else out.new_empty((chunks, out.numel()), dtype=torch.float32)
     constants = tile_samples, columns, align, wide, chunks > 1 and can_overlap(out.device)
-    enqueue(_collect_rows, (cdiv(width, columns), rows, chunks))(
+    enqueue(_collect_rows, (cdiv(width, columns), rows + 1, chunks))(
         parts, *samples.naming(rows, wide), samples.source(wide, align), width, chunk, *constants
     )
     if chunks > 1:

@@ -99,22 +99,26 @@ def _bag_max(
     return tl.where(leads, leading, top), tl.where(leads, leader, winner), tl.sum(size)
 
 
-@triton.jit(do_not_specialize=["count", "bags", "width", "across"])
+@triton.jit(do_not_specialize=["count", "bags", "width", "across", "checkers"])
 def _bags(
     out: tl.tensor, offset2bag: tl.tensor, bag_size: tl.tensor, max_indices: tl.tensor, source: tl.tuple,
     starts: tl.tensor, start_walk: tl.tuple, weights: tl.tensor, weight_walk: tl.tuple, count: tl.tensor,
-    bags: tl.tensor, width: tl.tensor, across: tl.tensor, by_across: tl.tensor, AVERAGE: tl.constexpr,
-    LAST_OFFSET: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr, ALIGN: tl.constexpr,
-    WIDE: tl.constexpr,
+    bags: tl.tensor, width: tl.tensor, across: tl.tensor, by_across: tl.tensor, checkers: tl.tensor,
+    AVERAGE: tl.constexpr, LAST_OFFSET: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
+    ALIGN: tl.constexpr, WIDE: tl.constexpr, CHECKED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes COLUMNS of one bag, so `across` programs share a bag. The first of them keeps its books and
-    checks its indices.
+    """A program takes COLUMNS of one bag, so `across` programs share a bag. The first of them keeps its books.
 
-    `source` has the last arguments of `_read_rows`.
+    The first `checkers` programs only check the indices. `source` has the last arguments of `_read_rows`.
     """
     INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
-    bag = quotient(tl.program_id(0), by_across, False)
-    part = tl.program_id(0) - bag * across
+    program = tl.program_id(0) - checkers
+    if program < 0:
+        checked = block_of(tl.program_id(0), CHECKED, WIDE)
+        assert_in_range(is_in_range(_rows_of(checked, count, source[0], source[1]), source[3]) | (checked >= count))
+        return
+    bag = quotient(program, by_across, False)
+    part = program - bag * across
     bag, width, column = bag.to(INDEX), aligned(width, ALIGN), block_of(part, COLUMNS, WIDE)
     # As on CUDA, the first bag starts at 0 and the last takes all that is left, whatever the offsets say.
     start = tl.load(starts + offsets(bag, start_walk), bag > 0, 0)
@@ -137,7 +141,6 @@ def _bags(
         while start < end:
             sample = start + tl.arange(0, 128)
             tl.store(offset2bag + sample, bag, sample < end)
-            assert_in_range(is_in_range(_rows_of(sample, end, source[0], source[1]), source[3]) | (sample >= end))
             start += 128
         assert_in_range(in_order)
 
@@ -193,11 +196,12 @@ def embedding_bag(
         # Triton 3.6 loses the constants of nested tuples in a call, unless the outer tuple also ends with one.
         padded = tl.constexpr(padding_idx >= 0)
         source = indices, flat_walk(indices, wide), weight, rows, padding_idx, *table_walks, padded
-        enqueue(_bags, (bags * across,))(
+        checkers = cdiv(count, checked := 256 * tile.warps)
+        enqueue(_bags, (checkers + bags * across,))(
             *(out, offset2bag, bag_size, max_indices if mode == MAX else None, source),
             *(offsets, flat_walk(offsets, wide), per_sample_weights, flat_walk(per_sample_weights, wide)),
-            *(count, bags, width, across, divisor(across, False)),
-            *(mode == MEAN, include_last_offset, tile.rows, tile.depth, tile.columns, align, wide),
+            *(count, bags, width, across, divisor(across, False), checkers),
+            *(mode == MEAN, include_last_offset, tile.rows, tile.depth, tile.columns, align, wide, checked),
             num_warps=tile.warps,
             maxnreg=2 * REGISTER_CAP,
         )

@@ -21,6 +21,7 @@ from orchestrator.backends.triton.lookup import (
 from orchestrator.backends.triton.plan import enqueue
 
 MOVABLE = (*FLOATS, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_REGISTERS = 32  # The most that lets a multiprocessor fill with threads. The assert would take three more.
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -35,7 +36,7 @@ def _gather_into(out: Tensor, table: Tensor, lookup: Lookup) -> Tensor:
     if out.numel():
         require(table.numel(), "indices into an empty tensor")
         runs = runs_of(lookup, table, out.view(lookup.shape) if out.shape != lookup.shape else out)
-        enqueue(_gather, (runs.blocks,))(out, table, runs.count, runs.layout, num_warps=WARPS)
+        enqueue(_gather, (runs.blocks,))(out, table, runs.count, runs.layout, num_warps=WARPS, maxnreg=_REGISTERS)
     return out
 
 

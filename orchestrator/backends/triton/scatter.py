@@ -70,25 +70,31 @@ def _add_to_own_table(
     tables: tl.tensor, values: tl.tensor, alpha: tl.tensor, count: tl.tensor, blocks: tl.tensor, length: tl.tensor,
     layout: tl.tuple, CLEARED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program clears one of `tables`, of `length` times CLEARED elements, and adds its share of blocks there."""
+    """Each program clears one of `tables`, of `length` times CLEARED elements, and adds its share of blocks there.
+
+    Its twin along the grid's second axis only checks those blocks' indices.
+    """
     let_next_start(OVERLAP)
     block = tl.program_id(0)
-    own = tables + block * length * CLEARED
-    in_table, in_values, in_range, exists = locate(block, count, *layout)
-    value, valid = tl.load(values + in_values, exists), in_range
-    cleared = 0
-    while cleared < length:
-        tl.store(own + cleared * CLEARED + tl.arange(0, CLEARED), 0.0)
-        cleared += 1
-    tl.debug_barrier()
-    while block < blocks:
-        to, added, wanted = own + in_table, _scaled(value, alpha, tl.float32), exists & in_range
-        block += tl.num_programs(0)
+    if tl.program_id(1) == 1:
+        while block < blocks:
+            assert_in_range(locate(block, count, *layout)[2])
+            block += tl.num_programs(0)
+    else:
+        own = tables + block * length * CLEARED
         in_table, in_values, in_range, exists = locate(block, count, *layout)
         value = tl.load(values + in_values, exists)
-        tl.atomic_add(to, added, wanted, sem="relaxed")
-        valid &= in_range
-    assert_in_range(valid)
+        cleared = 0
+        while cleared < length:
+            tl.store(own + cleared * CLEARED + tl.arange(0, CLEARED), 0.0)
+            cleared += 1
+        tl.debug_barrier()
+        while block < blocks:
+            to, added, wanted = own + in_table, _scaled(value, alpha, tl.float32), exists & in_range
+            block += tl.num_programs(0)
+            in_table, in_values, in_range, exists = locate(block, count, *layout)
+            value = tl.load(values + in_values, exists)
+            tl.atomic_add(to, added, wanted, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["count", "copies"])
@@ -183,7 +189,7 @@ def _add_through_own_tables(out: Tensor, self: Tensor, lookup: Lookup, values: T
     runs = runs_of(lookup, self.new_empty(self.shape, dtype=torch.float32), values)
     copies = min(runs.blocks, multiprocessors(out.device))
     tables = self.new_empty((copies, length * cleared), dtype=torch.float32)
-    enqueue(_add_to_own_table, (copies,))(
+    enqueue(_add_to_own_table, (copies, 2))(
         tables, values, alpha, runs.count, runs.blocks, length, runs.layout, cleared, overlap, num_warps=WARPS
     )
     wide, block = needs_wide_offsets(out, self), cleared if INTERPRETED else 8
