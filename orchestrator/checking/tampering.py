@@ -31,7 +31,7 @@ class TamperDetector:
     """Remembers the process as it is when this is made."""
 
     def __init__(self, device: torch.device) -> None:
-        self._settings = settings.read()
+        self._settings = settings.in_effect()
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._modes = compat.active_modes()
         self._kernels = set(compat.python_kernels())
