@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable
 from enum import IntEnum
 
+from orchestrator.redaction import redact, shorten
+
 
 class Exit(IntEnum):
     CLEAN = 0
@@ -47,7 +49,9 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 def describe(error: BaseException) -> str:
     """An exception on one line of bounded length. Compilers put the cause last, so both ends are kept."""
-    text = " ".join(str(error).encode(errors="replace").decode().split())
-    if len(text) > 600:
-        text = f"{text[:300]} ... {text[-300:]}"
+    try:
+        message = str(error).encode(errors="replace").decode()
+    except Exception:  # A kernel's own class of exception may do anything.
+        message = ""
+    text = shorten(" ".join(redact(message).split()), head=300, tail=300, gap=" ... ")
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from orchestrator.errors import UserError
+from orchestrator.redaction import redact
 
 
 def user_path(typed: str | os.PathLike[str]) -> Path:
@@ -19,7 +20,7 @@ def user_path(typed: str | os.PathLike[str]) -> Path:
     except (FileNotFoundError, NotADirectoryError):
         pass
     except OSError as error:  # a name that is too long, a loop of links, a folder that may not be entered
-        raise UserError(f"Cannot use the path {str(typed)[:300]}: {error.strerror}.") from None
+        raise UserError(f"Cannot use the path {redact(str(typed))[:300]}: {error.strerror}.") from None
     except ValueError:
         raise UserError(f"Cannot use the path {str(typed)!a}: it has a character that no path may have.") from None
     return path

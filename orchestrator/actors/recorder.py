@@ -21,6 +21,7 @@ import psutil
 
 from orchestrator.actors.marks import kill_marked
 from orchestrator.records import Fault, Side, Status
+from orchestrator.redaction import shorten
 
 _STATE = struct.Struct("32s?dddd")  # The fields of `_State`.
 _SIGNALS = {
@@ -202,8 +203,9 @@ def _tail(file: Path) -> str | None:
     with file.open("rb") as source:
         start = source.seek(max(0, file.stat().st_size - _TAIL_BYTES))
         text = _RAYS_NOTICE.split(source.read(_TAIL_BYTES).decode(errors="replace"))[0]
-    cut = start or len(text) > _PRINTED_CHARACTERS
-    return ("..." if cut else "") + text[-_PRINTED_CHARACTERS:] or None
+    if start:  # What was read may begin inside a secret, where nothing shows that it is one.
+        text = "..." + re.sub(r"\A\S+(?=\s)", "", text)
+    return shorten(text, tail=_PRINTED_CHARACTERS) or None
 
 
 def _candidates_frames(trace: str) -> str | None:

@@ -4,6 +4,7 @@ import re
 
 from orchestrator.notation import NotationError
 from orchestrator.operators.problems.naming import axes_of
+from orchestrator.redaction import redact_structured
 
 # Terminal controls, what XML cannot hold, and the marks that reorder text.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -13,9 +14,9 @@ TWO_SPEEDUPS = (
 
 
 def printable(text: object) -> str:
-    if isinstance(text, str) and text.isprintable():
-        return str(text)
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
+    """Without secrets or control characters. All text passes through here on its way to a terminal or an export."""
+    shown = redact_structured(str(text))
+    return shown if shown.isprintable() else _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], shown)
 
 
 def short_op(op: str) -> str:
@@ -23,7 +24,7 @@ def short_op(op: str) -> str:
 
 
 def short_args(args: str) -> str:
-    return args if len(args) <= 200 else args[:200] + "..."
+    return args if len(args) <= 200 else redact_structured(args)[:200] + "..."
 
 
 def case_axes(op: str, args: str) -> dict[str, object]:

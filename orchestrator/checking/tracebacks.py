@@ -7,6 +7,7 @@ from pathlib import Path
 from traceback import StackSummary, TracebackException, extract_tb
 
 import orchestrator
+from orchestrator.redaction import shorten
 
 _MAX_CHARACTERS = 20_000
 _OURS = str(Path(orchestrator.__file__).parent)
@@ -24,15 +25,15 @@ def causes(error: BaseException) -> Iterator[BaseException]:
         current = current.__cause__
 
 
-def formatted(error: BaseException) -> str:
+def formatted(error: BaseException, own_frames: bool = False) -> str:
+    """The traceback, of bounded length. It has this package's frames only with `own_frames`."""
     summary = TracebackException.from_exception(error)
     part: TracebackException | None = summary
-    while part is not None:
+    while part is not None and not own_frames:
         part.stack = StackSummary.from_list([frame for frame in part.stack if not is_plumbing(frame.filename)])
         part = part.__cause__ or part.__context__
     text = "".join(summary.format()).encode(errors="replace").decode()
-    half = _MAX_CHARACTERS // 2
-    return text if len(text) <= _MAX_CHARACTERS else f"{text[:half]}\n...\n{text[-half:]}"
+    return shorten(text, head=_MAX_CHARACTERS // 2, tail=_MAX_CHARACTERS // 2, gap="\n...\n")
 
 
 def location(error: BaseException) -> str | None:

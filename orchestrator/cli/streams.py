@@ -7,9 +7,11 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
+from orchestrator.redaction import redact_variables
+
 
 class Stream:
-    """Passes text on until that fails, and from then on drops it."""
+    """Passes text on, without the values of secret variables, until that fails, and from then on drops it."""
 
     def __init__(self, target: TextIO) -> None:
         self._target = target
@@ -23,11 +25,12 @@ class Stream:
         return self._error.strerror or os.strerror(errno.EBADF)
 
     def write(self, text: str) -> int:
+        shown = redact_variables(text) if isinstance(text, str) else text
         with self._noting_failure():
             try:
-                self._target.write(text)
+                self._target.write(shown)
             except UnicodeEncodeError as error:
-                self._target.write(text.encode(error.encoding, "backslashreplace").decode(error.encoding))
+                self._target.write(shown.encode(error.encoding, "backslashreplace").decode(error.encoding))
         return len(text)
 
     def writelines(self, lines: Iterable[str]) -> None:

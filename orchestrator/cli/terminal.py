@@ -16,7 +16,7 @@ from rich.text import Text
 
 from orchestrator.analysis.words import printable
 from orchestrator.errors import UserError
-from orchestrator.lake.store import redact
+from orchestrator.lake.redaction import redact, redact_data
 
 
 def complain(error: UserError) -> None:
@@ -49,7 +49,7 @@ def show_csv(headers: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
 
     def cell(value: Any) -> Any:
         if isinstance(value, list | tuple | dict):
-            return json.dumps(value, default=str)
+            return json.dumps(redact_data(value), default=str)
         if isinstance(value, str):
             return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
         return value.isoformat() if isinstance(value, date) else value
@@ -63,6 +63,7 @@ def show_json(value: Any) -> None:
             float(other) if isinstance(other, Decimal) else other.isoformat() if isinstance(other, date) else str(other)
         )
 
+    value = redact_data(value)
     try:
         print(json.dumps(value, default=spell, allow_nan=False))
     except ValueError:  # JSON has no NaN or infinity

@@ -1,50 +1,29 @@
-"""Takes secrets out of what is stored or printed, and leaves a mark where each one was.
+"""Takes secrets out of tables, settings and exported data, and tells when a stored setting has lost one."""
 
-A secret is the credentials of a URL, or the value of a setting or parameter that is named like one.
-"""
-
+import contextlib
 import json
 import re
+from functools import cache
 from typing import Any
 
 import pyarrow as pa
 
 from orchestrator.errors import UserError
-
-MARK = "***"
-
-_NAME = r"(?:password|passwd|secret|(?:api|secret|access)[_-]?key|(?:access|api|auth|hf|private|session)[_-]?token)"
-_SECRET_KEY = re.compile(rf"(?i).*{_NAME}")
-_SECRET_OVERRIDE = re.compile(rf"(?is)\A([+\w.-]*{_NAME}=).+")
-_SECRET_ASSIGNMENT = re.compile(
-    rf"""(?ix) ( (?: {_NAME}= | [?&](?:token|sig|[\w-]*signature)= ) ['"]? | {_NAME}['"]:\ ?['"] )
-    ( (?<=")[^"\n]+ | (?<=')[^'\n]+ | [^\s&'"]+ )"""
+from orchestrator.redaction import (
+    MARK,
+    NAMED_MARK,
+    is_secret_name,
+    may_hold_a_secret,
+    redact,
+    redact_structured,
+    redact_urls,
 )
-_AUTHORIZATION = re.compile(r"""(?i)(authorization['"]?: ?['"]?(?:bearer|basic|token) )[^\s'"]+""")
-# A password may hold `/`, as AWS's keys do. Digits before a `/` are a port, and an `@` in a path is no credential.
-_USER_AND_PASSWORD = re.compile(
-    r"""(?x) (?: (?<=s3://)[^\s/:]*: | (?<=://)(?<!file://)[^\s/:"\[]*:(?!//|\d{1,5}/) )
-    (?:(?!://)[^\s@])* @ (?!sha256:) (?:[^\s/"',]*@)?"""
-)
-# A name with no password is usually a token. Under a few schemes, as in ssh://git@host, it is part of the address.
-_NAMES_A_PLACE = "".join(f"(?<!{name}://)" for name in ("ssh", "sftp", "file", "abfs", "abfss", "wasb", "wasbs", "hf"))
-_TOKEN_AS_USER = re.compile(rf"""(?<=://){_NAMES_A_PLACE}[^\s/:?#"',]+@(?!sha256:)""")
-# Long messages are shortened with `...`, which can leave either half of a URL's credentials on its own.
-_CUT_CREDENTIALS = re.compile(r"(?<=://)[^\s/:]*:[^\s@]*(?= \.\.\. )|(?:(?<=\A\.\.\.)|(?<= \.\.\. ))[^\s@]+(?=@)")
 
 _JSON_COLUMNS = ("config", "environment")
-_SHORTENED_COLUMNS = ("reason", "traceback", "printed", "notes", "findings")
-# Every secret has one of these in or beside it, so nearly all columns are passed over without a look at their rows.
-_SIGNS = (b"://", b"passw", b"secret", b"key", b"token", b"sig", b"authorization", b"@")
-
-
-def redact(text: str) -> str:
-    if ":" not in text and "=" not in text:  # Each pattern needs one, and most texts have neither.
-        return text
-    text = _USER_AND_PASSWORD.sub(f"{MARK}@", text)
-    text = _TOKEN_AS_USER.sub(f"{MARK}@", text)
-    text = _AUTHORIZATION.sub(rf"\1{MARK}", text)
-    return _SECRET_ASSIGNMENT.sub(rf"\1{MARK}", text)
+_FREE_TEXT_COLUMNS = ("reason", "traceback", "printed", "notes", "findings")
+# Rows are joined and resumed by these, so a variable that happens to have the same value must not change them.
+_IDENTIFIERS = ("run_id", "parent_id", "case_id", "case_ids", "op", "family", "status", "flags")
+_STRING_ARGUMENT = re.compile(r"""(?:'(\w+)': )?('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")""")
 
 
 def redact_setting(key: str, value: Any) -> Any:
@@ -53,16 +32,19 @@ def redact_setting(key: str, value: Any) -> Any:
         return {redact_setting("", name): redact_setting(f"{key}.{name}", item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [redact_setting(key, item) for item in value]
-    if _SECRET_KEY.fullmatch(key) and value not in (None, "") and not isinstance(value, bool):
+    is_index = key.rpartition(".")[2] == "token" and isinstance(value, int) and value < 10**6
+    if is_secret_name(key) and value not in (None, "") and not isinstance(value, bool) and not is_index:
         return MARK
-    return redact(value) if isinstance(value, str) else value
+    return redact_structured(value, named_marks=True) if isinstance(value, str) else value
 
 
 def lost_a_secret(key: str, stored: Any) -> bool:
     """Whether a stored value has a mark in the place of a secret. Stars that a user wrote elsewhere are not one."""
     text = json.dumps(stored)
+    if MARK not in text:
+        return False
     refilled = json.loads(text.replace(MARK, "a:b"))
-    return MARK in text and redact_setting(key, refilled) != refilled
+    return bool(NAMED_MARK.search(text)) or redact_setting(key, refilled) != refilled
 
 
 def require_secrets(run_id: str, backend: dict[str, Any], cure: str) -> None:
@@ -75,28 +57,73 @@ def redact_table(table: pa.Table) -> pa.Table:
     """Every text of every column, in lists and maps too."""
     for at, field in enumerate(table.schema):
         if _may_hold_a_secret(table.column(at)):
-            values = [_redact_cell(field, value) for value in table.column(at).to_pylist()]
-            table = table.set_column(at, field, pa.array(values, field.type))
+            table = table.set_column(at, field, _redact_column(field, table.column(at)))
     return table
+
+
+def redact_data(data: Any) -> Any:
+    """Nested lists and mappings on their way into an export. A text is treated as the column that its key names."""
+
+    @cache
+    def redact_text(key: str, text: str) -> str:
+        return MARK if text and is_secret_name(key) else _redact_text(key, text)
+
+    def visit(value: Any, key: str) -> Any:
+        if isinstance(value, str):
+            return redact_text(key, value)
+        if isinstance(value, dict):
+            return {visit(name, ""): visit(item, str(name)) for name, item in value.items()}
+        return [visit(item, key) for item in value] if isinstance(value, list | tuple) else value
+
+    return visit(data, "")
 
 
 def _may_hold_a_secret(column: pa.ChunkedArray) -> bool:
     if "string" not in str(column.type):
         return False
-    buffers = (buffer.to_pybytes().lower() for chunk in column.chunks for buffer in chunk.buffers() if buffer)
-    return any(sign in buffer for buffer in buffers for sign in _SIGNS)
+    buffers = (buffer.to_pybytes() for chunk in column.chunks for buffer in chunk.buffers() if buffer)
+    return may_hold_a_secret(b"\0".join(buffers))
 
 
-def _redact_cell(field: pa.Field, value: Any) -> Any:
-    if value is None:
-        return None
-    if pa.types.is_map(field.type):
-        return [(redact(key), redact_setting(f"{field.name}.{key}", item)) for key, item in value]
-    if isinstance(value, list):
-        return [_redact_cell(field, item) for item in value]
-    if field.name in _JSON_COLUMNS:
-        return json.dumps(redact_setting("", json.loads(value)))
-    if field.name == "command":
-        value = _SECRET_OVERRIDE.sub(rf"\1{MARK}", value)
-    value = redact(value)
-    return _CUT_CREDENTIALS.sub(MARK, value) if field.name in _SHORTENED_COLUMNS else value
+def _redact_column(field: pa.Field, column: pa.ChunkedArray) -> pa.Array:
+    @cache  # Most columns repeat a few values.
+    def redact_text(text: str) -> str:
+        return _redact_text(field.name, text)
+
+    def redact_cell(value: Any) -> Any:
+        if value is None:
+            return None
+        if pa.types.is_map(field.type):
+            return [(redact_structured(key), _redact_entry(f"{field.name}.{key}", item)) for key, item in value]
+        return list(map(redact_cell, value)) if isinstance(value, list) else redact_text(value)
+
+    return pa.array(list(map(redact_cell, column.to_pylist())), field.type)
+
+
+def _redact_entry(key: str, value: Any) -> Any:
+    return redact_setting(key, value) if isinstance(value, str) else value
+
+
+def _redact_text(column: str, text: str) -> str:
+    if column in _FREE_TEXT_COLUMNS:
+        return redact(text)
+    if column in _IDENTIFIERS:
+        return redact_urls(text)
+    if column == "args":
+        return _STRING_ARGUMENT.sub(_redact_argument, redact_urls(text))
+    if column in _JSON_COLUMNS:
+        with contextlib.suppress(ValueError):  # A query may give any text this name.
+            return json.dumps(redact_setting("", json.loads(text)))
+    if column == "command":
+        key, _, value = text.partition("=")
+        if value and is_secret_name(key):
+            return f"{key}={MARK}"
+    return redact_structured(text)
+
+
+def _redact_argument(found: re.Match[str]) -> str:
+    """Only a string can be a secret, so shapes and numbers are never changed. To a kernel, `token` is no secret."""
+    name, literal = found[1] or "", found[2]
+    if name != "token" and is_secret_name(name) and len(literal) > 2:
+        return f"'{name}': '{MARK}'"
+    return found[0].removesuffix(literal) + redact_structured(literal, named_marks=True)

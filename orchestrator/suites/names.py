@@ -6,6 +6,7 @@ from functools import cache
 from orchestrator.errors import suggestion
 from orchestrator.operators.aten_list import aten_operators
 from orchestrator.operators.permitted import refusal
+from orchestrator.redaction import redact
 
 _NAME = re.compile(r"\w{1,200}(\.\w{1,200}){0,2}", re.ASCII)
 
@@ -15,7 +16,7 @@ def qualified(name: str) -> str:
     """`torch.ops.aten.relu`, `aten::relu` and `relu` are all `aten.relu.default`."""
     plain = name.removeprefix("torch.ops.").replace("::", ".")
     if not _NAME.fullmatch(plain):
-        raise ValueError(f"'{name[:80]}' is not an operator's name, such as aten.add.Tensor")
+        raise ValueError(f"'{redact(name)[:80]}' is not an operator's name, such as aten.add.Tensor")
     parts = plain.split(".")
     if len(parts) == 1 or (len(parts) == 2 and f"aten.{plain}" in aten_operators()):
         parts.insert(0, "aten")

@@ -14,6 +14,7 @@ from orchestrator.errors import UserError
 from orchestrator.operators.problems import files, naming
 from orchestrator.operators.problems.files import ProblemFile
 from orchestrator.records import Row
+from orchestrator.redaction import shorten
 
 log = logging.getLogger(__name__)
 
@@ -68,5 +69,5 @@ def _run_planner(paths: tuple[str, ...], versions: object) -> list[list[list[str
         env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
     )
     if done.returncode:
-        raise UserError(f"The problems could not be planned: {' '.join(done.stderr.split())[-600:]}")
+        raise UserError(f"The problems could not be planned: {' '.join(shorten(done.stderr, tail=600).split())}")
     return [json.loads(line) for line in done.stdout.splitlines()]

@@ -11,6 +11,7 @@ from typing import Any
 from orchestrator import notation
 from orchestrator.errors import UserError
 from orchestrator.records import Row
+from orchestrator.redaction import redact
 from orchestrator.suites import files, formats, names
 from orchestrator.suites.formats.columns import FormatError, Record
 from orchestrator.suites.formats.limits import Budget, TooLarge
@@ -153,12 +154,12 @@ def _count(value: Any) -> int:
     except ValueError:
         number = -1
     if not (0 <= number < 1e12 and number.is_integer()):
-        raise ValueError(f"the count '{text[:40]}' is not a whole number from 0 to 10^12")
+        raise ValueError(f"the count '{redact(text)[:40]}' is not a whole number from 0 to 10^12")
     return int(number)
 
 
 def _is_true(value: Any) -> bool:
     text = "" if value is None else str(value).strip().lower()
     if text not in ("", "nan", "false", "f", "no", "n", "0", "0.0", "true", "t", "yes", "y", "1", "1.0"):
-        raise ValueError(f"is_synthetic is '{text[:40]}', and not true or false")
+        raise ValueError(f"is_synthetic is '{redact(text)[:40]}', and not true or false")
     return text[:1] in ("t", "y", "1")

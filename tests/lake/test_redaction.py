@@ -8,7 +8,14 @@ import pytest
 from orchestrator.errors import UserError
 from orchestrator.lake import schema
 from orchestrator.lake.reader import Reader
-from orchestrator.lake.redaction import lost_a_secret, redact, redact_setting, redact_table, require_secrets
+from orchestrator.lake.redaction import (
+    lost_a_secret,
+    redact,
+    redact_data,
+    redact_setting,
+    redact_table,
+    require_secrets,
+)
 from orchestrator.lake.store import Store
 from tests.analysis.lakes import Synthetic, cases
 
@@ -79,14 +86,17 @@ def test_every_text_of_every_table_is_covered(table):
     assert str(stored.to_pylist()).count(STORED) == str(rows.to_pylist()).count(URL) > 0
 
 
-def test_a_written_run_holds_no_secret_whole_or_cut(tmp_path):
-    failure = {"status": "error", "reason": "OSError: https://ci:hunt ... ter2@git.example", "printed": "...unter2@git"}
+def test_a_written_run_holds_no_secret(tmp_path):
+    failure = {"status": "error", "reason": f"OSError: {URL}", "printed": "GITHUB_TOKEN=hunter2"}
     command = [f"tags.repo={URL}", "+backend.api_key=hunter2 hunter2"]
-    Synthetic(tmp_path).add(cases(1), lambda row: failure, tags={"repo": URL}, command=command)
+    Synthetic(tmp_path).add(cases(1), lambda row: failure, tags={"repo": URL, "token": "12"}, command=command)
     reader = Reader(Store(str(tmp_path)))
     run, (row,) = reader.find("latest"), reader.read("measurements").to_pylist()
-    assert (run.tags, run.command) == ({"repo": STORED}, [f"tags.repo={STORED}", "+backend.api_key=***"])
-    assert (row["reason"], row["printed"]) == ("OSError: https://*** ... ***@git.example", "...***@git")
+    assert (run.tags, run.command) == (
+        {"repo": STORED, "token": "***"},
+        [f"tags.repo={STORED}", "+backend.api_key=***"],
+    )
+    assert (row["reason"], row["printed"]) == (f"OSError: {STORED}", "GITHUB_TOKEN=***")
 
 
 def test_a_setting_that_is_named_like_a_secret_is_one():
@@ -97,6 +107,25 @@ def test_a_setting_that_is_named_like_a_secret_is_one():
     require_secrets("r1", given, "")
     with pytest.raises(UserError, match=r"secret in backend\.hf_token, backend\.password, backend\.urls,"):
         require_secrets("r1", stored, "")
+
+
+@pytest.mark.parametrize("value", ["aten.relu.default", "c0123456789abcdef", "T([64, 1000], f16)", "passed", "reflect"])
+def test_no_variable_changes_what_identifies_a_case(value, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", value)
+    args = "((T([64, 1000], f16), 'reflect'), {'token': 'x', 'key': T([2]), 'pad_token': 3, 'secret': T([2])})"
+    row = {"case_id": "c0123456789abcdef", "op": "aten.relu.default", "args": args, "status": "passed"}
+    table = schema.build("measurements", [row])
+    assert (redact_table(table), redact_data([row])) == (table, [row])
+
+
+@pytest.mark.parametrize(("value", "in_environment"), [("madeUp0secret", True), ("hf_" + "a1" * 17, False)])
+def test_a_secret_under_an_ordinary_name_is_removed_and_missed(value, in_environment, monkeypatch):
+    if in_environment:
+        monkeypatch.setenv("MY_TOKEN", value)
+    setting, args = redact_setting("backend.login", f"me/{value}"), redact_data({"args": f"(('{value}',), {{}})"})
+    monkeypatch.delenv("MY_TOKEN", raising=False)
+    assert value not in setting + args["args"]
+    assert lost_a_secret("backend.login", setting) and lost_a_secret("", args["args"])
 
 
 def test_a_lake_is_shown_by_a_uri_that_opens_it(tmp_path):

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from orchestrator.redaction import redact
+
 # Headers, in lower case and with only their letters: the dataset viewer's, BackendBench's, the lake's and plain ones.
 _HEADERS = {
     "op": ("operatorname", "opname", "operator", "op"),
@@ -53,5 +55,7 @@ def positions(headers: Iterable[str], where: str, known: Collection[str]) -> dic
         if name:
             found[name] = at
     if not REQUIRED.issubset([*found, *known]):
-        raise FormatError(f"it needs {REQUIRED_IN_WORDS}, and has {', '.join(headers[:50])[:200] or 'nothing'}", where)
+        raise FormatError(
+            f"it needs {REQUIRED_IN_WORDS}, and has {redact(', '.join(headers[:50]))[:200] or 'nothing'}", where
+        )
     return found

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.notation import MAX_CHARACTERS
+from orchestrator.redaction import redact
 from orchestrator.suites.formats.columns import REQUIRED, REQUIRED_IN_WORDS, FormatError, Record, field_of, positions
 from orchestrator.suites.formats.limits import MAX_LINE_BYTES, Budget
 
@@ -137,4 +138,4 @@ def _pasted(lines: Iterator[Line]) -> Iterator[Record]:
         elif pending or _LONE_OPERATOR.fullmatch(cell.text):
             pending.append(cell)
     if pending:
-        raise FormatError(f"{pending[0].text[:80]} has no arguments after it", f"line {pending[0].number}")
+        raise FormatError(f"{redact(pending[0].text)[:80]} has no arguments after it", f"line {pending[0].number}")
