@@ -1,6 +1,7 @@
 """`check` and `benchmark`: a sweep's check and timer, in the caller's process."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -26,8 +27,9 @@ if TYPE_CHECKING:
 _BENCHMARK_COLUMNS = (
     "status speedup call_speedup reference_us candidate_us reference_call_us candidate_call_us reason flags "
     "speedup_low speedup_high call_speedup_low call_speedup_high capturable repeatable timer stop_reason "
-    "max_abs_error max_rel_error bytes flops reference_samples_us candidate_samples_us"
+    "max_abs_error max_rel_error bytes flops reference_samples_us candidate_samples_us traceback"
 )
+_ONE_AT_A_TIME = threading.RLock()  # The settings and generators that a check saves belong to the whole process.
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class CheckResult:
         if not self.passed:
             failure = self._verdict.failure
             maps = [describe_wrong_output(wrong) for wrong in failure.wrong_outputs] if failure else []
+            if failure and failure.traceback and self.status == Status.CHECK_FAILED:
+                maps.append(failure.traceback)
             cause = failure.exception if failure else None
             raise AssertionError("\n\n".join([f"{self.status}: {self.reason}", *maps])) from cause
 
@@ -144,17 +148,17 @@ def _run(candidate: Kernel, reference: Reference, arguments: Arguments, seed: in
     if not callable(candidate):
         raise UserError(f"The candidate is a {type(candidate).__name__}, and has to be a function.")
     device = arguments.device
-    engine = _engine(device, settings)
-    with _keeping_random_state(device), engine.guarded() as guard:
+    with _ONE_AT_A_TIME, _keeping_random_state(device), (engine := _engine(device, settings)).guarded() as guard:
         try:
             prepared, case_id = arguments.prepare(reference, seed, engine.require_room)
-            return engine.run(guard, prepared, candidate, case_id, seed, given=arguments.given)
         except (NeedsGpu, Skipped) as error:
             return Result(Verdict(Status.SKIPPED, str(error)))
-        except ProcessDamaged as error:
-            return Result(Verdict(Status.CRASHED, f"the call {error}. Restart this process before you check again"))
         except (LookupError, AttributeError, TypeError) as error:  # A rule has read arguments that do not fit.
             return Result(Verdict(Status.REFERENCE_FAILED, describe(error)))
+        try:
+            return engine.run(guard, prepared, candidate, case_id, seed, given=arguments.given)
+        except ProcessDamaged as error:
+            return Result(Verdict(Status.CRASHED, f"the call {error}. Restart this process before you check again"))
 
 
 @contextlib.contextmanager

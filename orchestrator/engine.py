@@ -15,9 +15,16 @@ from orchestrator.checking.conduct import conduct_check_on
 from orchestrator.checking.guard import NO_HOOKS, CandidateGuard, Hooks
 from orchestrator.checking.reference import ReferenceFacts
 from orchestrator.checking.timed_outputs import TimedOutputs
-from orchestrator.checking.verdict import ENDINGS, Incorrect, ProcessDamaged, Skipped, Verdict
+from orchestrator.checking.verdict import (
+    BLAME_REFERENCE,
+    ENDINGS,
+    Incorrect,
+    ProcessDamaged,
+    ReferenceFailed,
+    Skipped,
+    Verdict,
+)
 from orchestrator.config import MeasureConfig
-from orchestrator.errors import describe
 from orchestrator.inputs import rounds
 from orchestrator.inputs.operands import Operands
 from orchestrator.inputs.prepare import PreparedCall
@@ -57,6 +64,7 @@ class Result:
         raised = {
             Flag.NO_KERNEL: timing and not timing.device.speedup,
             Flag.NO_GRAPH: timing and timing.wants_graph and not timing.in_graph,
+            Flag.NOISY: timing and (timing.device.is_noisy or timing.call.is_noisy),
             Flag.THROTTLED: self.card and self.card.throttled,
             Flag.SHARED: self.card and self.card.shared,
             Flag.BELOW_FLOOR: below_floor,
@@ -113,17 +121,20 @@ class Engine:
         guard.announce(Side.REFERENCE)
         checker, later_round, held = None, None, 0
         try:
-            self.require_room(prepared, interpreted)
+            with BLAME_REFERENCE:
+                self.require_room(prepared, interpreted)
             self._start_case()
             if prepared.complete:
-                prepared = prepared.completed()
+                with BLAME_REFERENCE:
+                    prepared = prepared.completed()
                 held = self.gpu.peak_memory_bytes() if self.gpu else 0
                 try:
                     with guard.candidate(importing=True):
                         candidate = prepared.runnable(candidate)
                 except ENDINGS as error:
                     return Result(self._unless_crowded_out(Verdict().ended_by(error), prepared, held))
-            operands = Operands.allocate(prepared, self.device)
+            with BLAME_REFERENCE:
+                operands = Operands.allocate(prepared, self.device)
             checker = CaseChecker(guard, operands, candidate, interpreted, self._config.tolerance)
             first = rounds.first_round(seed, case_id, given)
             checker.check_round(first)
@@ -150,11 +161,15 @@ class Engine:
             status, reason = Status.SKIPPED, str(error)
         except torch.OutOfMemoryError:
             status, reason = Status.SKIPPED, self._too_large(prepared)
-        except Exception as error:
+        except ReferenceFailed as error:
             guard.require_working_gpu()
-            status, reason = Status.REFERENCE_FAILED, describe(error)
+            status, reason = Status.REFERENCE_FAILED, str(error)
             if later_round:  # It ran on the first values, and refused others.
                 reason += f" (on drawn {later_round.kind} values)"
+        except Exception as error:
+            guard.require_working_gpu()
+            verdict = (checker.verdict if checker else Verdict()).with_checker_error(error)
+            return Result(verdict, prepared.adaptation, checker.facts if checker else None)
         verdict = replace(checker.verdict if checker else Verdict(), status=status, reason=reason)
         return Result(verdict, prepared.adaptation, checker.facts if checker else None)
 
@@ -213,7 +228,7 @@ class Engine:
             self._times_timed[seed] += 1
             values_seed = rounds.seed_of(seed, self._times_timed[seed])
             rotation = Rotation(operands, shape.calls, values_seed, own_memory=footprint <= LONE_CALL_BYTES)
-            checks.append(TimedOutputs(rotation, facts.check, self._config.tolerance))
+            checks.append(TimedOutputs(rotation, facts, self._config.tolerance))
             return Match(kernels, shape, rotation, checks[0], guard.running, guard.announce)
 
         workload = Workload(match_for, facts.bytes, footprint, facts.flops, seed, Incorrect)
@@ -229,8 +244,8 @@ class Engine:
                 verdict = replace(verdict, evidence=evidence)
                 self._hooks.before_round(evidence)
             return replace(result, verdict=verdict)
-        if checks[0].tolerated and Flag.TOLERATED not in result.verdict.flags:
-            result = replace(result, verdict=replace(result.verdict, flags=(*result.verdict.flags, Flag.TOLERATED)))
+        if checks[0].tolerated:
+            result = replace(result, verdict=result.verdict.with_flag(Flag.TOLERATED))
         chain, cache = operands.prepared.rule.chain, self._gpu_timing.cache
         least_bytes = facts.bytes if not chain or chain.bytes_are_least else 0
         least_flops = facts.flops if not chain or chain.flops_are_least else None

@@ -131,7 +131,8 @@ class CaseRunner:
     def _allowing_for_others(self, verdict: Verdict, input_bytes: int) -> Verdict:
         """A case that ran out of memory beside other processes says nothing of its kernel, or of the card's size."""
         reason = verdict.reason or ""
-        failed = verdict.status in (Status.ERROR, Status.REFERENCE_FAILED) and crowding.is_out_of_memory(reason)
+        raised = verdict.status in (Status.ERROR, Status.REFERENCE_FAILED, Status.CHECK_FAILED)
+        failed = raised and crowding.is_out_of_memory(reason)
         if not (failed or reason.startswith("too large for the GPU")) or not (memory := self._card_memory()):
             return verdict
         card = self._engine.gpu and self._engine.gpu.state()

@@ -8,6 +8,7 @@ from orchestrator.analysis.compare import CaseChange, Comparison, RollUp
 from orchestrator.analysis.verdicts import Verdict
 from orchestrator.analysis.words import percent, printable, short_args, short_op
 from orchestrator.lake.results import WATCHED, Results
+from orchestrator.records import Status
 
 _MAX_ROWS = 25  # a pull request's comment holds 65,536 characters
 
@@ -84,7 +85,7 @@ def markdown_alone(headline: str, run_id: str | None, notes: list[str], results:
     failures = [
         [found.status, short_op(found.op), short_args(found.args), short_args(found.reason or "")]
         for found in results.values()
-        if found.failed
+        if found.failed or found.status == Status.CHECK_FAILED
     ]
     return _document(headline, _code(run_id or ""), notes, [(["status", "operator", "arguments", "reason"], failures)])
 

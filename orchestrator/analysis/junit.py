@@ -11,8 +11,10 @@ from orchestrator.analysis.verdicts import Verdict
 from orchestrator.analysis.words import printable, short_args
 from orchestrator.errors import Exit
 from orchestrator.lake.results import Results
+from orchestrator.records import Status
 
 _UNDECIDED = (Verdict.INCONCLUSIVE, Verdict.MISSING, Verdict.NOT_COMPARABLE)
+_ELEMENTS: dict[str, str | None] = {Status.PASSED: None, Status.CHECK_FAILED: "error"}
 
 
 class Entry(NamedTuple):
@@ -45,7 +47,7 @@ def of_sweep(title: str, code: Exit, messages: list[str], results: Results) -> R
         Entry(
             found.op,
             f"{found.case_id} {short_args(found.args)}",
-            "failure" if found.failed else None if found.passed else "skipped",
+            "failure" if found.failed else _ELEMENTS.get(found.status, "skipped"),
             f"{found.status}: {found.reason}",
         )
         for found in results.values()

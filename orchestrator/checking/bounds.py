@@ -19,6 +19,7 @@ from orchestrator.operators.families import ALLOCATORS, family
 from orchestrator.operators.operator import Kernel
 
 _MAX_ALLOCATIONS = 32  # An autotuner allocates without end.
+_CANNOT_MAP = (DriverError, OSError)  # There is no room for another copy, or the system cannot map memory this way.
 
 
 def require_in_bounds(
@@ -26,21 +27,24 @@ def require_in_bounds(
     operands: Operands,
     candidate: Kernel,
     running: Callable[[], contextlib.AbstractContextManager[None]],
-) -> None:
-    """Only where the candidate reaches is looked at. Its results on these values have been checked already."""
+) -> bool:
+    """Raises if the candidate reaches out of bounds. It returns False if that could not be checked in full."""
+    complete = memory.shows_trespass
     # A tensor stays aligned as kernels may assume. cuDNN would build a second plan for less than 32 bytes.
     alignment = 32 if family(operands.prepared.call.operator.name) == "convolution" else 16
     for at_end in (True, False):
         placer = _Placer(memory, at_end, alignment)
         try:
             call = operands.call_with([placer.input(operands, slot) for slot in operands.slots])
-        except DriverError:  # The card has no room for another copy, or cannot map memory this way.
+        except _CANNOT_MAP:
             memory.release()
-            return
+            return False
         try:
-            # It may refuse such memory, which cannot be resized. That is no fault, but a trespass before it still is.
-            with contextlib.suppress(CandidateError, Unsupported), placer.padding.watching(), running(), placer:
+            with placer.padding.watching(), running(), placer:
                 call.run(candidate)
+        except (CandidateError, Unsupported):
+            # It may refuse such memory, which cannot be resized. That is no fault, but a trespass before it still is.
+            complete = False
         except ProcessDamaged as error:
             where = "past the end" if at_end else "before the start"
             raise ProcessDamaged(f"made an out-of-bounds access, {where} of a tensor, and so {error}") from None
@@ -48,6 +52,8 @@ def require_in_bounds(
         memory.release()
         if trespass:
             raise Incorrect(f"the candidate made an out-of-bounds access, {trespass}")
+        complete = complete and placer.fenced_all
+    return complete
 
 
 class _Padding:
@@ -91,6 +97,7 @@ class _Placer(OperatorObserver):
         self._memory, self._at_end, self._alignment = memory, at_end, alignment
         self._allocations = 0
         self.padding = _Padding()
+        self.fenced_all = True
 
     def _place(self, name: str, size: int) -> UntypedStorage:
         storage = self._memory.place(name, size, self._at_end, self._alignment)
@@ -105,12 +112,16 @@ class _Placer(OperatorObserver):
 
     def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
-        if op.namespace != "aten" or base_name(op) not in ALLOCATORS or self._allocations >= _MAX_ALLOCATIONS:
+        if op.namespace != "aten" or base_name(op) not in ALLOCATORS:
             return result
         if result.layout is torch.strided and result.numel() and result.device == self._memory.device:
             self._allocations += 1
             size = result.untyped_storage().nbytes()
-            with contextlib.suppress(DriverError):
-                storage = self._place(f"a buffer of {size:,} bytes", size)
-                result.set_(storage, 0, result.shape, result.stride())
+            if self._allocations > _MAX_ALLOCATIONS:
+                self.fenced_all = False
+                return result
+            try:
+                result.set_(self._place(f"a buffer of {size:,} bytes", size), 0, result.shape, result.stride())
+            except _CANNOT_MAP:
+                self.fenced_all = False
         return result

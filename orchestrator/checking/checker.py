@@ -16,7 +16,15 @@ from orchestrator.checking.first_call import FirstCallMonitor
 from orchestrator.checking.guard import CandidateGuard
 from orchestrator.checking.reference import ReferenceFacts
 from orchestrator.checking.structure import FinishedCall
-from orchestrator.checking.verdict import ENDINGS, Evidence, Incorrect, Skipped, Verdict
+from orchestrator.checking.verdict import (
+    BLAME_REFERENCE,
+    ENDINGS,
+    Evidence,
+    Incorrect,
+    ReferenceFailed,
+    Skipped,
+    Verdict,
+)
 from orchestrator.checking.weakness import WeaknessDetector
 from orchestrator.inputs.edits import edit_few_elements
 from orchestrator.inputs.operands import Operands, poison_free_memory
@@ -32,7 +40,7 @@ _KEEP_COPY_BYTES = 2**28  # The reference's copy of larger inputs is let go in e
 class CaseChecker:
     """The candidate always runs on `operands`, and the reference on a copy of them.
 
-    Each check returns the verdict so far. An error of the reference is raised, since it says nothing of the candidate.
+    Each check returns the verdict so far. An error of the reference is raised as `ReferenceFailed`.
     """
 
     def __init__(
@@ -55,7 +63,10 @@ class CaseChecker:
         self._interpreter = interpreter.InterpreterMonitor() if on_cpu else None
 
     def check_round(self, round: InputRound) -> Verdict:
-        self._operands.fill(round)
+        # Once eager has run on the row, a built-in recipe has no excuse for failing.
+        rule = self._operands.prepared.rule
+        with BLAME_REFERENCE if self.facts is None or rule.users_recipe else contextlib.nullcontext():
+            self._operands.fill(round)
         if round.edited and not edit_few_elements(self._operands, round.seed):
             return self.verdict
         run = self._monitored_call if self.facts is None else lambda call: call.run(self._candidate)
@@ -79,12 +90,11 @@ class CaseChecker:
     def conclude(self) -> Verdict:
         """Call this after the last round, for what only all of them together can tell."""
         if self.verdict.passed and self._weakness.is_weak(self._operands):
-            self._flag(Flag.WEAK)
+            self.flag(Flag.WEAK)
         return self.verdict
 
-    def _flag(self, flag: Flag) -> None:
-        if flag not in self.verdict.flags:
-            self._record(flags=(*self.verdict.flags, flag))
+    def flag(self, flag: Flag) -> None:
+        self.verdict = self.verdict.with_flag(flag)
 
     def release(self) -> None:
         """Lets go of the reference's copy of the inputs, to make room for timing."""
@@ -99,7 +109,7 @@ class CaseChecker:
             self._before = operands.writable.clone()
         try:
             wanted = self._run_reference()
-        except Exception:
+        except ReferenceFailed:
             if operands.tentative:  # The values lie outside the operator's domain, so the round does not count.
                 return
             raise
@@ -108,8 +118,10 @@ class CaseChecker:
         call = operands.bind()
         with self.candidate_running():
             result = run(call)
-        self._keep(got=result)
+        if self._evidence:  # It is copied only once it is known to be safe to read.
+            self._evidence = replace(self._evidence, got=result)
         expected, actual = structure.match(wanted, FinishedCall(operands, call, result))
+        self._keep(got=result)
         structure.require_untouched(wanted.operands, operands, writable=False)
         self._require_fresh(actual)
         written = operands.with_writable(wanted.operands.writable)
@@ -117,16 +129,18 @@ class CaseChecker:
             observed = values.observed(written, wanted.call, expected)
             comparison = comparison_for(observed, operands.prepared.rule, self._pristine, self._tolerance)
             del wanted, expected  # Its read-only inputs have served, and a wider reference may need the room.
+            with structure.reading("the result"):
+                got = values.observed(operands, call, actual)
             try:
-                comparison.require(values.observed(operands, call, actual))
+                comparison.require(got)
             finally:
                 if first:
                     self._record(max_abs_error=comparison.max_abs, max_rel_error=comparison.max_rel)
             self._weakness.add(observed, comparison.vacuous)
             if comparison.tolerated:
-                self._flag(Flag.TOLERATED)
+                self.flag(Flag.TOLERATED)
         elif operands.prepared.rule.chain:  # The distribution of its first output says little of a whole chain.
-            self._flag(Flag.WEAK)
+            self.flag(Flag.WEAK)
         if self._before.numel():
             self._require_gaps_untouched(written)
             self._restore()
@@ -154,7 +168,7 @@ class CaseChecker:
 
     def _note_interpreter(self) -> None:
         if self._interpreter and self._interpreter.launched:
-            self._flag(Flag.INTERPRETED)
+            self.flag(Flag.INTERPRETED)
 
     def _restore(self) -> None:
         if self._before.numel():
@@ -172,7 +186,8 @@ class CaseChecker:
             finished, self.facts = reference.first_call(self._guard, copy)
             return finished
         call = copy.bind()
-        return FinishedCall(copy, call, call.run(call.op))
+        with BLAME_REFERENCE:
+            return FinishedCall(copy, call, call.run(call.op))
 
     def _monitored_call(self, call: Call) -> Any:
         assert self.facts
@@ -216,20 +231,30 @@ class CaseChecker:
             structure.require_untouched(written.with_writable(allowed), self._operands, writable=True)
 
     def _draws(self, kernel: Kernel, calls: int, step: int) -> Tensor:
+        assert self.facts
         call, drawn = self._operands.bind(), []
+        ignored = structure.ignored_outputs(self._operands, call)
         for _ in range(calls):
-            drawn.append(flatten(call.run(kernel))[0].flatten()[::step].to(torch.float64, copy=True))
+            result = call.run(kernel)
+            structure.repeated_outputs(result, self.facts.output_kinds, ignored)
+            drawn.append(flatten(result)[0].flatten()[::step].to(torch.float64, copy=True))
             self._restore()
         return torch.stack(drawn)
 
     def _require_same_distribution(self, output_elements: int) -> None:
         if output_elements:
             calls, step = randomness.calls_and_step(output_elements)
-            wanted = self._draws(self._operands.prepared.call.op, calls, step)
+            with BLAME_REFERENCE:
+                wanted = self._draws(self._operands.prepared.call.op, calls, step)
             with self.candidate_running():
                 got = self._draws(self._candidate, calls, step)
+            if got.shape != wanted.shape:
+                raise Incorrect("output has another shape than eager's when called again")
             randomness.require_same_distribution(wanted, got)
 
 
 def _copied(result: Any) -> Any:
-    return mapped(tuple(result) if isinstance(result, tuple) else result, Tensor, Tensor.clone)
+    def copy(tensor: Tensor) -> Tensor:
+        return tensor.clone() if structure.is_readable(tensor) else tensor
+
+    return mapped(tuple(result) if isinstance(result, tuple) else result, Tensor, copy)

@@ -9,8 +9,9 @@ import torch
 
 from orchestrator.checking import bounds, repeats
 from orchestrator.checking.checker import CaseChecker
+from orchestrator.checking.reference import ReferenceFacts
 from orchestrator.checking.repeats import Answer
-from orchestrator.checking.verdict import ENDINGS, Incorrect, Verdict
+from orchestrator.checking.verdict import BLAME_REFERENCE, ENDINGS, Incorrect, Verdict
 from orchestrator.inputs.operands import Operands
 from orchestrator.inputs.pages import GpuMemory, HostMemory
 from orchestrator.operators.call import Call
@@ -36,20 +37,21 @@ class ConductCheck:
         """`operands` hold values on which the candidate has passed, and are left so."""
         facts = checker.facts
         assert facts
-        if facts.is_view or operands.prepared.reshapes_inputs:
+        if facts.is_view:
             return checker.verdict
         try:
-            bounds.require_in_bounds(self._memory, operands, candidate, checker.candidate_running)
+            if not bounds.require_in_bounds(self._memory, operands, candidate, checker.candidate_running):
+                checker.flag(Flag.BOUNDS_UNCHECKED)
             if Flag.INTERPRETED in checker.verdict.flags:  # The interpreter always repeats, whatever a GPU would do.
                 return checker.verdict
             threads = [threading.active_count()]
-            first = repeats.plain_answer(operands, candidate, checker.candidate_running)
+            first = repeats.plain_answer(operands, candidate, checker.candidate_running, facts)
             threads.append(threading.active_count())
             if self.stream:
                 running = checker.candidate_running
                 second = repeats.answer_on_stream(operands, candidate, running, self.stream, facts, first.host_us)
             else:
-                second = repeats.plain_answer(operands, candidate, checker.candidate_running)
+                second = repeats.plain_answer(operands, candidate, checker.candidate_running, facts)
             if operands.prepared.rule.chain and threads[0] < threads[1] < threading.active_count():
                 raise Incorrect("each call of the candidate leaves a thread running, whose work no timer would see")
         except ENDINGS as error:
@@ -60,7 +62,7 @@ class ConductCheck:
             return replace(checker.verdict, repeatable=True)
         del first
         verdict = _judged(checker, operands, second, _ON_A_STREAM if self.stream else "when called again")
-        return replace(verdict, repeatable=False) if verdict.passed and _eager_repeats(operands) else verdict
+        return replace(verdict, repeatable=False) if verdict.passed and _eager_repeats(operands, facts) else verdict
 
 
 @cache
@@ -72,12 +74,17 @@ def conduct_check_on(device: torch.device) -> ConductCheck:
 def _judged(checker: CaseChecker, operands: Operands, answer: Answer, description: str) -> Verdict:
     def replay(call: Call) -> Any:
         operands.writable.copy_(answer.written)
+        if operands.prepared.reshapes_inputs:
+            for (_, fresh), (_, left) in zip(call.leaves(torch.Tensor), answer.call.leaves(torch.Tensor), strict=True):
+                fresh.data = left
         return answer.result
 
     return checker.check_call(replay, description)
 
 
-def _eager_repeats(operands: Operands) -> bool:
-    reference = operands.prepared.call.op
-    first = repeats.plain_answer(operands, reference)
-    return all(first.is_identical_to(repeats.plain_answer(operands, reference)) for _ in range(_EAGER_REPEATS))
+def _eager_repeats(operands: Operands, facts: ReferenceFacts) -> bool:
+    def answer() -> Answer:
+        return repeats.plain_answer(operands, operands.prepared.call.op, lambda: BLAME_REFERENCE, facts)
+
+    first = answer()
+    return all(first.is_identical_to(answer()) for _ in range(_EAGER_REPEATS))

@@ -3,7 +3,7 @@
 import signal
 from bdb import BdbQuit
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,15 @@ import torch
 from orchestrator import compat
 from orchestrator.checking import interpreter, tracebacks
 from orchestrator.checking.tampering import TamperDetector
-from orchestrator.checking.verdict import CandidateError, Evidence, Failure, Incorrect, ProcessDamaged, Skipped
+from orchestrator.checking.verdict import (
+    BLAME_REFERENCE,
+    CandidateError,
+    Evidence,
+    Failure,
+    Incorrect,
+    ProcessDamaged,
+    Skipped,
+)
 from orchestrator.errors import TimerFailed, Unsupported, describe
 from orchestrator.records import Side
 
@@ -73,8 +81,8 @@ class CandidateGuard:
             raise problems.pop()
 
     def running(self, side: Side) -> AbstractContextManager[None]:
-        """An error of the reference passes through, and so is never taken for the candidate's."""
-        return self.candidate() if side is Side.CANDIDATE else nullcontext()
+        """An error inside the block is that side's."""
+        return self.candidate() if side is Side.CANDIDATE else BLAME_REFERENCE
 
     def _blame(self, error: BaseException, verb: str) -> Exception:
         if self.device.type == "cpu" and (limit := interpreter.limit_behind(error)):

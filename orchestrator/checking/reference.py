@@ -8,7 +8,8 @@ from torch import Tensor
 
 from orchestrator.checking import structure
 from orchestrator.checking.guard import CandidateGuard
-from orchestrator.checking.structure import FinishedCall
+from orchestrator.checking.structure import FinishedCall, OutputKind
+from orchestrator.checking.verdict import BLAME_REFERENCE
 from orchestrator.inputs.observation import random_state
 from orchestrator.inputs.operands import Operands
 from orchestrator.operators import cost
@@ -23,6 +24,7 @@ class ReferenceFacts:
     created_bytes: tuple[int, ...]  # Of each output that is new memory.
     created_elements: frozenset[int]
     output_elements: int  # Of the largest output.
+    output_kinds: dict[str, OutputKind]  # By label.
     bytes: int
     flops: int | None
 
@@ -32,8 +34,9 @@ def first_call(guard: CandidateGuard, operands: Operands) -> tuple[FinishedCall,
     state = random_state(guard.device) if call.operator.may_be_random else None
     guard.synchronize()
     started = time.perf_counter()
-    finished = FinishedCall(operands, call, call.run(call.op))
-    guard.synchronize()
+    with BLAME_REFERENCE:
+        finished = FinishedCall(operands, call, call.run(call.op))
+        guard.synchronize()
     first_call_us = (time.perf_counter() - started) * 1e6
     # Attention is tagged as random, and draws numbers only when it has dropout.
     drew = state is not None and not torch.equal(state, random_state(guard.device))
@@ -54,6 +57,7 @@ def first_call(guard: CandidateGuard, operands: Operands) -> tuple[FinishedCall,
         created_bytes=tuple(cost.distinct_bytes(tensor) for tensor in created),
         created_elements=frozenset(tensor.numel() for tensor in created),
         output_elements=max((tensor.numel() for tensor in tensors), default=0),
+        output_kinds=structure.kinds_of(found),
         bytes=chain.bytes if chain else moved,
         flops=chain.flops if chain else flops,
     )

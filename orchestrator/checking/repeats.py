@@ -13,6 +13,7 @@ from orchestrator import compat
 from orchestrator.checking import structure, tolerance
 from orchestrator.checking.reference import ReferenceFacts
 from orchestrator.inputs.operands import Operands, poison_free_memory
+from orchestrator.operators.call import Call
 from orchestrator.operators.operator import Kernel
 
 Running = Callable[[], contextlib.AbstractContextManager[None]]
@@ -25,6 +26,7 @@ _MAX_HOLD_US = 50_000
 class Answer:
     """What one call returned and wrote, as its caller first saw it."""
 
+    call: Call  # Its tensors are as the kernel left them.
     result: Any
     outputs: list[Tensor]
     written: Tensor
@@ -32,17 +34,20 @@ class Answer:
 
     def is_identical_to(self, other: "Answer") -> bool:
         pairs = zip([*self.outputs, self.written], [*other.outputs, other.written], strict=False)
-        return all(a.shape == b.shape and tolerance.identical(*map(tolerance.real, (a, b))) for a, b in pairs)
+        return len(self.outputs) == len(other.outputs) and all(
+            (a.shape, a.dtype) == (b.shape, b.dtype) and tolerance.identical(*map(tolerance.real, (a, b)))
+            for a, b in pairs
+        )
 
 
-def plain_answer(operands: Operands, kernel: Kernel, running: Running = contextlib.nullcontext) -> Answer:
+def plain_answer(operands: Operands, kernel: Kernel, running: Running, facts: ReferenceFacts) -> Answer:
     """The inputs are left as they were."""
     before, call = operands.writable.clone(), operands.bind()
     with running():
         started = time.perf_counter()
         result = call.run(kernel)
         host_us = (time.perf_counter() - started) * 1e6
-    answer = Answer(result, _created(operands, result), operands.writable.clone(), host_us)
+    answer = Answer(call, result, _created(operands, result, facts), operands.writable.clone(), host_us)
     operands.writable.copy_(before)
     return answer
 
@@ -68,17 +73,21 @@ def answer_on_stream(
         compat.spin(int(min(1.5 * host_us + 150, _MAX_HOLD_US) * _CYCLES_PER_US))
         operands.copy_from(values)
         result = call.run(kernel)
-        outputs = _created(operands, result)
+        outputs = _created(operands, result, facts)
         seen, written = [output.clone() for output in outputs], operands.writable.clone()
     for output, early in zip(outputs, seen, strict=True):
         if not tolerance.identical(*map(tolerance.real, (output, early))):
-            output.copy_(early)
+            with torch.inference_mode(output.is_inference()), torch.no_grad():
+                output.copy_(early)
     operands.writable.copy_(values.writable)
-    return Answer(result, outputs, written, host_us)
+    return Answer(call, result, outputs, written, host_us)
 
 
-def _created(operands: Operands, result: Any) -> list[Tensor]:
-    found = structure.outputs(result, structure.ignored_outputs(operands, operands.bind())).values()
+def _created(operands: Operands, result: Any, facts: ReferenceFacts) -> list[Tensor]:
+    ignored = structure.ignored_outputs(operands, operands.bind())
+    found = structure.repeated_outputs(result, facts.output_kinds, ignored)
     return [
-        one for one in found if isinstance(one, Tensor) and one.layout is torch.strided and not operands.locate(one)
+        one
+        for one in found.values()
+        if isinstance(one, Tensor) and one.layout is torch.strided and not operands.locate(one)
     ]

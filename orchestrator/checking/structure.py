@@ -1,13 +1,15 @@
 """Everything about a result but its values: nesting, types, shapes, aliasing, and what became of the inputs."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from orchestrator.checking.verdict import Incorrect
+from orchestrator.errors import describe
 from orchestrator.inputs.operands import Operands, Slot
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import overlaps
@@ -21,6 +23,15 @@ class FinishedCall:
     operands: Operands
     call: Call
     result: Any
+
+
+class OutputKind(NamedTuple):
+    """What an output is, whatever its shape. A number has only a type."""
+
+    type: type
+    layout: torch.layout | None = None
+    device: torch.device | None = None
+    dtype: torch.dtype | None = None
 
 
 def outputs(result: Any, ignored: set[int]) -> dict[str, Any]:
@@ -41,21 +52,100 @@ def ignored_outputs(operands: Operands, call: Call) -> set[int]:
     return {at for at, wanted in enumerate(mask) if not wanted} | set(rule.ignored(call) if rule.ignored else ())
 
 
+def kinds_of(found: Mapping[str, Any]) -> dict[str, OutputKind]:
+    return {
+        label: OutputKind(type(one), one.layout, one.device, one.dtype)
+        if isinstance(one, Tensor)
+        else OutputKind(type(one))
+        for label, one in found.items()
+    }
+
+
+@contextlib.contextmanager
+def reading(what: str) -> Iterator[None]:
+    """For code that has worked on eager's result, and now gets the candidate's. An error is then the candidate's."""
+    try:
+        yield
+    except (Incorrect, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise Incorrect(f"{what} cannot be read: {describe(error)}") from None
+
+
+def candidate_outputs(results: list[Any], kinds: Mapping[str, OutputKind], ignored: set[int]) -> list[dict[str, Any]]:
+    """`outputs` of each of the candidate's results. It raises `Incorrect` unless they are safe to compute with.
+
+    Every result goes through here before anything else reads it: a tensor without its memory would kill the process.
+    """
+    with reading("the result"):
+        every = [outputs(result, ignored) for result in results]
+        for found in every:
+            for label, value in list(found.items()):
+                if label in kinds:
+                    _require_kind(label, value, kinds[label])
+                elif isinstance(value, Tensor) and not is_readable(value):
+                    del found[label]
+    return every
+
+
+def repeated_outputs(result: Any, kinds: Mapping[str, OutputKind], ignored: set[int]) -> dict[str, Any]:
+    """The same for one more call on the first round's values, which has to give every output that eager gave."""
+    (found,) = candidate_outputs([result], kinds, ignored)
+    if missing := [label for label in kinds if label not in found]:
+        raise Incorrect(f"{missing[0]} is missing when the candidate is called again")
+    return found
+
+
+def is_readable(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and not _defect(tensor)
+
+
+def _require_kind(label: str, got: Any, wanted: OutputKind) -> None:
+    if type(got) is not wanted.type:  # a subclass could put off its work until it is compared
+        raise Incorrect(f"{label} is a {type(got).__name__}, expected a plain {wanted.type.__name__}")
+    if not isinstance(got, Tensor):
+        return
+    if defect := _defect(got):
+        raise Incorrect(f"{label} {defect}")
+    # `match` knows which outputs may be left empty, and which may be f32.
+    if (got.layout, got.device, got.dtype) != wanted[1:] and got.numel():
+        for name in ("layout", "device", *([] if got.dtype is torch.float32 else ["dtype"])):
+            _same(f"{label} has {name}", getattr(got, name), getattr(wanted, name))
+
+
+def _defect(tensor: Tensor) -> str | None:
+    """Why a tensor's elements cannot be read, if they cannot."""
+    if tensor.is_nested:
+        return "is a nested tensor"
+    if tensor.layout is not torch.strided or tensor.is_meta or not (span := tensor.numel()):
+        return None
+    if not tensor.is_contiguous():
+        span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + span) * tensor.itemsize
+    try:
+        held = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
+    except RuntimeError:  # It only wraps another tensor, as those of vmap do.
+        held = 0
+    return f"needs {needed:,} bytes of storage, and has {held:,}" if held < needed else None
+
+
 def match(reference: FinishedCall, candidate: FinishedCall) -> tuple[dict[str, Any], dict[str, Any]]:
     """Both sides' outputs by label, once everything but their values is known to agree."""
     rule = reference.operands.prepared.rule
     ignored = ignored_outputs(reference.operands, reference.call)
-    _same_nesting("the result", reference.result, candidate.result, ignored)
     expected = outputs(reference.result, ignored)
-    returned = outputs(candidate.result, ignored)
+    with reading("the result"):
+        _same_nesting("the result", reference.result, candidate.result, ignored)
+    kinds = kinds_of(expected)
+    (returned,) = candidate_outputs([candidate.result], kinds, ignored)
     actual = {label: returned.get(label) for label in expected}
     memory_format = reference.call.get("memory_format")
     strides_matter = rule.check is Check.UNINITIALISED or memory_format not in (None, torch.preserve_format)
     free_shapes = [f"output {at}" for at in rule.any_shape(reference.call)] if rule.any_shape else []
     for label, wanted in expected.items():
         got = actual[label]
-        if type(got) is not type(wanted):  # a subclass could put off its work until it is compared
-            raise Incorrect(f"{label} is a {type(got).__name__}, expected a plain {type(wanted).__name__}")
+        if got is None:
+            _require_kind(label, got, kinds[label])
         if not isinstance(wanted, Tensor):
             continue
         assert isinstance(got, Tensor)
@@ -126,15 +216,18 @@ def _sharing(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _same_input_metadata(reference: FinishedCall, candidate: FinishedCall) -> None:
-    def metadata(tensor: Tensor, operands: Operands) -> tuple[Any, ...]:
-        home = operands.locate(tensor) if len(operands.slots) < 16 else None  # quadratic, so not for long lists
+    def metadata(tensor: Tensor, operands: Operands, slot: Slot) -> tuple[Any, ...]:
+        home = operands.locate(tensor, likely=slot)
         return list(tensor.shape), _steps(tensor), tensor.dtype, home and (home[0].name, home[1])
 
     got_tensors = list(candidate.call.leaves(Tensor))
     _same("after the call, the number of input tensors is", len(got_tensors), len(reference.operands.slots))
-    for (name, wanted), (_, got) in zip(reference.call.leaves(Tensor), got_tensors, strict=True):
-        what = f"after the call, input '{name}' has shape, strides, dtype and memory"
-        _same(what, metadata(got, candidate.operands), metadata(wanted, reference.operands))
+    slots, wanted_tensors = reference.operands.slots, reference.call.leaves(Tensor)
+    wanted = [metadata(one, reference.operands, slot) for slot, (_, one) in zip(slots, wanted_tensors, strict=True)]
+    with reading("after the call, an input"):
+        for slot, (name, got), expected in zip(slots, got_tensors, wanted, strict=True):
+            what = f"after the call, input '{name}' has shape, strides, dtype and memory"
+            _same(what, metadata(got, candidate.operands, slot), expected)
 
 
 def require_untouched(reference: Operands, candidate: Operands, writable: bool) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 from orchestrator import compat
 from orchestrator.checking import randomness, structure, tolerance, values
 from orchestrator.checking.chains import comparison_for
+from orchestrator.checking.reference import ReferenceFacts
 from orchestrator.checking.structure import FinishedCall
 from orchestrator.checking.verdict import Evidence, Incorrect
 from orchestrator.inputs.prepare import torch_value
@@ -38,8 +39,9 @@ class _Kept:
 
 
 class TimedOutputs:
-    def __init__(self, rotation: Rotation, check: Check, allowance: str) -> None:
-        self._rotation, self._check, self._allowance = rotation, check, allowance
+    def __init__(self, rotation: Rotation, facts: ReferenceFacts, allowance: str) -> None:
+        self._rotation, self._check, self._allowance = rotation, facts.check, allowance
+        self._kinds = facts.output_kinds
         self._rule = rotation.prepared.rule
         self._ignored = structure.ignored_outputs(rotation.operands(0), rotation.calls()[0])
         self._kept = {side: _Kept() for side in Side}
@@ -63,7 +65,10 @@ class TimedOutputs:
         This waits for nothing, so it can be captured in a graph once it has run outside.
         """
         kept = self._kept[side]
-        outputs = [structure.outputs(result, self._ignored) for result in results]
+        if side is Side.CANDIDATE:
+            outputs = structure.candidate_outputs(results, self._kinds, self._ignored)
+        else:
+            outputs = [structure.outputs(result, self._ignored) for result in results]
         kept.forms, kept.others = {}, {}
         copied: list[list[Tensor]] = []  # They are spoilt only at the end, since two outputs may be one tensor.
         for label in outputs[0]:
@@ -183,7 +188,10 @@ class TimedOutputs:
     def _check_whole(self, at: int) -> None:
         self._checked_whole = True
         sides = [self._finished(side, at) for side in Side]
-        expected, actual = (values.observed(one.operands, one.call, one.result) for one in sides)
+        observed = (values.observed(one.operands, one.call, one.result) for one in sides)
+        expected = next(observed)
+        with structure.reading("the result"):
+            actual = next(observed)
         comparison = comparison_for(expected, self._rule, lambda: self._rotation.pristine(at), self._allowance)
         try:
             comparison.require(actual)
@@ -213,7 +221,11 @@ def _are_identical(first: Tensor, second: Tensor) -> bool:
 def _spoil(parts: list[Tensor]) -> None:
     """The parts have one shape and dtype. Small ones take less time than their launches, so they share one."""
     first = parts[0]
-    if first.is_floating_point() and first.numel() < _SMALL_ELEMENTS and all(map(Tensor.is_contiguous, parts)):
+    if any(map(Tensor.is_inference, parts)) and not torch.is_inference_mode_enabled():  # Only that mode may write them.
+        with torch.inference_mode():
+            return _spoil(parts)
+    small = first.is_floating_point() and first.numel() < _SMALL_ELEMENTS
+    if small and all(map(Tensor.is_contiguous, parts)) and not any(map(Tensor.is_neg, parts)):
         compat.add_to_each(parts, math.nan)
         return
     for part in parts:

@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import Tensor
+from torch import OutOfMemoryError, Tensor
 
-from orchestrator.checking import tolerance
-from orchestrator.errors import Unsupported
+from orchestrator.checking import tolerance, tracebacks
+from orchestrator.errors import TimerFailed, Unsupported, describe
 from orchestrator.inputs.operands import Operands
 from orchestrator.records import Flag, Status
+from orchestrator.redaction import redact
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,24 @@ class ProcessDamaged(Exception):
     """The process can no longer be trusted, and has to be replaced."""
 
 
+class ReferenceFailed(Exception):
+    """Eager raised, or the row's inputs could not be made. The message is the row's reason."""
+
+
+class _BlameReference:
+    """Turns what is raised inside it into `ReferenceFailed`, unless that has a status of its own."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        own_status = (ReferenceFailed, Skipped, ProcessDamaged, TimerFailed, OutOfMemoryError)
+        if isinstance(error, Exception | SystemExit) and not isinstance(error, own_status):
+            raise ReferenceFailed(describe(error)) from None
+
+
+BLAME_REFERENCE = _BlameReference()
+
 _STATUSES: dict[type[Exception], Status] = {
     Incorrect: Status.INCORRECT,
     CandidateError: Status.ERROR,
@@ -102,7 +121,16 @@ class Verdict:
     def ended_by(self, error: Exception, where: str | None = None) -> "Verdict":
         """`error` is one of ENDINGS, and `where` describes the round in which it was raised."""
         status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
-        reason = str(error) or "the kernel declined the case"
+        reason = redact(str(error)) or "the kernel declined the case"
         if where and status is Status.INCORRECT:
             reason += f" ({where})"
         return replace(self, status=status, reason=reason, failure=getattr(error, "failure", None))
+
+    def with_checker_error(self, error: Exception) -> "Verdict":
+        """For an exception that neither side raised. It says nothing of the candidate, and is a bug in this tool."""
+        failure = Failure(traceback=tracebacks.formatted(error, own_frames=True))
+        reason = f"the checker itself raised {describe(error)}"
+        return replace(self, status=Status.CHECK_FAILED, reason=reason, failure=failure)
+
+    def with_flag(self, flag: Flag) -> "Verdict":
+        return self if flag in self.flags else replace(self, flags=(*self.flags, flag))

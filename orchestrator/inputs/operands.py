@@ -6,6 +6,7 @@ each tensor. Copying a side is then two copies, and one comparison covers values
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -92,10 +93,10 @@ class Operands:
         storage = buffer.untyped_storage()[slot.start : slot.stop]
         return buffer.new_empty(0, dtype=torch_value(spec.dtype)).set_(storage, spec.offset, spec.shape, spec.strides)
 
-    def locate(self, tensor: Tensor) -> tuple[Slot, int] | None:
+    def locate(self, tensor: Tensor, likely: Slot | None = None) -> tuple[Slot, int] | None:
         """The input that a tensor shares memory with, and how many elements into it the tensor starts."""
         address = tensor.untyped_storage().data_ptr()
-        for slot in self.slots:
+        for slot in chain([likely], self.slots) if likely else self.slots:
             start = (self.writable if slot.writable else self.frozen).data_ptr() + slot.start
             if start <= address < start + slot.stop - slot.start:
                 return slot, (address - start) // tensor.element_size() + int(tensor.storage_offset())

@@ -18,6 +18,7 @@ _KEPT_BYTES = 4 << 30  # Mapping takes a millisecond, so this much GPU memory st
 
 class FencedMemory(Protocol):
     device: torch.device
+    shows_trespass: bool  # Whether this system lets a touched fence be noticed.
 
     def place(self, name: str, size: int, at_end: bool, alignment: int) -> UntypedStorage:
         """Memory that starts right after a fence, or ends within `alignment` bytes of one."""
@@ -41,12 +42,22 @@ class HostMemory:
 
     def __init__(self) -> None:
         self.device = torch.device("cpu")
-        self._works = True
+        self.shows_trespass = True
         self._mincore = ctypes.CDLL(None).mincore
         self._placed: list[tuple[str, np.ndarray]] = []
-        self.place("", 1, False, 1)
-        self._works = self.trespass() is None  # Some sandboxes say that every page is in use.
-        self.release()
+        self.shows_trespass = self._self_test()
+
+    def _self_test(self) -> bool:
+        """Some sandboxes say that every page is in use, and others refuse to say."""
+        try:
+            self.place("", 1, False, 1)
+            untouched = self.trespass()
+            self._placed[0][1][0] = 1
+            return untouched is None and self.trespass() is not None
+        except OSError:
+            return False
+        finally:
+            self.release()
 
     def place(self, name: str, size: int, at_end: bool, alignment: int) -> UntypedStorage:
         inner = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
@@ -59,7 +70,7 @@ class HostMemory:
 
     def trespass(self) -> str | None:
         in_use = np.zeros(_FENCE_BYTES // mmap.PAGESIZE, np.uint8)
-        for name, memory in self._placed if self._works else ():
+        for name, memory in self._placed if self.shows_trespass else ():
             for where, fence in (("before the start", memory[:_FENCE_BYTES]), ("past the end", memory[-_FENCE_BYTES:])):
                 arguments = ctypes.c_void_p(fence.ctypes.data), ctypes.c_size_t(_FENCE_BYTES)
                 if not self._mincore(*arguments, ctypes.c_void_p(in_use.ctypes.data)) and (in_use & 1).any():
@@ -98,6 +109,8 @@ class _Region:
 
 
 class GpuMemory:
+    shows_trespass = True
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._free: dict[int, list[_Region]] = defaultdict(list)
