@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from orchestrator.analysis.eager_times import EagerTimes
 from orchestrator.analysis.model_calls import launches_nothing
+from orchestrator.analysis.noisy import read_usable
 from orchestrator.analysis.roofline import Roofline, Work
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
@@ -50,7 +51,7 @@ class _Case(NamedTuple):
 class Advice:
     def __init__(self, reader: Reader, run: Run, eager: EagerTimes) -> None:
         self._run, self._eager, self._roofline = run, eager, Roofline.of(run)
-        self._rows = reader.read("measurements", [run.id], _COLUMNS).to_pylist()
+        self._rows = read_usable(reader, [run.id], _COLUMNS).to_pylist()
         for row in self._rows:
             row["calls"] = 1 if row["calls"] is None else row["calls"]
         eager.borrow([row["case_id"] for row in self._rows])

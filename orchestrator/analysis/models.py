@@ -9,6 +9,7 @@ from orchestrator.analysis import routing
 from orchestrator.analysis.commands import eager_command, timed_command
 from orchestrator.analysis.eager_times import EagerTimes
 from orchestrator.analysis.model_calls import Gap, ModelCalls, calls_by_model, launches_nothing
+from orchestrator.analysis.noisy import read_usable
 from orchestrator.analysis.tensors import tensors_of
 from orchestrator.errors import UserError, suggestion
 from orchestrator.lake.reader import Reader
@@ -54,7 +55,7 @@ class Models:
         self._failed: set[str] = set()
         self._kernel_us: dict[str, float] = {}  # By case, the least time of a passing kernel.
         columns = ["case_id", "status", "speedup", "candidate_us"]
-        for row in reader.read("measurements", [run.id for run in runs], columns).to_pylist():
+        for row in read_usable(reader, [run.id for run in runs], columns).to_pylist():
             case_id, time_us = row["case_id"], row["candidate_us"]
             if row["speedup"]:
                 self._kernel_us[case_id] = min(time_us, self._kernel_us.get(case_id, time_us))

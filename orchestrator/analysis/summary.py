@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from orchestrator.analysis import sql
+from orchestrator.analysis.noisy import read_usable
 from orchestrator.analysis.roofline import HIGHEST_SHARE, Roofline, Work
 from orchestrator.analysis.words import counted
 from orchestrator.errors import Exit
@@ -35,6 +36,8 @@ _COLUMNS += ["call_speedup", "timer"]
 _TIMING_CAVEATS = {
     Flag.FEW_CORES: "had too few cores for the workers of a node, so waits for the CPU may be in the times. "
     "Give each worker a core; under Slurm, add --cpus-per-gpu=2.",
+    Flag.NOISY: "had times too noisy to give a speedup, and no figure here includes them. "
+    "Measure them again on an idle machine, or with measure=precise.",
     Flag.NO_GRAPH: "could not be captured in a CUDA graph, so the device's times hold the gaps between launches.",
     Flag.SHARED: "shared a GPU with another process, which may have slowed either side.",
 }
@@ -58,6 +61,8 @@ class Summary:
     def exit_code(self) -> Exit:
         if self.total["cases"] < self.run.planned:
             return Exit.INCOMPLETE
+        if self.statuses.get(Status.CHECK_FAILED):
+            return Exit.BUG
         if not self.total["coverage"]:
             return Exit.NOTHING
         return Exit.FAILED if self.total["failed"] else Exit.CLEAN
@@ -75,6 +80,13 @@ class Summary:
     @property
     def checking_caveats(self) -> list[str]:
         found = []
+        if broken := self.statuses.get(Status.CHECK_FAILED):
+            found.append(
+                f"The checker itself raised on {counted(broken, 'case')}, which is a bug in this tool and says nothing "
+                "of the kernel. The lake's `traceback` column shows where."
+            )
+        if unchecked := self.flags.get(Flag.BOUNDS_UNCHECKED):
+            found.append(f"{counted(unchecked, 'case')} could not be checked in full for accesses out of bounds.")
         if (tolerance := self.run.config["measure"].get("tolerance", "strict")) != "strict":
             needed = counted(self.flags.get(Flag.TOLERATED, 0), "case")
             found.append(f"Checked with measure.tolerance={tolerance}. {needed} passed only thanks to it.")
@@ -127,7 +139,7 @@ class Summary:
 
 
 def summarise(reader: Reader, run: Run) -> Summary:
-    measured = reader.read("measurements", [run.id], _COLUMNS)
+    measured = read_usable(reader, [run.id], _COLUMNS)
     db = sql.connect_to_read(measured=measured.append_column("least_us", _least_us(run, measured)))
     db.execute(_ROWS)
 
@@ -145,7 +157,8 @@ def summarise(reader: Reader, run: Run) -> Summary:
         sql.rows(
             db,
             """SELECT status, op, count(*) AS cases, min(reason) AS reason FROM m
-            WHERE status IN ('skipped', 'reference_failed') GROUP BY ALL ORDER BY status, cases DESC, op""",
+            WHERE status IN ('skipped', 'reference_failed', 'check_failed')
+            GROUP BY ALL ORDER BY status, cases DESC, op""",
         ),
         flags=counts("SELECT unnest(flags) FROM m"),
         statuses={status: statuses[status] for status in (*map(str, Status), *statuses) if status in statuses},

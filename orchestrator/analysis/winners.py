@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, NamedTuple
 
+from orchestrator.analysis.noisy import read_usable
 from orchestrator.analysis.roofline import rates
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
@@ -57,7 +58,7 @@ def case_contests(reader: Reader, runs: Mapping[str, Run]) -> list[CaseContest]:
     """Of some labelled runs, for each case that any of them passed or failed."""
     by_case: dict[str, dict[str, dict[str, Any]]] = {}
     for label, run in runs.items():
-        for row in reader.read("measurements", [run.id], _COLUMNS).to_pylist():
+        for row in read_usable(reader, [run.id], _COLUMNS).to_pylist():
             by_case.setdefault(row["case_id"], {})[label] = row
     gpus = {run.gpu_name for run in runs.values()}
     judged = (rows for rows in by_case.values() if any(row["status"] in VERDICTS for row in rows.values()))

@@ -6,11 +6,12 @@ import time
 from dataclasses import dataclass
 
 from orchestrator.config import MeasureConfig
-from orchestrator.records import Side
+from orchestrator.records import NOISY_RATIO, Side
 from orchestrator.timing import statistics
 from orchestrator.timing.bursts import BurstTimer, Match
 
 _SLOW_PAIRS = 3  # A kernel that takes milliseconds varies little, and gets this many once far past the budget.
+_NOISY_BUDGET_MS = 1000.0  # An interval that is too wide to use is worth this much more sampling, whatever the budget.
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,12 @@ class Samples:
         width = statistics.half_width(self.reference, self.candidate)
         return Speedup(value, value * math.exp(-width), value * math.exp(width))
 
+    @property
+    def is_noisy(self) -> bool:
+        """Whether the speedup's interval is too wide to use."""
+        speedup = self.speedup
+        return speedup is not None and speedup.high > NOISY_RATIO * speedup.low
+
 
 @dataclass(frozen=True)
 class StoppingRule:
@@ -63,7 +70,9 @@ class StoppingRule:
             return "precise"
         if len(samples.reference) >= self.most_pairs:
             return "max_samples"
-        return "budget" if spent_ms >= self.budget_ms else None
+        if spent_ms < self.budget_ms or (spent_ms < _NOISY_BUDGET_MS and samples.is_noisy):
+            return None
+        return "budget"
 
 
 def sample(match: Match, timer: BurstTimer, rule: StoppingRule, seed: int) -> tuple[Samples, str]:
@@ -73,7 +82,8 @@ def sample(match: Match, timer: BurstTimer, rule: StoppingRule, seed: int) -> tu
     pairs, target, spent_ms, started = 0, rule.least_pairs, 0.0, time.perf_counter()
     while True:
         order: list[Side] = []
-        while pairs < target and not (pairs >= _SLOW_PAIRS and spent_ms > 10 * rule.budget_ms):
+        fewest = max(_SLOW_PAIRS, pairs + 1)
+        while pairs < target and not (pairs >= fewest and spent_ms > 10 * rule.budget_ms):
             if pairs % 2 or shuffler.random() < 0.5:  # Of every two pairs, each side goes first in one.
                 sides.reverse()
             run_pair(match, timer, sides)

@@ -70,7 +70,8 @@ def test_a_case_too_large_to_copy_is_one_call_and_a_warm_burst_fits_in_l2():
     [
         ([5.0], {}, "precise", 8),
         ([3.0, 9.0, 5.0], {"max_samples": 20}, "max_samples", 20),
-        ([3.0, 9.0, 5.0], {"budget_ms": 1e-6}, "budget", 3),
+        ([5.0, 5.5, 5.2], {"budget_ms": 1e-6}, "budget", 3),
+        ([5.0, 5.0, 500.0, 5.1, 5.2, 5.3, 5.0, 5.4], {"budget_ms": 1e-6}, "budget", 4),  # Too wide after three.
         ([None], {}, "no_kernel", 0),
     ],
 )
