@@ -5,8 +5,8 @@ Private operators of aten, such as `_softmax`, are not here: suites name them, s
 
 import operator
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, reduce
 from types import ModuleType
 from typing import Any
@@ -91,9 +91,70 @@ def python_kernels() -> set[str]:
     return torch.library._impls
 
 
-def flags_unfrozen() -> AbstractContextManager[None]:
-    """Importing PyTorch's test utilities makes `torch.backends` refuse changes outside this context."""
-    return torch.backends.__allow_nonbracketed_mutation()
+# The functions behind `torch.backends`. Its attributes take ten times as long, refuse changes once PyTorch's test
+# utilities have been imported, and in the case of `mkldnn.fp32_precision` write another level than they read.
+get_fp32_precision = torch._C._get_fp32_precision_getter
+set_fp32_precision = torch._C._set_fp32_precision_setter
+get_cudnn_allow_tf32 = torch._C._get_cudnn_allow_tf32
+set_cudnn_allow_tf32 = torch._C._set_cudnn_allow_tf32
+
+
+def backend_switches() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any], Any]]:
+    """The getter, the setter and the default of each switch that picks eager's algorithm or precision, but TF32's."""
+
+    def switch(name: str, default: Any, setter: str | None = None) -> tuple[Any, Any, Any]:
+        return getattr(torch._C, f"_get_{name}"), getattr(torch._C, f"_set_{setter or name}"), default
+
+    def reduction(half: str) -> tuple[Any, Any, Any]:
+        getter, setter, default = switch(f"cublas_allow_{half}_reduced_precision_reduction", (True, True))
+        return getter, lambda reduced_and_split_k: setter(*reduced_and_split_k), default
+
+    switches = {
+        "matmul.allow_fp16_accumulation": switch("cublas_allow_fp16_accumulation", False),
+        "matmul.allow_fp16_reduced_precision_reduction": reduction("fp16"),
+        "matmul.allow_bf16_reduced_precision_reduction": reduction("bf16"),
+        "cpu.allow_fp16_reduced_precision_reduction": switch("cpu_allow_fp16_reduced_precision_reduction", False),
+        "preferred_blas_library": switch("blas_preferred_backend", torch._C._BlasBackend.Default),
+        "preferred_linalg_library": switch("linalg_preferred_backend", torch._C._LinalgBackend.Default),
+        "sm_carveout": switch("sm_carveout_experimental", None),
+        **{
+            f"{backend}_sdp": switch(f"{backend}_sdp_enabled", True, f"sdp_use_{backend}")
+            for backend in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+        },
+        "fa3_sdp": switch("fa3_sdp_enabled", False, "sdp_use_fa3"),
+        "allow_fp16_bf16_reduction_math_sdp": switch("math_sdp_allow_fp16_bf16_reduction", False),
+        "cudnn.enabled": switch("cudnn_enabled", True),
+        "cudnn.benchmark": switch("cudnn_benchmark", False),
+        "cudnn.deterministic": switch("cudnn_deterministic", False),
+        "mkldnn.enabled": switch("mkldnn_enabled", True),
+        "mkldnn.deterministic": switch("mkldnn_deterministic", False),
+        "nnpack.enabled": switch("nnpack_enabled", True),
+        "fill_uninitialized_memory": switch("deterministic_fill_uninitialized_memory", True),
+    }
+    # Only some versions and builds have the rest.
+    if hasattr(torch._C, "_get_cudnn_depthwise_kernel"):
+        switches["cudnn.depthwise_kernel"] = switch("cudnn_depthwise_kernel", "auto")
+    if hasattr(torch._C, "_get_cublaslt_prefer_grouped_gemm"):
+        switches["matmul.prefer_cublaslt_grouped_gemm"] = switch("cublaslt_prefer_grouped_gemm", False)
+    if limit := getattr(torch._C, "_cuda_get_cudnn_benchmark_limit", None):
+        switches["cudnn.benchmark_limit"] = limit, torch._C._cuda_set_cudnn_benchmark_limit, 10
+    return switches
+
+
+@contextmanager
+def cudnn_allow_tf32_follows_convolutions() -> Iterator[None]:
+    """Inductor and `cudnn.flags` read `cudnn.allow_tf32`, which raises while it disagrees with `fp32_precision`."""
+    attribute = vars(type(torch.backends.cudnn))["allow_tf32"]
+    before = attribute.getter, torch._C._get_cudnn_allow_tf32
+    attribute.getter = torch._C._get_cudnn_allow_tf32 = _convolutions_use_tf32
+    try:
+        yield
+    finally:
+        attribute.getter, torch._C._get_cudnn_allow_tf32 = before
+
+
+def _convolutions_use_tf32() -> bool:
+    return get_fp32_precision("cuda", "conv") == "tf32"
 
 
 def functions_that_timing_trusts() -> list[tuple[Any, str]]:

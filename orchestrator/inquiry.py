@@ -193,7 +193,8 @@ class Inquiry:
         return Conclusion(Cause.CASE, f"the candidate {fault.detail}", fault, self._case.op)
 
     def _of_eager(self, fault: Fault) -> Conclusion:
-        return Conclusion(Cause.EAGER, f"the reference {fault.detail}", fault, self._case.op)
+        who = "the checker" if fault.raised else "the reference"
+        return Conclusion(Cause.EAGER, f"{who} {fault.detail}", fault, self._case.op)
 
     def _of_kernel(self, op: str, sure: bool = True) -> Conclusion:
         fault, case = self._fault, self._case

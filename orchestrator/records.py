@@ -18,6 +18,7 @@ class Status(StrEnum):
     UNSUPPORTED = "unsupported"
     SKIPPED = "skipped"
     REFERENCE_FAILED = "reference_failed"
+    CHECK_FAILED = "check_failed"  # The checker itself raised.
 
 
 FAILURES = (Status.INCORRECT, Status.ERROR, Status.CRASHED, Status.TIMEOUT)
@@ -44,6 +45,10 @@ class Flag(StrEnum):
     USES_TORCH = "uses_torch"
     WEAK = "weak"
 
+
+# A speedup is `noisy` if the top of its interval is more than this many times the bottom. Of 28,525 speedups on the
+# device of an H100, 99% are within 1.15, and the widest is 1.68.
+NOISY_RATIO = 2.0
 
 # What to do about rows that are flagged `weak`.
 WEAK_ADVICE = (
@@ -103,6 +108,7 @@ class Fault:
     traceback: str | None = None
     printed: str | None = None
     outside: bool = False  # A signal from elsewhere ended or froze the process.
+    raised: bool = False  # The worker's own code raised, outside both sides' calls.
 
 
 @dataclass(frozen=True, slots=True)

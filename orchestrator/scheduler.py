@@ -252,7 +252,9 @@ class Scheduler:
                 self._strikes.update([death.gpu] * (conclusion.cause is Cause.GPU))
                 self._tally.count(death.case, found.status)
             case Cause.EAGER:
-                self._decide(death.case, Status.REFERENCE_FAILED, conclusion.reason, conclusion.fault)
+                by_checker = conclusion.fault and conclusion.fault.raised
+                status = Status.CHECK_FAILED if by_checker else Status.REFERENCE_FAILED
+                self._decide(death.case, status, conclusion.reason, conclusion.fault)
             case Cause.CASE:
                 assert conclusion.fault
                 self._decide(death.case, conclusion.fault.status, conclusion.reason, conclusion.fault)

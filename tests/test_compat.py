@@ -87,10 +87,21 @@ def test_python_kernels_lists_a_registration():
     assert "compatlib/same/CPU" in compat.python_kernels()
 
 
-def test_flags_can_be_set_once_unfrozen(monkeypatch):
-    monkeypatch.setattr(torch.backends, "__allow_nonbracketed_mutation_flag", False, raising=False)
-    with compat.flags_unfrozen():
-        assert not torch.backends.flags_frozen()
+def test_each_backend_switch_takes_its_default_and_what_it_gives():
+    for name, (read, write, default) in compat.backend_switches().items():
+        before = read()
+        write(default)
+        write(before)
+        assert read() == before, name
+
+
+def test_the_older_cudnn_switch_can_be_read_whatever_the_newer_ones_say():
+    before = compat.get_fp32_precision("cuda", "all")
+    with compat.cudnn_allow_tf32_follows_convolutions():
+        compat.set_fp32_precision("cuda", "all", "ieee")
+        found = torch.backends.cudnn.allow_tf32, torch.backends.cudnn.conv.fp32_precision == "tf32"
+        compat.set_fp32_precision("cuda", "all", before)
+    assert found[0] is found[1]
 
 
 def test_the_functions_that_timing_trusts_exist():
@@ -142,3 +153,37 @@ def test_what_a_planned_launch_calls_agrees_with_the_public_functions():
         assert compat.stream_handle_of_gpu(0) == stream.cuda_stream
     made = compat.empty_on_current_gpu((2, 3), (1, 2), torch.float16)
     assert (made.shape, made.stride(), made.dtype, made.is_cuda) == ((2, 3), (1, 2), torch.float16, True)
+
+
+def test_a_composite_is_told_from_an_operator_with_a_kernel():
+    assert [compat.is_composite(op.default, "CPU") for op in (aten.linear, aten.relu, aten.clone)] == [
+        True,
+        False,
+        False,
+    ]
+
+
+def test_ordinary_tensors_have_the_expected_dispatch_keys_and_lazy_views_do_not(device):
+    for inference in (False, True):
+        with torch.inference_mode(inference):
+            x = torch.ones(2, device=device) * 1j
+        assert compat.dispatch_keys(x) == compat.dispatch_keys_of_new_tensor(device.upper(), inference)
+        assert compat.dispatch_keys(x.conj()) != compat.dispatch_keys(x)
+
+
+def test_modes_and_transforms_are_seen_and_can_be_stepped_around():
+    seen = [compat.is_under_transform()]
+    torch.vmap(lambda x: seen.append(compat.is_under_transform()) or x)(torch.ones(2))
+    with compat.OperatorObserver():
+        seen.append(compat.is_under_transform())
+        with compat.without_modes():
+            seen.append(compat.is_under_transform())
+    assert seen == [False, True, True, False]
+
+
+def test_autograd_autocast_and_torch_function_can_be_switched_off():
+    x = torch.ones(2, 2, requires_grad=True)
+    with torch.autocast("cpu"), torch.device("meta"):
+        with compat.below_autograd_and_autocast(), compat.without_torch_function():
+            product, made = x @ x, torch.empty(1)
+    assert (product.dtype, product.requires_grad, made.is_cpu) == (torch.float32, False, True)

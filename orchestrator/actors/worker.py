@@ -24,6 +24,7 @@ from orchestrator.environment import set_environment
 from orchestrator.errors import UserError, describe
 from orchestrator.lake.schema import Stamp, measurement_table
 from orchestrator.records import FAILURES, Case, Environment, Fault, Flag, Measurement, Side, Status
+from orchestrator.redaction import redact
 from orchestrator.scheduler import Shard
 
 SLICE_S = 2.0  # no new case starts after this, so results flow and a death loses little
@@ -178,7 +179,7 @@ class Worker:
             except BaseException as error:  # The engine catches what a sound process raises.
                 fault = self._fault(case, f"broke the worker, which raised {describe(error)}", traceback.format_exc())
                 break
-            if row.status in FAILURES:
+            if row.status in (*FAILURES, Status.CHECK_FAILED):
                 texts = {"reason": row.reason, "traceback": row.traceback, "printed": self._recorder.printed()}
                 row = replace(row, **{column: self._readable(text) for column, text in texts.items()})  # type: ignore[arg-type]
             assert self._history
@@ -203,7 +204,7 @@ class Worker:
 
     def _fault(self, case: Case, detail: str, trace: str | None = None) -> Fault:
         texts = self._readable(trace), self._readable(self._recorder.printed())
-        return Fault(case.id, self._recorder.side, Status.CRASHED, detail, True, *texts)
+        return Fault(case.id, self._recorder.side, Status.CRASHED, detail, True, *texts, raised=trace is not None)
 
     def _sanitized(self, row: Measurement) -> Measurement:
         from orchestrator.debugging import sanitizer
@@ -217,8 +218,8 @@ class Worker:
         return row.as_incorrect(sanitizer.reason(found)) if found else row
 
     def _readable(self, text: str | None) -> str | None:
-        """With the user's own paths in place of this worker's."""
-        return text and self._job.code.with_user_paths(text)
+        """With the user's own paths in place of this worker's, and without secrets that only this node knows."""
+        return text and redact(self._job.code.with_user_paths(text))
 
 
 def _no_room(error: OSError) -> Refusal:

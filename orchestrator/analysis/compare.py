@@ -21,6 +21,7 @@ from orchestrator.errors import Exit
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.results import WATCHED, Results, WatchedTime
 from orchestrator.lake.runs import Run, noise_history, second_measurements
+from orchestrator.records import Status
 
 HISTORY_RUNS = 8
 _LEAST_COMPARED = 0.1  # of the cases that have a verdict; a baseline with fewer of them says nothing about the run
@@ -145,6 +146,9 @@ class Comparison:
     def exit_code(self) -> Exit:
         if self.unfinished:
             return Exit.INCOMPLETE
+        results = (result for case in self.judgement.cases.values() for result in (case.first, case.again))
+        if any(result and result.status == Status.CHECK_FAILED for result in results):
+            return Exit.BUG
         if self.counts[Verdict.NEWLY_FAILING] or self.lost:
             return Exit.FAILED
         if self.counts[Verdict.SLOWER]:
@@ -158,6 +162,7 @@ class Comparison:
     def headline(self) -> str:
         counts = ", ".join(f"{count:,} {verdict.replace('_', ' ')}" for verdict, count in self.counts.items() if count)
         outcome = {
+            Exit.BUG: "The checker failed",
             Exit.INCOMPLETE: "Unfinished",
             Exit.NOTHING: "Too little can be compared" if self.compared else "Nothing can be compared",
             Exit.FAILED: "New failures" if self.counts[Verdict.NEWLY_FAILING] else "Lost cases",

@@ -12,10 +12,12 @@ if TYPE_CHECKING:
 _FLAG_MEANINGS: dict[str, str] = {
     Flag.ADAPTED: "The case could not run as recorded, and was changed.",
     Flag.BELOW_FLOOR: "The candidate was faster than the card can be, so it gets no speedup.",
+    Flag.BOUNDS_UNCHECKED: "The kernel could not be run with guard pages around all its tensors.",
     Flag.CALLS_REFERENCE: "The candidate called the very operator that it stands in for.",
     Flag.FEW_CORES: "The workers had too few cores, so waits for the CPU may be in the times.",
     Flag.INTERMITTENT: "The case passes alone, but its operator's kernel kills or hangs a worker now and then.",
     Flag.INTERPRETED: "Checked in Triton's interpreter on a CPU, and not timed.",
+    Flag.NOISY: "The interval of a speedup spans more than a factor of two, so summaries leave it out.",
     Flag.NOT_SANITIZED: "compute-sanitizer was asked for, and could not finish.",
     Flag.NO_GRAPH: "Timed without a CUDA graph, so the device's time holds the gaps between launches.",
     Flag.NO_KERNEL: "A side launched nothing, as views do, so there is no speedup on the device.",
@@ -31,6 +33,7 @@ _NOT_CHECKED: dict[str, str] = {
     Status.UNSUPPORTED: "that the backend declined",
     Status.SKIPPED: "skipped",
     Status.REFERENCE_FAILED: "that eager itself could not run",
+    Status.CHECK_FAILED: "on which the checker itself raised",
 }
 
 
@@ -82,6 +85,7 @@ def _not_timed(summary: "Summary") -> list[str]:
         Flag.INTERPRETED: "ran in Triton's interpreter, whose time means nothing, since there was no GPU",
         Flag.NO_KERNEL: "launched no kernel",
         Flag.BELOW_FLOOR: "ran faster than the card can",
+        Flag.NOISY: "had times too noisy to use",
     }
     parts = [f"{untimed[flag]:,} {reason}" for flag, reason in reasons.items() if untimed.get(flag)]
     sentences = [f"Passed and not timed: {'; '.join(parts)}."] if parts else []

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from orchestrator.analysis.noisy import read_usable
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run, earlier_alike
 from orchestrator.records import FAILURES
@@ -38,8 +39,8 @@ class Trend:
 
 def trend(reader: Reader, run: Run) -> Trend:
     earlier = earlier_alike(reader, run, _MAX_EARLIER)
-    latest = reader.read("measurements", [run.id], _COLUMNS)
-    tables = {other.id: _aligned(reader.read("measurements", [other.id], _COLUMNS), latest) for other in earlier}
+    latest = read_usable(reader, [run.id], _COLUMNS)
+    tables = {other.id: _aligned(read_usable(reader, [other.id], _COLUMNS), latest) for other in earlier}
     paired = {run_id: _timed_alike(table, latest) for run_id, table in tables.items()}
     common = _common(list(paired.values()), _timed_alike(latest, latest))
     points = [_point(other, tables[other.id], latest, common) for other in earlier]

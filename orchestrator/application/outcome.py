@@ -39,7 +39,7 @@ class Outcome:
             f"{total['passed']:,} passed and {total['failed']:,} failed, of {counted(self.summary.run.planned, 'case')}"
         )
         words = {Exit.CLEAN: "Passed", Exit.FAILED: "Failures", Exit.NOTHING: "Nothing was measured"}
-        words[Exit.USAGE] = "Not judged"
+        words |= {Exit.USAGE: "Not judged", Exit.BUG: "The checker failed"}
         return f"{'No baseline yet' if self.lacks_baseline else words.get(self.code, 'Unfinished')}: {counts}."
 
 
@@ -58,7 +58,9 @@ def carry_out(session: Session, request: SweepRequest, show: Callable[[Summary],
         return replace(outcome, code=error.code, notes=[redact(str(error))])
     if not comparison:
         note = f"No complete run before this one can serve as baseline={request.config.baseline}."
-        return replace(outcome, code=Exit.NOTHING, notes=[note], lacks_baseline=True)
+        return replace(
+            outcome, code=Exit.BUG if outcome.code is Exit.BUG else Exit.NOTHING, notes=[note], lacks_baseline=True
+        )
     if session.interrupted:
         return replace(outcome, code=Exit.INTERRUPTED, comparison=replace(comparison, unfinished=True))
     return replace(outcome, code=comparison.exit_code, comparison=comparison)

@@ -13,6 +13,7 @@ import torch
 from orchestrator.applying.loading import Winner
 from orchestrator.checking.checker import CaseChecker
 from orchestrator.checking.guard import NO_HOOKS, CandidateGuard
+from orchestrator.checking.verdict import ReferenceFailed
 from orchestrator.compat import OpOverload
 from orchestrator.errors import Unsupported
 from orchestrator.inputs.arguments import Arguments
@@ -43,7 +44,10 @@ def require_same_as_eager(op: OpOverload, winner: Winner, args: tuple[Any, ...],
         operands = Operands.allocate(prepared, arguments.device)
         operands.fill(first_round(0, case_id, arguments.given))
         checker = CaseChecker(_PlainGuard(arguments.device), operands, winner.kernel, tolerance=winner.tolerance)
-        verdict = checker.check_call(lambda call: call.run(winner.kernel), None)
+        try:
+            verdict = checker.check_call(lambda call: call.run(winner.kernel), None)
+        except ReferenceFailed as error:  # Eager then takes the call, and raises its own error.
+            raise Unsupported(str(error)) from None
     if verdict.status is Status.UNSUPPORTED:
         raise Unsupported(verdict.reason)
     if not verdict.passed:

@@ -165,7 +165,9 @@ def _finish(session: "DebugSession", repro: Path | None, timeout_s: float, resul
     status = result.verdict.status
     if repro:
         _write_repro(session, result, repro, timeout_s)
-    return Exit.CLEAN if status is Status.PASSED else Exit.FAILED if status in FAILURES else Exit.NOTHING
+    if status in FAILURES:
+        return Exit.FAILED
+    return {Status.PASSED: Exit.CLEAN, Status.CHECK_FAILED: Exit.BUG}.get(status, Exit.NOTHING)
 
 
 def _show(result: "Result") -> None:

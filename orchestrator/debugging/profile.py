@@ -19,6 +19,7 @@ from orchestrator.inputs.prepare import prepare
 from orchestrator.inputs.rounds import first_round
 from orchestrator.operators.operator import Kernel
 from orchestrator.records import Case, Side
+from orchestrator.redaction import shorten
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ def _with_counters(launches: list[Launch], code: Code, case: Case, seed: int) ->
     table = csv.DictReader(line for line in output.splitlines() if line.startswith('"'))
     rows = [row for row in table if row["ID"]]  # The first row has the units.
     if len(rows) != sum(launch.grid is not None for launch in launches):
-        said = " ".join(output.split())[-300:]
+        said = " ".join(shorten(output, tail=300).split())
         log.warning(
             "Nsight Compute did not measure the same kernels, so throughput and occupancy are left out: %s", said
         )

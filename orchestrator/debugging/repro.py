@@ -23,6 +23,7 @@ from orchestrator.inputs.operands import Operands, Slot
 from orchestrator.inputs.prepare import PreparedCall, torch_value
 from orchestrator.notation import TensorSpec
 from orchestrator.records import Case, Status
+from orchestrator.redaction import shorten
 
 _MAX_EMBEDDED_BYTES = 1 << 20  # Larger inputs go in a file beside the script.
 
@@ -153,4 +154,4 @@ def _own(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _one_line(text: str) -> str:
-    return ascii(" ".join(text.split())[:1000])[1:-1].replace("\\'", "'")
+    return ascii(" ".join(shorten(text, head=1000).split()))[1:-1].replace("\\'", "'")

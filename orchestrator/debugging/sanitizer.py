@@ -10,6 +10,7 @@ from orchestrator.backends.code import Code
 from orchestrator.debugging import alone
 from orchestrator.errors import UserError
 from orchestrator.records import Case
+from orchestrator.redaction import shorten
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 _OPTIONS = "--show-backtrace no --report-api-errors no --print-limit 1000 --padding 256"
@@ -51,7 +52,7 @@ def sanitize(
         output = alone.output_of([sanitizer, *options, *command], timeout_s, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
         found = parse(tool, output)
         if not found and alone.FINISHED not in output:
-            unfinished.append(f"{tool} did not finish: {' '.join(output.split())[-600:]}")
+            unfinished.append(f"{tool} did not finish: {' '.join(shorten(output, tail=600).split())}")
         return found
 
     unfinished: list[str] = []

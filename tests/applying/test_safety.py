@@ -127,6 +127,15 @@ def test_a_kernel_that_declines_leaves_the_call_to_eager(runs):
         assert "2 routed, 3 that the kernel declined" in repr(applied)
 
 
+def test_verifying_gives_eagers_error_for_an_index_that_the_kernel_would_take(tmp_path, path):
+    runs = Runs(tmp_path, "cpu")
+    runs.add([case("gather", "T([4], f32), 0, T([2], i64)")], {"gather": "return args[0][args[2] % 4]"})
+    with runs.apply(verify=True):
+        runs.ones(4).gather(0, torch.tensor([0, 1]))
+        with pytest.raises(RuntimeError, match="index 9 is out of bounds"):
+            runs.ones(4).gather(0, torch.tensor([0, 9]))
+
+
 def test_a_call_with_its_own_generator_stays_eager(runs):
     runs.add([case("bernoulli", X)], {"bernoulli": "return torch.full_like(args[0], MARK)"})
     with runs.apply():

@@ -20,6 +20,7 @@ from orchestrator.analysis.html.table import cases_link
 from orchestrator.analysis.scope import flag_meaning
 from orchestrator.analysis.words import counted, printable, share, times
 from orchestrator.errors import UserError
+from orchestrator.lake.redaction import redact_data
 
 _SCRIPTS = ("common.js", "formats.js", "tables.js", "filters.js", "cases.js", "plots.js", "start.js")
 _JSON: dict[str, Any] = {"separators": (",", ":"), "allow_nan": False, "default": vars}
@@ -48,7 +49,7 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {"share": share, "times": times, "whole": units.whole, "moment": units.moment}
     environment.filters |= {"packed": _packed, "counted": counted, "flag_meaning": flag_meaning}
     environment.globals["cases_link"] = cases_link
-    environment.policies["json.dumps_kwargs"] = _JSON
+    environment.policies |= {"json.dumps_function": _json, "json.dumps_kwargs": {}}
     return environment
 
 
@@ -56,9 +57,13 @@ def _shown(value: object) -> str:
     return value if isinstance(value, Markup) else "" if value is None else printable(value)
 
 
+def _json(data: object) -> str:
+    return json.dumps(redact_data(json.loads(json.dumps(data, **_JSON))), **_JSON)
+
+
 def _packed(data: object) -> Markup:
     """For the data that a page needs only later, which is most of it."""
-    return Markup(base64.b64encode(gzip.compress(json.dumps(data, **_JSON).encode(), 5, mtime=0)).decode())
+    return Markup(base64.b64encode(gzip.compress(_json(data).encode(), 5, mtime=0)).decode())
 
 
 def _static(name: str) -> str:

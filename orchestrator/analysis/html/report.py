@@ -6,6 +6,7 @@ from orchestrator.analysis.html import activity, history, roofline, speedups, ta
 from orchestrator.analysis.html.case_table import CaseTable, case_table, details
 from orchestrator.analysis.html.render import render
 from orchestrator.analysis.html.table import Column, Fields, Table
+from orchestrator.analysis.noisy import read_usable
 from orchestrator.analysis.roofline import Roofline, rates
 from orchestrator.analysis.scope import what_was_measured
 from orchestrator.analysis.summary import Summary
@@ -20,6 +21,7 @@ _COLUMNS += ["reference_us", "candidate_us", "speedup", "bytes", "flops", "measu
 _COLUMNS += ["call_speedup"]
 _TONES: dict[str, str] = {
     **dict.fromkeys(FAILURES, "bad"),
+    Status.CHECK_FAILED: "bad",
     Status.PASSED: "good",
     Status.REFERENCE_FAILED: "warn",
     Status.SKIPPED: "warn",
@@ -34,7 +36,7 @@ def notice_page(headline: str, notes: list[str]) -> str:
 
 def report_page(reader: Reader, summary: Summary, workload: Workload, notices: Sequence[str] = ()) -> str:
     run = summary.run
-    cases = _rows(reader.read("measurements", [run.id], _COLUMNS).to_pylist())
+    cases = _rows(read_usable(reader, [run.id], _COLUMNS).to_pylist())
     timed = [row for row in cases if row["speedup"]]
     earlier = trend(reader, run)
     return render(
