@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 _MAX_CPU_WORKERS = 8
 _MAX_TEMP_PATH = 43  # Ray adds up to 64 bytes to name its sockets, and the system's limit is 107
 _TOKEN = secrets.token_hex(32)  # one for the process, since Ray caches the first it sees
+# Ray runs workers at nice 15, where any busy process on the machine stalls them, in the middle of a timing too.
+_NICENESS = "RAY_worker_niceness"
 _MARK = "ORCHESTRATOR_RAY"  # Every process of an embedded Ray inherits it, set to that Ray's temporary folder.
 
 _embedded_folders: set[str] = set()
@@ -90,8 +92,7 @@ def import_offline_ray() -> Any:
     Node.start_api_server = lambda self, **kwargs: None  # type: ignore[method-assign]
     # The autoscaler has nothing to scale and no log is shown, yet each costs over a second of CPU as workers start.
     Node.start_monitor = Node.start_log_monitor = lambda self: None  # type: ignore[method-assign]
-    # Ray runs workers at nice 15, where any busy process on the machine stalls them, in the middle of a timing too.
-    os.environ.setdefault("RAY_worker_niceness", "0")
+    os.environ.setdefault(_NICENESS, "0")
     return ray
 
 
@@ -188,7 +189,8 @@ def _attach(address: str, stack: contextlib.ExitStack) -> None:
     ray = _import_ray(loopback=loopback)
     stack.callback(ray.shutdown)
     try:
-        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+        runtime_env = {"env_vars": {_NICENESS: os.environ.get(_NICENESS, "0")}}
+        ray.init(address=address, runtime_env=runtime_env, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:  # Ray has no common type for a refused token, another version and a missing local node
         raise UserError(f"Cannot attach to the Ray cluster at {address}: {_why_not_attached(error)}") from None
 
