@@ -20,18 +20,21 @@ import threading
 import time
 from collections import Counter
 
+import pyarrow as pa
+import pyarrow.dataset as ds
+
 from orchestrator import cli
-from orchestrator.lake import lease
+from orchestrator.lake import store as stores
 from orchestrator.lake.schema import SCHEMAS
 from orchestrator.lake.store import Store
 from tests.analysis.lakes import cases
-from tests.lake.kills import InParts, contents, counts_by_sql
+from tests.lake.kills import CHANGES, InParts, contents, counts_by_sql
 
 COMMANDS = {"compact": ["lake", "compact"], "prune": ["lake", "prune", "@branch:pr-1", "--delete"]}
 
 
 def quietly(argv):
-    lease._SETTLE_S = 0  # No rival will come.
+    stores.LISTING_S = 0  # No other tool is listing meanwhile.
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         return cli.main(argv)
 
@@ -49,7 +52,8 @@ def victim(argv, pipe, change, delay_s):
 
         return changing
 
-    Store.write, Store.delete = timed(Store.write), timed(Store.delete)
+    for name in CHANGES:
+        setattr(Store, name, timed(getattr(Store, name)))
     quietly(argv)
     pipe.send(times)
     os._exit(0)
@@ -72,6 +76,13 @@ def under(uri, name):
 
 def files(store):
     return [path for table in SCHEMAS for path in store.files(table)]
+
+
+def counts_by_pyarrow(store):
+    """Each run's measurements, as a tool that knows nothing of the lake counts them. None if it fails."""
+    with contextlib.suppress(pa.ArrowInvalid):
+        rows = ds.dataset(f"{store.root}/measurements", filesystem=store.filesystem).to_table(["run_id"])
+        return Counter(rows["run_id"].to_pylist())
 
 
 class Trial:
@@ -102,6 +113,8 @@ class Trial:
         left = files(store)
         if (contents(uri), counts_by_sql(uri)) not in (self.before, self.after):
             return f"FAULT after the kill, in {store.shown}"
+        if (counts := counts_by_pyarrow(store)) and any(n != self.before[1][run] for run, n in counts.items()):
+            return f"FAULT for other tools after the kill, in {store.shown}"
         if quietly(argv) or contents(uri) != self.after[0] or len(files(store)) != len(self.finished):
             return f"FAULT after running it again, in {store.shown}"
         return "before any change" if left == list(self.data) else "at the end" if left == self.finished else "part way"

@@ -16,6 +16,7 @@ from orchestrator.actors.spares import Spares
 from orchestrator.backends.code import Code, backend_name
 from orchestrator.config import Config
 from orchestrator.errors import Exit, UserError
+from orchestrator.lake.redaction import redact
 from orchestrator.lake.runs import Conditions, Run
 from orchestrator.lake.schema import Stamp, measurement_table
 from orchestrator.lake.store import Store
@@ -172,9 +173,9 @@ class Sweep:
                 "notes": self._pool.notes + ([stopped] if stopped else []),
             }
             self.writer.event("finish", self._event() | closing)
-            self.complete = code is Exit.CLEAN
+            self.complete = code is Exit.CLEAN and not self.writer.failure
         if self.writer.failure or stopped:
-            log.error("The run stopped: %s.", (self.writer.failure or stopped).rstrip("."))
+            log.error("The run stopped: %s.", redact(self.writer.failure or stopped).rstrip("."))
         return Exit.INCOMPLETE if self.writer.failure and code is Exit.CLEAN else code
 
     def _loop(self) -> str:

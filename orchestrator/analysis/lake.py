@@ -5,12 +5,13 @@ from collections import Counter
 
 import pyarrow as pa
 
-from orchestrator.lake.reader import Reader
+from orchestrator.lake.reader import Reader, RunPruned
 from orchestrator.lake.runs import Run
 from orchestrator.lake.schema import SCHEMAS
 from orchestrator.lake.store import Store
 from orchestrator.records import FAILURES, Status
 
+_RUNS_AT_ONCE = 64
 _FROM_START = ("run_id", "backend", "backend_digest", "gpu_name", "suite", "cases", "parent_run_id")
 _RUNS = pa.schema(
     [
@@ -53,21 +54,32 @@ class Lake:
         return pa.Table.from_pylist([case._asdict() for case in cases], CASES)
 
     def query(self, text: str) -> pa.Table:
-        """DuckDB SQL over the lake's tables, and the view `results`."""
+        """DuckDB SQL over the lake's tables, and the views `results` and `runs`."""
         from orchestrator.analysis.queries import answer
 
         return answer(Reader(self._store), text)
 
 
 def listing(reader: Reader, runs: list[Run]) -> pa.Table:
-    return pa.Table.from_pylist([_listed(reader, run) for run in runs], _RUNS)
+    """A row for each of the runs, but for those that are pruned meanwhile."""
+    statuses = {run.id: Counter(dict(run.finish["statuses"] if run.finish else {})) for run in runs}
+    unfinished = [run.id for run in runs if not run.finish]
+    for start in range(0, len(unfinished), _RUNS_AT_ONCE):
+        for row in _status_counts(reader, unfinished[start : start + _RUNS_AT_ONCE]).to_pylist():
+            statuses[row["run_id"]][row["status"]] = row["count_all"]
+    rows = [_listed(reader, run, statuses[run.id]) for run in runs if run.id not in reader.pruned_since]
+    return pa.Table.from_pylist(rows, _RUNS)
 
 
-def _listed(reader: Reader, run: Run) -> dict[str, object]:
-    if run.finish:
-        statuses = Counter(dict(run.finish["statuses"]))
-    else:
-        statuses = Counter(reader.read("measurements", [run.id], ["status"])["status"].to_pylist())
+def _status_counts(reader: Reader, run_ids: list[str]) -> pa.Table:
+    try:
+        rows = reader.read("measurements", run_ids, ["run_id", "status"])
+    except RunPruned:
+        return _status_counts(reader, [one for one in run_ids if one not in reader.pruned_since])
+    return rows.group_by(["run_id", "status"], use_threads=False).aggregate([([], "count_all")])
+
+
+def _listed(reader: Reader, run: Run, statuses: Counter[str]) -> dict[str, object]:
     return {name: run.start[name] for name in _FROM_START} | {
         "tags": run.tags,
         "started_at": run.started_at,

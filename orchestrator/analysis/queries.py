@@ -7,7 +7,7 @@ import duckdb
 import pyarrow as pa
 
 from orchestrator.analysis import sql
-from orchestrator.analysis.tables import ResultsView, RunsToJoin, StoredTable
+from orchestrator.analysis.tables import ResultsView, RunsView, StoredTable
 from orchestrator.analysis.words import short_op
 from orchestrator.errors import UserError
 from orchestrator.lake.reader import Reader
@@ -19,31 +19,30 @@ log = logging.getLogger(__name__)
 
 _TEXTS_AND_COMMENTS = re.compile(r"'[^']*'|--[^\n]*|/\*.*?\*/", re.DOTALL)
 _OPERATOR_SOUGHT = re.compile(r"(?i)\bop\"?\s*(?:==?|in\s*[(\[])\s*'([^']+)'")
+_EVENTS_HINT = "`runs` has one row for each run, and no column `event`. The table `events` has that. "
 
 
 def answer(reader: Reader, text: str, only: Run | None = None) -> pa.Table:
-    """With `only`, every table has that run's rows alone."""
+    """The result of a query. With `only`, every table has that run's rows alone."""
     reader.require_runs()
-    words = set(re.findall(r"\w+", _TEXTS_AND_COMMENTS.sub(" ", text).lower()))
-    tables = {table: StoredTable(reader, table, only) for table in SCHEMAS}
+    tables = {table: StoredTable(reader, table, only) for table in SCHEMAS if table != "runs"}
+    tables["events"] = StoredTable(reader, "runs", only)
+    tables["runs"] = RunsView(reader, "runs", only)
     tables["results"] = ResultsView(reader, "measurements", only)
+    words = set(re.findall(r"\w+", _TEXTS_AND_COMMENTS.sub(" ", text).lower()))
+    _mention_misspelt_operator(text, words & set(tables))
     try:
-        # A run has a row for each event, so a join that does not tell them apart would count everything twice.
-        if "runs" in words and "event" not in words and len(words & set(tables)) > 1 and _has_join(text, words):
-            tables["runs"] = RunsToJoin(reader, "runs", only)
-        _mention_misspelt_operator(text, words & set(tables))
-        return sql.arrow(sql.connect(**tables), text)
+        rows = sql.arrow(sql.connect(**tables), text)
+        if not reader.pruned_since:
+            return rows
     except (duckdb.Error, pa.ArrowException, OSError, UnicodeError) as error:
-        failures = (table.failure for table in tables.values() if table.failure)
-        raise next(failures, UserError(f"The query failed: {redact(str(error))}")) from None
-
-
-def _has_join(text: str, words: set[str]) -> bool:
-    """Only DuckDB's parser can tell a join that is written with a comma."""
-    if "join" in words:
-        return True
-    (tree,) = sql.rows(sql.connect_to_read(), "SELECT json_serialize_sql($text::VARCHAR)::VARCHAR AS json", text=text)
-    return '"type":"JOIN"' in tree["json"]
+        if not reader.pruned_since:
+            failures = (table.failure for table in tables.values() if table.failure)
+            hint = _EVENTS_HINT if isinstance(error, duckdb.BinderException) and {"runs", "event"} <= words else ""
+            raise next(failures, UserError(f"The query failed: {hint}{redact(str(error))}")) from None
+    # `prune` has removed a run that some of the tables were read with.
+    reader = Reader(reader.store)
+    return answer(reader, text, only and reader.find(only.id))
 
 
 def _mention_misspelt_operator(text: str, tables: set[str]) -> None:

@@ -28,7 +28,7 @@ _OF_THE_RUN = {
 }
 _OF_THE_ARGUMENTS = {"dtype": pa.string(), "shapes": pa.list_(pa.list_(pa.int64()))}
 _RESULTS_ADDS = {"recorded_op": pa.string(), **_OF_THE_ARGUMENTS, **_OF_THE_RUN}
-_ON_FINISH = ("event", "outcome", "statuses", "wall_s", "notes")
+_ON_FINISH = ("outcome", "statuses", "wall_s", "notes")
 _PLAIN_TENSOR = re.compile(r"T\(\[([\d, ]*)\], (\w+)[,)]")
 
 
@@ -75,8 +75,12 @@ class StoredTable(ds.Dataset):
         return self._reader.read(self._table, run_ids, [name for name in columns if name in SCHEMAS[self._table].names])
 
 
-class RunsToJoin(StoredTable):
-    """`runs` with one row for each run: its start, with its latest tags and what its last event says of the end."""
+class RunsView(StoredTable):
+    """One row for each run: its start, with its latest tags and what its last event says of the end."""
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema(field for field in super().schema if field.name != "event")
 
     def _rows(self, run_ids: list[str], columns: list[str]) -> pa.Table:
         rows = [

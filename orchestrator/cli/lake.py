@@ -62,16 +62,16 @@ def _prune(argv: list[str]) -> Exit:
     args = parser.read(argv)
     store = Store(args.lake)
     reader = Reader(store)
-    if not reader.catalog.pruned:
+    if not reader.catalog.prune_is_unfinished:
         reader.require_runs()
-    unwanted = _unwanted(reader, args)
+    unwanted, left_over = _unwanted(reader, args), len(reader.catalog.pruned)
     with upkeep_lease(store) if args.delete else contextlib.nullcontext() as lease:
         choices = choose(store, unwanted, not args.baselines_too)
         _show(choices, args)
         if lease:
             remove_runs(store, [choice.run.id for choice in choices if not choice.kept_because], lease)
     if not (args.json or args.csv):
-        say(_closing(choices, args.delete, len(reader.catalog.pruned)), "bold")
+        say(_closing(choices, args.delete, left_over), "bold")
     return Exit.CLEAN
 
 
@@ -87,12 +87,12 @@ def _cutoff(text: str) -> datetime:
 
 
 def _unwanted(reader: Reader, args: argparse.Namespace) -> Callable[[Run], bool]:
-    if not (args.words or args.older_than or reader.catalog.pruned):
+    if not (args.words or args.older_than or reader.catalog.prune_is_unfinished):
         raise UserError("Say which runs to prune: --older-than 90d, a filter such as @branch:pr-12, or their ids.")
     # Here `latest@branch:main` is one run, as it is everywhere else, and never all the runs of that branch.
     conditions = [word for word in args.words if _FILTER.match(word)]
     filters = RunName.of_filters(conditions)
-    named = {_sweep_named(reader, word).id for word in args.words if word not in conditions}
+    named = {_id_to_prune(reader, word) for word in args.words if word not in conditions}
     spared = [_spared(reader, word) for word in args.keep]
 
     def unwanted(run: Run) -> bool:
@@ -101,6 +101,19 @@ def _unwanted(reader: Reader, args: argparse.Namespace) -> Callable[[Run], bool]
         return bool(args.words or args.older_than) and old_enough and filters.admits(run) and not wanted
 
     return unwanted
+
+
+def _id_to_prune(reader: Reader, name: str) -> str:
+    """The id that a name means. A command that was killed and is run again can name a run that is already gone."""
+    if reader.catalog.prune_is_unfinished:
+        if RunName.parse(name).relative:
+            raise UserError(
+                f"An earlier prune is unfinished, so '{name}' may no longer be the run that it was. "
+                "Finish that with `lake prune --delete` alone, or name the run by its id."
+            )
+        if not any(run_id.startswith(name) for run_id in reader.run_ids()):
+            return name
+    return _sweep_named(reader, name).id
 
 
 def _sweep_named(reader: Reader, name: str) -> Run:

@@ -15,7 +15,8 @@ from orchestrator.lake.store import Store
 
 _MAX_SHOWN = 1000
 _DESCRIPTION = """Run DuckDB SQL over the view `results`, which has a row for each run and case, with the run's tags
-and the case's dtype and shapes, or over the tables measurements, cases, runs, acceptances and levels."""
+and the case's dtype and shapes, over `runs`, which has a row for each run, or over the tables measurements, cases,
+events, acceptances and levels."""
 _SECONDS_A_DAY, _DAYS_A_MONTH = 86_400, 30  # as DuckDB's epoch() counts them
 
 

@@ -1,11 +1,12 @@
 """Merges each complete run's parts into one for each table.
 
-The merged part is published first, and names the parts that it replaces. From that moment readers pass over those,
-so deleting them can stop at any point.
+No store can swap several files for one in a single step. So guards go beside the parts first, and other tools fail on
+those until each row is there once again. Our readers go by the merged part, which names the parts that it replaces.
 """
 
 import contextlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -15,11 +16,13 @@ from orchestrator.errors import UserError
 from orchestrator.lake import scan
 from orchestrator.lake.event_index import write_index
 from orchestrator.lake.lease import Lease, upkeep_lease
-from orchestrator.lake.parts import Part, merged_path
+from orchestrator.lake.parts import COMPACT_GUARDS, GUARD_BYTES, Catalog, Guard, Part, merged_path
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.schema import SCHEMAS
 from orchestrator.lake.store import Store
 from orchestrator.lake.writer import as_parquet
+
+_BATCH_BYTES = 64 << 20  # Merged parts are published in batches, since each batch waits twice for other tools.
 
 
 @dataclass
@@ -33,22 +36,49 @@ class Compaction:
     problems: list[str] = field(default_factory=list)  # why other parts were left as they are
 
 
+@dataclass(frozen=True)
+class _Merge:
+    """One run's parts of one table, and the part that replaces them."""
+
+    table: str
+    run_id: str
+    parts: list[Part]
+    path: str
+    data: pa.Buffer
+
+
 def compact(store: Store) -> Compaction:
     Reader(store).require_runs()
     done = Compaction()
     with upkeep_lease(store) as lease:
-        reader = Reader(store)
-        for run_id in reader.run_ids():
-            try:
-                _compact_run(reader, run_id, lease, done)
-            except UserError as error:  # One damaged run does not hold up the others.
-                done.problems.append(str(error))
+        for batch in _batches(Reader(store), lease, done):
+            _publish(store, batch, lease)
+            done.runs += dict.fromkeys(merge.run_id for merge in batch)
+            done.parts_before += sum(len(merge.parts) for merge in batch)
+            done.parts_after += len(batch)
         _index_events(Reader(store))
         store.tidy()
     return done
 
 
-def _compact_run(reader: Reader, run_id: str, lease: Lease, done: Compaction) -> None:
+def _batches(reader: Reader, lease: Lease, done: Compaction) -> Iterator[list[_Merge]]:
+    """The merges of whole runs. There is always a last batch, even if it is empty."""
+    batch, size = [], 0
+    for run_id in reader.run_ids():
+        lease.renew()
+        try:
+            for merge in _merges(reader, run_id, done):
+                batch.append(merge)
+                size += merge.data.size
+        except UserError as error:  # One damaged run does not hold up the others.
+            done.problems.append(str(error))
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _merges(reader: Reader, run_id: str, done: Compaction) -> Iterator[_Merge]:
     listed = {table: reader.catalog.of_table(table).get(run_id, []) for table in SCHEMAS}
     if not (waiting := {table: parts for table, parts in listed.items() if _may_shrink(table, parts)}):
         return
@@ -58,13 +88,47 @@ def _compact_run(reader: Reader, run_id: str, lease: Lease, done: Compaction) ->
         done.unfinished.append(run_id)
         return
     for table, parts in waiting.items():
-        if (rows := _merged(reader.store, table, parts)) is None:
-            continue
-        lease.renew()
-        _replace(reader.store, table, parts, rows)
-        done.runs += [run_id] * (run_id not in done.runs)
-        done.parts_before += len(parts)
-        done.parts_after += 1
+        if (rows := _merged(reader.store, table, parts)) is not None:
+            path = merged_path(table, run_id, scan.replaced_by(rows.schema))
+            yield _Merge(table, run_id, parts, path, as_parquet(rows))
+
+
+def _publish(store: Store, batch: list[_Merge], lease: Lease) -> None:
+    """Swap the merged parts for those that they replace. After an error, it still completes the swaps that it began."""
+    guards = [Guard(merge.table, merge.run_id, kind).path for merge in batch for kind in COMPACT_GUARDS]
+    written = []
+    try:
+        for path in guards:
+            lease.renew()
+            store.write_zeros(path, GUARD_BYTES)
+        store.wait_until_listed(guards)
+        for merge in batch:
+            lease.renew()
+            _write_verified(store, merge.path, merge.data)
+            written.append(merge)
+    finally:
+        store.wait_until_listed([merge.path for merge in written])
+        for part in (part for merge in written for part in merge.parts):
+            lease.renew()
+            store.delete(part.path)
+        _delete_spent_guards(store, lease)
+
+
+def _write_verified(store: Store, path: str, data: pa.Buffer) -> None:
+    store.write(path, data)
+    if not store.read(path).equals(data):
+        store.delete(path)
+        raise OSError(f"{path} did not read back as it was written")
+
+
+def _delete_spent_guards(store: Store, lease: Lease) -> None:
+    """Delete the guards, a killed `compact`'s too, wherever no part lies beside its replacement."""
+    catalog = Catalog(store)
+    for guard in catalog.guards():
+        with contextlib.suppress(pa.ArrowException, ValueError):  # The merged part is damaged, so its guards stay.
+            if guard.kind in COMPACT_GUARDS and not scan.replaced(store, catalog.of_run(guard.table, guard.run_id)):
+                lease.renew()
+                store.delete(guard.path)
 
 
 def _index_events(reader: Reader) -> None:
@@ -105,13 +169,3 @@ def _in_our_types(table: str, rows: pa.Table) -> pa.Table:
     ours = SCHEMAS[table]
     fields = [ours.field(one.name) if one.name in ours.names else one for one in rows.schema if one.name != "date"]
     return rows.select([one.name for one in fields]).cast(pa.schema(fields))
-
-
-def _replace(store: Store, table: str, parts: list[Part], rows: pa.Table) -> None:
-    path, data = merged_path(table, parts[0].run_id, scan.replaced_by(rows.schema)), as_parquet(rows)
-    store.write(path, data)
-    if not store.read(path).equals(data):
-        store.delete(path)
-        raise OSError(f"{path} did not read back as it was written")
-    for part in parts:
-        store.delete(part.path)

@@ -1,4 +1,4 @@
-"""A copy of the compacted runs' events in one file, which saves a remote lake two requests for each run.
+"""A copy of the compacted runs' events in one file, which saves opening a file for each run.
 
 It is never the truth. A run is taken from it only while that run's one part still has the name and size that it noted.
 """
@@ -20,6 +20,11 @@ Events = list[dict[str, Any]]  # one run's rows of the table `runs`, oldest firs
 _SCHEMA = SCHEMAS["runs"].append(pa.field("part", pa.string())).append(pa.field("part_bytes", pa.int64()))
 
 
+def sized(store: Store, part: Part) -> Part:
+    """The part as the index knows it. The listing of a disk has no sizes."""
+    return part._replace(size=part.size or store.size(part.path))
+
+
 def read_index(store: Store) -> dict[Part, Events]:
     """Empty if it is missing or damaged, or lacks a column that has been added since it was written."""
     try:
@@ -34,7 +39,7 @@ def read_index(store: Store) -> dict[Part, Events]:
 
 def write_index(store: Store, events: dict[Part, Events]) -> None:
     rows = [
-        event | {"part": part.path, "part_bytes": part.size or store.size(part.path)}
+        event | {"part": part.path, "part_bytes": sized(store, part).size}
         for part, found in events.items()
         for event in found
     ]

@@ -1,16 +1,17 @@
 """Reads a lake: its runs, and the rows of the ones asked for."""
 
+import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
 from orchestrator.errors import Exit, UserError
-from orchestrator.lake.event_index import Events, read_index
-from orchestrator.lake.lease import Lease
+from orchestrator.lake.event_index import Events, read_index, sized
+from orchestrator.lake.lease import held_leases
 from orchestrator.lake.parts import Catalog, Part
 from orchestrator.lake.results import RESULT_COLUMNS, Results, typed_results
 from orchestrator.lake.runs import Run, find
@@ -24,16 +25,25 @@ _FIRST_BATCH, _LARGEST_BATCH = 4, 64
 _ATTEMPTS = 10  # Each one that fails means that upkeep has just replaced or removed one of the runs being read.
 
 
-def _age(run: Run) -> tuple[str, Any]:
-    return run.id[:_STAMP], run.started_at
+class RunPruned(UserError):
+    """`prune` removed a run between the reading of its events and that of its measurements."""
+
+
+def start_order(run: Run) -> tuple[str, Any]:
+    """The key that sorts runs, oldest first."""
+    return _stamp(run.id), run.started_at
+
+
+def _stamp(run_id: str) -> str:
+    return run_id[:_STAMP]
 
 
 class Reader:
     """A snapshot: each table's files are listed once, and again only if upkeep deletes one of them."""
 
-    def __init__(self, store: Store, without: Collection[str] = ()) -> None:
-        """`without` shows the lake as it would be without some runs."""
-        self.store, self.catalog, self._without = store, Catalog(store), without
+    def __init__(self, store: Store) -> None:
+        self.store, self.catalog = store, Catalog(store)
+        self.pruned_since: set[str] = set()  # the runs that it listed, and has since found removed
         self._runs: dict[str, Run | None] = {}
 
     @cached_property
@@ -43,14 +53,15 @@ class Reader:
 
     def newest_first(self, before: Run | None = None) -> Iterator[Run]:
         """Reads only as far back as the caller goes, since most questions are about the last few of many runs."""
-        ids = sorted((one for one in self.run_ids() if not before or one[:_STAMP] <= before.id[:_STAMP]), reverse=True)
-        start = 0
-        while start < len(ids):
-            end = start + min(max(start, _FIRST_BATCH), _LARGEST_BATCH)
-            while end < len(ids) and ids[end][:_STAMP] == ids[end - 1][:_STAMP]:  # ids do not order within a second
-                end += 1
-            batch, start = sorted(self.load(ids[start:end]), key=_age, reverse=True), end
-            yield from (run for run in batch if not before or _age(run) < _age(before))
+        ids = self.catalog.run_ids
+        end = bisect.bisect_right(ids, _stamp(before.id), key=_stamp) if before else len(ids)
+        size = _FIRST_BATCH
+        while end:
+            # Ids do not order within a second, so a batch holds whole seconds.
+            start = bisect.bisect_left(ids, _stamp(ids[max(end - size, 0)]), key=_stamp)
+            batch = sorted(self.load(ids[start:end][::-1]), key=start_order, reverse=True)
+            yield from (run for run in batch if not before or start_order(run) < start_order(before))
+            end, size = start, min(2 * size, _LARGEST_BATCH)
 
     def later_than(self, run: Run) -> list[Run]:
         """Oldest first."""
@@ -58,8 +69,9 @@ class Reader:
 
     def run_ids(self, table: str = "runs") -> list[str]:
         """Of the runs that have parts in a table."""
-        listed = self.catalog.of_table(table)
-        return [one for one in listed if one not in self.catalog.pruned and one not in self._without]
+        if table == "runs":
+            return list(self.catalog.run_ids)
+        return [one for one in self.catalog.of_table(table) if one not in self.catalog.pruned]
 
     def require_runs(self) -> None:
         if not self.run_ids():
@@ -67,14 +79,17 @@ class Reader:
             raise UserError(f"The lake at {self.store.shown} has no runs. Run a sweep, or set lake.uri.", Exit.NOTHING)
 
     def get(self, run_id: str) -> Run | None:
-        return next(iter(self.load([run_id])), None) if run_id in self.run_ids() else None
+        if run_id not in self.catalog.of_table("runs") or run_id in self.catalog.pruned:
+            return None
+        return next(iter(self.load([run_id])), None)
 
     def find(self, name: str) -> Run:
         return find(self, name)
 
     def load(self, run_ids: list[str]) -> list[Run]:
         """Leaves out an id whose files hold no event of its own, as when they were copied from another run."""
-        if not self.store.local and len(run_ids) > 1:
+        # On a disk, a few runs' parts are quicker to read than the index of every run.
+        if len(run_ids) >= (_LARGEST_BATCH if self.store.local else 2):
             self._load_from_index(run_ids)
         if missing := [one for one in run_ids if one not in self._runs]:
             events = defaultdict(list)
@@ -86,7 +101,7 @@ class Reader:
     def state(self, run: Run) -> str:
         if run.finish:
             return run.finish["outcome"]
-        return "running" if Lease(self.store, run.id).holder() else "killed"
+        return "running" if run.id in self._being_written else "killed"
 
     def read(self, table: str, run_ids: Iterable[str] | None = None, columns: list[str] | None = None) -> pa.Table:
         """Rows of some runs, or of all, in today's schema: a column that an old part lacks is null."""
@@ -101,11 +116,15 @@ class Reader:
         return {result.case_id: result for table in tables for result in typed_results(table)}
 
     def has(self, table: str, run: Run) -> bool:
-        return bool(self._parts(table, [run.id]))
+        return bool(self.catalog.of_run(table, run.id))
 
     def plan(self, run: Run) -> list[Row]:
         columns = self.read("cases", [run.id], list(Row.__slots__)).to_pydict()
         return [Row(*values) for values in zip(*columns.values(), strict=True)]
+
+    @cached_property
+    def _being_written(self) -> set[str]:
+        return held_leases(self.store)
 
     @cached_property
     def _index(self) -> dict[Part, Events]:
@@ -114,22 +133,39 @@ class Reader:
     def _load_from_index(self, run_ids: list[str]) -> None:
         for run_id in run_ids:
             parts = self.catalog.of_run("runs", run_id)
-            if len(parts) == 1 and parts[0] in self._index:
-                self._runs.setdefault(run_id, Run(self._index[parts[0]]))
+            if (
+                len(parts) == 1
+                and run_id not in self._runs
+                and (events := self._index.get(sized(self.store, parts[0])))
+            ):
+                self._runs[run_id] = Run(events)
 
     def _read(self, table: str, run_ids: list[str] | None, columns: list[str] | None = None) -> pa.Table:
         for _ in range(_ATTEMPTS):
             try:
-                return read_parts(self.store, table, self._parts(table, run_ids), columns or SCHEMAS[table].names)
+                return read_parts(self.store, table, self._whole_parts(table, run_ids), columns or SCHEMAS[table].names)
             except PartVanished as vanished:
-                missing = str(vanished)
+                missing, listed = str(vanished), self.catalog.run_ids
                 self.catalog = Catalog(self.store)
-                run_ids = run_ids and [one for one in run_ids if one not in self.catalog.pruned]
+                self.pruned_since |= set(listed).difference(self.catalog.run_ids)
         raise UserError(f"Cannot read {missing} in {self.store.shown}: it is listed, but cannot be found.")
 
-    def _parts(self, table: str, run_ids: list[str] | None) -> list[Part]:
-        wanted = self.run_ids(table) if run_ids is None else run_ids
-        return [part for run_id in wanted for part in self.catalog.of_run(table, run_id)]
+    def _whole_parts(self, table: str, run_ids: list[str] | None) -> list[Part]:
+        """The runs' parts in a table, and never what `prune` has left of them."""
+        if run_ids is None:
+            run_ids = self.run_ids(table)
+        elif table == "measurements" and (gone := self.pruned_since.intersection(run_ids)):
+            raise RunPruned(f"Run {min(gone)} was pruned while it was being read. Run the command again.")
+        found = []
+        for run_id in (one for one in run_ids if one not in self.pruned_since):
+            parts = self.catalog.of_run(table, run_id)
+            if not parts or self.catalog.has_prune_guard(table, run_id):
+                # `prune` deletes a run's events first, so while those are there, the listing has missed nothing.
+                for event in self.catalog.of_run("runs", run_id)[:1]:
+                    if not self.store.exists(event.path):
+                        raise PartVanished(event.path)
+            found += parts
+        return found
 
     def _mention_unknown(self, statuses: pa.ChunkedArray) -> None:
         for status in sorted(set(statuses.unique().to_pylist()) - {*Status, None}):

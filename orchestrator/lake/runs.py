@@ -79,7 +79,7 @@ class Run:
     def gpu_name(self) -> str | None:
         return self.start["gpu_name"]
 
-    @property
+    @cached_property
     def conditions(self) -> Conditions:
         # Before the mode was stored, every GPU was timed cold.
         cache = self.start["cache"] or (CacheMode.COLD.value if self.gpu_name and self.timed else None)

@@ -1,7 +1,7 @@
 """Reads parts, so that each row counts exactly once, whatever has been copied or merged beside them."""
 
 import json
-from collections import defaultdict
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -108,19 +108,21 @@ def diagnosis(store: Store, table: str, parts: list[Part], error: Exception) -> 
     return UserError(f"Cannot read the lake at {store.shown}: {store.explain(error)}")
 
 
+def replaced(store: Store, parts: list[Part]) -> list[Part]:
+    """The parts whose rows a merged part has. Until `compact` has deleted them, they lie beside it."""
+    counts = Counter(part.run_id for part in parts)
+    merged = [part for part in parts if part.is_merged and counts[part.run_id] > 1]
+    names = {name for part in merged for name in replaced_by(_fragment(store, part).physical_schema)}
+    return [part for part in parts if part.name in names]
+
+
 def _without_replaced(store: Store, parts: list[Part]) -> list[Part]:
-    """Until `compact` has deleted the parts that it merged, they lie beside their replacement."""
-    by_run = defaultdict(list)
-    for part in parts:
-        by_run[part.run_id].append(part)
-    merged = [part for part in parts if part.is_merged and len(by_run[part.run_id]) > 1]
-    replaced = {name for part in merged for name in replaced_by(_fragment(store, part).physical_schema)}
-    if leftovers := [part.path for part in parts if part.name in replaced]:
+    if leftovers := {part.path for part in replaced(store, parts)}:
         store.warn(
-            f"Not read, in {store.shown}, since a merged part has their rows: {named(leftovers)}. "
+            f"Not read, in {store.shown}, since a merged part has their rows: {named(sorted(leftovers))}. "
             "`lake compact` is under way, or has to be run again."
         )
-    return [part for part in parts if part.name not in replaced]
+    return [part for part in parts if part.path not in leftovers]
 
 
 def _without_other_runs(store: Store, rows: pa.Table, parts: list[Part]) -> pa.Table:

@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 import pyarrow as pa
@@ -16,6 +17,7 @@ from orchestrator.paths import user_path
 
 log = logging.getLogger(__name__)
 
+LISTING_S = 2.0  # The longest that another tool may take to list one folder of a disk. It usually takes milliseconds.
 _STAGING = ".staging"
 _ABANDONED_S = 3600.0  # No write takes this long, so an older temporary file belongs to a process that was killed.
 
@@ -60,9 +62,11 @@ class Store:
         """Like `files`, with each file's size where knowing it saves a request."""
         if self.local:
             return dict.fromkeys(sorted(self._local_files(folder, recursive)))
-        selector = fs.FileSelector(f"{self.root}/{folder}", recursive=recursive, allow_not_found=True)
-        found = self.filesystem.get_file_info(selector)
-        return dict(sorted((info.path[len(self.root) + 1 :], info.size) for info in found if info.is_file))
+        return {path: info.size for path, info in sorted(self._file_infos(folder, recursive).items())}
+
+    def modification_times(self, folder: str) -> dict[str, float]:
+        """When each file in a folder was last written, by the store's clock."""
+        return {path: info.mtime_ns / 1e9 for path, info in self._file_infos(folder, recursive=False).items()}
 
     def require_bucket(self) -> None:
         """S3 lists a bucket that does not exist as if it were empty."""
@@ -73,6 +77,9 @@ class Store:
 
     def size(self, path: str) -> int | None:
         return self.filesystem.get_file_info(f"{self.root}/{path}").size
+
+    def exists(self, path: str) -> bool:
+        return self.filesystem.get_file_info(f"{self.root}/{path}").is_file
 
     def read(self, path: str) -> pa.Buffer:
         with self.filesystem.open_input_file(f"{self.root}/{path}") as source:
@@ -86,6 +93,25 @@ class Store:
         # so callers serialise first, and this writes once.
         with self.filesystem.open_output_stream(f"{self.root}/{path}", compression=None) as sink:
             sink.write(data)
+
+    def write_zeros(self, path: str, size: int) -> None:
+        """Write a file of zeros into a folder that exists. On a disk it is sparse, so it fits when the disk is full."""
+        if not self.local:
+            self.write(path, bytes(size))
+            return
+        with Path(self.root, path).open("ab") as file:
+            file.truncate(size)
+
+    def wait_until_listed(self, paths: Collection[str]) -> None:
+        """Wait until new files are durable, and until the listings that began without them have ended.
+
+        A folder is listed in no fixed order, and Arrow and DuckDB silently drop a name that is deleted while they
+        list. An object store lists in order and drops nothing, so there is nothing to wait for.
+        """
+        if self.local and paths:
+            for parent in {Path(self.root, path).parent for path in paths}:
+                _sync_folder(parent)
+            time.sleep(LISTING_S)
 
     def delete(self, path: str) -> None:
         """A file that is already gone is no error."""
@@ -103,6 +129,11 @@ class Store:
         for day in Path(self.root).glob("*/date=*"):
             with contextlib.suppress(OSError):  # It is not empty.
                 day.rmdir()
+
+    def _file_infos(self, folder: str, recursive: bool) -> dict[str, fs.FileInfo]:
+        selector = fs.FileSelector(f"{self.root}/{folder}", recursive=recursive, allow_not_found=True)
+        found = self.filesystem.get_file_info(selector)
+        return {info.path[len(self.root) + 1 :]: info for info in found if info.is_file}
 
     def _local_files(self, folder: str, recursive: bool) -> list[str]:
         # Reading a folder is not atomic. While a run is compacted, one pass could miss both old parts and new.

@@ -1,19 +1,22 @@
 """Writes one run to the lake, in batches, off the scheduling thread."""
 
+import contextlib
 import logging
+import os
 import queue
 import secrets
 import threading
 import time
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from orchestrator.errors import UserError
+from orchestrator.errors import UserError, describe
 from orchestrator.lake import schema
-from orchestrator.lake.lease import Lease, LeaseLost
+from orchestrator.lake.lease import EXPIRY_S, Lease, LeaseLost
 from orchestrator.lake.redaction import redact_table
 from orchestrator.lake.store import Store, folder
 from orchestrator.records import Row
@@ -22,6 +25,7 @@ log = logging.getLogger(__name__)
 
 FLUSH_S = 4.0  # what a killed driver can lose, against the number of files a long run leaves
 RETRY_DELAYS_S = (0.5, 1.0, 2.0, 4.0, 8.0)
+_RAY_JOB_FOLDER = "/runtime_resources/working_dir_files/"
 
 
 def new_run_id() -> str:
@@ -32,6 +36,11 @@ class Writer:
     """Holds the run's lease from construction to `close`. After a failure it writes nothing more."""
 
     def __init__(self, store: Store, run_id: str, *, resuming: bool) -> None:
+        if store.local and _RAY_JOB_FOLDER in os.path.normpath(store.root):
+            raise UserError(
+                f"The lake at {store.root} is in a Ray job's working directory, which Ray deletes after the job. "
+                "Set lake.uri to a bucket, or to the absolute path of a folder that lasts."
+            )
         self.run_id = run_id
         self.failure: str | None = None
         self._store = store
@@ -43,6 +52,11 @@ class Writer:
         self._closing = threading.Event()
         try:
             self._lease.take_over() if resuming else self._lease.claim()
+        except LeaseLost as holder:
+            raise UserError(
+                f"Run {run_id} is still being written, by {holder}. "
+                f"If that machine is gone, try again in {EXPIRY_S:.0f} s."
+            ) from None
         except OSError as error:
             why = store.explain(error)
             raise UserError(f"Cannot write to the lake at {store.shown}: {why}. Set lake.uri.") from None
@@ -62,23 +76,38 @@ class Writer:
             self._waiting.put(measurements)
 
     def flush(self) -> None:
-        with self._lock:
+        with self._lock, self._recording_failure():
             tables = [self._waiting.get() for _ in range(self._waiting.qsize())]
             self._publish("measurements", pa.concat_tables(tables).combine_chunks() if tables else None)
 
     def close(self) -> None:
         self._closing.set()
         self._thread.join()
-        self.flush()
-        self._lease.release()
+        try:
+            self.flush()
+        finally:
+            self._lease.release()
 
     def _keep_flushing(self) -> None:
-        while not self._closing.wait(FLUSH_S):
-            self.flush()
+        with contextlib.suppress(BaseException), self._recording_failure():  # The sweep reports the failure.
+            while not self._closing.wait(FLUSH_S):
+                self.flush()
+
+    @contextlib.contextmanager
+    def _recording_failure(self) -> Iterator[None]:
+        """Whatever is raised may have cost rows, so it fails the writer, and no `finish` can call the run complete."""
+        try:
+            yield
+        except BaseException as error:
+            if not self.failure:
+                self.failure = "the lake's writer failed"  # This needs no memory, which the next line does.
+                self.failure += f" ({describe(error)})"
+            if not isinstance(error, Exception):
+                raise
 
     def _publish(self, table: str, rows: pa.Table | None) -> None:
         """Renew the lease, and write the rows if there are any. A retry keeps its name, so it cannot double them."""
-        with self._lock:
+        with self._lock, self._recording_failure():
             if self.failure:
                 return
             self._parts += rows is not None
@@ -90,7 +119,7 @@ class Writer:
                         self._store.write(path, serialise(rows))
                     return
                 except LeaseLost as error:
-                    self.failure = str(error)
+                    self.failure = f"{error} has taken over run {self.run_id}"
                     return
                 except OSError as error:
                     problem = f"cannot write to the lake at {self._store.shown}: {self._store.explain(error)}"

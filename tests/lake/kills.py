@@ -12,6 +12,9 @@ from orchestrator.lake.store import Store, folder
 from orchestrator.lake.writer import serialise
 from tests.analysis.lakes import Synthetic
 
+SECRET = "hunter2hunter2"  # of the S3 server
+CHANGES = ("write", "write_zeros", "delete")  # the methods of Store that change a file
+
 
 class InParts(Synthetic):
     """As sweeps leave it: a part for each event, and several of measurements. It may be in S3."""
@@ -43,7 +46,7 @@ def after_each_change(check):
 
         return change
 
-    with mock.patch.multiple(Store, write=watched(Store.write), delete=watched(Store.delete)):
+    with mock.patch.multiple(Store, **{name: watched(getattr(Store, name)) for name in CHANGES}):
         yield
 
 

@@ -11,12 +11,15 @@ import pyarrow.parquet as pq
 import pytest
 
 from orchestrator import Lake
+from orchestrator.lake import compaction
 from orchestrator.lake.compaction import compact
 from orchestrator.lake.lease import upkeep_lease
 from orchestrator.lake.store import Store
 from tests.analysis.lakes import cases
 from tests.helpers import ROOT
 from tests.lake.kills import InParts, after_each_change, contents
+
+TABLES = ("measurements", "runs", "acceptances")
 
 
 @pytest.fixture
@@ -52,7 +55,7 @@ def test_no_row_is_lost_or_doubled_wherever_it_stops_and_running_it_again_finish
     before, states = contents(lake.path), []
     with after_each_change(lambda: states.append(shutil.copytree(lake.path, tmp_path / f"state{len(states)}"))):
         compact(lake.store)
-    assert len(states) == 3 + 7
+    assert len(states) == 6 + 3 + 7 + 6  # guards, merged parts, old parts, guards
     for state in states:
         assert contents(state) == before
         shutil.rmtree(state / ".leases")  # Its holder is this process, which a kill would have ended.
@@ -120,6 +123,50 @@ def test_a_full_disk_loses_nothing(lake, in_process, monkeypatch):
     monkeypatch.setattr(Store, "write", full)
     code, _, err = in_process("lake", "compact", lake.uri)
     assert (code, "No space left" in err, contents(lake.path)) == (3, True, before)
+    assert not lake.reader().catalog.guards()
+
+
+def test_an_error_part_way_leaves_a_lake_that_other_tools_can_read(lake, in_process, monkeypatch):
+    write = Store.write
+
+    def full(store, path, data):
+        if path.startswith("runs/"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(store, path, data)
+
+    monkeypatch.setattr(Store, "write", full)
+    assert in_process("lake", "compact", lake.uri)[0] == 3
+    counts = [len(duckdb.sql(f"FROM '{lake.path}/{table}/*/*.parquet'").fetchnumpy()["run_id"]) for table in TABLES]
+    assert (counts, parts(lake.path)["measurements", lake.run_id]) == ([6, 2, 2], 1)
+
+
+@pytest.mark.parametrize("left", [3, 1])
+def test_a_merged_part_beside_its_originals_and_no_guard_is_read_and_finished(lake, left):
+    """A `compact` of the first release leaves this when it is killed."""
+    before, old = contents(lake.path), {path: lake.store.read(path) for path in lake.store.files("measurements")}
+    compact(lake.store)
+    for path in list(old)[-left:]:
+        lake.store.write(path, old[path])
+    assert contents(lake.path) == before
+    compact(lake.store)
+    assert (contents(lake.path), set(parts(lake.path).values())) == (before, {1})
+
+
+def test_many_compacted_runs_are_listed_from_the_index(lake, monkeypatch):
+    monkeypatch.setattr("orchestrator.lake.reader._LARGEST_BATCH", 2)
+    lake.add(cases(6))
+    before = Lake(lake.path).runs()
+    compact(lake.store)
+    monkeypatch.setattr("orchestrator.lake.reader.read_parts", lambda *_: pytest.fail("a part was opened"))
+    assert Lake(lake.path).runs() == before
+
+
+def test_batches_give_the_same_lake(lake, monkeypatch):
+    monkeypatch.setattr(compaction, "_BATCH_BYTES", 1)
+    other = lake.add(cases(6))
+    before = contents(lake.path)
+    assert compact(lake.store).runs == [lake.run_id, other]
+    assert (contents(lake.path), set(parts(lake.path).values())) == (before, {1})
 
 
 @pytest.mark.parametrize("action", [["compact"], ["prune", "--older-than", "1d", "--baselines-too", "--delete"]])

@@ -77,7 +77,7 @@ def test_a_lake_of_version_1_opens_whole(in_process):
 def test_a_lake_of_version_2_opens_whole():
     lake = Lake(FORMAT_2)
     assert lake.runs()["passed"].to_pylist() == [4, 4]
-    rows = {"measurements": 8, "cases": 8, "runs": 4, "acceptances": 1, "levels": 11}
+    rows = {"measurements": 8, "cases": 8, "events": 4, "runs": 2, "acceptances": 1, "levels": 11}
     assert {table: lake.query(f"FROM {table}").num_rows for table in rows} == rows
     assert lake.compare("accepted", "latest")["verdict"].to_pylist() == ["same"] * 4
 

@@ -29,7 +29,7 @@ def count(lake, table="measurements"):
     return Lake(lake.path).query(COUNT.format(table))["n"][0].as_py()
 
 
-@pytest.mark.parametrize(("table", "rows"), [("measurements", 20), ("cases", 20), ("runs", 2)])
+@pytest.mark.parametrize(("table", "rows"), [("measurements", 20), ("cases", 20), ("runs", 1)])
 def test_a_part_copied_under_another_name_counts_once_and_is_named(lake, in_process, table, rows):
     copy = shutil.copy(part(lake, table), part(lake, table).with_name(f"{lake.run_id}-copy.parquet"))
     code, out, err = in_process("query", COUNT.format(table), "--json", lake.uri)

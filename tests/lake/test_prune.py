@@ -2,15 +2,24 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from orchestrator import Lake
 from orchestrator.analysis import accepted
+from orchestrator.analysis.lake import listing
+from orchestrator.analysis.queries import answer
+from orchestrator.analysis.retention import choose
+from orchestrator.errors import UserError
+from orchestrator.lake import runs
+from orchestrator.lake.compaction import compact
 from orchestrator.lake.lease import Lease
 from orchestrator.lake.levels import write_levels
-from orchestrator.lake.runs import RunName
+from orchestrator.lake.parts import PRUNE_GUARD, PRUNED, Guard
+from orchestrator.lake.runs import Run, RunName
 from tests.analysis.lakes import Synthetic, cases
 from tests.lake.kills import InParts, after_each_change, contents, counts_by_sql
 
@@ -92,17 +101,93 @@ def test_baselines_stay_unless_told_otherwise_and_a_run_being_written_always_doe
     assert lake.reader().run_ids() == [running, later]
 
 
-def test_wherever_it_stops_the_runs_are_all_gone_and_running_it_again_finishes(lake, tmp_path, prune, in_process):
-    after, states = contents(lake.path, without=[lake.first, lake.again]), []
+def test_wherever_it_stops_the_runs_are_all_there_or_all_gone_and_the_same_command_finishes(lake, tmp_path, prune):
+    before, after, states = contents(lake.path), contents(lake.path, without=[lake.first, lake.again]), []
     with after_each_change(lambda: states.append(shutil.copytree(lake.path, tmp_path / f"state{len(states)}"))):
         prune(lake, lake.first, "--delete")
-    assert len(states) == 1 + 9 + 1
-    assert all(contents(state) == after for state in states)
-    for state in states[0:-1:3]:
-        assert counts_by_sql(state) == {lake.main: 4, lake.second: 4}
+    assert [contents(state) for state in states] == [before] * 6 + [after] * (1 + 9 + 6 + 1)
+    assert counts_by_sql(states[10]) == {lake.main: 4, lake.second: 4}
+    for state in states[:-1]:
         shutil.rmtree(state / ".leases")  # Its holder is this process, which a kill would have ended.
-        assert "an earlier prune left of 2 runs" in in_process("lake", "prune", "--delete", f"lake.uri={state}")[1]
-        assert {file.name[:23] for file in state.rglob("*") if file.is_file()} == {lake.main, lake.second}
+        prune(Synthetic(state), lake.first, "--delete")
+        assert stored_runs(state) == {lake.main, lake.second}
+
+
+def stored_runs(path):
+    return {file.name[:23] for file in path.rglob("*") if file.is_file()}
+
+
+def test_a_prune_that_was_killed_before_it_removed_anything_does_not_join_the_next(lake, prune):
+    lake.store.write_zeros(Guard("runs", lake.main, PRUNE_GUARD).path, 64)
+    after = contents(lake.path, without=[lake.second])
+    prune(lake, lake.second, "--delete")
+    assert (contents(lake.path), lake.reader().catalog.guards()) == (after, [])
+
+
+def test_a_list_of_pruned_runs_without_guards_is_honoured_and_finished(lake, in_process):
+    """A `prune` of the first release leaves this when it is killed."""
+    after = contents(lake.path, without=[lake.second])
+    lake.store.write(PRUNED, json.dumps([lake.second]).encode())
+    lake.store.delete(lake.store.files("runs")[-1])
+    assert contents(lake.path) == after
+    code, _, err = in_process("lake", "prune", "latest", "--delete", lake.uri)
+    assert (code, "'latest' may no longer be the run" in err) == (2, True)
+    assert "an earlier prune left of 1 run" in in_process("lake", "prune", "--delete", lake.uri)[1]
+    assert stored_runs(lake.path) == {lake.main, lake.first, lake.again}
+
+
+def test_a_command_that_was_already_reading_a_run_gets_all_of_it_or_none(lake, prune):
+    killed = lake.add(PLAN, written=3, tags=PULL)
+    readers = [(reader, list(reader.runs.values())) for reader in (lake.reader() for _ in range(3 * 20))]
+    whole, outcomes = {lake.main: 4, lake.first: 4, lake.again: 1, lake.second: 4}, set()
+
+    def read():
+        reader, runs = readers.pop()
+        try:
+            outcomes.add(len(reader.results(runs[-1:])))
+        except UserError as error:
+            outcomes.add(str(error))
+        listed = listing(*readers.pop()).to_pylist()
+        queried = answer(readers.pop()[0], "SELECT run_id, count(started_at) AS done FROM results GROUP BY ALL")
+        for rows in (listed, queried.to_pylist()):
+            assert {row["run_id"]: row["done"] for row in rows} in (whole, whole | {killed: 3})
+
+    with after_each_change(read):
+        prune(lake, killed, "--delete")
+    assert outcomes == {3, f"Run {killed} was pruned while it was being read. Run the command again."}
+
+
+FULL_DISK = """
+mount -t tmpfs -o size=1m none "$1" && cp -r "$2/." "$1" || exit 99
+cat /dev/zero > "$1/filler"
+"$3" -m orchestrator lake prune "$4" --delete "lake.uri=$1" && head -c 20000 /dev/zero > "$1/room" && cp -r "$1" "$5"
+"""
+
+
+def test_it_makes_room_on_a_full_disk(lake, tmp_path):
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"], check=False).returncode:
+        pytest.skip("needs mount namespaces")
+    compact(lake.store)  # for its index, which has to be written again
+    (disk := tmp_path / "disk").mkdir()
+    words = [disk, lake.path, sys.executable, lake.first, tmp_path / "after"]
+    done = subprocess.run(["unshare", "-rm", "sh", "-c", FULL_DISK, "sh", *words], capture_output=True, text=True)
+    assert (done.returncode, "No space left" in done.stderr) == (0, True), done.stderr
+    assert contents(tmp_path / "after") == contents(lake.path, without=[lake.first, lake.again])
+
+
+@pytest.mark.parametrize("trunk", ["main", None])
+def test_choosing_among_twice_the_branches_takes_twice_the_steps(tmp_path, monkeypatch, trunk):
+    lake, steps, branch = Synthetic(tmp_path / "lake"), [], Run.branch.fget
+    monkeypatch.setattr(runs, "_RECENT_RUNS", 4)
+    monkeypatch.setattr(Run, "branch", property(lambda run: steps.append(None) or branch(run)))
+    counts = []
+    for _ in range(2):
+        for at in range(lake.count, lake.count + 30):
+            lake.add(PLAN[:1], tags={"branch": trunk if trunk and at % 3 == 0 else f"pr-{at}"})
+        steps.clear()
+        choose(lake.store, lambda run: True)
+        counts.append(len(steps))
+    assert counts[1] < 2.3 * counts[0]
 
 
 def scaled(factors):

@@ -69,14 +69,26 @@ def test_dtype_and_shapes_are_those_of_the_tensors(tmp_path, args, dtype, shapes
         ("FROM runs r, results m WHERE r.run_id = m.run_id -- no event", 21),
         ("FROM (SELECT run_id, tags FROM \"runs\") JOIN measurements USING (run_id) WHERE 'event' IS NOT NULL", 21),
         ("FROM measurements JOIN runs USING (run_id) WHERE outcome = 'complete'", 16),
-        ("FROM measurements JOIN runs USING (run_id) WHERE event = 'start'", 21),
-        ("FROM measurements JOIN runs USING (run_id) WHERE event = 'finish'", 16),
-        ("FROM runs", 5),
-        ("FROM runs WHERE run_id IN (SELECT run_id FROM measurements)", 5),
+        ("FROM measurements JOIN events USING (run_id) WHERE event = 'start'", 21),
+        ("FROM measurements JOIN events USING (run_id) WHERE event = 'finish'", 16),
+        ("FROM measurements JOIN events USING (run_id)", 37),
+        ("FROM runs", 3),
+        ("FROM runs WHERE run_id IN (SELECT run_id FROM measurements)", 3),
+        ("FROM runs a JOIN runs b USING (run_id)", 3),
+        ("FROM runs, range(2)", 6),
+        ("FROM query_table('runs') JOIN measurements USING (run_id)", 21),
+        ("FROM events", 5),
     ],
 )
-def test_a_join_with_runs_doubles_nothing_and_events_are_still_there(lake, text, count):
-    assert rows(lake, f"SELECT count(*) {text}") == [(count,)]
+def test_runs_has_a_row_for_each_run_and_events_for_each_event_whatever_else_the_query_says(lake, text, count):
+    for more in ("", ", 1 AS event", ", (FROM cases JOIN levels USING (run_id) SELECT count(*))"):
+        assert [row[0] for row in rows(lake, f"SELECT count(*) {more} {text}")] == [count]
+
+
+@pytest.mark.parametrize("text", ["FROM runs WHERE event = 'finish'", "SELECT r.event FROM runs r, results"])
+def test_asking_runs_for_events_fails_and_says_where_they_are(lake, in_process, text):
+    code, _, err = in_process("query", text, lake.uri)
+    assert (code, "The table `events` has that" in err) == (2, True)
 
 
 @pytest.mark.parametrize(

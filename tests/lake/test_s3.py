@@ -1,11 +1,8 @@
 """A lake in an S3 server, on loopback. benchmarks/s3_requests.py and benchmarks/upkeep_kills.py use a real one."""
 
 import json
-import logging
-import threading
 
 import pytest
-from pyarrow import fs
 
 from orchestrator.errors import UserError
 from orchestrator.lake import schema
@@ -16,33 +13,9 @@ from orchestrator.lake.store import Store
 from orchestrator.lake.writer import Writer, new_run_id, serialise
 from tests.analysis.lakes import cases
 from tests.helpers import ONE_CPU, kernels, suite, vectors
-from tests.lake.kills import InParts, contents
+from tests.lake.kills import SECRET, InParts, contents
 
 pytestmark = pytest.mark.xdist_group("s3")
-SECRET = "hunter2hunter2"
-
-
-@pytest.fixture(scope="module")
-def server():
-    """Yields a bucket's URI, with `{}` for a prefix, and the list of the requests made."""
-    from moto.server import DomainDispatcherApplication, create_backend_app
-    from werkzeug.serving import make_server
-
-    app, requests = DomainDispatcherApplication(create_backend_app), []
-
-    def counting(environ, respond):
-        requests.append(f"{environ['REQUEST_METHOD']} {environ['PATH_INFO']}")
-        return app(environ, respond)
-
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    http = make_server("127.0.0.1", 0, counting, threaded=True)
-    threading.Thread(target=http.serve_forever, daemon=True).start()
-    uri = f"s3://key:{SECRET}@bucket/{{}}?region=us-east-1&scheme=http&endpoint_override=127.0.0.1:{http.server_port}"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        fs.FileSystem.from_uri(f"{uri.format('')}&allow_bucket_creation=true")[0].create_dir("bucket")
-        yield uri, requests
-    http.shutdown()
 
 
 def test_two_writers_share_a_lake_and_one_is_resumed(server):
