@@ -8,6 +8,16 @@ from orchestrator.allowance import Allowance
 from orchestrator.errors import UserError, suggestion
 from orchestrator.records import CacheMode
 
+DIRECTORY_BACKEND = "orchestrator.backends.directory.DirectoryBackend"
+INDUCTOR_BACKEND = "orchestrator.backends.inductor.InductorBackend"
+# All of their kernels are this package's or PyTorch's.
+SELF_CONTAINED_BACKENDS = (
+    "orchestrator.backends.triton.TritonBackend",
+    "orchestrator.backends.eager.EagerBackend",
+    INDUCTOR_BACKEND,
+)
+BUILT_IN_BACKENDS = (*SELF_CONTAINED_BACKENDS, DIRECTORY_BACKEND, "orchestrator.backends.flag_gems.FlagGemsBackend")
+
 
 @dataclass
 class ClusterConfig:
@@ -78,6 +88,20 @@ class Config:
     resume: str | None = None  # a run to finish
     baseline: str | None = None  # a run to judge this one against, or accepted
     tags: dict[str, str] = field(default_factory=dict)  # stored with the run
+
+
+def flattened(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in config.items():
+        found |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
+    return found
+
+
+def holds_target(value: Any) -> bool:
+    """Whether an argument of a backend names something for Hydra to call, at any depth."""
+    if isinstance(value, dict):
+        return "_target_" in value or any(map(holds_target, value.values()))
+    return isinstance(value, list) and any(map(holds_target, value))
 
 
 def validate(config: Config) -> None:

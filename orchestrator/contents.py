@@ -1,16 +1,30 @@
 """Which of the files in a user's folder are sent to workers, and which of those make up its digest."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-_SOURCE_SUFFIXES = {".py", ".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".ptx", ".cubin", ".so"}
+SOURCE_SUFFIXES = {".py", ".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".ptx", ".cubin", ".so"}
 # A run's id anywhere, or one of this program's messages at the start.
 _OUR_WORDS = re.compile(rb"r\d{8}-\d{6}-[0-9a-f]{6}|\A(warning|error): ")
 _LAKE_PARTITION = re.compile(r"date=\d{4}-\d\d-\d\d")
 # run.log, run.log.1, nohup.out, slurm-7.err, log.txt, stderr, out-2.txt, and whatever is in logs/.
-_LOG = re.compile(r"\.(log|out|err)(\.\d+)?$|(^|[/_.-])(log|(std)?(out|err)|output)[\d_-]*(\.txt)?$|(^|/)logs/")
+_LOG = re.compile(r"\.(log|out|err)(\.\d+)?$|(^|/)(log|(std)?(out|err)|output)([_-][\d_-]*)?(\.txt)?$|(^|/)logs/")
+# sweep_log.txt and out2.txt, but also lut_log2.txt.
+_PERHAPS_LOG = re.compile(r"(^|[/_.-])(log|(std)?(out|err)|output)[\d_-]*(\.txt)?$")
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages(?:/([^/.]*)|$)")
 _REPORT_SUFFIXES = {".html", ".xml"}
+
+
+def is_installed(path: str | os.PathLike[str]) -> bool:
+    """Whether a file or folder lies where pip puts packages. An editable install does not."""
+    return bool(_INSTALLED.match(os.fspath(path)))
+
+
+def installed_name(file: str) -> str | None:
+    """The top-level module or package that an installed file belongs to."""
+    return found[1] if (found := _INSTALLED.match(file)) else None
 
 
 def files_in(source: Path) -> list[Path]:
@@ -38,17 +52,20 @@ def _is_foreign(folder: Path) -> bool:
 def without_outputs(root: Path, files: list[Path]) -> list[Path]:
     """Leaves out the logs and reports that running a sweep puts beside its kernels.
 
-    A file that the sources name may be data that a kernel reads, so it stays, unless it is named like a log.
+    A file that the sources name may be data that a kernel reads, so it stays, unless it is plainly a log.
+    This is a guess, and workers record which of the files left out a kernel does read.
     """
-    sources = b"\n".join(file.read_bytes() for file in files if file.suffix in _SOURCE_SUFFIXES)
+    sources = b"\n".join(file.read_bytes() for file in files if file.suffix in SOURCE_SUFFIXES)
 
     def is_output(file: Path) -> bool:
-        if file.suffix in _SOURCE_SUFFIXES:
+        if file.suffix in SOURCE_SUFFIXES:
             return False
         if _LOG.search(file.relative_to(root).as_posix()):
             return True
         if re.search(rb"""["'/<]%b["'>]""" % re.escape(bytes(Path(file.name))), sources):
             return False
+        if _PERHAPS_LOG.search(file.name):
+            return True
         # A shell makes the target of `> FILE` before the command starts, so a report is empty at first.
         content = file.read_bytes()
         return file.suffix in _REPORT_SUFFIXES or not content or bool(_OUR_WORDS.search(content))

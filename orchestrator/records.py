@@ -138,6 +138,7 @@ class Measurement:
     traceback: str | None = None
     printed: str | None = None
     findings: list[str] | None = None
+    loaded_files: list[str] | None = None
     flags: list[str] = field(default_factory=list)
     adaptation: str | None = None
     attempts: int = 1

@@ -1,3 +1,4 @@
+import atexit
 import ctypes
 import fcntl
 import gc
@@ -6,6 +7,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -23,6 +25,10 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 os.environ.setdefault("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
 os.environ.setdefault("ORCHESTRATOR_SHARE_GPUS", "true")  # This process may hold a CUDA context while its sweeps run.
 os.environ.pop("RAY_ADDRESS", None)
+# Sweeps record there which code the user has named. The processes of pytest-xdist inherit the first one's folder.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="orchestrator-state-")
+    atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
 
 
 # The files whose tests take tens of seconds. They go first, so that the short tests fill in at the end.

@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 import orchestrator
 from orchestrator.cli import composition
-from orchestrator.config import Config
+from orchestrator.config import Config, flattened
 from orchestrator.records import Flag, Status
 from tests.helpers import ONE_CPU, ROOT, rows, run
 
@@ -31,7 +31,7 @@ def test_the_wheel_runs_the_main_job_from_any_folder(tmp_path):
 def test_the_manual_names_every_setting_option_status_flag_and_public_name():
     settings, checking = ((ROOT / "docs" / page).read_text() for page in ("configuration.md", "checking.md"))
     options = [option for group in composition.GROUPS for option in composition.options(group)]
-    named = [*composition.flattened(asdict(Config())), *options, *orchestrator.__all__]
+    named = [*flattened(asdict(Config())), *options, *orchestrator.__all__]
     assert [name for name in named if f"`{name}`" not in settings] == []
     assert [name for name in (*Status, *Flag) if f"`{name}`" not in checking] == []
     assert all(getattr(orchestrator, name) for name in orchestrator.__all__)

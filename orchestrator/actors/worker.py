@@ -19,6 +19,7 @@ from orchestrator.actors.recorder import Recorder, clean_up
 from orchestrator.actors.reuse import ProcessHistory, release_memory
 from orchestrator.backends import Backend, uses_triton
 from orchestrator.backends.code import Code
+from orchestrator.backends.loaded_files import LoadWatcher
 from orchestrator.config import MeasureConfig
 from orchestrator.environment import set_environment
 from orchestrator.errors import UserError, describe
@@ -84,6 +85,7 @@ class Worker:
     _held = sys.maxsize
     _job_parts: tuple[bytes, ...] = ()
     _history: ProcessHistory | None = None  # From the first start on. A spare worker is placed and started again.
+    _watcher: LoadWatcher | None = None  # Only once the process has loaded a user's code.
 
     def place(self) -> Place | Refusal:
         """Touches no GPU, so that even a broken one can be named."""
@@ -133,6 +135,7 @@ class Worker:
             from orchestrator.runner import CaseRunner
 
             self._history = self._history or ProcessHistory()
+            job.code.require_checked_files(self._folder)
             hooks = Hooks(self._recorder.enter)
             self._runner = CaseRunner(self._load, job.device, _measure_here(job), job.seed, 1 / job.workers, hooks)
             readiness.require_compiler(job.code, self._runner.backend, job.device)
@@ -160,14 +163,19 @@ class Worker:
         release_memory(self._job.device)
 
     def _load(self) -> Backend:
+        code = self._job.code
+        if not code.is_self_contained:
+            self._watcher = self._watcher or LoadWatcher()
+            self._watcher.start(self._folder, [code.backend["_target_"], *code.plugins])
         self._recorder.enter(Side.CANDIDATE)
-        return self._job.code.load(self._folder)
+        return code.load(self._folder)
 
     def run(self, shard: Shard) -> Reply:
         from orchestrator.checking.verdict import ProcessDamaged
 
         rows: list[Measurement] = []
         fault, worn_out = None, False
+        listed: dict[str, list[str]] = {}  # For each operator, the last `loaded_files` in this reply.
         deadline = time.monotonic() + SLICE_S
         for case in shard.cases:
             self._recorder.begin(case.id)
@@ -182,6 +190,8 @@ class Worker:
             if row.status in (*FAILURES, Status.CHECK_FAILED):
                 texts = {"reason": row.reason, "traceback": row.traceback, "printed": self._recorder.printed()}
                 row = replace(row, **{column: self._readable(text) for column, text in texts.items()})  # type: ignore[arg-type]
+            if self._watcher and (loaded := self._watcher.record()) and loaded is not listed.get(case.op):
+                row, listed[case.op] = replace(row, loaded_files=loaded), loaded
             assert self._history
             self._history.note(row)
             rows.append(replace(row, attempts=shard.attempts.get(case.id, 1)))

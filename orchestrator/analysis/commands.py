@@ -5,6 +5,7 @@ import shlex
 
 from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store
+from orchestrator.lake.trust import repeatable_command
 from orchestrator.records import CacheMode
 
 _NEVER_REPEATED = re.compile(r"[+~]*(resume|baseline|lake)\b")
@@ -18,9 +19,14 @@ def command(arguments: list[str], store: Store) -> str:
     return shlex.join(["python", "-m", "orchestrator", *arguments, *lake])
 
 
+def plain_id(case_id: str) -> str:
+    """A stored id may be any text, and in a command it must not turn into a flag, a setting or an interpolation."""
+    return re.sub(r"\W", "_", case_id, flags=re.ASCII)
+
+
 def debug_command(run: Run | None, case_id: str, store: Store) -> str:
     """Leave the run out only if it has just ended, since a later one may have the same case with another backend."""
-    return command(["debug", case_id, *(["--run", run.id] if run else [])], store)
+    return command(["debug", plain_id(case_id), *(["--run", run.id] if run else [])], store)
 
 
 def eager_command(run: Run, store: Store) -> str:
@@ -37,4 +43,5 @@ def timed_command(run: Run, store: Store) -> str:
 
 
 def _without(run: Run, *patterns: re.Pattern[str]) -> list[str]:
-    return [word for word in run.command if not any(one.match(word) for one in (_NEVER_REPEATED, *patterns))]
+    words = repeatable_command(run)
+    return [word for word in words if not any(one.match(word) for one in (_NEVER_REPEATED, *patterns))]

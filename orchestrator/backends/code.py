@@ -17,14 +17,15 @@ from types import ModuleType
 from typing import Any
 
 from orchestrator.backends import Backend, layout, variants
-from orchestrator.backends.extensions import manage_builds
+from orchestrator.backends.extensions import manage_builds, register_sources
 from orchestrator.backends.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.fresh_import import user_modules
 from orchestrator.backends.kernel_package import NEVER_HELPERS
+from orchestrator.backends.loaded_files import changes
 from orchestrator.backends.misnamed import naming_mistakes, unsolved_names
 from orchestrator.backends.parameters import parameters_in
-from orchestrator.config import SuiteConfig
-from orchestrator.contents import files_in
+from orchestrator.config import DIRECTORY_BACKEND, SELF_CONTAINED_BACKENDS, SuiteConfig, holds_target
+from orchestrator.contents import files_in, is_installed
 from orchestrator.errors import UserError, suggestion
 from orchestrator.operators.problems import files as problem_files
 from orchestrator.operators.problems.files import ProblemFile
@@ -35,7 +36,6 @@ log = logging.getLogger(__name__)
 
 MAX_BYTES = 256 << 20
 _BUILT_IN = "orchestrator.backends."
-_DIRECTORY = "orchestrator.backends.directory.DirectoryBackend"
 
 
 @dataclass
@@ -45,6 +45,7 @@ class Code:
     files: dict[str, bytes] = field(default_factory=dict)  # under kernels/, modules/ and problems/
     origins: dict[str, Path] = field(default_factory=dict)  # where kernels, and each entry of modules/, came from
     problems: list[str] = field(default_factory=list)  # the files that define them, by their names in `files`
+    checked_files: list[str] = field(default_factory=list)  # what a resumed run's rows have as `loaded_files`
     _unpacked_in: Path | None = field(default=None, init=False, compare=False)
 
     @property
@@ -59,15 +60,25 @@ class Code:
         """Whether `unload` removes all of the backend's own code, so that a later `load` starts from nothing."""
         return bool(self._reloaded_places())
 
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether the digest is known to cover everything that the kernels load."""
+        return self.backend["_target_"] in SELF_CONTAINED_BACKENDS and not self.plugins and not self.problems
+
+    def require_checked_files(self, folder: Path) -> None:
+        """On a worker of a resumed run, before `load`: refuses to go on if what the kernels loaded has changed."""
+        if self.checked_files:
+            self._unpack(folder, "kernels/")
+            if changed := changes(self.checked_files, folder / "kernels"):
+                raise UserError(f"The run cannot be resumed, since its kernels load other code or data now: {changed}.")
+
     def load(self, folder: Path) -> Backend:
         """On a worker: unpack into a folder of its own, import the plugins and build the backend."""
         # A worker that serves another variant has the problems already, and their files may not bear a second run.
         has_problems = (folder / "problems").is_dir()
-        for name, content in self.files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
-        self._unpacked_in = folder
+        self._unpack(folder)
         sys.path.insert(0, str(folder / "modules"))  # for the processes that a kernel starts
+        self._prepare_process()
         return self._build({name: folder / name for name in self.origins}, has_problems)
 
     def loaded_files(self) -> list[Path]:
@@ -101,6 +112,11 @@ class Code:
 
     def load_in_place(self) -> Backend:
         """The same backend and plugins from the user's own files, so that tracebacks and debuggers show those."""
+        self._prepare_process()
+        return self._build(self.origins)
+
+    def load_as_guest(self) -> Backend:
+        """As `load_in_place`, for someone else's program, so it patches no library. Call it under `ImportHooks`."""
         return self._build(self.origins)
 
     def with_user_paths(self, text: str) -> str:
@@ -112,15 +128,23 @@ class Code:
             text = str(origin).join(re.split(rf"(?:{folders})/{re.escape(name)}(?!\w)", text))
         return text
 
-    def _build(self, places: dict[str, Path], has_problems: bool = False) -> Backend:
-        from hydra.errors import InstantiationException
-        from hydra.utils import instantiate
+    def _unpack(self, folder: Path, prefix: str = "") -> None:
+        for name, content in self.files.items():
+            if name.startswith(prefix):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(content)
+        self._unpacked_in = folder
 
+    def _prepare_process(self) -> None:
+        if self.origins:
+            manage_builds()
+        speed_up_interpreter()
+
+    def _build(self, places: dict[str, Path], has_problems: bool = False) -> Backend:
         for name, place in places.items():
             if name.startswith("modules/"):
                 user_modules.add(place.name.partition(".")[0], place, self.module_digest)
-        manage_builds({place: self.origins[name] for name, place in places.items()})
-        speed_up_interpreter()
+        register_sources({place: self.origins[name] for name, place in places.items()})
         for plugin in self.plugins:
             importlib.import_module(plugin)
         if self.problems and not has_problems:
@@ -129,19 +153,30 @@ class Code:
             top = next(name for name in places if name.startswith("problems/"))
             catalog.use(places[top] / Path(name).relative_to(top) for name in self.problems)
         config = {key: value for key, value in self.backend.items() if key != "name"}
-        if config["_target_"] == _DIRECTORY:
+        if config["_target_"] == DIRECTORY_BACKEND:
             config["path"] = str(places["kernels"])
-        try:
-            return instantiate(config, _convert_="all")
-        except InstantiationException as error:  # it only repeats its cause, less readably
-            raise error.__cause__ or error from None
+        return _instantiated(config)
+
+
+def _instantiated(config: dict[str, Any]) -> Backend:
+    """Plain arguments go around Hydra, which would fill in each `${...}` of a value that is already final."""
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate
+
+    arguments = {key: value for key, value in config.items() if key != "_target_"}
+    nested = {key: value for key, value in arguments.items() if holds_target(value)}
+    try:
+        build = instantiate({"_target_": config["_target_"], "_partial_": True, **nested}, _convert_="all")
+    except InstantiationException as error:  # it only repeats its cause, less readably
+        raise error.__cause__ or error from None
+    return build(**{key: value for key, value in arguments.items() if key not in nested})
 
 
 def backend_name(backend: dict[str, Any]) -> str:
     """A folder's name includes its variant and parameters, as in directory/v2/block=64, since baselines go by name."""
     module, _, name = str(backend["_target_"]).rpartition(".")
     parts = [backend.get("name") or (module.removeprefix(_BUILT_IN) if module.startswith(_BUILT_IN) else name)]
-    if backend["_target_"] == _DIRECTORY:
+    if backend["_target_"] == DIRECTORY_BACKEND:
         parts += [] if backend.get("variant") is None else [backend["variant"]]
         parts += [f"{key}={spelled(value)}" for key, value in parameters_in(backend).items()]
     return "/".join(map(str, parts))
@@ -161,7 +196,7 @@ def gather(backend: dict[str, Any], plugins: list[str], suite: SuiteConfig | Non
         problems = problem_files.under(suite.path) if suite and suite.name == "problems" else []
         if problems:
             _add_problems(code, problems)
-        if backend["_target_"] == _DIRECTORY:
+        if backend["_target_"] == DIRECTORY_BACKEND:
             _add(code, "kernels", _kernel_root(backend, bool(plugins), problems))
         elif not backend["_target_"].startswith(_BUILT_IN):
             _add_module(code, "backend._target_", backend["_target_"])
@@ -237,7 +272,7 @@ def _add_module(code: Code, key: str, dotted: str) -> None:
     if spec is None:
         raise UserError(f"{key} names {dotted}, and there is no module {top} in this folder or on PYTHONPATH.")
     source = Path(next(iter(spec.submodule_search_locations or []), None) or spec.origin or "")
-    installed = "site-packages" in source.parts or source.is_relative_to(sysconfig.get_path("stdlib"))
+    installed = is_installed(source) or source.is_relative_to(sysconfig.get_path("stdlib"))
     if not installed and top != "orchestrator" and source.is_absolute():
         _add(code, f"modules/{source.name}", source)
 

@@ -14,6 +14,7 @@ import inspect
 import os
 import re
 import shutil
+import subprocess
 import sys
 import sysconfig
 import traceback
@@ -22,8 +23,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from orchestrator.backends.after_import import after_import
-from orchestrator.contents import files_in
+from orchestrator.backends.after_import import ChangingFinder, after_import, on_meta_path
+from orchestrator.backends.loaded_files import READ_EVENT
+from orchestrator.contents import files_in, is_installed
 
 # The linker's flags keep the worker's paths, since the libraries that they name are not copied.
 _COMPILER_ARGUMENTS = (
@@ -35,20 +37,48 @@ _COMPILER_ARGUMENTS = (
     "extra_include_paths",
 )
 _LARGEST_SOURCE_BYTES = 16 << 20
+_BUILDERS_MODULE = "torch.utils.cpp_extension"
 
 _origins: dict[Path, Path] = {}  # for each place that holds a user's code in this process, where the user keeps it
 
 
-def manage_builds(origins: dict[Path, Path]) -> None:
-    """Takes charge of the builds that involve the code in these places. Imports nothing of PyTorch's."""
-    if origins:
-        after_import("torch.utils.cpp_extension", _wrap_builders)
+def register_sources(origins: dict[Path, Path]) -> None:
+    """Says which places hold a user's code. Only the builds that involve them are managed."""
     _origins.update(origins | {place.resolve(): origin for place, origin in origins.items()})
 
 
-def _wrap_builders(module: ModuleType) -> None:
-    for name in ("load", "load_inline"):
-        setattr(module, name, _managed(getattr(module, name)))
+def manage_builds() -> None:
+    """Takes charge of builds for the rest of the process's life. Imports nothing of PyTorch's."""
+    after_import(_BUILDERS_MODULE, _wrap_builders)
+
+
+@contextlib.contextmanager
+def builders_wrapped() -> Iterator[None]:
+    """Takes charge of builds inside the block only."""
+    with contextlib.ExitStack() as undo:
+
+        def wrap(module: ModuleType) -> None:
+            for name, wrapper in _wrap_builders(module).items():
+                undo.callback(_unwrap_builder, module, name, wrapper)
+
+        if _BUILDERS_MODULE in sys.modules:
+            wrap(sys.modules[_BUILDERS_MODULE])
+        else:
+            undo.enter_context(on_meta_path(ChangingFinder(_BUILDERS_MODULE, wrap)))
+        yield
+
+
+def _wrap_builders(module: ModuleType) -> dict[str, Any]:
+    """Returns the new wrappers. A second wrapper around one would wait for the first one's lock."""
+    builders = {name: getattr(module, name) for name in ("load", "load_inline")}
+    wrappers = {name: _managed(build) for name, build in builders.items() if not hasattr(build, "is_managed")}
+    vars(module).update(wrappers)
+    return wrappers
+
+
+def _unwrap_builder(module: ModuleType, name: str, wrapper: Any) -> None:
+    if getattr(module, name) is wrapper:  # Otherwise the program has replaced it since.
+        setattr(module, name, wrapper.__wrapped__)
 
 
 def _managed(build: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,13 +90,24 @@ def _managed(build: Callable[..., Any]) -> Callable[..., Any]:
         if not places and not any(map(_as_the_user_knows, callers)):
             return build(*args, **kwargs)
         folder = Path(arguments.get("build_directory") or _build_folder(arguments["name"], callers, places))
-        put_ninja_on_path()
-        with locked(folder):
+        with ninja_on_path(), locked(folder):
             if arguments.get("build_directory"):  # the user's own, which gets no copies
-                return build(**arguments)
-            return _build_from_copies(build, arguments, folder, places)
+                built = build(**arguments)
+            else:
+                built = _build_from_copies(build, arguments, folder, places)
+            _announce_headers(folder)
+        return built
 
+    managed.is_managed = True  # type: ignore[attr-defined]
     return managed
+
+
+def _announce_headers(folder: Path) -> None:
+    """Tells a worker's `LoadWatcher` which files the compiler read, since it sees only what Python opens."""
+    listed = subprocess.run(["ninja", "-C", folder, "-t", "deps"], capture_output=True, stdin=subprocess.DEVNULL)
+    for file in {os.fsdecode(line.strip()) for line in listed.stdout.splitlines() if line.startswith(b" ")}:
+        if not is_installed(file):
+            sys.audit(READ_EVENT, os.path.normpath(folder / file))
 
 
 def _as_the_user_knows(file: str) -> Path | None:
@@ -155,7 +196,15 @@ def _is_open(file: Path) -> bool:
     return any(found.path == str(file.resolve()) for files in opened for found in files)
 
 
-def put_ninja_on_path() -> None:
+@contextlib.contextmanager
+def ninja_on_path() -> Iterator[None]:
     """pip puts it among the environment's scripts, which are on PATH only if the environment was activated."""
-    if not shutil.which("ninja"):
-        os.environ["PATH"] = os.environ.get("PATH", "") + os.pathsep + sysconfig.get_path("scripts")
+    if shutil.which("ninja"):
+        yield
+        return
+    added = os.pathsep + sysconfig.get_path("scripts")
+    os.environ["PATH"] = os.environ.get("PATH", os.defpath) + added
+    try:
+        yield
+    finally:
+        os.environ["PATH"] = os.environ["PATH"].removesuffix(added)

@@ -29,7 +29,7 @@ def load(file: Path) -> Kernel | KernelFactory:
         raise ImportError(f"the entry_point of {file.name} must be FILE::FUNCTION, with one of its sources as FILE")
     digest = hashlib.sha256(repr((sorted(sources.items()), spec, str(torch.__version__))).encode()).hexdigest()[:12]
     folder = extensions.build_root() / f"solution-{digest}"
-    with extensions.locked(folder):
+    with extensions.ninja_on_path(), extensions.locked(folder):
         _unpack(sources, folder / "sources")
         if entry.endswith(".py"):
             module: Any = KernelPackage(folder / "sources").load(folder / "sources" / entry)
@@ -79,7 +79,6 @@ def _build(name: str, paths: list[Path], spec: Mapping[str, Any], folder: Path) 
         "extra_include_paths": [str(path) for path in includes if path.is_dir()],
         "build_directory": str(folder),
     }
-    extensions.put_ninja_on_path()
     # flashinfer-bench, which names one `language`, binds with TVM's FFI unless it is told otherwise.
     if (spec.get("binding") or ("tvm-ffi" if "language" in spec else "torch")) == "torch":
         # Our wrapper of it would wait for the lock that is already held.

@@ -1,8 +1,9 @@
 """Commands that a message offers, ready to copy."""
 
-from orchestrator.analysis.commands import command
+from orchestrator.analysis.commands import command, plain_id
 from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store
+from orchestrator.lake.trust import repeatable_command
 
 # Overrides that a command to rerun one case leaves out.
 _NOT_RERUN = ("operators.cases=", "operators.top=", "resume=", "baseline=", "lake.uri=", "cluster.gpus=")
@@ -14,6 +15,6 @@ def how_to_finish(run_id: str, store: Store) -> str:
 
 
 def rerun_command(run: Run, case_id: str, store: Store) -> str:
-    kept = [word for word in run.command if not word.lstrip("+").startswith(_NOT_RERUN)]
+    kept = [word for word in repeatable_command(run) if not word.lstrip("+").startswith(_NOT_RERUN)]
     one_gpu = ["cluster.gpus=1"] if run.config["cluster"]["gpus"] else []
-    return command([*kept, *one_gpu, f"operators.cases={case_id}"], store)
+    return command([*kept, *one_gpu, f"operators.cases={plain_id(case_id)}"], store)

@@ -14,7 +14,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 from omegaconf.errors import (
     GrammarParseError,
     InterpolationResolutionError,
@@ -24,7 +24,7 @@ from omegaconf.errors import (
 from yaml import YAMLError
 
 from orchestrator.cli import text_settings
-from orchestrator.config import Config, validate
+from orchestrator.config import Config, flattened, validate
 from orchestrator.errors import UserError, suggestion
 from orchestrator.paths import user_path
 
@@ -108,23 +108,30 @@ def resolve(overrides: list[str], config_dir: str | None, stored: dict[str, Any]
     """With `stored`, the overrides are laid over that config instead of the defaults."""
     if stored is None:
         return typed(composed(overrides, config_dir))
+    return laid_over(stored, overrides, config_dir)[0]
+
+
+def laid_over(stored: dict[str, Any], overrides: list[str], config_dir: str | None) -> tuple[Config, set[str]]:
+    """A stored config with the overrides applied, and the keys whose values came from the overrides."""
     settings = [override for override in overrides if not _sets_label(override)]
     groups = [override for override in settings if key_of(override) in GROUPS]
     dotted = [override for override in settings if key_of(override).startswith("backend.")]
     given = composed([o for o in settings if o not in dotted] + [f"++{o.lstrip('+')}" for o in dotted], config_dir)
-    config = _from_stored(stored)
+    config, given_keys = _from_stored(stored), set()
     try:
         for key in map(key_of, [*groups, *settings]):
             if key.partition(".")[0] in given:
                 value = OmegaConf.select(given, key)
-                if isinstance(value, DictConfig):  # a new option keeps the stored values that it leaves missing
-                    kept = config[key]
-                    value = {at: kept.get(at) if OmegaConf.is_missing(value, at) else value[at] for at in value}
+                value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+                given_keys |= {at for at, leaf in flattened({key: value}).items() if leaf != MISSING}
+                if isinstance(value, dict):  # a new option keeps the stored values that it leaves missing
+                    kept = OmegaConf.select(config, key) or {}
+                    value = {at: kept.get(at) if item == MISSING else item for at, item in value.items()}
                 OmegaConf.update(config, key, text_settings.escaped(value), merge=False)
         _set_labels(config, overrides)
     except OmegaConfBaseException as error:
         raise UserError(_explain(error)) from None
-    return typed(config)
+    return typed(config), given_keys
 
 
 def _from_stored(stored: dict[str, Any]) -> DictConfig:
@@ -178,13 +185,6 @@ def typed(config: DictConfig) -> Config:
     if isinstance(name := found.backend.get("name"), str):
         found.backend["name"] = text_settings.restored_label(name)
     validate(found)
-    return found
-
-
-def flattened(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in config.items():
-        found |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {prefix + key: value}
     return found
 
 

@@ -5,7 +5,7 @@ import gc
 import logging
 import re
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +19,7 @@ from orchestrator.config import Config
 from orchestrator.debugging import finding
 from orchestrator.environment import set_environment
 from orchestrator.errors import Exit, UserError
+from orchestrator.lake import trust
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.redaction import require_secrets
 from orchestrator.lake.runs import Run
@@ -92,8 +93,9 @@ def _find(
     store = Store(composition.composed(locating, config_dir).lake.uri if locating else Config().lake.uri)
     if found := finding.in_lake(Reader(store), prefix, named):
         case, run = found
-        config = composition.resolve(overrides, config_dir, run.config)
+        config, given_keys = composition.laid_over(run.config, overrides, config_dir)
         require_secrets(run.id, config.backend, "Give it again, in full.")
+        trust.require_named(run, asdict(config) | {"cluster": None}, given_keys)  # It connects to no cluster.
         return case, config, run
     if named:
         raise UserError(f"Run {named} in {store.shown} has no case {prefix}.")
@@ -201,7 +203,7 @@ def _write_repro(session: "DebugSession", result: "Result", file: Path, timeout_
         log.warning("%s was not written: %s.", file, why)
     elif status is Status.TIMEOUT:
         print(f"Wrote {file}, without waiting for it to hang.", file=sys.stderr)
-    elif said := repro.outcome(file, timeout_s):
+    elif said := repro.outcome(file, timeout_s, session.code.backend):
         print(f"Wrote {file}, and ran it: {said}", file=sys.stderr)
     else:
         log.warning("Wrote %s, but it does not fail: this failure shows only under the whole check.", file)

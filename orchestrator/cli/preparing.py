@@ -1,11 +1,15 @@
 """From a command's overrides to a sweep that is ready to run."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 from orchestrator import suites
 from orchestrator.backends.code import gather
 from orchestrator.cli import composition, resuming
 from orchestrator.errors import UserError
+from orchestrator.lake import trust
+from orchestrator.lake.loaded import loaded_by
+from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
 from orchestrator.sweep import SweepRequest
 
@@ -14,7 +18,10 @@ def prepare(overrides: list[str], config_dir: str | None) -> SweepRequest:
     if any(composition.key_of(override) == "resume" and override != "resume=null" for override in overrides):
         config, run, plan = resuming.load(overrides, config_dir)
         code = gather(config.backend, config.plugins, config.suite)
-        return SweepRequest(config, run.command, plan, code, Store(config.lake.uri), run, run.parent_id)
+        store = Store(config.lake.uri)
+        code.checked_files = loaded_by(Reader(store), run)
+        trust.remember(asdict(config))
+        return SweepRequest(config, run.command, plan, code, store, run, run.parent_id)
     config = composition.resolve(overrides, config_dir)
     if config.resume:
         raise UserError("Give resume=RUN on the command line, not in a config file.")
@@ -26,7 +33,9 @@ def prepare(overrides: list[str], config_dir: str | None) -> SweepRequest:
         config.suite.path = _absolute(config.suite.path)
     config.plugins = [_absolute(plugin) if plugin.endswith(".py") else plugin for plugin in config.plugins]
     command = [*(["--config-dir", config_dir] if config_dir else []), *overrides]
-    return SweepRequest(config, command, suites.load(config.suite, config.operators), code, Store(config.lake.uri))
+    plan = suites.load(config.suite, config.operators)
+    trust.remember(asdict(config), command)
+    return SweepRequest(config, command, plan, code, Store(config.lake.uri))
 
 
 def _absolute(path: str) -> str:

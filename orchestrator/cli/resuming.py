@@ -7,8 +7,9 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from orchestrator.cli import composition
-from orchestrator.config import Config
+from orchestrator.config import Config, flattened
 from orchestrator.errors import UserError
+from orchestrator.lake import trust
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.redaction import MARK, lost_a_secret, redact_setting
 from orchestrator.lake.runs import Run, to_resume
@@ -29,10 +30,11 @@ def load(overrides: list[str], config_dir: str | None) -> tuple[Config, Run, Pla
     stored: dict[str, Any] = run.config | {"lake": OmegaConf.to_container(given.lake)}
     if not stored["cluster"]["simulate"]:
         stored["cluster"]["gpus"] = None  # what is left can run on however many there are now
-    config = composition.resolve(overrides, config_dir, stored)
+    config, given_keys = composition.laid_over(stored, overrides, config_dir)
     _require_secrets(run, config)
     if changed := differences(_fixed(asdict(composition.resolve([], None, stored))), _fixed(asdict(config))):
         raise UserError(f"Run {run.id} cannot be resumed with other settings: {changed}.")
+    trust.require_named(run, asdict(config), given_keys)
     plan = Plan.of(reader.plan(run))
     if len(plan.cases) != run.planned:
         raise UserError(f"Run {run.id} cannot be resumed: its plan is missing from cases/ in {reader.store.shown}.")
@@ -44,7 +46,7 @@ def load(overrides: list[str], config_dir: str | None) -> tuple[Config, Run, Pla
 
 def _require_secrets(run: Run, config: Config) -> None:
     """The lake has only a mark where a secret was, and a run must not go on with that in its place."""
-    settings = composition.flattened(asdict(config)).items()
+    settings = flattened(asdict(config)).items()
     if lost := [key for key, value in settings if lost_a_secret(key, value) and not key.startswith(_ONLY_RECORDED)]:
         raise UserError(
             f"Run {run.id} had a secret in {', '.join(lost)}, which the lake does not keep. "
@@ -54,5 +56,5 @@ def _require_secrets(run: Run, config: Config) -> None:
 
 def _fixed(config: dict[str, Any]) -> dict[str, Any]:
     """Without secrets, since a password may have changed. Older runs have no mark where one was."""
-    flat = composition.flattened(json.loads(json.dumps(redact_setting("", config)).replace(f"://{MARK}@", "://")))
+    flat = flattened(json.loads(json.dumps(redact_setting("", config)).replace(f"://{MARK}@", "://")))
     return {key: value for key, value in flat.items() if key == "cluster.simulate" or not key.startswith(_FREE)}

@@ -14,6 +14,7 @@ from orchestrator.backends import layout, variants
 from orchestrator.backends.code import backend_name, spelled
 from orchestrator.backends.parameters import declared_names, parameters_in
 from orchestrator.cli import composition, text_settings
+from orchestrator.config import flattened
 from orchestrator.errors import UserError, suggestion
 from orchestrator.lake.redaction import redact_setting
 from orchestrator.operators.migration import current_name
@@ -108,7 +109,7 @@ def _warn_of_unused(request: SweepRequest, found: list[variants.Variants]) -> No
 
 def _told_apart(requests: list[SweepRequest]) -> list[SweepRequest]:
     """Adds to a name that several runs have the arguments in which their backends differ."""
-    settings = [composition.flattened(redact_setting("backend", request.config.backend)) for request in requests]
+    settings = [flattened(redact_setting("backend", request.config.backend)) for request in requests]
     keys = sorted({key for own in settings for key in own})
     differing = [key for key in keys if len({repr(own.get(key)) for own in settings}) > 1]
     if not differing or any(request.resumed for request in requests):

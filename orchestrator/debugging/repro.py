@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 import re
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from orchestrator.backends import Backend
 from orchestrator.backends.code import Code
 from orchestrator.backends.directory import DirectoryBackend
 from orchestrator.checking.verdict import Evidence, Verdict, WrongOutput
-from orchestrator.debugging import sides
+from orchestrator.debugging import script_secrets, sides
 from orchestrator.errors import UserError
 from orchestrator.inputs.operands import Operands, Slot
 from orchestrator.inputs.prepare import PreparedCall, torch_value
@@ -86,11 +87,16 @@ def write(file: Path, case: Case, inputs: SavedInputs, verdict: Verdict, code: C
         raise UserError(f"Cannot write {file}: {error.strerror}.") from None
 
 
-def outcome(file: Path, timeout_s: float) -> str | None:
+def outcome(file: Path, timeout_s: float, backend: dict[str, Any]) -> str | None:
     """Runs the script. Gives the last thing that it said as it failed, or None if it did not fail."""
     try:
         done = subprocess.run(
-            [sys.executable, file], stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=timeout_s
+            [sys.executable, file],
+            env=os.environ | script_secrets.variables(backend),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=timeout_s,
         )
     except subprocess.TimeoutExpired:
         return f"it did not finish in {timeout_s:g} s"
@@ -143,9 +149,8 @@ def _kernel_source(code: Code, backend: Backend, op: str) -> str:
         return "\n".join([*lines, backend.standalone_source(op)])
     module, _, name = code.backend["_target_"].rpartition(".")
     settings = {key: value for key, value in code.backend.items() if key not in ("_target_", "name")}
-    return "\n".join(
-        [*lines, f"from {module} import {name}\n", f"kernel = {name}(**{settings}).kernel(torch.ops.{op})"]
-    )
+    built = f"{name}(**{script_secrets.settings_source(settings)})"
+    return "\n".join([*lines, f"from {module} import {name}\n", f"kernel = {built}.kernel(torch.ops.{op})"])
 
 
 def _own(tensor: torch.Tensor) -> torch.Tensor:

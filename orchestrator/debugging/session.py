@@ -17,7 +17,7 @@ from orchestrator.runner import CaseRunner
 
 class DebugSession:
     def __init__(self, case: Case, config: Config, code: Code, device: str, repro: Path | None = None) -> None:
-        self.case, self._config, self._code, self._repro = case, config, code, repro
+        self.case, self._config, self.code, self._repro = case, config, code, repro
         self._side = Side.REFERENCE
         self._write_repro: Callable[[Verdict], None] | None = None
         hooks = Hooks(self._announce, keep_evidence=True, before_round=self._save_inputs)
@@ -59,5 +59,5 @@ class DebugSession:
 
         inputs = repro.SavedInputs.of(evidence)
         self._write_repro = lambda verdict: repro.write(
-            file, self.case, inputs, verdict, self._code, self.runner.backend
+            file, self.case, inputs, verdict, self.code, self.runner.backend
         )

@@ -7,6 +7,7 @@ import torch
 
 from orchestrator.backends.code import Code
 from orchestrator.checking import settings
+from orchestrator.debugging.script_secrets import settings_source
 from orchestrator.inputs.prepare import prepare
 from orchestrator.operators.operator import Kernel, subject_of
 from orchestrator.records import Case
@@ -15,8 +16,9 @@ from orchestrator.records import Case
 def source(code: Code, case: Case, device: str) -> str:
     """Lines of Python that bind the names `reference` and `kernel`."""
     origins = {name: str(path) for name, path in code.origins.items()}
-    arguments = case.op, case.args, device, code.backend, code.plugins, origins, code.problems
-    lines = [f"from {__name__} import load", "", "reference, kernel = load(", *(f"    {one!r}," for one in arguments)]
+    arguments = [*map(repr, (case.op, case.args, device)), settings_source(code.backend)]
+    arguments += map(repr, (code.plugins, origins, code.problems))
+    lines = [f"from {__name__} import load", "", "reference, kernel = load(", *(f"    {one}," for one in arguments)]
     return "\n".join([*lines, ")"])
 
 

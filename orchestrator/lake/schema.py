@@ -53,6 +53,11 @@ COLUMNS: dict[str, dict[str, tuple[pa.DataType, str]]] = {
         "capturable": (pa.bool_(), "Whether the candidate can be captured in a CUDA graph, and replays rightly"),
         "repeatable": (pa.bool_(), "Whether two calls gave the same bits; null if they did not, and nor did eager's"),
         "findings": (_TEXTS, "What compute-sanitizer found; null if the case did not run under it"),
+        "loaded_files": (
+            _TEXTS,
+            "What the worker's candidates had loaded beyond the digest, each as `HASH NAME`. Null if there was "
+            "nothing, or an earlier row of this operator lists it all",
+        ),
         "reference_us": (_FLOAT, "Eager's time on the device, µs: the mean of the middle half of the samples"),
         "candidate_us": (_FLOAT, "The candidate's time, µs, likewise"),
         "speedup": (_FLOAT, "`reference_us / candidate_us`; only on `passed` rows that earned one"),

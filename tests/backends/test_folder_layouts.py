@@ -48,6 +48,14 @@ def test_code_and_the_data_that_it_reads_do_change_the_digest(tmp_path, name):
     assert DirectoryBackend(str(tmp_path)).digest() != before
 
 
+@pytest.mark.parametrize(("name", "counts"), [("lut_log2.txt", True), ("log2.txt", True), ("run.log", False)])
+def test_a_file_that_the_source_names_counts_unless_it_is_plainly_a_log(tmp_path, name, counts):
+    write(tmp_path, kernel_file("relu", body=f"return open({name!r})") | {name: "1", "sweep_log.txt": "1"})
+    before = DirectoryBackend(str(tmp_path)).digest()
+    write(tmp_path, {name: "2", "sweep_log.txt": "2"})
+    assert (DirectoryBackend(str(tmp_path)).digest() != before) == counts
+
+
 def test_links_environments_and_editors_files_are_passed_over_in_silence(tmp_path, caplog):
     root = write(tmp_path / "kernels", returning("relu", 1))
     before = digests(root, tmp_path / "first")
