@@ -9,13 +9,11 @@ from orchestrator.errors import UserError, suggestion
 from orchestrator.records import CacheMode
 
 DIRECTORY_BACKEND = "orchestrator.backends.directory.DirectoryBackend"
+EAGER_BACKEND = "orchestrator.backends.eager.EagerBackend"
 INDUCTOR_BACKEND = "orchestrator.backends.inductor.InductorBackend"
+TRITON_BACKEND = "orchestrator.backends.triton.TritonBackend"
 # All of their kernels are this package's or PyTorch's.
-SELF_CONTAINED_BACKENDS = (
-    "orchestrator.backends.triton.TritonBackend",
-    "orchestrator.backends.eager.EagerBackend",
-    INDUCTOR_BACKEND,
-)
+SELF_CONTAINED_BACKENDS = (TRITON_BACKEND, EAGER_BACKEND, INDUCTOR_BACKEND)
 BUILT_IN_BACKENDS = (*SELF_CONTAINED_BACKENDS, DIRECTORY_BACKEND, "orchestrator.backends.flag_gems.FlagGemsBackend")
 
 

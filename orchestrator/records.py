@@ -126,6 +126,7 @@ class Environment:
     copy_gb_per_s: float | None = None
     matmul_tflops: float | None = None
     cache: str | None = None  # The CacheMode, if it times on a GPU.
+    plans_launches: bool = False  # As the backend declares it.
 
 
 @dataclass(frozen=True, slots=True)

@@ -69,6 +69,7 @@ class CaseRunner:
         }
         card = (gpu.name, gpu.uuid, gpu.memory_bytes, gpu.copy_gb_per_s, gpu.matmul_tflops) if gpu else ()
         found = Environment(socket.gethostname(), self.device.type, self._digest, versions, settings.described(), *card)
+        found = replace(found, plans_launches=bool(getattr(self.backend, "plans_launches", False)))
         return replace(found, cache=str(self._config.cache_mode)) if gpu and self._config.timing else found
 
     def run(self, case: Case, eager_only: bool = False) -> Result:

@@ -183,7 +183,11 @@ def test_modes_and_transforms_are_seen_and_can_be_stepped_around():
 
 def test_autograd_autocast_and_torch_function_can_be_switched_off():
     x = torch.ones(2, 2, requires_grad=True)
-    with torch.autocast("cpu"), torch.device("meta"):
-        with compat.below_autograd_and_autocast(), compat.without_torch_function():
-            product, made = x @ x, torch.empty(1)
+    with (
+        torch.autocast("cpu"),
+        torch.device("meta"),
+        compat.below_autograd_and_autocast(),
+        compat.without_torch_function(),
+    ):
+        product, made = x @ x, torch.empty(1)
     assert (product.dtype, product.requires_grad, made.is_cpu) == (torch.float32, False, True)

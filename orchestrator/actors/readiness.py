@@ -57,8 +57,9 @@ def space() -> list[Finding]:
 
 
 def needs_compiler(code: Code, backend: Backend, device: str) -> bool:
-    inductor = code.backend["_target_"].endswith(".InductorBackend")
-    return inductor or (device == "cuda" and uses_triton(backend, code.files.values()))
+    return bool(getattr(backend, "needs_compiler", False)) or (
+        device == "cuda" and uses_triton(backend, code.files.values())
+    )
 
 
 def compiler(device: str) -> Finding:

@@ -6,6 +6,7 @@ from datetime import datetime
 
 import pyarrow.compute as pc
 
+from orchestrator.lake.loaded import loaded_the_same
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
 from orchestrator.operators.migration import current_name
@@ -16,7 +17,7 @@ _COLUMNS = ["run_id", "case_id", "op", "status", "flags", "measured_at"]
 
 @dataclass
 class KnownFailures:
-    """Of one run's code, in any run that had the same digest."""
+    """Of one run's code, in any run that had the same digest and loaded the same files."""
 
     crashes: dict[str, str] = field(default_factory=dict)  # By operator, a run in which its kernel killed a worker.
     failed_at: dict[str, datetime] = field(default_factory=dict)  # By case, its last failure on this GPU model.
@@ -29,7 +30,8 @@ class KnownFailures:
 
 def known_failures(reader: Reader, run: Run, among: Sequence[Run]) -> KnownFailures:
     """`among` are the runs to look in."""
-    same_code = {other.id: other for other in among if other.backend_digest == run.backend_digest and _may_fail(other)}
+    failing = (other for other in among if other.backend_digest == run.backend_digest and _may_fail(other))
+    same_code = {other.id: other for other in failing if other.id == run.id or loaded_the_same(reader, run, other)}
     rows = reader.read("measurements", same_code, _COLUMNS)
     found = KnownFailures()
     for row in rows.filter(pc.field("status").isin(FAILURES)).to_pylist():

@@ -22,7 +22,6 @@ PYTHON_US = 30.0  # From PyTorch's dispatcher into Python and back, with the col
 FAST_PATH_US = 1.0  # A call that applying/fast_path.cpp knows, and so keeps out of Python.
 _LEFT_BY_FAST_PATH = 0.5  # Of a planned kernel's time on the host. The rest is Python, which the fast path skips.
 
-_PLANNED = "orchestrator.backends.triton.TritonBackend"  # The fast path can launch its kernels by itself.
 _MOST_SAVED_BY_L2 = 0.1  # In a step, a call may find the last one's output in L2. In a sweep it never does.
 _LEAST_GAIN = 0.02  # One case's time differs by about this much between two runs.
 _HARMLESS = 0.02  # A step that the host holds back may lose this share, since that is only an estimate.
@@ -139,7 +138,7 @@ def read_offers(
     offers, demands = [], dict[str, Demand]()
     for run in runs:
         known = failures[run.id] if failures else known_failures(reader, run, runs)
-        planned = run.config["backend"].get("_target_") == _PLANNED
+        planned = run.plans_launches
         for row in reader.read("measurements", [run.id], _COLUMNS).to_pylist():
             case_id, op, flags = row["case_id"], row["op"], frozenset(row["flags"] or ())
             eager = times_of(row, "reference") if row["reference_us"] or row["reference_call_us"] else None

@@ -5,7 +5,8 @@ import logging
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from orchestrator.applying.building import fast_path_library
 from orchestrator.applying.eligibility import Miss
 from orchestrator.applying.loading import Selection
 from orchestrator.applying.router import Route, Router
+from orchestrator.applying.run_kernels import RunKernels
 from orchestrator.applying.step_timing import StepTimes
 from orchestrator.errors import UserError
 from orchestrator.suites.capture import write_rows
@@ -45,6 +47,8 @@ class Applied:
         with contextlib.ExitStack() as undo:
             undo.callback(_in_use.release)
             selection, self._active = self._selection, []
+            for hooks in selection.import_hooks():
+                undo.enter_context(hooks)
             # Verifying is for the calls that would be routed without it.
             self._routing = selection.routing(fast_path=bool(self._library) or self._verify)
             for name, winners in selection.winners(self._routing).items():
@@ -146,12 +150,16 @@ def apply(
     graph: bool = False,
     verify: bool = False,
     kernels: str | os.PathLike[str] | None = None,
+    backend: str | Mapping[str, Any] | None = None,
+    plugins: Sequence[str | os.PathLike[str]] = (),
 ) -> Applied:
     """Inside the block, a call goes to a run's kernel if that very case passed on this GPU model, and is faster there.
 
-    `runs` are named as on the command line, and by default it is `latest`. Their kernels' code is imported.
+    `runs` are named as on the command line, and by default it is `latest`.
     `graph` says that the step is replayed from a CUDA graph, so that launching costs nothing. `verify` checks each
     routed call on its real values, and raises AssertionError at the first that differs from eager.
-    `kernels` is where a run's `backend.path` lies now, if it has moved.
+    A run's code is imported only if it is built in, or you have named it: in a sweep on this machine, or here.
+    `kernels` names its folder, `backend` its class or any of its `backend` settings, and `plugins` its plugins.
     """
-    return Applied(Selection(runs or ("latest",), os.fspath(lake), graph, kernels), verify)
+    load = partial(RunKernels, kernels=kernels, backend=backend, plugins=plugins)
+    return Applied(Selection(runs or ("latest",), os.fspath(lake), graph, load), verify)

@@ -1,10 +1,8 @@
 """From the names of runs to the kernels that this process may use."""
 
-import contextlib
 import logging
-import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -16,21 +14,16 @@ from orchestrator.analysis.known_failures import known_failures
 from orchestrator.analysis.models import figures_of
 from orchestrator.analysis.routing import MeasuredStep, Offer, Routing, choose, read_offers
 from orchestrator.applying.eligibility import Settings
-from orchestrator.backends import Backend
-from orchestrator.backends.code import gather
-from orchestrator.checking import settings
-from orchestrator.errors import UserError, describe
+from orchestrator.applying.run_kernels import RunKernels
+from orchestrator.config import EAGER_BACKEND
+from orchestrator.errors import UserError
 from orchestrator.lake.reader import Reader
-from orchestrator.lake.redaction import require_secrets
 from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store
 from orchestrator.operators.migration import current_name
 from orchestrator.operators.operator import Kernel, NoSuchOperator, find_operator
 
 log = logging.getLogger(__name__)
-
-_EAGER = "orchestrator.backends.eager.EagerBackend"
-_INDUCTOR = "orchestrator.backends.inductor.InductorBackend"
 
 
 @dataclass(frozen=True)
@@ -64,7 +57,7 @@ class _EntrySettings:
 
 
 class Selection:
-    def __init__(self, names: Sequence[str], lake: str, graph: bool, kernels: str | os.PathLike[str] | None) -> None:
+    def __init__(self, names: Sequence[str], lake: str, graph: bool, load: Callable[[Reader, Run], RunKernels]) -> None:
         if not all(isinstance(name, str) for name in names):
             raise UserError('Name each run in an argument of its own, as in apply("latest", "previous").')
         self.graph, self._reader = graph, Reader(Store(lake))
@@ -74,13 +67,11 @@ class Selection:
         self.device, self._runs = _on_this_device(named)
         if graph and self._runs and self.device.type != "cuda":
             raise UserError(f"graph=True needs a run that was measured on a GPU, and {self._runs[0].id} was not.")
-        self._backends = {
-            run.id: _backend_of(run, kernels) for run in self._runs if run.config["backend"]["_target_"] != _EAGER
-        }
+        self._loaded = {run.id: load(self._reader, run) for run in self._runs if not _is_eager(run)}
         self._tolerances = {run.id: run.config["measure"].get("tolerance", "strict") for run in self._runs}
         failures = {run.id: known_failures(self._reader, run, list(self._reader.runs.values())) for run in self._runs}
         offers, self._demands = read_offers(self._reader, self._runs, failures)
-        self._offers = [offer for offer in offers if offer.run_id in self._backends]
+        self._offers = [offer for offer in offers if offer.run_id in self._loaded]
         self.has_offers = bool(self._offers)
         self.measured = frozenset(demand.case_id for demand in self._demands)
         self._kernels: dict[tuple[str, str], Kernel | None] = {}
@@ -92,6 +83,10 @@ class Selection:
                 log.warning("Run %s's kernel for %s is not used: it killed a worker in run %s.", run.id, op, crashed_in)
         if not graph and self._offers and all(offer.kernel.host_us is None for offer in self._offers):
             log.warning("These runs did not time calls from Python, so all stay eager. Sweep again, or use a graph.")
+
+    def import_hooks(self) -> list[AbstractContextManager[None]]:
+        """What the kernels need in place to import their helpers."""
+        return [kernels.import_hooks() for kernels in self._loaded.values()]
 
     def offers_for(self, op: str) -> list[Offer]:
         return [offer for offer in self._offers if current_name(offer.op) == op]
@@ -109,7 +104,8 @@ class Selection:
         for offer in routing.winners.values():
             if kernel := self._kernel(offer.run_id, name := current_name(offer.op)):
                 gains = not offer.planned or offer.case_id in through_python
-                found[name].append(Winner(offer, kernel, self._tolerances[offer.run_id], gains, contextlib.nullcontext))
+                tolerance, hooks = self._tolerances[offer.run_id], self._loaded[offer.run_id].import_hooks
+                found[name].append(Winner(offer, kernel, tolerance, gains, hooks))
         return found
 
     def forecast(self, model: str | None, measured: MeasuredStep | None = None) -> tuple[float | None, str | None]:
@@ -132,9 +128,12 @@ class Selection:
                 overload = find_operator(name).overload
             except NoSuchOperator:  # The run had another version of PyTorch.
                 return None
-            with _importing(run_id):
-                self._kernels[run_id, name] = self._backends[run_id].kernel(overload)
+            self._kernels[run_id, name] = self._loaded[run_id].kernel(overload)
         return self._kernels[run_id, name]
+
+
+def _is_eager(run: Run) -> bool:
+    return bool(run.config["backend"]["_target_"] == EAGER_BACKEND)
 
 
 def _require_operators(run: Run) -> None:
@@ -155,35 +154,3 @@ def _on_this_device(runs: list[Run]) -> tuple[torch.device, list[Run]]:
             log.warning("Run %s is not used: it was measured on %s, and this is %s.", run.id, *places)
     device = torch.device("cuda", torch.cuda.current_device()) if model else torch.device("cpu")
     return device, [run for run in runs if run.gpu_name == model]
-
-
-def _backend_of(run: Run, moved_to: str | os.PathLike[str] | None) -> Backend:
-    config = dict(run.config["backend"])
-    if config["_target_"] == _INDUCTOR:
-        raise UserError(f"Run {run.id} compiled each operator alone. To use Inductor in a model, call torch.compile.")
-    if moved_to is not None and "path" in config:
-        config["path"] = os.fspath(moved_to)
-    require_secrets(run.id, config, "So its backend cannot be built again from the lake.")
-    try:
-        code = gather(config, run.config["plugins"])
-    except UserError as error:
-        raise UserError(f"The kernels of run {run.id} cannot be found. {error} If they moved, give kernels=.") from None
-    with _importing(run.id):
-        backend = code.load_in_place()
-        digest = f"{backend.digest()}{code.module_digest}"
-    if digest != run.backend_digest:
-        changed = f"their digest is {digest}, and was {run.backend_digest}"
-        raise UserError(f"The kernels have changed since run {run.id} checked them: {changed}. Sweep them again.")
-    return backend
-
-
-@contextlib.contextmanager
-def _importing(run_id: str) -> Iterator[None]:
-    """A sweep puts back the settings that an import changes, so the kernels were checked without them."""
-    before = settings.read()
-    try:
-        yield
-    except Exception as error:
-        raise UserError(f"The kernels of run {run_id} would not import: {describe(error)}") from error
-    finally:
-        settings.write(before)

@@ -77,15 +77,14 @@ class RunKernels:
     @contextlib.contextmanager
     def _importing(self) -> Iterator[None]:
         """A sweep puts back the settings that an import changes, so the kernels were checked without them."""
-        before = settings.read()
+        before = settings.in_effect()
         try:
             with self._hooks.recording():
                 yield
         except Exception as error:
             raise UserError(f"The kernels of run {self._run.id} would not import: {describe(error)}") from error
         finally:
-            if settings.read() != before:
-                settings.write(before)
+            settings.write(before)
         self._check_imported_modules()
 
     def _check_imported_modules(self) -> None:

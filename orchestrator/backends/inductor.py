@@ -13,6 +13,7 @@ from orchestrator.operators.problems.problem import Instance, KernelFactory, Pro
 
 class InductorBackend:
     uses_triton = False  # on a CPU it generates C++
+    needs_compiler = True
 
     def __init__(self, mode: str = "default") -> None:
         self._options = compat.inductor_options(mode) | {

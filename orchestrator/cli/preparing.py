@@ -6,6 +6,7 @@ from pathlib import Path
 from orchestrator import suites
 from orchestrator.backends.code import gather
 from orchestrator.cli import composition, resuming
+from orchestrator.config import DIRECTORY_BACKEND
 from orchestrator.errors import UserError
 from orchestrator.lake import trust
 from orchestrator.lake.loaded import loaded_by
@@ -27,7 +28,7 @@ def prepare(overrides: list[str], config_dir: str | None) -> SweepRequest:
         raise UserError("Give resume=RUN on the command line, not in a config file.")
     code = gather(config.backend, config.plugins, config.suite)
     # Stored whole, so that the run can be resumed from any folder.
-    if config.backend["_target_"].endswith(".DirectoryBackend"):
+    if config.backend["_target_"] == DIRECTORY_BACKEND:
         config.backend["path"] = _absolute(str(config.backend["path"]))
     if config.suite.name == "problems" and config.suite.path:
         config.suite.path = _absolute(config.suite.path)

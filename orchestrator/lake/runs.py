@@ -9,6 +9,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from orchestrator.config import TRITON_BACKEND
 from orchestrator.errors import Exit, UserError, suggestion
 from orchestrator.records import METHOD_VERSION, CacheMode
 
@@ -113,6 +114,11 @@ class Run:
     @property
     def environment(self) -> dict[str, Any]:
         return json.loads(self.start["environment"])
+
+    @property
+    def plans_launches(self) -> bool:
+        """Whether `apply`'s fast path can launch its kernels. Before this was stored, only Triton's had plans."""
+        return bool(self.environment.get("plans_launches", self.config["backend"].get("_target_") == TRITON_BACKEND))
 
     @property
     def versions(self) -> dict[str, str | None]:

@@ -9,6 +9,7 @@ from orchestrator import suites
 from orchestrator.applying import apply
 from orchestrator.backends.code import gather
 from orchestrator.config import Config, OperatorsConfig, SuiteConfig
+from orchestrator.lake import trust
 from tests.analysis.lakes import Synthetic
 from tests.backends.folders import TARGET, write
 
@@ -65,11 +66,13 @@ class Runs:
             for one in cases
         ]
         start = {"gpu_name": self.gpu_name, "backend_digest": gather(backend, []).load_in_place().digest()} | start
+        config = asdict(Config(backend=backend, suite=SuiteConfig("file")))
+        trust.remember(config)
         return self.lake.add(
             rows,
             change,
             noise=0,
-            config=json.dumps(asdict(Config(backend=backend, suite=SuiteConfig("file")))),
+            config=json.dumps(config),
             **start,
         )
 

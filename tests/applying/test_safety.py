@@ -4,7 +4,10 @@ A hazardous call always follows a harmless one with the same shapes, so that a c
 """
 
 import contextlib
+import hashlib
 import json
+import os
+import sys
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from orchestrator import UserError, compat
+from orchestrator.analysis.routing import read_offers
 from orchestrator.applying.eligibility import Eligibility, Miss
 from orchestrator.operators.operator import find_operator
 from tests.applying.runs import Runs, X, first
@@ -285,6 +289,13 @@ class TestWhatTheLakeKnows:
         assert self.routed(runs, older) == [False, True, True]
         assert self.routed(runs, self.add(runs)) == [True, True, True]
 
+    def test_a_crash_with_another_version_of_a_library_does_not(self, runs):
+        library = runs.folder / "library.bin"
+        library.write_bytes(b"fixed")
+        now = hashlib.sha256(b"fixed").hexdigest()[:16]
+        self.add(runs, {"status": "crashed", "loaded_files": [f"0123456789abcdef file:{library}"]})
+        assert self.routed(runs, self.add(runs, {"loaded_files": [f"{now} file:{library}"]})) == [True, True, True]
+
     def test_a_failure_of_other_code_or_on_another_gpu_model_does_not(self, runs):
         older = self.add(runs)
         self.add(runs, {"status": "crashed"}, mark=8), self.add(runs, {"status": "incorrect"}, gpu_name="NVIDIA Z1")
@@ -311,3 +322,35 @@ def test_a_block_in_which_nothing_is_routed_says_why(runs, log):
     with runs.apply(runs.add([case("relu", X)], change=lambda _: {"candidate_us": 300.0})):
         runs.ones().relu()
     assert "no kernel of these runs is both safe to use and faster" in log.text
+
+
+def test_code_that_a_run_names_is_imported_only_once_the_user_names_it(runs, monkeypatch, tmp_path):
+    runs.add([case("relu", X)])
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
+    with pytest.raises(UserError, match="names code that you have not named"):
+        runs.apply()
+    with runs.apply(kernels=runs.folder / "kernels0"):
+        assert first(runs.ones().relu()) == 7
+
+
+def test_the_process_is_as_it_was_after_the_block(runs):
+    def state():
+        return list(sys.meta_path), list(sys.path), dict(os.environ), set(compat.python_kernels() - private())
+
+    def private():
+        return {key for key in compat.python_kernels() if key.startswith("_orchestrator")}
+
+    runs.add([case("relu", X)], {"relu": "import late\n    return args[0] + late.SIX"}, files={"late.py": "SIX = 6"})
+    before = state()
+    with runs.apply():
+        assert first(runs.ones().relu()) == 7
+    assert state() == before
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_run_has_plans_only_if_its_backend_declared_them(tmp_path, declared):
+    runs = Runs(tmp_path, "cpu")
+    environment = json.dumps({"plans_launches": declared})
+    name = runs.add([case("relu", X)], backend=not declared, environment=environment)
+    (offer,), _ = read_offers(runs.lake.reader(), [runs.lake.reader().find(name)])
+    assert offer.planned is declared
