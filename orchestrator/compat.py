@@ -184,6 +184,11 @@ def stop_allocating_from(device: torch.device, pool: Any) -> None:
     torch._C._cuda_releasePool(device.index, pool)
 
 
+def demangle(name: str) -> str:
+    """A C++ symbol as its source spells it. Any other name stays as it is."""
+    return torch._C._demangle(name) if name.startswith("_Z") else name  # type: ignore[attr-defined]
+
+
 def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
     """A storage over memory that the caller owns, and has to keep."""
     return torch._C._construct_storage_from_data_pointer(address, device, size)  # type: ignore[return-value]

@@ -7,6 +7,7 @@ from functools import cache
 _MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS = 36, 37  # CUdevice_attribute
 _PERSISTING_L2_BYTES = 6  # CUlimit
 _ACCESS_POLICY_WINDOW = 1  # CUstreamAttrID
+_KERNEL_NODE = 0  # CUgraphNodeType
 _NO_WINDOW = ctypes.create_string_buffer(64)  # A CUstreamAttrValue of zeros.
 
 
@@ -88,3 +89,22 @@ def captured_nodes(stream: int) -> int:
     )
     call("cuGraphGetNodes", graph, None, ctypes.byref(count))
     return count.value
+
+
+def kernel_names(graph: int) -> list[str] | None:
+    """The mangled name of each kernel in a graph. None if the driver cannot tell."""
+    count, kind, name, names = ctypes.c_size_t(), ctypes.c_int(), ctypes.c_char_p(), []
+    call("cuGraphGetNodes", ctypes.c_void_p(graph), None, ctypes.byref(count))
+    nodes = (ctypes.c_void_p * count.value)()
+    call("cuGraphGetNodes", ctypes.c_void_p(graph), nodes, ctypes.byref(count))
+    parameters = (ctypes.c_void_p * 16)()  # Room for a CUDA_KERNEL_NODE_PARAMS, which starts with the function.
+    for node in map(ctypes.c_void_p, nodes):
+        call("cuGraphNodeGetType", node, ctypes.byref(kind))
+        if kind.value == _KERNEL_NODE:
+            try:
+                call("cuGraphKernelNodeGetParams_v2", node, parameters)
+                call("cuFuncGetName", ctypes.byref(name), ctypes.c_void_p(parameters[0]))
+            except (DriverError, AttributeError):  # Drivers before CUDA 12.3 lack the second.
+                return None
+            names.append((name.value or b"").decode(errors="replace"))
+    return names

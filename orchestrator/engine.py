@@ -55,6 +55,7 @@ class Result:
     card: CardState | None = None
     floor_us: float = 0.0  # The least time in which the card could do the case's work.
     counted_floor_us: float = 0.0  # The same from `facts`, which for a problem may count more than a kernel needs.
+    least_sustained_us: float = 0.0  # Under this time, the card could not keep up its pace beyond a burst.
     peak_memory_bytes: int | None = None
 
     @property
@@ -66,6 +67,7 @@ class Result:
             Flag.NO_GRAPH: timing and timing.wants_graph and not timing.in_graph,
             Flag.NOISY: timing and (timing.device.is_noisy or timing.call.is_noisy),
             Flag.THROTTLED: self.card and self.card.throttled,
+            Flag.BOOST_CLOCKS: self._under(self.least_sustained_us),
             Flag.SHARED: self.card and self.card.shared,
             Flag.BELOW_FLOOR: below_floor,
             Flag.OVERCOUNTED: not below_floor and (under or self._under(self.counted_floor_us)),
@@ -256,6 +258,7 @@ class Engine:
             card=self.gpu.state(),
             floor_us=self.gpu.floor_us(least_bytes, least_flops, cache),
             counted_floor_us=self.gpu.floor_us(facts.bytes, facts.flops, cache),
+            least_sustained_us=self.gpu.least_sustained_us(least_flops),
         )
 
     def _unless_crowded_out(self, verdict: Verdict, prepared: PreparedCall, held: int) -> Verdict:

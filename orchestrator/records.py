@@ -28,6 +28,7 @@ VERDICTS = (Status.PASSED, *FAILURES)  # the statuses that say something about t
 class Flag(StrEnum):
     ADAPTED = "adapted"
     BELOW_FLOOR = "below_floor"
+    BOOST_CLOCKS = "boost_clocks"
     BOUNDS_UNCHECKED = "bounds_unchecked"
     CALLS_REFERENCE = "calls_reference"
     FEW_CORES = "few_cores"
@@ -172,6 +173,9 @@ class Measurement:
     worker_rss_bytes: int | None = None
     sm_clock_mhz: int | None = None
     memory_clock_mhz: int | None = None
+    power_w: float | None = None
+    power_limit_w: float | None = None
+    reference_kernels: list[str] | None = None
     wall_s: float | None = None
     measured_at: datetime = field(default_factory=lambda: datetime.now(UTC))
 

@@ -183,6 +183,7 @@ def as_row(case: Case, result: Result) -> Measurement:
         row = replace(
             row,
             timer=timing.timer,
+            reference_kernels=timing.reference_kernels,
             reference_call_us=timing.call.reference_us,
             candidate_call_us=timing.call.candidate_us,
             stop_reason=timing.stop_reason,
@@ -199,6 +200,7 @@ def as_row(case: Case, result: Result) -> Measurement:
             row = replace(row, call_speedup=call.value, call_speedup_low=call.low, call_speedup_high=call.high)
     if card := result.card:
         row = replace(row, sm_clock_mhz=card.sm_clock_mhz, memory_clock_mhz=card.memory_clock_mhz)
+        row = replace(row, power_w=card.power_w, power_limit_w=card.power_limit_w)
     return row
 
 

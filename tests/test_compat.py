@@ -191,3 +191,7 @@ def test_autograd_autocast_and_torch_function_can_be_switched_off():
     ):
         product, made = x @ x, torch.empty(1)
     assert (product.dtype, product.requires_grad, made.is_cpu) == (torch.float32, False, True)
+
+
+def test_only_a_cpp_symbol_is_demangled():
+    assert [compat.demangle(name) for name in ("_Z3addPfi", "f")] == ["add(float*, int)", "f"]

@@ -24,6 +24,7 @@ from orchestrator.config import MeasureConfig
 from orchestrator.environment import set_environment
 from orchestrator.errors import UserError, describe
 from orchestrator.lake.schema import Stamp, measurement_table
+from orchestrator.machine.numa import stay_near_gpu
 from orchestrator.records import FAILURES, Case, Environment, Fault, Flag, Measurement, Side, Status
 from orchestrator.redaction import redact
 from orchestrator.scheduler import Shard
@@ -128,6 +129,8 @@ class Worker:
         try:
             set_environment(job.device)
             readiness.require_node(job.device)
+            if job.device == "cuda":
+                stay_near_gpu()
             if problem := readiness.self_test(job.device):
                 readiness.require_no_set_up_fault(problem)
                 return Refusal(f"fails with PyTorch eager ({problem})", bad_gpu=True)

@@ -85,6 +85,12 @@ COLUMNS: dict[str, dict[str, tuple[pa.DataType, str]]] = {
         "worker_rss_bytes": (_INT, "The worker's resident host memory after the case, bytes"),
         "sm_clock_mhz": (_INT, "SM clock after timing, MHz"),
         "memory_clock_mhz": (_INT, "Memory clock after timing, MHz"),
+        "power_w": (_FLOAT, "The GPU's power draw after timing, W; an H100 averages it over the last second"),
+        "power_limit_w": (_FLOAT, "The power limit in force on the GPU, W"),
+        "reference_kernels": (
+            _TEXTS,
+            "The CUDA kernels that eager launched, sorted; null unless it was timed in a graph",
+        ),
         "wall_s": (_FLOAT, "Wall time that the worker spent on the case, s"),
         "measured_at": (_TIME, "When the case started"),
         "worker": (_INT, "The worker's slot in the pool"),

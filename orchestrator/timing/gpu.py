@@ -15,12 +15,17 @@ from orchestrator.timing.lead_in import elapsed_us
 _POLL_S = 0.1  # NVML's own readings change about this often, and asking costs more than a short case
 # A floor from a measured rate is halved, so that a kernel that beats that rate is never mistaken for a cheat.
 _FLOOR_MARGIN = 0.5
+# Sustained on an H100, products at 79% of its measured rate or more reached its power limit, and took 6 to 22% longer
+# than in bursts. One at 57% did not slow down.
+_SUSTAINABLE_SHARE = 2 / 3
 
 
 @dataclass(frozen=True)
 class CardState:
     sm_clock_mhz: int | None
     memory_clock_mhz: int | None
+    power_w: float | None
+    power_limit_w: float | None
     throttled: bool
     shared: bool  # Another process is on the card.
 
@@ -38,6 +43,8 @@ class CardMonitor:
             self._state = CardState(
                 nvml.ask(lambda: pynvml.nvmlDeviceGetClockInfo(self._card, pynvml.NVML_CLOCK_SM)),
                 nvml.ask(lambda: pynvml.nvmlDeviceGetClockInfo(self._card, pynvml.NVML_CLOCK_MEM)),
+                nvml.ask(lambda: pynvml.nvmlDeviceGetPowerUsage(self._card) / 1e3),
+                nvml.ask(lambda: pynvml.nvmlDeviceGetEnforcedPowerLimit(self._card) / 1e3),
                 nvml.throttled(self._card),
                 len(nvml.computing(self._handle)) > 1,
             )
@@ -72,6 +79,11 @@ class Gpu:
             uncounted = self.l2_bytes * (2 if cache is CacheMode.WARM else 1)
             memory_us = _FLOOR_MARGIN * (bytes_moved - uncounted) / self.copy_gb_per_s / 1e3
         return max(memory_us, _FLOOR_MARGIN * (flops or 0) / self.matmul_tflops / 1e6)
+
+    def least_sustained_us(self, flops: int | None) -> float:
+        """A case that takes less than this in a burst relies on clocks that the power limit would not let it keep."""
+        assert self.matmul_tflops
+        return (flops or 0) / (_SUSTAINABLE_SHARE * self.matmul_tflops) / 1e6
 
     def cached_bytes(self) -> int:
         """What the allocator holds and nobody uses."""

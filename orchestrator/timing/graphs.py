@@ -4,7 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from orchestrator.timing.statistics import centre
 
 _HOLD_US = 50.0  # With the flush before it, this outlasts the launch of two graphs.
 _LEAST_US = 0.5  # No kernel in a graph takes less.
+_MAX_NAME = 240  # Templates make a kernel's name run to thousands of characters.
 
 
 class NotCapturable(Exception):
@@ -142,6 +143,12 @@ class GraphTimer(DirectTimer):
         self._bursts[side] = _CapturedBurst(lead, counted, keep)
         return True
 
+    def kernel_names(self, side: Side) -> list[str] | None:
+        """The distinct kernels of a captured side. They show when cuDNN or cuBLAS has made another choice."""
+        graph = self._bursts[side].lead or self._bursts[side].counted
+        names = cuda_driver.kernel_names(graph.raw_cuda_graph()) if graph else []
+        return names and sorted(set(map(_readable, names)))
+
     def time(self, side: Side) -> None:
         burst, recorder = self._bursts[side], self._recorder
         recorder.instantiate_anew(burst.lead, burst.counted)
@@ -159,3 +166,8 @@ class GraphTimer(DirectTimer):
         self._match.announce(Side.REFERENCE)
         if burst.keep:
             burst.keep.replay()
+
+
+@cache
+def _readable(mangled: str) -> str:
+    return compat.demangle(mangled).removeprefix("void ")[:_MAX_NAME]

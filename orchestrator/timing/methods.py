@@ -32,6 +32,7 @@ class Timing:
     host_us: Mapping[Side, float] = field(default_factory=dict)  # The median time to launch a call on a GPU.
     capturable: bool | None = None  # Whether the candidate ran rightly in a CUDA graph, if that was tried.
     in_graph: bool = False
+    reference_kernels: list[str] | None = None
 
     @property
     def wants_graph(self) -> bool:
@@ -130,6 +131,7 @@ class GpuTiming:
         if capturable := self._capture(workload, timer):
             try:
                 device, stop_reason = sample(match, timer, rule, workload.seed)
+                timing = replace(timing, reference_kernels=timer.kernel_names(Side.REFERENCE))
                 return replace(timing, device=device, stop_reason=stop_reason, capturable=True, in_graph=True)
             except workload.wrong_output:  # It does part of its work on the host, which a replay leaves out.
                 capturable = False

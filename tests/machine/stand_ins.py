@@ -64,6 +64,8 @@ def install(monkeypatch, cards, driver=(13, 0), torch_cuda="13.0"):
         "DeviceIsMigDeviceHandle": lambda card: card.model is SLICE,
         "DeviceGetDeviceHandleFromMigDeviceHandle": lambda part: next(card for card in cards if part in card.slices),
         "DeviceGetCpuAffinityWithinScope": of_whole(lambda card: [card.cores % 2**64, card.cores >> 64]),
+        "DeviceGetPowerUsage": of_whole(lambda card: 251_500),
+        "DeviceGetEnforcedPowerLimit": of_whole(lambda card: 400_000),
         "DeviceGetClockInfo": of_whole(lambda card: 1410),
         "DeviceGetCurrentClocksEventReasons": of_whole(lambda card: card.reasons),
         "DeviceGetCurrentClocksThrottleReasons": of_whole(lambda card: card.reasons),

@@ -26,7 +26,7 @@ def test_a_mig_slice_keeps_its_flags(monkeypatch, visible):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible.replace("its UUID", part.uuid))
     monkeypatch.setattr(cuda_driver, "uuid_of", lambda index: part.suffix)
     assert (uuid := nvml_uuid(0, SLICE.name, whole.suffix)) == part.uuid
-    assert CardMonitor(uuid).state() == CardState(1410, 1410, throttled=True, shared=True)
+    assert CardMonitor(uuid).state() == CardState(1410, 1410, 251.5, 400.0, throttled=True, shared=True)
 
 
 @pytest.mark.parametrize(

@@ -247,3 +247,16 @@ def test_what_a_kernel_sets_aside_in_l2_is_taken_back():
 
     assert measure("neg", X, pinning, "cuda", timing=True).status == "passed"
     assert max(seen) > before == cuda_driver.persisting_l2_bytes()
+
+
+@pytest.mark.gpu
+def test_a_row_names_eagers_kernels_and_the_gpus_power():
+    row = measure("neg", X, lambda x: x * -1, "cuda", timing=True)
+    assert ["neg_kernel" in name for name in row.reference_kernels] == [True]
+    assert 0 < row.power_w < 2 * row.power_limit_w
+
+
+@pytest.mark.gpu
+def test_only_a_product_near_the_peak_rate_is_flagged_for_its_clocks():
+    rows = [measure("mm", f"T([{n}, {n}], f16), T([{n}, {n}], f16)", device="cuda", timing=True) for n in (256, 4096)]
+    assert ["boost_clocks" in row.flags for row in rows] == [False, True]
