@@ -186,7 +186,7 @@ def stop_allocating_from(device: torch.device, pool: Any) -> None:
 
 def demangle(name: str) -> str:
     """A C++ symbol as its source spells it. Any other name stays as it is."""
-    return torch._C._demangle(name) if name.startswith("_Z") else name  # type: ignore[attr-defined]
+    return torch._C._demangle(name) if name.startswith("_Z") else name
 
 
 def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:

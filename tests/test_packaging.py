@@ -45,4 +45,7 @@ def test_the_manuals_links_lead_somewhere():
             assert target.exists(), (page, path)
             if anchor:
                 headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
+                assert anchor in [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings], (
+                    page,
+                    anchor,
+                )

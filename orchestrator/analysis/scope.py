@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _FLAG_MEANINGS: dict[str, str] = {
     Flag.ADAPTED: "The case could not run as recorded, and was changed.",
     Flag.BELOW_FLOOR: "The candidate was faster than the card can be, so it gets no speedup.",
-    Flag.BOOST_CLOCKS: "So near the GPU's peak FLOP rate that a sustained load would hit the power limit, and be slower.",
+    Flag.BOOST_CLOCKS: "So near the GPU's peak FLOP rate that a sustained load would be slower, at the power limit.",
     Flag.BOUNDS_UNCHECKED: "The kernel could not be run with guard pages around all its tensors.",
     Flag.CALLS_REFERENCE: "The candidate called the very operator that it stands in for.",
     Flag.FEW_CORES: "The workers had too few cores, so waits for the CPU may be in the times.",

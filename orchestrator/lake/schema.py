@@ -89,7 +89,7 @@ COLUMNS: dict[str, dict[str, tuple[pa.DataType, str]]] = {
         "power_limit_w": (_FLOAT, "The power limit in force on the GPU, W"),
         "reference_kernels": (
             _TEXTS,
-            "The CUDA kernels that eager launched, sorted; null unless it was timed in a graph",
+            "The CUDA kernels that eager launched, sorted; null unless timed in a graph",
         ),
         "wall_s": (_FLOAT, "Wall time that the worker spent on the case, s"),
         "measured_at": (_TIME, "When the case started"),

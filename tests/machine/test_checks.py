@@ -13,12 +13,13 @@ from orchestrator.actors import readiness
 from orchestrator.actors.examiner import Examination, Examiner
 from orchestrator.application import doctor
 from orchestrator.backends.code import Code
+from orchestrator.backends.inductor import InductorBackend
 from orchestrator.config import MeasureConfig
 from orchestrator.errors import UserError
 from orchestrator.machine import checks, cores
 from orchestrator.machine.findings import Finding, Level
 from orchestrator.machine.ray_version import TRIED, check_ray
-from tests.helpers import ROOT, Only
+from tests.helpers import ROOT
 from tests.machine.stand_ins import FakeCard, install
 
 
@@ -73,17 +74,17 @@ def test_a_compiler_and_headers_are_required_only_of_backends_that_compile(monke
     for variable in ("CC", "CXX"):
         monkeypatch.delenv(variable, raising=False)
     triton, eager = SimpleNamespace(uses_triton=True), SimpleNamespace(uses_triton=False)
-    code, inductor = Code({"_target_": "a.B"}), Code({"_target_": "orchestrator.backends.inductor.InductorBackend"})
+    code, inductor = Code({"_target_": "a.B"}), InductorBackend
     readiness.require_compiler(code, eager, "cuda")
     readiness.require_compiler(code, triton, "cpu")
     with pytest.raises(UserError, match=rf"On {socket.gethostname()}: There is no C compiler.*apt install gcc"):
         readiness.require_compiler(code, triton, "cuda")
     with pytest.raises(UserError, match=r"no C\+\+ compiler"):
-        readiness.require_compiler(inductor, Only(), "cpu")
+        readiness.require_compiler(code, inductor, "cpu")
     monkeypatch.setenv("CC", sys.executable)
     monkeypatch.setattr("sysconfig.get_paths", lambda scheme: {"include": str(tmp_path)})
     with pytest.raises(UserError, match=r"There is no \S+/Python\.h.*apt install python3\.\d+-dev\.$"):
-        readiness.require_compiler(inductor, eager, "cuda")
+        readiness.require_compiler(code, inductor, "cuda")
 
 
 @pytest.mark.parametrize(

@@ -108,35 +108,17 @@ def _require_bag_of_each(grad: Tensor, indices: Tensor, offset2bag: Tensor) -> N
     require(offset2bag.shape == indices.shape, "an offset2bag that is left out")
 
 
-@triton.jit
-def _row_and_bag(
-    sample: tl.tensor, indices: tl.tensor, bags: tl.tensor, count: tl.tensor, rows: tl.tensor, bag_count: tl.tensor,
-    padding: tl.tensor, steps: tl.tuple,
-) -> tl.tuple:  # fmt: skip
-    """Then whether the sample has a gradient, and whether both are in range."""
-    row, bag = tl.load(indices + sample * steps[0], sample < count), tl.load(bags + sample * steps[1], sample < count)
-    wanted = (sample < count) & (row != padding) & (bag_count > 0)  # With no bags, `bags` was never written.
-    return row, bag, wanted, is_in_range(row, rows) & is_in_range(bag, bag_count)
-
-
-@triton.jit(do_not_specialize=["count", "padding", "rows", "bag_count", "checkers"])
+@triton.jit(do_not_specialize=["count", "padding", "rows", "bag_count"])
 def _sample_dots(
     out: tl.tensor, grad: tl.tensor, weight: tl.tensor, indices: tl.tensor, bags: tl.tensor, count: tl.tensor,
-    rows: tl.tensor, bag_count: tl.tensor, width: tl.tensor, padding: tl.tensor, steps: tl.tuple, checkers: tl.tensor,
-    SAMPLES: tl.constexpr, BLOCK: tl.constexpr, CHECKED: tl.constexpr,
+    rows: tl.tensor, bag_count: tl.tensor, width: tl.tensor, padding: tl.tensor, steps: tl.tuple, SAMPLES: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each sample's row times its bag's gradient. `steps` has the strides of `indices`, `bags`, `grad` and `weight`.
-
-    The first `checkers` programs only check the indices.
-    """
-    program = tl.program_id(0) - checkers
-    if program < 0:
-        checked = block_of(tl.program_id(0), CHECKED, True)
-        _, _, counts, valid = _row_and_bag(checked, indices, bags, count, rows, bag_count, padding, steps)
-        assert_in_range(valid | ~counts)
-        return
-    sample = block_of(program, SAMPLES, True)
-    row, bag, wanted, in_range = _row_and_bag(sample, indices, bags, count, rows, bag_count, padding, steps)
+    """Each sample's row times its bag's gradient. `steps` has the strides of `indices`, `bags`, `grad` and `weight`."""
+    sample = block_of(tl.program_id(0), SAMPLES, True)
+    row, bag = tl.load(indices + sample * steps[0], sample < count), tl.load(bags + sample * steps[1], sample < count)
+    wanted = (sample < count) & (row != padding) & (bag_count > 0)  # With no bags, `bags` was never written.
+    in_range = is_in_range(row, rows) & is_in_range(bag, bag_count)
     grad, weight = grad + bag.to(tl.int64)[:, None] * steps[2], weight + row.to(tl.int64)[:, None] * steps[4]
     total = tl.zeros([SAMPLES, BLOCK], tl.float32)
     block = tl.zeros([], tl.int64)
@@ -146,6 +128,7 @@ def _sample_dots(
         total += load(grad + column * steps[3], inside) * load(weight + column * steps[5], inside)
         block += 1
     tl.store(out + sample, tl.sum(total, 1), sample < count)
+    assert_in_range(in_range | ~wanted)
 
 
 @implements("_embedding_bag_per_sample_weights_backward")
@@ -159,9 +142,8 @@ def per_sample_weights_backward(
     samples = interpreter_block(out.numel(), 4096) if INTERPRETED else 32
     steps = *indices.stride(), *offset2bag.stride(), *grad.stride(), *weight.stride()
     if count := out.numel():
-        checkers = cdiv(count, checked := 512)
-        enqueue(_sample_dots, (checkers + cdiv(count, samples),))(
-            *(out, grad, weight, indices, offset2bag, count, len(weight), *grad.shape, padding_idx, steps),
-            *(checkers, samples, 64, checked),
+        grid = (cdiv(count, samples),)
+        enqueue(_sample_dots, grid)(
+            out, grad, weight, indices, offset2bag, count, len(weight), *grad.shape, padding_idx, steps, samples, 64
         )
     return out

@@ -47,7 +47,7 @@ def _losses(
 ) -> None:  # fmt: skip
     """A program takes BLOCK rows. With SUM it writes their totals, at its own place in `out` and `total_weight`.
 
-    Its twin along the grid's second axis only checks the targets.
+    With OVERLAP, its twin along the grid's second axis only checks the targets.
     """
     let_next_start(OVERLAP)
     program = tl.program_id(0)
@@ -55,7 +55,7 @@ def _losses(
     label = tl.load(target + row * target_step, row < count, 0).to(tl.int64)
     wanted = (row < count) & (label != ignored)
     counts = wanted & is_in_range(label, classes)
-    if tl.program_id(1) == 1:
+    if OVERLAP and tl.program_id(1) == 1:
         assert_in_range(counts | ~wanted)
         return
     score = load(scores + row * row_step + label * class_step, counts)
@@ -70,6 +70,8 @@ def _losses(
     else:
         tl.store(out + row, loss, row < count)
         tl.store(total_weight, 0.0, program == 0)
+    if not OVERLAP:
+        assert_in_range(counts | ~wanted)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -121,10 +123,11 @@ def nll_loss_forward(
     given = scores, target, weight, *scores.shape, ignore_index, *_steps(target, weight), *scores.stride()
     if programs == 1 or not summed:
         lone = self.dim() == 1 and not self.is_cpu  # The mean of no targets is NaN, except there on CUDA.
-        enqueue(_losses, (programs, 2))(out, total_weight, *given, summed, mean, lone, block, False, num_warps=warps)
+        enqueue(_losses, (programs,))(out, total_weight, *given, summed, mean, lone, block, False, num_warps=warps)
         return out, total_weight
     parts, overlap = self.new_empty((2, programs), dtype=torch.float32), can_overlap(self.device)
-    enqueue(_losses, (programs, 2))(parts[0], parts[1], *given, True, False, False, block, overlap, num_warps=warps)
+    grid = programs, 2 if overlap else 1
+    enqueue(_losses, grid)(parts[0], parts[1], *given, True, False, False, block, overlap, num_warps=warps)
     enqueue(_add_totals, (1,))(out, total_weight, parts, programs, mean, 128, overlap, num_warps=1, launch_pdl=overlap)
     return out, total_weight
 

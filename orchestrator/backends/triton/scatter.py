@@ -70,44 +70,45 @@ def _add_to_own_table(
     tables: tl.tensor, values: tl.tensor, alpha: tl.tensor, count: tl.tensor, blocks: tl.tensor, length: tl.tensor,
     layout: tl.tuple, CLEARED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program clears one of `tables`, of `length` times CLEARED elements, and adds its share of blocks there.
-
-    Its twin along the grid's second axis only checks those blocks' indices.
-    """
+    """Each program clears one of `tables`, of `length` times CLEARED elements, and adds its share of blocks there."""
     let_next_start(OVERLAP)
     block = tl.program_id(0)
-    if tl.program_id(1) == 1:
-        while block < blocks:
-            assert_in_range(locate(block, count, *layout)[2])
-            block += tl.num_programs(0)
-    else:
-        own = tables + block * length * CLEARED
+    own = tables + block * length * CLEARED
+    in_table, in_values, in_range, exists = locate(block, count, *layout)
+    value = tl.load(values + in_values, exists)
+    cleared = 0
+    while cleared < length:
+        tl.store(own + cleared * CLEARED + tl.arange(0, CLEARED), 0.0)
+        cleared += 1
+    tl.debug_barrier()
+    while block < blocks:
+        to, added, wanted = own + in_table, _scaled(value, alpha, tl.float32), exists & in_range
+        block += tl.num_programs(0)
         in_table, in_values, in_range, exists = locate(block, count, *layout)
         value = tl.load(values + in_values, exists)
-        cleared = 0
-        while cleared < length:
-            tl.store(own + cleared * CLEARED + tl.arange(0, CLEARED), 0.0)
-            cleared += 1
-        tl.debug_barrier()
-        while block < blocks:
-            to, added, wanted = own + in_table, _scaled(value, alpha, tl.float32), exists & in_range
-            block += tl.num_programs(0)
-            in_table, in_values, in_range, exists = locate(block, count, *layout)
-            value = tl.load(values + in_values, exists)
-            tl.atomic_add(to, added, wanted, sem="relaxed")
+        tl.atomic_add(to, added, wanted, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["count", "copies"])
+@triton.jit(do_not_specialize=["count", "copies", "runs", "blocks"])
 def _add_tables(
     out: tl.tensor, source: tl.tensor, tables: tl.tensor, count: tl.tensor, copies: tl.tensor, length: tl.tensor,
-    out_walk: tl.tuple, source_walk: tl.tuple, COPIES: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    out_walk: tl.tuple, source_walk: tl.tuple, runs: tl.tensor, blocks: tl.tensor, layout: tl.tuple,
+    COPIES: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`out` is `source` plus all of `tables`, which is [copies, length]. A program takes BLOCK elements."""
+    """`out` is `source` plus all of `tables`, which is [copies, length]. A program takes BLOCK elements.
+
+    While it waits for `_add_to_own_table`, it checks the indices that that reads.
+    """
+    block = tl.program_id(0)
+    while block < blocks:
+        assert_in_range(locate(block, runs, *layout)[2])
+        block += tl.num_programs(0)
     position, which = block_of(tl.program_id(0), BLOCK, WIDE), tl.arange(0, COPIES)[:, None]
     own = load(source + offsets(position, source_walk), position < count)
     wait_for_previous(OVERLAP)
-    total = tl.sum(load(tables + which * length + position[None, :], which < copies), 0)
+    total = tl.sum(
+        load(tables + which * length + position[None, :], (which < copies) & (position < length)[None, :]), 0
+    )
     tl.store(out + offsets(position, out_walk), own + total, position < count)
 
 
@@ -189,14 +190,15 @@ def _add_through_own_tables(out: Tensor, self: Tensor, lookup: Lookup, values: T
     runs = runs_of(lookup, self.new_empty(self.shape, dtype=torch.float32), values)
     copies = min(runs.blocks, multiprocessors(out.device))
     tables = self.new_empty((copies, length * cleared), dtype=torch.float32)
-    enqueue(_add_to_own_table, (copies, 2))(
+    enqueue(_add_to_own_table, (copies,))(
         tables, values, alpha, runs.count, runs.blocks, length, runs.layout, cleared, overlap, num_warps=WARPS
     )
     wide, block = needs_wide_offsets(out, self), cleared if INTERPRETED else 8
     walks = (walk_along(tensor, range(self.dim()), wide) for tensor in (out, self))
     constants = max(power_of_two(copies), 64), block, wide, overlap
-    enqueue(_add_tables, (cdiv(count, block),))(
-        out, self, tables, count, copies, tables.shape[1], *walks, *constants, launch_pdl=overlap
+    indices = runs.count, runs.blocks, runs.layout
+    enqueue(_add_tables, (max(cdiv(count, block), copies),))(
+        out, self, tables, count, copies, tables.shape[1], *walks, *indices, *constants, launch_pdl=overlap
     )
 
 
