@@ -3,9 +3,9 @@
 import inspect
 import itertools
 import re
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,13 +20,14 @@ from orchestrator.operators.function import positional_names
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.problems import digests, modules
 from orchestrator.operators.problems.problem import Axes, BrokenProblem, Instance, Point, Problem
+from orchestrator.operators.problems.slicing import UserCode
 
 Function = TypeVar("Function", bound=Kernel)
 Grid = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Cost = int | Callable[..., float]
 
 _MAX_POINTS = 100_000
-_declared: list[Problem] = []  # Since the last file began to load.
+_declared: list[tuple["Decorated", Path, int]] = []  # Since the last file began to load, each with its file and line.
 
 
 def problem(
@@ -56,7 +57,11 @@ def problem(
 
     def declare(function: Function) -> Function:
         called = name or getattr(function, "__name__", "")
-        _declared.append(Decorated(called, function, grid, args, inputs, backward, overwrites, tolerance, bytes, flops))
+        declared = Decorated(called, function, grid, args, inputs, backward, overwrites, tolerance, bytes, flops)
+        for frame, line in traceback.walk_stack(inspect.currentframe()):
+            if frame.f_code.co_name == "<module>":
+                _declared.append((declared, Path(frame.f_code.co_filename), line))
+                break
         return function
 
     return declare
@@ -65,7 +70,16 @@ def problem(
 def load(path: Path) -> list[Problem]:
     _declared.clear()
     modules.run_file(path)
-    return list(_declared)
+    code = UserCode(path)
+    for declared, file, line in _declared:  # Now, before any reference has run and filled a cache that they share.
+        try:
+            declaration = code.file(file).at_line(line) if file.is_file() else code.main.statements
+            declared.digest = digests.digest(
+                *digests.essence_of([declared.reference, declared.inputs], code, declaration)
+            )
+        except Exception as error:
+            declared.digest = BrokenProblem(f"its code cannot be hashed for its case ids: {describe(error)}")
+    return [declared for declared, _, _ in _declared]
 
 
 @dataclass
@@ -82,6 +96,7 @@ class Decorated(Problem):
     tolerance: str | Mapping[str, float] | None
     bytes: Cost | None
     flops: Cost | None
+    digest: str | BrokenProblem = ""
 
     def __post_init__(self) -> None:
         self.has_backward = bool(self.backward)
@@ -99,7 +114,9 @@ class Decorated(Problem):
         found = list(itertools.islice((axes for grid in grids for axes in _product(grid)), _MAX_POINTS + 1))
         if not 0 < len(found) <= _MAX_POINTS:
             raise BrokenProblem(f"its grid must have from 1 to {_MAX_POINTS:,} points")
-        return [Point(axes, self._digest) for axes in found]
+        if isinstance(self.digest, BrokenProblem):
+            raise self.digest
+        return [Point(axes, self.digest) for axes in found]
 
     def arguments(self, point: Point) -> list[Any]:
         if self.args:
@@ -126,10 +143,6 @@ class Decorated(Problem):
             bytes=_cost(self.bytes, point),
             flops=_cost(self.flops, point),
         )
-
-    @cached_property
-    def _digest(self) -> str:
-        return digests.digest(digests.essence_of([self.reference, self.inputs]))
 
     @property
     def _differentiated(self) -> Sequence[str] | None:

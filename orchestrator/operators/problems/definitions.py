@@ -16,6 +16,7 @@ from orchestrator.notation import DTYPES, TensorSpec
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.problems import digests, files, modules
 from orchestrator.operators.problems.problem import Axes, BrokenProblem, Instance, Point, Problem
+from orchestrator.operators.problems.slicing import UserCode
 
 _ARITHMETIC = re.compile(r"[\w\s+\-*/%()]+")
 # A workload calls these inputs random, and a reference needs them of a certain size or sign.
@@ -36,12 +37,12 @@ class Definition(Problem):
         return self._returning_in_order(self._module.run)
 
     def points(self) -> list[Point]:
-        code = digests.essence_of_source(self._fields["reference"])
+        code = digests.essence_of_file(UserCode(self._path, self._fields["reference"]))
         found = []
         for workload in self._workloads():
             sources = workload.get("inputs") or {}
             special = sorted((name, sorted(how.items())) for name, how in sources.items() if how["type"] != "random")
-            found.append(Point(workload.get("axes") or {}, digests.digest(code, special)))
+            found.append(Point(workload.get("axes") or {}, digests.digest(*code, special)))
             self._sources[found[-1].digest] = sources
         return found
 

@@ -1,10 +1,15 @@
-"""Hashes of a reference's code. Comments, docstrings, layout and unrelated code in the same file do not move them."""
+"""Hashes of a reference's code. Comments, docstrings, layout and unrelated code in the same file do not move them.
+
+Constants and plain functions are spelled by value. Anything else is known by a slice of the source, which is hashed
+too if it holds more than the spelling does. Case ids are frozen, and so is the spelling.
+"""
 
 import ast
 import functools
 import hashlib
 import inspect
-import sysconfig
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -12,66 +17,175 @@ from typing import Any
 
 import torch
 
+from orchestrator.operators.problems.slicing import STANDARD_PACKAGES, Slice, UserCode, is_installed
+from orchestrator.operators.problems.statements import SourceFile, Statement, first_line, names_in
+
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype)
-_DEFINITIONS = (ast.Module, ast.ClassDef, ast.FunctionDef)
+_CACHED_FUNCTION = type(functools.cache(abs))
+_ASKS_THE_MACHINE = re.compile(r"\b(cuda|accelerator)\.\w+\(|cpu_count\(|get_default_device\(")
 
 
 def digest(*parts: Any) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
-def essence_of_source(source: str) -> str:
-    return ast.unparse(_parsed(source))
+def essence_of_file(code: UserCode) -> list[Any]:
+    """The whole of a file's code, and then what it uses from the user's other files."""
+    used = Slice(code)
+    used.add_unnamed_dependencies(code.main, [statement.node for statement in code.main.statements])
+    used.add_side_effects()
+    return [ast.unparse(code.main.tree), *used.text(without=set(code.main.statements))]
 
 
-def essence_of(value: Any, seen: set[int] | None = None) -> Any:
-    """A constant, or a function with all of the user's code and constants that it names. None for anything else."""
-    seen = set() if seen is None else seen
-    if isinstance(value, _PLAIN):
-        return repr(value)
-    if isinstance(value, list | tuple):
-        return [essence_of(item, seen) for item in value]
-    if isinstance(value, dict):
-        return essence_of(list(value.items()), seen)
-    if isinstance(value, functools.partial):
-        return essence_of([value.func, value.args, value.keywords], seen)
-    if not (callable(value) or isinstance(value, ModuleType)):
-        return None
-    value = inspect.unwrap(value) if callable(value) else value
-    if not (file := _users_file(value)) or id(value) in seen:
-        return getattr(value, "__name__", None)
-    seen.add(id(value))
-    if isinstance(value, FunctionType):
-        return list(_essence_of_function(value, _parsed(file.read_text()), seen))
-    return essence_of_source(file.read_text() if isinstance(value, ModuleType) else inspect.getsource(value).strip())
+def essence_of(values: list[Any], code: UserCode, declaration: list[Statement]) -> list[Any]:
+    """Values with all of the user's code and constants that they use. `declaration` is where they were given."""
+    speller = _Speller(code)
+    spelling, is_complete = speller.spell_whole(values)
+    if not is_complete:
+        speller.rest.add_statements(declaration)
+    speller.rest.add_side_effects()
+    return [spelling, *speller.rest.text(without=speller.spelled)]
 
 
-def _essence_of_function(function: FunctionType, module: ast.Module, seen: set[int]) -> Iterator[Any]:
-    yield essence_of([function.__defaults__, function.__kwdefaults__], seen)
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    scope = function.__globals__ | {name: cell.cell_contents for name, cell in cells}
-    for node in ast.walk(module):
-        if isinstance(node, ast.FunctionDef | ast.Lambda) and _first_line(node) == function.__code__.co_firstlineno:
-            parameters = [one.arg for one in ast.walk(node.args) if isinstance(one, ast.arg)]
-            body = node.body if isinstance(node.body, list) else [node.body]
-            yield parameters, [ast.unparse(statement) for statement in body]
-            for name in sorted((_names(body) - {*parameters, *function.__code__.co_varnames}) & scope.keys()):
-                # A tensor or any other object is known by the statements that make it.
-                yield name, essence_of(scope[name], seen) or _statements_binding(name, module)
+class _Speller:
+    def __init__(self, code: UserCode) -> None:
+        self.rest = Slice(code)  # what makes the values that cannot be spelled in full
+        self.spelled: set[Statement] = set()
+        self._code = code
+        self._seen: dict[int, Any] = {}
+        self._open_containers: list[int] = []
+        self._is_complete = True
+
+    def spell_whole(self, value: Any) -> tuple[Any, bool]:
+        """The spelling, and whether it says all about the value. The globals that functions name are seen to apart."""
+        outer, self._is_complete = self._is_complete, True
+        spelling = self._spell(value)
+        is_complete, self._is_complete = self._is_complete, outer
+        return spelling, is_complete
+
+    def _incomplete(self, spelling: Any = None) -> Any:
+        self._is_complete = False
+        return spelling
+
+    def _spell(self, value: Any) -> Any:
+        if isinstance(value, (*_PLAIN, list, tuple, dict)) and _adds_behaviour(type(value)):
+            self._incomplete()
+        if isinstance(value, str):
+            self.rest.add_data_file(self._code.main, value)
+            folder = self._code.main.path.parent  # A worker has the file in another one.
+            return self._incomplete() if folder.name and Path(value).is_relative_to(folder) else repr(value)
+        if isinstance(value, _PLAIN):
+            return repr(value)
+        if isinstance(value, list | tuple | dict):
+            return self._spell_items(value)
+        if isinstance(value, functools.partial):
+            return self._spell([value.func, value.args, value.keywords])
+        return self._spell_code(value) if callable(value) or isinstance(value, ModuleType) else self._incomplete()
+
+    def _spell_items(self, container: list[Any] | tuple[Any, ...] | dict[Any, Any]) -> Any:
+        if self._open_containers.count(id(container)) > len(self._seen):
+            return self._incomplete()  # It holds itself, and not by way of a function.
+        self._open_containers.append(id(container))
+        items = [self._spell(item) for item in (container.items() if isinstance(container, dict) else container)]
+        self._open_containers.pop()
+        return items
+
+    def _spell_code(self, outer: Any) -> Any:
+        value = inspect.unwrap(outer) if callable(outer) else outer
+        if value is not outer and not (isinstance(outer, _CACHED_FUNCTION) and outer.__wrapped__ is value):
+            self._incomplete()
+        name = getattr(value, "__name__", None)
+        if not (path := _users_file(value)):
+            return name if _is_known_by_name(value) else self._incomplete(name)
+        if id(value) in self._seen:
+            namesakes = [other for other in self._seen.values() if other.__name__ == name]
+            return name if isinstance(value, FunctionType) and len(namesakes) == 1 else self._incomplete(name)
+        self._seen[id(value)] = value
+        file = self._code.file(path)
+        if isinstance(value, FunctionType):
+            return list(self._spell_function(value, file))
+        if isinstance(value, ModuleType):
+            self.spelled.update(file.statements)
+            self.rest.add_statements(file.statements)
+            return self._incomplete(ast.unparse(file.tree))
+        classes = [node for node in ast.walk(file.tree) if isinstance(node, ast.ClassDef) and node.name == name]
+        self.spelled.update(one for one in file.statements if one.original in classes[:1])
+        return self._incomplete(ast.unparse(classes[0]) if classes else name)
+
+    def _spell_function(self, function: FunctionType, file: SourceFile) -> Iterator[Any]:
+        if vars(function):
+            self._incomplete()
+        yield self._spell([function.__defaults__, function.__kwdefaults__])
+        code = function.__code__
+        enclosed = dict(_closure_of(function))
+        for node in ast.walk(file.tree):
+            if isinstance(node, ast.FunctionDef | ast.Lambda) and first_line(node) == code.co_firstlineno:
+                parameters = [one.arg for one in ast.walk(node.args) if isinstance(one, ast.arg)]
+                body: list[Any] = node.body if isinstance(node.body, list) else [node.body]
+                yield parameters, [ast.unparse(statement) for statement in body]
+                self.rest.add_unnamed_dependencies(file, body)
+                for name in sorted(names_in(body) - {*parameters, *code.co_varnames, "__file__", "__name__"}):
+                    if name in enclosed:
+                        yield name, self._spell(enclosed[name]) or self._assignments(name, file)
+                    elif name in function.__globals__:
+                        yield name, self._spell_global(name, function.__globals__[name], file)
+
+    def _spell_global(self, name: str, value: Any, file: SourceFile) -> Any:
+        if isinstance(value, (*_PLAIN, list, tuple, dict)) and self._depends_on_machine(name, file):
+            spelling, is_complete = None, False
+        else:
+            spelling, is_complete = self.spell_whole(value)
+        if not is_complete:
+            self.rest.add_variable(file, name)
+        elif len(binding := file.binding(name)) == 1 and binding[0].binds == {name}:
+            self.spelled.update(binding)
+        return spelling or self._assignments(name, file)
+
+    def _depends_on_machine(self, name: str, file: SourceFile) -> bool:
+        """As `"cuda" if torch.cuda.is_available() else "cpu"` does, which has another value where it is planned."""
+        made_by = Slice(self._code)
+        made_by.add_variable(file, name)
+        return any(_ASKS_THE_MACHINE.search(one.text) for one in made_by.statements if not one.is_definition)
+
+    def _assignments(self, name: str, file: SourceFile) -> list[str]:
+        found = [one for one in file.statements if name in names_in(_targets(one.original))]
+        self.spelled.update(found)
+        return [ast.unparse(one.original) for one in found]
 
 
-def _first_line(node: ast.FunctionDef | ast.Lambda) -> int:
-    return min(one.lineno for one in [node, *getattr(node, "decorator_list", [])])
+def _targets(node: ast.stmt) -> list[ast.expr]:
+    if isinstance(node, ast.Assign):
+        return node.targets
+    return [node.target] if isinstance(node, ast.AnnAssign | ast.AugAssign) else []
 
 
-def _names(nodes: list[Any]) -> set[str]:
-    return {one.id for node in nodes for one in ast.walk(node) if isinstance(one, ast.Name)}
+def _closure_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:  # The variable was never set.
+            continue
 
 
-def _statements_binding(name: str, module: ast.Module) -> list[str]:
-    assignments = [node for node in module.body if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign)]
-    targets = [(node, node.targets if isinstance(node, ast.Assign) else [node.target]) for node in assignments]
-    return [ast.unparse(node) for node, bound in targets if name in _names(bound)]
+def _package_of(value: Any) -> str:
+    module = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+    return str(module or "builtins").partition(".")[0]
+
+
+def _adds_behaviour(kind: type) -> bool:
+    """Whether a subclass of a number or a container, such as an enum or a named tuple, is more than its contents."""
+    return kind is defaultdict or hasattr(kind, "_fields") or _package_of(kind) not in {*STANDARD_PACKAGES, "numpy"}
+
+
+def _is_known_by_name(value: Any) -> bool:
+    """Whether it is a library's module, or a function or class of PyTorch or Python with no state of its own."""
+    if isinstance(value, ModuleType):
+        return bool(getattr(value, "__file__", None)) or _package_of(value) in STANDARD_PACKAGES
+    is_bound = not isinstance(getattr(value, "__self__", None), ModuleType | None)
+    is_local = "<locals>" in getattr(value, "__qualname__", "")
+    is_aten = str(getattr(value, "__module__", "")).startswith("torch._ops.aten")
+    is_routine = inspect.isroutine(value) or inspect.isclass(value)
+    return is_aten or (is_routine and _package_of(value) in STANDARD_PACKAGES and not is_bound and not is_local)
 
 
 def _users_file(value: Any) -> Path | None:
@@ -80,17 +194,7 @@ def _users_file(value: Any) -> Path | None:
         file = Path(inspect.getfile(value))
     except (TypeError, OSError):
         return None
-    installed = {"site-packages", "dist-packages"} & set(file.parts) or file.is_relative_to(
-        sysconfig.get_path("stdlib")
-    )
     # The problems that we ship are installed too, and are loaded as a user's are.
-    is_problem_file = getattr(value, "__module__", "").startswith("_problems_")
-    return file if (is_problem_file or not installed) and file.suffix == ".py" and file.is_file() else None
-
-
-def _parsed(source: str) -> ast.Module:
-    tree = ast.parse(source.removeprefix("\ufeff"))
-    for node in ast.walk(tree):
-        if isinstance(node, _DEFINITIONS) and ast.get_docstring(node) is not None:
-            node.body = node.body[1:] or [ast.Pass()]
-    return tree
+    is_problem_file = _package_of(value).startswith("_problems_")
+    is_library = is_installed(file) or _package_of(value) in ("torch", "triton", "orchestrator")
+    return file if (is_problem_file or not is_library) and file.suffix == ".py" and file.is_file() else None

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from orchestrator.operators.function import positional_names
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.problems import digests, modules
-from orchestrator.operators.problems.files import text_of
 from orchestrator.operators.problems.naming import plain_name
 from orchestrator.operators.problems.problem import Instance, Point, Problem
+from orchestrator.operators.problems.slicing import UserCode
 
 _SEED = 42  # Both models are built from it, which is how they come to have the same weights.
 
@@ -29,7 +29,7 @@ class KernelBenchProblem(Problem):
     def __init__(self, path: Path, name: str) -> None:
         self.name = name
         self._module = modules.run_file(path)
-        self._digest = digests.digest(digests.essence_of_source(text_of(path)))
+        self._digest = digests.digest(*digests.essence_of_file(UserCode(path)))
 
     def points(self) -> list[Point]:
         return [Point({}, self._digest)]

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from orchestrator.operators.problems.slicing import STANDARD_PACKAGES
+
 _numbers = itertools.count(1)
 
 
@@ -23,7 +25,9 @@ def run_file(path: Path) -> ModuleType:
         for name in set(sys.modules) - known:
             top = path.parent / name.partition(".")[0]
             file = Path(getattr(sys.modules[name], "__file__", None) or "")
-            if file.is_relative_to(top) or file == top.with_suffix(".py"):
+            # A package with no __init__.py has no file.
+            is_plain_folder = not file.name and top.is_dir() and name.partition(".")[0] not in STANDARD_PACKAGES
+            if file.is_relative_to(top) or file == top.with_suffix(".py") or is_plain_folder:
                 del sys.modules[name]
 
 
