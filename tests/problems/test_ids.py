@@ -166,6 +166,10 @@ def test_a_worker_finds_the_planned_id_with_real_tensors_and_a_filled_cache(tmp_
     assert statuses(measured(write(tmp_path, problem(setup, "f(x) * T * len(net.weight)")))) == ["passed"] * 2
 
 
+def test_a_settings_file_goes_to_the_worker(tmp_path):
+    assert statuses(measured(write(tmp_path, side(CHANGES["settings file"], 1)) / "problems.py")) == ["passed"]
+
+
 def test_the_id_is_the_same_with_and_without_a_gpu(tmp_path, monkeypatch):
     sources = problem("DEVICE = 'cuda' if torch.cuda.is_available() else 'cpu'", "x.to(DEVICE)")
     ids = []

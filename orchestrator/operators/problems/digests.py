@@ -70,10 +70,6 @@ class _Speller:
     def _spell(self, value: Any) -> Any:
         if isinstance(value, (*_PLAIN, list, tuple, dict)) and _adds_behaviour(type(value)):
             self._incomplete()
-        if isinstance(value, str):
-            self.rest.add_data_file(self._code.main, value)
-            folder = self._code.main.path.parent  # A worker has the file in another one.
-            return self._incomplete() if folder.name and Path(value).is_relative_to(folder) else repr(value)
         if isinstance(value, _PLAIN):
             return repr(value)
         if isinstance(value, list | tuple | dict):
@@ -131,21 +127,25 @@ class _Speller:
                         yield name, self._spell_global(name, function.__globals__[name], file)
 
     def _spell_global(self, name: str, value: Any, file: SourceFile) -> Any:
-        if isinstance(value, (*_PLAIN, list, tuple, dict)) and self._depends_on_machine(name, file):
+        if isinstance(value, (*_PLAIN, list, tuple, dict)) and self._depends_on_machine(name, value, file):
             spelling, is_complete = None, False
         else:
             spelling, is_complete = self.spell_whole(value)
+        if isinstance(value, str) and any(repr(value) in one.text for one in file.binding(name)):
+            self.rest.add_data_file(file, value)
         if not is_complete:
             self.rest.add_variable(file, name)
         elif len(binding := file.binding(name)) == 1 and binding[0].binds == {name}:
             self.spelled.update(binding)
         return spelling or self._assignments(name, file)
 
-    def _depends_on_machine(self, name: str, file: SourceFile) -> bool:
-        """As `"cuda" if torch.cuda.is_available() else "cpu"` does, which has another value where it is planned."""
+    def _depends_on_machine(self, name: str, value: Any, file: SourceFile) -> bool:
+        """Whether a worker may have another value: a path from `__file__`, or a device chosen by `is_available`."""
         made_by = Slice(self._code)
         made_by.add_variable(file, name)
-        return any(_ASKS_THE_MACHINE.search(one.text) for one in made_by.statements if not one.is_definition)
+        source = "\n".join(one.text for one in made_by.statements if not one.is_definition)
+        is_own_path = isinstance(value, str) and Path(value).is_absolute() and "__file__" in source
+        return is_own_path or bool(_ASKS_THE_MACHINE.search(source))
 
     def _assignments(self, name: str, file: SourceFile) -> list[str]:
         found = [one for one in file.statements if name in names_in(_targets(one.original))]

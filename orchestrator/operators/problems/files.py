@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ SHIPPED = Path(__file__).with_name("llm.py")
 
 _DECORATOR = re.compile(r"\bproblem\s*\(")
 _MODEL = re.compile(r"(?m)^class Model\b")
+_DATA_FILE = re.compile(r"[^\n\0]{1,250}\.(json|ya?ml|toml|pth?|np[yz]|safetensors|bin|pkl|cuh?|cpp|h)")
+_MAX_DATA_BYTES = 16 << 20
 NEW_MODEL = re.compile(r"(?m)^(class ModelNew\b|ModelNew *=)")
 
 
@@ -93,7 +96,8 @@ def json_object(text: str) -> dict[str, Any]:
 def companions(file: ProblemFile) -> list[Path]:
     """The other files that a worker needs to load this one."""
     if file.format is not Format.DEFINITION:
-        return _helpers(file.path)
+        helpers = _helpers(file.path)
+        return [*helpers, *sorted({data for path in (file.path, *helpers) for data in _data_files_beside(path)})]
     workloads = workload_files(file.path)
     named = {name for path in workloads for name in re.findall(r'"path": *"([^"]+)"', text_of(path))}
     return [*workloads, *filter(None, (tensor_file(file.path, name) for name in sorted(named)))]
@@ -115,6 +119,19 @@ def tensor_file(definition: Path, name: str) -> Path | None:
     return next((place for place in places if place.suffix == ".safetensors" and place.is_file()), None)
 
 
+def data_file(source: Path, text: str) -> Path | None:
+    """The file of settings, weights or C++ that a string in `source` names: in full, or beside it and small."""
+    path = source.parent / text
+    if not (_DATA_FILE.fullmatch(text) and os.path.isfile(path)):  # noqa: PTH113, since any string may be tried
+        return None
+    return path if Path(text).is_absolute() or path.stat().st_size <= _MAX_DATA_BYTES else None
+
+
+def _data_files_beside(source: Path) -> Iterator[Path]:
+    texts = {node.value for node in _nodes(source) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    return filter(None, (data_file(source, text) for text in texts if not Path(text).is_absolute()))
+
+
 def _helpers(path: Path) -> list[Path]:
     """The modules and packages beside a file that it imports, directly or through each other."""
     found, waiting = {path}, [path]
@@ -127,11 +144,15 @@ def _helpers(path: Path) -> list[Path]:
     return sorted(found - {path})
 
 
-def _imported_names(path: Path) -> Iterator[str]:
+def _nodes(path: Path) -> list[ast.AST]:
     try:
-        tree = ast.parse(text_of(path))
+        return list(ast.walk(ast.parse(text_of(path))))
     except (SyntaxError, ValueError, RecursionError):
-        return
-    modules = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
-    modules += [node.module or "" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and not node.level]
+        return []
+
+
+def _imported_names(path: Path) -> Iterator[str]:
+    nodes = _nodes(path)
+    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
     yield from {module.partition(".")[0] for module in modules} - {"orchestrator", "torch", "triton"}

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from orchestrator.operators.problems.files import data_file
 from orchestrator.operators.problems.statements import (
     IMPORTS,
     SourceFile,
@@ -32,7 +33,6 @@ _DRAWS = re.compile(
     r"rand|normal|uniform|bernoulli|multinomial|poisson|exponential|sample|init\.|[A-Z]\w*\("
 )  # or any layer
 _TORCH_SETTING = re.compile(r"torch\.(set_default_(dtype|tensor_type)|set_float32|set_flush|use_determ|backends\.)")
-_DATA_FILE = re.compile(r"[^\n\0]{1,1000}\.(json|ya?ml|toml|pth?|np[yz]|safetensors|bin|pkl|cuh?|cpp|h)")
 
 
 def is_installed(file: Path) -> bool:
@@ -49,6 +49,7 @@ class UserCode:
         self._beside = [path.parent] if source is None else []
         self._files = {path: self.main}
         self._modules: dict[str, SourceFile | None] = {}
+        self._data_digests: dict[Path, str] = {}
 
     def file(self, path: Path) -> SourceFile:
         if path not in self._files:
@@ -68,6 +69,16 @@ class UserCode:
             self._modules[name] = None if package in STANDARD_PACKAGES else self._first_in(searched, name)
         return self._modules[name]
 
+    def data_digest(self, file: SourceFile, text: str) -> str | None:
+        """A hash of the data file that a string in the code names, if it names one."""
+        path = data_file(file.path, text)
+        if not (path and (self._beside or Path(text).is_absolute())):
+            return None
+        if path not in self._data_digests:
+            with path.open("rb") as data:
+                self._data_digests[path] = f"{path.name} {hashlib.file_digest(data, 'sha256').hexdigest()}"
+        return self._data_digests[path]
+
     def _first_in(self, folders: Iterable[Path], name: str) -> SourceFile | None:
         for folder in folders:
             stem = folder.joinpath(*name.split("."))
@@ -82,8 +93,8 @@ class Slice:
     code: UserCode
     statements: set[Statement] = field(default_factory=set)
     _variables: set[tuple[SourceFile, str]] = field(default_factory=set)
-    _imports: set[str] = field(default_factory=set)  # where the bound name does not say what is imported
-    _data_files: set[tuple[str, str]] = field(default_factory=set)
+    _imports: set[tuple[Statement, str]] = field(default_factory=set)  # those whose bound name does not tell what it is
+    _data_files: set[str] = field(default_factory=set)
 
     def add_variable(self, file: SourceFile, name: str) -> None:
         if (file, name) in self._variables:
@@ -91,7 +102,7 @@ class Slice:
         self._variables.add((file, name))
         for statement in [*file.binding(name), *file.binding("*")]:
             if isinstance(statement.node, IMPORTS):
-                self._add_import(file, statement.node, name)
+                self._imports.update((statement, text) for text in self._add_import(file, statement.node, name))
             else:
                 self.add_statements([statement])
 
@@ -114,12 +125,8 @@ class Slice:
                 case ast.Constant(value=str(text)):
                     self.add_data_file(file, text)
 
-    def add_data_file(self, file: SourceFile, name: str) -> None:
-        if _DATA_FILE.fullmatch(name) and len(Path(name).name) < 200:
-            for path in filter(Path.is_file, [file.path.parent / name, Path(name)]):
-                with path.open("rb") as data:
-                    self._data_files.add((Path(name).name, hashlib.file_digest(data, "sha256").hexdigest()))
-                return
+    def add_data_file(self, file: SourceFile, text: str) -> None:
+        self._data_files.update(filter(None, [self.code.data_digest(file, text)]))
 
     def add_side_effects(self) -> None:
         """Adds the statements that may change something in the slice, until there are no more."""
@@ -137,15 +144,16 @@ class Slice:
         parts = [one.text for one in kept if one.is_definition]
         for file in {one.file for one in kept if not one.is_definition}:
             parts.append("\n".join(one.text for one in file.statements if one in kept and not one.is_definition))
-        return sorted([*parts, *self._imports, *map(repr, self._data_files)])
+        return sorted([*parts, *{text for one, text in self._imports if one not in without}, *self._data_files])
 
     def _add_code(self, file: SourceFile, nodes: list[ast.AST]) -> None:
         for name in {name for node in nodes for name in free_names(node)}:
             self.add_variable(file, name)
         self.add_unnamed_dependencies(file, nodes)
 
-    def _add_import(self, file: SourceFile, node: ast.Import | ast.ImportFrom, name: str | None) -> None:
-        """Adds what the import binds to `name`, or with None all that it binds."""
+    def _add_import(self, file: SourceFile, node: ast.Import | ast.ImportFrom, name: str | None) -> list[str]:
+        """Adds what the import binds to `name`, or with None all. Returns the imports that a name does not tell."""
+        untold = []
         parent, level = (node.module or "", node.level) if isinstance(node, ast.ImportFrom) else ("", 0)
         for alias in node.names:
             if name and imported_as(alias) not in (name, "*"):
@@ -164,8 +172,9 @@ class Slice:
                 self.add_statements(module.statements)
             is_renamed = alias.asname not in (None, dotted.rpartition(".")[2])
             is_third_party = parent and not (home or any(modules) or parent.partition(".")[0] in STANDARD_PACKAGES)
-            if name and (is_third_party or (is_renamed and _USUAL_ALIASES.get(name) != dotted)):
-                self._imports.add(f"{dotted} as {imported_as(alias)}")
+            if is_third_party or (is_renamed and _USUAL_ALIASES.get(imported_as(alias)) != dotted):
+                untold.append(f"{dotted} as {imported_as(alias)}")
+        return untold
 
     def _add_operator_library(self, namespace: str) -> None:
         """Adds the statements that name the namespace of `torch.ops.NAMESPACE`, in the main file or its imports."""
