@@ -11,6 +11,7 @@ from urllib.parse import unquote
 
 from orchestrator.errors import UserError, suggestion
 from orchestrator.paths import user_path
+from orchestrator.suites.formats import traces
 from orchestrator.suites.formats.columns import field_of
 from orchestrator.suites.formats.limits import MAX_FILES
 
@@ -37,7 +38,7 @@ def named_by(path: str) -> list[Path]:
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
     if not (files := _without_bookkeeping(found)):
-        raise UserError(f"suite.path={path} holds no file ending in {', '.join(sorted(_SUFFIXES))}.")
+        raise UserError(f"suite.path={path} holds no trace, and no file ending in {', '.join(sorted(_SUFFIXES))}.")
     return files
 
 
@@ -62,10 +63,18 @@ def _suites_in(match: Path, path: str) -> list[Path]:
     if not match.is_dir():
         return [match]
     inside = _at_most(_visible_files(match), path)
-    if others := [file for file in inside if file.suffix.lower() not in _SUFFIXES and file.name not in _BOOKKEEPING]:
+    suites = {file for file in inside if file.suffix.lower() in _SUFFIXES or _is_trace(file)}
+    if others := [file for file in inside if file not in suites and file.name not in _BOOKKEEPING]:
         message = "passed over %d files in %s that are not suites by their names, such as %s"
         log.warning(message, len(others), match, others[0].name)
-    return [file for file in inside if file.suffix.lower() in _SUFFIXES]
+    return sorted(suites)
+
+
+def _is_trace(file: Path) -> bool:
+    if not (file.is_file() and os.access(file, os.R_OK)):
+        return False
+    with file.open("rb") as source:
+        return traces.is_trace(source.read(traces.HEAD_BYTES))
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:

@@ -83,12 +83,10 @@ class Recorder(OperatorObserver):
             return op(*args, **kwargs)
         if any(type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ for tensor in inputs):
             return NotImplemented  # The subclass then turns this into calls on plain tensors, which come back here.
-        if _is_composite(op):
+        if is_composite(op):
             with self, torch.overrides.enable_reentrant_dispatch():  # `matmul` asks if a view requires grad.
                 return _call_parts(op, args, kwargs)
-        if base_name(op) in _NO_WORK or torch.Tag.inplace_view in op.tags or op.namespace in ("profiler", "prim"):
-            return op(*args, **kwargs)
-        return op(*args, **kwargs) if op.is_view else self._record(op, args, kwargs, inputs)
+        return op(*args, **kwargs) if does_no_work(op) else self._record(op, args, kwargs, inputs)
 
     def _record(self, op: OpOverload, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         try:  # before the call, which may change its arguments
@@ -128,7 +126,13 @@ def _has_no_data(tensor: Tensor) -> bool:
     return tensor.is_meta or hasattr(tensor, "fake_mode")
 
 
-def _is_composite(op: OpOverload) -> bool:
+def does_no_work(op: OpOverload) -> bool:
+    """Whether it is a view, or only reads or changes a tensor's description."""
+    is_view = op.is_view or torch.Tag.inplace_view in op.tags
+    return is_view or base_name(op) in _NO_WORK or op.namespace in ("profiler", "prim")
+
+
+def is_composite(op: OpOverload) -> bool:
     """Such as `linear` and `reshape`. Autograd replaces them with their parts, except under `inference_mode`."""
     has_kernel = op.has_kernel_for_dispatch_key
     return has_kernel(DispatchKey.CompositeImplicitAutograd) and not any(map(has_kernel, _KEYS_OF_KERNELS))

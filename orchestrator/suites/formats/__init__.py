@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from orchestrator.suites.formats import columnar, encodings, json_text, line_text
+from orchestrator.suites.formats import columnar, encodings, json_text, line_text, traces
 from orchestrator.suites.formats.columns import FormatError, Record
 from orchestrator.suites.formats.limits import MAX_BYTES, Budget
 
@@ -27,9 +27,12 @@ def records(file: Path, budget: Budget, from_folders: dict[str, str | None]) -> 
 
     `from_folders` has the fields that a partitioned dataset keeps in the names of its folders.
     """
-    budget.require_room(file.stat().st_size)
     with file.open("rb") as source:
-        data = source.read(MAX_BYTES + 1)  # A pipe or a device has no size to ask for.
+        head = source.read(traces.HEAD_BYTES)
+        if traces.is_trace(head):
+            return traces.records(file, head, source, budget, from_folders)
+        budget.require_room(file.stat().st_size)
+        data = head + source.read(MAX_BYTES + 1 - len(head))  # A pipe or a device has no size to ask for.
     budget.require_room(len(data))
     if data.startswith(columnar.PARQUET):
         return columnar.parquet_records(data, budget, from_folders)

@@ -10,6 +10,10 @@ MAX_ROWS = 1_000_000
 MAX_FILES = 100_000
 MAX_LINE_BYTES = 1 << 20
 MAX_JSON_VALUES = 5_000_000  # in one file, at up to 200 bytes of memory each
+# A trace is streamed, so only its distinct calls count towards the limits above.
+MAX_TRACE_EVENTS = 50_000_000  # operator calls and kernels in one trace, at about 100 bytes of memory each
+MAX_DISTINCT_EVENTS = 200_000  # by name and arguments; a training step has a few hundred
+MAX_TRACE_EVENT_BYTES = 16 << 20
 
 
 class TooLarge(FormatError):
