@@ -2,6 +2,7 @@
 
 import os
 import re
+import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,6 +21,11 @@ _REPORT_SUFFIXES = {".html", ".xml"}
 def is_installed(path: str | os.PathLike[str]) -> bool:
     """Whether a file or folder lies where pip puts packages. An editable install does not."""
     return bool(_INSTALLED.match(os.fspath(path)))
+
+
+def is_library(path: Path) -> bool:
+    """Whether it is installed, or part of Python itself, and so not the user's own."""
+    return is_installed(path) or path.is_relative_to(sysconfig.get_path("stdlib"))
 
 
 def installed_name(file: str) -> str | None:

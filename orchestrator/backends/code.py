@@ -10,7 +10,6 @@ import logging
 import os
 import re
 import sys
-import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -25,7 +24,7 @@ from orchestrator.backends.loaded_files import changes
 from orchestrator.backends.misnamed import naming_mistakes, unsolved_names
 from orchestrator.backends.parameters import parameters_in
 from orchestrator.config import DIRECTORY_BACKEND, SELF_CONTAINED_BACKENDS, SuiteConfig, holds_target
-from orchestrator.contents import files_in, is_installed
+from orchestrator.contents import files_in, is_library
 from orchestrator.errors import UserError, suggestion
 from orchestrator.operators.problems import files as problem_files
 from orchestrator.operators.problems.files import ProblemFile
@@ -272,8 +271,7 @@ def _add_module(code: Code, key: str, dotted: str) -> None:
     if spec is None:
         raise UserError(f"{key} names {dotted}, and there is no module {top} in this folder or on PYTHONPATH.")
     source = Path(next(iter(spec.submodule_search_locations or []), None) or spec.origin or "")
-    installed = is_installed(source) or source.is_relative_to(sysconfig.get_path("stdlib"))
-    if not installed and top != "orchestrator" and source.is_absolute():
+    if not is_library(source) and top != "orchestrator" and source.is_absolute():
         _add(code, f"modules/{source.name}", source)
 
 

@@ -17,7 +17,8 @@ from typing import Any
 
 import torch
 
-from orchestrator.operators.problems.slicing import STANDARD_PACKAGES, Slice, UserCode, is_installed
+from orchestrator.contents import is_library
+from orchestrator.operators.problems.slicing import STANDARD_PACKAGES, Slice, UserCode
 from orchestrator.operators.problems.statements import SourceFile, Statement, first_line, names_in
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype)
@@ -196,5 +197,5 @@ def _users_file(value: Any) -> Path | None:
         return None
     # The problems that we ship are installed too, and are loaded as a user's are.
     is_problem_file = _package_of(value).startswith("_problems_")
-    is_library = is_installed(file) or _package_of(value) in ("torch", "triton", "orchestrator")
-    return file if (is_problem_file or not is_library) and file.suffix == ".py" and file.is_file() else None
+    is_foreign = is_library(file) or _package_of(value) in ("torch", "triton", "orchestrator")
+    return file if (is_problem_file or not is_foreign) and file.suffix == ".py" and file.is_file() else None

@@ -8,11 +8,11 @@ import ast
 import hashlib
 import re
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from orchestrator.contents import is_library
 from orchestrator.operators.problems.files import data_file
 from orchestrator.operators.problems.statements import (
     IMPORTS,
@@ -33,11 +33,6 @@ _DRAWS = re.compile(
     r"rand|normal|uniform|bernoulli|multinomial|poisson|exponential|sample|init\.|[A-Z]\w*\("
 )  # or any layer
 _TORCH_SETTING = re.compile(r"torch\.(set_default_(dtype|tensor_type)|set_float32|set_flush|use_determ|backends\.)")
-
-
-def is_installed(file: Path) -> bool:
-    in_packages = {"site-packages", "dist-packages"} & set(file.parts)
-    return bool(in_packages) or file.is_relative_to(sysconfig.get_path("stdlib"))
 
 
 class UserCode:
@@ -65,7 +60,7 @@ class UserCode:
             folders = [Path(entry).absolute() for entry in sys.path]
             # An editable install need not be on the path.
             folders += [Path(folder).parent for folder in getattr(sys.modules.get(package), "__path__", ())]
-            searched = [*self._beside, *(folder for folder in folders if not is_installed(folder))]
+            searched = [*self._beside, *(folder for folder in folders if not is_library(folder))]
             self._modules[name] = None if package in STANDARD_PACKAGES else self._first_in(searched, name)
         return self._modules[name]
 

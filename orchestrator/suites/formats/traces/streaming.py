@@ -7,8 +7,6 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-import ijson
-
 from orchestrator.suites.formats.columns import FormatError
 from orchestrator.suites.formats.limits import MAX_TRACE_EVENT_BYTES
 
@@ -20,6 +18,8 @@ _MAX_DEPTH = 1000  # The parser's memory grows with the square of the depth.
 
 def items(head: bytes, rest: BinaryIO, key: str) -> Iterator[Any]:
     """The items under `key` in the file's top object. `head` was already read from `rest`, which may be a pipe."""
+    import ijson  # Other formats do without it.
+
     joined = _Joined(head, rest)
     source = _Metered(gzip.GzipFile(fileobj=joined) if head.startswith(GZIP) else joined)
     count = 0
