@@ -11,6 +11,7 @@ import pytest
 
 from orchestrator.analysis.commands import debug_command, eager_command, timed_command
 from orchestrator.backends.code import gather
+from orchestrator.backends.fresh_import import user_modules
 from orchestrator.cli.commands import rerun_command
 from orchestrator.cli.preparing import prepare
 from orchestrator.config import BUILT_IN_BACKENDS, DIRECTORY_BACKEND, Config
@@ -54,7 +55,7 @@ def folder(tmp_path, monkeypatch):
     write(tmp_path, {"trust_theirs.py": f"    {MARKING}{CLASS}", "plugin.py": MARKING, "problem.py": MARKING + problem})
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setattr(sys, "meta_path", [finder for finder in sys.meta_path if finder is not user_modules])
     with mock.patch.dict(os.environ, XDG_STATE_HOME=str(tmp_path / "state")):
         yield
     for name in ("trust_theirs", "plugin"):

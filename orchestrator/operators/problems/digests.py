@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from orchestrator.compat import OpOverload, OpOverloadPacket
 from orchestrator.contents import is_library
 from orchestrator.operators.problems.slicing import STANDARD_PACKAGES, Slice, UserCode
 from orchestrator.operators.problems.statements import SourceFile, Statement, first_line, names_in
@@ -184,7 +185,7 @@ def _is_known_by_name(value: Any) -> bool:
         return bool(getattr(value, "__file__", None)) or _package_of(value) in STANDARD_PACKAGES
     is_bound = not isinstance(getattr(value, "__self__", None), ModuleType | None)
     is_local = "<locals>" in getattr(value, "__qualname__", "")
-    is_aten = str(getattr(value, "__module__", "")).startswith("torch._ops.aten")
+    is_aten = isinstance(value, OpOverload | OpOverloadPacket) and str(value).startswith("aten.")
     is_routine = inspect.isroutine(value) or inspect.isclass(value)
     return is_aten or (is_routine and _package_of(value) in STANDARD_PACKAGES and not is_bound and not is_local)
 
