@@ -47,6 +47,7 @@ class Trial:
 class TrialResult:
     gpu: str | None  # None if the pool has no such GPU as the trial asked for.
     fault: Fault | None = None
+    last_status: str | None = None  # Of the trial's last case, if it ran.
 
 
 class Cause(Enum):

@@ -2,13 +2,15 @@
 
 Each death of a worker opens an inquiry (inquiry.py), whose trials go to fresh workers before any other work. Rows that
 an inquiry may yet overrule are withheld: that of the case in question, and one of each operator (tally.py).
+In a second measurement, a case that passes after having failed opens one too (order_triage.py).
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from orchestrator.inquiry import Cause, Conclusion, Death, Inquiry, Steps, Trial, TrialResult
+from orchestrator.inquiry import Cause, Conclusion, Death, Inquiry, Trial, TrialResult
+from orchestrator.order_triage import EarlierFailure, find_needed_cases
 from orchestrator.records import FAILURES, Case, Fault, Flag, Measurement, Side, Status
 from orchestrator.sharding import Backlog
 from orchestrator.tally import Tally
@@ -32,22 +34,24 @@ class Restart:
 
 @dataclass(eq=False)
 class _OpenInquiry:
-    inquiry: Inquiry
-    steps: Steps
+    subject: Death | EarlierFailure
+    steps: Generator[Trial, TrialResult, Conclusion | str | None]
     trial: Trial
+    inquiry: Inquiry | None = None  # Only a death has one.
     running: bool = False
     status: str | None = None  # Of the case's own row, once it has one.
     alone: bool = True  # No other was open when it began. A host that stalls times out all of its workers at once.
 
     @property
     def case(self) -> Case:
-        return self.inquiry.death.case
+        return self.subject.case
 
 
 @dataclass
 class _Worker:
     gpu: str
     fresh: bool = True  # It has run no candidate.
+    slow: bool = False  # Its GPU is to be used only if no other is there.
     shard: list[Case] = field(default_factory=list)
     earlier: list[Case] = field(default_factory=list)  # The cases whose kernels it has run.
     ops: set[str] = field(default_factory=set)  # Their operators.
@@ -56,7 +60,7 @@ class _Worker:
 
 
 class Scheduler:
-    def __init__(self, cases: Iterable[Case]) -> None:
+    def __init__(self, cases: Iterable[Case], earlier_failures: Iterable[EarlierFailure] = ()) -> None:
         self.notes: list[str] = []  # Deaths that no row tells of.
         self._backlog = Backlog(cases)
         self._tally = Tally(len(self._backlog))
@@ -69,6 +73,8 @@ class Scheduler:
         self._blamed: Counter[str] = Counter()  # By operator.
         self._convicted: set[str] = set()  # The operators whose kernels kill workers now and then.
         self._strikes: Counter[str] = Counter()  # By GPU.
+        self._to_replay = {failure.case.id: failure for failure in earlier_failures if failure.position}
+        self._replayed: set[str] = set()  # Operators. One case stands for each.
 
     def __contains__(self, slot: int) -> bool:
         return slot in self._workers
@@ -102,11 +108,11 @@ class Scheduler:
         slots = [slot for slot, worker in self._workers.items() if not worker.shard]
         return sorted(slots, key=lambda slot: not self._workers[slot].fresh)
 
-    def join(self, slot: int, gpu: str, fresh: bool = True) -> None:
-        self._workers[slot] = _Worker(gpu, fresh=fresh)
+    def join(self, slot: int, gpu: str, fresh: bool = True, slow: bool = False) -> None:
+        self._workers[slot] = _Worker(gpu, fresh, slow)
 
     def assign(self, slot: int, expecting: bool = False) -> Shard | Restart | None:
-        """`expecting` says that a fresh worker is about to join."""
+        """Chooses an idle worker's next work, if it has any. `expecting` says that a fresh worker is about to join."""
         worker = self._workers[slot]
         if not worker.serves and (waiting := self._trial_for(worker.gpu, expecting)):
             if worker.fresh:
@@ -115,7 +121,7 @@ class Scheduler:
                 return self._restart(slot)
         if worker.serves:
             worker.shard = worker.to_come
-        elif worker.gpu not in self._doubted_gpus():
+        elif worker.gpu not in self._doubted_gpus() and not (worker.slow and self._has_better_gpu(expecting)):
             shard = self._backlog.take(len(self._workers))
             if shard and (worker.ops & self._convicted) - {shard[0].op}:  # Its process may be damaged.
                 self._backlog.put_back(shard)
@@ -148,10 +154,11 @@ class Scheduler:
         if worker.serves:
             if counts and statuses:
                 worker.serves.status = statuses[0]
-            self._finish_trial(worker, rest, fault, worn_out, gone=slot not in self._workers)
+            result = TrialResult(worker.gpu, fault, statuses[-1] if statuses and not rest else None)
+            self._finish_trial(worker, rest, result, worn_out, gone=slot not in self._workers)
         else:
             for case, status in zip(done, statuses, strict=True):
-                self._tally.count(case, status)
+                self._count_or_replay(case, status)
             self._finish_shard(worker, rest, fault)
         self._place_convictions()
         return counts
@@ -168,7 +175,7 @@ class Scheduler:
     def stop(self) -> None:
         """The run ends early. What is known by now becomes rows."""
         for found in list(self._inquiries):
-            if conclusion := found.inquiry.cut_short():
+            if found.inquiry and (conclusion := found.inquiry.cut_short()):
                 self._inquiries.remove(found)
                 self._conclude(found, conclusion)
         self._place_convictions(wait=False)
@@ -182,7 +189,20 @@ class Scheduler:
         return Restart()
 
     def _doubted_gpus(self) -> set[str]:
-        return {found.inquiry.doubted_gpu for found in self._inquiries if found.inquiry.doubted_gpu}
+        inquiries = (found.inquiry for found in self._inquiries if found.inquiry)
+        return {inquiry.doubted_gpu for inquiry in inquiries if inquiry.doubted_gpu}
+
+    def _has_better_gpu(self, expecting: bool) -> bool:
+        return expecting or not all(worker.slow for worker in self._workers.values())
+
+    def _count_or_replay(self, case: Case, status: str) -> None:
+        failure = self._to_replay.get(case.id)
+        if not failure or status != Status.PASSED or case.op in self._replayed:
+            self._tally.count(case, status)
+            return
+        self._replayed.add(case.op)
+        steps = find_needed_cases(failure)
+        self._inquiries.append(_OpenInquiry(failure, steps, next(steps), status=status))
 
     def _trial_for(self, gpu: str, expecting: bool) -> _OpenInquiry | None:
         if not self._inquiries:
@@ -221,32 +241,38 @@ class Scheduler:
             # A crash takes the rows of the cases before it too, so those run again.
             inquiry = Inquiry(Death(rest[at], fault, worker.gpu, (*worker.earlier, *rest[:at])), self._convicted)
             steps = inquiry.steps()
-            self._inquiries.append(_OpenInquiry(inquiry, steps, next(steps), alone=not self._inquiries))
+            self._inquiries.append(_OpenInquiry(inquiry.death, steps, next(steps), inquiry, alone=not self._inquiries))
             rest = rest[:at] + rest[at + 1 :]
         self._backlog.put_back(rest)
         if op:
             self._give_up_if_hopeless(op)
 
-    def _finish_trial(self, worker: _Worker, rest: list[Case], fault: Fault | None, worn_out: bool, gone: bool) -> None:
+    def _finish_trial(self, worker: _Worker, rest: list[Case], result: TrialResult, worn_out: bool, gone: bool) -> None:
         found, worker.to_come = worker.serves, rest
         assert found
         if rest and not gone:
             return
         worker.serves, found.running = None, False
-        if fault or worn_out or not rest:  # Otherwise it was ended from outside, and is run again.
-            self._advance(found, TrialResult(worker.gpu, fault))
+        if result.fault or worn_out or not rest:  # Otherwise it was ended from outside, and is run again.
+            self._advance(found, result)
 
     def _advance(self, found: _OpenInquiry, result: TrialResult) -> None:
         try:
             found.trial = found.steps.send(result)
         except StopIteration as end:
             self._inquiries.remove(found)
-            self._conclude(found, end.value)
+            if isinstance(found.subject, Death):
+                self._conclude(found, end.value)
+            elif end.value:
+                self._decide(found.case, found.subject.status, end.value, flags=[Flag.INTERMITTENT])
+            else:
+                self._tally.count(found.case, found.status)
 
     def _conclude(self, found: _OpenInquiry, conclusion: Conclusion) -> None:
-        death = found.inquiry.death
+        death = found.subject
+        assert isinstance(death, Death)
         if conclusion.cause is Cause.UNKNOWN:
-            conclusion = self._unexplained(found)
+            conclusion = self._unexplained(found, death)
         match conclusion.cause:
             case Cause.GPU | Cause.UNKNOWN:
                 self._strikes.update([death.gpu] * (conclusion.cause is Cause.GPU))
@@ -263,8 +289,7 @@ class Scheduler:
             self._blamed[conclusion.op] += 1
             self._give_up_if_hopeless(conclusion.op)
 
-    def _unexplained(self, found: _OpenInquiry) -> Conclusion:
-        death = found.inquiry.death
+    def _unexplained(self, found: _OpenInquiry, death: Death) -> Conclusion:
         fault, op = death.fault, death.case.op
         if fault.status is Status.TIMEOUT and fault.side is Side.CANDIDATE and found.alone and not fault.outside:
             self._timeouts[op] += 1

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -13,11 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.analysis import noise
+from orchestrator.analysis.gpus import Gpu, measure_gpus, results_on, warnings
 from orchestrator.analysis.judging import JudgedCase, Judgement, OperatorShift, RunJudge
 from orchestrator.analysis.noise import Floats
 from orchestrator.analysis.verdicts import RANK, Pairing, Verdict
-from orchestrator.analysis.words import counted, short_op
+from orchestrator.analysis.words import counted, percent, short_op
 from orchestrator.errors import Exit
+from orchestrator.lake.levels import Level
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.results import WATCHED, Results, WatchedTime
 from orchestrator.lake.runs import Run, noise_history, second_measurements
@@ -34,9 +36,12 @@ class Baseline:
     name: str
     run: Run  # for accepted levels, the run that most of them rest on
     results: Results
-    accepted: bool = False
-    measured_once: Collection[str] = ()  # the cases whose accepted level rests on one measurement
+    levels: Mapping[str, Level] | None = None
     notes: Sequence[str] = ()
+
+    @property
+    def accepted(self) -> bool:
+        return self.levels is not None
 
 
 class CaseChange(NamedTuple):
@@ -64,7 +69,7 @@ CASES = pa.schema(
     + [(name, pa.float64()) for name in ("base_us", "new_us", "change", "reference_change")]
     + [("time", pa.string()), ("alarm", pa.bool_()), ("still_failing", pa.bool_()), ("base_run_id", pa.string())]
 )
-RollUp = dict[str, Any]  # an operator or a model, its cases' count for each verdict, and their mean change
+RollUp = dict[str, Any]  # an operator or a model, its cases' count for each verdict, and each side's mean change
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,7 @@ class Comparison:
     judgement: Judgement
     notes: list[str]
     unfinished: bool
+    gpus: list[Gpu]
 
     @property
     def base(self) -> Run:
@@ -82,6 +88,22 @@ class Comparison:
     @property
     def title(self) -> str:
         return f"{self.new.id} against {self.baseline.name}"
+
+    @property
+    def overall(self) -> str:
+        """The sentence that a comparison opens with."""
+        overall = self.judgement.overall
+        if not overall.cases:
+            return "Overall: no times can be compared."
+        eager, candidate = (percent(ratio and ratio - 1) for ratio in overall.ratios.values())
+        return f"Overall, across {counted(overall.cases, 'case')}: eager time {eager}, candidate time {candidate}."
+
+    @property
+    def unconfirmed(self) -> bool:
+        """Whether some alarm still awaits a second measurement."""
+        return any(
+            case.finding.alarm and case.finding.suspect and not case.again for case in self.judgement.cases.values()
+        )
 
     @cached_property
     def changes(self) -> dict[str, tuple[Any, Any]]:
@@ -164,6 +186,8 @@ class Comparison:
             Exit.REGRESSION: "Regression",
         }.get(self.exit_code, "No regression")
         sentences = [f"{outcome}: {counts or 'no cases'}."]
+        if self.judgement.overall.slower:
+            sentences.append(self.overall)
         if self.lost:
             sentences.append(f"{counted(self.lost, 'case')} passed before and can no longer run.")
         if failing := len(self.still_failing):
@@ -177,18 +201,21 @@ def compare(reader: Reader, base: Run | Baseline, new: Run) -> Comparison:
 
 def comparer(reader: Reader, base: Run | Baseline, new: Run) -> Callable[[Reader], Comparison]:
     """Judges a run's own results. The function returned adds whatever second measurement a reader then finds."""
-    baseline = base if isinstance(base, Baseline) else Baseline(base.id, base, reader.results([base]))
-    before, after = baseline.results, reader.results([new])
-    if baseline.accepted:  # levels cover every case that was ever run, and those outside the plan are not missing
-        before = {case_id: before[case_id] for case_id in after if case_id in before}
-    pairing = Pairing(
-        baseline.run.conditions.mismatch(new.conditions),
-        same_kernels=(baseline.run.backend, baseline.run.gpu_name) == (new.backend, new.gpu_name),
-    )
-    judge = RunJudge(
-        before, after, pairing, partial(_past_noise, reader, new, baseline.run.branch), baseline.measured_once
-    )
-    notes = [f"Times cannot be compared: {pairing.mismatch}."] if pairing.mismatch else []
+    if isinstance(base, Baseline):
+        # Levels cover every case that was ever run, and those outside the plan are not missing.
+        baseline, pairing, gpus = base, Pairing(None, same_kernels=True), measure_gpus(reader, new, base.run)
+        after = results_on(gpus, reader, [new])
+        before = {case_id: base.results[case_id] for case_id in after if case_id in base.results}
+    else:
+        same_kernels = (base.backend, base.gpu_name) == (new.backend, new.gpu_name)
+        pairing, gpus = Pairing(base.conditions.mismatch(new.conditions), same_kernels), measure_gpus(reader, new, base)
+        before, after = reader.results([base]), results_on(gpus, reader, [new])
+        baseline = Baseline(base.id, base, before)
+    judge = RunJudge(before, after, pairing, partial(_past_noise, reader, new, baseline.run.branch), baseline.levels)
+    notes = warnings(gpus)
+    if pairing.mismatch:
+        advice = "Verdicts still are. To compare times, sweep the baseline's kernels under this run's conditions"
+        notes.append(f"Times cannot be compared: {pairing.mismatch}. {advice}.")
     notes += [
         f"Run {run.id} is unfinished ({reader.state(run)}): it has {len(results):,} of {run.planned:,} cases."
         for run, results in ([(new, after)] if baseline.accepted else [(baseline.run, before), (new, after)])
@@ -197,12 +224,12 @@ def comparer(reader: Reader, base: Run | Baseline, new: Run) -> Callable[[Reader
 
     def comparison(now: Reader) -> Comparison:
         children = second_measurements(now, new)
-        judgement = judge.judgement(now.results(children))
+        judgement = judge.judgement(results_on(gpus, now, children))
         waiting = any(case.finding.suspect and not case.again for case in judgement.cases.values())
         stopped = [child for child in children[-1:] if waiting and not child.complete]
-        found = [*baseline.notes, *_shift_notes(judgement.shifts), *_shared_gpu(judgement), *notes]
+        found = [*baseline.notes, *_shift_notes(judgement.shifts), *notes]
         found += [f"Run {child.id}, which was to measure the suspects again, is unfinished." for child in stopped]
-        return Comparison(baseline, new, judgement, found, unfinished=bool(stopped) or len(after) < new.planned)
+        return Comparison(baseline, new, judgement, found, bool(stopped) or len(after) < new.planned, gpus)
 
     return comparison
 
@@ -274,9 +301,10 @@ def _roll_up(cases: list[CaseChange], name: str, keys: Callable[[CaseChange], li
     rows: list[RollUp] = []
     for key, members in groups.items():
         counts = Counter(case.verdict for case in members)
-        changes = [math.log1p(case.change) for case in members if case.change is not None]
-        change = math.expm1(sum(changes) / len(changes)) if changes else None
-        totals = {"cases": len(members), "alarms": sum(case.alarm for case in members), "change": change}
+        totals: RollUp = {"cases": len(members), "alarms": sum(case.alarm for case in members)}
+        for side in ("change", "reference_change"):
+            changes = [math.log1p(getattr(case, side)) for case in members if case.change is not None]
+            totals[side] = math.expm1(sum(changes) / len(changes)) if changes else None
         rows.append({name: key} | totals | {str(verdict): counts[verdict] for verdict in Verdict})
     return sorted(rows, key=lambda row: (-row["newly_failing"], -row["alarms"], -(row["change"] or 0), row[name]))
 
@@ -284,25 +312,7 @@ def _roll_up(cases: list[CaseChange], name: str, keys: Callable[[CaseChange], li
 def _shift_notes(shifts: list[OperatorShift]) -> list[str]:
     slower = sorted((found for found in shifts if found.shift.change > 0), key=lambda found: -found.shift.change)
     return [
-        f"{'Eager in ' if found.shift.side == 'reference' else ''}{short_op(found.op)} is "
-        f"{math.expm1(found.shift.change):.1%} slower as a whole, over {found.shift.cases:,} cases."
+        f"{'Eager in ' if found.shift.side == 'reference' else ''}{short_op(found.op)} is slower as a whole, "
+        f"over {found.shift.cases:,} cases."
         for found in slower[:_MAX_SHIFT_NOTES]
-    ]
-
-
-def _shared_gpu(judgement: Judgement) -> list[str]:
-    """Looks at first measurements, since a bad card's cases come out well when measured again on another."""
-    slow = [case.first for case in judgement.cases.values() if case.ran_slower and case.first]
-    if len(slow) < 3:
-        return []
-    timed = (case.first for case in judgement.cases.values() if case.first and any(case.first.times))
-    cards = Counter((result.gpu_uuid, result.host) for result in timed)
-    (uuid, host), count = Counter((result.gpu_uuid, result.host) for result in slow).most_common(1)[0]
-    share = cards[uuid, host] / cards.total()
-    if not uuid or count < 0.8 * len(slow) or share > 0.6:
-        return []
-    ops = len({result.op for result in slow})
-    return [
-        f"{count:,} of the {len(slow):,} cases that ran slower, in {ops} operators, were on one GPU, which timed "
-        f"{share:.0%} of the run: {uuid} on {host}. Check that card."
     ]

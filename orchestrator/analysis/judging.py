@@ -1,9 +1,9 @@
-"""The verdicts on a whole run: each case, then each operator, then what a second measurement makes of them. Pure."""
+"""The verdicts on a whole run: by case, by operator and overall, before and after a second measurement. Pure."""
 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -15,10 +15,15 @@ from orchestrator.analysis import noise, shifts, verdicts
 from orchestrator.analysis.noise import Bounds, Changes, Floats
 from orchestrator.analysis.shifts import Shift
 from orchestrator.analysis.verdicts import Finding, Pairing, Verdict
-from orchestrator.lake.results import WATCHED, CaseResult, Results, WatchedTime
+from orchestrator.lake.levels import Level
+from orchestrator.lake.results import SLOW_GPU, WATCHED, CaseResult, Results, WatchedTime
+from orchestrator.records import Flag
 
 # For a watched time and some cases: the deviations that their own pasts show, in the candidate, reference and ratio.
 PastNoise = Callable[[WatchedTime, list[str]], tuple[Floats, Floats, Floats]]
+
+
+_OVERALL_SAMPLE = 200  # cases are measured again to confirm that a whole run is slower
 
 
 class JudgedCase(NamedTuple):
@@ -26,7 +31,6 @@ class JudgedCase(NamedTuple):
     first: CaseResult | None
     again: CaseResult | None  # its second measurement
     finding: Finding
-    ran_slower: bool  # at first, whatever came of it
 
     @property
     def latest(self) -> CaseResult | None:
@@ -42,9 +46,19 @@ class OperatorShift:
 
 
 @dataclass(frozen=True)
+class Overall:
+    """The change in the device's time across a run."""
+
+    cases: int
+    ratios: dict[str, float | None]  # for the reference and the candidate: the geometric mean of new time over old
+    slower: bool = False  # It is an alarm.
+
+
+@dataclass(frozen=True)
 class Judgement:
     cases: dict[str, JudgedCase]
     shifts: list[OperatorShift]
+    overall: Overall
 
 
 class RunJudge:
@@ -56,50 +70,74 @@ class RunJudge:
         first: Results,
         pairing: Pairing,
         past: PastNoise | None = None,
-        measured_once: Collection[str] = (),
+        levels: Mapping[str, Level] | None = None,
     ) -> None:
-        """`measured_once` are the cases whose accepted level rests on one measurement, which may have been lucky."""
+        """`levels` are the accepted levels that `base` comes from, if it does."""
+        self._levels, self._pairing = levels or {}, pairing
+        measured_once = {one for one, level in self._levels.items() if len(level.results) == 1 and not level.settled}
         comparable = {} if pairing.mismatch else first
         self._timed = [_PairedTimes(at, base, comparable, past, measured_once) for at in range(len(WATCHED))]
-        self._pairing = pairing
         self._cases = {}
         for case_id in base | first:
             old, new = base.get(case_id), first.get(case_id)
-            finding = verdicts.judge(old, new, pairing, self._bounds)
-            self._cases[case_id] = JudgedCase(old, new, None, finding, finding.verdict is Verdict.SLOWER)
+            self._cases[case_id] = JudgedCase(old, new, None, self._judge(old, new))
 
     def judgement(self, again: Results) -> Judgement:
         cases = dict(self._cases)
         for case_id, second in again.items():
             if (case := cases.get(case_id)) and case.first:
-                finding = verdicts.confirm(
-                    case.finding, verdicts.judge(case.base, second, self._pairing, self._bounds), second
-                )
+                finding = verdicts.confirm(case.finding, self._judge(case.base, second), case.first, second)
                 cases[case_id] = case._replace(again=second, finding=finding)
+        _share_triage(cases, again)
         found = [shift for times in self._timed for shift in times.operator_shifts(again)]
-        for shift in sorted(found, key=lambda one: one.shift.change):  # slowdowns last, so that they have the last word
-            for case_id in self._timed[shift.watched].cases_of(shift.op):
-                cases[case_id] = cases[case_id]._replace(finding=_with_operator(cases[case_id], shift))
-        return Judgement(cases, found)
+        for one in sorted(found, key=lambda one: one.shift.change):  # slowdowns last, so that they have the last word
+            for case_id in self._timed[one.watched].cases_of(one.op):
+                finding = _with_shift(cases[case_id], one.shift, one.watched, "its operator", not one.confirmed)
+                cases[case_id] = cases[case_id]._replace(finding=finding)
+        device = self._timed[0]
+        slowdown, members, suspects = device.overall_slowdown(again, lambda one: cases[one].finding.alarm)
+        for case_id in members if slowdown else ():
+            assert slowdown
+            finding = _with_shift(cases[case_id], slowdown, 0, "the run", case_id in suspects)
+            cases[case_id] = cases[case_id]._replace(finding=finding)
+        return Judgement(cases, found, device.overall(again, slowdown is not None))
+
+    def _judge(self, base: CaseResult | None, new: CaseResult | None) -> Finding:
+        level = self._levels.get(base.case_id) if base and not base.timer else None
+        if level and level.recovery_speedup and new and new.timer:
+            times = new.times[0]
+            if not times or new.noisy or times.speedup < level.recovery_speedup:
+                return Finding(Verdict.SLOWER, note="it was slower when its times could last be compared")
+        return verdicts.judge(base, new, self._pairing, self._bounds)
 
     def _bounds(self, at: int, case_id: str) -> Bounds:
         return self._timed[at].bounds(case_id)
 
 
-def _with_operator(case: JudgedCase, found: OperatorShift) -> Finding:
-    """A case's finding, once its operator is known to have shifted."""
-    finding, shift = case.finding, found.shift
+def _share_triage(cases: dict[str, JudgedCase], again: Results) -> None:
+    """One case of an operator is replayed to find what it fails after. This gives the answer to those like it."""
+    replayed = {result.op: result for result in again.values() if result.failed and Flag.INTERMITTENT in result.flags}
+    for case_id, second in again.items() if replayed else ():
+        case, like = cases.get(case_id), replayed.get(second.op)
+        if case and case.first and like and second.passed and case.first.status == like.status:
+            note = f"like case {like.case_id}, which is {like.status}: {like.reason}"
+            if not (case.base and case.base.failed):
+                cases[case_id] = case._replace(finding=Finding(Verdict.NEWLY_FAILING, note=note))
+
+
+def _with_shift(case: JudgedCase, shift: Shift, at: int, group: str, suspect: bool) -> Finding:
+    """A case's finding, once its operator or its whole run is known to have shifted."""
+    finding = case.finding
     if shift.change < 0:
         return replace(finding, gain=True, side=shift.side) if finding.verdict is Verdict.SAME else finding
-    before, after = (result and result.times[found.watched] for result in (case.base, case.latest))
+    before, after = (result and result.times[at] for result in (case.base, case.latest))
     if finding.alarm or not (before and after):
         return finding
     side = "reference_us" if shift.side == "reference" else "candidate_us"
     changes = math.log(getattr(after, side) / getattr(before, side)), math.log(before.speedup / after.speedup)
-    if max(changes) < math.log1p(WATCHED[found.watched].operator_shares[0]) / 2:
-        return replace(finding, suspect=not found.confirmed, gain=False)
-    note = f"its operator's {shift.cases:,} cases are {math.expm1(shift.change):.1%} slower together"
-    return Finding(Verdict.SLOWER, shift.side, note, suspect=not found.confirmed, watched=found.watched)
+    if max(changes) < math.log1p(WATCHED[at].operator_shares[0]) / 2:
+        return replace(finding, suspect=suspect or finding.suspect, gain=False)
+    return Finding(Verdict.SLOWER, shift.side, f"{group} is slower as a whole", suspect=suspect, watched=at)
 
 
 class _PairedTimes:
@@ -124,8 +162,8 @@ class _PairedTimes:
         self._z = noise.critical_z(len(self._ids))
 
     def bounds(self, case_id: str) -> Bounds:
-        if case_id not in self._place:  # only its second measurement was timed
-            return Bounds(self._z, math.inf, math.inf, math.inf)
+        if case_id not in self._place:  # Only its second measurement has a usable time.
+            return Bounds(self._z, *[noise.MOST_LUCK] * 3)
         return Bounds(self._z, *self._bounds[self._place[case_id]].tolist())
 
     def cases_of(self, op: str) -> list[str]:
@@ -146,6 +184,41 @@ class _PairedTimes:
             if repeat and repeat.change * shift.change > 0:
                 found.append(OperatorShift(op, self._at, repeat, confirmed=True))
         return found
+
+    def overall(self, again: Results, slower: bool) -> Overall:
+        latest = self._latest(again)
+        ids = [case_id for case_id, result in latest.items() if SLOW_GPU not in result.flags] or list(latest)
+        changes = self._changes_in(latest, ids)
+        sides = {"reference": changes.reference, "candidate": changes.candidate}
+        ratios = {side: math.exp(values.mean()) if ids else None for side, values in sides.items()}
+        return Overall(len(ids), ratios, slower)
+
+    def overall_slowdown(
+        self, again: Results, alarms: Callable[[str], bool]
+    ) -> tuple[Shift | None, list[str], set[str]]:
+        """The slowdown of the cases that raise no alarm yet, those cases, and the ones still to be measured again.
+
+        Only undisturbed times count, and only those from GPUs that both runs used.
+        """
+        latest = self._latest(again)
+        old_gpus, new_gpus = ({side[one].gpu_uuid for one in self._ids} for side in (self._base, self._new))
+        shared = old_gpus & new_gpus if old_gpus - {None} else old_gpus | new_gpus  # Levels of format 2 name no GPU.
+        ids = [one for one in latest if {self._base[one].gpu_uuid, latest[one].gpu_uuid} <= shared and not alarms(one)]
+        ids = list(itertools.compress(ids, self._steady(latest, ids)))
+        if 2 * len(ids) < sum(map(alarms, latest)):  # The few that are left of a run that alarms say nothing of it.
+            return None, ids, set()
+        slowdown = shifts.overall_slowdown(self._changes_in(latest, ids), self._timer)
+        sample = sorted(ids)[:_OVERALL_SAMPLE]  # Ids are hashes, so this is a fair sample.
+        repeated = [case_id for case_id in sample if case_id in again]
+        if not slowdown or 2 * len(repeated) < len(sample):
+            return slowdown, ids, set(sample)
+        repeat = shifts.overall_slowdown(self._changes_in(latest, repeated), self._timer, shifts.OVERALL_FLOOR / 2)
+        return (slowdown if repeat else None), ids, set()
+
+    def _latest(self, again: Results) -> Results:
+        """Each paired case's second measurement, or else its first."""
+        first = {case_id: self._new[case_id] for case_id in self._ids}
+        return first | {one: result for one, result in again.items() if one in first and self._paired(result)}
 
     @cached_property
     def _background(self) -> shifts.Background:
@@ -179,7 +252,9 @@ class _PairedTimes:
 
     def _paired(self, result: CaseResult | None) -> bool:
         base = result and self._base.get(result.case_id)
-        return bool(result and base and result.times[self._at] and base.times[self._at] and base.timer == result.timer)
+        if not (result and base and result.times[self._at] and base.times[self._at]):
+            return False
+        return base.timer == result.timer and not (base.noisy or result.noisy)
 
     def _changes_in(self, results: Results, ids: list[str]) -> Changes:
         old, new = (

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from orchestrator.analysis.words import counted
+from orchestrator.lake.results import SLOW_GPU
 from orchestrator.records import FAILURES, Flag, Status
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ _FLAG_MEANINGS: dict[str, str] = {
     Flag.BELOW_FLOOR: "The candidate was faster than the card can be, so it gets no speedup.",
     Flag.CALLS_REFERENCE: "The candidate called the very operator that it stands in for.",
     Flag.FEW_CORES: "The workers had too few cores, so waits for the CPU may be in the times.",
-    Flag.INTERMITTENT: "The case passes alone, but its operator's kernel kills or hangs a worker now and then.",
+    Flag.INTERMITTENT: "The case passes alone, but its kernel kills a worker now and then, or fails after other cases.",
     Flag.INTERPRETED: "Checked in Triton's interpreter on a CPU, and not timed.",
     Flag.NOT_SANITIZED: "compute-sanitizer was asked for, and could not finish.",
     Flag.NO_GRAPH: "Timed without a CUDA graph, so the device's time holds the gaps between launches.",
@@ -22,6 +23,7 @@ _FLAG_MEANINGS: dict[str, str] = {
     Flag.OVERCOUNTED: "Eager was faster than the case's bytes or FLOPs allow, so those counts are too high.",
     Flag.SHARED: "Another process was using the GPU, which may have slowed either side.",
     Flag.SIMULATED: "Run on a simulated pool, and not timed.",
+    SLOW_GPU: "The GPU was slower than the others, so the case is judged by its speedup alone.",
     Flag.THROTTLED: "The GPU was at a power or thermal limit, which may have slowed either side.",
     Flag.TOLERATED: "It passed only thanks to measure.tolerance.",
     Flag.USES_TORCH: "The candidate used other PyTorch operators, beyond allocation and views.",

@@ -1,4 +1,4 @@
-"""A change too small to see in one case, but shared by an operator's cases. Pure. Changes are logarithms of ratios."""
+"""A change too small to see in one case, but shared by an operator or a run. Pure. Changes are logarithms of ratios."""
 
 import math
 from dataclasses import dataclass
@@ -11,12 +11,14 @@ from orchestrator.analysis.noise import Changes, Floats
 from orchestrator.analysis.verdicts import WALL_CONTROLLED_US
 
 MIN_CASES = 8
+OVERALL_FLOOR = math.log(1.0275)  # so that a slowdown of 3% alarms even if its estimate is a little low
+_OVERALL_Z = 3
 _MEDIAN_ERROR = 1.2533  # a median is this much less exact than a mean
 
 
 @dataclass(frozen=True)
 class Shift:
-    change: float  # the median over the cases; above 0 is slower
+    change: float  # over the cases; above 0 is slower
     side: str  # candidate, reference or both
     cases: int
 
@@ -66,6 +68,21 @@ def find(changes: Changes, deviations: Floats, steady: NDArray[np.bool_], backgr
     if reference > 0:
         return Shift(max(candidate, reference), "both" if candidate > 0 else "reference", count)
     return Shift(candidate, "both", count) if candidate > 0 else None
+
+
+def overall_slowdown(changes: Changes, timer: str, floor: float = OVERALL_FLOOR) -> Shift | None:
+    """The slowdown of a whole run's cases on a GPU, by the mean change of each side's own time, if they have one."""
+    count = len(changes.reference)
+    if count < MIN_CASES or timer == "wall":
+        return None
+    slower = {}
+    for side, values in (("candidate", changes.candidate), ("reference", changes.reference)):
+        error = math.hypot(float(values.std()) / math.sqrt(count), noise.least_deviation(timer) / 2)
+        if values.mean() >= max(floor, _OVERALL_Z * error):
+            slower[side] = float(values.mean())
+    if not slower:
+        return None
+    return Shift(max(slower.values()), "both" if len(slower) == 2 else next(iter(slower)), count)
 
 
 def _follows(values: Floats, shift: float, background: Background) -> bool:

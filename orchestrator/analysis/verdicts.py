@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from orchestrator.analysis.noise import MOST_LUCK, Bounds
-from orchestrator.lake.results import WATCHED, CaseResult, Floor, Times, WatchedTime
+from orchestrator.lake.results import SLOW_GPU, WATCHED, CaseResult, Floor, Times, WatchedTime
 from orchestrator.records import Flag, Status
 
 # On a CPU's wall clock, a call of some microseconds can take twice as long when its process has just been
@@ -63,6 +63,7 @@ class _Move(NamedTuple):
 
 
 _SAME = Finding(Verdict.SAME)
+_ANY_CHANGE = Bounds(1.0, math.inf, math.inf, math.inf)  # what chance can do to a time that is flagged noisy
 
 
 def judge(
@@ -89,7 +90,8 @@ def judge(
     if new.failed:
         return Finding(Verdict.SAME, note=f"still failing: {new.reason}")
     if base.timer != new.timer:
-        return _not_comparable(f"timer {base.timer or 'none'} against {new.timer or 'none'}")
+        both_timed = base.timer and new.timer
+        return _not_comparable(f"timer {base.timer} against {new.timer}" if both_timed else "timed in one run only")
     findings = [_by_time(base, new, at, bounds) for at in range(len(WATCHED)) if base.times[at] and new.times[at]]
     if findings:
         return min(findings, key=lambda finding: (RANK[finding.verdict], not finding.suspect))
@@ -98,12 +100,14 @@ def judge(
     return Finding(Verdict.SAME, note="not timed")
 
 
-def confirm(first: Finding, second: Finding, again: CaseResult) -> Finding:
-    """A case's final verdict, from the findings on its two measurements. `again` is the second of those."""
+def confirm(first: Finding, second: Finding, measured: CaseResult, again: CaseResult) -> Finding:
+    """A case's final verdict, from the findings on its two measurements, `measured` and `again`."""
     if first.verdict is Verdict.NEWLY_FAILING or first.lost:
-        if again.passed and first.suspect:
-            return Finding(Verdict.INCONCLUSIVE, note=f"passed when measured again; before that, {first.note}")
-        return replace(first, suspect=False)
+        if not (again.passed and first.suspect):
+            return replace(first, note=second.note if Flag.INTERMITTENT in again.flags else first.note, suspect=False)
+        if measured.status == Status.INCORRECT:  # No accident of the machine makes a result wrong.
+            return replace(first, note=f"{first.note}. It passed when measured again", suspect=False)
+        return Finding(Verdict.INCONCLUSIVE, note=f"passed when measured again; before that, {first.note}")
     if second.verdict is Verdict.NEWLY_FAILING or second.lost:
         return replace(second, note=f"when measured again, {second.note}", suspect=False)
     if not (first.suspect or first.gain):
@@ -139,8 +143,9 @@ def _by_time(base: CaseResult, new: CaseResult, at: int, bounds: Callable[[int, 
     near = math.sqrt(1 + WATCHED[at].controlled.share)
     if 1 / near < after.candidate_us / before.candidate_us < near > after.reference_us / before.reference_us:
         return _SAME  # most cases, and far under every floor
-    disturbed = base.disturbances | new.disturbances
-    candidate, reference = _moves(before, after, WATCHED[at], new.timer, bounds(at, new.case_id), bool(disturbed))
+    disturbed, noisy = base.disturbances | new.disturbances, base.noisy or new.noisy
+    limits = _ANY_CHANGE if noisy else bounds(at, new.case_id)
+    candidate, reference = _moves(before, after, WATCHED[at], new.timer, limits, bool(disturbed) or noisy)
     slower = [side for side, move in (("candidate", candidate), ("reference", reference)) if move == (1, True)]
     if slower:
         return Finding(Verdict.SLOWER, "both" if len(slower) == 2 else slower[0], suspect=True, watched=at)
@@ -148,8 +153,10 @@ def _by_time(base: CaseResult, new: CaseResult, at: int, bounds: Callable[[int, 
         return Finding(Verdict.FASTER, "both" if reference.direction == -1 else "candidate", gain=True, watched=at)
     maybe_slower = 1 in (candidate.direction, reference.direction)
     if maybe_slower or candidate.direction:
-        note = f"the GPU was {' and '.join(sorted(disturbed))}" if disturbed else "within this case's noise"
-        return Finding(Verdict.INCONCLUSIVE, note=note, suspect=maybe_slower, blind=bool(disturbed), watched=at)
+        states = sorted("slow" if flag == SLOW_GPU else flag for flag in disturbed)
+        note = f"the GPU was {' and '.join(states)}" if disturbed else "within this case's noise"
+        blind = noisy or bool(disturbed - {SLOW_GPU})  # On a slow GPU, the speedup still shows a slower kernel.
+        return Finding(Verdict.INCONCLUSIVE, note=note, suspect=maybe_slower, blind=blind, watched=at)
     return _SAME
 
 

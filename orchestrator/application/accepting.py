@@ -1,10 +1,10 @@
 """Records that a run's results, or some of them, are the new normal."""
 
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 
 from orchestrator.config import OperatorsConfig
 from orchestrator.errors import UserError
-from orchestrator.lake.levels import Acceptance, write_acceptance
+from orchestrator.lake.levels import Acceptance, read_acceptances, write_acceptance
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.results import CaseResult
 from orchestrator.lake.runs import Run
@@ -30,7 +30,10 @@ def accept(
     if operators != OperatorsConfig():
         rows = selection.by_case(selection.by_name(reader.plan(run), operators), operators)
         case_ids = sorted({row.case_id for row in rows})
-    acceptance = Acceptance(run.id, now, redact(reason.encode(errors="replace").decode()), until, case_ids)
+    # The last acceptance made has to win, even if an earlier one came from a clock that is ahead.
+    when = max([now, *(one.accepted_at + timedelta(microseconds=1) for one in read_acceptances(reader))])
+    reason = redact(reason.encode(errors="replace").decode())
+    acceptance = Acceptance(run.id, when, reason, until, case_ids, sorted(reader.run_ids()))
     try:
         write_acceptance(reader.store, acceptance)
     except OSError as error:

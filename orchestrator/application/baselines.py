@@ -3,11 +3,13 @@
 import contextlib
 import gc
 import logging
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
 from orchestrator.analysis import accepted, levels
 from orchestrator.analysis.compare import Baseline, Comparison, comparer
+from orchestrator.analysis.gpus import measure_gpus, results_on, to_blame
 from orchestrator.analysis.judging import Judgement, RunJudge
 from orchestrator.analysis.verdicts import Pairing
 from orchestrator.analysis.words import counted
@@ -16,9 +18,11 @@ from orchestrator.backends.code import backend_name
 from orchestrator.config import MeasureConfig
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake import runs
-from orchestrator.lake.levels import write_levels
+from orchestrator.lake.levels import read_acceptances, write_levels
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Conditions, Needs, Run, RunName
+from orchestrator.order_triage import EarlierFailure
+from orchestrator.records import Case, Status
 from orchestrator.suites import Plan
 from orchestrator.sweep import SweepRequest
 
@@ -71,7 +75,7 @@ def judge(session: Session, request: SweepRequest, run: Run) -> Comparison | Non
     """Compare a complete sweep with its baseline. None if it has none yet."""
     reader, name = Reader(request.store), RunName.parse(request.config.baseline or "")
     if name.word == runs.ACCEPTED:
-        return _judge_by_levels(session, request, run, accepted.levels_for(reader, name, run))
+        return _judge_by_levels(session, request, run, accepted.levels_for(reader, name, run, judging=True))
     base = _chosen(reader, request, name, run)
     return confirmed(session, request, base, run) if base else None
 
@@ -89,6 +93,8 @@ def confirmed(
     measure = replace(closer(request.config.measure), cache=run.conditions.cache or request.config.measure.cache)
     config = replace(request.config, resume=None, baseline=run.config["baseline"], measure=measure)
     second = replace(narrowed(request, suspects), config=config, resumed=None, parent_id=run.id, choose_baseline=None)
+    failures = _failures_to_replay(reader, request, run, suspects)
+    second = replace(second, slow_gpus=to_blame(found.gpus), earlier_failures=failures)
     try:
         why = "" if session.sweep(second).code is Exit.CLEAN else "the run was stopped."
     except UserError as error:
@@ -97,6 +103,20 @@ def confirmed(
     if why and not found.unfinished and found.worth_measuring_again(gains):
         return replace(found, unfinished=True, notes=[*found.notes, f"The suspects were not measured again: {why}"])
     return found
+
+
+def _failures_to_replay(reader: Reader, request: SweepRequest, run: Run, suspects: set[str]) -> list[EarlierFailure]:
+    """The suspects that were wrong or raised, each with the cases that its worker had run."""
+    columns = ["case_id", "status", "reason", "worker", "measured_at"]
+    rows = reader.read("measurements", [run.id], columns).sort_by("measured_at").drop_columns("measured_at")
+    cases = {case.id: case for case in request.plan.cases}
+    failures, ran = [], defaultdict[int | None, list[Case]](list)
+    for case_id, status, reason, worker in zip(*rows.to_pydict().values(), strict=True):
+        if case_id in suspects and status in (Status.INCORRECT, Status.ERROR):
+            failures.append(EarlierFailure(cases[case_id], Status(status), reason, ran[worker], len(ran[worker])))
+        if status in (Status.PASSED, Status.INCORRECT, Status.ERROR) and case_id in cases:
+            ran[worker].append(cases[case_id])
+    return failures
 
 
 def closer(usual: MeasureConfig) -> MeasureConfig:
@@ -129,16 +149,21 @@ def _judge_by_levels(
     found = confirmed(session, request, held.baseline, run, gains=held.own) if held.baseline else None
     if held.own and not (found and found.unfinished):
         reader = Reader(request.store)
-        judgement = found.judgement if found else RunJudge({}, reader.results([run]), Pairing(None, True)).judgement({})
-        _store_levels(reader, run, held, judgement)
+        _store_levels(reader, run, held, found.judgement if found else _first_judgement(reader, run))
     return found
+
+
+def _first_judgement(reader: Reader, run: Run) -> Judgement:
+    return RunJudge({}, results_on(measure_gpus(reader, run), reader, [run]), Pairing(None, True)).judgement({})
 
 
 def _store_levels(reader: Reader, run: Run, held: accepted.LevelsForRun, judgement: Judgement) -> None:
     if reader.has("levels", run):  # it has been judged before
         return
-    levels.advance(held.levels, judgement, run.started_at.date())
+    superseded = {one.accepted_at for one in read_acceptances(reader) if one.supersedes(run, reader)}
+    levels.advance(held.levels, judgement, run, superseded)
+    based_on = held.based_on | {one.id for one in (run, *runs.second_measurements(reader, run))}
     try:
-        write_levels(reader.store, run, held.levels)
+        write_levels(reader.store, run, held.levels, based_on)
     except OSError as error:
         log.warning("Cannot store the levels in %s: %s. The next run works them out again.", reader.store.shown, error)

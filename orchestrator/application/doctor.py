@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 
 from orchestrator.actors import cluster
 from orchestrator.actors.placement import Demand
+from orchestrator.analysis import gpus
 from orchestrator.analysis.words import counted
 from orchestrator.backends.code import Code, gather
 from orchestrator.config import Config
 from orchestrator.errors import UserError
+from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
 from orchestrator.machine import checks
 from orchestrator.machine.cards import visible_cards
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 def diagnose(config: Config) -> list[Finding]:
     embedded = not cluster.address_of(config.cluster)
     code, found = None, [check_lake(config.lake.uri)]
+    if found[0].level is not Level.FAULT:
+        found += check_gpus_in_lake(config.lake.uri)
     try:
         code = gather(config.backend, config.plugins, config.suite)
     except UserError as error:
@@ -65,6 +69,15 @@ def check_lake(uri: str) -> Finding:
     if store.local and "/working_dir_files/" in store.root:
         return Finding("lake", Level.WARNING, f"{shown} is in a Ray job's folder, which goes when the job ends", cure)
     return Finding("lake", Level.OK, f"{shown} can be {'made' if is_new else 'written and read'}")
+
+
+def check_gpus_in_lake(uri: str) -> list[Finding]:
+    """Names the GPUs that the lake's latest sweeps show to be slow."""
+    try:
+        slow = gpus.slow_gpus(Reader(Store(uri)))
+    except UserError as error:
+        return [Finding.of("lake", error).tolerated()]
+    return [Finding("gpu", Level.WARNING, gpu.warning, gpus.CURE) for gpu in slow]
 
 
 def _this_machine(config: Config) -> list[Finding]:

@@ -33,7 +33,8 @@ def main(argv: list[str]) -> Exit:
     acceptance, results = accept(reader, run, config.operators, args.reason, args.until)
     failing = sum(result.failed for result in results)
     if args.json:
-        show_json(asdict(acceptance) | {"branch": run.branch, "cases": len(results), "failing": failing})
+        shown = {name: value for name, value in asdict(acceptance).items() if name != "seen_run_ids"}
+        show_json(shown | {"branch": run.branch, "cases": len(results), "failing": failing})
         return Exit.CLEAN
     branch = f"branch {run.branch}" if run.branch else "runs with no branch tag"
     ending = f", until the end of {args.until} (UTC)" if args.until else ""

@@ -47,6 +47,7 @@ def show(comparison: Comparison, store: Store, just_ended: bool = True) -> None:
     """`debug` finds a run that has just ended unaided, and has to be told of any other."""
     resting = f", mostly as of {comparison.base.id}" if comparison.baseline.accepted else ""
     say(comparison.title + resting, "bold")
+    say(comparison.overall)
     for key, (before, after) in comparison.changes.items():
         say(f"  {key}: {before} -> {after}")
     if not comparison.changes:
@@ -61,7 +62,7 @@ def show(comparison: Comparison, store: Store, just_ended: bool = True) -> None:
     show_cases(comparison.still_failing, "yellow")
     for note in comparison.notes:
         say(note, "yellow")
-    if not all(case.remeasured for case in alarms):
+    if comparison.unconfirmed:
         say("Not all of these were measured again. A sweep with baseline=RUN confirms its suspects.", "dim")
     elif alarms and comparison.baseline.accepted:
         say(f"If this is meant: {command(['accept', comparison.new.id, '--reason', 'WHY'], store)}", "dim")

@@ -6,11 +6,12 @@ from dataclasses import asdict
 from typing import Any
 
 from orchestrator.analysis.contest import contest
+from orchestrator.analysis.gpus import Gpu, measure_gpus, warnings
 from orchestrator.analysis.model_calls import Gap
 from orchestrator.analysis.models import ModelFigures
 from orchestrator.analysis.scope import what_was_measured
 from orchestrator.analysis.summary import Summary, summarise
-from orchestrator.analysis.words import amount, of_roofline, share, short_op, speedup_columns, times
+from orchestrator.analysis.words import amount, of_roofline, percent, share, short_op, speedup_columns, times
 from orchestrator.analysis.workload import BY_EAGER_TIME, FORECAST, SAVING, Workload, weigh
 from orchestrator.cli import side_by_side
 from orchestrator.cli import summary as summary_view
@@ -24,7 +25,7 @@ from orchestrator.lake.store import Store
 
 log = logging.getLogger(__name__)
 
-_MAX_MODELS, _MAX_ADVICE = 10, 5
+_MAX_MODELS, _MAX_ADVICE, _MAX_GPUS = 10, 5, 8
 
 
 def main(argv: list[str]) -> Exit:
@@ -68,12 +69,12 @@ def _one(reader: Reader, run: Run, args: argparse.Namespace) -> Exit:
 
         write_output(args.html, report_page(reader, summary, workload))
     if args.json:
-        show_json(_as_data(summary, workload))
+        show_json(_as_data(summary, workload) | {"gpus": [asdict(gpu) for gpu in measure_gpus(reader, run)]})
     elif args.csv:
         headers = ["op", *summary.total]
         show_csv(headers, ([row[name] for name in headers] for row in summary.operators))
     elif args.html != "-":
-        _show(summary, workload, reader.store)
+        _show(summary, workload, measure_gpus(reader, run), reader.store)
     return _state(reader, summary)
 
 
@@ -95,7 +96,7 @@ def _as_data(summary: Summary, workload: Workload) -> dict[str, Any]:
     return about | {name: getattr(summary, name) for name in figures} | asdict(workload)
 
 
-def _show(summary: Summary, workload: Workload, store: Store) -> None:
+def _show(summary: Summary, workload: Workload, gpus: list[Gpu], store: Store) -> None:
     say(what_was_measured(summary))
     say()
     speedups = speedup_columns(summary.has_call_times)
@@ -115,6 +116,7 @@ def _show(summary: Summary, workload: Workload, store: Store) -> None:
         if summary.roofline_note:
             say(summary.roofline_note, "dim")
         say()
+    _show_gpus(gpus)
     _show_models(workload)
     _show_advice(workload)
     summary_view.show(summary, store, just_ended=False)
@@ -126,6 +128,24 @@ def _show(summary: Summary, workload: Workload, store: Store) -> None:
         listed = ", ".join([f"correctness {scores['correctness']:.2f}", *speed])
         say(f"BackendBench's scores: {listed}.")
         say("They weigh covered operators equally. Unlike there, one that fails is left out of performance.", "dim")
+
+
+def _show_gpus(gpus: list[Gpu]) -> None:
+    """Slow GPUs come first. One GPU alone needs no table."""
+    measured = [gpu for gpu in gpus if gpu.against_pool or gpu.against_past]
+    if len(measured) > 1:
+        rows: list[tuple[Any, ...]] = []
+        for gpu in measured[:_MAX_GPUS]:
+            changes = gpu.as_changes()
+            figures = percent(changes["against_pool"]), percent(changes["against_past"])
+            rows.append((gpu.uuid, gpu.host, *figures, ("slow" if gpu.slow else "", "red")))
+        if len(measured) > _MAX_GPUS:
+            rows.append((f"... {len(measured) - _MAX_GPUS} more, in --json",))
+        show_table(["GPU", "host", "time against the others", "against its past", ""], rows, (0, 1))
+    for warning in warnings(gpus):
+        say(warning, "yellow")
+    if len(measured) > 1 or warnings(gpus):
+        say()
 
 
 def _from_python(model: ModelFigures) -> str:

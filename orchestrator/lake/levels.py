@@ -1,11 +1,13 @@
 """Accepted levels and acceptances, as records and as tables.
 
-Levels follow from the runs and the acceptances. What a judged night stores is only where the next one can start.
+Levels follow from the runs and the acceptances. A judged night stores them, with a list of what they are based on, so
+that the next one has to add only the rest.
 """
 
 import secrets
+from collections.abc import Set
 from dataclasses import asdict, dataclass, field
-from datetime import date, datetime
+from datetime import UTC, date, datetime
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -26,6 +28,16 @@ class Level(NamedTuple):
     until: date | None = None  # the last day of a temporary level
     faster_runs: int = 0  # how many runs in a row were faster, with no second measurement to confirm it
     settled: bool = False  # the first result is the median of enough measurements, and stands for them all
+    # Set while the case is slower. Should times cease to be comparable, it is fixed once it has this speedup again.
+    recovery_speedup: float | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.results[0].passed
+
+    @property
+    def timed(self) -> bool:
+        return self.results[0].timer is not None
 
 
 @dataclass
@@ -35,9 +47,10 @@ class Levels:
     standing: dict[str, Level] = field(default_factory=dict)
     temporary: dict[str, Level] = field(default_factory=dict)
 
-    def on(self, day: date) -> dict[str, Level]:
-        current = {case_id: level for case_id, level in self.temporary.items() if level.until and day <= level.until}
-        return self.standing | current
+    def on(self, day: date, without: Set[datetime] = frozenset()) -> dict[str, Level]:
+        """The levels in force on a day, but for the temporary ones of the acceptances made at the times `without`."""
+        temporary = ((case_id, level) for case_id, level in self.temporary.items() if level.accepted_at not in without)
+        return self.standing | {case_id: level for case_id, level in temporary if level.until and day <= level.until}
 
     @property
     def run_ids(self) -> set[str]:
@@ -53,6 +66,19 @@ class Acceptance:
     reason: str
     until: date | None
     case_ids: list[str] | None  # None is the whole run
+    seen_run_ids: list[str] | None = None  # None before format 3
+
+    @property
+    def key(self) -> str:
+        """Its name in a list of what levels are based on."""
+        return self.accepted_at.astimezone(UTC).isoformat()
+
+    def supersedes(self, run: Run, reader: Reader) -> bool:
+        """Whether a run had begun when this was accepted, and so cannot move the accepted cases."""
+        if self.seen_run_ids is not None:
+            return run.id in self.seen_run_ids
+        accepted = reader.get(self.run_id)
+        return run.started_at <= max(self.accepted_at, accepted.started_at if accepted else self.accepted_at)
 
 
 def read_acceptances(reader: Reader) -> list[Acceptance]:
@@ -79,13 +105,21 @@ def read_levels(reader: Reader, run: Run) -> Levels:
     return levels
 
 
-def write_levels(store: Store, run: Run, levels: Levels) -> None:
+def read_based_on(reader: Reader, run: Run) -> frozenset[str] | None:
+    """What the levels that a run stored are based on. None for levels of format 2."""
+    listed = reader.read("levels", [run.id], ["based_on"])["based_on"].drop_null()
+    return frozenset(listed[0].as_py()) if len(listed) else None
+
+
+def write_levels(store: Store, run: Run, levels: Levels, based_on: Set[str] | None = None) -> None:
     """One file with a fixed name, so that two writers cannot double it."""
     every = (*levels.standing.values(), *levels.temporary.values())
     rows = [(level, result) for level in every for result in level.results]
     columns: dict[str, Any] = {"schema_version": [schema.SCHEMA_VERSION] * len(rows), "run_id": [run.id] * len(rows)}
     columns["source_run_id"] = [result.run_id for _, result in rows]
-    columns |= {name: [getattr(result, name) for _, result in rows] for name in ("case_id", "status", "timer", "flags")}
+    columns["based_on"] = [sorted(based_on) if based_on and not at else None for at in range(len(rows))]
+    kept = ("case_id", "status", "timer", "flags", "gpu_uuid")
+    columns |= {name: [getattr(result, name) for _, result in rows] for name in kept}
     columns |= {name: [getattr(level, name) for level, _ in rows] for name in Level._fields[1:]}
     for at, watched in enumerate(WATCHED):
         times = [result.times[at] for _, result in rows]

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator import Lake
+from orchestrator.analysis import accepted
 from orchestrator.application import baselines
 from orchestrator.application.accepting import accept
 from orchestrator.application.session import Swept
@@ -151,6 +152,7 @@ def test_accepting_a_run_that_only_checked_keeps_the_times(lake, night):
 
 
 def test_a_night_reads_no_run_from_before_the_recent_ones(lake, night, monkeypatch):
+    monkeypatch.setattr(accepted, "_MAX_REPLAYED_ROWS", 20_000)
     night(), night(), night()
     stored = (lake.path / "levels").exists()
     for _ in range(30):
@@ -159,7 +161,7 @@ def test_a_night_reads_no_run_from_before_the_recent_ones(lake, night, monkeypat
     monkeypatch.setattr(
         Reader, "read", lambda self, *args, **kw: read.update(args[1:2] and args[1]) or real(self, *args, **kw)
     )
-    assert (night(), len(read) < 18) == (0, True)
+    assert (night(), len(read) < 24) == (0, True)
     if stored:
         assert read_levels(lake.reader(), lake.reader().find("latest")).run_ids == {next(iter(lake.reader().runs))}
 

@@ -38,11 +38,12 @@ def comparison_page(reader: Reader, comparison: Comparison) -> str:
         tone=_OUTCOMES.get(comparison.exit_code, "warn"),
         tones=_TONES,
         runs=[(name, run, reader.state(run)) for name, run in (("Base", comparison.base), ("New", comparison.new))],
-        unconfirmed=not all(case.remeasured for case in comparison.alarms),
+        unconfirmed=comparison.unconfirmed,
         plots={"changes": changes.plots(cases)},
         tables={
             "operators": _roll_up(table.operators(operators), operators),
             "models": _roll_up(table.models(models), models),
+            "gpus": table.gpus(comparison.gpus),
             "cases": _cases(cases),
         },
         details=details(reader, _titled_runs(reader, comparison), cases),
@@ -77,7 +78,8 @@ def _roll_up(names: Column, rows: list[Fields]) -> Table | None:
         )
         for verdict, tone in _TONES.items()
     ]
-    return table.table([names, *counts, table.number("time", rows, "change", "percent")])
+    sides = {"eager time": "reference_change", "candidate time": "change"}
+    return table.table([names, *counts, *(table.number(title, rows, key, "percent") for title, key in sides.items())])
 
 
 def _cases(rows: list[Fields]) -> CaseTable | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from orchestrator.analysis.gpus import measure_gpus, warnings
 from orchestrator.analysis.html import activity, history, roofline, speedups, table
 from orchestrator.analysis.html.case_table import CaseTable, case_table, details
 from orchestrator.analysis.html.render import render
@@ -36,12 +37,12 @@ def report_page(reader: Reader, summary: Summary, workload: Workload, notices: S
     run = summary.run
     cases = _rows(reader.read("measurements", [run.id], _COLUMNS).to_pylist())
     timed = [row for row in cases if row["speedup"]]
-    earlier = trend(reader, run)
+    earlier, gpus = trend(reader, run), measure_gpus(reader, run)
     return render(
         "report.html",
         run=run,
         opening=what_was_measured(summary),
-        notices=[*notices, *summary.caveats],
+        notices=[*notices, *summary.caveats, *warnings(gpus)],
         words={"two_speedups": TWO_SPEEDUPS, "forecast": FORECAST, "saving": SAVING, "by_eager_time": BY_EAGER_TIME},
         summary=summary,
         workload=workload,
@@ -55,6 +56,7 @@ def report_page(reader: Reader, summary: Summary, workload: Workload, notices: S
         },
         tables={
             "operators": _operators(summary.operators, summary.has_call_times),
+            "gpus": table.gpus(gpus),
             "history": history.as_table(earlier),
             "models": _models([vars(model) for model in workload.models]),
             "next": _next_kernels([vars(kernel) for kernel in workload.ranked_kernels]),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 from urllib.parse import urlencode
 
+from orchestrator.analysis.gpus import Gpu
 from orchestrator.analysis.words import printable, short_op
 
 Fields = dict[str, Any]  # the values that one line of a table or one dot of a plot is made from
@@ -56,6 +57,19 @@ def operators(rows: Sequence[Fields], **filters: str) -> Column:
 
 def models(rows: Sequence[Fields]) -> Column:
     return text("model", (row["model"] for row in rows), [cases_link(model=row["model"]) for row in rows])
+
+
+def gpus(found: Sequence[Gpu]) -> Table | None:
+    rows = [gpu.as_changes() for gpu in found]
+    columns = [
+        text("GPU", (gpu.uuid for gpu in found)),
+        text("host", (gpu.host for gpu in found)),
+        label("state", ["slow" if gpu.slow else "" for gpu in found], {"slow": "bad"}),
+        number("cases timed", rows, "cases", "whole"),
+        number("against the other GPUs", rows, "against_pool", "percent"),
+        number("against its own past", rows, "against_past", "percent"),
+    ]
+    return table(columns)
 
 
 def number(

@@ -1,0 +1,157 @@
+"""Which runs and acceptances a set of accepted levels follows from.
+
+Stored levels list what they are based on. Every other run is added to them, so none is dropped because it overlapped
+with another, or because its clock was wrong.
+"""
+
+import itertools
+from collections.abc import Iterator, Set
+from dataclasses import dataclass
+from datetime import datetime
+
+from orchestrator.lake import runs
+from orchestrator.lake.levels import Acceptance, read_acceptances, read_based_on
+from orchestrator.lake.reader import Reader
+from orchestrator.lake.runs import TRUNKS, Run
+
+_STAMP = len("r20261225-041500")
+_LAST_FORMAT_WITH_IMPLICIT_ACCEPTANCE = 2
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """The sources of the levels of one series: a backend, GPU model, cache mode, method version and branch."""
+
+    stored: Run | None  # the run whose stored levels are the starting point
+    since: list[Run]  # the complete sweeps that those lack, oldest first
+    acceptances: list[tuple[Acceptance, Run]]  # likewise, each with the run that it accepts
+    based_on: frozenset[str]  # what the resulting levels account for, with the runs of other series
+
+
+def accepts_first_failures(run: Run) -> bool:
+    """Whether a run was written when the failures in a suite's first run counted as accepted."""
+    return run.start["schema_version"] <= _LAST_FORMAT_WITH_IMPLICIT_ACCEPTANCE
+
+
+class History:
+    """The lake as it counts for one run."""
+
+    def __init__(self, reader: Reader, run: Run, judging: bool = False, hidden: Set[str] = frozenset()) -> None:
+        """A sweep that is `judging` itself sees every other run. A later comparison sees the runs that the sweep saw,
+        or the earlier ones if the sweep left no record of that."""
+        self.reader, self.run = reader, run
+        if reader.has("levels", run) and (seen := read_based_on(reader, run)) is not None:
+            unseen = set(reader.run_ids()) - seen
+        else:
+            unseen = set() if judging else _later_than(reader, run)
+        self._hidden = {run.id, *unseen, *hidden}
+        self.acceptances = read_acceptances(reader)
+
+    def trunk(self) -> str | None:
+        """The branch whose levels the run is held to: main, else master, else no branch, else the run's own."""
+        own, present = self.run.branch, {self.run.branch}
+        if own == TRUNKS[0]:
+            return own
+        for other in self._sweeps():
+            if _same_kernels(other, self.run):
+                present.add(other.branch)
+                if other.branch in (*TRUNKS, None, own) and self.reader.has("levels", other):
+                    if other.branch:  # A run by hand, with no tag, does not take over from a job that has one.
+                        present.discard(None)
+                    break
+        return next((branch for branch in (*TRUNKS, None) if branch in present), own)
+
+    def lineage(self, like: Run, branch: str | None) -> Lineage:
+        """Of a branch, in the series of the run `like`. It reads no run that the stored levels are based on."""
+
+        def in_series(run: Run) -> bool:
+            return run.branch == branch and runs.same_series(run, like)
+
+        def can_start_from(run: Run) -> bool:
+            has_levels = _same_mode(run, like) and self.reader.has("levels", run)
+            return has_levels and self.run.id not in self._based_on(run)
+
+        stored = next((run for run in self._sweeps() if in_series(run) and can_start_from(run)), None)
+        while True:
+            based_on = self._based_on(stored) if stored else frozenset()
+            added = self.reader.load([one for one in self.reader.run_ids() if one not in based_on])
+            added = [run for run in added if run.complete and run.id not in self._hidden]
+            # A second measurement that came late brings its sweep back.
+            sweeps = filter(self._counts, self.reader.load(sorted({run.parent_id or run.id for run in added})))
+            since = sorted(filter(in_series, sweeps), key=_start)
+            # The newest levels by the clock are not the newest if other levels are based on them.
+            newer = (run for run in reversed(since) if stored and run.id not in based_on and can_start_from(run))
+            if not (newest := next((run for run in newer if stored and stored.id in self._based_on(run)), None)):
+                break
+            stored = newest
+        pending = [one for one in self.acceptances if one.key not in based_on]
+        acceptances = [(one, run) for one, run in self.accepted_runs(pending) if in_series(run)]
+        based_on = based_on.intersection([*self.reader.run_ids(), *(one.key for one in self.acceptances)])
+        based_on |= {run.id for run in added} | {one.key for one, _ in acceptances}
+        return Lineage(stored, since, acceptances, based_on)
+
+    def accepted_runs(self, acceptances: list[Acceptance]) -> list[tuple[Acceptance, Run]]:
+        """Pairs acceptances with their runs. It leaves out those of a run that is pruned, or does not count here."""
+        visible = (one for one in acceptances if one.run_id == self.run.id or one.run_id not in self._hidden)
+        return [(one, run) for one in visible if (run := self.reader.get(one.run_id))]
+
+    def predecessor(self, like: Run, branch: str | None, since: list[Run]) -> tuple["History", Run] | None:
+        """Finds the series that a new one carries on from. Returns the lake as it was then, and a run of that series.
+
+        That is the same job under another method version, cache mode or backend name, or before its tag changed.
+        """
+        first = next((run for run in since if _same_mode(run, like)), None)
+        before = History(self.reader, first, hidden=self._hidden) if first else self
+        branches = {branch, TRUNKS[1], None} if branch in TRUNKS else {branch}
+
+        def precedes(run: Run) -> bool:
+            same_series = runs.same_series(run, like)
+            if (same_series and run.branch == branch) or (first and _start(run) >= _start(first)):
+                return False
+            if first and accepts_first_failures(first):
+                return same_series and branch in TRUNKS and run.branch is None
+            lost_its_tag = branch is None and self.reader.has("levels", run)
+            return _same_kernels(run, first or like) and (run.branch in branches or lost_its_tag)
+
+        def likeness(run: Run) -> tuple[bool, ...]:
+            """A job counts for more than a run by hand."""
+            return run.backend == like.backend, run.timed, self.reader.has("levels", run), run.branch == branch
+
+        found = max(filter(precedes, before._sweeps()), key=likeness, default=None)
+        return (before, found) if found else None
+
+    def _sweeps(self) -> Iterator[Run]:
+        """Newest first."""
+        return filter(self._counts, runs.sweeps(self.reader))
+
+    def _counts(self, run: Run) -> bool:
+        return run.complete and run.id not in self._hidden
+
+    def _based_on(self, stored: Run) -> frozenset[str]:
+        if (listed := read_based_on(self.reader, stored)) is not None:
+            return listed
+        # Levels of format 2 have no list. They were made from whatever was earlier by the clock.
+        earlier = set(self.reader.run_ids()) - _later_than(self.reader, stored)
+        earlier |= {run.id for run in runs.second_measurements(self.reader, stored)}
+        return frozenset(earlier | {one.key for one in self.acceptances if not one.supersedes(stored, self.reader)})
+
+
+def _start(run: Run) -> tuple[str, datetime]:
+    return run.id[:_STAMP], run.started_at
+
+
+def _later_than(reader: Reader, run: Run) -> set[str]:
+    return {other.id for other in itertools.takewhile(lambda other: _start(other) > _start(run), reader.newest_first())}
+
+
+def _same_mode(run: Run, like: Run) -> bool:
+    """A run that only checks has no cache mode, and is held to the levels of any."""
+    return like.conditions.cache in (None, run.conditions.cache)
+
+
+def _same_kernels(first: Run, second: Run) -> bool:
+    """Whether two runs are of one backend on one GPU model, even if it was renamed or its folder moved between them."""
+    if first.gpu_name != second.gpu_name:
+        return False
+    ignored = {"name": None} | ({"path": None} if first.backend_digest == second.backend_digest else {})
+    return first.backend == second.backend or first.config["backend"] | ignored == second.config["backend"] | ignored
