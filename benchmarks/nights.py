@@ -83,13 +83,18 @@ class GeneratedSession:
     def tell(self, message):
         pass
 
+    def placed(self, request):
+        """What the GPUs do to eager's times and to the candidate's, and the columns that name them."""
+        return 1.0, 1.0, {}
+
     def sweep(self, request):
         began = time.process_time()
         self.now += timedelta(minutes=10)
         run_id = f"r{self.now:%Y%m%d-%H%M%S}-000000"
         reference, candidate = (self.noise.true_us * np.exp(error) for error in self.noise.sides())
-        candidate = candidate * self.slowdown
-        table = self.noise.table
+        on_reference, on_candidate, gpus = self.placed(request)
+        reference, candidate = reference * on_reference, candidate * on_candidate * self.slowdown
+        table = with_columns(self.noise.table, gpus)
         speedup = np.where(self.noise.timed, reference / candidate, np.nan)
         high = speedup * pc.divide(table["speedup_high"], table["speedup"]).to_numpy()
         times = {"reference_us": reference, "candidate_us": candidate, "speedup": speedup, "speedup_high": high}
@@ -97,6 +102,7 @@ class GeneratedSession:
         wanted = pa.array([case.id for case in request.plan.cases])
         event = {"parent_run_id": request.parent_id, "cases": len(wanted), "config": json.dumps(asdict(request.config))}
         event |= {"backend_digest": f"{self.now:%j}", "tags": request.config.tags}  # the code changes every night
+        event |= {"schema_version": schema.SCHEMA_VERSION}
         events = [
             found | event | {"occurred_at": self.now + timedelta(minutes=at)} for at, found in enumerate(self.events)
         ]
@@ -125,23 +131,33 @@ def command(lake, *argv):
     return done.stdout, user + system, time.monotonic() - began, peak / 1e3
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def arguments(description):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("noise_lake")
     parser.add_argument("folder", type=Path, help="a new folder, for the lake")
     parser.add_argument("--nights", type=int, default=365)
     parser.add_argument("--noise", choices=["paired", "independent"], default="paired")
     parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
+    return parser.parse_args()
+
+
+def generated_lake(args, session_type=GeneratedSession):
+    """A session that writes generated sweeps, and the request for a night."""
     args.folder.mkdir(parents=True)
     source = Reader(Store(args.noise_lake))
     eager = source.find("latest@backend:eager")
-    session = GeneratedSession(source, eager, Noise(source, eager, args.noise, args.seed))
+    session = session_type(source, eager, Noise(source, eager, args.noise, args.seed))
+    plan = Plan.of(source.plan(eager))
+    return session, SweepRequest(Config(baseline="accepted"), [], plan, Code({}), Store(str(args.folder)))
+
+
+def main():
+    args = arguments(__doc__)
+    session, request = generated_lake(args)
     sizes = Counter(session.ops[session.noise.timed].tolist())
     stepping, drifting = sorted(sizes, key=lambda op: (abs(sizes[op] - 50), op))[:2]
     step_night, drift_night = args.nights // 2, args.nights * 3 // 4
-    store, config = Store(str(args.folder)), Config(baseline="accepted")
-    request = SweepRequest(config, [], Plan.of(source.plan(eager)), Code({}), store)
+    store, config = request.store, request.config
     first_day = datetime.now(UTC) - timedelta(days=args.nights + 1)
     false_nights, alarms, run_ids, costs, again = [], {stepping: [], drifting: []}, {}, [], []
     unaccepted = set()
@@ -180,7 +196,7 @@ def main():
     steps = json.loads(out)
     named = [(step["after"], f"{step['change']:+.1%}") for step in steps if step["op"] == stepping]
     others = sum(step["op"] not in alarms for step in steps)
-    print(f"{args.nights} nights of {eager.planned:,} cases, {args.noise} noise, {os.cpu_count()} cores")
+    print(f"{args.nights} nights of {len(session.ops):,} cases, {args.noise} noise, {os.cpu_count()} cores")
     print(f"false alarms on nights {false_nights}; median {np.median(again):.0f} cases measured again")
     print(f"3% step in {stepping} ({sizes[stepping]} cases) on night {step_night}: alarms on {alarms[stepping]}")
     print(f"1% a night in {drifting} ({sizes[drifting]} cases) from night {drift_night}: alarms on {alarms[drifting]}")

@@ -7,7 +7,7 @@ the slowness of the GPU that it has now, less that of the GPU that it had then.
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median_low
 
 import numpy as np
@@ -30,6 +30,7 @@ _SLOW = math.log(1.035)  # so that a GPU that is 4% slower is named even if its 
 _STANDARD_ERRORS = 4
 _MIN_CASES = 8
 _MIN_OPERATORS = 3  # with fewer, a change in one operator's eager kernel would pass for the GPU's
+_FIT_ROUNDS, _CLIP = 40, 0.02
 _LATEST_REFERENCES = 2
 _RUNS_SEARCHED = 32
 _COLUMNS = ["case_id", "op", "timer", "flags", "gpu_uuid", "host", "reference_us", "candidate_us"]
@@ -137,42 +138,54 @@ def _estimates(new: pa.Table, old: pa.Table, run: Run, earlier: Run) -> dict[str
     old = old.take(pc.index_in(new["case_id"], old["case_id"].combine_chunks()))
     paired = pc.fill_null(pc.equal(new["timer"], old["timer"]), False)
     new, old = new.filter(paired), old.filter(paired)
-    if len(new) < _MIN_CASES:
+    # With one GPU, nothing shows what a change of software did.
+    same_software = (run.backend, run.versions) == (earlier.backend, earlier.versions)
+    if len(new) < _MIN_CASES or (len(new["gpu_uuid"].unique()) == 1 and not same_software):
         return {}
-    (uuids, now), (old_uuids, then), (ops, op) = map(_numbered, (new["gpu_uuid"], old["gpu_uuid"], new["op"]))
-    change, of_candidate = (np.log(new[side].to_numpy() / old[side].to_numpy()) for side in _COLUMNS[-2:])
-    if len(uuids) == 1:
-        # No other GPU shows what the software did. So it must be the same, and both sides must have slowed.
-        if (run.backend, run.versions) != (earlier.backend, earlier.versions):
-            return {}
-        change = min(change, of_candidate, key=np.median)
+    estimates = _by_one_side(new, old, "reference_us", _SLOW)
+    if run.backend != earlier.backend or not any(one.slow for one in estimates.values()):
+        return estimates
+    # A slow GPU slows the candidates too, which a slower eager kernel does not.
+    by_candidate = _by_one_side(new, old, "candidate_us", _SLOW / 2)
+    return {uuid: replace(one, slow=one.slow and by_candidate[uuid].slow) for uuid, one in estimates.items()}
+
+
+def _by_one_side(new: pa.Table, old: pa.Table, side: str, floor: float) -> dict[str, _Estimate]:
+    """`new` and `old` have the same cases in the same order."""
+    (uuids, now), (old_uuids, then), (_, op) = map(_numbered, (new["gpu_uuid"], old["gpu_uuid"], new["op"]))
+    change = np.log(new[side].to_numpy() / old[side].to_numpy())
     slowness, old_slowness = _fit(change, now, then, op)
     deviation = noise.spread(change - slowness[now] + old_slowness[then])
-    present, past = (
-        dict(zip(uuids, slowness.tolist(), strict=True)),
-        dict(zip(old_uuids, old_slowness.tolist(), strict=True)),
-    )
+    present, past = _measurable(uuids, slowness, now, op), _measurable(old_uuids, old_slowness, then, op)
+    if not past:
+        return {}
     aged = {uuid: present[uuid] - past[uuid] for uuid in present.keys() & past.keys()}
-    estimates = {}
-    for number, uuid in enumerate(uuids):
-        own_ops = op[now == number]
-        if len(own_ops) < _MIN_CASES or len(set(own_ops)) < min(_MIN_OPERATORS, len(ops)):
-            continue
-        peers = _others(present, uuid) or _others(past, uuid)
-        against_pool = present[uuid] - median_low(peers) if peers else None
-        against_past = aged[uuid] - median_low(_others(aged, uuid) or [0.0]) if uuid in aged else None
-        if len(uuids) > 1 and len(aged) < 2:
-            against_past = None
-        least = max(_SLOW, _STANDARD_ERRORS * deviation / math.sqrt(len(own_ops)))
+    cases, estimates = dict(zip(uuids, np.bincount(now), strict=True)), {}
+    for uuid in present:
+        if len(uuids) == 1:
+            against_pool, against_past = _lead(past | present, uuid), aged.get(uuid)
+        else:
+            against_pool, against_past = _lead(present, uuid), _lead(aged, uuid)
+        least = max(floor, _STANDARD_ERRORS * deviation / math.sqrt(cases[uuid]))
         # A GPU also looks slower than its peers when it is they that have recovered.
         itself_slower = present[uuid] - min(past.values()) > _SLOW / 2
         slow = itself_slower and max(against_pool or 0, against_past or 0) >= least
-        estimates[uuid] = _Estimate(against_pool, against_past, slow)
+        estimates[uuid] = _Estimate(against_pool, against_past, bool(slow))
     return estimates
 
 
-def _others(by_uuid: dict[str, float], uuid: str) -> list[float]:
-    return [value for other, value in by_uuid.items() if other != uuid]
+def _measurable(uuids: list[str], slowness: Floats, gpu: Groups, op: Groups) -> dict[str, float]:
+    """The slowness of the GPUs that timed enough cases, of enough operators."""
+    ops = op.max() + 1
+    own_ops = np.bincount(np.unique(gpu * ops + op) // ops)
+    enough = (np.bincount(gpu) >= _MIN_CASES) & (own_ops >= min(_MIN_OPERATORS, ops))
+    return {uuids[number]: float(slowness[number]) for number in np.flatnonzero(enough)}
+
+
+def _lead(by_uuid: dict[str, float], uuid: str) -> float | None:
+    """How far a GPU's value is above the median of the others'."""
+    others = [value for other, value in by_uuid.items() if other != uuid]
+    return by_uuid[uuid] - median_low(others) if others and uuid in by_uuid else None
 
 
 def _numbered(names: pa.ChunkedArray) -> tuple[list[str], Groups]:
@@ -183,12 +196,15 @@ def _numbered(names: pa.ChunkedArray) -> tuple[list[str], Groups]:
 def _fit(change: Floats, now: Groups, then: Groups, op: Groups) -> tuple[Floats, Floats]:
     """Solves change = slowness[now] - old_slowness[then]. Where the cases cannot tell, the old GPUs count as equal."""
     old_slowness = np.zeros(then.max() + 1)
-    for _ in range(20):  # Least squares comes near, which medians alone may not.
-        slowness = np.bincount(now, change + old_slowness[then]) / np.bincount(now)
-        old_slowness = np.bincount(then, slowness[now] - change) / np.bincount(then)
-    for _ in range(2):  # Medians then shed the operators whose eager kernels have changed.
-        slowness = _median_over_operators(change + old_slowness[then], now, op)
-        old_slowness = _median_over_operators(slowness[now] - change, then, op)
+    slowness = _median_over_operators(change, now, op)
+    for _ in range(_FIT_ROUNDS):
+        # Medians alone can stall, and means alone would follow an operator whose eager kernel has changed.
+        residual = np.clip(change - slowness[now] + old_slowness[then], -_CLIP, _CLIP)
+        old_slowness -= np.bincount(then, residual) / np.bincount(then)
+        residual = np.clip(change - slowness[now] + old_slowness[then], -_CLIP, _CLIP)
+        slowness += np.bincount(now, residual) / np.bincount(now)
+    old_slowness = _median_over_operators(slowness[now] - change, then, op)
+    slowness = _median_over_operators(change + old_slowness[then], now, op)
     return slowness, old_slowness
 
 

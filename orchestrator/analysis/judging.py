@@ -36,6 +36,11 @@ class JudgedCase(NamedTuple):
     def latest(self) -> CaseResult | None:
         return self.again or self.first
 
+    @property
+    def fails_only_after_others(self) -> bool:
+        passes_alone = bool(self.again and (self.again.passed or Flag.INTERMITTENT in self.again.flags))
+        return self.finding.verdict is Verdict.NEWLY_FAILING and passes_alone
+
 
 @dataclass(frozen=True)
 class OperatorShift:
@@ -51,7 +56,10 @@ class Overall:
 
     cases: int
     ratios: dict[str, float | None]  # for the reference and the candidate: the geometric mean of new time over old
-    slower: bool = False  # It is an alarm.
+
+    @property
+    def slower(self) -> bool:
+        return any(ratio and math.log(ratio) >= shifts.OVERALL_FLOOR for ratio in self.ratios.values())
 
 
 @dataclass(frozen=True)
@@ -96,11 +104,11 @@ class RunJudge:
                 cases[case_id] = cases[case_id]._replace(finding=finding)
         device = self._timed[0]
         slowdown, members, suspects = device.overall_slowdown(again, lambda one: cases[one].finding.alarm)
-        for case_id in members if slowdown else ():
-            assert slowdown
-            finding = _with_shift(cases[case_id], slowdown, 0, "the run", case_id in suspects)
-            cases[case_id] = cases[case_id]._replace(finding=finding)
-        return Judgement(cases, found, device.overall(again, slowdown is not None))
+        if slowdown:
+            for case_id in members:
+                finding = _with_shift(cases[case_id], slowdown, 0, "the run", case_id in suspects)
+                cases[case_id] = cases[case_id]._replace(finding=finding)
+        return Judgement(cases, found, device.overall(again))
 
     def _judge(self, base: CaseResult | None, new: CaseResult | None) -> Finding:
         level = self._levels.get(base.case_id) if base and not base.timer else None
@@ -117,12 +125,11 @@ class RunJudge:
 def _share_triage(cases: dict[str, JudgedCase], again: Results) -> None:
     """One case of an operator is replayed to find what it fails after. This gives the answer to those like it."""
     replayed = {result.op: result for result in again.values() if result.failed and Flag.INTERMITTENT in result.flags}
-    for case_id, second in again.items() if replayed else ():
+    for case_id, second in again.items():
         case, like = cases.get(case_id), replayed.get(second.op)
-        if case and case.first and like and second.passed and case.first.status == like.status:
-            note = f"like case {like.case_id}, which is {like.status}: {like.reason}"
-            if not (case.base and case.base.failed):
-                cases[case_id] = case._replace(finding=Finding(Verdict.NEWLY_FAILING, note=note))
+        if case and case.first and like and second is not like and case.first.status == like.status:
+            note = f"{like.status}, like case {like.case_id}: {like.reason}"
+            cases[case_id] = case._replace(finding=Finding(Verdict.NEWLY_FAILING, note=note))
 
 
 def _with_shift(case: JudgedCase, shift: Shift, at: int, group: str, suspect: bool) -> Finding:
@@ -185,13 +192,13 @@ class _PairedTimes:
                 found.append(OperatorShift(op, self._at, repeat, confirmed=True))
         return found
 
-    def overall(self, again: Results, slower: bool) -> Overall:
+    def overall(self, again: Results) -> Overall:
         latest = self._latest(again)
         ids = [case_id for case_id, result in latest.items() if SLOW_GPU not in result.flags] or list(latest)
         changes = self._changes_in(latest, ids)
         sides = {"reference": changes.reference, "candidate": changes.candidate}
         ratios = {side: math.exp(values.mean()) if ids else None for side, values in sides.items()}
-        return Overall(len(ids), ratios, slower)
+        return Overall(len(ids), ratios)
 
     def overall_slowdown(
         self, again: Results, alarms: Callable[[str], bool]

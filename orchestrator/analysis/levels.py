@@ -138,10 +138,10 @@ def _moved(level: Level, case: JudgedCase) -> Level:
 
 
 def _recovery_speedup(held: CaseResult, slower: CaseResult) -> float:
-    """Halfway back to the level's speedup, or infinity if the speedup cannot show a fix."""
+    """Nearly the level's speedup and at least halfway back to it, or infinity if the speedup cannot show a fix."""
     before, after = held.times[0], slower.times[0]
     if before and after and before.speedup > _CLEAR_LOSS * after.speedup:
-        return math.sqrt(before.speedup * after.speedup)
+        return max(math.sqrt(before.speedup * after.speedup), before.speedup / _CLEAR_LOSS)
     return math.inf
 
 

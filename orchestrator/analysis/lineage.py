@@ -96,29 +96,40 @@ class History:
         return [(one, run) for one in visible if (run := self.reader.get(one.run_id))]
 
     def predecessor(self, like: Run, branch: str | None, since: list[Run]) -> tuple["History", Run] | None:
-        """Finds the series that a new one carries on from. Returns the lake as it was then, and a run of that series.
+        """Finds the series that a new one carries on from. Returns the lake without the new one, and a run of the old.
 
         That is the same job under another method version, cache mode or backend name, or before its tag changed.
         """
         first = next((run for run in since if _same_mode(run, like)), None)
-        before = History(self.reader, first, hidden=self._hidden) if first else self
         branches = {branch, TRUNKS[1], None} if branch in TRUNKS else {branch}
 
         def precedes(run: Run) -> bool:
             same_series = runs.same_series(run, like)
-            if (same_series and run.branch == branch) or (first and _start(run) >= _start(first)):
+            if run.branch == branch:
+                return not same_series and not (first and accepts_first_failures(first))
+            if first and _start(run) >= _start(first):  # Once a branch has begun, no other moves its levels.
                 return False
             if first and accepts_first_failures(first):
                 return same_series and branch in TRUNKS and run.branch is None
-            lost_its_tag = branch is None and self.reader.has("levels", run)
-            return _same_kernels(run, first or like) and (run.branch in branches or lost_its_tag)
+            return run.branch in branches or (branch is None and self.reader.has("levels", run))
 
-        def likeness(run: Run) -> tuple[bool, ...]:
-            """A job counts for more than a run by hand."""
-            return run.backend == like.backend, run.timed, self.reader.has("levels", run), run.branch == branch
+        latest: dict[tuple[object, ...], Run] = {}  # of each series, the newest sweep and the newest with stored levels
+        for run in self._sweeps():
+            if _same_kernels(run, first or like) and precedes(run):
+                latest.setdefault((run.backend, run.conditions, run.branch, self.reader.has("levels", run)), run)
 
-        found = max(filter(precedes, before._sweeps()), key=likeness, default=None)
-        return (before, found) if found else None
+        def rank(run: Run) -> tuple[int, ...]:
+            """A job comes before a run by hand, and a job that has seen the others before those."""
+            seen = self._based_on(run) if self.reader.has("levels", run) else ()
+            return run.timed, run.branch == branch, sum(other.id in seen for other in latest.values())
+
+        same_name = [run for run in latest.values() if run.backend == like.backend and self.reader.has("levels", run)]
+        if not (found := max(same_name or latest.values(), key=rank, default=None)):
+            return None
+        hidden = self._hidden | {run.id for run in since}
+        if first and found.branch != branch:
+            hidden |= _later_than(self.reader, first)
+        return History(self.reader, self.run, judging=True, hidden=hidden), found
 
     def _sweeps(self) -> Iterator[Run]:
         """Newest first."""

@@ -166,6 +166,8 @@ class _Tester:
         return comparison
 
     def _narrow(self) -> None:
+        if any(case.fails_only_after_others for found in self._symptoms for case in found.cases.values()):
+            return
         self._request = baselines.narrowed(self._request, {one for found in self._symptoms for one in found.cases})
 
     def _results(self, commit: str) -> Results:

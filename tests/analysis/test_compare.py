@@ -67,8 +67,8 @@ def test_a_slower_reference_is_found_though_the_speedup_hides_it(lake, compared,
 
 def test_slow_cases_on_one_gpu_point_at_it(lake, compared):
     lake.add(cases(400)), lake.add(cases(400), slowed("GPU-2", 1.3, ["reference_us", "candidate_us"]))
-    (note,) = compared()[1]["notes"]
-    assert "GPU-2 on node" in note
+    code, found = compared()
+    assert (code, ["GPU-2 on node" in note for note in found["notes"]]) == (0, [True])
 
 
 def test_history_quiets_a_case_that_always_wanders_but_not_one_that_once_stepped(lake, compared):

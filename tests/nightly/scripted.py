@@ -2,6 +2,8 @@
 
     scripted.write(neg=2.0, abs="incorrect")     # neg takes twice as long, and abs is wrong
     scripted.write(neg=[2.0, "crashed"])         # slow at first, and crashes when measured again
+    scripted.write(neg="incorrect after abs")    # wrong once its worker has run abs
+    scripted.write(gpus=[1.0, 1.3])              # two GPUs, of which the second is slower
     code, out, err = scripted.sweep("baseline=latest")
 
 The script is a file in the kernel folder, so a commit can change it.
@@ -11,6 +13,7 @@ import contextlib
 import json
 import os
 import signal
+from collections import defaultdict
 
 from orchestrator.actors import cluster, pool
 from orchestrator.config import MeasureConfig
@@ -32,15 +35,30 @@ class ScriptedPool:
         script = next((text for name, text in job.code.files.items() if name.endswith("script.json")), b"{}")
         self.script = json.loads(script)
         versions = dict.fromkeys(("torch", "triton", "driver"), "1")
-        self.environment = Environment("node", "cuda", "digest", versions, {}, self.script.get("gpu", "H100"))
-        self.events, self.starting = [pool.Joined(0, "node/0", self.environment)], True
+        self.gpus, self.events, self.ran = self.script.get("gpus", [1.0]), [], defaultdict(set)
+        self.environments = [
+            Environment("node", "cuda", "digest", versions, {}, self.script.get("gpu", "H100"), f"GPU-{slot}")
+            for slot in range(len(self.gpus))
+        ]
+        for slot in range(len(self.gpus)):
+            self.replace(slot)
+
+    def replace(self, slot):
+        self.ran[slot].clear()
+        self.events.append(pool.Joined(slot, f"node/{slot}", self.environments[slot]))
+        self.starting = self.expecting = True
 
     def send(self, slot, shard):
-        table = measurement_table(list(map(self.measure, shard.cases)), self.job.stamp, self.environment, slot)
+        rows = [self.measure(case, slot) for case in shard.cases]
+        table = measurement_table(rows, self.job.stamp, self.environments[slot], slot)
         self.events.append(pool.Answered(slot, table, None, True))
 
-    def measure(self, case):
-        fate = self.script.get(case.op.split(".")[1], 1.0)
+    def measure(self, case, slot):
+        op = case.op.split(".")[1]
+        fate = self.script.get(op, 1.0)
+        if isinstance(fate, str) and " after " in fate and fate.split()[-1] not in self.ran[slot]:
+            fate = 1.0
+        self.ran[slot].add(op)
         if isinstance(fate, list):
             fate = fate[self.job.measure.min_samples > MeasureConfig().min_samples]
         if fate == "interrupt":
@@ -51,11 +69,11 @@ class ScriptedPool:
         if isinstance(fate, str):
             status, _, reason = fate.partition(" ")
             return Measurement(case, Status(status), reason or "scripted")
-        times = {"reference_us": 100.0, "candidate_us": 100.0 * fate, "speedup": 1 / fate, "speedup_high": 1.005 / fate}
-        return Measurement(case, timer="cupti", **times)
+        times = {"reference_us": 100.0 * self.gpus[slot], "candidate_us": 100.0 * self.gpus[slot] * fate}
+        return Measurement(case, timer="cupti", speedup=1 / fate, speedup_high=1.005 / fate, **times)
 
     def poll(self, timeout_s):
-        events, self.events, self.starting = self.events, [], False
+        events, self.events, self.starting, self.expecting = self.events, [], False, False
         return events if self.send else []
 
     def close(self):

@@ -2,75 +2,15 @@
 
 import json
 import shutil
-from datetime import UTC, datetime, timedelta
-from types import SimpleNamespace
 
 import pytest
 
 from orchestrator import Lake
 from orchestrator.analysis import accepted
-from orchestrator.application import baselines
-from orchestrator.application.accepting import accept
-from orchestrator.application.session import Swept
-from orchestrator.config import Config, OperatorsConfig
-from orchestrator.errors import Exit
 from orchestrator.lake.levels import read_levels
 from orchestrator.lake.reader import Reader
-from orchestrator.suites import Plan
-from orchestrator.sweep import SweepRequest
-from tests.analysis.lakes import cases
 from tests.helpers import ROOT
-
-PLAN = [row | {"reference_us": 100.0, "candidate_us": 80.0} for row in cases(40)]
-ONE, OTHER, MM = PLAN[0]["case_id"], PLAN[1]["case_id"], "aten.mm.default"
-TODAY = datetime.now(UTC)
-
-
-def fates(by_name):
-    """By operator or case: a factor on the candidate's time, a pair of factors for eager and it, or a status."""
-
-    def change(row):
-        fate = by_name.get(row["case_id"], by_name.get(row["op"], 1))
-        if isinstance(fate, str):
-            return {"status": fate}
-        eager, candidate = fate if isinstance(fate, tuple) else (1, fate)
-        return {"reference_us": row["reference_us"] * eager, "candidate_us": row["candidate_us"] * candidate}
-
-    return change
-
-
-@pytest.fixture(params=["stored", "replayed"])
-def night(lake, request):
-    """Adds a night and judges it. The verdicts must not depend on whether the levels of earlier nights were kept."""
-    lake.first_day = TODAY
-
-    def judge(first=None, again=None, plan=PLAN, branch="main", name="accepted", **start):
-        tags = {"branch": branch} if branch else {}
-
-        def second(wanted):
-            ids = {case.id for case in wanted.plan.cases}
-            rows, change = (
-                [row for row in plan if row["case_id"] in ids],
-                fates(first or {} if again is None else again),
-            )
-            return Swept(lake.add(rows, change, 0.002, tags=tags, parent_run_id=wanted.parent_id), Exit.CLEAN)
-
-        run_id = lake.add(plan, fates(first or {}), 0.002, tags=tags, **start)
-        reader = lake.reader()
-        run, session = reader.find(run_id), SimpleNamespace(sweep=second, display=SimpleNamespace(tell=print))
-        sweep = SweepRequest(Config(baseline=name), [], Plan.of(reader.plan(run)), None, lake.store)
-        judge.found = baselines.judge(session, sweep, run)
-        if request.param == "replayed":
-            shutil.rmtree(lake.path / "levels", ignore_errors=True)
-        return judge.found.exit_code if judge.found else 4
-
-    return judge
-
-
-def accept_latest(lake, days=None, **operators):
-    reader = lake.reader()
-    until = None if days is None else (reader.find("latest").started_at + timedelta(days=days)).date()
-    accept(reader, reader.find("latest"), OperatorsConfig(**operators), "meant", until)
+from tests.nightly.nights import MM, ONE, OTHER, PLAN, accept_latest, fates
 
 
 def test_a_regression_and_a_failure_alarm_every_night_until_each_is_accepted(lake, night):
