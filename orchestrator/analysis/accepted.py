@@ -58,7 +58,7 @@ def levels_for(reader: Reader, name: RunName, run: Run, judging: bool = False) -
         notes = [*_untagged_note(run, trunk), *_series_note(reader, run, current, passed)]
         notes += _temporary_notes(history, levels)
         source = _main_source(reader, [level for level in current.values() if level.timed] or current.values()) or run
-        baseline = Baseline(label, source, rules.held_results(current), current, notes)
+        baseline = Baseline(label, source, trunk, rules.held_results(current), current, notes)
     return LevelsForRun(levels, baseline, trunk == run.branch, based_on, needed_runs | levels.run_ids)
 
 

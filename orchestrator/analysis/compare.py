@@ -35,6 +35,7 @@ class Baseline:
 
     name: str
     run: Run  # for accepted levels, the run that most of them rest on
+    branch: str | None  # whose runs show how its cases move by chance
     results: Results
     levels: Mapping[str, Level] | None = None
     notes: Sequence[str] = ()
@@ -210,8 +211,8 @@ def comparer(reader: Reader, base: Run | Baseline, new: Run) -> Callable[[Reader
         same_kernels = (base.backend, base.gpu_name) == (new.backend, new.gpu_name)
         pairing, gpus = Pairing(base.conditions.mismatch(new.conditions), same_kernels), measure_gpus(reader, new, base)
         before, after = reader.results([base]), results_on(gpus, reader, [new])
-        baseline = Baseline(base.id, base, before)
-    judge = RunJudge(before, after, pairing, partial(_past_noise, reader, new, baseline.run.branch), baseline.levels)
+        baseline = Baseline(base.id, base, base.branch, before)
+    judge = RunJudge(before, after, pairing, partial(_past_noise, reader, new, baseline.branch), baseline.levels)
     notes = warnings(gpus)
     if pairing.mismatch:
         advice = "Verdicts still are. To compare times, sweep the baseline's kernels under this run's conditions"

@@ -112,9 +112,9 @@ class RunJudge:
 
     def _judge(self, base: CaseResult | None, new: CaseResult | None) -> Finding:
         level = self._levels.get(base.case_id) if base and not base.timer else None
-        if level and level.recovery_speedup and new and new.timer:
+        if level and level.recovery_speedup and new and new.timer and not new.noisy:
             times = new.times[0]
-            if not times or new.noisy or times.speedup < level.recovery_speedup:
+            if not times or times.speedup < level.recovery_speedup:
                 return Finding(Verdict.SLOWER, note="it was slower when its times could last be compared")
         return verdicts.judge(base, new, self._pairing, self._bounds)
 

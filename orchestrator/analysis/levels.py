@@ -118,7 +118,7 @@ def _moved(level: Level, case: JudgedCase) -> Level:
         return level._replace(faster_runs=0, recovery_speedup=_recovery_speedup(case.base, latest))
     if finding.alarm or not (latest.passed and latest.timer) or latest.noisy:
         return level._replace(faster_runs=0) if level.faster_runs else level
-    if not any(case.base.times):  # The level has only a verdict so far.
+    if not level.timed or (any(latest.times) and not any(case.base.times)):  # The level has only a verdict so far.
         return Level((latest,), level.accepted_at, level.until)
     if latest.timer != case.base.timer or finding.blind:
         return level

@@ -1,4 +1,4 @@
-"""The verdict on one case, from its results in two runs. Pure. docs/regressions.md explains the rule."""
+"""The verdict on one case, from its results in two runs. Pure. docs/regressions.md gives the floors."""
 
 import math
 from collections.abc import Callable
@@ -112,6 +112,8 @@ def confirm(first: Finding, second: Finding, measured: CaseResult, again: CaseRe
         return replace(second, note=f"when measured again, {second.note}", suspect=False)
     if not (first.suspect or first.gain):
         return first
+    if first.verdict is Verdict.SLOWER and again.noisy and second.suspect:  # A noisy time that agrees refutes nothing.
+        return replace(first, suspect=False)
     if second.verdict is (Verdict.FASTER if first.gain else Verdict.SLOWER):
         side = first.side if first.gain and first.side == "both" else second.side
         return replace(second, side=side, note="confirmed", suspect=False)

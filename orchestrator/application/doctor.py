@@ -77,7 +77,7 @@ def check_gpus_in_lake(uri: str) -> list[Finding]:
         slow = gpus.slow_gpus(Reader(Store(uri)))
     except UserError as error:
         return [Finding.of("lake", error).tolerated()]
-    return [Finding("gpu", Level.WARNING, gpu.warning, gpus.CURE) for gpu in slow]
+    return [Finding("GPU", Level.WARNING, gpu.warning, gpus.CURE) for gpu in slow]
 
 
 def _this_machine(config: Config) -> list[Finding]:

@@ -192,10 +192,10 @@ def test_users_text_stays_text_in_every_output(lake, in_process, tmp_path):
 
 
 def test_a_nightly_job_confirms_its_suspects_on_fresh_workers(tmp_path, in_process):
-    """The kernel `abs` gets slower for good. `neg` fails only in the first worker that meets it."""
+    """The kernel `abs` gets slower for good. `neg` raises only in the first worker that meets it."""
     pause = f"time.sleep(0.002 + 0.03 * os.path.exists('{tmp_path}/slow'))"
     flake = f"os.path.exists('{tmp_path}/flaky') and not os.remove('{tmp_path}/flaky')"
-    backend = kernels(tmp_path, abs=f"{pause}\nreturn x.abs()", neg=f"return x + 0 if {flake} else -x")
+    backend = kernels(tmp_path, abs=f"{pause}\nreturn x.abs()", neg=f"return 1 / 0 if {flake} else -x")
     job = *backend, *suite(tmp_path, vectors("abs", [100, 101]) + vectors("neg", [100])), *ONE_CPU
     assert run(tmp_path, *job).returncode == 0
     (tmp_path / "slow").touch(), (tmp_path / "flaky").touch()

@@ -41,6 +41,11 @@ def test_it_names_the_slow_commit_of_32_and_touches_nothing_of_the_users(scripte
     ]
 
 
+def test_it_finds_the_commit_of_a_failure_that_needs_other_cases(scripted):
+    commits = history(scripted, ({"neg": "incorrect after abs" if at >= 2 else 1.0} for at in range(6)))
+    assert bisect(scripted, commits[0], commits[-1])[1]["commit"] == commits[2]
+
+
 def test_a_failure_is_told_from_another_and_doubt_is_reported(scripted):
     fates = [1.0, 1.0, NO_IMPORT, 1.0, "incorrect", "incorrect", 1.0, NO_IMPORT, 2.0]
     commits = history(scripted, ({"neg": fate} for fate in fates))

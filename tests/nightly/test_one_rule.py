@@ -202,3 +202,32 @@ def test_a_noisy_time_neither_alarms_nor_becomes_a_level(lake, in_process):
         0,
     ]
     assert [night(1), night(1.2)] == [0, 6]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "code"), [([], ["noisy"], 6), (["noisy"], [], 6), (["noisy"], ["noisy"], 0)]
+)
+def test_one_steady_measurement_of_two_is_enough_for_an_alarm(lake, in_process, first, second, code):
+    def slower(flags):
+        return lambda row: row["case_id"] == ONE and {"candidate_us": 4 * row["candidate_us"], "flags": flags}
+
+    lake.add(PLAN)
+    lake.add(PLAN[:1], slower(second), parent_run_id=lake.add(PLAN, slower(first)))
+    assert in_process("compare", "accepted", "latest", lake.uri)[0] == code
+
+
+def test_the_manuals_worked_example(scripted):
+    """`abs` plays the part of `mm`, and `neg` that of `gelu`."""
+    rows = [line.split(" | ") for line in (ROOT / "docs/regressions.md").read_text().splitlines()]
+    nights = [row for row in rows if row[0].removeprefix("| ").isdigit()]
+    job = list(NIGHT)
+    for _, story, *cells, code, _ in nights:
+        if "accepted" in story:
+            scripted.command(
+                "accept", "latest", f"operators.include={'abs' if 'mm' in story else 'neg'}", "--reason", "x"
+            )
+        job += ["backend.name=new"] * ("renamed" in story)
+        mm, gelu = (int(cell.split()[0]) / 100 if "µs" in cell else cell for cell in cells)
+        scripted.write(abs=mm, neg=gelu)
+        assert scripted.sweep(*job)[0] == int(code), story
+    assert len(nights) == 6
