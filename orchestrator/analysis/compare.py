@@ -187,8 +187,6 @@ class Comparison:
             Exit.REGRESSION: "Regression",
         }.get(self.exit_code, "No regression")
         sentences = [f"{outcome}: {counts or 'no cases'}."]
-        if self.counts[Verdict.SLOWER] and self.judgement.overall.slower:
-            sentences.append(self.overall)
         if self.lost:
             sentences.append(f"{counted(self.lost, 'case')} passed before and can no longer run.")
         if failing := len(self.still_failing):

@@ -57,10 +57,6 @@ class Overall:
     cases: int
     ratios: dict[str, float | None]  # for the reference and the candidate: the geometric mean of new time over old
 
-    @property
-    def slower(self) -> bool:
-        return any(ratio and math.log(ratio) >= shifts.OVERALL_FLOOR for ratio in self.ratios.values())
-
 
 @dataclass(frozen=True)
 class Judgement:

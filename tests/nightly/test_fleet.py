@@ -73,7 +73,8 @@ def test_an_overall_slowdown_is_confirmed_and_alarms_until_it_is_accepted(lake, 
     upgraded = {row["op"]: (1.04, 1) for row in PLAN}
     assert [night(), night(upgraded, again={})] == [4, 0]
     assert [night(upgraded) for _ in range(4)] == [6, 6, 6, 6]
-    assert (night.found.unconfirmed, "eager time +4." in night.found.headline.replace("+3.9", "+4.0")) == (False, True)
+    assert not night.found.unconfirmed
+    assert night.found.judgement.overall.ratios["reference"] == pytest.approx(1.04, abs=0.003)
     accept_latest(lake)
     assert night(upgraded) == 0
 
