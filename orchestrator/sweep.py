@@ -4,7 +4,7 @@ import json
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
@@ -21,6 +21,7 @@ from orchestrator.lake.runs import Conditions, Run
 from orchestrator.lake.schema import Stamp, measurement_table
 from orchestrator.lake.store import Store
 from orchestrator.lake.writer import Writer
+from orchestrator.order_triage import EarlierFailure
 from orchestrator.records import METHOD_VERSION, Environment
 from orchestrator.scheduler import Restart, Scheduler, Shard
 from orchestrator.suites import Plan
@@ -61,6 +62,9 @@ class SweepRequest:
     # On each GPU model, the mode that the baseline was timed in.
     cache_by_gpu: Mapping[str, str] = field(default_factory=dict)
     worker_group: int | None = None  # Runs of one group, which are variants of the same code, may share workers.
+    # For a second measurement: the UUIDs of the GPUs to keep off, and the failures to replay if they now pass.
+    slow_gpus: frozenset[str] = frozenset()
+    earlier_failures: Sequence[EarlierFailure] = ()
 
 
 class Sweep:
@@ -87,7 +91,7 @@ class Sweep:
         self._began = self._aged = time.monotonic()
         self._rows = RowBuffer(self.writer.add, Counter(self.done.values()))
         missing = [case for case in self.plan.cases if case.id not in self.done]
-        self._scheduler = Scheduler(missing)
+        self._scheduler = Scheduler(missing, self.request.earlier_failures)
         self._stamp = Stamp(self.writer.run_id, backend_name(self.config.backend), demand.simulated)
         self._environment: Environment | None = None
         self._uuids: dict[str, str] = {}
@@ -225,7 +229,8 @@ class Sweep:
         for event in events:
             if isinstance(event, Joined):
                 self._admit(event.gpu, event.environment)
-                self._scheduler.join(event.slot, event.gpu, event.fresh)
+                slow = event.environment.gpu_uuid in self.request.slow_gpus
+                self._scheduler.join(event.slot, event.gpu, event.fresh, slow)
 
     def _take(self, answer: Answered) -> None:
         if answer.slot not in self._scheduler:  # Its node was lost before it had started.

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import asdict
 from typing import Any
 
 from orchestrator.analysis.compare import CaseChange, Comparison, RollUp
@@ -20,11 +21,13 @@ def as_data(comparison: Comparison) -> dict[str, Any]:
         "new": comparison.new.id,
         "exit_code": int(comparison.exit_code),
         "headline": comparison.headline,
+        "overall": comparison.judgement.overall.ratios,
         "counts": comparison.counts,
         "lost": comparison.lost,
         "still_failing": len(comparison.still_failing),
         "changes": {key: {"base": before, "new": after} for key, (before, after) in comparison.changes.items()},
         "notes": comparison.notes,
+        "gpus": [asdict(gpu) for gpu in comparison.gpus],
         "operators": comparison.operators,
         "models": comparison.models,
         "cases": [case._asdict() for case in comparison.cases],
@@ -38,16 +41,17 @@ def moved(rows: list[RollUp]) -> list[RollUp]:
 
 def roll_up_table(rows: list[RollUp], key: str) -> tuple[list[str], list[list[str]]]:
     verdicts = [verdict for verdict in Verdict if any(row[verdict] for row in rows)]
-    headers = ["operator" if key == "op" else key, *(verdict.replace("_", " ") for verdict in verdicts), "time"]
+    headers = ["operator" if key == "op" else key, *(verdict.replace("_", " ") for verdict in verdicts)]
     cells = [
         [
             short_op(row[key]) if key == "op" else row[key],
             *(f"{row[v]:,}" if row[v] else "" for v in verdicts),
+            percent(row["reference_change"]),
             percent(row["change"]),
         ]
         for row in rows
     ]
-    return headers, cells
+    return [*headers, "eager time", "candidate time"], cells
 
 
 def label(case: CaseChange) -> str:
@@ -55,7 +59,7 @@ def label(case: CaseChange) -> str:
 
 
 def explanation(case: CaseChange) -> str:
-    if case.verdict != Verdict.SLOWER:
+    if case.verdict != Verdict.SLOWER or case.change is None:
         return (case.note or "").removeprefix("still failing: ")
     kind = "" if case.time == WATCHED[0].name else f"{case.time} time "
     parts = [f"{kind}{case.base_us:,.1f} -> {case.new_us:,.1f} us ({percent(case.change)})"]
@@ -77,7 +81,7 @@ def markdown(comparison: Comparison) -> str:
         *((["verdict", "operator", "arguments", "detail"], rows) for rows in cases),
     ]
     title = f"{_code(comparison.new.id)} against {_code(comparison.baseline.name)}"
-    return _document(comparison.headline, title, comparison.notes, tables)
+    return _document(comparison.headline, f"{title}. {comparison.overall}", comparison.notes, tables)
 
 
 def markdown_alone(headline: str, run_id: str | None, notes: list[str], results: Results) -> str:

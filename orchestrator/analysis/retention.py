@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from orchestrator.analysis.accepted import levels_for
 from orchestrator.analysis.compare import HISTORY_RUNS
+from orchestrator.analysis.lineage import History
 from orchestrator.lake import runs
 from orchestrator.lake.lease import held_leases
 from orchestrator.lake.levels import read_acceptances
@@ -55,7 +56,6 @@ class _Snapshot:
         for table in ("levels", "measurements"):  # one listing, in place of one for each day
             self.reader.run_ids(table)
         self.sweep_of = {run.id: self.reader.runs.get(run.parent_id or "", run) for run in self.reader.runs.values()}
-        self.consulted: set[str] = set()  # the runs whose results or levels have been read
         self.read = functools.lru_cache(_CACHED_READS)(self._read)
         self._by_branch: dict[str | None, list[Run]] = defaultdict(list)
         for run in reversed(self.reader.runs.values()):
@@ -81,14 +81,14 @@ class _View(Reader):
             if run.id not in self._without and (not before or start_order(run) < start_order(before)):
                 yield run
 
+    def run_ids(self, table: str = "runs") -> list[str]:
+        return [run.id for run in self.newest_first()][::-1] if table == "runs" else super().run_ids(table)
+
     def load(self, run_ids: list[str]) -> list[Run]:
         return self._snapshot.reader.load([one for one in run_ids if one not in self._without])
 
     def read(self, table: str, run_ids: Iterable[str] | None = None, columns: list[str] | None = None) -> pa.Table:
-        wanted = None if run_ids is None else tuple(run_ids)
-        if wanted and table in ("measurements", "levels"):
-            self._snapshot.consulted.update(wanted)
-        return self._snapshot.read(table, wanted, tuple(columns or ()))
+        return self._snapshot.read(table, None if run_ids is None else tuple(run_ids), tuple(columns or ()))
 
 
 def choose(store: Store, unwanted: Callable[[Run], bool], keep_baselines: bool = True) -> list[Choice]:
@@ -113,15 +113,16 @@ def choose(store: Store, unwanted: Callable[[Run], bool], keep_baselines: bool =
             (question, levels_for(snapshot.view(question.run.branch), question.name, question.run))
             for question in _questions(snapshot, going())
         ]
-        keep(snapshot.consulted.union(*(answer.levels.run_ids for _, answer in answers)), _LEVELS)
+        keep((run_id for _, answer in answers for run_id in answer.needed_runs), _LEVELS)
         for question, answer in answers:
             if answer.baseline:
-                keep(_noise_history(reader, question, answer.baseline.run.branch), _NOISE)
-        # Which runs are replayed depends on their neighbours, so even one that was not read can matter.
+                keep(_noise_history(reader, question, answer.baseline.branch), _NOISE)
+        # Which runs are replayed depends on their neighbours, so even one that moved no level can matter.
         gone = going()
         for question, answer in answers:
             name, run = question.name, question.run
-            since = {one.id for one in runs.lineage(snapshot.view(run.branch), run, name.filters.get("branch")).since}
+            history = History(snapshot.view(run.branch), run)
+            since = {one.id for one in history.lineage(run, name.filters.get("branch") or history.trunk()).since}
             if since & gone and levels_for(snapshot.view(run.branch, gone), name, run) != answer:
                 keep(since, _LEVELS)
                 gone = going()
@@ -144,7 +145,7 @@ def _questions(snapshot: _Snapshot, going: set[str]) -> Iterator[_Question]:
             branches = {branch, *_SHARED_BRANCHES}
             deciding = {found[one].id: found[one] for found in (newest, judged) for one in branches if one in found}
             view = _View(snapshot, [[one] for one in deciding.values()])
-            holders.add(runs.lineage(view, _next_after(reader, run, branch)).branch)
+            holders.add(History(view, _next_after(reader, run, branch)).trunk())
         for branch in holders | judged.keys():
             name = RunName(runs.ACCEPTED, {"branch": branch} if branch else {})
             yield _Question(name, _next_after(reader, newest.get(branch, sweeps[0]), branch), largest)

@@ -7,6 +7,10 @@ import pyarrow as pa
 
 from orchestrator.records import FAILURES, VERDICTS, Flag, Status
 
+SLOW_GPU = (
+    "slow_gpu"  # A flag that no measurement has. The analysis adds it to the results of a GPU that it finds slow.
+)
+
 
 class Floor(NamedTuple):
     """The least change that counts."""
@@ -68,7 +72,7 @@ class Times(NamedTuple):
 
 
 class CaseResult(NamedTuple):
-    """One case in one run. An accepted level keeps only the fields that have no default."""
+    """One case in one run. An accepted level keeps only the fields before `op`."""
 
     times: tuple[Times | None, ...]  # for each of WATCHED; None where the case earned no speedup
     run_id: str
@@ -76,12 +80,11 @@ class CaseResult(NamedTuple):
     status: str
     timer: str | None
     flags: list[str]
+    gpu_uuid: str | None = None
     op: str = ""
     args: str = ""
     models: list[str] | None = None
     reason: str | None = None
-    gpu_uuid: str | None = None
-    host: str | None = None
 
     @property
     def passed(self) -> bool:
@@ -97,7 +100,11 @@ class CaseResult(NamedTuple):
 
     @property
     def disturbances(self) -> set[str]:
-        return {flag for flag in self.flags if flag in (Flag.THROTTLED, Flag.SHARED)}
+        return {flag for flag in self.flags if flag in (Flag.THROTTLED, Flag.SHARED, SLOW_GPU)}
+
+    @property
+    def noisy(self) -> bool:
+        return Flag.NOISY in self.flags
 
 
 Results = dict[str, CaseResult]  # by case id

@@ -8,7 +8,7 @@ import pyarrow as pa
 from orchestrator.lake.results import TIME_COLUMNS
 from orchestrator.records import METHOD_VERSION, Environment, Flag, Measurement
 
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 3
 
 _TEXT, _INT, _FLOAT, _TIME = pa.string(), pa.int64(), pa.float64(), pa.timestamp("us", "UTC")
 _TEXTS, _SAMPLES = pa.list_(_TEXT), pa.list_(pa.float32())
@@ -131,17 +131,20 @@ COLUMNS["acceptances"] = {
     "reason": (_TEXT, "Why, in the user's words"),
     "until": (pa.date32(), "The last day, in UTC, on which it holds; null is for good"),
     "case_ids": (_TEXTS, "The cases accepted; null is the whole run"),
+    "seen_run_ids": (_TEXTS, "The runs that the lake had then. Only other runs can move the accepted levels again"),
 }
 COLUMNS["levels"] = {
     **_EVERY_TABLE,
     "case_id": _CASE["case_id"],
     "source_run_id": (_TEXT, "The run that made this measurement, one of the few that the case's level rests on"),
-    **{name: COLUMNS["measurements"][name] for name in ("status", "timer", "flags")},
+    **{name: COLUMNS["measurements"][name] for name in ("status", "timer", "flags", "gpu_uuid")},
     **{name: (pa.float32(), COLUMNS["measurements"][name][1]) for name in TIME_COLUMNS},
     "accepted_at": (_TIME, "When `accept` last moved the level"),
     "until": (pa.date32(), "The last day of a temporary level, which till then hides the case's other level"),
     "faster_runs": (_INT, "Runs in a row that were faster than the level, and not confirmed"),
     "settled": (pa.bool_(), "Whether the level's first row is the median of three runs, from `source_run_id` on"),
+    "recovery_speedup": (_FLOAT, "Set while the case is slower: the speedup that ends the alarm in a new series"),
+    "based_on": (_TEXTS, "On the first row: the runs, and acceptances by `accepted_at`, that the levels account for"),
 }
 SCHEMAS = {
     table: pa.schema([(name, kind) for name, (kind, _) in columns.items()]) for table, columns in COLUMNS.items()

@@ -18,6 +18,7 @@ PAGE = (ROOT / "results/README.md").read_text()
 FIXTURE = ROOT / "examples/lake"
 # Two real nights of baseline=accepted on a CPU, and an acceptance between them. Like the example, never rewrite it.
 FORMAT_2 = ROOT / "tests/lake/format_2"
+FORMAT_3 = ROOT / "tests/lake/format_3"  # Likewise.
 TYPES = {
     "string": pa.string(),
     "int64": pa.int64(),
@@ -57,7 +58,9 @@ def test_each_recipe_runs(recipe, mixed, tmp_path, monkeypatch):
     assert len(names["table"]) > 3
 
 
-@pytest.mark.parametrize("folder", sorted([*FIXTURE.iterdir(), *FORMAT_2.iterdir()]), ids=lambda folder: folder.name)
+@pytest.mark.parametrize(
+    "folder", sorted([*FIXTURE.iterdir(), *FORMAT_2.iterdir(), *FORMAT_3.iterdir()]), ids=lambda folder: folder.name
+)
 def test_no_released_column_is_lost_or_retyped(folder):
     table, released = folder.name, pq.read_schema(next(folder.rglob("*.parquet")))
     assert {field.name: SCHEMAS[table].field(field.name).type for field in released} == {
@@ -74,19 +77,21 @@ def test_a_lake_of_version_1_opens_whole(in_process):
     assert "No regression: 3 faster, 244 new, 133 same." in in_process("compare", "r20261225-054", "latest", uri)[1]
 
 
-def test_a_lake_of_version_2_opens_whole():
-    lake = Lake(FORMAT_2)
+@pytest.mark.parametrize(("fixture", "levels"), [(FORMAT_2, 11), (FORMAT_3, 12)], ids=["2", "3"])
+def test_a_lake_of_a_later_version_opens_whole(fixture, levels):
+    lake = Lake(fixture)
     assert lake.runs()["passed"].to_pylist() == [4, 4]
-    rows = {"measurements": 8, "cases": 8, "events": 4, "runs": 2, "acceptances": 1, "levels": 11}
+    rows = {"measurements": 8, "cases": 8, "events": 4, "runs": 2, "acceptances": 1, "levels": levels}
     assert {table: lake.query(f"FROM {table}").num_rows for table in rows} == rows
     assert lake.compare("accepted", "latest")["verdict"].to_pylist() == ["same"] * 4
 
 
 @pytest.mark.parametrize("base", ["accepted", "previous"])
-def test_a_lake_of_version_2_serves_as_a_baseline(base, tmp_path):
-    shutil.copytree(FORMAT_2, tmp_path / "lake")
-    later, rows = Synthetic(tmp_path / "lake"), Lake(FORMAT_2).measurements().to_pylist()
-    later.first_day = datetime(2027, 1, 1, tzinfo=UTC)
+@pytest.mark.parametrize("fixture", [FORMAT_2, FORMAT_3], ids=["2", "3"])
+def test_a_lake_of_a_later_version_serves_as_a_baseline(base, fixture, tmp_path):
+    shutil.copytree(fixture, tmp_path / "lake")
+    later, rows = Synthetic(tmp_path / "lake"), Lake(fixture).measurements().to_pylist()
+    later.first_day = datetime(2027, 2, 1, tzinfo=UTC)
 
     def slow_product(row):
         return {"candidate_us": row["candidate_us"] + 5000 * (row["op"] == "aten.mm.default")}

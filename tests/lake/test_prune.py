@@ -211,7 +211,7 @@ def test_verdicts_are_the_same_after_pruning_all_that_can_go(tmp_path, prune, hi
     pruned = Synthetic(shutil.copytree(lake.path, tmp_path / "pruned"))
     pruned.count = lake.count
     listed = prune(pruned, "--older-than", "0d", "--delete")
-    assert (None in listed.values()) == (history != "changing size")
+    assert None in listed.values()
 
     def verdicts(one):
         found = [Lake(one.path).compare("accepted", "latest").to_pylist()]
