@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.analysis import noise
+from orchestrator.analysis.eager_kernels import changed_kernel_notes
 from orchestrator.analysis.gpus import Gpu, measure_gpus, results_on, warnings
 from orchestrator.analysis.judging import JudgedCase, Judgement, OperatorShift, RunJudge
 from orchestrator.analysis.noise import Floats
@@ -231,7 +232,7 @@ def comparer(reader: Reader, base: Run | Baseline, new: Run) -> Callable[[Reader
         judgement = judge.judgement(results_on(gpus, now, children))
         waiting = any(case.finding.suspect and not case.again for case in judgement.cases.values())
         stopped = [child for child in children[-1:] if waiting and not child.complete]
-        found = [*baseline.notes, *_shift_notes(judgement.shifts), *notes]
+        found = [*baseline.notes, *_shift_notes(judgement.shifts), *changed_kernel_notes(now, judgement), *notes]
         found += [f"Run {child.id}, which was to measure the suspects again, is unfinished." for child in stopped]
         return Comparison(baseline, new, judgement, found, bool(stopped) or len(after) < new.planned, gpus)
 

@@ -19,7 +19,7 @@ _COLUMNS = ["run_id", "case_id", "op", "status", "flags", "measured_at"]
 class KnownFailures:
     """Of one run's code, in any run that had the same digest and loaded the same files."""
 
-    crashes: dict[str, str] = field(default_factory=dict)  # By operator, a run in which its kernel killed a worker.
+    crashes: dict[str, str] = field(default_factory=dict)  # By operator, a run with a crash or a flaky failure.
     failed_at: dict[str, datetime] = field(default_factory=dict)  # By case, its last failure on this GPU model.
 
     def rule_out(self, op: str, case_id: str, passed_at: datetime) -> bool:

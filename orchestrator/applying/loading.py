@@ -25,6 +25,8 @@ from orchestrator.operators.operator import Kernel, NoSuchOperator, find_operato
 
 log = logging.getLogger(__name__)
 
+_UNSAFE = "it crashed or failed intermittently in run"
+
 
 @dataclass(frozen=True)
 class Winner:
@@ -80,7 +82,7 @@ class Selection:
             if not run.timed:
                 log.warning("Run %s timed nothing, so none of its kernels is known to be faster.", run.id)
             for op, crashed_in in sorted(failures[run.id].crashes.items()):
-                log.warning("Run %s's kernel for %s is not used: it killed a worker in run %s.", run.id, op, crashed_in)
+                log.warning("Run %s's kernel for %s is not used: %s %s.", run.id, op, _UNSAFE, crashed_in)
         if not graph and self._offers and all(offer.kernel.host_us is None for offer in self._offers):
             log.warning("These runs did not time calls from Python, so all stay eager. Sweep again, or use a graph.")
 

@@ -7,9 +7,8 @@ import pyarrow as pa
 
 from orchestrator.records import FAILURES, VERDICTS, Flag, Status
 
-SLOW_GPU = (
-    "slow_gpu"  # A flag that no measurement has. The analysis adds it to the results of a GPU that it finds slow.
-)
+# A flag that no measurement has. The analysis adds it to the results of a GPU that it finds slow.
+SLOW_GPU = "slow_gpu"
 
 
 class Floor(NamedTuple):

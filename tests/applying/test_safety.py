@@ -277,7 +277,7 @@ class TestWhatTheLakeKnows:
     def test_a_crash_rules_out_the_operators_kernel_in_every_run_of_that_code(self, runs, crash, log):
         older, crashed, newer = self.add(runs), self.add(runs, crash), self.add(runs)
         assert [self.routed(runs, name) for name in (older, crashed, newer)] == [[False, False, True]] * 3
-        assert f"aten.relu.default is not used: it killed a worker in run {crashed}" in log.text
+        assert f"aten.relu.default is not used: it crashed or failed intermittently in run {crashed}" in log.text
         assert self.routed(runs, self.add(runs, kernels={"relu": "return args[0] + 6"})) == [True, True, False]
 
     @pytest.mark.parametrize("status", ["incorrect", "error", "timeout"])

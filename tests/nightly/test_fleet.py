@@ -156,3 +156,18 @@ def test_the_second_measurement_keeps_off_a_slow_gpu(scripted):
     assert (code, "GPU-0 on node is 30.0% slower" in out) == (0, True)
     again = Lake(scripted.folder / "results").measurements(scripted.runs()[-1].id)
     assert set(again["gpu_uuid"].to_pylist()) == {"GPU-1", "GPU-2"}
+
+
+def test_a_slower_eager_that_launches_other_kernels_says_which(lake, compared):
+    def launching(kernel, factor):
+        def change(row):
+            is_mm = row["op"] == MM
+            slower = {"reference_us": row["reference_us"] * factor} if is_mm else {}
+            return slower | {"reference_kernels": ["copy", kernel if is_mm else "same"]}
+
+        return change
+
+    lake.add(PLAN, launching("gemm_128x256", 1)), lake.add(PLAN, launching("gemm_64x64", 1.3))
+    code, _, found = compared()
+    (note,) = [note for note in found["notes"] if "other kernels" in note]
+    assert code == 6 and "in 10 slower cases" in note and "gemm_64x64 took the place of gemm_128x256" in note
