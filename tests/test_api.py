@@ -188,3 +188,26 @@ def test_neither_needs_ray_or_leaves_a_file(tmp_path):
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("function", "args"),
+    [
+        (torch.nn.functional.conv2d, "T([2, 4, 8, 8], f32), T([3, 4, 3, 3], f32)"),
+        (lambda x: torch.nn.functional.avg_pool2d(x, 2), "T([2, 4, 8, 8], f32)"),
+        (lambda x: torch.nn.functional.interpolate(x, scale_factor=2, mode="bilinear"), "T([2, 4, 8, 8], f32)"),
+        (lambda table, rows, values: table.index_add_(0, rows, values), "T([4, 4], f32), T([3], i64), T([3, 4], f32)"),
+    ],
+)
+def test_a_function_that_is_one_operator_may_name_its_arguments_otherwise(function, args):
+    assert orchestrator.check(function, function, args)
+
+
+def test_such_a_function_moves_the_bytes_that_its_operator_does():
+    def strided(image, filters):
+        return torch.nn.functional.conv2d(image, filters, stride=2)
+
+    table = orchestrator.benchmark(
+        {"same": strided}, strided, "T([1, 4, 8, 8], f32), T([3, 4, 1, 1], f32)", device="cpu"
+    )
+    assert table["bytes"].to_pylist() == [4 * (4 * 4 * 4 + 3 * 4 + 3 * 4 * 4)]

@@ -24,9 +24,11 @@ def bytes_moved(call: Call, rule: Rule, created: list[Tensor], written: Collecti
     if rule.check is Check.UNINITIALISED or call.operator.reshapes_in_place:
         return 0
     total = output = sum(map(distinct_bytes, created))
-    shares = _shares_touched(call, created) if call.operator.name.startswith("aten.") else {}
+    inner = rule.operator_call(call) if rule.operator_call else call
+    by_name = _shares_touched(inner, created) if inner.operator.name.startswith("aten.") else {}
+    shares = {id(tensor): by_name[name] for name, tensor in inner.leaves(Tensor) if name in by_name}
     for name, tensor in call.leaves(Tensor):
-        size = int(distinct_bytes(tensor) * min(shares.get(name, 1), 1))
+        size = int(distinct_bytes(tensor) * min(shares.get(id(tensor), 1), 1))
         if name not in rule.unread:
             total += min(size, output) if name in rule.gathered else size
         if name in written:

@@ -140,6 +140,7 @@ def _borrowed_rule(only: _OnlyCall, names: list[str]) -> Rule:
         ignored=translated(rule.ignored),
         any_shape=translated(rule.any_shape),
         observe=translated(rule.observe),
+        operator_call=only.within,
     )
     if only.returned_whole:
         return borrowed

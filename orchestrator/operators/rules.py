@@ -85,6 +85,7 @@ class Rule:
     unread: Collection[str] = ()  # arguments that give only a shape, or are only written
     gathered: Collection[str] = ()  # arguments of which no more is read than the output holds
     flops: Callable[[Call, list[Tensor]], int] | None = None
+    operator_call: Callable[[Call], Call] | None = None  # For a function that is one operator: its call of that.
     chain: Chain | None = None
 
 
