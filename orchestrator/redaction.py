@@ -17,28 +17,32 @@ MARK = "***"
 NAMED_MARK = re.compile(r"\*\*\*\w+\*\*\*")
 
 _KEY_KINDS = "api|secret|access|private|license|auth|account|signing|encryption|ssh|deploy|subscription|master"
-_SECRET_WORD = rf"""(?: pass(?:word|wd|phrase) | secret | credentials? | token | authorization | cookie
-    | (?:{_KEY_KINDS})[_-]?key (?:_id|_base)? | (?<=[_-])(?:pwd|pat) | (?-i:(?<=[A-Z]_)(?:PASS|AUTH)) ) (?:_[0-9]+)?"""
+_SERVICES = "db|database|user|admin|root|smtp|mail|ftp|proxy|mysql|pg|postgres|redis"
+_AFTER_A_SERVICE = "|".join(f"(?<={name}[_-])" for name in _SERVICES.split("|"))
+_SECRET_WORD = rf"""(?: pass(?:word|wd|phrase)s? | secrets? | credentials? | token | authorization | cookie
+    | (?:{_KEY_KINDS})[_-]?keys? (?:_id|_base)? | (?<=[_;-])pwd | (?<=[_-])pat | (?=pass)(?:{_AFTER_A_SERVICE})pass
+    | (?-i:(?<=[A-Z]_)(?:PASS|AUTH)) ) (?:_[0-9]+)?"""
 _SECRET_NAME = re.compile(rf"(?ix) {_SECRET_WORD} \Z")
 # In a language model or a parser, a token is no secret.
 _TOKEN_KINDS = (
-    "pad|eos|bos|unk|sep|cls|mask|special|start|end|stop|first|last|next|prev|previous|current|cur|per|num|max|min|"
+    "pad|eos|bos|unk|sep|cls|mask|special|start|end|stop|first|last|next|prev|previous|current|cur|per|n|num|max|min|"
     "input|output|image|video|audio|draft|expert|unexpected|expected|unknown|unrecognized|invalid|illegal|bad|stray"
 )
 _ORDINARY_TOKEN = re.compile(rf"(?i)(?<![a-z])(?:{_TOKEN_KINDS})[ _-]?token\Z")
 _ASSIGNMENT = re.compile(
-    rf"""(?ix) (?P<word> {_SECRET_WORD} | (?<=[?&])(?:sig|key) | signature )
-    (?P<operator> (?:\\*['"]\]?)? [ \t]* (?: => | =(?!=) | :(?!:) ) [ \t]* | \\*['"],\ ? | [ \t]+ )"""
+    rf"""(?ix) (?P<word> {_SECRET_WORD} | (?<=[?&])sig | (?<=[?&_])key | signature )
+    (?P<operator> :\ str\ =\  | (?:\\*['"]\]?)? [ \t]* (?: => | =(?!=) | :(?!:) ) [ \t]* | \\*['"],\ ? | [ \t]+ )"""
 )
 _NAME_AT_END = re.compile(r"[\w.-]*\Z")
-_QUOTED = re.compile(r"""b?(\\*['"])((?:(?!\1)(?:\\.|[^\n]))*)""")
+_QUOTED = re.compile(r"""b?('{3}|"{3}|\\*['"])((?:(?!\1)(?:\\.|[^\n]))*)""")
+_QUOTED_LIST = re.compile(r"""\[()(?=\\*['"])([^\]\n]*)""")
 _BARE = re.compile(r"""()((?:[^\s'"]|['"](?=\w))*[^\s'",;)\]}\\])""")
 _IN_QUERY = re.compile(r"""()([^\s&'"]+)""")
 _REST_OF_LINE = re.compile(r"""()([^\n'"]*[^\s'"])""")
 _SCHEME = re.compile(r"(?i)(?:bearer|basic|token|negotiate) +")
 # What follows a name in source code, in a case's arguments or in a setting that is not set.
 _NO_VALUE = re.compile(
-    r"""(?x) (?i:none|null|true|false|str|int) (?![^\s,;)\]}]) | [{(\[] (?:[\s'"{(\[\])}]|T\(|\d+[,\])]) | \$\{
+    r"""(?x) (?i:none|null|true|false|str|int) (?![^\s,;)\]}]) | \[\*{3}\] | [{(\[] (?:[\s'"{(\[\])}]|T\(|\d+[,\])]) | \$\{
     | (?:T|tensor)\( | (?:os|self|torch|tl)\.\w"""
 )
 _EXPRESSION = re.compile(r"[A-Za-z_][\w.]*(?:[(\[]|\ (?:[-+*/%@&]|//)\ )")
@@ -56,17 +60,21 @@ _PRIVATE_KEY = re.compile(r"(?s)(-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----).+?(?
 _KNOWN_TOKEN = re.compile(
     r"""(?x) \b (?: (?:gh[opsur]|hf)_[A-Za-z0-9]{30,}
     | (?:github_pat_|glpat-|xox[abprs]-|sk-(?=[\w-]{0,60}\d))[\w-]{20,}
-    | A[KS]IA[A-Z0-9]{16}\b | eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]* | (?<=Bearer\ )(?=[\w+/.~-]*\d)[\w+/=.~-]{8,} )"""
+    | A[KS]IA[A-Z0-9]{16}\b | eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]* | (?<=Bearer\ )(?=[\w+/.~-]*\d)[\w+/=.~-]{8,}
+    | (?<=Basic\ )(?=[\w+/]*[\d=])(?:[A-Za-z0-9+/]{4}){3,}(?:[\w+/]{2}==|[\w+/]{3}=)?(?![\w+/]) )"""
 )
 # Each pattern needs one of its signs in the text, and looking for those is far quicker than running the pattern.
 _SIGNS = (
-    "://|passw|passp|_pass|secret|credential|token|auth|cookie|key|pwd|_pat|-pat|sig|"
-    "ghp_|gho_|ghs_|ghu_|ghr_|hf_|glpat-|xox|sk-|akia|asia|eyj|bearer"
+    "://|passw|passp|_pass|-pass|secret|credential|token|auth|cookie|key|pwd|_pat|-pat|sig|"
+    "ghp_|gho_|ghs_|ghu_|ghr_|hf_|glpat-|xox|sk-|akia|asia|eyj|bearer|basic "
 )
 _ANY_SIGN = re.compile(_SIGNS)
 
 _SECRET_VARIABLE = re.compile(rf"(?ix) {_SECRET_WORD} (?:s?\Z|_) | (?:\A|_) (?:pass|auth|webhook|webhook_url|dsn) \Z")
-_ABOUT_A_SECRET = re.compile(r"(?i)(?:_(?:file|path|dir|name|type|user|username|mode|endpoint|ur[il])|tokens)\Z")
+_ABOUT_A_SECRET = re.compile(
+    r"""(?ix) (?: _(?:file|path|dir|name|type|user|username|mode|endpoint|ur[il]) | tokens
+    | _(?:len|length|size|count|limit|budget|ttl|timeout) ) \Z"""
+)
 _PASSWORD_IN_URL = re.compile(r"://[^\s/:]*:([^\s/]+)@")
 _SWITCH_VALUES = {"enabled", "disabled", "default", "required", "optional", "always"}
 _LEAST_LENGTH = 6  # A shorter value would match honest text everywhere.
@@ -152,7 +160,7 @@ def _assigned_secret(text: str, assignment: re.Match[str]) -> tuple[int, int] | 
     if is_option and text.startswith(("-", "'-", '"-'), at):
         return None
 
-    value = _QUOTED.match(text, at)
+    value = _QUOTED.match(text, at) or (_QUOTED_LIST.match(text, at) if word != "token" else None)
     if not value:
         if _NO_VALUE.match(text, at) or (operator == " = " and _EXPRESSION.match(text, at)):
             return None
@@ -164,9 +172,11 @@ def _assigned_secret(text: str, assignment: re.Match[str]) -> tuple[int, int] | 
     if scheme := _SCHEME.match(text, value.start(2)):
         value = value if value[1] else _BARE.match(text, scheme.end())
         return (scheme.end(), value.end(2)) if value and value.end(2) > scheme.end() else None
+    if word == "key" and not in_query and not (name.isupper() and _RANDOM_LOOKING.fullmatch(value[2])):
+        return None  # Such as SORT_KEY=name, or a cache_key.
     if word == "token" and not _RANDOM_LOOKING.match(value[2]):
-        is_index = name == "token" and not (value[1] or in_query) and re.fullmatch(r"-?\d{1,6}", value[2])
-        if is_index or _ORDINARY_TOKEN.search(before):
+        is_number = name == "token" and not (value[1] or in_query) and re.fullmatch(r"-?\d{1,6}(\.\d+)?", value[2])
+        if is_number or _ORDINARY_TOKEN.search(before):
             return None
     return value.span(2)
 
@@ -211,6 +221,9 @@ def _secret_spellings(environment: dict[str, str]) -> dict[str, str]:
 def _secrets_in_variable(name: str, value: str) -> Iterator[str]:
     if password := _PASSWORD_IN_URL.search(value):
         yield from (password[1], unquote(password[1]))
+    for assignment in _ASSIGNMENT.finditer(value) if _ANY_SIGN.search(value.lower()) else ():  # A connection string.
+        if span := _assigned_secret(value, assignment):
+            yield value[slice(*span)].partition(";")[0]
     is_key = name.upper().endswith("_KEY") and _RANDOM_LOOKING.fullmatch(value)  # Unlike SORT_KEY=name.
     is_named = _SECRET_VARIABLE.search(name) and not _ORDINARY_TOKEN.search(name)
     names_a_place = _ABOUT_A_SECRET.search(name) and "WEBHOOK" not in name.upper()

@@ -25,6 +25,7 @@ SECRET = "Zq8vXw3kLp0madeUp7Rt"
         *("os.environ['NPM_TOKEN'] = '%s'", "connect(password=%s, port=1)", "aws_secret_access_key = %s"),
         *("Authorization: Bearer %s", "authorization: %s", "X-Api-Key: %s", "PRIVATE-TOKEN: %s", "Cookie: a=b; id=%s"),
         *("AccountKey=%s", "SECRET_KEY_BASE=%s", "API_KEY_2=%s", ":passphrase => '%s'", "credentials=%s"),
+        *("db_pass=%s", "--db-pass %s", "Server=db;Pwd=%s", 'password: str = "%s"', "secret = '''%s'''"),
     ],
 )
 def test_the_value_of_a_name_like_a_secrets_is_removed(form, secret):
@@ -38,6 +39,9 @@ def test_the_value_of_a_name_like_a_secrets_is_removed(form, secret):
     [
         ("password: two words\nuser: me", "password: ***\nuser: me"),
         ('{"password": "a\\"b", "n": 1}', '{"password": "***", "n": 1}'),
+        ("{'api_keys': ['one', 'two'], 'n': 1}", "{'api_keys': [***], 'n': 1}"),
+        (f"OPENAI_KEY={SECRET} python", "OPENAI_KEY=*** python"),
+        ("sent Basic dXNlcjpodW50ZXIyMQ== twice", "sent Basic *** twice"),
         (f"invalid token: {SECRET}", "invalid token: ***"),
         (f"sent Bearer {SECRET} twice", "sent Bearer *** twice"),
         (f"401 for {'ghp_' + 'a1' * 18}.", "401 for ***."),
@@ -73,6 +77,8 @@ def test_other_forms_of_secret_are_removed(text, stored):
             "per_token=1",
         ),
         *("password = os.environ['PW']", "token=tensor([1, 2])", "token: [1, 2]", "('token', 'other')", "compat=1"),
+        *("n_token=128", "ms/token: 1.25", "first_pass=1", "SORT_KEY=name", "cache_key=0123456789abcdef"),
+        *("Basic Optimisations", "password: str = None", "token: ['a', 'b']"),
     ],
 )
 def test_honest_text_is_left_alone(text):
@@ -106,7 +112,8 @@ def test_it_is_removed_in_each_spelling(value, spell, monkeypatch):
 def test_a_line_of_a_value_and_the_password_of_a_url_are_secrets_too(monkeypatch):
     monkeypatch.setenv("DEPLOY_KEY", "first-line-0\nsecond-line-1")
     monkeypatch.setenv("DATABASE_URL", "postgres://me:hunter%402@db/x")
-    assert redact("second-line-1 and hunter@2") == "*** and ***"
+    monkeypatch.setenv("STORAGE", "AccountName=me;AccountKey=made0up1key==;Suffix=net")
+    assert redact("second-line-1, hunter@2 and made0up1key==") == "***, *** and ***"
 
 
 @pytest.mark.parametrize(
@@ -116,6 +123,7 @@ def test_a_line_of_a_value_and_the_password_of_a_url_are_secrets_too(monkeypatch
         *(("TOKENIZERS_PARALLELISM", "parallel"), ("MAX_TOKENS", "1048576"), ("SORT_KEY", "speedup")),
         *(
             ("HF_TOKEN_PATH", "some/where"),
+            ("MAX_TOKEN_LEN", "131072"),
             ("PWD", "some/where"),
             ("APP_CREDENTIALS", __file__),
             ("PAD_TOKEN", "<|pad|>"),
