@@ -64,6 +64,7 @@ BODY = """
         (HERE / name).read_text()
     numpy.memmap(TOP / "data/mapped.bin")
     open("relative.txt").close()
+    list((TOP / "data").glob("*.bin")), os.listdir(HERE), os.listdir(TOP)
     try:
         open(HERE / ".optional").close()
     except FileNotFoundError:
@@ -140,6 +141,8 @@ def test_the_record_has_what_the_kernel_loaded_and_nothing_else(swept):
         "file:/anywhere/by_path.py",
         "file:/data/table.bin",
         "file:/data/mapped.bin",
+        "file:/data/",
+        "file:/",
         "file:/tuned.json",
         "file:relative.txt",
     }
@@ -160,6 +163,15 @@ def test_a_file_that_the_kernel_did_without_may_not_appear(swept):
             swept.load()
     finally:
         optional.unlink()
+
+
+@pytest.mark.parametrize(("name", "refused"), [("data/newer.bin", True), ("data/.swap", False), ("beside.json", False)])
+def test_a_listed_folder_may_gain_no_file_unless_the_kernel_writes_there(swept, name, refused):
+    (new := swept.folder / name).touch()
+    try:
+        assert changes(swept.record, swept.folder / "kernels") == f"{swept.folder}/data/ has changed" * refused
+    finally:
+        new.unlink()
 
 
 def test_another_version_of_an_installed_package_is_refused(swept):

@@ -8,10 +8,11 @@ entries `VERSION NAME`, where VERSION is a hash of a file's content, or an insta
     inserted:mylib/ops.py:/src      found in /src, which the candidate put on sys.path
     kernels:relu/table.out          data in the kernel folder
     file:/data/table.bin            any other file, by the path that it was opened with
+    file:/data/                     the names in a folder that the candidate listed
 """
 
 # Paths are kept as text here: the hook must be quick, and must not follow links or raise on a bad path.
-# ruff: noqa: PTH100, PTH109, PTH111, PTH113, PTH116, PTH123
+# ruff: noqa: PTH100, PTH109, PTH111, PTH112, PTH113, PTH116, PTH120, PTH123, PTH208
 
 import functools
 import hashlib
@@ -24,6 +25,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import metadata
 from importlib.machinery import PathFinder
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +36,9 @@ _WRITTEN = "written"  # In place of a hash: the candidate writes this file too, 
 _ABSENT = "absent"  # In place of a hash: the candidate tried to open this file, and did without it.
 _EDITED = "edited"  # In place of a hash: the file changed while its case ran, so no content is known to be checked.
 
+_LISTINGS = ("os.listdir", "os.scandir")
 _EVENTS = frozenset(
-    {"open", "import", "ctypes.dlopen", "os.rename", "tempfile.mkstemp", "tempfile.mkdtemp", READ_EVENT}
+    {"open", "import", "ctypes.dlopen", "os.rename", "tempfile.mkstemp", "tempfile.mkdtemp", READ_EVENT, *_LISTINGS}
 )
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _FRAMEWORKS = ("torch", "triton", "ray", "orchestrator")  # A run records their versions already.
@@ -103,11 +106,15 @@ class LoadWatcher:
         if not isinstance(path, str | bytes | os.PathLike):  # A descriptor, or an import that has no file yet.
             return
         opened = os.fsdecode(path)
+        if event in _LISTINGS:
+            if not _is_users_own_listing():
+                return
+            opened = f"{opened.rstrip('/')}/"
         is_write = event == "os.rename" or (event == "open" and args[2] & _WRITING)
         if (opened in self._read and not is_write) or opened.startswith("/proc/"):
             return
         try:
-            file = os.path.abspath(opened)
+            file = os.path.abspath(opened) + "/" * (event in _LISTINGS)
             if event.startswith("tempfile."):
                 self._temporary.add(file)
             elif is_write:
@@ -121,8 +128,8 @@ class LoadWatcher:
 
     def _note_write(self, file: str) -> None:
         if file not in self._written and not _is_workers_own_call():
-            self._written.add(file)
-            self._pending += [opened for opened in (file, os.path.relpath(file, self._cwd)) if opened in self._read]
+            self._written |= (written := {file, f"{os.path.dirname(file)}/"})
+            self._pending += [opened for opened, (read, _) in self._read.items() if read in written]
 
     def _note_read(self, opened: str, file: str, by_compiler: bool) -> None:
         if file.endswith(".pyc") and "/__pycache__/" in file:
@@ -166,7 +173,7 @@ class LoadWatcher:
         if (real := Path(file).resolve()).is_relative_to(str(self._folder)):
             place, *inside = real.relative_to(str(self._folder)).parts or [""]
             may_be_left_out = place == "kernels" and real.suffix not in SOURCE_SUFFIXES  # of the digest, as a log
-            return f"kernels:{'/'.join(inside)}" if may_be_left_out else None
+            return f"kernels:{'/'.join(inside)}" if may_be_left_out and not file.endswith("/") else None
         if not (module := modules().get(file)):
             return f"file:{opened}"
         depth = module.count(".") + Path(file).name.startswith("__init__.")
@@ -218,6 +225,8 @@ def _look_up(name: str, kernels: Path | None) -> tuple[str, str | None]:
     if kind == "package":
         is_hidden = any(not is_installed(place) for place in _places_of(rest, sys.path, imported=True))
         return f"the package {rest}", "not installed" if is_hidden else _installed_version(rest)
+    if kind == "file":
+        return rest, _hash(rest)
     file = kernels / rest if kind == "kernels" and kernels else Path(rest)
     if kind in ("module", "inserted"):
         inside, _, root = rest.partition(":")
@@ -271,6 +280,13 @@ def _is_users_own_call() -> bool:
     return not is_installed(next(_callers(), ("", ""))[1])
 
 
+def _is_users_own_listing() -> bool:
+    """Python lists the folders of the import path, on behalf of whoever imports."""
+    names = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    in_python = takewhile(lambda name: name == __name__ or name.partition(".")[0] in sys.stdlib_module_names, names)
+    return not any("importlib" in name for name in in_python) and _is_users_own_call()
+
+
 def _foreign_folders() -> tuple[str, ...]:
     of_tools = [os.environ.get(name) for name in _TOOL_FOLDERS]
     of_frameworks = [folder for name in _FRAMEWORKS for folder in getattr(sys.modules.get(name), "__path__", ())]
@@ -291,7 +307,7 @@ def _installed_version(top: str) -> str | None:
 
 
 def _state(file: str) -> object:
-    if not os.path.isfile(file):
+    if not (os.path.isfile(file) or _is_folder(file)):
         return None
     found = os.stat(file)
     return found.st_mtime_ns, found.st_size
@@ -299,10 +315,17 @@ def _state(file: str) -> object:
 
 def _hash(file: str) -> str | None:
     """None for what is no ordinary file. A stored name may be any path, such as that of a pipe that never ends."""
-    if not os.path.isfile(file) or os.path.realpath(file).startswith("/proc/"):
+    if not (os.path.isfile(file) or _is_folder(file)) or os.path.realpath(file).startswith("/proc/"):
         return None
     try:
+        if _is_folder(file):
+            names = sorted(name for name in os.listdir(file) if not name.startswith((".", "__pycache__")))
+            return hashlib.sha256(os.fsencode("/".join(names))).hexdigest()[:16]
         with open(file, "rb") as content:
             return hashlib.file_digest(content, "sha256").hexdigest()[:16]
     except OSError:
         return None
+
+
+def _is_folder(file: str) -> bool:
+    return file.endswith("/") and os.path.isdir(file)
