@@ -47,11 +47,14 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {by_lower[close[0]]}?" if close else ""
 
 
+def message_of(error: BaseException) -> str:
+    try:
+        return str(error).encode(errors="replace").decode()
+    except Exception:  # A kernel's own class of exception may do anything.
+        return ""
+
+
 def describe(error: BaseException) -> str:
     """An exception on one line of bounded length. Compilers put the cause last, so both ends are kept."""
-    try:
-        message = str(error).encode(errors="replace").decode()
-    except Exception:  # A kernel's own class of exception may do anything.
-        message = ""
-    text = shorten(" ".join(redact(message).split()), head=300, tail=300, gap=" ... ")
+    text = shorten(" ".join(redact(message_of(error)).split()), head=300, tail=300, gap=" ... ")
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

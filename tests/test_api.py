@@ -211,3 +211,20 @@ def test_such_a_function_moves_the_bytes_that_its_operator_does():
         {"same": strided}, strided, "T([1, 4, 8, 8], f32), T([3, 4, 1, 1], f32)", device="cpu"
     )
     assert table["bytes"].to_pylist() == [4 * (4 * 4 * 4 + 3 * 4 + 3 * 4 * 4)]
+
+
+def test_batch_norm_without_running_statistics_is_checked():
+    op = torch.ops.aten._native_batch_norm_legit.no_stats
+    assert check(op, op, (torch.randn(8, 8), None, None, True, 0.1, 1e-5)).status == "passed"
+
+
+@pytest.mark.parametrize(("base", "status"), [(Exception, "error"), (orchestrator.Unsupported, "unsupported")])
+def test_an_exception_that_cannot_be_printed_is_still_the_kernels(base, status):
+    class Unprintable(base):
+        def __str__(self):
+            return self.missing
+
+    def kernel(x):
+        raise Unprintable
+
+    assert check(kernel, torch.relu, (torch.ones(2),)).status == status

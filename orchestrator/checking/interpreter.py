@@ -11,6 +11,7 @@ import numpy as np
 
 from orchestrator.checking import tracebacks
 from orchestrator.checking.verdict import Skipped
+from orchestrator.errors import message_of
 
 MAX_ELEMENTS = 2**18  # The interpreter takes about a second for the rounds of such a case.
 
@@ -36,7 +37,7 @@ def too_large(elements: int) -> str | None:
 def limit_behind(error: BaseException) -> str | None:
     """If an exception on a CPU says only that there is no GPU, the reason to skip the case."""
     chain = list(tracebacks.causes(error))
-    text = " ".join(map(str, chain))
+    text = " ".join(map(message_of, chain))
     frames = [frame for cause in chain for frame in extract_tb(cause.__traceback__)]
     if "0 active drivers" in text:
         if not _is_on():
@@ -50,7 +51,7 @@ def limit_behind(error: BaseException) -> str | None:
         return "the kernel asserts that its input is on a GPU, so it needs one"
     if type(error).__name__ == "InterpreterError":
         if any(sign in text for sign in _NOT_INTERPRETED):
-            return f"Triton's interpreter lacks what the kernel uses ({chain[-1]}), so it needs a GPU"
+            return f"Triton's interpreter lacks what the kernel uses ({message_of(chain[-1])}), so it needs a GPU"
         if "None" in text and any(map(_can_reach_libdevice, chain)):  # Its functions return None there.
             return "Triton's interpreter has no libdevice, so it needs a GPU"
     return None

@@ -6,7 +6,7 @@ from typing import Any
 from torch import OutOfMemoryError, Tensor
 
 from orchestrator.checking import tolerance, tracebacks
-from orchestrator.errors import TimerFailed, Unsupported, describe
+from orchestrator.errors import TimerFailed, Unsupported, describe, message_of
 from orchestrator.inputs.operands import Operands
 from orchestrator.records import Flag, Status
 from orchestrator.redaction import redact
@@ -121,7 +121,7 @@ class Verdict:
     def ended_by(self, error: Exception, where: str | None = None) -> "Verdict":
         """`error` is one of ENDINGS, and `where` describes the round in which it was raised."""
         status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
-        reason = redact(str(error)) or "the kernel declined the case"
+        reason = redact(message_of(error)) or "the kernel declined the case"
         if where and status is Status.INCORRECT:
             reason += f" ({where})"
         return replace(self, status=status, reason=reason, failure=getattr(error, "failure", None))

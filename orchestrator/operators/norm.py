@@ -60,6 +60,10 @@ def _irrelevant(call: Call) -> list[str]:
     return ["bias"] if "rstd" in call and call.get("bias") is not None else []
 
 
+def _updated(call: Call) -> list[str]:
+    return ["running_mean", "running_var"] if call.get("training") and "running_mean" in call else []
+
+
 def _rounds(call: Call) -> list[Round]:
     return [*RANGE, Round.OFFSET, *([Round.IRRELEVANT] if _irrelevant(call) else [])]
 
@@ -78,10 +82,10 @@ def _fill_arguments(draw: Draw) -> None:
     _fill_parameters(draw)
     for name in _irrelevant(draw.call):
         draw.spoil(name)
-    if draw.round is Round.SMALL and draw.call.get("training"):
+    if draw.round is Round.SMALL and _updated(draw.call):
         # A momentum of 0.0003 moves an f16 statistic by less than its rounding, unless it starts from zero.
         draw.normal("running_mean", 0)
-    if draw.round is Round.LARGE and draw.call.get("training"):
+    if draw.round is Round.LARGE and _updated(draw.call):
         draw.normal("running_mean")
         draw.uniform("running_var", 0.5, 1.5)
 
@@ -143,7 +147,7 @@ define(
     _forward,
     large=_LARGE,
     rounds=_rounds,
-    mutates=lambda call: ["running_mean", "running_var"] if call["training"] else [],
+    mutates=_updated,
     ignored=lambda call: [] if _backward_reads_statistics(call) else [1, 2],
     any_shape=lambda call: [] if call["training"] else [1, 2],
     observe=_with_statistics,
