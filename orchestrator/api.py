@@ -1,8 +1,7 @@
 """`check` and `benchmark`: a sweep's check and timer, in the caller's process."""
 
-import contextlib
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -10,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from orchestrator.checking.guard import Hooks
+from orchestrator.checking.random_state import keeping_random_state
 from orchestrator.checking.verdict import ProcessDamaged, Skipped, Verdict
 from orchestrator.checking.wrong_map import describe_wrong_output
 from orchestrator.config import MeasureConfig, validate_measure
 from orchestrator.engine import Engine, Result
 from orchestrator.errors import UserError, describe
 from orchestrator.inputs.arguments import Arguments, Reference
-from orchestrator.operators.operator import Kernel
+from orchestrator.operators.operator import EAGER_REPLACED, Kernel
 from orchestrator.operators.sequence import NeedsGpu
 from orchestrator.records import Case, Status
 from orchestrator.runner import as_row
@@ -148,7 +148,11 @@ def _run(candidate: Kernel, reference: Reference, arguments: Arguments, seed: in
     if not callable(candidate):
         raise UserError(f"The candidate is a {type(candidate).__name__}, and has to be a function.")
     device = arguments.device
-    with _ONE_AT_A_TIME, _keeping_random_state(device), (engine := _engine(device, settings)).guarded() as guard:
+    if EAGER_REPLACED.locked():
+        raise UserError("Call this outside the apply block. Inside it, the reference would be the routed kernels.")
+    if device.type == "cuda":
+        torch.cuda.init()
+    with _ONE_AT_A_TIME, keeping_random_state(), (engine := _engine(device, settings)).guarded() as guard:
         try:
             prepared, case_id = arguments.prepare(reference, seed, engine.require_room)
         except (NeedsGpu, Skipped) as error:
@@ -161,25 +165,10 @@ def _run(candidate: Kernel, reference: Reference, arguments: Arguments, seed: in
             return Result(Verdict(Status.CRASHED, f"the call {error}. Restart this process before you check again"))
 
 
-@contextlib.contextmanager
-def _keeping_random_state(device: torch.device) -> Iterator[None]:
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        torch.cuda.init()
-        generators.append(torch.cuda.default_generators[device.index])
-    states = [generator.get_state() for generator in generators]
-    try:
-        yield
-    finally:
-        with contextlib.suppress(RuntimeError):  # After a fault, the GPU's generator refuses.
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
-
-
 @lru_cache(maxsize=4)
 def _engine(device: torch.device, settings: _Settings) -> Engine:
     """An engine that times measures its card's rates as it starts, so it is kept."""
     config = MeasureConfig(timing=settings.timing, tolerance=settings.tolerance, cache=settings.cache)
     validate_measure(config)
-    with _keeping_random_state(device):
+    with keeping_random_state():
         return Engine(device, config, hooks=Hooks(keep_evidence=not settings.timing))

@@ -7,7 +7,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial, reduce
+from functools import reduce
 from types import ModuleType
 from typing import Any
 
@@ -261,11 +261,15 @@ def wrapped_number(number: complex) -> Tensor:
         return product.grad_fn._saved_other  # type: ignore[union-attr]
 
 
+def has_kernel(op: OpOverload, *keys: str) -> bool:
+    """Whether a kernel is registered for any of these dispatch keys. A fallback does not count."""
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+
+
 def is_composite(op: OpOverload, device_key: str) -> bool:
     """Whether eager has no kernel for it on `CPU` or `CUDA`, and calls other operators from above autograd instead."""
-    kernels = device_key, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
-    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    return has_kernel("CompositeImplicitAutograd") and not any(map(has_kernel, kernels))
+    explicit = device_key, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    return has_kernel(op, "CompositeImplicitAutograd") and not has_kernel(op, *explicit)
 
 
 def dispatch_keys(tensor: Tensor) -> int:
@@ -299,6 +303,12 @@ def below_autograd_and_autocast() -> AbstractContextManager[None]:
 
 def without_torch_function() -> AbstractContextManager[None]:
     return torch._C.DisableTorchFunction()
+
+
+def without_modes_and_autocast() -> AbstractContextManager[None]:
+    """Calls are dispatched as in a new thread."""
+    autocast = _key_set("AutocastCPU", "AutocastCUDA")
+    return torch._C._ForceDispatchKeyGuard(_key_set("BackendSelect", "ADInplaceOrView"), autocast)
 
 
 def without_modes() -> AbstractContextManager[None]:

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -21,12 +20,12 @@ from orchestrator.applying.router import Route, Router
 from orchestrator.applying.run_kernels import RunKernels
 from orchestrator.applying.step_timing import StepTimes
 from orchestrator.errors import UserError
+from orchestrator.operators.operator import EAGER_REPLACED
 from orchestrator.suites.capture import write_rows
 
 log = logging.getLogger(__name__)
 
 _NOTICEABLE_US = 1000.0
-_in_use = threading.Lock()  # PyTorch has one table of kernels for the whole process.
 
 
 class Applied:
@@ -42,10 +41,10 @@ class Applied:
         self._entered = self._warned = False
 
     def __enter__(self) -> "Applied":
-        if not _in_use.acquire(blocking=False):
+        if not EAGER_REPLACED.acquire(blocking=False):
             raise UserError("Another apply is active in this process. To use several runs, give them to one apply.")
         with contextlib.ExitStack() as undo:
-            undo.callback(_in_use.release)
+            undo.callback(EAGER_REPLACED.release)
             selection, self._active = self._selection, []
             for hooks in selection.import_hooks():
                 undo.enter_context(hooks)
@@ -98,7 +97,7 @@ class Applied:
 
         If `graph` was given, each side is captured in a CUDA graph. `model` picks the forecast in a run of several.
         """
-        if _in_use.locked() or self._verify:
+        if EAGER_REPLACED.locked() or self._verify:
             raise UserError("Call time_step outside any apply block, and without verify=True.")
         forecast, why_none = self._selection.forecast(model)
         eager, applied = step_timing.time_both(step, self, self._selection.graph)

@@ -39,8 +39,10 @@ class Miss(StrEnum):
     NEEDS_AUTOGRAD = "that autograd must follow through the operator's parts"
     DEFAULT_DTYPE = "with a default dtype other than float32"
     NOT_DETERMINISTIC = "that had to be deterministic"
-    OTHER_LAYOUT = "with other strides than eager's"
+    OTHER_LAYOUT = "with another layout than eager's"
     DECLINED = "that the kernel declined"
+    RAISED = "on whose first call the kernel raised"
+    BUSY = "while another thread was inside a kernel"
     NOT_CAPTURABLE = "that a graph cannot capture"
     NOT_WARMED_UP = "first seen inside a graph capture"
     TOO_MANY = "past the limit on layouts"
@@ -50,14 +52,16 @@ class Settings(NamedTuple):
     """The settings that a decision depends on. A program may change them between any two calls."""
 
     deterministic: bool
-    cudnn: bool  # This and the next can change the strides or the dtype of eager's result.
-    autocast: bool
+    cudnn: bool  # This and the rest can change the layout of eager's result.
+    autocast: torch.dtype | None
+    inference: bool
 
     @classmethod
     def now(cls, device: torch.device) -> "Settings":
         cudnn = torch.backends.cudnn
         deterministic = torch.are_deterministic_algorithms_enabled() or cudnn.deterministic
-        return cls(deterministic, cudnn.enabled, torch.is_autocast_enabled(device.type))
+        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        return cls(deterministic, cudnn.enabled, autocast, torch.is_inference_mode_enabled())
 
 
 class Eligibility:
@@ -66,9 +70,14 @@ class Eligibility:
     def __init__(self, operator: AtenOperator, device: torch.device, offers: Iterable[Offer]) -> None:
         self._operator, self._device = operator, device
         self._ordinary_keys = ordinary_dispatch_keys()
-        self.is_composite = compat.is_composite(operator.overload, device.type.upper())
+        op, key = operator.overload, device.type.upper()
+        self._is_composite = compat.is_composite(op, key)
+        # Autograd then follows the operators that eager's kernel calls.
+        self.has_no_derivative = self._is_composite or not compat.has_kernel(op, "Autograd", f"Autograd{key}")
+        in_schema = [name for name, parameter in operator.parameters.items() if parameter.written]
+        self.uncounted_writes = [] if compat.has_kernel(op, "ADInplaceOrView") else in_schema
         rule = operator.rule()
-        written = {name for name, parameter in operator.parameters.items() if parameter.written} | set(rule.scratch)
+        written = {*in_schema, *rule.scratch}
         for offer in offers if rule.mutates else ():
             written.update(rule.mutates(Call(operator, *arguments_of_row(offer))))  # type: ignore[misc]
         self.written = sorted(written)
@@ -87,8 +96,7 @@ class Eligibility:
             return Miss.TRANSFORM
         if torch.get_default_dtype() is not torch.float32:
             return Miss.DEFAULT_DTYPE
-        # A composite has no derivative and counts no write. The operators that eager makes it of do both.
-        if self.is_composite and (self.written or any(map(_is_differentiated, tensors))):
+        if (self._is_composite and self.written) or (self.has_no_derivative and any(map(_is_differentiated, tensors))):
             return Miss.NEEDS_AUTOGRAD
         if self.written and self._writes_shared_memory(args, kwargs, tensors):
             return Miss.OVERLAP

@@ -12,11 +12,17 @@
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <pthread.h>
 
 #include <atomic>
 #include <mutex>
+
+// Its header declares every operator, and would double the time to build.
+namespace at::autocast {
+TORCH_API ScalarType get_autocast_dtype(DeviceType);
+}
 
 namespace {
 
@@ -94,7 +100,7 @@ struct KeyHash : std::hash<std::string_view> {
 struct Cache {
   c10::OperatorHandle op;
   std::vector<int64_t> ordinary_key_sets, written;  // The second holds the positions of arguments.
-  bool is_composite;
+  bool has_no_derivative;
   size_t max_keys;
   std::unordered_map<std::string, Route*, KeyHash, std::equal_to<>> by_key;  // Null is for the router to handle.
   std::vector<std::unique_ptr<Route>> routes;
@@ -136,7 +142,8 @@ class Key {
     append(c10::get_default_dtype_as_scalartype());
     append(context.deterministicAlgorithms() || context.deterministicCuDNN());
     append(context.userEnabledCuDNN());
-    append(local.excluded_.has(autocast));
+    append(local.excluded_.has(autocast) ? c10::ScalarType::Undefined : at::autocast::get_autocast_dtype(device));
+    append(c10::InferenceMode::is_enabled());
     for (size_t at = 0; at < arguments.size(); at++) {
       is_written_ = std::ranges::find(cache_.written, int64_t(at)) != cache_.written.end();
       if (!append_value(arguments[at])) return false;
@@ -198,7 +205,7 @@ class Key {
     const auto address = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
     const auto sizes = tensor.sizes(), strides = tensor.strides();
     const bool is_number = tensor.unsafeGetTensorImpl()->is_wrapped_number();
-    const bool is_differentiated = cache_.is_composite &&
+    const bool is_differentiated = cache_.has_no_derivative &&
         ((tensor.requires_grad() && c10::GradMode::is_enabled()) || tensor._fw_grad(0).defined());
     const char facts[] = {char(tensor.scalar_type()), char(tensor.get_device()), char(address % 16),
                           char(sizes.size()),         is_number,                 is_differentiated};
@@ -336,11 +343,11 @@ void use_driver(void* launch, void* encode, void* get_context, void* set_context
 }
 
 FastPath* new_fast_path(const char* name, const char* overload, int key_set_count, const int64_t* ordinary_key_sets,
-                        int written_count, const int64_t* written, int is_composite, int max_keys) {
+                        int written_count, const int64_t* written, int has_no_derivative, int max_keys) {
   auto* cache = new Cache{c10::Dispatcher::singleton().findSchemaOrThrow(name, overload),
                           {ordinary_key_sets, ordinary_key_sets + key_set_count},
                           {written, written + written_count},
-                          is_composite != 0,
+                          has_no_derivative != 0,
                           size_t(max_keys)};
   return new FastPath{std::shared_ptr<Cache>(cache)};
 }

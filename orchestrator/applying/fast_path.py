@@ -42,7 +42,7 @@ class FastPath:
         key_sets, positions = _arrays(tuple(ordinary_dispatch_keys()), written)
         self._handle = library.new_fast_path(
             *(schema.name.encode(), schema.overload_name.encode()),
-            *(len(key_sets), key_sets, len(positions), positions, eligibility.is_composite, max_keys),
+            *(len(key_sets), key_sets, len(positions), positions, eligibility.has_no_derivative, max_keys),
         )
         weakref.finalize(self, library.delete_fast_path, self._handle).atexit = False
         # The calls that it sends to eager by itself: those that it has no key for, and new ones once it is full.

@@ -2,14 +2,16 @@
 
 import contextlib
 import ctypes
+import logging
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from orchestrator import compat, notation
+from orchestrator import notation
 from orchestrator.applying import outputs
+from orchestrator.applying.calling import Busy, as_in_a_sweep
 from orchestrator.applying.eligibility import (
     Eligibility,
     Miss,
@@ -22,9 +24,11 @@ from orchestrator.applying.interception import interceptor_of, paused
 from orchestrator.applying.loading import Selection, Winner
 from orchestrator.applying.verifying import require_same_as_eager
 from orchestrator.backends.call_key import call_key
-from orchestrator.errors import Unsupported
-from orchestrator.operators.call import Call
+from orchestrator.errors import Unsupported, describe
+from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.operator import Kernel, find_operator
+
+log = logging.getLogger(__name__)
 
 # An optimiser's changing scalars make new layouts without end. Past this many, new ones stay eager unexamined.
 MAX_LAYOUTS = 4096
@@ -101,7 +105,10 @@ class Router:
             return self._run(route, args, kwargs)
         if self._is_capturing():  # The graph would keep the call of eager that a first call needs.
             return self._run(self._miss(Miss.NOT_WARMED_UP, text), args, kwargs)
-        route, result = self._first_call(winner, text, Call(self._operator, list(args), kwargs))
+        try:
+            route, result = self._first_call(winner, text, Call(self._operator, list(args), kwargs))
+        except Busy:
+            return self._run(self._miss(Miss.BUSY, text), args, kwargs)
         route.calls_in_python += 1
         self._by_layout[key] = self._remembered(route)
         return result
@@ -116,7 +123,12 @@ class Router:
                 got = call.run(route.kernel or self._interceptor.eager)
         except Unsupported:
             return self._miss(Miss.DECLINED, text), call.run(self._interceptor.eager)
-        if not outputs.same_layout(got, wanted):
+        except Exception as error:
+            if isinstance(error, Busy) or self._verify or self._eligibility.written:  # It may have written a part.
+                raise
+            log.warning("%s%s stays eager: its kernel raised %s", self.name, text, describe(error))
+            return self._miss(Miss.RAISED, text), wanted
+        if not outputs.same_layout(got, wanted, call):
             return self._miss(Miss.OTHER_LAYOUT, text), outputs.with_eager_layout(got, wanted, call)
         if route.winner:
             self._to_kernels.append(route)
@@ -127,14 +139,17 @@ class Router:
         for_layout = getattr(winner.kernel, "for_layout", None)
         kernel = call.run(self._as_in_a_sweep(for_layout)) if for_layout else winner.kernel
         plan = getattr(kernel, "plan", None) if for_layout else None
-        route = Route(self.name, text, winner=winner, kernel=kernel if plan else self._as_in_a_sweep(kernel))
+        counts_writes, cached = bool(self._eligibility.uncounted_writes), None
         if self._verify:
-            route.kernel = self._verified(winner, self._as_in_a_sweep(kernel))
-        elif self._fast_path:
-            route.cached = plan and self._fast_path.route_to_plan(plan, self._device)
-            if not (route.cached or winner.gains_through_python):
-                return self._miss(Miss.NO_GAIN, text)
-        return route
+            kernel = self._verified(winner, self._as_in_a_sweep(kernel))
+        elif not plan:
+            kernel = self._as_in_a_sweep(kernel)
+        elif self._fast_path and not counts_writes:
+            cached = self._fast_path.route_to_plan(plan, self._device)
+        if self._fast_path and not (self._verify or cached or winner.gains_through_python):
+            return self._miss(Miss.NO_GAIN, text)
+        kernel = self._counting_writes(kernel) if counts_writes else kernel
+        return Route(self.name, text, winner=winner, kernel=kernel, cached=cached)
 
     def _run(self, route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if route.winner and not route.winner.offer.capturable and self._is_capturing():
@@ -144,6 +159,8 @@ class Router:
                 result = route.kernel(*args, **kwargs)
             except Unsupported:
                 route = self._miss(Miss.DECLINED, route.args)
+            except Busy:
+                route = self._miss(Miss.BUSY, route.args)
             else:
                 route.calls_in_python += 1
                 return result
@@ -173,18 +190,18 @@ class Router:
         return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def _as_in_a_sweep(self, kernel: Kernel) -> Kernel:
-        """The operators that the kernel calls are eager's, with no autograd, autocast or `__torch_function__`."""
+        return as_in_a_sweep(kernel, self._device, self._fast_path)
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with (
-                paused(self._fast_path),
-                compat.below_autograd_and_autocast(),
-                compat.without_torch_function(),
-                torch.no_grad(),
-            ):
-                return kernel(*args, **kwargs)
+    def _counting_writes(self, kernel: Kernel) -> Kernel:
+        """Autograd must learn that a saved tensor has changed, and for this operator only eager's kernel tells it."""
 
-        return call
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            result, call = kernel(*args, **kwargs), Call(self._operator, list(args), kwargs)
+            written = flatten([call[name] for name in self._eligibility.uncounted_writes])
+            torch.autograd.graph.increment_version([value for value in written if isinstance(value, torch.Tensor)])
+            return result
+
+        return counted
 
     def _verified(self, winner: Winner, kernel: Kernel) -> Kernel:
         def verified(*args: Any, **kwargs: Any) -> Any:

@@ -7,10 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
+
+from orchestrator import compat
 from orchestrator.backends import Backend, layout, loaded_files
 from orchestrator.backends.code import gather
 from orchestrator.backends.import_hooks import hooks_for
 from orchestrator.checking import settings
+from orchestrator.checking.random_state import keeping_random_state
 from orchestrator.compat import OpOverload
 from orchestrator.config import DIRECTORY_BACKEND, INDUCTOR_BACKEND, flattened
 from orchestrator.errors import UserError, describe
@@ -76,10 +80,18 @@ class RunKernels:
 
     @contextlib.contextmanager
     def _importing(self) -> Iterator[None]:
-        """A sweep puts back the settings that an import changes, so the kernels were checked without them."""
+        """As in a sweep, the constants that an import makes depend on no mode, and what it changes is put back."""
         before = settings.in_effect()
         try:
-            with self._hooks.recording():
+            settings.write({"default_dtype": torch.float32})
+            with (
+                self._hooks.recording(),
+                torch.inference_mode(False),
+                torch.no_grad(),
+                compat.without_modes_and_autocast(),
+                compat.without_torch_function(),
+                keeping_random_state(),
+            ):
                 yield
         except Exception as error:
             raise UserError(f"The kernels of run {self._run.id} would not import: {describe(error)}") from error

@@ -4,7 +4,6 @@ It changes none of PyTorch's process-wide settings, since the program's other th
 """
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,8 +20,6 @@ from orchestrator.inputs.operands import Operands
 from orchestrator.inputs.rounds import first_round
 from orchestrator.records import Status
 
-_one_at_a_time = threading.Lock()  # On a CPU, the check patches Triton's interpreter while the kernel runs.
-
 
 class _PlainGuard(CandidateGuard):
     """Looks for no tampering: it would blame the kernel for what other threads change, and undo that."""
@@ -37,17 +34,16 @@ class _PlainGuard(CandidateGuard):
 
 
 def require_same_as_eager(op: OpOverload, winner: Winner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Both sides run on copies. Routing must be paused, or the reference would be the kernel itself."""
+    """Both sides run on copies. Call it through `as_in_a_sweep`, or the reference would be the kernel itself."""
     arguments, offer = Arguments.of(args, kwargs, None), winner.offer
-    with _one_at_a_time:
-        prepared, case_id = arguments.prepare(op, 0, lambda prepared: None)
-        operands = Operands.allocate(prepared, arguments.device)
-        operands.fill(first_round(0, case_id, arguments.given))
-        checker = CaseChecker(_PlainGuard(arguments.device), operands, winner.kernel, tolerance=winner.tolerance)
-        try:
-            verdict = checker.check_call(lambda call: call.run(winner.kernel), None)
-        except ReferenceFailed as error:  # Eager then takes the call, and raises its own error.
-            raise Unsupported(str(error)) from None
+    prepared, case_id = arguments.prepare(op, 0, lambda prepared: None)
+    operands = Operands.allocate(prepared, arguments.device)
+    operands.fill(first_round(0, case_id, arguments.given))
+    checker = CaseChecker(_PlainGuard(arguments.device), operands, winner.kernel, tolerance=winner.tolerance)
+    try:
+        verdict = checker.check_call(lambda call: call.run(winner.kernel), None)
+    except ReferenceFailed as error:  # Eager then takes the call, and raises its own error.
+        raise Unsupported(str(error)) from None
     if verdict.status is Status.UNSUPPORTED:
         raise Unsupported(verdict.reason)
     if not verdict.passed:

@@ -1,5 +1,6 @@
 """What is computed: one protocol, and its form for an operator that PyTorch's dispatcher knows."""
 
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from orchestrator.operators.rules import Rule
 
 Kernel = Callable[..., Any]
+# Held while `apply` has kernels in eager's place. PyTorch has one table of them for the whole process.
+EAGER_REPLACED = threading.Lock()
 
 
 class NoSuchOperator(LookupError):

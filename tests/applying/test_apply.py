@@ -93,10 +93,10 @@ def test_changed_kernels_are_refused_and_moved_ones_can_be_named(runs):
 
 
 def test_pytorch_is_restored_after_an_exception(runs):
-    runs.add([case("relu", X)], {"relu": "torch.set_float32_matmul_precision('highest'); raise KeyError('kernel')"})
+    runs.add([case("relu", X)], {"relu": "if args[0].sum() < 0: raise KeyError('kernel')\n    return args[0] + MARK"})
     applied, before = runs.apply(), torch._C._dispatch_dump("aten::relu")
     with pytest.raises(KeyError, match="kernel"), applied:
-        runs.ones().relu()
+        runs.ones().relu(), (-runs.ones()).relu()
     assert (first(runs.ones().relu()), torch._C._dispatch_dump("aten::relu")) == (1, before)
     with applied, pytest.raises(UserError, match="Another apply is active"), runs.apply():
         pass
@@ -118,7 +118,7 @@ def test_a_kernel_with_other_strides_than_eager_breaks_no_view(runs):
     runs.add([case("relu", X)], {"relu": "return args[0].t().contiguous().t().clamp_min(0)"})
     with runs.apply() as applied:
         assert [first(runs.ones().relu().view(-1)) for _ in range(2)] == [1, 1]
-    assert "2 with other strides than eager's" in repr(applied)
+    assert "2 with another layout than eager's" in repr(applied)
 
 
 def test_changing_scalars_cannot_fill_the_memory(runs, monkeypatch):

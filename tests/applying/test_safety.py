@@ -7,15 +7,18 @@ import contextlib
 import hashlib
 import json
 import os
+import random
 import sys
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
-from orchestrator import UserError, compat
+from orchestrator import UserError, check, compat
 from orchestrator.analysis.routing import read_offers
 from orchestrator.applying.eligibility import Eligibility, Miss
 from orchestrator.operators.operator import find_operator
@@ -204,15 +207,103 @@ def test_a_composite_write_still_tells_autograd_that_a_saved_tensor_changed(runs
         loss.backward()
 
 
+@pytest.mark.parametrize("verify", [False, True])
+def test_so_does_a_write_that_only_eagers_kernel_counts(runs, verify):
+    runs.add(
+        [case("_foreach_add_.List", f"[{X}], [{X}]")], {"_foreach_add___List": "store(args[0][0], raw(args[1][0]))"}
+    )
+    with runs.apply(verify=verify) as applied:
+        for _ in range(2):
+            saved = runs.ones() * 0
+            loss = (runs.ones(requires_grad=True) * saved).sum()
+            torch._foreach_add_([saved], [runs.ones()])
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
+    assert applied.hits == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*autograd kernel was not registered")
+def test_an_operator_without_a_derivative_keeps_the_gradient_of_its_parts(runs):
+    with torch.library._scoped_library("underived", "FRAGMENT") as library:
+        library.define(f"{(name := f'scale_{runs.folder.name[-8:]}')}(Tensor x) -> Tensor")
+        library.impl(name, lambda x: x * 7, "CompositeExplicitAutograd")
+        row = replace(case("relu", X), op=f"underived.{name}.default")
+        runs.add([row], {f"underived__{name}__default": "return args[0] * 7"})
+        scale, x = getattr(torch.ops.underived, name), runs.ones(requires_grad=True)
+        with runs.apply() as applied:
+            scale(runs.ones())
+            (scale(x) + x).sum().backward()
+    assert first(x.grad) == 8 and applied.hits == bool(applied.operators)
+
+
+UNLIKE_EAGER = {
+    "an inference tensor": "with torch.inference_mode(): return args[0].clone()",
+    "a lazy conjugate": "return args[0].conj().resolve_conj().conj()",
+    "a storage offset": "return torch.cat([args[0] * 0, args[0]])[4:]",
+    "an error": "with torch.enable_grad(): torch.ones(1, requires_grad=True).sum().backward()",
+}
+
+
+@pytest.mark.parametrize("body", UNLIKE_EAGER.values(), ids=UNLIKE_EAGER)
+def test_a_kernel_that_gives_what_only_a_program_minds_stays_eager(runs, body):
+    runs.add([case("sqrt", Z)], {"sqrt": body})
+    z = runs.ones(dtype=torch.complex64, requires_grad=True)
+    with runs.apply() as applied:
+        with torch.inference_mode():
+            z.detach().sqrt()
+        for _ in range(2):
+            root = z.sqrt()
+            root.real.sum().backward()
+            assert first(torch.view_as_real(root.as_strided((1,), (1,), 0))) == 1
+    assert first(z.grad) == 1 and applied.misses >= 2
+
+
+@pytest.mark.parametrize("state", ["meta", "bfloat16", "inference", "autocast"])
+def test_kernels_are_imported_as_in_a_sweep_whatever_the_program_has_on(runs, state):
+    constants = "import torch\nTHIRD = torch.ones(1, 1) @ torch.ones(1, 1) / 3"
+    body = "return args[0] * THIRD.mul_(1).item()\nfrom constants import THIRD"
+    runs.add([case("relu", X)], {"relu": body}, files={"constants.py": constants})
+    during = {
+        "meta": lambda: torch.device("meta"),
+        "bfloat16": lambda: changed(torch.set_default_dtype, torch.bfloat16, torch.float32),
+        "inference": torch.inference_mode,
+        "autocast": lambda: torch.autocast("cpu"),
+    }
+    with during[state](), runs.apply() as applied:
+        pass
+    with applied:
+        assert first(runs.ones().relu()) == pytest.approx(1 / 3) and applied.hits
+
+
+def test_a_kernel_that_seeds_as_it_is_imported_leaves_the_programs_numbers_alone(runs):
+    seeds = "import random, numpy\ntorch.manual_seed(0), random.seed(0), numpy.random.seed(0)"
+    runs.add([case("relu", X)], {"relu": f"return args[0]\n{seeds}"})
+
+    def drawn(block):
+        torch.manual_seed(5), random.seed(5), np.random.seed(5)
+        with block():
+            return torch.rand(1, device=runs.device).item(), random.random(), np.random.random()
+
+    assert drawn(runs.apply) == drawn(contextlib.nullcontext)
+
+
+def test_a_check_inside_the_block_does_not_take_the_kernel_for_eager(runs):
+    runs.add([case("relu", X)])
+    with runs.apply(), pytest.raises(UserError, match="outside the apply block"):
+        check(torch.relu, aten.relu.default, (runs.ones(),))
+
+
 def test_the_result_has_the_dtype_that_autocast_gives_eagers(runs):
     half = "T([4, 6], bf16)"
     runs.add([case("inner", f"{X}, {X}"), case("inner", f"{half}, {half}")], {"inner": "return args[0] @ args[1].t()"})
     x = runs.ones()
 
     def program():
-        plain = torch.inner(x, x)
-        with torch.autocast(runs.device, torch.bfloat16):
-            return plain, torch.inner(x, x), torch.inner(x, x)
+        found = [torch.inner(x, x)]
+        for dtype in (torch.bfloat16, torch.bfloat16, torch.float16):
+            with torch.autocast(runs.device, dtype):
+                found += [torch.inner(x, x), torch.inner(x.bfloat16(), x.bfloat16())]
+        return found
 
     with runs.apply():
         got = program()

@@ -6,10 +6,11 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
 from orchestrator.checking import settings
-from tests.applying.runs import HONEST, X, first
+from tests.applying.runs import HONEST, Runs, X, first
 from tests.helpers import case
 
 EXITS = int(os.environ.get("ORCHESTRATOR_TEST_EXITS", "1000"))
@@ -82,4 +83,32 @@ def test_verifying_in_two_threads_changes_no_setting_and_rejects_no_right_call(r
         for _ in range(100):
             x.relu()
     assert (settings.read(), seen) == (before, {precision})
-    assert applied.hits > 100
+    assert applied.hits
+
+
+def test_two_threads_never_share_a_kernels_workspace(runs):
+    body = "WORK.copy_(args[0]), time.sleep(1e-4)\n    return WORK.clone()"
+    runs.add([case("relu", X)], {"relu": f"{body}\nimport time\nWORK = torch.empty(4, 6, device='{runs.device}')"})
+
+    def work(number=2):
+        assert first((runs.ones() * number).relu()) == number
+
+    with runs.apply() as applied, busy(work):
+        for _ in range(200):
+            work(3)
+    assert applied.hits and "while another thread was inside a kernel" in repr(applied)
+
+
+@pytest.mark.gpu
+def test_nor_do_two_streams(tmp_path, path):
+    runs = Runs(tmp_path, "cuda")
+    body = "WORK.copy_(args[0]), torch.cuda._sleep(20_000_000)\n    return WORK.clone()"
+    runs.add([case("relu", X)], {"relu": f"{body}\nWORK = torch.empty(4, 6, device='cuda')"})
+    inputs, results = [runs.ones() * number for number in range(4)], []
+    torch.cuda.synchronize()
+    with runs.apply() as applied:
+        for x in inputs:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                results.append(x.relu())
+    torch.cuda.synchronize()
+    assert list(map(first, results)) == [0, 1, 2, 3] and applied.hits == 4
