@@ -42,8 +42,8 @@ _REST_OF_LINE = re.compile(r"""()([^\n'"]*[^\s'"])""")
 _SCHEME = re.compile(r"(?i)(?:bearer|basic|token|negotiate) +")
 # What follows a name in source code, in a case's arguments or in a setting that is not set.
 _NO_VALUE = re.compile(
-    r"""(?x) (?i:none|null|true|false|str|int) (?![^\s,;)\]}]) | \[\*{3}\] | [{(\[] (?:[\s'"{(\[\])}]|T\(|\d+[,\])]) | \$\{
-    | (?:T|tensor)\( | (?:os|self|torch|tl)\.\w"""
+    r"""(?x) (?i:none|null|true|false|str|int) (?![^\s,;)\]}]) | [{(\[] (?:[\s'"{(\[\])}]|T\(|\d+[,\])]) | \$\{
+    | \[\*{3}\] | (?:T|tensor)\( | (?:os|self|torch|tl)\.\w"""
 )
 _EXPRESSION = re.compile(r"[A-Za-z_][\w.]*(?:[(\[]|\ (?:[-+*/%@&]|//)\ )")
 _RANDOM_LOOKING = re.compile(r"(?=[^\d]*\d)[\w+/=.~-]{16,}")
