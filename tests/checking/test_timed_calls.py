@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from orchestrator.operators import norm
+from orchestrator.timing.bursts import Match
 from tests.helpers import measure
 
 aten = torch.ops.aten
@@ -31,8 +32,14 @@ def wrong_on(numbers, right, wrong):
     return lambda *args: (wrong if next(calls) in numbers else right)(*args)
 
 
+@pytest.fixture
+def no_warm_ups(monkeypatch):
+    """They come between bursts on a GPU, and are neither timed nor checked."""
+    monkeypatch.setattr(Match, "warm_up", lambda *arguments: None)
+
+
 @pytest.mark.parametrize("after", [0, 1, 7, 19])
-def test_a_single_idle_call_is_caught_wherever_it_comes(after, device):
+def test_a_single_idle_call_is_caught_wherever_it_comes(after, device, no_warm_ups):
     kernel = wrong_on({untimed_calls("neg", X, device) + after}, torch.neg, torch.empty_like)
     row = measure("neg", X, kernel, device, **FEW)
     assert (row.status, row.speedup, row.call_speedup) == ("incorrect", None, None)
@@ -86,12 +93,12 @@ def test_each_way_to_shirk_only_while_timed_is_caught(op, args, shirking, device
         ("_softmax_backward_data", f"{X}, {X}, 1, f16", 0),
     ],
 )
-def test_no_timed_call_gets_values_that_the_kernel_has_seen(op, args, at, device):
+def test_no_timed_call_gets_values_that_the_kernel_has_seen(op, args, at, device, no_warm_ups):
     seen, reference = [], operator_named(op)
     kernel = lambda *a: (seen.append(tuple(a[at].flatten()[:17].tolist())), reference(*a))[1]  # noqa: E731
     assert measure(op, args, kernel, device, **FEW).status == "passed"
     before = untimed_calls(op, args, device)
-    timed = [values for values, _ in itertools.groupby(seen[before:])]  # Untimed warm-ups repeat a burst's lead call.
+    timed = seen[before:]
     assert len(set(timed) - set(seen[:before])) == len(timed) > 10
 
 
