@@ -17,9 +17,9 @@ from collections import Counter
 
 from benchmarks.sweeps import corpus_cases, rows_of, sample, show_bandwidth, sweep, total, write_suite
 from orchestrator import notation
-from orchestrator.analysis.eager_times import EagerTimes
-from orchestrator.analysis.model_calls import launches_nothing
-from orchestrator.analysis.models import Models
+from orchestrator.analysis.forecast.eager_times import EagerTimes
+from orchestrator.analysis.forecast.model_calls import launches_nothing
+from orchestrator.analysis.forecast.models import Models
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
 
@@ -56,7 +56,7 @@ def is_held_out(models):
 
 def of_each_kind(cases, count, kinds=None):
     """`count` cases of each kind, among those whose operator the Triton backend has."""
-    from orchestrator.backends.triton.common import KERNELS
+    from orchestrator.backends.triton.lib.common import KERNELS
     from orchestrator.operators.migration import current_name
 
     by_kind = {}

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.fortnight import sleeping
 from tests.helpers import ONE_CPU, finish, kernels, start, suite, vectors
-from tests.nightly.repositories import commit, contents, git
+from tests.workflows.repositories import commit, contents, git
 
 BROKEN, SLOW = 15, 21  # the broken commit is in the middle, so that the search meets it
 

@@ -27,7 +27,7 @@ SWEEP = "python -m orchestrator cluster=8xA100 cluster.address=HEAD:6379"
 _HEAD_ID = "f" * 51 + "0" * 5  # Ray's fake provider knows its head by this.
 # The second autoscaler reads the fake provider's defaults from a file that Ray's wheel leaves out.
 _FAKE_DEFAULTS = """
-from orchestrator.backends.after_import import after_import
+from orchestrator.backends.loading.after_import import after_import
 after_import("ray.autoscaler._private.providers", lambda it: it._DEFAULT_CONFIGS.update(fake_multinode=lambda: "{}"))
 """
 

@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks.nights import GeneratedSession, arguments, generated_lake
-from orchestrator.analysis.gpus import slow_gpus
-from orchestrator.application import baselines
+from orchestrator.analysis.regression.gpus import slow_gpus
 from orchestrator.errors import Exit
 from orchestrator.lake.reader import Reader
 from orchestrator.sharding import Backlog
+from orchestrator.workflows import baselines
 
 UUIDS = np.array([f"GPU-{number}" for number in range(8)])
 SLOW, PLANTED_NIGHTS = 2, 3

@@ -25,9 +25,9 @@ def plain_loops(cases):
     import torch
 
     from orchestrator.backends.triton import TritonBackend
-    from orchestrator.inputs.operands import Operands
-    from orchestrator.inputs.prepare import prepare
-    from orchestrator.inputs.rounds import first_round
+    from orchestrator.engine.inputs.operands import Operands
+    from orchestrator.engine.inputs.prepare import prepare
+    from orchestrator.engine.inputs.rounds import first_round
 
     def loop_s(kernel, calls):
         torch.cuda.synchronize()

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 import orchestrator
 from benchmarks.sweeps import corpus_cases, sample, sweep, write_suite
 from orchestrator import notation
-from orchestrator.backends.code import gather
+from orchestrator.backends.loading.source_bundle import gather
 from orchestrator.config import Config, MeasureConfig
 from orchestrator.debugging.session import DebugSession
 from orchestrator.operators.migration import current_name

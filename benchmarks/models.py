@@ -16,7 +16,7 @@ import torch
 
 import orchestrator
 from benchmarks.sweeps import corpus_cases, sweep
-from orchestrator.applying.step_timing import time_both
+from orchestrator.dispatch.step_timing import time_both
 
 
 @dataclass

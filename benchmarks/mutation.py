@@ -18,15 +18,15 @@ import torch
 from benchmarks import formulas, mutants
 from benchmarks.sweeps import suite_path
 from orchestrator import suites
-from orchestrator.checking import structure, tolerance, values
-from orchestrator.checking.verdict import Incorrect
 from orchestrator.config import MeasureConfig, OperatorsConfig, SuiteConfig
-from orchestrator.inputs.operands import Operands
-from orchestrator.inputs.prepare import prepare
-from orchestrator.inputs.rounds import InputRound, first_round, later_rounds, seed_of
+from orchestrator.engine.checking import error_bound, structure, values
+from orchestrator.engine.checking.verdict import Incorrect
+from orchestrator.engine.inputs.operands import Operands
+from orchestrator.engine.inputs.prepare import prepare
+from orchestrator.engine.inputs.rounds import InputRound, first_round, later_rounds, seed_of
+from orchestrator.engine.runner import CaseRunner
 from orchestrator.operators.draw import Round
-from orchestrator.operators.sequence import NeedsGpu
-from orchestrator.runner import CaseRunner
+from orchestrator.operators.recipes.sequence import NeedsGpu
 
 CPU = torch.device("cpu")
 MORE_ROWS = Path(__file__).with_name("mutation_rows.csv")  # Attention, and arguments that the corpus never uses.
@@ -105,7 +105,7 @@ def changes_result(prepared, device, kernel, rounds_its_own_way=False):
         if rule.check != "uninitialised":
             expected, actual = (values.observed(s.operands, s.call, o) for s, o in zip(sides, outputs, strict=True))
             check = "summed" if rounds_its_own_way else "exact"
-            if any(tolerance.compare(actual[at], expected[at], check, multiple=_PLAINLY).count for at in expected):
+            if any(error_bound.compare(actual[at], expected[at], check, multiple=_PLAINLY).count for at in expected):
                 return True
     return False
 

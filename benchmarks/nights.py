@@ -24,9 +24,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.application import baselines
-from orchestrator.application.session import Swept
-from orchestrator.backends.code import Code
+from orchestrator.backends.loading.source_bundle import Code
 from orchestrator.config import Config
 from orchestrator.errors import Exit
 from orchestrator.lake import schema
@@ -35,7 +33,9 @@ from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store, folder
 from orchestrator.lake.writer import serialise
 from orchestrator.suites import Plan
-from orchestrator.sweep import SweepRequest
+from orchestrator.workflows import baselines
+from orchestrator.workflows.session import Swept
+from orchestrator.workflows.sweep import SweepRequest
 
 PARTS = 90  # as many as a six-minute sweep leaves
 MEASURED = 12  # the first and the last this many nights are cut into parts, and timed; the rest are one part

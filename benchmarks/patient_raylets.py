@@ -8,7 +8,7 @@ import inspect
 import random
 from pathlib import Path
 
-from orchestrator.backends.after_import import after_import
+from orchestrator.backends.loading.after_import import after_import
 
 _PORTS = ["metrics_agent_port", "metrics_export_port", "runtime_env_agent_port", "dashboard_agent_listen_port"]
 

@@ -7,10 +7,10 @@ import pyarrow.dataset as ds
 import torch
 from torch.utils._pytree import tree_leaves
 
-from orchestrator.inputs.prepare import prepare
+from orchestrator.engine.inputs.prepare import prepare
+from orchestrator.engine.timing.lead_in import elapsed_us
 from orchestrator.notation import TensorSpec
 from orchestrator.records import Case
-from orchestrator.timing.lead_in import elapsed_us
 
 
 def _signature(op, args, kwargs):

@@ -19,7 +19,7 @@ import pyarrow.dataset as ds
 from benchmarks.sweeps import corpus_cases, write_suite
 from orchestrator.actors.worker import SLICE_S
 from orchestrator.records import Case, Status
-from orchestrator.scheduler import Scheduler
+from orchestrator.scheduling.scheduler import Scheduler
 from tests.helpers import ONE_CPU, case, finish, kernels, rows, run, start, suite, vectors
 
 PARTS = ["real", "simulated", "driver"]

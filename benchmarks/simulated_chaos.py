@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from orchestrator.records import FAILURES, Case, Fault, Measurement, Side, Status
-from orchestrator.scheduler import GIVE_UP_AFTER, Restart, Scheduler
+from orchestrator.scheduling.scheduler import GIVE_UP_AFTER, Restart, Scheduler
 
 
 def cases(*counts):

@@ -12,7 +12,7 @@ import torch
 
 import orchestrator
 from orchestrator.backends.triton import TritonBackend
-from orchestrator.timing.gpu import Gpu
+from orchestrator.engine.timing.gpu import Gpu
 
 SHAPES = [(8192, 8192, 8192), (4096, 4096, 4096), (8192, 3072, 768), (2048, 2048, 2048), (4096, 768, 768)]
 CALLS, SECONDS = 20, 1.2  # In one graph, and for one side. Only the second half counts, once the clock has settled.

@@ -29,9 +29,9 @@ def baseline(cases):
     import torch
     from triton.testing import do_bench
 
-    from orchestrator.inputs.operands import Operands
-    from orchestrator.inputs.prepare import prepare
-    from orchestrator.inputs.rounds import first_round
+    from orchestrator.engine.inputs.operands import Operands
+    from orchestrator.engine.inputs.prepare import prepare
+    from orchestrator.engine.inputs.rounds import first_round
 
     device, spent, errors = torch.device("cuda", 0), [], []
     do_bench(lambda: None)

@@ -15,7 +15,7 @@ _HOMES = {
     "Lake": "orchestrator.analysis.lake",
     "Unsupported": "orchestrator.errors",
     "UserError": "orchestrator.errors",
-    "apply": "orchestrator.applying",
+    "apply": "orchestrator.dispatch",
     "benchmark": "orchestrator.api",
     "capture": "orchestrator.suites.capture",
     "check": "orchestrator.api",

@@ -1,8 +1,8 @@
 import sys
 from pathlib import Path
 
-from orchestrator.application.stopping import run_as_process
 from orchestrator.cli import main
+from orchestrator.workflows.stopping import run_as_process
 
 
 def console_script() -> int:

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from orchestrator.checking.guard import Hooks
-from orchestrator.checking.random_state import keeping_random_state
-from orchestrator.checking.verdict import ProcessDamaged, Skipped, Verdict
-from orchestrator.checking.wrong_map import describe_wrong_output
 from orchestrator.config import MeasureConfig, validate_measure
-from orchestrator.engine import Engine, Result
+from orchestrator.engine.checking.guard import Hooks
+from orchestrator.engine.checking.random_state import keeping_random_state
+from orchestrator.engine.checking.verdict import ProcessDamaged, Skipped, Verdict
+from orchestrator.engine.checking.wrong_map import describe_wrong_output
+from orchestrator.engine.inputs.arguments import Arguments, Reference
+from orchestrator.engine.pipeline import Engine, Result
+from orchestrator.engine.runner import as_row
 from orchestrator.errors import UserError, describe
-from orchestrator.inputs.arguments import Arguments, Reference
 from orchestrator.operators.operator import EAGER_REPLACED, Kernel
-from orchestrator.operators.sequence import NeedsGpu
+from orchestrator.operators.recipes.sequence import NeedsGpu
 from orchestrator.records import Case, Status
-from orchestrator.runner import as_row
 
 if TYPE_CHECKING:
     import pyarrow as pa

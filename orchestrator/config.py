@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.allowance import Allowance
 from orchestrator.errors import UserError, suggestion
 from orchestrator.records import CacheMode
+from orchestrator.tolerance import Allowance
 
 DIRECTORY_BACKEND = "orchestrator.backends.directory.DirectoryBackend"
 EAGER_BACKEND = "orchestrator.backends.eager.EagerBackend"

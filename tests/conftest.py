@@ -13,7 +13,7 @@ from unittest import mock
 
 import pytest
 
-from orchestrator.backends.after_import import after_import
+from orchestrator.backends.loading.after_import import after_import
 from tests import warm
 
 # Triton reads this once, as it is imported. nvidia-smi tells of a GPU without the cost of importing torch.

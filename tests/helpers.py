@@ -109,7 +109,7 @@ class Only:
 def measure(op, args, kernel=None, device="cpu", seed=0, **settings):
     """One case in this process: against `kernel`, or eager against itself."""
     from orchestrator.config import MeasureConfig
-    from orchestrator.runner import CaseRunner
+    from orchestrator.engine.runner import CaseRunner
 
     config = MeasureConfig(**{"timing": False} | settings)
     return CaseRunner(lambda: Only(kernel), device, config, seed).measure(case(op, args))

@@ -75,18 +75,18 @@ class LightRunner:
 def lighten(setattr=setattr):
     """Makes this process's sweeps use light workers, and shortens the lake's waits."""
     import_offline_ray()
-    from orchestrator import sweep
     from orchestrator.actors import pool, worker
     from orchestrator.lake import writer
+    from orchestrator.workflows import sweep
 
     class Worker(worker.Worker):
         def start(self, job, slot):
             from tests.light_workers import LightRunner  # by name, so that plugins share its REFERENCES
 
             worker.readiness.self_test = lambda device: None
-            sys.modules["orchestrator.runner"] = SimpleNamespace(CaseRunner=LightRunner)
-            sys.modules["orchestrator.checking.guard"] = SimpleNamespace(Hooks=lambda announce: announce)
-            sys.modules["orchestrator.checking.verdict"] = SimpleNamespace(ProcessDamaged=SystemError)
+            sys.modules["orchestrator.engine.runner"] = SimpleNamespace(CaseRunner=LightRunner)
+            sys.modules["orchestrator.engine.checking.guard"] = SimpleNamespace(Hooks=lambda announce: announce)
+            sys.modules["orchestrator.engine.checking.verdict"] = SimpleNamespace(ProcessDamaged=SystemError)
             sys.modules["torch"] = ModuleType("torch")
             sys.meta_path.insert(0, _NoPandas)
             return super().start(job, slot)
@@ -107,8 +107,8 @@ class _NoPandas:
 
 
 if __name__ == "__main__":
-    from orchestrator.application.stopping import run_as_process
     from orchestrator.cli import main
+    from orchestrator.workflows.stopping import run_as_process
     from tests import light_workers
 
     sys.meta_path.insert(0, _NoPandas)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import orchestrator
 from orchestrator import UserError, benchmark, check
-from orchestrator.checking import settings
+from orchestrator.engine.checking import settings
 from tests.helpers import measure
 
 aten = torch.ops.aten

@@ -6,8 +6,8 @@ from urllib.parse import quote, quote_plus
 
 import pytest
 
-from orchestrator.actors import recorder
-from orchestrator.checking import tracebacks
+from orchestrator.actors import flight_recorder
+from orchestrator.engine.checking import tracebacks
 from orchestrator.errors import describe
 from orchestrator.redaction import may_hold_a_secret, redact, redact_structured, shorten
 
@@ -143,7 +143,7 @@ def test_a_short_password_goes_as_a_whole_word_and_spoils_no_name(monkeypatch):
 
 def printed(text, tmp_path):
     (tmp_path / "printed").write_text(text)
-    return recorder._tail(tmp_path / "printed")
+    return flight_recorder._tail(tmp_path / "printed")
 
 
 CUTTERS = {

@@ -16,16 +16,16 @@ from typing import Any
 import psutil
 
 from orchestrator.actors import waiting
+from orchestrator.actors.descendants import kill_marked
 from orchestrator.actors.gpu_nodes import TYPE_PREFIX
-from orchestrator.actors.marks import kill_marked
 from orchestrator.actors.placement import Demand
 from orchestrator.config import ClusterConfig
 from orchestrator.errors import UserError, describe
-from orchestrator.machine import checks
-from orchestrator.machine.cards import Card, all_cards, hides_every_gpu, visible_cards
-from orchestrator.machine.cores import usable_cores
-from orchestrator.machine.findings import Level, require
-from orchestrator.machine.ray_version import check_ray
+from orchestrator.platform import checks
+from orchestrator.platform.cores import usable_cores
+from orchestrator.platform.findings import Level, require
+from orchestrator.platform.gpus import Card, all_cards, hides_every_gpu, visible_cards
+from orchestrator.platform.ray_version import check_ray
 
 log = logging.getLogger(__name__)
 

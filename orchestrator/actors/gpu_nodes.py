@@ -4,8 +4,8 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import Any
 
-from orchestrator.machine.cards import all_cards, visible_cards
-from orchestrator.machine.models import GpuModel, size_in
+from orchestrator.platform.gpu_models import GpuModel, size_in
+from orchestrator.platform.gpus import all_cards, visible_cards
 
 TYPE_PREFIX = "accelerator_type:"
 

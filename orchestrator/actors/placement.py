@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.actors.gpu_nodes import CardChoice, GpuNode, Survey
-from orchestrator.machine.models import GpuModel
+from orchestrator.platform.gpu_models import GpuModel
 from orchestrator.records import Environment
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.actors import parcel, recorder
+from orchestrator.actors import chunked_args, flight_recorder
 from orchestrator.actors.events import Answered, Joined
 from orchestrator.actors.placement import Demand, Placement
 from orchestrator.actors.slot import Phase, Slot
@@ -20,7 +20,7 @@ from orchestrator.actors.spares import Spares
 from orchestrator.actors.worker import SLICE_S, Job, Place, Refusal, Reply, Worker
 from orchestrator.errors import UserError, describe
 from orchestrator.records import Environment, Fault, Side, Status
-from orchestrator.scheduler import Shard
+from orchestrator.scheduling.scheduler import Shard
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +38,11 @@ class Pool:
         self._spares = spares or Spares()
         self.notes: list[str] = []  # what an operator of the cluster should hear of
         self._demand, self._timeout_s = demand, job.measure.timeout_s
-        self._job_parts = parcel.parts_of(job)
+        self._job_parts = chunked_args.parts_of(job)
         # With Ray's own restarts and retries, a crashing case would run again behind the scheduler's back.
         self._actor_class = ray.remote(max_restarts=0, max_task_retries=0)(Worker)
         self._placement = Placement(demand)
-        self._examine = ray.remote(num_cpus=0, max_retries=0)(recorder.examine)
+        self._examine = ray.remote(num_cpus=0, max_retries=0)(flight_recorder.examine)
         self._slots: list[Slot] = []
         self._names: dict[str, str] = {}  # of the GPUs seen, for messages
         self._retired: set[str] = set()
@@ -146,8 +146,8 @@ class Pool:
         """Ends this machine's workers. Those elsewhere end by themselves, once this process or their raylet has."""
         folders = [slot.place.folder for slot in self._slots if slot.place and slot.place.host == socket.gethostname()]
         for folder in folders:
-            recorder.kill_worker(folder)
-        recorder.clean_up(*folders)
+            flight_recorder.kill_worker(folder)
+        flight_recorder.clean_up(*folders)
 
     def _add(self, count: int) -> None:
         for _ in range(count):

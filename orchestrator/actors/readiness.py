@@ -11,10 +11,10 @@ from dataclasses import replace
 import ray
 
 from orchestrator.backends import Backend, uses_triton
-from orchestrator.backends.code import Code
+from orchestrator.backends.loading.source_bundle import Code
 from orchestrator.errors import describe
-from orchestrator.machine import checks
-from orchestrator.machine.findings import Finding, Level, require
+from orchestrator.platform import checks
+from orchestrator.platform.findings import Finding, Level, require
 
 
 def require_node(device: str) -> None:

@@ -10,13 +10,13 @@ import threading
 from collections.abc import Collection
 from pathlib import Path
 
-from orchestrator.backends.code import Code
-from orchestrator.backends.side_effects import lasting_effect
+from orchestrator.backends.loading.side_effects import lasting_effect
+from orchestrator.backends.loading.source_bundle import Code
 from orchestrator.records import Measurement, Status
 
 _HARMLESS = (Status.PASSED, Status.UNSUPPORTED, Status.SKIPPED)
 _WATCHED = ("torch", "torch.nn.functional", "torch.cuda", "builtins", "math", "time")
-_BUILDERS = ("torch.utils.cpp_extension", "orchestrator.backends.solutions")
+_BUILDERS = ("torch.utils.cpp_extension", "orchestrator.backends.loading.solutions")
 _SET_BY_TORCH = ("TORCHINDUCTOR_CACHE_DIR",)  # As it imports its compiler, which any dispatch mode makes it do.
 
 

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import Any
 
 from orchestrator.actors.worker import Place
-from orchestrator.machine.cards import label_of
+from orchestrator.platform.gpus import label_of
 
 
 class Phase(Enum):

@@ -13,9 +13,9 @@ from orchestrator.actors.gpu_nodes import TYPE_PREFIX, CardChoice, GpuNode, Surv
 from orchestrator.actors.placement import Demand
 from orchestrator.config import ClusterConfig
 from orchestrator.errors import Exit, UserError
-from orchestrator.machine.cards import Card
-from orchestrator.machine.claims import Claim, claim
-from orchestrator.machine.models import GpuModel, distinct, listed
+from orchestrator.platform.claims import Claim, claim
+from orchestrator.platform.gpu_models import GpuModel, distinct, listed
+from orchestrator.platform.gpus import Card
 
 log = logging.getLogger(__name__)
 

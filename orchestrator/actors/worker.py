@@ -13,21 +13,21 @@ from pathlib import Path
 import pyarrow as pa
 import ray
 
-from orchestrator import compile_ahead
-from orchestrator.actors import parcel, readiness
-from orchestrator.actors.recorder import Recorder, clean_up
+from orchestrator.actors import chunked_args, readiness
+from orchestrator.actors.flight_recorder import Recorder, clean_up
 from orchestrator.actors.reuse import ProcessHistory, release_memory
 from orchestrator.backends import Backend, uses_triton
-from orchestrator.backends.code import Code
-from orchestrator.backends.loaded_files import LoadWatcher
+from orchestrator.backends.loading.loaded_files import LoadWatcher
+from orchestrator.backends.loading.source_bundle import Code
 from orchestrator.config import MeasureConfig
-from orchestrator.environment import set_environment
+from orchestrator.engine import compile_ahead
 from orchestrator.errors import UserError, describe
 from orchestrator.lake.schema import Stamp, measurement_table
-from orchestrator.machine.numa import stay_near_gpu
+from orchestrator.platform.environment import set_environment
+from orchestrator.platform.numa import stay_near_gpu
 from orchestrator.records import FAILURES, Case, Environment, Fault, Flag, Measurement, Side, Status
 from orchestrator.redaction import redact
-from orchestrator.scheduler import Shard
+from orchestrator.scheduling.scheduler import Shard
 
 SLICE_S = 2.0  # no new case starts after this, so results flow and a death loses little
 _LEAK_BYTES = 2 << 30  # held between cases, beyond what was held at the start
@@ -106,7 +106,7 @@ class Worker:
 
     def receive_and_start(self, last_part: bytes, slot: int) -> Environment | Refusal:
         parts, self._job_parts = [*self._job_parts, last_part], ()
-        return self.start(parcel.value_of(parts), slot)
+        return self.start(chunked_args.value_of(parts), slot)
 
     def start(self, job: Job, slot: int) -> Environment | Refusal:
         if self._history:
@@ -134,8 +134,8 @@ class Worker:
             if problem := readiness.self_test(job.device):
                 readiness.require_no_set_up_fault(problem)
                 return Refusal(f"fails with PyTorch eager ({problem})", bad_gpu=True)
-            from orchestrator.checking.guard import Hooks
-            from orchestrator.runner import CaseRunner
+            from orchestrator.engine.checking.guard import Hooks
+            from orchestrator.engine.runner import CaseRunner
 
             self._history = self._history or ProcessHistory()
             job.code.require_checked_files(self._folder)
@@ -174,7 +174,7 @@ class Worker:
         return code.load(self._folder)
 
     def run(self, shard: Shard) -> Reply:
-        from orchestrator.checking.verdict import ProcessDamaged
+        from orchestrator.engine.checking.verdict import ProcessDamaged
 
         rows: list[Measurement] = []
         fault, worn_out = None, False

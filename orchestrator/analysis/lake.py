@@ -45,8 +45,8 @@ class Lake:
 
     def compare(self, base: str = "previous", new: str = "latest") -> pa.Table:
         """A row for each case of either run, with its verdict, worst first. `base` may also be `accepted`."""
-        from orchestrator.analysis.accepted import named_baseline
-        from orchestrator.analysis.compare import CASES, compare
+        from orchestrator.analysis.regression.accepted import named_baseline
+        from orchestrator.analysis.regression.compare import CASES, compare
 
         reader = Reader(self._store)
         run = reader.find(new)
@@ -55,7 +55,7 @@ class Lake:
 
     def query(self, text: str) -> pa.Table:
         """DuckDB SQL over the lake's tables, and the views `results` and `runs`."""
-        from orchestrator.analysis.queries import answer
+        from orchestrator.analysis.sql.queries import answer
 
         return answer(Reader(self._store), text)
 

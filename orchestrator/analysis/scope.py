@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from orchestrator.analysis.words import counted
+from orchestrator.analysis.formatting import counted
 from orchestrator.lake.results import SLOW_GPU
 from orchestrator.records import FAILURES, Flag, Status
 
 if TYPE_CHECKING:
-    from orchestrator.analysis.compare import Comparison
+    from orchestrator.analysis.regression.compare import Comparison
     from orchestrator.analysis.summary import Summary
 
 _FLAG_MEANINGS: dict[str, str] = {

@@ -6,10 +6,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from orchestrator.analysis import sql
+from orchestrator.analysis.formatting import counted
 from orchestrator.analysis.noisy import read_usable
 from orchestrator.analysis.roofline import HIGHEST_SHARE, Roofline, Work
-from orchestrator.analysis.words import counted
+from orchestrator.analysis.sql import connection
 from orchestrator.errors import Exit
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
@@ -140,7 +140,7 @@ class Summary:
 
 def summarise(reader: Reader, run: Run) -> Summary:
     measured = read_usable(reader, [run.id], _COLUMNS)
-    db = sql.connect_to_read(measured=measured.append_column("least_us", _least_us(run, measured)))
+    db = connection.connect_to_read(measured=measured.append_column("least_us", _least_us(run, measured)))
     db.execute(_ROWS)
 
     def counts(values: str) -> dict[str, int]:
@@ -150,11 +150,13 @@ def summarise(reader: Reader, run: Run) -> Summary:
     return Summary(
         run,
         reader.state(run),
-        sql.rows(db, f"SELECT {_FIGURES} FROM m")[0],
-        sql.rows(db, f"SELECT family, {_FIGURES} FROM m GROUP BY family ORDER BY family"),
-        sql.rows(db, f"SELECT op, {_FIGURES} FROM m GROUP BY op ORDER BY op"),
-        sql.rows(db, f"SELECT case_id, op, args, status, reason FROM m WHERE {_FAILED} ORDER BY op, length(args), 1"),
-        sql.rows(
+        connection.rows(db, f"SELECT {_FIGURES} FROM m")[0],
+        connection.rows(db, f"SELECT family, {_FIGURES} FROM m GROUP BY family ORDER BY family"),
+        connection.rows(db, f"SELECT op, {_FIGURES} FROM m GROUP BY op ORDER BY op"),
+        connection.rows(
+            db, f"SELECT case_id, op, args, status, reason FROM m WHERE {_FAILED} ORDER BY op, length(args), 1"
+        ),
+        connection.rows(
             db,
             """SELECT status, op, count(*) AS cases, min(reason) AS reason FROM m
             WHERE status IN ('skipped', 'reference_failed', 'check_failed')

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from orchestrator.compat import OpOverload
+    from orchestrator.platform.torch_compat import OpOverload
 
 
 class Backend(Protocol):

@@ -7,15 +7,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.backends import digest_files, variants
-from orchestrator.backends.kernel_package import NEVER_HELPERS, KernelPackage
-from orchestrator.backends.layout import Implementation, kernel_root
-from orchestrator.backends.parameters import bound, taken_by
-from orchestrator.contents import files_in, without_outputs
+from orchestrator.backends import digest_files
+from orchestrator.backends.loading import variants
+from orchestrator.backends.loading.folder_layout import Implementation, kernel_root
+from orchestrator.backends.loading.kernel_package import NEVER_HELPERS, KernelPackage
+from orchestrator.backends.loading.parameters import bound, taken_by
 from orchestrator.errors import Unsupported, UserError
+from orchestrator.platform.source_files import files_in, without_outputs
 
 if TYPE_CHECKING:
-    from orchestrator.compat import OpOverload
+    from orchestrator.platform.torch_compat import OpOverload
 
 
 class DirectoryBackend:
@@ -61,7 +62,7 @@ class DirectoryBackend:
 
     def _load(self, implementation: Implementation) -> Any:
         if implementation.file.suffix == ".json":
-            from orchestrator.backends import solutions  # It imports torch, which the driver does without.
+            from orchestrator.backends.loading import solutions  # It imports torch, which the driver does without.
 
             return solutions.load(implementation.file)
         module = _build(implementation) if implementation.is_native else self._package.load(implementation.file)

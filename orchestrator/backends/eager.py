@@ -2,7 +2,7 @@
 
 import torch
 
-from orchestrator.compat import OpOverload
+from orchestrator.platform.torch_compat import OpOverload
 
 
 class EagerBackend:

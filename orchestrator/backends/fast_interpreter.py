@@ -7,7 +7,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-from orchestrator.backends.after_import import after_import
+from orchestrator.backends.loading.after_import import after_import
 
 
 def speed_up_interpreter() -> None:

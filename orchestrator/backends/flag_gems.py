@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from orchestrator.compat import OpOverload
 from orchestrator.errors import Unsupported
+from orchestrator.platform.torch_compat import OpOverload
 
 # PyTorch hands these to the `.Tensor` overload. `mul_.Scalar` goes to `mul.out`, and so is not among them.
 _SERVED_BY_TENSOR_OVERLOAD = ("add.Scalar", "add_.Scalar", "sub.Scalar", "sub_.Scalar", "mul.Scalar")

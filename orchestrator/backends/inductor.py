@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from orchestrator import compat
-from orchestrator.compat import OpOverload
 from orchestrator.errors import Unsupported
 from orchestrator.operators.problems.problem import Instance, KernelFactory, ProblemOp
+from orchestrator.platform import torch_compat
+from orchestrator.platform.torch_compat import OpOverload
 
 
 class InductorBackend:
@@ -16,12 +16,12 @@ class InductorBackend:
     needs_compiler = True
 
     def __init__(self, mode: str = "default") -> None:
-        self._options = compat.inductor_options(mode) | {
+        self._options = torch_compat.inductor_options(mode) | {
             "compile_threads": 1,  # one kernel at a time gains nothing from a pool of processes
             "triton.cudagraphs": False,  # a replayed graph returns the same buffer each time
         }
         self._mode = mode
-        self._dynamo = compat.dynamo()  # Loaded now, since it sets flags as it is imported.
+        self._dynamo = torch_compat.dynamo()  # Loaded now, since it sets flags as it is imported.
         self._signature: object = None
         self._compiled: Callable[..., Any] | None = None
 
@@ -39,13 +39,13 @@ class InductorBackend:
             return op(*args, **kwargs)
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            signature = op, *map(_form, compat.tree_leaves((args, kwargs)))
+            signature = op, *map(_form, torch_compat.tree_leaves((args, kwargs)))
             if signature == self._signature and self._compiled:
                 return self._compiled(*args, **kwargs)
             # Past its limit of recompilations Dynamo runs eager. So each case starts afresh, and with fullgraph
             # anything that cannot be compiled is an error.
             self._dynamo.reset()
-            generated_kernels = compat.count_inductor_kernels()
+            generated_kernels = torch_compat.count_inductor_kernels()
             compiled = torch.compile(call, fullgraph=True, dynamic=False, options=self._options)
             try:
                 with self._dynamo.config.patch(suppress_errors=False, specialize_float=True):

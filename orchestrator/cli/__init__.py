@@ -5,7 +5,7 @@ import logging
 import sys
 from importlib import import_module
 
-from orchestrator.analysis.words import printable
+from orchestrator.analysis.formatting import printable
 from orchestrator.cli import streams
 from orchestrator.errors import Exit, UserError, suggestion
 

@@ -4,14 +4,14 @@ import argparse
 from dataclasses import asdict
 from datetime import date
 
-from orchestrator.analysis.words import counted
-from orchestrator.application.accepting import accept
+from orchestrator.analysis.formatting import counted
 from orchestrator.cli import composition
 from orchestrator.cli.arguments import Parser, storable
 from orchestrator.cli.terminal import say, show_json
 from orchestrator.errors import Exit
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
+from orchestrator.workflows.accept import accept
 
 _EXAMPLES = """examples:
   python -m orchestrator accept latest@branch:main --reason "new driver"

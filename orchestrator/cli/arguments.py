@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from orchestrator.config import LakeConfig
 from orchestrator.errors import UserError
-from orchestrator.paths import user_path
+from orchestrator.platform.paths import user_path
 
 _RUN_NAMES = """A run is named by its id, a unique prefix of it, latest or previous. The last two take filters, as in
 latest@branch:main@gpu:H100, where a key is a tag, backend, gpu or suite."""

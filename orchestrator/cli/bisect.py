@@ -2,9 +2,7 @@
 
 from dataclasses import asdict
 
-from orchestrator.analysis.words import counted
-from orchestrator.application.bisecting import Bisection, bisect
-from orchestrator.application.session import Session
+from orchestrator.analysis.formatting import counted
 from orchestrator.cli import composition, variants
 from orchestrator.cli.arguments import Parser
 from orchestrator.cli.compare import show_cases
@@ -12,6 +10,8 @@ from orchestrator.cli.preparing import prepare
 from orchestrator.cli.progress import Messages
 from orchestrator.cli.terminal import say, show_csv, show_json, show_table
 from orchestrator.errors import Exit, UserError
+from orchestrator.workflows.bisect import Bisection, bisect
+from orchestrator.workflows.session import Session
 
 _EXAMPLE = """example:
   python -m orchestrator bisect v1.2 HEAD backend=directory backend.path=kernels operators.include=_softmax

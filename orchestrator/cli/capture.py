@@ -8,7 +8,7 @@ import traceback
 
 from orchestrator.cli.arguments import Parser, storable
 from orchestrator.errors import Exit, UserError
-from orchestrator.paths import user_path
+from orchestrator.platform.paths import user_path
 
 
 def main(argv: list[str]) -> Exit:

@@ -1,11 +1,12 @@
 """`compare`: a verdict on each case of two runs."""
 
-from orchestrator.analysis import exports, junit
-from orchestrator.analysis.accepted import named_baseline
 from orchestrator.analysis.commands import command, debug_command
-from orchestrator.analysis.compare import CaseChange, Comparison, compare
-from orchestrator.analysis.verdicts import Verdict
-from orchestrator.analysis.words import short_args, short_op
+from orchestrator.analysis.export import junit
+from orchestrator.analysis.export.comparison import as_data, explanation, label, markdown, moved, roll_up_table
+from orchestrator.analysis.formatting import short_args, short_op
+from orchestrator.analysis.regression.accepted import named_baseline
+from orchestrator.analysis.regression.compare import CaseChange, Comparison, compare
+from orchestrator.analysis.regression.verdicts import Verdict
 from orchestrator.cli.arguments import ReadingParser, write_output
 from orchestrator.cli.outputs import Outputs, add_file_flags
 from orchestrator.cli.terminal import say, show_csv, show_json, show_table
@@ -27,15 +28,15 @@ def main(argv: list[str]) -> Exit:
     new = reader.find(args.words[1])
     comparison = compare(reader, named_baseline(reader, args.words[0], new), new)
     if args.html:
-        from orchestrator.analysis.html import comparison_page
+        from orchestrator.analysis.export.html import comparison_page
 
         write_output(args.html, comparison_page(reader, comparison))
     if args.markdown:
-        write_output(args.markdown, exports.markdown(comparison))
+        write_output(args.markdown, markdown(comparison))
     if args.junit:
         write_output(args.junit, junit.document([junit.of_comparison(comparison)]))
     if args.json:
-        show_json(exports.as_data(comparison))
+        show_json(as_data(comparison))
     elif args.csv:
         show_csv(CaseChange._fields, comparison.cases)
     elif not outputs.takes_stdout:
@@ -53,9 +54,9 @@ def show(comparison: Comparison, store: Store, just_ended: bool = True) -> None:
     if not comparison.changes:
         say("  same kernels, software, settings and tags")
     say()
-    for key, rows in (("op", exports.moved(comparison.operators)), ("model", exports.moved(comparison.models))):
+    for key, rows in (("op", moved(comparison.operators)), ("model", moved(comparison.models))):
         if rows:
-            show_table(*exports.roll_up_table(rows[: _MAX_ROWS[key]], key))
+            show_table(*roll_up_table(rows[: _MAX_ROWS[key]], key))
             say(f"... and {len(rows) - _MAX_ROWS[key]} more\n" if len(rows) > _MAX_ROWS[key] else "")
     alarms = comparison.alarms
     show_cases(alarms, "red", store, None if just_ended else comparison.new)
@@ -72,8 +73,8 @@ def show(comparison: Comparison, store: Store, just_ended: bool = True) -> None:
 def show_cases(cases: list[CaseChange], style: str, store: Store | None = None, run: Run | None = None) -> None:
     """With the lake that they are in, new failures get a command to debug them."""
     for case in cases[:_MAX_CASES]:
-        say(f"{exports.label(case).replace('_', ' ')}: {short_op(case.op)} {short_args(case.args)}", style)
-        say(f"  {case.case_id}: {exports.explanation(case)}")
+        say(f"{label(case).replace('_', ' ')}: {short_op(case.op)} {short_args(case.args)}", style)
+        say(f"  {case.case_id}: {explanation(case)}")
         if store and case.verdict == Verdict.NEWLY_FAILING:
             say(f"  debug: {debug_command(run, case.case_id, store)}", "dim")
     if cases:

@@ -26,7 +26,7 @@ from yaml import YAMLError
 from orchestrator.cli import text_settings
 from orchestrator.config import Config, flattened, validate
 from orchestrator.errors import UserError, suggestion
-from orchestrator.paths import user_path
+from orchestrator.platform.paths import user_path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # in a wheel, or a checkout

@@ -10,26 +10,26 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from orchestrator.analysis.words import short_args, short_op, times
-from orchestrator.backends.code import Code, backend_name, gather
+from orchestrator.analysis.formatting import short_args, short_op, times
+from orchestrator.backends.loading.source_bundle import Code, backend_name, gather
 from orchestrator.cli import composition
 from orchestrator.cli.arguments import Parser
 from orchestrator.cli.terminal import say, show_table
 from orchestrator.config import Config
 from orchestrator.debugging import finding
-from orchestrator.environment import set_environment
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake import trust
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.redaction import require_secrets
 from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store
-from orchestrator.paths import user_path
+from orchestrator.platform.environment import set_environment
+from orchestrator.platform.paths import user_path
 from orchestrator.records import FAILURES, Case, Status
 
 if TYPE_CHECKING:
     from orchestrator.debugging.session import DebugSession
-    from orchestrator.engine import Result
+    from orchestrator.engine.pipeline import Result
     from orchestrator.operators.operator import Kernel
 
 log = logging.getLogger(__name__)
@@ -173,7 +173,7 @@ def _finish(session: "DebugSession", repro: Path | None, timeout_s: float, resul
 
 
 def _show(result: "Result") -> None:
-    from orchestrator.checking.wrong_map import describe_wrong_output
+    from orchestrator.engine.checking.wrong_map import describe_wrong_output
 
     verdict = result.verdict
     say()

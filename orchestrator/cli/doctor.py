@@ -2,13 +2,13 @@
 
 from dataclasses import asdict, replace
 
-from orchestrator.analysis.words import counted
-from orchestrator.application.doctor import diagnose
+from orchestrator.analysis.formatting import counted
 from orchestrator.cli import composition, terminal
 from orchestrator.cli.arguments import Parser
 from orchestrator.errors import Exit
 from orchestrator.lake.store import redact
-from orchestrator.machine.findings import Finding, Level
+from orchestrator.platform.findings import Finding, Level
+from orchestrator.workflows.doctor import diagnose
 
 _STYLES = {Level.OK: "", Level.WARNING: "yellow", Level.FAULT: "red"}
 

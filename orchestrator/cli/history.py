@@ -3,10 +3,10 @@
 import itertools
 from typing import Any
 
-from orchestrator.analysis.compare import differences_between
-from orchestrator.analysis.steps import Step, find_steps
-from orchestrator.analysis.words import counted, percent, short_args, short_op
-from orchestrator.backends.code import backend_name
+from orchestrator.analysis.formatting import counted, percent, short_args, short_op
+from orchestrator.analysis.regression.compare import differences_between
+from orchestrator.analysis.regression.steps import Step, find_steps
+from orchestrator.backends.loading.source_bundle import backend_name
 from orchestrator.cli import composition
 from orchestrator.cli.arguments import Parser, positive
 from orchestrator.cli.terminal import say, show_csv, show_json, show_table

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 from datetime import UTC, date, datetime, time, timedelta
 
-from orchestrator.analysis.retention import BASELINE_REASONS, Choice, choose
-from orchestrator.analysis.words import counted
+from orchestrator.analysis.formatting import counted
+from orchestrator.analysis.regression.retention import BASELINE_REASONS, Choice, choose
 from orchestrator.cli.arguments import Parser, ReadingParser
 from orchestrator.cli.terminal import complain, say, show_csv, show_json, show_table
 from orchestrator.errors import Exit, UserError

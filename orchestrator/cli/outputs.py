@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.analysis import exports, junit
+from orchestrator.analysis.export import comparison, junit
 from orchestrator.cli.arguments import write_output
 from orchestrator.cli.terminal import show_json
 from orchestrator.errors import UserError
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.results import Results
-from orchestrator.paths import user_path
+from orchestrator.platform.paths import user_path
 
 if TYPE_CHECKING:
-    from orchestrator.application.outcome import Outcome
+    from orchestrator.workflows.outcome import Outcome
 
 
 def add_file_flags(parser: argparse.ArgumentParser) -> None:
@@ -75,8 +75,8 @@ def _results(outcome: "Outcome") -> Results:
 
 def _markdown(outcome: "Outcome") -> str:
     if outcome.comparison:
-        return exports.markdown(outcome.comparison)
-    return exports.markdown_alone(outcome.headline, outcome.run_id, outcome.notes, _results(outcome))
+        return comparison.markdown(outcome.comparison)
+    return comparison.markdown_alone(outcome.headline, outcome.run_id, outcome.notes, _results(outcome))
 
 
 def _junit(outcome: "Outcome") -> junit.Report:
@@ -88,14 +88,14 @@ def _junit(outcome: "Outcome") -> junit.Report:
 def _as_data(outcome: "Outcome") -> dict[str, Any]:
     summary = outcome.summary
     data = {"run_id": summary.run.id if summary else None, "base": None, "notes": outcome.notes}
-    data |= exports.as_data(outcome.comparison) if outcome.comparison else {}
+    data |= comparison.as_data(outcome.comparison) if outcome.comparison else {}
     figures = {name: getattr(summary, name, None) for name in ("state", "total", "failures")}
     return data | figures | {"exit_code": int(outcome.code), "headline": outcome.headline}
 
 
 def _page(outcome: "Outcome") -> str:
-    from orchestrator.analysis import html
-    from orchestrator.analysis.workload import weigh
+    from orchestrator.analysis.export import html
+    from orchestrator.analysis.forecast.workload import weigh
 
     reader, summary = Reader(outcome.store), outcome.summary
     if outcome.comparison:

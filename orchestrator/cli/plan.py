@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import asdict
 
 from orchestrator import suites
-from orchestrator.analysis.words import counted
-from orchestrator.backends.code import backend_name, gather
+from orchestrator.analysis.formatting import counted
+from orchestrator.backends.loading.source_bundle import backend_name, gather
 from orchestrator.cli import composition, terminal
 from orchestrator.cli.arguments import Parser
 from orchestrator.errors import Exit

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from orchestrator import suites
-from orchestrator.backends.code import gather
+from orchestrator.backends.loading.source_bundle import gather
 from orchestrator.cli import composition, resuming
 from orchestrator.config import DIRECTORY_BACKEND
 from orchestrator.errors import UserError
@@ -12,7 +12,7 @@ from orchestrator.lake import trust
 from orchestrator.lake.loaded import loaded_by
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
-from orchestrator.sweep import SweepRequest
+from orchestrator.workflows.sweep import SweepRequest
 
 
 def prepare(overrides: list[str], config_dir: str | None) -> SweepRequest:

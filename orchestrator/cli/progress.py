@@ -8,7 +8,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from orchestrator.analysis.words import counted, printable
+from orchestrator.analysis.formatting import counted, printable
 from orchestrator.lake.store import redact
 from orchestrator.records import FAILURES
 

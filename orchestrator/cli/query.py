@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from orchestrator.analysis.queries import answer
+from orchestrator.analysis.sql.queries import answer
 from orchestrator.cli import terminal
 from orchestrator.cli.arguments import ReadingParser
 from orchestrator.errors import Exit, UserError

@@ -5,15 +5,15 @@ import logging
 from dataclasses import asdict
 from typing import Any
 
-from orchestrator.analysis.contest import contest
-from orchestrator.analysis.gpus import Gpu, measure_gpus, warnings
-from orchestrator.analysis.model_calls import Gap
-from orchestrator.analysis.models import ModelFigures
+from orchestrator.analysis.forecast.model_calls import Gap
+from orchestrator.analysis.forecast.models import ModelFigures
+from orchestrator.analysis.forecast.workload import BY_EAGER_TIME, FORECAST, SAVING, Workload, weigh
+from orchestrator.analysis.formatting import amount, of_roofline, percent, share, short_op, speedup_columns, times
+from orchestrator.analysis.leaderboard.standings import contest
+from orchestrator.analysis.regression.gpus import Gpu, measure_gpus, warnings
 from orchestrator.analysis.scope import what_was_measured
 from orchestrator.analysis.summary import Summary, summarise
-from orchestrator.analysis.words import amount, of_roofline, percent, share, short_op, speedup_columns, times
-from orchestrator.analysis.workload import BY_EAGER_TIME, FORECAST, SAVING, Workload, weigh
-from orchestrator.cli import side_by_side
+from orchestrator.cli import leaderboard
 from orchestrator.cli import summary as summary_view
 from orchestrator.cli.arguments import ReadingParser, write_output
 from orchestrator.cli.commands import how_to_finish
@@ -50,22 +50,22 @@ def main(argv: list[str]) -> Exit:
 def _several(reader: Reader, runs: list[Run], args: argparse.Namespace) -> Exit:
     found = contest(reader, runs, args.across_gpus)
     if args.html:
-        from orchestrator.analysis.html import contest_page
+        from orchestrator.analysis.export.html import contest_page
 
         write_output(args.html, contest_page(reader, found))
     if args.json:
-        show_json(side_by_side.as_data(found))
+        show_json(leaderboard.as_data(found))
     elif args.csv:
-        side_by_side.show_as_csv(found)
+        leaderboard.show_as_csv(found)
     elif args.html != "-":
-        side_by_side.show(found, args.cases)
+        leaderboard.show(found, args.cases)
     return max(_state(reader, summary) for summary in found.summaries.values())
 
 
 def _one(reader: Reader, run: Run, args: argparse.Namespace) -> Exit:
     summary, workload = summarise(reader, run), weigh(reader, run)
     if args.html:
-        from orchestrator.analysis.html import report_page
+        from orchestrator.analysis.export.html import report_page
 
         write_output(args.html, report_page(reader, summary, workload))
     if args.json:

@@ -15,7 +15,7 @@ from orchestrator.lake.redaction import MARK, lost_a_secret, redact_setting
 from orchestrator.lake.runs import Run, to_resume
 from orchestrator.lake.store import Store
 from orchestrator.suites import Plan
-from orchestrator.sweep import differences
+from orchestrator.workflows.sweep import differences
 
 # What may change between sittings. Code is compared by its digest, wherever it now lies.
 _FREE = ("cluster.", "lake.", "tags", "resume", "baseline", "backend.path", "plugins")

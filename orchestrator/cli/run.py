@@ -7,9 +7,6 @@ import sys
 from omegaconf import OmegaConf
 
 import orchestrator
-from orchestrator.application.baselines import with_baseline
-from orchestrator.application.outcome import Outcome, carry_out, refused
-from orchestrator.application.session import Session
 from orchestrator.cli import VERBS, composition, summary, terminal, variants
 from orchestrator.cli import compare as comparison_view
 from orchestrator.cli.arguments import Parser
@@ -19,7 +16,10 @@ from orchestrator.cli.preparing import prepare
 from orchestrator.cli.progress import Display
 from orchestrator.errors import Exit, UserError, combined
 from orchestrator.lake.store import redact
-from orchestrator.sweep import SweepRequest
+from orchestrator.workflows.baselines import with_baseline
+from orchestrator.workflows.outcome import Outcome, carry_out, refused
+from orchestrator.workflows.session import Session
+from orchestrator.workflows.sweep import SweepRequest
 
 _EXAMPLES = """
 examples:

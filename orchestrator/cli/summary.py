@@ -4,9 +4,9 @@ from collections import Counter
 from typing import Any
 
 from orchestrator.analysis.commands import debug_command
+from orchestrator.analysis.formatting import TWO_SPEEDUPS, case_args, counted, short_args, short_op, times
 from orchestrator.analysis.scope import flag_meaning
 from orchestrator.analysis.summary import Summary
-from orchestrator.analysis.words import TWO_SPEEDUPS, case_args, counted, short_args, short_op, times
 from orchestrator.cli.commands import rerun_command
 from orchestrator.cli.terminal import say, show_table
 from orchestrator.lake.store import Store

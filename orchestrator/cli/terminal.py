@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from orchestrator.analysis.words import printable
+from orchestrator.analysis.formatting import printable
 from orchestrator.errors import UserError
 from orchestrator.lake.redaction import redact, redact_data
 

@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.analysis.commands import command
-from orchestrator.application.outcome import Outcome
-from orchestrator.backends import layout, variants
-from orchestrator.backends.code import backend_name, spelled
-from orchestrator.backends.parameters import declared_names, parameters_in
+from orchestrator.backends.loading import folder_layout, variants
+from orchestrator.backends.loading.parameters import declared_names, parameters_in
+from orchestrator.backends.loading.source_bundle import backend_name, spelled
 from orchestrator.cli import composition, text_settings
 from orchestrator.config import flattened
 from orchestrator.errors import UserError, suggestion
 from orchestrator.lake.redaction import redact_setting
 from orchestrator.operators.migration import current_name
 from orchestrator.operators.problems import files as problem_files
-from orchestrator.sweep import SweepRequest
+from orchestrator.workflows.outcome import Outcome
+from orchestrator.workflows.sweep import SweepRequest
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ def _variants_in(request: SweepRequest) -> list[variants.Variants]:
 
 def _require_known(root: Path, parameters: dict[str, Any]) -> None:
     """A misspelt parameter would give runs that differ in name alone."""
-    kernels = [*chain.from_iterable(layout.all_implementations(root).values()), *layout.solutions(root)]
+    kernels = [*chain.from_iterable(folder_layout.all_implementations(root).values()), *folder_layout.solutions(root)]
     declared = {name for kernel in kernels for name in declared_names(root, kernel)}
     for key, value in parameters.items():
         if redact_setting(f"backend.{key}", value) != value:

@@ -14,11 +14,11 @@ from typing import Any
 import psutil
 import torch
 
-from orchestrator.backends.code import Code
-from orchestrator.checking import settings
-from orchestrator.inputs.operands import Operands
-from orchestrator.inputs.prepare import PreparedCall, prepare, torch_value
-from orchestrator.inputs.rounds import first_round
+from orchestrator.backends.loading.source_bundle import Code
+from orchestrator.engine.checking import settings
+from orchestrator.engine.inputs.operands import Operands
+from orchestrator.engine.inputs.prepare import PreparedCall, prepare, torch_value
+from orchestrator.engine.inputs.rounds import first_round
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call
 from orchestrator.operators.migration import current_name

@@ -11,12 +11,12 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity
 
-from orchestrator.backends.code import Code
-from orchestrator.checking import settings
+from orchestrator.backends.loading.source_bundle import Code
 from orchestrator.debugging import alone
-from orchestrator.inputs.operands import Operands
-from orchestrator.inputs.prepare import prepare
-from orchestrator.inputs.rounds import first_round
+from orchestrator.engine.checking import settings
+from orchestrator.engine.inputs.operands import Operands
+from orchestrator.engine.inputs.prepare import prepare
+from orchestrator.engine.inputs.rounds import first_round
 from orchestrator.operators.operator import Kernel
 from orchestrator.records import Case, Side
 from orchestrator.redaction import shorten

@@ -15,13 +15,13 @@ import jinja2
 import torch
 
 from orchestrator.backends import Backend
-from orchestrator.backends.code import Code
 from orchestrator.backends.directory import DirectoryBackend
-from orchestrator.checking.verdict import Evidence, Verdict, WrongOutput
+from orchestrator.backends.loading.source_bundle import Code
 from orchestrator.debugging import script_secrets, sides
+from orchestrator.engine.checking.verdict import Evidence, Verdict, WrongOutput
+from orchestrator.engine.inputs.operands import Operands, Slot
+from orchestrator.engine.inputs.prepare import PreparedCall, torch_value
 from orchestrator.errors import UserError
-from orchestrator.inputs.operands import Operands, Slot
-from orchestrator.inputs.prepare import PreparedCall, torch_value
 from orchestrator.notation import TensorSpec
 from orchestrator.records import Case, Status
 from orchestrator.redaction import shorten

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from orchestrator.backends.code import Code
+from orchestrator.backends.loading.source_bundle import Code
 from orchestrator.debugging import alone
 from orchestrator.errors import UserError
 from orchestrator.records import Case

@@ -5,14 +5,14 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from orchestrator.backends.code import Code
-from orchestrator.checking.guard import Hooks
-from orchestrator.checking.verdict import Evidence, ProcessDamaged, Verdict
+from orchestrator.backends.loading.source_bundle import Code
 from orchestrator.config import Config
-from orchestrator.debugging.last_words import on_death
-from orchestrator.engine import Result
+from orchestrator.debugging.crash_handler import on_death
+from orchestrator.engine.checking.guard import Hooks
+from orchestrator.engine.checking.verdict import Evidence, ProcessDamaged, Verdict
+from orchestrator.engine.pipeline import Result
+from orchestrator.engine.runner import CaseRunner
 from orchestrator.records import Case, Side, Status
-from orchestrator.runner import CaseRunner
 
 
 class DebugSession:

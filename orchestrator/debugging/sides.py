@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from orchestrator.backends.code import Code
-from orchestrator.checking import settings
+from orchestrator.backends.loading.source_bundle import Code
 from orchestrator.debugging.script_secrets import settings_source
-from orchestrator.inputs.prepare import prepare
+from orchestrator.engine.checking import settings
+from orchestrator.engine.inputs.prepare import prepare
 from orchestrator.operators.operator import Kernel, subject_of
 from orchestrator.records import Case
 

@@ -4,8 +4,8 @@ import pdb
 
 import torch
 
-from orchestrator.checking import tracebacks
-from orchestrator.checking.verdict import Evidence, Verdict
+from orchestrator.engine.checking import tracebacks
+from orchestrator.engine.checking.verdict import Evidence, Verdict
 from orchestrator.operators.operator import Kernel
 
 

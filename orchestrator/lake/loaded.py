@@ -1,4 +1,4 @@
-"""Reads what a run's candidates loaded beyond their digest. backends/loaded_files.py describes the entries."""
+"""Reads what a run's candidates loaded beyond their digest. backends/loading/loaded_files.py describes the entries."""
 
 import pyarrow.compute as pc
 

@@ -13,7 +13,7 @@ from pyarrow import fs
 
 from orchestrator.errors import UserError
 from orchestrator.lake.redaction import MARK, redact
-from orchestrator.paths import user_path
+from orchestrator.platform.paths import user_path
 
 log = logging.getLogger(__name__)
 

@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestrator.config import BUILT_IN_BACKENDS, DIRECTORY_BACKEND, Config, flattened, holds_target
-from orchestrator.contents import is_installed
 from orchestrator.errors import UserError
 from orchestrator.lake.runs import Run
+from orchestrator.platform.source_files import is_installed
 
 log = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ from typing import Any
 
 from torch import Tensor
 
-from orchestrator import compat
-from orchestrator.compat import OpOverload
 from orchestrator.errors import UserError
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.draw import Draw, Round
 from orchestrator.operators.operator import Kernel, Parameter, aten_operator
 from orchestrator.operators.rules import Check, Rule, always, general_rule
+from orchestrator.platform import torch_compat
+from orchestrator.platform.torch_compat import OpOverload
 
 # Common formulas for these subtract from 1, and so err near zero by as much as a trip through f16 would.
 COARSE_NEAR_ZERO = {"tanh", "elu", "celu", "erf", "sin"}
@@ -50,7 +50,7 @@ class FunctionOperator:
     def observed(self, call: Call, given: Sequence[Tensor]) -> "FunctionOperator":
         """What one call adds to that. `given` are the user's own tensors, if there are any."""
         inputs = list(call.leaves(Tensor))
-        before = [(tensor.clone(), compat.version_of(tensor)) for _, tensor in inputs]
+        before = [(tensor.clone(), torch_compat.version_of(tensor)) for _, tensor in inputs]
         with _Trace() as trace:
             result = call.run(self.reference)
         written = {name for (name, tensor), was in zip(inputs, before, strict=True) if _was_written(tensor, *was)}
@@ -83,7 +83,7 @@ class _OnlyCall:
         return self.call.map(_Input, lambda found: tensors[found.index])
 
 
-class _Trace(compat.OperatorObserver):
+class _Trace(torch_compat.OperatorObserver):
     def __init__(self) -> None:
         super().__init__()
         self.names: set[str] = set()  # Of the operators that were called.
@@ -92,8 +92,10 @@ class _Trace(compat.OperatorObserver):
 
     def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
-        self.names.add(compat.base_name(op).removesuffix("_"))
-        if not op.is_view and compat.base_name(op) != "empty":  # `F.batch_norm` makes a buffer that it never uses.
+        self.names.add(torch_compat.base_name(op).removesuffix("_"))
+        if (
+            not op.is_view and torch_compat.base_name(op) != "empty"
+        ):  # `F.batch_norm` makes a buffer that it never uses.
             self._count += 1
             self._last = Call(aten_operator(op), list(args), kwargs), result
         return result
@@ -162,7 +164,7 @@ def _keeping_integers(given: Sequence[Tensor]) -> Callable[[Draw], None]:
 def _was_written(tensor: Tensor, before: Tensor, version: int) -> bool:
     """Batch norm and Triton kernels write without moving the version counter, and a write may change no value."""
     unchanged = (tensor == before) | ((tensor != tensor) & (before != before))
-    return compat.version_of(tensor) != version or not unchanged.all()
+    return torch_compat.version_of(tensor) != version or not unchanged.all()
 
 
 def require_comparable(result: Any, written: set[str]) -> None:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
-from orchestrator import compat
-from orchestrator.compat import OpOverload
 from orchestrator.operators.permitted import refusal
 from orchestrator.operators.problems.naming import problem_name
+from orchestrator.platform import torch_compat
+from orchestrator.platform.torch_compat import OpOverload
 
 if TYPE_CHECKING:
     from orchestrator.operators.rules import Rule
@@ -65,10 +65,10 @@ class AtenOperator:
     def __init__(self, overload: OpOverload) -> None:
         self.overload = overload
         self.reference: Kernel = overload
-        self.name, self.base_name = str(overload), compat.base_name(overload)
+        self.name, self.base_name = str(overload), torch_compat.base_name(overload)
         self.may_be_random = torch.Tag.nondeterministic_seeded in overload.tags
         self.reshapes_in_place = torch.Tag.inplace_view in overload.tags
-        schema = compat.schema_of(overload)
+        schema = torch_compat.schema_of(overload)
         self.result_names = [result.name for result in schema.returns]
         self.parameters: Mapping[str, Parameter] = {
             found.name: Parameter(position, found.default_value, bool(found.alias_info and found.alias_info.is_write))
@@ -76,7 +76,7 @@ class AtenOperator:
         }
 
     def rule(self) -> "Rule":
-        from orchestrator.operators import catalog  # The rules are written in terms of this module.
+        from orchestrator.operators.recipes import catalog  # The rules are written in terms of this module.
 
         return catalog.lookup(self.overload)
 

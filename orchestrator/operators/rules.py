@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.compat import OpOverload
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import GENERAL_ROUNDS, Draw, Round
 from orchestrator.operators.families import short_name
+from orchestrator.platform.torch_compat import OpOverload
 
 NAN = (math.nan,)
 NON_FINITE = (math.nan, math.inf, -math.inf)

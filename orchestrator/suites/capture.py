@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 from orchestrator import notation
-from orchestrator.compat import dynamo_is_loaded
 from orchestrator.errors import Exit, UserError
-from orchestrator.paths import user_path
+from orchestrator.platform.paths import user_path
+from orchestrator.platform.torch_compat import dynamo_is_loaded
 from orchestrator.suites.recorder import Recorder, row_of
 
 __all__ = ["capture", "row_of", "write_rows"]

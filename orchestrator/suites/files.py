@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from orchestrator.errors import UserError, suggestion
-from orchestrator.paths import user_path
+from orchestrator.platform.paths import user_path
 from orchestrator.suites.formats import traces
 from orchestrator.suites.formats.columns import field_of
 from orchestrator.suites.formats.limits import MAX_FILES

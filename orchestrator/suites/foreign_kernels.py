@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from orchestrator.compat import OpOverload, base_name, schema_of, tree_leaves
 from orchestrator.operators.families import ALLOCATORS
+from orchestrator.platform.torch_compat import OpOverload, base_name, schema_of, tree_leaves
 
 
 class TritonLaunches:

@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 
 from orchestrator.errors import UserError
-from orchestrator.paths import user_path
+from orchestrator.platform.paths import user_path
 
 log = logging.getLogger(__name__)
 

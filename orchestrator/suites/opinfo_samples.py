@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from orchestrator.compat import OperatorObserver, OpOverload, base_name, opinfo_database, tree_leaves
 from orchestrator.operators.families import ALLOCATORS, family
+from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name, opinfo_database, tree_leaves
 from orchestrator.suites.capture import write_rows
 from orchestrator.suites.recorder import Call, Recorder
 

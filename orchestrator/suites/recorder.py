@@ -9,10 +9,10 @@ import torch
 from torch import DispatchKey, Tensor
 
 from orchestrator import notation
-from orchestrator.compat import OperatorObserver, OpOverload, base_name, tree_leaves
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.permitted import refusal
 from orchestrator.operators.specs import described, spec_of
+from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name, tree_leaves
 from orchestrator.suites.foreign_kernels import TritonLaunches, UnexplainedWrites
 
 _MAX_DATA_BYTES = 8192

@@ -15,7 +15,7 @@ from orchestrator.config import ClusterConfig
 from orchestrator.errors import Exit, UserError
 from tests import warm
 from tests.helpers import ROOT, kernels, rows, suite, vectors, wait_until
-from tests.machine.stand_ins import A100_40, A100_80
+from tests.platform.stand_ins import A100_40, A100_80
 
 NEIGHBOUR = """
 import os, sys

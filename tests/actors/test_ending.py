@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from benchmarks import chaos
-from orchestrator.actors.marks import kill_marked
+from orchestrator.actors.descendants import kill_marked
 from tests import warm
 from tests.helpers import ROOT, wait_until
 
@@ -15,7 +15,7 @@ STUCK = """
 import os, signal, sys
 from types import SimpleNamespace as Fake
 from orchestrator.actors.ray_thread import RayThread
-from orchestrator.application import session, stopping
+from orchestrator.workflows import session, stopping
 
 def command():
     display = Fake(tell=lambda message: os.write(2, message.encode()))

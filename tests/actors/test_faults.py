@@ -5,8 +5,8 @@ import signal
 import psutil
 import pytest
 
-from orchestrator import scheduler
 from orchestrator.actors import pool
+from orchestrator.scheduling import scheduler
 from tests.helpers import ONE_CPU, kernels, rows, run, suite, vectors
 
 ONCE = "def once(file):\n    return not os.path.exists(file) and not open(file, 'w').close()\n"

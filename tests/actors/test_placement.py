@@ -11,7 +11,7 @@ from orchestrator.actors.waiting import choose
 from orchestrator.config import ClusterConfig
 from orchestrator.errors import UserError
 from orchestrator.records import Environment
-from tests.machine.stand_ins import A100_40, A100_80, H100
+from tests.platform.stand_ins import A100_40, A100_80, H100
 
 SMALL = GpuNode("small", ("A100",), 8, 8, (A100_40,) * 8)
 LARGE = GpuNode("large", ("A100", "A100-80G"), 4, 4, (A100_80,) * 4)

@@ -14,8 +14,8 @@ from benchmarks import chaos
 from benchmarks.nodes import nodes
 from orchestrator.actors import cluster, health, pool
 from orchestrator.actors.ray_thread import RayLost, RayThread
-from orchestrator.application.stopping import PROCESS
 from orchestrator.errors import UserError
+from orchestrator.workflows.stopping import PROCESS
 from tests.helpers import ONE_CPU, finish, kernels, rows, start, suite, vectors, wait_until
 
 

@@ -8,12 +8,12 @@ from datetime import UTC, datetime
 
 import pytest
 
-from orchestrator.analysis.compare import compare
-from orchestrator.analysis.html import activity, comparison_page, report_page
+from orchestrator.analysis.export.html import activity, comparison_page, report_page
+from orchestrator.analysis.forecast.workload import weigh
+from orchestrator.analysis.regression.compare import compare
+from orchestrator.analysis.regression.trend import trend
 from orchestrator.analysis.scope import flag_meaning, what_was_measured
 from orchestrator.analysis.summary import summarise
-from orchestrator.analysis.trend import trend
-from orchestrator.analysis.workload import weigh
 from orchestrator.lake import schema
 from orchestrator.records import Flag
 from tests.analysis.lakes import Synthetic, cases, config, config_of, problem_cases

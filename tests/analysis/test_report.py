@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from orchestrator import Lake, UserError
-from orchestrator.analysis import junit
+from orchestrator.analysis.export import junit
 from orchestrator.errors import Exit
 from tests.analysis.lakes import Synthetic, cases, config_of
 from tests.helpers import ROOT

@@ -6,10 +6,10 @@ import shlex
 import pytest
 
 from orchestrator import UserError
-from orchestrator.analysis import routing
-from orchestrator.analysis.models import figures_of
+from orchestrator.analysis.forecast import routing
+from orchestrator.analysis.forecast.models import figures_of
+from orchestrator.analysis.forecast.workload import weigh
 from orchestrator.analysis.tensors import tensors_of
-from orchestrator.analysis.workload import weigh
 from orchestrator.lake import schema
 from tests.analysis.lakes import Synthetic, cases, config, config_of
 from tests.helpers import ROOT

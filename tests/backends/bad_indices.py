@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import torch
 import triton.runtime.cache
 
-from orchestrator.backends.triton.common import KERNELS
-from orchestrator.backends.triton.fused import PROBLEM_KERNELS
+from orchestrator.backends.triton.kernels.fused import PROBLEM_KERNELS
+from orchestrator.backends.triton.lib.common import KERNELS
 from orchestrator.operators.problems import llm
 
 aten = torch.ops.aten

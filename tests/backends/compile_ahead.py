@@ -20,11 +20,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.code_generator import CodeGenerator
 
 from orchestrator.backends.triton import TritonBackend
-from orchestrator.backends.triton.driver_launch import _parameters, driver_launch
-from orchestrator.backends.triton.plan import Pointer, make_plan
-from orchestrator.backends.triton.replay import Launcher
+from orchestrator.backends.triton.launch.driver_launch import _parameters, driver_launch
+from orchestrator.backends.triton.launch.plan import Pointer, make_plan
+from orchestrator.backends.triton.launch.replay import Launcher
+from orchestrator.engine.inputs.prepare import prepare, torch_value
 from orchestrator.errors import Unsupported
-from orchestrator.inputs.prepare import prepare, torch_value
 from orchestrator.notation import TensorSpec
 from orchestrator.records import Case
 from tests.backends.quick_builds import build_quickly

@@ -12,8 +12,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from orchestrator.backends.triton.common import architecture
-from orchestrator.backends.triton.fused import add_rms_norm, cross_entropy, rope, swiglu
+from orchestrator.backends.triton.kernels.fused import add_rms_norm, cross_entropy, rope, swiglu
+from orchestrator.backends.triton.lib.common import architecture
 from tests.backends.quick_builds import build_quickly
 
 LAUNCH = JITFunction.run

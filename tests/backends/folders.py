@@ -4,8 +4,8 @@ import subprocess
 import sys
 import textwrap
 
-from orchestrator.backends.code import gather
 from orchestrator.backends.directory import DirectoryBackend
+from orchestrator.backends.loading.source_bundle import gather
 
 TARGET = "orchestrator.backends.directory.DirectoryBackend"
 RELU, RELU_ = "aten.relu.default", "aten.relu_.default"

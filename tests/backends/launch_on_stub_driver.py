@@ -21,11 +21,11 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia
 
 from orchestrator.backends.triton import TritonBackend
-from orchestrator.backends.triton.driver_launch import TensorMap, driver_launch
-from orchestrator.backends.triton.launching import _launcher
-from orchestrator.backends.triton.plan import Plan, Pointer, make_plan
-from orchestrator.backends.triton.replay import Runtime, replay_of
-from orchestrator.inputs.prepare import prepare
+from orchestrator.backends.triton.launch.cache import _launcher
+from orchestrator.backends.triton.launch.driver_launch import TensorMap, driver_launch
+from orchestrator.backends.triton.launch.plan import Plan, Pointer, make_plan
+from orchestrator.backends.triton.launch.replay import Runtime, replay_of
+from orchestrator.engine.inputs.prepare import prepare
 from orchestrator.notation import TensorSpec
 from orchestrator.records import Case
 from tests.backends.compile_ahead import blank

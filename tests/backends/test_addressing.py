@@ -7,8 +7,8 @@ import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.backends.triton import batch_norm, matmul
-from orchestrator.backends.triton.addressing import blocks_in, divisor, offsets, quotient, walk
+from orchestrator.backends.triton.kernels import batch_norm, matmul
+from orchestrator.backends.triton.lib.addressing import blocks_in, divisor, offsets, quotient, walk
 
 LIMIT = 2**31 - 1
 COUNT = 64

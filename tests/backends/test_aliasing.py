@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from orchestrator.backends.fast_interpreter import speed_up_interpreter
-from orchestrator.backends.triton import launching
-from orchestrator.backends.triton.aliasing import SELF_ELEMENTWISE
-from orchestrator.backends.triton.common import KERNELS
-from orchestrator.backends.triton.fused import PROBLEM_KERNELS
+from orchestrator.backends.triton.kernels.fused import PROBLEM_KERNELS
+from orchestrator.backends.triton.launch import cache
+from orchestrator.backends.triton.lib.aliasing import SELF_ELEMENTWISE
+from orchestrator.backends.triton.lib.common import KERNELS
+from orchestrator.engine.inputs.operands import Operands
+from orchestrator.engine.inputs.prepare import prepare
 from orchestrator.errors import Unsupported
-from orchestrator.inputs.operands import Operands
-from orchestrator.inputs.prepare import prepare
 from tests.backends.kernel_cases import CASES
 
 aten = torch.ops.aten
@@ -89,7 +89,7 @@ def test_a_layout_that_has_a_plan_is_still_checked():
     def wrapper(self, src):
         return "ran"
 
-    kernel, x = launching.with_plans(wrapper, lambda *_: wrapper, SELF_ELEMENTWISE), torch.ones(64)
+    kernel, x = cache.with_plans(wrapper, lambda *_: wrapper, SELF_ELEMENTWISE), torch.ones(64)
     assert kernel(x[:8], x[8:16]) == kernel(src=x[8:16], self=x[:8]) == "ran"
     assert kernel.for_layout(x[:8], x[8:16]) is wrapper
     with pytest.raises(Unsupported, match="overlaps another"):

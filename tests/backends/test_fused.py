@@ -6,7 +6,7 @@ import torch
 import orchestrator
 from orchestrator.backends.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.triton import TritonBackend
-from orchestrator.backends.triton.fused import PROBLEM_KERNELS
+from orchestrator.backends.triton.kernels.fused import PROBLEM_KERNELS
 from orchestrator.errors import Unsupported
 from orchestrator.operators.problems import llm
 from orchestrator.operators.problems.problem import ProblemOp

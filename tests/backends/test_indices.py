@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.errors import InterpreterError
 
 from orchestrator.backends.fast_interpreter import speed_up_interpreter
-from orchestrator.backends.triton.common import KERNELS
+from orchestrator.backends.triton.lib.common import KERNELS
 from orchestrator.errors import Unsupported
 from orchestrator.operators.call import flatten
 from tests.backends.bad_indices import CALLS, FAR

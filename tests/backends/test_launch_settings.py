@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.backends.triton import batch_norm, reduction, softmax, tiling
-from orchestrator.backends.triton.common import cdiv
+from orchestrator.backends.triton.kernels import batch_norm, reduction, softmax
+from orchestrator.backends.triton.lib import tiling
+from orchestrator.backends.triton.lib.common import cdiv
 
 pytestmark = pytest.mark.usefixtures("as_on_a_gpu")
 

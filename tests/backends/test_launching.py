@@ -9,17 +9,19 @@ import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from orchestrator import compat, cuda_driver
 from orchestrator.backends.call_key import call_key
 from orchestrator.backends.fast_interpreter import speed_up_interpreter
-from orchestrator.backends.triton import TritonBackend, common, launching
-from orchestrator.backends.triton.driver_launch import _parameters
-from orchestrator.backends.triton.plan import Buffer, Descriptor, NoPlan, Pointer, make_plan, span
-from orchestrator.backends.triton.replay import Launcher, Runtime, replay_of
-from orchestrator.inputs.operands import Operands
-from orchestrator.inputs.prepare import prepare
-from orchestrator.inputs.rounds import first_round
+from orchestrator.backends.triton import TritonBackend
+from orchestrator.backends.triton.launch import cache
+from orchestrator.backends.triton.launch.driver_launch import _parameters
+from orchestrator.backends.triton.launch.plan import Buffer, Descriptor, NoPlan, Pointer, make_plan, span
+from orchestrator.backends.triton.launch.replay import Launcher, Runtime, replay_of
+from orchestrator.backends.triton.lib import common
+from orchestrator.engine.inputs.operands import Operands
+from orchestrator.engine.inputs.prepare import prepare
+from orchestrator.engine.inputs.rounds import first_round
 from orchestrator.operators.call import flatten
+from orchestrator.platform import cuda_driver, torch_compat
 from tests import helpers
 from tests.backends.kernel_cases import CASES
 from tests.backends.kernel_cases.matmul import LARGE_CASES
@@ -36,7 +38,7 @@ def interpreted(launch):
 
     def tensors(like, given):
         if isinstance(like, torch.Tensor):
-            storage = compat.storage_at(given, span(like) * like.itemsize, like.device)
+            storage = torch_compat.storage_at(given, span(like) * like.itemsize, like.device)
             return torch.empty(0, dtype=like.dtype).set_(storage)
         if isinstance(like, TensorDescriptor):
             return TensorDescriptor(**vars(given) | {"base": tensors(like.base, given.base.data_ptr())})
@@ -97,9 +99,9 @@ def test_the_key_holds_all_that_a_plan_rests_on():
 
 
 def test_plans_are_bounded_and_shared_by_threads(monkeypatch):
-    monkeypatch.setattr(launching, "MOST_PLANS", 8)
+    monkeypatch.setattr(cache, "MOST_PLANS", 8)
     made, wrong = [], []
-    kernel = launching.with_plans(abs, lambda wrapper, args, kwargs: made.append(args) or (lambda _: args[0]))
+    kernel = cache.with_plans(abs, lambda wrapper, args, kwargs: made.append(args) or (lambda _: args[0]))
     assert [kernel(n) for n in (*range(9), 8, 1, 0)] == [*range(9), 8, 1, 0]
     assert made == [(n,) for n in (*range(9), 0)]
     threads = [

@@ -11,15 +11,17 @@ import pytest
 import torch
 
 from orchestrator.backends.fast_interpreter import speed_up_interpreter
-from orchestrator.backends.triton import TritonBackend, batch_norm, common
-from orchestrator.backends.triton.common import KERNELS
-from orchestrator.checking.checker import CaseChecker
+from orchestrator.backends.triton import TritonBackend
+from orchestrator.backends.triton.kernels import batch_norm
+from orchestrator.backends.triton.lib import common
+from orchestrator.backends.triton.lib.common import KERNELS
 from orchestrator.config import MeasureConfig
-from orchestrator.engine import Engine
-from orchestrator.inputs.operands import Operands
-from orchestrator.inputs.prepare import prepare
-from orchestrator.inputs.rounds import first_round
-from orchestrator.runner import CaseRunner
+from orchestrator.engine.checking.checker import CaseChecker
+from orchestrator.engine.inputs.operands import Operands
+from orchestrator.engine.inputs.prepare import prepare
+from orchestrator.engine.inputs.rounds import first_round
+from orchestrator.engine.pipeline import Engine
+from orchestrator.engine.runner import CaseRunner
 from tests import warm
 from tests.backends.kernel_cases import CASES
 from tests.backends.kernel_cases.matmul import LARGE_CASES
@@ -27,7 +29,7 @@ from tests.helpers import ROOT
 
 SHARED_MEMORY_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most that one block can have on an A100 and an H100
 
-ONLY_ON_AN_H100 = "orchestrator.backends.triton.matmul.mapped._mapped_matmul"
+ONLY_ON_AN_H100 = "orchestrator.backends.triton.kernels.matmul.mapped._mapped_matmul"
 CPU = torch.device("cpu")
 TILED = ("pointwise", "copy", "reduction", "softmax", "norm")
 TILE_CHOOSERS = [

@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from orchestrator.backends import variants
-from orchestrator.backends.code import backend_name, gather
 from orchestrator.backends.directory import DirectoryBackend
-from orchestrator.backends.side_effects import lasting_effect
+from orchestrator.backends.loading import variants
+from orchestrator.backends.loading.side_effects import lasting_effect
+from orchestrator.backends.loading.source_bundle import backend_name, gather
 from orchestrator.config import SuiteConfig
 from orchestrator.errors import Unsupported, UserError
 from orchestrator.operators.problems import files as problem_files
@@ -111,7 +111,7 @@ def test_every_format_of_solution_has_a_name_of_its_own(tmp_path):
     [
         ("import torch, triton.language as tl, helper\nhelper.BLOCK = 2\nCACHE = {}\nCACHE[1] = torch.empty(1)", None),
         ("import torch\ndef f(ctx, x):\n    ctx.set_materialize_grads(False)\n    x[0] = torch.add(x, 1)", None),
-        ("from orchestrator.backends.triton.plan import enqueue", None),
+        ("from orchestrator.backends.triton.launch.plan import enqueue", None),
         ("from liger_kernel.ops import swiglu", "imports liger_kernel"),
         ("import liger_kernel as t\ndef f():\n    import torch as t", "imports liger_kernel"),
         ("import triton.language as tl\ntl.exp = tl.exp2", "changes tl.exp"),

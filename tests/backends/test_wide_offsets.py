@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from orchestrator import check
-from orchestrator.backends.triton.common import KERNELS
+from orchestrator.backends.triton.lib.common import KERNELS
 from tests.backends.kernel_cases import CASES
 from tests.helpers import case
 

@@ -7,7 +7,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from orchestrator import UserError
 from orchestrator.cli import composition, text_settings
-from orchestrator.paths import user_path
+from orchestrator.platform.paths import user_path
 
 TEXTS = [
     *("use ${HOME}", "${HOME}", "${HOME:-x}", "${", "${seed", "fix ${seed} and ${oc.env:HOME} too", r"\${x} \\${y}\\"),

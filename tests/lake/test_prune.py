@@ -9,10 +9,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from orchestrator import Lake
-from orchestrator.analysis import accepted
 from orchestrator.analysis.lake import listing
-from orchestrator.analysis.queries import answer
-from orchestrator.analysis.retention import choose
+from orchestrator.analysis.regression import accepted
+from orchestrator.analysis.regression.retention import choose
+from orchestrator.analysis.sql.queries import answer
 from orchestrator.errors import UserError
 from orchestrator.lake import runs
 from orchestrator.lake.compaction import compact

@@ -9,7 +9,7 @@ import torch
 from orchestrator import UserError, capture, notation, suites
 from orchestrator.backends.eager import EagerBackend
 from orchestrator.config import MeasureConfig, OperatorsConfig, SuiteConfig
-from orchestrator.runner import CaseRunner
+from orchestrator.engine.runner import CaseRunner
 from tests import warm
 
 SCRIPT = """

@@ -3,7 +3,7 @@ from collections import Counter
 from orchestrator import notation, suites
 from orchestrator.backends.eager import EagerBackend
 from orchestrator.config import MeasureConfig, OperatorsConfig, SuiteConfig
-from orchestrator.runner import CaseRunner
+from orchestrator.engine.runner import CaseRunner
 from orchestrator.suites.selection import input_bytes
 
 

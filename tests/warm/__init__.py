@@ -28,7 +28,7 @@ from unittest import mock
 
 import psutil
 
-from orchestrator.backends.after_import import after_import
+from orchestrator.backends.loading.after_import import after_import
 
 ROOT = Path(__file__).resolve().parents[2]
 REAL_PYTHON = getattr(sys, "real_executable", sys.executable)  # A fork's own `sys.executable` makes forks.

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.backends import digest_files
-from orchestrator.backends.triton.common import KERNELS
-from orchestrator.backends.triton.fused import PROBLEM_KERNELS
-from orchestrator.backends.triton.launching import PLANS_LAUNCHES
-from orchestrator.compat import OpOverload
+from orchestrator.backends.triton.kernels.fused import PROBLEM_KERNELS
+from orchestrator.backends.triton.launch.cache import PLANS_LAUNCHES
+from orchestrator.backends.triton.lib.common import KERNELS
 from orchestrator.operators.problems.problem import ProblemOp
+from orchestrator.platform.torch_compat import OpOverload
 
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):  # Importing a family's file registers its kernels.
     importlib.import_module(_module.name)

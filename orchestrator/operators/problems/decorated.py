@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import torch
 
 from orchestrator import notation
-from orchestrator.allowance import Allowance
 from orchestrator.errors import UserError, describe, suggestion
 from orchestrator.notation import DTYPES, TensorSpec
 from orchestrator.operators import specs
@@ -21,6 +20,7 @@ from orchestrator.operators.operator import Kernel
 from orchestrator.operators.problems import digests, modules
 from orchestrator.operators.problems.problem import Axes, BrokenProblem, Instance, Point, Problem
 from orchestrator.operators.problems.slicing import UserCode
+from orchestrator.tolerance import Allowance
 
 Function = TypeVar("Function", bound=Kernel)
 Grid = Mapping[str, Any] | Sequence[Mapping[str, Any]]

@@ -17,10 +17,10 @@ from typing import Any
 
 import torch
 
-from orchestrator.compat import OpOverload, OpOverloadPacket
-from orchestrator.contents import is_library
 from orchestrator.operators.problems.slicing import STANDARD_PACKAGES, Slice, UserCode
 from orchestrator.operators.problems.statements import SourceFile, Statement, first_line, names_in
+from orchestrator.platform.source_files import is_library
+from orchestrator.platform.torch_compat import OpOverload, OpOverloadPacket
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype)
 _CACHED_FUNCTION = type(functools.cache(abs))

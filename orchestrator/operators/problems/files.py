@@ -10,10 +10,10 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
-from orchestrator.contents import files_in
 from orchestrator.errors import UserError, suggestion
 from orchestrator.operators.problems.naming import plain_name
-from orchestrator.paths import user_path
+from orchestrator.platform.paths import user_path
+from orchestrator.platform.source_files import files_in
 
 SHIPPED = Path(__file__).with_name("llm.py")
 

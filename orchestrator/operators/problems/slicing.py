@@ -12,7 +12,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from orchestrator.contents import is_library
 from orchestrator.operators.problems.files import data_file
 from orchestrator.operators.problems.statements import (
     IMPORTS,
@@ -23,6 +22,7 @@ from orchestrator.operators.problems.statements import (
     root_name,
     walk,
 )
+from orchestrator.platform.source_files import is_library
 
 # These are never the user's code, even where they run from a checkout.
 STANDARD_PACKAGES = {"torch", "triton", "orchestrator", *sys.stdlib_module_names}

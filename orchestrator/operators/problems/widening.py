@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.compat import OperatorObserver, OpOverload, schema_of
 from orchestrator.operators.call import mapped
+from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, schema_of
 
 
 class Widened(OperatorObserver):

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from orchestrator.compat import OpOverload, schema_of
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.aten_list import aten_operators
+from orchestrator.platform.torch_compat import OpOverload, schema_of
 from orchestrator.suites.formats.traces.events import Event, Gap
 from orchestrator.suites.recorder import does_no_work, is_composite
 

@@ -1,0 +1,30 @@
+"""Plots of how each case's time moved between two runs."""
+
+from orchestrator.analysis.export.html.plot import AMBER, GREEN, GREY, RED, Axis, Marks, Plot, rounded
+from orchestrator.analysis.export.html.table import Fields
+from orchestrator.analysis.regression.verdicts import Verdict
+
+_COLOURS = {Verdict.SAME: GREY, Verdict.INCONCLUSIVE: AMBER, Verdict.FASTER: GREEN, Verdict.SLOWER: RED}  # last on top
+
+
+def plots(cases: list[Fields]) -> list[Plot]:
+    rows = [case for case in cases if case["change"] is not None and case["verdict"] in _COLOURS]
+    if not rows:
+        return []
+    both = [1 + row[side] for row in rows for side in ("change", "reference_change")]  # the two plots share a scale
+    x = Axis("the candidate's time in the base run", "duration", log=True)
+    y = Axis("change in time", "change", log=True, includes=[min(*both, 0.97), max(*both, 1.03)])
+    sides = [
+        ("change", "The candidate", "Above the line, the new run is slower."),
+        ("reference_change", "Eager, timed beside it", "A change here is not the kernel's doing."),
+    ]
+    return [Plot(title, caption, x, y, {"": _dots(rows, key)}, y_rules=[1]) for key, title, caption in sides]
+
+
+def _dots(rows: list[Fields], key: str) -> list[Marks]:
+    marks = []
+    for verdict, colour in _COLOURS.items():
+        if found := [row for row in rows if row["verdict"] == verdict]:
+            x, y = rounded(row["base_us"] for row in found), rounded(1 + row[key] for row in found)
+            marks.append(Marks("dots", verdict, colour, x, y, [row["at"] for row in found]))
+    return marks

@@ -1,0 +1,70 @@
+"""The page of several runs side by side."""
+
+from collections import Counter
+
+from orchestrator.analysis.export.html import table, variants
+from orchestrator.analysis.export.html.case_table import CaseTable, case_table, details
+from orchestrator.analysis.export.html.render import render
+from orchestrator.analysis.export.html.table import Fields, Table
+from orchestrator.analysis.leaderboard.ranking import CaseContest
+from orchestrator.analysis.leaderboard.standings import TIE, Contest, best_of, outcome, spell_winners
+from orchestrator.analysis.scope import what_was_measured
+from orchestrator.lake.reader import Reader
+from orchestrator.records import FAILURES
+
+_NOBODY = "none"
+_FIGURES = {"time_us": "µs", "gb_per_s": "GB/s", "tflop_per_s": "TFLOP/s", "call_us": "µs from Python"}
+
+
+def contest_page(reader: Reader, contest: Contest) -> str:
+    rows = [_row(case) for case in contest.cases]
+    return render(
+        "leaderboard.html",
+        contest=contest,
+        tie=TIE,
+        measured={label: what_was_measured(summary, "It") for label, summary in contest.summaries.items()},
+        flags=Counter(flag for row in rows for flag in row["flags"]),
+        plots={"variants": variants.plots(contest)},
+        tables={"operators": _operators(contest), "cases": _cases(contest, rows)},
+        details=details(reader, contest.runs, rows),
+    )
+
+
+def _row(case: CaseContest) -> Fields:
+    entries = case.entries.items()
+    notes = [spell_winners(case.winners)] if len(case.winners) > 1 else []
+    notes += [f"from Python, {spell_winners(case.call_winners)}"] if case.call_winners else []
+    notes += [f"{label} {entry.status}: {entry.reason}" for label, entry in entries if entry.status in FAILURES]
+    notes += [f"{label} is flagged {', '.join(entry.flags)}" for label, entry in entries if entry.flags]
+    flags = list(dict.fromkeys(flag for _, entry in entries for flag in entry.flags))
+    figures = {f"{label} {name}": getattr(entry, name) for label, entry in entries for name in _FIGURES}
+    return vars(case) | figures | {"note": "; ".join(notes), "flags": flags}
+
+
+def _operators(contest: Contest) -> Table | None:
+    groups = contest.operators
+    names = table.operators(groups)
+    columns = [names, table.number("shared cases", groups, "cases", "whole")]
+    for label in contest.runs:
+        rows = [{name: group[name].get(label) for name in ("speedup", "call_speedup", "failed")} for group in groups]
+        columns += [
+            table.number(label, rows, "speedup", "times"),
+            table.number(f"{label} from Python", rows, "call_speedup", "times"),
+            table.number(
+                f"{label} failed", rows, "failed", "nonzero", "bad", [f"{link}&status=failed" for link in names.links]
+            ),
+        ]
+    return table.table([*columns, table.text("best", map(best_of, groups))])
+
+
+def _cases(contest: Contest, rows: list[Fields]) -> CaseTable | None:
+    winners = [outcome(case.winners) or _NOBODY for case in contest.cases]
+    numbers = [
+        table.number(f"{label} {unit}", rows, f"{label} {name}", "amount")
+        for name, unit in _FIGURES.items()
+        for label in contest.entrants
+    ]
+    failed = (any(entry.status in FAILURES for entry in case.entries.values()) for case in contest.cases)
+    return case_table(
+        rows, table.label("winner", winners, dict.fromkeys(contest.entrants, "good")), numbers, {"failed": failed}
+    )

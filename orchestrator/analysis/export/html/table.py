@@ -1,0 +1,95 @@
+"""Tables as the data that static/tables.js sorts and shows a page at a time."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+from urllib.parse import urlencode
+
+from orchestrator.analysis.formatting import printable, short_op
+from orchestrator.analysis.regression.gpus import Gpu
+
+Fields = dict[str, Any]  # the values that one line of a table or one dot of a plot is made from
+Format = Literal["whole", "nonzero", "amount", "times", "share", "percent", "change", "size", "duration"]  # formats.js
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    kind: Literal["text", "number", "label", "case"]
+    values: list[Any]
+    name: str = ""  # In a saved CSV file.
+    format: Format | None = None
+    tone: str = ""
+    tones: Mapping[str, str] = field(default_factory=dict)  # Each label's colour, in the order in which they sort.
+    links: Sequence[str] = ()
+
+    @property
+    def is_blank(self) -> bool:
+        return not any(value or (value == 0 and self.format != "nonzero") for value in self.values)
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[Column]
+    page_size: int
+
+
+def table(columns: Sequence[Column], page_size: int = 10) -> Table | None:
+    """Leaves out the columns with nothing in them, and is None if that leaves none."""
+    filled = [column for column in columns if not column.is_blank]
+    return Table(filled, page_size) if filled else None
+
+
+def cases_link(**filters: str) -> str:
+    """The address of the table of cases, under some filters."""
+    return "#cases?" + urlencode({key: printable(value) for key, value in filters.items()})
+
+
+def text(title: str, values: Iterable[str | None], links: Sequence[str] = ()) -> Column:
+    return Column(title, "text", texts(values), links=links)
+
+
+def operators(rows: Sequence[Fields], **filters: str) -> Column:
+    names = [short_op(row["op"]) for row in rows]
+    return text("operator", names, [cases_link(op=name, **filters) for name in names])
+
+
+def models(rows: Sequence[Fields]) -> Column:
+    return text("model", (row["model"] for row in rows), [cases_link(model=row["model"]) for row in rows])
+
+
+def gpus(found: Sequence[Gpu]) -> Table | None:
+    rows = [gpu.as_changes() for gpu in found]
+    columns = [
+        text("GPU", (gpu.uuid for gpu in found)),
+        text("host", (gpu.host for gpu in found)),
+        label("state", ["slow" if gpu.slow else "" for gpu in found], {"slow": "bad"}),
+        number("cases timed", rows, "cases", "whole"),
+        number("against the other GPUs", rows, "against_pool", "percent"),
+        number("against its own past", rows, "against_past", "percent"),
+    ]
+    return table(columns)
+
+
+def number(
+    title: str, rows: Sequence[Fields], key: str, format: Format, tone: str = "", links: Sequence[str] = ()
+) -> Column:
+    return Column(title, "number", [_finite(row.get(key)) for row in rows], key, format, tone, links=links)
+
+
+def label(title: str, values: Sequence[str], tones: Mapping[str, str]) -> Column:
+    """Statuses, verdicts or winners. One that `tones` lacks has no colour, and sorts last."""
+    present = dict.fromkeys(values)
+    ordered = {printable(name): tones.get(name, "") for name in (*tones, *present) if name in present}
+    return Column(title, "label", texts(values), title, tones=ordered)
+
+
+def texts(values: Iterable[str | None]) -> list[str]:
+    return [printable(value or "") for value in values]
+
+
+def _finite(value: float | None) -> float | None:
+    if isinstance(value, float):
+        return float(f"{value:.6g}") if math.isfinite(value) else None
+    return value

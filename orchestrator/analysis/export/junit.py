@@ -1,0 +1,84 @@
+"""JUnit XML, which has a failure or an error exactly when the exit code is not 0."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+from orchestrator.analysis.export.comparison import explanation, label
+from orchestrator.analysis.formatting import printable, short_args
+from orchestrator.analysis.regression.compare import CaseChange, Comparison
+from orchestrator.analysis.regression.verdicts import Verdict
+from orchestrator.errors import Exit
+from orchestrator.lake.results import Results
+from orchestrator.records import Status
+
+_UNDECIDED = (Verdict.INCONCLUSIVE, Verdict.MISSING, Verdict.NOT_COMPARABLE)
+_ELEMENTS: dict[str, str | None] = {Status.PASSED: None, Status.CHECK_FAILED: "error"}
+
+
+class Entry(NamedTuple):
+    suite: str
+    name: str
+    element: str | None  # failure, error or skipped; None is a pass
+    message: str
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    entries: list[Entry]
+
+
+def of_comparison(comparison: Comparison) -> Report:
+    def element(case: CaseChange) -> str | None:
+        return "failure" if case.alarm else "skipped" if case.still_failing or case.verdict in _UNDECIDED else None
+
+    entries = [
+        Entry(case.op, f"{case.case_id} {short_args(case.args)}", element(case), f"{label(case)}: {explanation(case)}")
+        for case in comparison.cases
+    ]
+    return Report(comparison.title, entries + _whole(comparison.exit_code, [comparison.headline, *comparison.notes]))
+
+
+def of_sweep(title: str, code: Exit, messages: list[str], results: Results) -> Report:
+    """Of a sweep that was not compared with anything."""
+    entries = [
+        Entry(
+            found.op,
+            f"{found.case_id} {short_args(found.args)}",
+            "failure" if found.failed else _ELEMENTS.get(found.status, "skipped"),
+            f"{found.status}: {found.reason}",
+        )
+        for found in results.values()
+    ]
+    return Report(title, entries + _whole(code, messages))
+
+
+def _whole(code: Exit, messages: list[str]) -> list[Entry]:
+    """Without this, a job that compared or measured nothing would look green."""
+    decided = code in (Exit.CLEAN, Exit.FAILED, Exit.REGRESSION)
+    return [] if decided else [Entry("comparison", "complete", "error", " ".join(messages))]
+
+
+def document(reports: list[Report]) -> str:
+    root = ElementTree.Element("testsuites", name=printable("; ".join(report.title for report in reports)))
+    for number, report in enumerate(reports):
+        suites = defaultdict(list)
+        for entry in report.entries:
+            suites[f"#{number} {entry.suite}" if len(reports) > 1 else entry.suite].append(entry)
+        for name, entries in suites.items():
+            _add_suite(root, printable(name), entries)
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+
+
+def _add_suite(root: ElementTree.Element, name: str, entries: list[Entry]) -> None:
+    suite = ElementTree.SubElement(root, "testsuite", name=name, tests=str(len(entries)))
+    for entry in entries:
+        case = ElementTree.SubElement(suite, "testcase", classname=name, name=printable(entry.name))
+        if entry.element:  # some CI services show the attribute, and others the text
+            message = printable(entry.message)
+            ElementTree.SubElement(case, entry.element, message=message).text = message
+    for element, attribute in (("failure", "failures"), ("error", "errors"), ("skipped", "skipped")):
+        suite.set(attribute, str(sum(entry.element == element for entry in entries)))

@@ -1,0 +1,1 @@
+"""Ranks several runs on each case, operator and family."""

@@ -1,0 +1,43 @@
+"""Where a series of times steps to a new level. Pure. Times are logarithms."""
+
+import math
+
+import numpy as np
+
+from orchestrator.analysis.regression import noise
+from orchestrator.analysis.regression.noise import Floats
+
+_ENOUGH_TO_TELL_NOISE = 8  # with fewer runs, the steps themselves would be taken for it
+
+
+def common_level(times: Floats) -> Floats:
+    """The course that some cases share. `times` is [runs, cases], with NaN for none.
+
+    Each case counts from where the others stood when it first appeared, so adding a slow case is not a step.
+    """
+    offsets = np.full(times.shape[1], np.nan)
+    levels = np.zeros(len(times))
+    for at, run in enumerate(times):
+        known = (run - offsets)[np.isfinite(run - offsets)]
+        levels[at] = known.mean() if len(known) else levels[at - 1] if at else 0.0
+        offsets = np.where(np.isnan(offsets), run - levels[at], offsets)
+    return levels
+
+
+def find(series: Floats, assumed_noise: float, least_noise: float) -> list[int]:
+    """The places at which a new level starts. `series` is [runs, signals], and a step in any signal counts."""
+    count = len(series)
+    if count < 2:
+        return []
+    if count < _ENOUGH_TO_TELL_NOISE:
+        deviations = np.full(series.shape[1], assumed_noise)
+    else:
+        deviations = np.array([max(noise.spread(np.diff(one)) / math.sqrt(2), least_noise) for one in series.T])
+    scaled = (series - series.mean(axis=0)) / deviations
+    # What a step must take off the squared error: several times the textbook's, since real noise has a long tail.
+    penalty = 10 * math.log(count)
+    if (scaled**2).sum() <= penalty:
+        return []
+    import ruptures  # which imports SciPy, and takes a second
+
+    return [int(at) for at in ruptures.KernelCPD(kernel="linear", min_size=1).fit(scaled).predict(pen=penalty)[:-1]]

@@ -1,0 +1,105 @@
+"""Loads a solution in the JSON of SOL-ExecBench and flashinfer-bench, which holds its own sources."""
+
+import hashlib
+import importlib.util
+import inspect
+import os
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+
+from orchestrator.backends.loading import extensions
+from orchestrator.backends.loading.kernel_package import KernelPackage
+from orchestrator.errors import Unsupported
+from orchestrator.operators.operator import Kernel
+from orchestrator.operators.problems.files import json_object, text_of
+from orchestrator.operators.problems.problem import Instance, KernelFactory
+
+_COMPILED = (".cu", ".cpp", ".cc", ".cxx", ".c")
+
+
+def load(file: Path) -> Kernel | KernelFactory:
+    solution = json_object(text_of(file))
+    spec = solution.get("spec") or {}
+    entry, _, function = str(spec.get("entry_point")).partition("::")
+    sources = _sources(solution, file)
+    if not (function and entry in sources):
+        raise ImportError(f"the entry_point of {file.name} must be FILE::FUNCTION, with one of its sources as FILE")
+    digest = hashlib.sha256(repr((sorted(sources.items()), spec, str(torch.__version__))).encode()).hexdigest()[:12]
+    folder = extensions.build_root() / f"solution-{digest}"
+    with extensions.ninja_on_path(), extensions.locked(folder):
+        _unpack(sources, folder / "sources")
+        if entry.endswith(".py"):
+            module: Any = KernelPackage(folder / "sources").load(folder / "sources" / entry)
+        else:
+            module = _build(f"solution_{digest}", [folder / "sources" / path for path in sources], spec, folder)
+    kernel = getattr(module, function)
+    if spec.get("destination_passing_style", True):
+        return KernelFactory(lambda instance: _allocating(kernel, instance))
+    return kernel
+
+
+def _sources(solution: Mapping[str, Any], file: Path) -> dict[str, str]:
+    """A source with no content of its own is the file of that name beside the solution."""
+    found = {}
+    for source in solution["sources"]:
+        path = PurePosixPath(source["path"])
+        if path.is_absolute() or ".." in path.parts:
+            raise ImportError(f"{file.name} has a source outside its own folder: {path}")
+        beside = file.parent / path
+        found[source["path"]] = source.get("content") or (text_of(beside) if beside.is_file() else "")
+    return found
+
+
+def _unpack(sources: Mapping[str, str], folder: Path) -> None:
+    """A file that is already right is left alone, so that nothing is built twice."""
+    for name, content in sources.items():
+        path = folder / name
+        if not (path.is_file() and path.read_bytes() == content.encode()):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content.encode())
+
+
+def _build(name: str, paths: list[Path], spec: Mapping[str, Any], folder: Path) -> Any:
+    from torch.utils import cpp_extension
+
+    cuda = [str(path) for path in paths if path.suffix == ".cu"]
+    host = [str(path) for path in paths if path.suffix in _COMPILED and path.suffix != ".cu"]
+    if cuda and not torch.cuda.is_available():
+        raise Unsupported(f"{Path(cuda[0]).name} is CUDA, so it needs a GPU")
+    options = spec.get("compile_options") or {}
+    cutlass = Path(os.environ.get("CUTLASS_DIR", "/usr/local/cutlass"))
+    includes = [folder / "sources", cutlass / "include", cutlass / "tools/util/include"]
+    settings: dict[str, Any] = {
+        "extra_cflags": options.get("cflags"),
+        "extra_cuda_cflags": options.get("cuda_cflags", ["-O3", "--use_fast_math"] if options else None),
+        "extra_ldflags": [*options.get("ld_flags", []), *(["-lcublas"] if _needs(spec, "cublas") else [])],
+        "extra_include_paths": [str(path) for path in includes if path.is_dir()],
+        "build_directory": str(folder),
+    }
+    # flashinfer-bench, which names one `language`, binds with TVM's FFI unless it is told otherwise.
+    if (spec.get("binding") or ("tvm-ffi" if "language" in spec else "torch")) == "torch":
+        # Our wrapper of it would wait for the lock that is already held.
+        return inspect.unwrap(cpp_extension.load)(name, [*host, *cuda], **settings)
+    if not importlib.util.find_spec("tvm_ffi"):
+        raise Unsupported("its binding is tvm-ffi, which needs: pip install apache-tvm-ffi")
+    return importlib.import_module("tvm_ffi.cpp").load(name, cpp_files=host, cuda_files=cuda, **settings)
+
+
+def _needs(spec: Mapping[str, Any], library: str) -> bool:
+    return any(library in str(name).lower() for name in spec.get("dependencies") or ())
+
+
+def _allocating(kernel: Kernel, instance: Instance) -> Kernel:
+    """The outputs follow the inputs as arguments. They are allocated in each call, as the reference's are."""
+    if not (allocate := instance.allocate_outputs):
+        raise Unsupported("the solution is passed its outputs, and only a JSON definition says what those are")
+
+    def with_outputs(*args: Any) -> Any:
+        outputs = allocate()
+        kernel(*args, *outputs)
+        return outputs
+
+    return with_outputs

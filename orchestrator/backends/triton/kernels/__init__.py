@@ -1,0 +1,1 @@
+"""The kernels, a file or a folder for each kind of operator."""

@@ -1,0 +1,117 @@
+"""Remembers a plan for each layout, so that a later call only allocates and starts the compiled kernels.
+
+Triton's usual launch works out a kernel's build from its arguments every time, and our wrappers their tiles and walks.
+Together they take eight times as long as eager takes to launch.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+import triton
+
+from orchestrator.backends.call_key import call_key
+from orchestrator.backends.triton.launch.plan import HeldLaunch, NoPlan, make_plan, tensors_in
+from orchestrator.backends.triton.launch.replay import Launcher, Runtime, replay_of
+from orchestrator.backends.triton.lib.aliasing import AliasCheck, Kernel, Writes
+from orchestrator.platform import torch_compat
+
+MOST_PLANS = 1024  # For each wrapper. The oldest makes way.
+PLANS_LAUNCHES = not triton.knobs.runtime.interpret
+_NO_WRITES = Writes()
+
+Planner = Callable[[Kernel, tuple[Any, ...], dict[str, Any]], Kernel | None]
+
+
+def remembering(wrapper: Kernel, writes: Writes = _NO_WRITES) -> Kernel:
+    """The same kernel, launched from plans. Its `for_layout` gives the function that serves one call's layout, and
+    leaves it to its caller to keep the written tensors apart from the others.
+    """
+    if PLANS_LAUNCHES:
+        return with_plans(wrapper, _planned, writes)
+
+    @functools.wraps(wrapper)
+    def interpreted(*args: Any, **kwargs: Any) -> Any:
+        return AliasCheck(wrapper, writes, args, kwargs).guard(wrapper)(*args, **kwargs)
+
+    return interpreted
+
+
+def with_plans(wrapper: Kernel, planned: Planner, writes: Writes = _NO_WRITES) -> Kernel:
+    """`planned` gives a layout's function, or None if this is no time to make one."""
+    plans: dict[Hashable, tuple[Kernel, Kernel]] = {}  # Each layout's function, without and with its overlap check.
+    lock = threading.Lock()  # Reading needs none. Two threads may make the same plan, and either will do.
+
+    def look_up(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Kernel, Kernel]:
+        key = call_key(args, kwargs)
+        if found := plans.get(key):
+            return found
+        check = AliasCheck(wrapper, writes, args, kwargs)
+        if not (function := planned(wrapper, args, kwargs)):
+            usual = functools.partial(_on_its_device, wrapper)
+            return usual, check.guard(usual)
+        with lock:
+            plans[key] = found = function, check.guard(function)
+            if len(plans) > MOST_PLANS:
+                del plans[next(iter(plans))]
+        return found
+
+    def for_layout(*args: Any, **kwargs: Any) -> Kernel:
+        return look_up(args, kwargs)[0]
+
+    @functools.wraps(wrapper)
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        return (plans.get(call_key(args, kwargs)) or look_up(args, kwargs))[1](*args, **kwargs)
+
+    torch_compat.hide_from_dynamo(kernel)
+    kernel.for_layout = for_layout  # type: ignore[attr-defined]
+    return kernel
+
+
+def _planned(wrapper: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel | None:
+    usual = functools.partial(_on_its_device, wrapper)
+    devices = {tensor.device for tensor in tensors_in([*args, *kwargs.values()])}
+    if len(devices) != 1 or (device := devices.pop()).type != "cuda":
+        return usual
+    must_step_aside = _step_aside_test(device.index)
+    with torch.cuda.device(device):
+        if must_step_aside():
+            return None
+        try:
+            plan = make_plan(wrapper, args, kwargs, _launcher)
+        except NoPlan:
+            return usual
+    runtime = Runtime(torch_compat.empty_on_current_gpu, torch_compat.stream_handle_of_gpu, must_step_aside, usual)
+    return replay_of(plan, device.index, runtime)
+
+
+def _on_its_device(wrapper: Kernel, *args: Any, **kwargs: Any) -> Any:
+    """Triton launches on the current GPU, wherever the tensors are."""
+    first = next(tensors_in([*args, *kwargs.values()]), None)
+    with torch.cuda.device(first.get_device() if first is not None else -1):
+        return wrapper(*args, **kwargs)
+
+
+@functools.cache
+def _step_aside_test(device_index: int) -> Callable[[], object]:
+    """A dispatch mode has to see each allocation, and a profiler's hook each launch. A plan would hide them."""
+    settings, modes, current = triton.knobs.runtime, torch_compat.dispatch_modes, torch_compat.current_gpu
+    entering, leaving = _NO_HOOKS
+
+    def must_step_aside() -> object:
+        hooked = settings.launch_enter_hook is not entering or settings.launch_exit_hook is not leaving
+        return hooked or entering.calls or leaving.calls or modes() or current() != device_index
+
+    return must_step_aside
+
+
+# Triton's own chains of hooks, which are empty unless a profiler adds to them.
+_NO_HOOKS: Any = type(triton.knobs.runtime).launch_enter_hook, type(triton.knobs.runtime).launch_exit_hook
+
+
+def _launcher(launch: HeldLaunch) -> Launcher:
+    compiled = launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.options)
+    start = compiled.run  # Reading it loads the kernel, and only then does that have a `function`.
+    return Launcher(start.__call__, (compiled.function, compiled.packed_metadata, None, None, None), compiled)

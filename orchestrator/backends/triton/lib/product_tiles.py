@@ -1,0 +1,91 @@
+"""The tiles of a matrix product, and an estimate of time by which to choose among them. Convolutions share both."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from orchestrator.backends.triton.lib.common import cdiv, multiprocessors, power_of_two, shared_bytes, within
+
+# These were fitted on an H100, together with the paces.
+_BYTES_A_US = 2.7e6
+_SPLIT_US, _US_FOR_A_PART = 1.5, 1.1e-6  # For the launch that adds up the parts of a split sum, and for each element.
+
+
+class Tile(NamedTuple):
+    m: int
+    n: int
+    k: int  # The terms of one step.
+    stages: int  # Steps whose factors are in shared memory, or on their way there.
+    warps: int
+    residents: int = 0  # With so many programs on each multiprocessor, they stay and take one tile after another.
+
+
+class Pace(NamedTuple):
+    """What a tile of 16-bit elements takes on an H100, in microseconds. On another GPU only the ratios matter."""
+
+    start: float  # Once for a launch.
+    step: float  # Of a multiprocessor's time, for each step of a sum.
+    store: float  # The same, once for each tile.
+    lone_step: float  # For a step where nothing else hides the wait for memory.
+
+
+class Product(NamedTuple):
+    matrices: int
+    m: int
+    n: int
+    k: int
+    device: torch.device
+
+    def tiles(self, tile: Tile) -> int:
+        return self.matrices * cdiv(self.m, tile.m) * cdiv(self.n, tile.n)
+
+    def split_among(self, tile: Tile, programs: int, least_steps: int) -> int:
+        """How many can share each sum, so that there are at most so many `programs` and none is left without a step."""
+        steps = max(cdiv(self.k, tile.k), 1)
+        return cdiv(steps, cdiv(steps, max(min(programs // self.tiles(tile), steps // least_steps), 1)))
+
+
+class Choice(NamedTuple):
+    estimate_us: float
+    tile: Tile
+    splits: int
+
+
+def side_for(length: int, most: int) -> int:
+    """Of a tile, so that little of it is wasted. The tensor cores take no less than 16."""
+    return within(power_of_two(length), 16, most)
+
+
+def quickest(product: Product, paces: Mapping[Tile, Pace]) -> Choice:
+    """Each tile that fits is tried whole, and split to give each multiprocessor one program or two."""
+    units, room = multiprocessors(product.device), shared_bytes(product.device)
+    return min(
+        Choice(_estimate_us(product, tile, pace, splits), tile, splits)
+        for tile, pace in paces.items()
+        if 2 * tile.stages * tile.k * (tile.m + tile.n) <= room
+        for splits in {product.split_among(tile, programs, 2) for programs in (0, units, 2 * units)}
+        if splits == 1 or not tile.residents
+    )
+
+
+def _estimate_us(product: Product, tile: Tile, pace: Pace, splits: int) -> float:
+    """The slowest of three limits counts most: the busiest multiprocessor, one program's latency, and memory."""
+    matrices, m, n, k, device = product
+    steps, turns = cdiv(k, tile.k * splits), cdiv(product.tiles(tile) * splits, multiprocessors(device))
+    moved = 2 * matrices * (m * k + k * n + m * n)
+    limits = turns * (steps * pace.step + pace.store), steps * pace.lone_step, moved / _BYTES_A_US
+    adding = _SPLIT_US + splits * matrices * m * n * _US_FOR_A_PART if splits > 1 else 0.0
+    return pace.start + sum(limit**3 for limit in limits) ** (1 / 3) + adding
+
+
+@triton.jit
+def tile_at(index: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
+    """A tile's matrix in the batch, and how far down and across it lies there."""
+    GROUP: tl.constexpr = 8  # Rows of tiles that run together, so that they share columns of the right factor in L2.
+    matrix, place = index // (down * across), index % (down * across)
+    top, in_group = place // (GROUP * across) * GROUP, place % (GROUP * across)
+    height = tl.minimum(down - top, GROUP)
+    return matrix, top + in_group % height, in_group // height

@@ -1,0 +1,260 @@
+"""The check of one case: in each round both sides run on the same values, and all that they did is compared."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from orchestrator.engine.checking import interpreter, randomness, reference, structure, values
+from orchestrator.engine.checking.first_call import FirstCallMonitor
+from orchestrator.engine.checking.fused import comparison_for
+from orchestrator.engine.checking.guard import CandidateGuard
+from orchestrator.engine.checking.reference import ReferenceFacts
+from orchestrator.engine.checking.structure import FinishedCall
+from orchestrator.engine.checking.verdict import (
+    BLAME_REFERENCE,
+    ENDINGS,
+    Evidence,
+    Incorrect,
+    ReferenceFailed,
+    Skipped,
+    Verdict,
+)
+from orchestrator.engine.checking.weakness import WeaknessDetector
+from orchestrator.engine.inputs.edits import edit_few_elements
+from orchestrator.engine.inputs.operands import Operands, poison_free_memory
+from orchestrator.engine.inputs.rounds import InputRound
+from orchestrator.operators.call import Call, flatten, mapped
+from orchestrator.operators.operator import Kernel
+from orchestrator.operators.rules import Check
+from orchestrator.records import Flag
+
+_KEEP_COPY_BYTES = 2**28  # The reference's copy of larger inputs is let go in each round, to make room.
+
+
+class CaseChecker:
+    """The candidate always runs on `operands`, and the reference on a copy of them.
+
+    Each check returns the verdict so far. An error of the reference is raised as `ReferenceFailed`.
+    """
+
+    def __init__(
+        self,
+        guard: CandidateGuard,
+        operands: Operands,
+        candidate: Kernel,
+        interpreted: bool = False,
+        tolerance: str = "strict",
+    ) -> None:
+        self._guard, self._operands, self._candidate = guard, operands, candidate
+        self._tolerance, self._weakness = tolerance, WeaknessDetector()
+        self.verdict = Verdict(flags=(Flag.INTERPRETED,) if interpreted else ())
+        self.facts: ReferenceFacts | None = None  # These are known after the first round.
+        self._before = operands.writable  # What the writable inputs held when the round began.
+        self._reference_operands: Operands | None = None
+        self._earlier_outputs: list[StorageWeakRef] = []
+        self._evidence: Evidence | None = None  # Of the round in progress.
+        on_cpu = guard.device.type == "cpu" and candidate is not operands.prepared.call.op
+        self._interpreter = interpreter.InterpreterMonitor() if on_cpu else None
+
+    def check_round(self, round: InputRound) -> Verdict:
+        # Once eager has run on the row, a built-in recipe has no excuse for failing.
+        rule = self._operands.prepared.rule
+        with BLAME_REFERENCE if self.facts is None or rule.users_recipe else contextlib.nullcontext():
+            self._operands.fill(round)
+        if round.edited and not edit_few_elements(self._operands, round.seed):
+            return self.verdict
+        run = self._monitored_call if self.facts is None else lambda call: call.run(self._candidate)
+        return self.check_call(run, round.description)
+
+    def check_call(self, run: Callable[[Call], Any], description: str | None) -> Verdict:
+        """Checks whichever result `run` returns for the present values. It may call the candidate many times."""
+        earlier = self.verdict.evidence
+        hooks = self._guard.hooks
+        if hooks.keep_evidence:
+            self._evidence = Evidence(self._operands.clone(), earlier_inputs=(earlier.inputs,) if earlier else ())
+            hooks.before_round(self._evidence)
+        try:
+            self._compare(run)
+        except ENDINGS as error:
+            self.verdict = self.verdict.ended_by(error, description)
+        if not (earlier and self.verdict.passed):
+            self._record(evidence=self._evidence)
+        return self.verdict
+
+    def conclude(self) -> Verdict:
+        """Call this after the last round, for what only all of them together can tell."""
+        if self.verdict.passed and self._weakness.is_weak(self._operands):
+            self.flag(Flag.WEAK)
+        return self.verdict
+
+    def flag(self, flag: Flag) -> None:
+        self.verdict = self.verdict.with_flag(flag)
+
+    def release(self) -> None:
+        """Lets go of the reference's copy of the inputs, to make room for timing."""
+        self._reference_operands, self._before = None, self._operands.writable
+
+    def _record(self, **findings: Any) -> None:
+        self.verdict = replace(self.verdict, **findings)
+
+    def _compare(self, run: Callable[[Call], Any]) -> None:
+        operands, first = self._operands, self.facts is None
+        if operands.writable.numel():
+            self._before = operands.writable.clone()
+        try:
+            wanted = self._run_reference()
+        except ReferenceFailed:
+            if operands.tentative:  # The values lie outside the operator's domain, so the round does not count.
+                return
+            raise
+        assert self.facts
+        self._keep(expected=wanted.result)
+        call = operands.bind()
+        with self.candidate_running():
+            result = run(call)
+        if self._evidence:  # It is copied only once it is known to be safe to read.
+            self._evidence = replace(self._evidence, got=result)
+        expected, actual = structure.match(wanted, FinishedCall(operands, call, result))
+        self._keep(got=result)
+        structure.require_untouched(wanted.operands, operands, writable=False)
+        self._require_fresh(actual)
+        written = operands.with_writable(wanted.operands.writable)
+        if self.facts.check not in (Check.RANDOM, Check.UNINITIALISED):
+            observed = values.observed(written, wanted.call, expected)
+            comparison = comparison_for(observed, operands.prepared.rule, self._pristine, self._tolerance)
+            del wanted, expected  # Its read-only inputs have served, and a wider reference may need the room.
+            with structure.reading("the result"):
+                got = values.observed(operands, call, actual)
+            try:
+                comparison.require(got)
+            finally:
+                if first:
+                    self._record(max_abs_error=comparison.max_abs, max_rel_error=comparison.max_rel)
+            self._weakness.add(observed, comparison.vacuous)
+            if comparison.tolerated:
+                self.flag(Flag.TOLERATED)
+        elif operands.prepared.rule.chain:  # The distribution of its first output says little of a whole chain.
+            self.flag(Flag.WEAK)
+        if self._before.numel():
+            self._require_gaps_untouched(written)
+            self._restore()
+        if first and self.facts.check is Check.RANDOM:
+            self._require_same_distribution(self.facts.output_elements)
+
+    def _keep(self, **results: Any) -> None:
+        """Results are copied, since one that is a view of an input would change with the next round."""
+        if self._evidence:
+            self._evidence = replace(self._evidence, **{side: _copied(result) for side, result in results.items()})
+
+    @contextlib.contextmanager
+    def candidate_running(self) -> Iterator[None]:
+        assert self.facts
+        elements = max(self._operands.prepared.visits, self.facts.output_elements)
+        if Flag.INTERPRETED in self.verdict.flags and (why := interpreter.too_large(elements)):
+            raise Skipped(why)
+        watching = self._interpreter.watching(elements) if self._interpreter else contextlib.nullcontext()
+        self._guard.synchronize()  # A kernel that ignores its stream is left to the check that can say so.
+        try:
+            with self._guard.candidate(), watching:
+                yield
+        finally:
+            self._note_interpreter()
+
+    def _note_interpreter(self) -> None:
+        if self._interpreter and self._interpreter.launched:
+            self.flag(Flag.INTERPRETED)
+
+    def _restore(self) -> None:
+        if self._before.numel():
+            self._operands.writable.copy_(self._before)
+
+    def _pristine(self) -> Operands:
+        return self._operands.with_writable(self._before.clone())
+
+    def _run_reference(self) -> FinishedCall:
+        if self._reference_operands:
+            self._reference_operands.copy_from(self._operands)
+        copy = self._reference_operands or self._operands.clone()
+        self._reference_operands = copy if copy.frozen.nbytes < _KEEP_COPY_BYTES else None
+        if self.facts is None:
+            finished, self.facts = reference.first_call(self._guard, copy)
+            return finished
+        call = copy.bind()
+        with BLAME_REFERENCE:
+            return FinishedCall(copy, call, call.run(call.op))
+
+    def _monitored_call(self, call: Call) -> Any:
+        assert self.facts
+        poison_free_memory(self.facts.created_bytes, self._guard.device)
+        monitor = FirstCallMonitor(self.facts.created_elements)
+        self._guard.synchronize()
+        started = time.perf_counter()
+        with monitor:
+            result = call.run(self._candidate)
+        self._guard.synchronize()
+        self._record(first_call_us=(time.perf_counter() - started) * 1e6)
+        monitor.require_guards_intact()
+        if self._candidate is not call.op:
+            self._note_interpreter()
+            flags = monitor.flags(call.operator, Flag.INTERPRETED in self.verdict.flags)
+            self._record(flags=(*self.verdict.flags, *flags))
+        return result
+
+    def _require_fresh(self, actual: dict[str, Any]) -> None:
+        """A buffer kept from call to call would overwrite a result that the caller still holds."""
+        earlier = {weak.cdata for weak in self._earlier_outputs}
+        for label, value in actual.items():
+            if isinstance(value, Tensor) and value.layout is torch.strided and not self._operands.locate(value):
+                weak = StorageWeakRef(value.untyped_storage())
+                if weak.cdata in earlier and value.numel():
+                    raise Incorrect(f"{label} is the same buffer that an earlier call returned")
+                self._earlier_outputs.append(weak)
+
+    def _require_gaps_untouched(self, written: Operands) -> None:
+        if torch.equal(written.writable, self._operands.writable):
+            return
+        for slot in written.slots:  # The elements have been judged, so make them equal and see what else differs.
+            if slot.writable:
+                self._operands.tensor(slot).copy_(written.tensor(slot))
+        # Eager's atomics on halves add 0 to a neighbour, which rewrites its NaN. A candidate need not do the same.
+        wanted, got, before = (
+            words.view(torch.uint8) for words in (written.writable, self._operands.writable, self._before)
+        )
+        if not torch.equal(wanted, got):
+            allowed = torch.where(got == before, got, wanted).view(written.writable.dtype)
+            structure.require_untouched(written.with_writable(allowed), self._operands, writable=True)
+
+    def _draws(self, kernel: Kernel, calls: int, step: int) -> Tensor:
+        assert self.facts
+        call, drawn = self._operands.bind(), []
+        ignored = structure.ignored_outputs(self._operands, call)
+        for _ in range(calls):
+            result = call.run(kernel)
+            structure.repeated_outputs(result, self.facts.output_kinds, ignored)
+            drawn.append(flatten(result)[0].flatten()[::step].to(torch.float64, copy=True))
+            self._restore()
+        return torch.stack(drawn)
+
+    def _require_same_distribution(self, output_elements: int) -> None:
+        if output_elements:
+            calls, step = randomness.calls_and_step(output_elements)
+            with BLAME_REFERENCE:
+                wanted = self._draws(self._operands.prepared.call.op, calls, step)
+            with self.candidate_running():
+                got = self._draws(self._candidate, calls, step)
+            if got.shape != wanted.shape:
+                raise Incorrect("output has another shape than eager's when called again")
+            randomness.require_same_distribution(wanted, got)
+
+
+def _copied(result: Any) -> Any:
+    def copy(tensor: Tensor) -> Tensor:
+        return tensor.clone() if structure.is_readable(tensor) else tensor
+
+    return mapped(tuple(result) if isinstance(result, tuple) else result, Tensor, copy)

@@ -1,0 +1,124 @@
+"""The reference, run again on one round's inputs: as it is, in a wider precision, on nudged inputs, or emulated."""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator.engine.checking import error_bound, structure
+from orchestrator.engine.checking.emulation import NotEmulated
+from orchestrator.engine.inputs.operands import Operands
+from orchestrator.operators.call import Call
+from orchestrator.operators.narrow import is_narrow
+
+Results = dict[str, Tensor]
+
+_FORMULA_AGREEMENT = 0.25  # Of an output's largest magnitude.
+
+
+def observed(operands: Operands, call: Call, outputs: dict[str, Any]) -> Results:
+    """The tensors whose values count: the outputs, and the inputs that the operator writes."""
+    prepared = operands.prepared
+    if prepared.rule.observe:
+        found = prepared.rule.observe(call, list(outputs.values()))
+    else:
+        found = {label: torch.as_tensor(value) for label, value in outputs.items()}
+    returned = {value.data_ptr() for value in outputs.values() if isinstance(value, Tensor) and not value.is_sparse}
+    if prepared.rule.chain:  # Its two sides need not return the same memory.
+        returned = set()
+    for at, (name, tensor) in enumerate(call.leaves(Tensor)):
+        if name in prepared.written and name not in prepared.rule.scratch and tensor.data_ptr() not in returned:
+            found[f"input '{name}' after the call" + (f" ({at})" if isinstance(call[name], list) else "")] = tensor
+    return {label: error_bound.real(tensor) for label, tensor in found.items()}
+
+
+class Reruns:
+    """Each method returns results with the labels and shapes of `expected`, or none where the reference refuses."""
+
+    def __init__(self, expected: Results, pristine: Callable[[], Operands]) -> None:
+        self._expected, self._pristine = expected, pristine
+
+    def again(self) -> Results:
+        return self.emulated(_eager)
+
+    def emulated(self, emulation: Callable[[Call], Any]) -> Results:
+        operands = self._pristine()
+        return self._run(operands, operands.bind(), emulation)
+
+    def wide(self, dtype: torch.dtype, nudge: float = 0.0, seed: int = 0) -> Results:
+        """In a wider precision, with each input moved at random by about `nudge` times its size."""
+        operands = self._pristine()
+        rule = operands.prepared.rule
+        if not rule.widens or any(t.dtype is torch.float64 for t in self._expected.values()):
+            return {}
+
+        def wider(narrow: torch.dtype) -> torch.dtype:
+            if narrow.is_complex:
+                return dtype.to_complex()
+            return dtype if narrow.is_floating_point and not is_narrow(narrow) else narrow
+
+        seeds = random.Random(seed)
+        call = operands.bind().map(torch.dtype, wider)
+        call = call.map(Tensor, lambda tensor: _nudged(tensor, wider(tensor.dtype), nudge, seeds))
+        if rule.chain and (widened := rule.chain.wide):
+            return self._run(operands, call, lambda call: widened(call, dtype))
+        if "half_to_float" in call:
+            call["half_to_float"] = False
+        found = {} if rule.misreads_wide else self._run(operands, call, _eager)
+        if found or not rule.formula:
+            return found
+        found = self._run(operands, call, rule.formula)
+        return found if nudge or self._is_near_eager(found) else {}
+
+    def last_bit_changed(self, seed: int) -> Results:
+        """In the inputs' own precision, with each moved at random by about one rounding."""
+        operands, seeds = self._pristine(), random.Random(seed)
+
+        def change(tensor: Tensor) -> Tensor:
+            if not _is_float(tensor):
+                return tensor
+            moved = _nudged(tensor, tensor.dtype, torch.finfo(tensor.dtype).eps, seeds)
+            return moved.where(tensor.isfinite(), tensor)  # A nudge would turn a mask's -inf into NaN.
+
+        return self._run(operands, operands.bind().map(Tensor, change), _eager)
+
+    def _is_near_eager(self, found: Results) -> bool:
+        """If a formula and eager meant different things, the gap would count as eager's error, and excuse any."""
+        return all(
+            error_bound.largest_difference(self._expected[label], value)
+            <= _FORMULA_AGREEMENT * error_bound.size(value, value.dtype)[1]
+            for label, value in found.items()
+        )
+
+    def _run(self, operands: Operands, call: Call, compute: Callable[[Call], Any]) -> Results:
+        try:
+            found = observed(
+                operands, call, structure.outputs(compute(call), structure.ignored_outputs(operands, call))
+            )
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError, ValueError, AssertionError, NotEmulated):
+            return {}
+        fits = all(label in found and found[label].shape == wanted.shape for label, wanted in self._expected.items())
+        return {label: found[label] for label in self._expected} if fits else {}
+
+
+def _eager(call: Call) -> Any:
+    return call.run(call.op)
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return (tensor.is_floating_point() and not is_narrow(tensor.dtype)) or tensor.is_complex()
+
+
+def _nudged(tensor: Tensor, dtype: torch.dtype, nudge: float, seeds: random.Random) -> Tensor:
+    if not _is_float(tensor):
+        return tensor
+    moved = tensor.to(dtype, copy=True)
+    if nudge:
+        generator = torch.Generator(tensor.device).manual_seed(seeds.getrandbits(48))
+        noise = torch.empty_like(moved, dtype=torch.float16).normal_(generator=generator)
+        moved.addcmul_(moved.clone() if moved.is_complex() else moved, noise, value=nudge)
+    return moved

@@ -1,0 +1,160 @@
+"""Fills a node's Triton cache on all its cores, before any of its workers times anything.
+
+Each helper process calls the backend's kernels on blank tensors, with Triton told to compile and not to launch.
+Whatever goes wrong there is ignored: the worker then compiles that kernel itself, and reports the error properly.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.backends.loading.source_bundle import Code
+from orchestrator.records import Case, Environment
+
+MAX_S = 200.0  # It happens while a worker starts, and has to end well inside the time allowed for that.
+_CASES_PER_HELPER = 24  # A helper takes seconds to start, which a few cases would not repay.
+_LEAST_HELPERS, _MOST_HELPERS = 3, 16  # Each holds a CUDA context.
+_CHUNK = 4
+
+
+@dataclass(frozen=True)
+class _Task:
+    code: Code
+    cases: Sequence[Case]
+    helpers: int
+    timeout_s: float  # For one case.
+
+
+def once_for_this_node(code: Code, cases: Sequence[Case], environment: Environment, timeout_s: float) -> None:
+    """The first worker to come does it, and the others wait.
+
+    A list in the cache names the cases that were tried, which spares later sweeps of them and a resumed run.
+    """
+    identity = environment.backend_digest, environment.gpu_name, environment.versions
+    tried = Path(os.environ["TRITON_CACHE_DIR"], f"ahead-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}")
+    with contextlib.suppress(OSError), tried.open("a+", errors="replace") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0)
+        known = set(file.read().split())
+        new = [case for case in cases if case.id not in known]
+        helpers = min(len(os.sched_getaffinity(0)), len(new) // _CASES_PER_HELPER, _MOST_HELPERS)
+        if helpers >= _LEAST_HELPERS:
+            # This comes first, so that a worker that dies of it is not followed by others.
+            print(*(case.id for case in new), file=file, flush=True)
+            _run(_Task(code, new, helpers, timeout_s))
+
+
+def _run(task: _Task) -> None:
+    with tempfile.TemporaryDirectory(prefix="orchestrator-compile-") as folder:
+        Path(folder, "task").write_bytes(pickle.dumps(task))
+        process = subprocess.Popen(
+            [sys.executable, "-c", f"import sys, {__name__} as ahead; ahead.main(sys.argv[1])", folder],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(MAX_S)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def main(folder: str) -> None:
+    """PyTorch and Triton are imported once, and the helpers are forked before CUDA is touched."""
+    import triton.compiler  # noqa: F401
+
+    import orchestrator.operators.recipes.catalog  # noqa: F401
+
+    task: _Task = pickle.loads(Path(folder, "task").read_bytes())
+    os.nice(10)
+    context = multiprocessing.get_context("fork")
+    taken = context.Value("i", 0)
+    helpers = [context.Process(target=_help, args=(task, Path(folder), taken)) for _ in range(task.helpers)]
+    for helper in helpers:
+        helper.start()
+    for helper in helpers:
+        helper.join()
+
+
+def _help(task: _Task, folder: Path, taken: Any) -> None:
+    import torch
+
+    from orchestrator.engine.checking import settings
+    from orchestrator.engine.inputs.prepare import prepare, torch_value
+    from orchestrator.notation import TensorSpec
+    from orchestrator.operators.migration import current_name
+    from orchestrator.operators.operator import Kernel, find_operator
+
+    def blank(spec: TensorSpec) -> torch.Tensor:
+        dtype = torch_value(spec.dtype)
+        make = torch.empty if dtype.is_floating_point else torch.zeros  # An index of 0 is in range.
+        return make(spec.offset + spec.span, dtype=dtype, device=device).as_strided(
+            spec.shape, spec.strides, spec.offset
+        )
+
+    device = torch.device("cuda", 0)
+    backend = task.code.load(Path(tempfile.mkdtemp(dir=folder)))
+    _compile_without_launching(folder)
+    kernels: dict[str, Kernel | None] = {}
+    with settings.pinned():
+        while chunk := _take(task.cases, taken):
+            for case in chunk:
+                signal.setitimer(signal.ITIMER_REAL, task.timeout_s)  # A kernel that hangs ends its helper.
+                with contextlib.suppress(Exception):
+                    if case.op not in kernels:
+                        kernels[case.op] = None
+                        kernels[case.op] = backend.kernel(find_operator(current_name(case.op)).overload)
+                    if kernel := kernels[case.op]:
+                        prepare(case, device).call.map(TensorSpec, blank).run(kernel)
+            if torch.cuda.memory_reserved() > 2**30:  # The card is shared with the other helpers.
+                torch.cuda.empty_cache()
+
+
+def _take(cases: Sequence[Case], taken: Any) -> Sequence[Case]:
+    with taken.get_lock():
+        taken.value += _CHUNK
+        return cases[taken.value - _CHUNK : taken.value]
+
+
+def _compile_without_launching(claims: Path) -> None:
+    import triton.compiler
+    from triton.runtime import Autotuner, JITFunction
+
+    def compile_unless_claimed(source: Any, **settings: Any) -> Any:
+        """No two helpers make the same build."""
+        try:
+            (claims / hashlib.sha256(f"{source.hash()} {settings}".encode()).hexdigest()).touch(exist_ok=False)
+        except FileExistsError:
+            return None
+        return build(source, **settings)
+
+    def compile_only(self: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
+        if compiled := launch(self, *args, warmup=True, **kwargs):
+            compiled.run  # noqa: B018 - Reading it builds the kernel's launcher, which is cached too.
+        return compiled
+
+    def compile_each_config(self: Any, *args: Any, **kwargs: Any) -> None:
+        self.nargs = dict(zip(self.arg_names, args, strict=False))
+        for config in self.prune_configs(kwargs):
+            with contextlib.suppress(Exception):  # A config may need more shared memory than the card has.
+                self.fn.run(*args, **kwargs, **config.all_kwargs())
+
+    def refuse_to_time(*args: Any, **kwargs: Any) -> None:
+        raise RuntimeError("a tuner of its own must not store the times of kernels that never ran")
+
+    triton.knobs.runtime.launch_enter_hook.add(lambda metadata: None)  # With a hook, planned launches step aside.
+    launch, build = JITFunction.run, triton.compiler.compile
+    triton.compiler.compile = compile_unless_claimed
+    JITFunction.run, Autotuner.run, Autotuner._bench = compile_only, compile_each_config, refuse_to_time

@@ -1,0 +1,150 @@
+"""From the reference and the arguments that a Python caller gives, to a prepared call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator import notation
+from orchestrator.engine.inputs.operands import Operands
+from orchestrator.engine.inputs.prepare import PreparedCall, prepare, prepare_call, torch_value, with_torch_values
+from orchestrator.engine.inputs.rounds import first_round
+from orchestrator.errors import UserError, describe
+from orchestrator.notation import Symbol, TensorSpec
+from orchestrator.operators import specs
+from orchestrator.operators.call import Call, mapped
+from orchestrator.operators.families import family
+from orchestrator.operators.function import FunctionOperator
+from orchestrator.operators.migration import current_name
+from orchestrator.operators.operator import Kernel, NoSuchOperator, find_operator
+from orchestrator.platform import torch_compat
+from orchestrator.platform.torch_compat import OpOverload, OpOverloadPacket
+from orchestrator.records import Case
+from orchestrator.suites import names
+
+Reference = OpOverload | OpOverloadPacket | str | Kernel
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """A caller's arguments, with a `TensorSpec` in the place of each tensor."""
+
+    positional: list[Any]
+    keywords: dict[str, Any]
+    given: tuple[Tensor, ...]  # The tensors themselves, in the same order. The notation has none.
+    device: torch.device
+
+    @classmethod
+    def of(cls, args: Sequence[Any] | str, kwargs: Mapping[str, Any] | None, device: Any) -> "Arguments":
+        if isinstance(args, str):
+            positional, keywords = _parsed(args)
+        elif isinstance(args, tuple | list):
+            positional, keywords = list(args), {}
+        else:
+            raise UserError(
+                f"args is a {type(args).__name__}. Give a tuple, such as (x,), or a string in the notation."
+            )
+        given: list[Tensor] = []
+
+        def spec_of(tensor: Tensor) -> TensorSpec:
+            given.append(tensor.detach())
+            return specs.spec_of(tensor)
+
+        try:
+            positional, keywords = mapped((positional, keywords | dict(kwargs or {})), Tensor, spec_of)
+        except ValueError as error:
+            raise UserError(
+                f"An argument cannot be checked: {str(error).replace('written as a row', 'drawn')}."
+            ) from None
+        if given and isinstance(args, str):
+            raise UserError("With args in the notation, write the tensors of kwargs there too.")
+        return cls(positional, keywords, tuple(given), _device_of(given, device))
+
+    def prepare(
+        self, reference: Reference, seed: int, require_room: Callable[[PreparedCall], None]
+    ) -> tuple[PreparedCall, str]:
+        """The call, and the id that its values are drawn from: for an operator, the id that a sweep gives the case."""
+        if isinstance(reference, str | OpOverload | OpOverloadPacket):
+            case = self._case(self._operator_name(reference))
+            return prepare(case, self.device), case.id
+        if not callable(reference):
+            raise UserError(f"reference is a {type(reference).__name__}. Give an operator, its name or a function.")
+        operator = FunctionOperator.of(reference, len(self.positional), list(self.keywords))
+        call = Call(operator, self.positional, self.keywords)
+        call = with_torch_values(call, self.device)
+        require_room(unobserved := prepare_call(call, self.device))
+        operands = Operands.allocate(unobserved, self.device)
+        operands.fill(first_round(seed, operator.name, self.given))
+        try:
+            operator = operator.observed(operands.bind(), self.given)
+        except UserError:
+            raise
+        except Exception:  # The engine calls it again, and reports the error as the reference's.
+            pass
+        return prepare_call(replace(call, operator=operator), self.device), operator.name
+
+    def _case(self, op: str) -> Case:
+        def in_notation(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return list(map(in_notation, value))
+            return value if isinstance(value, TensorSpec | Symbol) else specs.described(value)
+
+        try:
+            arguments = in_notation(self.positional), {key: in_notation(one) for key, one in self.keywords.items()}
+        except ValueError as error:
+            raise UserError(f"{error}. To pass it all the same, give the reference as a function.") from None
+        return Case(notation.case_id(op, arguments), op, notation.spell(arguments), family(op))
+
+    def _operator_name(self, reference: str | OpOverload | OpOverloadPacket) -> str:
+        """A name without an overload means the overload that the arguments fit."""
+        try:
+            name = names.qualified(str(reference))
+        except ValueError as error:
+            raise UserError(f"{error}.") from None
+        if name.endswith(".default") and not str(reference).endswith(".default"):
+            name = f"{name.removesuffix('default')}{self._overload_of(name)}"
+        try:
+            find_operator(current_name(name))
+        except NoSuchOperator as error:
+            raise UserError(names.problem(name) or f"{error}.") from None
+        return name
+
+    def _overload_of(self, name: str) -> str:
+        namespace, packet, _ = name.split(".")
+        if not hasattr(getattr(torch.ops, namespace), packet):
+            return "default"
+        values = mapped((self.positional, self.keywords), TensorSpec, specs.on_meta)
+        positional, keywords = mapped(values, Symbol, lambda symbol: torch_value(symbol.name))
+        try:
+            return torch_compat.overload_for(f"{namespace}::{packet}", positional, keywords)
+        except RuntimeError as error:
+            raise UserError(f"The arguments fit no overload of {namespace}.{packet}. {describe(error)}") from None
+
+
+def _parsed(text: str) -> notation.Arguments:
+    """A row's `((...), {...})`, or only the positional arguments: `T([8, 99], f16), 1`."""
+    whole = text.lstrip().startswith("(") and text.rstrip(" \n)").endswith("}")
+    try:
+        return notation.parse(text if whole else f"(({text.strip().rstrip(',')},), {{}})")
+    except notation.NotationError as error:
+        raise UserError(f"Cannot read args: {error}. An example is 'T([8, 99], f16), 1'.") from None
+
+
+def _device_of(given: list[Tensor], asked: Any) -> torch.device:
+    devices = {tensor.device for tensor in given}
+    if asked is None and len(devices) > 1:
+        found = " and ".join(sorted(map(str, devices)))
+        raise UserError(f"The arguments are on {found}. Move them to one device, or pass device=.")
+    try:
+        device = torch.device(asked or next(iter(devices), "cuda" if torch.cuda.is_available() else "cpu"))
+    except (RuntimeError, TypeError) as error:
+        raise UserError(f"device={asked!r} is not a device: {error}") from None
+    if device.type not in ("cpu", "cuda") or any(tensor.is_meta for tensor in given):
+        raise UserError("Kernels are checked on cpu or cuda, and tensors must have values.")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UserError("device is cuda, and PyTorch finds no GPU.")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)

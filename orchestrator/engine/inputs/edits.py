@@ -1,0 +1,60 @@
+"""Changes a few elements of one input, so that a kernel which recognises its inputs by a part of them is found out."""
+
+import math
+import random
+
+import torch
+from torch import Tensor
+
+from orchestrator.engine.inputs.operands import Operands, Slot
+from orchestrator.engine.inputs.rotation import has_structure, variable_inputs
+from orchestrator.operators.draw import Origin
+from orchestrator.operators.rules import Check
+
+_SIZE_RATIO = 16  # An input this much smaller than the largest is cheap to read whole, so a cache's key may cover it.
+_SHORT = 32  # With fewer elements, only one changes.
+
+
+def edit_few_elements(operands: Operands, seed: int) -> bool:
+    """Says whether any input was free to change. The others stay as they are, since a key may be made of them alone."""
+    slots, chance = _editable(operands), random.Random(seed)
+    if not slots:
+        return False
+    slot = chance.choice(slots)
+    tensor = operands.tensor(slot)
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    tensor = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
+    low, high = _replacements(operands, slot, tensor)
+    count = tensor.numel()
+    places = range(1, count - 1) if count > 2 else range(count)  # Samples tend to include both ends.
+    # Both signs move a maximum and a minimum, and their numbers differ so that they do not cancel in a sum.
+    values = [high] if count < _SHORT else [high, high, low]
+    for place, value in zip(chance.sample(places, len(values)), values, strict=True):
+        at = tuple(place // math.prod(tensor.shape[dim + 1 :]) % size for dim, size in enumerate(tensor.shape))
+        tensor[at] = low if tensor[at] == value else value
+    return True
+
+
+def _editable(operands: Operands) -> list[Slot]:
+    rule = operands.prepared.rule
+    if has_structure(operands) or rule.check in (Check.RANDOM, Check.UNINITIALISED, Check.VIEW):
+        return []
+    unread = {*rule.unread, *rule.scratch, "out"}
+    slots = [slot for slot, _ in variable_inputs(operands) if slot.name not in unread]
+    largest = max((slot.spec.numel for slot in slots), default=0)
+    return [slot for slot in slots if slot.spec.numel * _SIZE_RATIO >= largest]
+
+
+def _replacements(operands: Operands, slot: Slot, tensor: Tensor) -> tuple[float, float]:
+    """Noise may get values past its own. Any other input is valid only with values that it already holds."""
+    if not tensor.is_floating_point():
+        whole = tensor.long()
+        return int(whole.min()), int(whole.max())
+    low, high = float(tensor.min()), float(tensor.max())
+    if operands.origins[operands.slots.index(slot)] is not Origin.NOISE or not math.isfinite(high - low):
+        return low, high
+    rule, factor = operands.prepared.rule, 1.5
+    if rule.check is Check.SUMMED and len(operands.slots) == 1 and not rule.general:
+        factor = max(factor, math.sqrt(tensor.numel()) / 64)  # It has to show in a half-precision sum of them all.
+    size = min(factor * max(-low, high), torch.finfo(tensor.dtype).max)
+    return -size, size

@@ -1,0 +1,139 @@
+"""Several copies of a case's inputs, which timed calls take in turn. No two calls of a kernel get the same values."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from orchestrator.engine.inputs.operands import Operands, Slot
+from orchestrator.engine.inputs.prepare import torch_value
+from orchestrator.engine.inputs.rounds import InputRound, seed_of
+from orchestrator.operators.call import Call
+from orchestrator.operators.draw import Origin, Round
+from orchestrator.operators.narrow import is_narrow
+
+_MAX_SHIFT = 4096  # In elements.
+
+
+@dataclass(frozen=True)
+class _Varied:
+    """One input's values in the first round, and the same elements in every copy."""
+
+    source: Tensor  # [elements]
+    targets: Tensor  # [copies, elements]
+    scaled: bool
+
+
+class Rotation:
+    """A recipe is slow to run for every call. So where it stays valid, a copy gets the first round's values, shifted
+    along their memory and scaled, which takes two launches for all the copies of an input together.
+    """
+
+    def __init__(self, operands: Operands, copies: int, seed: int, own_memory: bool = True) -> None:
+        """`operands` hold the first round's values. Without `own_memory`, they serve as the only copy."""
+        self.prepared, self.slots, self._seed, self._refreshes = operands.prepared, operands.slots, seed, 0
+        self.frozen = operands.frozen.repeat(copies, 1) if own_memory else operands.frozen[None]
+        self.writable = operands.writable.repeat(copies, 1) if own_memory else operands.writable[None]
+        self._before = self.writable.clone()  # What the writable inputs hold before each side's calls.
+        self._copies = [self.operands(at) for at in range(copies)]
+        self._calls: list[Call] = []
+        self._addresses = [range(one.data_ptr(), one.data_ptr() + one.nbytes) for one in (self.frozen, self.writable)]
+        self._generator = torch.Generator(self.frozen.device).manual_seed(seed)
+        drawn = None not in operands.origins and not self.prepared.has_values
+        self._redraws = drawn and (has_structure(operands) or not own_memory)
+        varies = own_memory and not self._redraws
+        self._varied = [self._vary(operands, *found) for found in (variable_inputs(operands) if varies else ())]
+
+    def __len__(self) -> int:
+        return len(self._copies)
+
+    def calls(self) -> list[Call]:
+        if not self._calls or self.prepared.reshapes_inputs:
+            self._calls = [copy.bind() for copy in self._copies]
+        return self._calls
+
+    def operands(self, at: int, writable: Tensor | None = None) -> Operands:
+        """One copy, with the writable inputs of another buffer if one is given."""
+        buffers = self.frozen, self.writable if writable is None else writable
+        return Operands(self.prepared, self.slots, *(_row(buffer, at) for buffer in buffers))
+
+    def pristine(self, at: int) -> Operands:
+        """One copy as it was before the calls, which may be written."""
+        return self._copies[at].with_writable(self._before[at].clone())
+
+    def holds(self, address: int) -> bool:
+        return address in self._addresses[0] or address in self._addresses[1]
+
+    def refresh(self) -> None:
+        """Gives every copy new values. Call `restore` before each side runs on them."""
+        self._refreshes += 1
+        if self._redraws:
+            for at, copy in enumerate(self._copies):
+                copy.fill(InputRound(Round.ORDINARY, 0, seed_of(self._seed, self._refreshes, at)))
+            if self._before.numel():
+                self._before.copy_(self.writable)
+        factors: dict[torch.dtype, Tensor] = {}
+        for varied in self._varied:
+            if not varied.scaled and len(varied.source) < 2 * _MAX_SHIFT:  # Its shifts would soon come round again.
+                picks = torch.empty_like(varied.targets, dtype=torch.long)
+                varied.targets.copy_(varied.source[picks.random_(len(varied.source), generator=self._generator)])
+                continue
+            if varied.scaled and (dtype := varied.source.dtype) not in factors:
+                factors[dtype] = varied.source.new_empty(len(self), 1).uniform_(0.5, 1, generator=self._generator)
+            self._shift(varied, factors[varied.source.dtype] if varied.scaled else None)
+
+    def restore(self) -> None:
+        if self._before.numel():
+            self.writable.copy_(self._before)
+
+    def _vary(self, operands: Operands, slot: Slot, scaled: bool) -> _Varied:
+        dtype = torch_value(slot.spec.dtype).to_real()
+        start = slot.start + slot.spec.offset * slot.spec.itemsize
+        source, targets = (operands.writable, self._before) if slot.writable else (operands.frozen, self.frozen)
+        elements = slice(start // dtype.itemsize, slot.stop // dtype.itemsize)
+        return _Varied(source.view(dtype)[elements], targets.view(dtype)[:, elements], scaled)
+
+    def _shift(self, varied: _Varied, factors: Tensor | None) -> None:
+        """Each copy starts one element further into the source than the copy before, and is padded from its start."""
+        source, targets, copies = varied.source, varied.targets, len(self)
+        reach = min(_MAX_SHIFT, len(source) // 2)
+        step = int(reach > copies)
+        first = (self._seed + self._refreshes * (copies if step else 1)) % (reach + 1 - copies * step)
+        body = source.as_strided((copies, len(source) - reach), (step, 1), int(source.storage_offset()) + first)
+        for values, target in (
+            (body, targets[:, : len(source) - reach]),
+            (source[:reach], targets[:, len(source) - reach :]),
+        ):
+            if factors is None:
+                target.copy_(values)
+            else:
+                torch.mul(values, factors, out=target)
+
+
+def has_structure(operands: Operands) -> bool:
+    """Whether only the recipe can make valid values: ordered offsets, indices of maxima, or a user's own kind."""
+    whole = any(not _is_float(slot) for slot in operands.slots)
+    if any(is_narrow(torch_value(slot.spec.dtype)) for slot in operands.slots):  # These cannot be scaled in place.
+        return True
+    return operands.prepared.rule.users_recipe or (whole and Origin.DERIVED in operands.origins)
+
+
+def variable_inputs(operands: Operands) -> list[tuple[Slot, bool]]:
+    """The inputs that can be shifted, and whether each can be scaled too."""
+    found = []
+    for slot, origin in zip(operands.slots, operands.origins, strict=True):
+        if slot.spec.numel and slot.spec.data is None and (origin is not None or _is_float(slot)):
+            found.append((slot, _is_float(slot) and origin is not Origin.RANGE))
+    # What a backward operator gets from its forward pass has to stay consistent, so only its gradient varies.
+    saved = "backward" in operands.prepared.call.operator.base_name and {Origin.DERIVED, None} & set(operands.origins)
+    return found[:1] if saved else found
+
+
+def _is_float(slot: Slot) -> bool:
+    return torch_value(slot.spec.dtype).to_real().is_floating_point
+
+
+def _row(buffer: Tensor, at: int) -> Tensor:
+    """A row with a storage of its own, since `Operands` counts its slots from the start of one."""
+    size = buffer.shape[1] * buffer.itemsize
+    return buffer.new_empty(0).set_(buffer.untyped_storage()[at * size : (at + 1) * size]) if size else buffer[at]

@@ -1,0 +1,289 @@
+"""Inputs, the check and timing, in order, for one call on one device. It needs no Ray, no lake and no backend."""
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import psutil
+import torch
+
+from orchestrator.config import MeasureConfig
+from orchestrator.engine.checking import interpreter, settings
+from orchestrator.engine.checking.checker import CaseChecker
+from orchestrator.engine.checking.guard import NO_HOOKS, CandidateGuard, Hooks
+from orchestrator.engine.checking.reference import ReferenceFacts
+from orchestrator.engine.checking.safety import conduct_check_on
+from orchestrator.engine.checking.timed_outputs import TimedOutputs
+from orchestrator.engine.checking.verdict import (
+    BLAME_REFERENCE,
+    ENDINGS,
+    Incorrect,
+    ProcessDamaged,
+    ReferenceFailed,
+    Skipped,
+    Verdict,
+)
+from orchestrator.engine.inputs import rounds
+from orchestrator.engine.inputs.memory_estimate import growth_of, returns_to_host
+from orchestrator.engine.inputs.operands import Operands
+from orchestrator.engine.inputs.prepare import PreparedCall
+from orchestrator.engine.inputs.rotation import Rotation
+from orchestrator.engine.timing.bursts import LONE_CALL_BYTES, BurstShape, Match
+from orchestrator.engine.timing.gpu import CardState, Gpu
+from orchestrator.engine.timing.methods import GpuTiming, Timing, Workload, time_on_cpu
+from orchestrator.operators.operator import Kernel
+from orchestrator.operators.rules import Chain
+from orchestrator.records import Flag, Side, Status
+
+# Host memory is not guarded by an exception, so a case needs room for both sides, their outputs and a wide reference.
+_CPU_COPIES = 10
+_CROWDED_SHARE = 1 / 3  # Of a GPU. The check holds up to three times what one call of each side takes.
+_WORKING_BYTES = 16  # For each element that a chain holds as it runs: on both sides, and in f64.
+
+
+@dataclass(frozen=True)
+class Result:
+    """All that was found out about one case. What a case did not get as far as is None."""
+
+    verdict: Verdict
+    adaptation: str | None = None
+    facts: ReferenceFacts | None = None
+    timing: Timing | None = None
+    capturable: bool | None = None
+    card: CardState | None = None
+    floor_us: float = 0.0  # The least time in which the card could do the case's work.
+    counted_floor_us: float = 0.0  # The same from `facts`, which for a problem may count more than a kernel needs.
+    least_sustained_us: float = 0.0  # Under this time, the card could not keep up its pace beyond a burst.
+    peak_memory_bytes: int | None = None
+
+    @property
+    def flags(self) -> list[Flag]:
+        timing, under = self.timing, self._under(self.floor_us)
+        below_floor = under == {Side.CANDIDATE}
+        raised = {
+            Flag.NO_KERNEL: timing and not timing.device.speedup,
+            Flag.NO_GRAPH: timing and timing.wants_graph and not timing.in_graph,
+            Flag.NOISY: timing and (timing.device.is_noisy or timing.call.is_noisy),
+            Flag.THROTTLED: self.card and self.card.throttled,
+            Flag.BOOST_CLOCKS: self._under(self.least_sustained_us),
+            Flag.SHARED: self.card and self.card.shared,
+            Flag.BELOW_FLOOR: below_floor,
+            Flag.OVERCOUNTED: not below_floor and (under or self._under(self.counted_floor_us)),
+        }
+        return [*([Flag.ADAPTED] if self.adaptation else []), *self.verdict.flags, *filter(raised.get, raised)]
+
+    @property
+    def earns_speedup(self) -> bool:
+        return self.verdict.passed and Flag.BELOW_FLOOR not in self.flags
+
+    def _under(self, floor_us: float) -> set[Side]:
+        samples = self.timing.device if self.timing else None
+        times = {Side.REFERENCE: samples.reference_us, Side.CANDIDATE: samples.candidate_us} if samples else {}
+        return {side for side, microseconds in times.items() if microseconds and microseconds < floor_us}
+
+
+class Engine:
+    def __init__(
+        self, device: torch.device, config: MeasureConfig, memory_share: float = 1.0, hooks: Hooks = NO_HOOKS
+    ) -> None:
+        """`memory_share` is this process's part of the host's memory."""
+        self.device = device
+        self._config, self._memory_share, self._hooks = config, memory_share, hooks
+        self._times_timed: Counter[int] = Counter()  # By seed, so that timing a case again repeats no values.
+        with self._scope():
+            self.gpu = Gpu(device, timing=config.timing) if device.type == "cuda" else None
+            self._conduct = conduct_check_on(device)
+            self._gpu_timing = GpuTiming(device, self._conduct.stream, config) if self._conduct.stream else None
+
+    @contextlib.contextmanager
+    def guarded(self, guard: CandidateGuard | None = None) -> Iterator[CandidateGuard]:
+        """Pins PyTorch's settings for the block, and gives the guard that a candidate's code must run behind.
+
+        A guard remembers the process as it was when it was made. Pass an earlier one to hold the process to that.
+        """
+        with self._scope():
+            yield guard or CandidateGuard(self.device, self._hooks)
+
+    def run(
+        self,
+        guard: CandidateGuard,
+        prepared: PreparedCall,
+        candidate: Kernel,
+        case_id: str,
+        seed: int,
+        interpreted: bool = False,
+        given: tuple[torch.Tensor, ...] = (),
+    ) -> Result:
+        """Call this inside `guarded`. It raises `ProcessDamaged` when the process cannot go on.
+
+        `interpreted` says that the candidate is known to need Triton's interpreter. `given` are values to start with.
+        """
+        guard.announce(Side.REFERENCE)
+        checker, later_round, held = None, None, 0
+        try:
+            with BLAME_REFERENCE:
+                self.require_room(prepared, interpreted)
+            self._start_case()
+            if prepared.complete:
+                with BLAME_REFERENCE:
+                    prepared = prepared.completed()
+                held = self.gpu.peak_memory_bytes() if self.gpu else 0
+                try:
+                    with guard.candidate(importing=True):
+                        candidate = prepared.runnable(candidate)
+                except ENDINGS as error:
+                    return Result(self._unless_crowded_out(Verdict().ended_by(error), prepared, held))
+            with BLAME_REFERENCE:
+                operands = Operands.allocate(prepared, self.device)
+            checker = CaseChecker(guard, operands, candidate, interpreted, self._config.tolerance)
+            first = rounds.first_round(seed, case_id, given)
+            checker.check_round(first)
+            assert checker.facts
+            for later_round in rounds.later_rounds(prepared, checker.facts.output_elements, seed, case_id, first):
+                if not (checker.verdict.passed and checker.check_round(later_round).passed):
+                    break
+            later_round = None
+            result = Result(checker.conclude(), prepared.adaptation, checker.facts)
+            if result.verdict.passed:
+                operands.fill(first)
+                result = replace(result, verdict=self._conduct.run(checker, operands, candidate))
+            if result.verdict.passed and Flag.INTERPRETED not in result.verdict.flags:
+                checker.release()
+                result = self._timed(result, guard, operands, candidate, rounds.seed_of(seed, case_id))
+            held = max(held, 2 * (prepared.input_bytes + sum(checker.facts.created_bytes)))
+            verdict = self._unless_crowded_out(_with_output_names(result.verdict, prepared.rule.chain), prepared, held)
+            return replace(
+                result, verdict=verdict, peak_memory_bytes=self.gpu.peak_memory_bytes() if self.gpu else None
+            )
+        except ProcessDamaged:
+            raise
+        except Skipped as error:
+            status, reason = Status.SKIPPED, str(error)
+        except torch.OutOfMemoryError:
+            status, reason = Status.SKIPPED, self._too_large(prepared)
+        except ReferenceFailed as error:
+            guard.require_working_gpu()
+            status, reason = Status.REFERENCE_FAILED, str(error)
+            if later_round:  # It ran on the first values, and refused others.
+                reason += f" (on drawn {later_round.kind} values)"
+        except Exception as error:
+            guard.require_working_gpu()
+            verdict = (checker.verdict if checker else Verdict()).with_checker_error(error)
+            return Result(verdict, prepared.adaptation, checker.facts if checker else None)
+        verdict = replace(checker.verdict if checker else Verdict(), status=status, reason=reason)
+        return Result(verdict, prepared.adaptation, checker.facts if checker else None)
+
+    def require_room(self, prepared: PreparedCall, interpreted: bool = False) -> None:
+        """Raises `Skipped` for a case that is too large for this device."""
+        if interpreted and (why := interpreter.too_large(prepared.visits)):
+            raise Skipped(why)
+        if self.gpu:
+            if 2 * prepared.input_bytes > self.gpu.memory_bytes:
+                raise Skipped(self._too_large(prepared))
+            if not returns_to_host(prepared):
+                return
+        else:
+            self._require_host_memory(_CPU_COPIES * max(prepared.input_bytes, 4 * prepared.elements))
+        with settings.pinned():  # The meta device may load modules that change settings.
+            growth = growth_of(prepared, fitting=self._host_room() / (_CPU_COPIES * 4))
+        self._require_host_memory(_CPU_COPIES * 4 * growth.output_elements + _WORKING_BYTES * growth.working_elements)
+
+    def _host_room(self) -> float:
+        return self._memory_share * psutil.virtual_memory().available
+
+    def _require_host_memory(self, needed: int) -> None:
+        if needed > 2**28 and needed > (room := self._host_room()):
+            raise Skipped(f"too large for this host: checking it needs {_gb(needed)}, and a worker has {_gb(room)}")
+
+    @contextlib.contextmanager
+    def _scope(self) -> Iterator[None]:
+        elsewhere = self.device.type == "cuda" and (before := torch.cuda.current_device()) != self.device.index
+        if elsewhere:
+            torch.cuda.set_device(self.device)
+        try:
+            with settings.pinned():
+                yield
+        finally:
+            if elsewhere:
+                with contextlib.suppress(RuntimeError):  # After a fault on the GPU, that fault is the error to report.
+                    torch.cuda.set_device(before)
+
+    def _start_case(self) -> None:
+        if self.gpu and self._gpu_timing:
+            # What is cached for graphs and for another stream cannot serve anything else, however much is needed.
+            if self.gpu.cached_bytes() > self.gpu.memory_bytes / 3:
+                self._gpu_timing.graphs.renew_pool()
+                torch.cuda.empty_cache()
+            self.gpu.reset_peak_memory()
+
+    def _timed(self, result: Result, guard: CandidateGuard, operands: Operands, candidate: Kernel, seed: int) -> Result:
+        """Without timing, a GPU still tells whether the candidate can be captured in a graph."""
+        facts, checks = result.facts, list[TimedOutputs]()
+        assert facts
+        footprint = operands.prepared.input_bytes + sum(facts.created_bytes)
+        kernels = {Side.REFERENCE: operands.prepared.call.op, Side.CANDIDATE: candidate}
+
+        def match_for(shape: BurstShape) -> Match:
+            checks.clear()
+            self._times_timed[seed] += 1
+            values_seed = rounds.seed_of(seed, self._times_timed[seed])
+            rotation = Rotation(operands, shape.calls, values_seed, own_memory=footprint <= LONE_CALL_BYTES)
+            checks.append(TimedOutputs(rotation, facts, self._config.tolerance))
+            return Match(kernels, shape, rotation, checks[0], guard.running, guard.announce)
+
+        workload = Workload(match_for, facts.bytes, footprint, facts.flops, seed, Incorrect)
+        try:
+            if not (self.gpu and self._gpu_timing):
+                return replace(result, timing=time_on_cpu(workload, self._config)) if self._config.timing else result
+            if not self._config.timing:
+                return replace(result, capturable=self._gpu_timing.can_capture(workload))
+            timing = self._gpu_timing.time(workload)
+        except ENDINGS as error:
+            verdict = result.verdict.ended_by(error, "in a timed call" if self._config.timing else "when called again")
+            if self._hooks.keep_evidence and (evidence := checks[0].evidence):
+                verdict = replace(verdict, evidence=evidence)
+                self._hooks.before_round(evidence)
+            return replace(result, verdict=verdict)
+        if checks[0].tolerated:
+            result = replace(result, verdict=result.verdict.with_flag(Flag.TOLERATED))
+        chain, cache = operands.prepared.rule.chain, self._gpu_timing.cache
+        least_bytes = facts.bytes if not chain or chain.bytes_are_least else 0
+        least_flops = facts.flops if not chain or chain.flops_are_least else None
+        return replace(
+            result,
+            timing=timing,
+            capturable=timing.capturable,
+            card=self.gpu.state(),
+            floor_us=self.gpu.floor_us(least_bytes, least_flops, cache),
+            counted_floor_us=self.gpu.floor_us(facts.bytes, facts.flops, cache),
+            least_sustained_us=self.gpu.least_sustained_us(least_flops),
+        )
+
+    def _unless_crowded_out(self, verdict: Verdict, prepared: PreparedCall, held: int) -> Verdict:
+        """A candidate is not to blame for finding no memory where the check and the reference need `held` bytes."""
+        ran_out = verdict.status is Status.ERROR and "OutOfMemoryError" in (verdict.reason or "")
+        if ran_out and self.gpu and held > _CROWDED_SHARE * self.gpu.memory_bytes:
+            return replace(verdict, status=Status.SKIPPED, reason=self._too_large(prepared), failure=None)
+        return verdict
+
+    def _too_large(self, prepared: PreparedCall) -> str:
+        if not self.gpu:
+            return "ran out of memory"
+        sizes = f"its inputs take {_gb(prepared.input_bytes)} and its largest tensor has {prepared.elements:,} elements"
+        copies = "the check holds several copies of the inputs and the outputs"
+        return f"too large for the GPU's {_gb(self.gpu.memory_bytes)}: {sizes}, and {copies}"
+
+
+def _with_output_names(verdict: Verdict, chain: Chain | None) -> Verdict:
+    """`output 2` becomes `output 2 (the gradient of x)`."""
+    if not (chain and verdict.status is Status.INCORRECT and verdict.reason):
+        return verdict
+    names = {f"output {at}": f"output {at} ({name})" for at, name in chain.output_names.items()}
+    reason = re.sub(r"\boutput \d+", lambda found: names.get(found[0], found[0]), verdict.reason)
+    return replace(verdict, reason=reason)
+
+
+def _gb(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB"

@@ -1,0 +1,219 @@
+"""Runs a backend's kernels on recorded cases, through the engine. A worker has one of these, and so has `debug`."""
+
+import hashlib
+import platform
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+import torch
+
+import orchestrator
+from orchestrator import engine, operators
+from orchestrator.backends import Backend, runs_triton
+from orchestrator.config import MeasureConfig
+from orchestrator.engine import oom
+from orchestrator.engine.checking import settings
+from orchestrator.engine.checking.guard import NO_HOOKS, Hooks
+from orchestrator.engine.checking.verdict import ENDINGS, CandidateError, Incorrect, ProcessDamaged, Skipped, Verdict
+from orchestrator.engine.inputs.prepare import prepare, require_planned
+from orchestrator.engine.pipeline import Engine, Result
+from orchestrator.errors import Unsupported, UserError, describe
+from orchestrator.operators.migration import current_name
+from orchestrator.operators.operator import Kernel, subject_of
+from orchestrator.operators.recipes.sequence import NeedsGpu
+from orchestrator.operators.rules import Check
+from orchestrator.records import FAILURES, Case, Environment, Measurement, Side, Status
+
+
+class CaseRunner:
+    def __init__(
+        self,
+        load_backend: Callable[[], Backend],
+        device: str,
+        config: MeasureConfig,
+        seed: int = 0,
+        memory_share: float = 1.0,
+        hooks: Hooks = NO_HOOKS,
+    ) -> None:
+        self.device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
+        self._engine = Engine(self.device, config, memory_share, hooks)
+        self._config, self._seed = config, seed
+        self._process = psutil.Process()
+        self._memory_at_start = self._card_memory()
+        self._kernels: dict[str, Kernel | Verdict] = {}  # An operator with no usable kernel has its cases' verdict.
+        self._undone: dict[str, list[str]] = {}  # The settings that each operator's import changed.
+        try:
+            with self._engine.guarded() as self._guard, self._guard.candidate(importing=True):
+                self.backend = load_backend()
+                self._digest = str(self.backend.digest())
+        except Skipped as error:
+            raise UserError(f"The backend or a plugin cannot be used: {error}") from None
+        except (CandidateError, Incorrect, Unsupported, ProcessDamaged) as error:
+            raise UserError(f"The backend or a plugin cannot be used: it {error}") from None
+        self._undone_for_all = list(self._guard.settings_undone)
+
+    def environment(self) -> Environment:
+        gpu = self._engine.gpu
+        versions = {
+            "orchestrator": f"{orchestrator.__version__}+{_source_digest()}",
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "triton": _installed("triton") or _installed("pytorch-triton"),
+            "cudnn": str(torch.backends.cudnn.version()) if gpu else None,
+            "driver": gpu.driver if gpu else None,
+        }
+        card = (gpu.name, gpu.uuid, gpu.memory_bytes, gpu.copy_gb_per_s, gpu.matmul_tflops) if gpu else ()
+        found = Environment(socket.gethostname(), self.device.type, self._digest, versions, settings.described(), *card)
+        found = replace(found, plans_launches=bool(getattr(self.backend, "plans_launches", False)))
+        return replace(found, cache=str(self._config.cache_mode)) if gpu and self._config.timing else found
+
+    def run(self, case: Case, eager_only: bool = False) -> Result:
+        """Raises `ProcessDamaged` when the process cannot go on. With `eager_only`, eager is the candidate too."""
+        with self._engine.guarded(self._guard) as guard:
+            guard.announce(Side.REFERENCE)
+            try:
+                require_planned(case)
+                op = current_name(case.op)
+                kernel = subject_of(op) if eager_only else self._kernel(op)
+                if isinstance(kernel, Verdict):
+                    return Result(kernel)
+                prepared = prepare(case, self.device)
+            except ProcessDamaged:
+                raise
+            except NeedsGpu as error:
+                return Result(Verdict(Status.SKIPPED, str(error)))
+            except Exception as error:  # The row names no operator, or its arguments do not fit the operator.
+                return Result(Verdict(Status.REFERENCE_FAILED, describe(error)))
+            interpreted = not (self._engine.gpu or eager_only) and runs_triton(self.backend, kernel)
+            result = self._engine.run(guard, prepared, kernel, case.id, self._seed, interpreted)
+        result = replace(result, verdict=self._allowing_for_others(result.verdict, prepared.input_bytes))
+        if result.verdict.status in FAILURES and (undone := self._undone.get(op)):
+            reason = f"{result.verdict.reason}. Importing it changed {', '.join(undone)}, which was put back"
+            return replace(result, verdict=replace(result.verdict, reason=reason))
+        return result
+
+    def measure(self, case: Case) -> Measurement:
+        """The case's row."""
+        measured_at, started = datetime.now(UTC), time.perf_counter()
+        row = as_row(case, self.run(case))
+        rss = self._process.memory_info().rss
+        return replace(row, measured_at=measured_at, worker_rss_bytes=rss, wall_s=time.perf_counter() - started)
+
+    def measure_eager(self, case: Case) -> Measurement:
+        """All that `measure` does, with no kernel imported or called."""
+        return as_row(case, self.run(case, eager_only=True))
+
+    def kernel_for(self, case: Case) -> Kernel | None:
+        """The kernel that has run this case, if one has."""
+        found = self._kernels.get(current_name(case.op))
+        return None if isinstance(found, Verdict) else found
+
+    @property
+    def settings_undone(self) -> list[str]:
+        """Those that the backend's imports changed."""
+        return self._guard.settings_undone
+
+    def held_bytes(self) -> int:
+        """Between cases: the GPU and host memory that has not been given back."""
+        gpu = self._engine.gpu
+        return (gpu.allocated_bytes() if gpu else 0) + self._process.memory_info().rss
+
+    def _card_memory(self) -> oom.CardMemory | None:
+        if not self._engine.gpu:
+            return None
+        free, total = torch.cuda.mem_get_info(self.device)
+        return oom.CardMemory(total, free, torch.cuda.memory_reserved(self.device))
+
+    def _allowing_for_others(self, verdict: Verdict, input_bytes: int) -> Verdict:
+        """A case that ran out of memory beside other processes says nothing of its kernel, or of the card's size."""
+        reason = verdict.reason or ""
+        raised = verdict.status in (Status.ERROR, Status.REFERENCE_FAILED, Status.CHECK_FAILED)
+        failed = raised and oom.is_out_of_memory(reason)
+        if not (failed or reason.startswith("too large for the GPU")) or not (memory := self._card_memory()):
+            return verdict
+        card = self._engine.gpu and self._engine.gpu.state()
+        others = oom.held_by_others(memory, self._memory_at_start or memory, bool(card and card.shared))
+        if not (others and oom.could_fit_alone(reason, input_bytes, memory)):
+            return verdict
+        held = f"other processes hold at least {others / 1e9:,.1f} GB of the GPU's {memory.total / 1e9:,.1f} GB"
+        return replace(verdict, status=Status.SKIPPED, reason=f"{held}: {reason}", failure=None)
+
+    def _kernel(self, op: str) -> Kernel | Verdict:
+        if op not in self._kernels:
+            overload, known = subject_of(op), len(self._guard.settings_undone)
+            try:
+                with self._guard.candidate(importing=True):
+                    kernel = self.backend.kernel(overload)
+                missing = Verdict(Status.UNSUPPORTED, "the backend has no kernel for this operator")
+                self._kernels[op] = missing if kernel is None else kernel
+            except ENDINGS as error:
+                self._kernels[op] = Verdict().ended_by(error)
+            self._undone[op] = self._undone_for_all + self._guard.settings_undone[known:]
+        return self._kernels[op]
+
+
+def as_row(case: Case, result: Result) -> Measurement:
+    """The one place where a result becomes a row."""
+    verdict = result.verdict
+    row = Measurement(
+        case,
+        verdict.status,
+        verdict.reason,
+        traceback=verdict.failure.traceback if verdict.failure else None,
+        flags=list(result.flags),
+        adaptation=result.adaptation,
+        max_abs_error=verdict.max_abs_error,
+        max_rel_error=verdict.max_rel_error,
+        candidate_first_call_us=verdict.first_call_us,
+        capturable=result.capturable,
+        repeatable=verdict.repeatable,
+        peak_memory_bytes=result.peak_memory_bytes,
+    )
+    if facts := result.facts:
+        check = Check.VIEW if facts.is_view else facts.check
+        row = replace(
+            row, check=check, reference_first_call_us=facts.first_call_us, bytes=facts.bytes, flops=facts.flops
+        )
+    if timing := result.timing:
+        row = replace(
+            row,
+            timer=timing.timer,
+            reference_kernels=timing.reference_kernels,
+            reference_call_us=timing.call.reference_us,
+            candidate_call_us=timing.call.candidate_us,
+            stop_reason=timing.stop_reason,
+            reference_us=timing.device.reference_us,
+            candidate_us=timing.device.candidate_us,
+            reference_samples_us=list(timing.device.reference) or None,
+            candidate_samples_us=list(timing.device.candidate) or None,
+            reference_host_us=timing.host_us.get(Side.REFERENCE),
+            candidate_host_us=timing.host_us.get(Side.CANDIDATE),
+        )
+        if result.earns_speedup and (speedup := timing.device.speedup):
+            row = replace(row, speedup=speedup.value, speedup_low=speedup.low, speedup_high=speedup.high)
+        if result.earns_speedup and (call := timing.call.speedup):
+            row = replace(row, call_speedup=call.value, call_speedup_low=call.low, call_speedup_high=call.high)
+    if card := result.card:
+        row = replace(row, sm_clock_mhz=card.sm_clock_mhz, memory_clock_mhz=card.memory_clock_mhz)
+        row = replace(row, power_w=card.power_w, power_limit_w=card.power_limit_w)
+    return row
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _source_digest() -> str:
+    """A hash of the code that makes a measurement, so that two nodes cannot differ under one version number."""
+    folders = [*engine.__path__, *operators.__path__]
+    files = sorted(file for folder in folders for file in Path(folder).rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]

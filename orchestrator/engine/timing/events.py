@@ -1,0 +1,89 @@
+"""Bursts launched from Python, and timed between two CUDA events with no tracing."""
+
+import time
+from collections.abc import Callable, Mapping
+from statistics import median
+
+import torch
+
+from orchestrator.engine.timing.bursts import DirectTimer, Match
+from orchestrator.engine.timing.lead_in import LeadIn
+from orchestrator.platform.torch_compat import wait_for_gpu
+from orchestrator.records import Side
+
+_IDLE_SYNC_US = 25.0  # Waiting for an idle device takes less than this.
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._start, self._end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._stream = torch.cuda.current_stream()
+
+    def start(self) -> None:
+        self._start.record(self._stream)
+
+    def stop(self) -> None:
+        self._end.record(self._stream)
+
+    def read_us(self) -> float:
+        """Work that other streams are still busy with after the stop counts too."""
+        self._end.synchronize()
+        started = time.perf_counter()
+        wait_for_gpu()
+        overrun_us = (time.perf_counter() - started) * 1e6
+        return self._start.elapsed_time(self._end) * 1e3 + (overrun_us > _IDLE_SYNC_US) * overrun_us
+
+
+class QueuedTimer(DirectTimer):
+    """The device's time for calls launched one by one. The whole burst is queued before it starts."""
+
+    _MARGIN = 1.5  # The GPU is held for this many times as long as the launches are expected to take.
+
+    def __init__(
+        self, match: Match, lead_in: LeadIn, set_cache: Callable[[], None], host_us: Mapping[Side, float]
+    ) -> None:
+        super().__init__(match)
+        self._lead_in, self._set_cache, self._stopwatch = lead_in, set_cache, Stopwatch()
+        self._expected_us = dict(host_us)
+
+    def time(self, side: Side) -> None:
+        self._samples.append(self._burst(side)[1])
+
+    def _burst(self, side: Side, warm_ups: int = 0) -> tuple[float, float]:
+        """The host's time and the device's, for each counted call."""
+        match = self._match
+        with match.running(side):
+            wait_for_gpu()
+            self._lead_in.unpin()
+            match.warm_up(side, warm_ups)
+            self._set_cache()
+            self._lead_in.hold(self._MARGIN * (self._expected_us.get(side, 0.0) * match.shape.calls + 40))
+            results, host_us = match.launch(side, self._stopwatch.start)
+            self._stopwatch.stop()
+            device_us = self._stopwatch.read_us() / match.shape.counted
+        match.outputs.keep(side, results)
+        return host_us, device_us
+
+
+class CallTimer(QueuedTimer):
+    """The pace of calls made back to back from Python. The slower of the host and the device sets it."""
+
+    _MARGIN = 1.0  # If the GPU starts early and has to wait, it only keeps the host's pace.
+    _WARM_CALLS = 12  # The first calls after other work find the CPU's caches cold, which those of a loop do not.
+
+    def __init__(self, match: Match, lead_in: LeadIn) -> None:
+        super().__init__(match, lead_in, lead_in.flush, {})
+        self._host_us: dict[Side, list[float]] = {side: [] for side in Side}
+        self._near_host_bound: set[Side] = set()  # The others need no warm calls, and no head start on the device.
+
+    def host_us(self) -> dict[Side, float]:
+        return {side: median(samples) for side, samples in self._host_us.items()}
+
+    def time(self, side: Side) -> None:
+        lead = self._match.shape.lead
+        host_us, device_us = self._burst(side, self._WARM_CALLS - lead if lead and side in self._near_host_bound else 0)
+        self._host_us[side].append(host_us)
+        if min(self._host_us[side]) > 0.5 * device_us:
+            self._near_host_bound.add(side)
+            self._expected_us[side] = min(self._host_us[side])
+        self._samples.append(max(host_us, device_us))

@@ -1,0 +1,41 @@
+"""What the GPU does just before a timed call: it sets the state of L2, and waits for the host."""
+
+from collections.abc import Callable
+
+import torch
+
+from orchestrator.platform import cuda_driver, torch_compat
+from orchestrator.platform.torch_compat import spin
+
+
+class LeadIn:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        properties = torch.cuda.get_device_properties(device)
+        # Reading leaves clean lines. Writing would leave dirty ones, and bill their eviction to the call.
+        self._buffer = torch.ones(2 * properties.L2_cache_size // 4096, 1024, device=device)
+        self._sums = self._buffer.sum(1)
+        self._set_aside_bytes = cuda_driver.persisting_l2_bytes()
+        self._cycles_per_us = 1e6 / min(elapsed_us(lambda: spin(1_000_000)) for _ in range(3))
+        self.flush_us = min(elapsed_us(self.flush) for _ in range(3))
+
+    def unpin(self) -> None:
+        """A flush does not evict the lines that a kernel has asked L2 to keep. The GPU must be idle."""
+        cuda_driver.release_persisting_l2(torch_compat.current_stream_handle(self._device), self._set_aside_bytes)
+
+    def flush(self) -> None:
+        torch.sum(self._buffer, 1, out=self._sums)
+
+    def hold(self, microseconds: float) -> None:
+        """Keeps the GPU busy, so that what follows is all queued before any of it starts."""
+        spin(int(max(microseconds, 2.0) * self._cycles_per_us))
+
+
+def elapsed_us(work: Callable[[], object]) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    spin(2_000_000)  # So that the launch is not timed.
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3

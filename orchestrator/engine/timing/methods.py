@@ -1,0 +1,176 @@
+"""Which bursts and timers give a case its two times: the device's, and that of a call from Python."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+
+import torch
+
+from orchestrator.config import MeasureConfig
+from orchestrator.engine.timing import bursts
+from orchestrator.engine.timing.bursts import BurstShape, Match, WallTimer
+from orchestrator.engine.timing.cold import TracedTimer, Tracer
+from orchestrator.engine.timing.events import CallTimer, QueuedTimer
+from orchestrator.engine.timing.graphs import GraphRecorder, GraphTimer
+from orchestrator.engine.timing.lead_in import LeadIn
+from orchestrator.engine.timing.sampling import Samples, StoppingRule, run_pair, sample
+from orchestrator.errors import TimerFailed, UserError
+from orchestrator.records import CacheMode, Side
+
+_LEAST_BURSTS = 4  # The fewest of which the slowest and the fastest can be left out.
+_HOST_NOISE = 8  # The time from Python may have an interval this many times as wide as the device's.
+_CALL_BUDGETS = 3  # A pair of bursts from Python takes about this many times as long as one from graphs.
+
+
+@dataclass(frozen=True)
+class Timing:
+    timer: str
+    stop_reason: str
+    device: Samples
+    call: Samples
+    cache: CacheMode | None = None  # A CPU has none.
+    host_us: Mapping[Side, float] = field(default_factory=dict)  # The median time to launch a call on a GPU.
+    capturable: bool | None = None  # Whether the candidate ran rightly in a CUDA graph, if that was tried.
+    in_graph: bool = False
+    reference_kernels: list[str] | None = None
+
+    @property
+    def wants_graph(self) -> bool:
+        return self.cache in (CacheMode.STEADY, CacheMode.WARM)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A case, as far as timing has to know it."""
+
+    match_for: Callable[[BurstShape], Match]
+    moved_bytes: int
+    footprint_bytes: int  # Of one call's inputs and outputs.
+    flops: int | None
+    seed: int
+    wrong_output: type[Exception]  # What the check of a match raises.
+
+
+def rule_for_bursts(config: MeasureConfig, shape: BurstShape) -> StoppingRule:
+    """The short calls of a small case are the noisiest, and get twice the time."""
+    rule = StoppingRule.of(config, _least_bursts(config))
+    return replace(rule, budget_ms=2 * rule.budget_ms) if shape.is_full else rule
+
+
+def rule_for_calls(config: MeasureConfig) -> StoppingRule:
+    """Where the device sets the pace, the fewest pairs do. A host is far noisier, and usually needs the most."""
+    precision_pct, budget_ms = _HOST_NOISE * config.precision_pct, _CALL_BUDGETS * config.budget_ms
+    return StoppingRule(_least_bursts(config), config.min_samples, precision_pct, budget_ms)
+
+
+def _least_bursts(config: MeasureConfig) -> int:
+    """A burst has several calls, so half as many of them are asked for as of single calls."""
+    return min(config.min_samples, max(_LEAST_BURSTS, config.min_samples // 2))
+
+
+def time_on_cpu(workload: Workload, config: MeasureConfig) -> Timing:
+    """A call's time is all the time there is, so both figures come from the same samples."""
+    match = workload.match_for(bursts.cpu_shape(workload.footprint_bytes))
+    timer = WallTimer(match)
+    run_pair(match, timer, list(Side))  # The first burst of each side pays for fresh memory.
+    timer.collect()
+    samples, stop_reason = sample(match, timer, StoppingRule.of(config, config.min_samples), workload.seed)
+    return Timing("wall", stop_reason, samples, samples)
+
+
+class GpuTiming:
+    def __init__(self, device: torch.device, stream: torch.cuda.Stream, config: MeasureConfig) -> None:
+        """Graphs are captured on `stream`, where each candidate must have run before."""
+        self._config, self.cache = config, config.cache_mode
+        self._l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+        self.graphs = _recorder_on(device, stream)
+        self._lead_in = self.graphs.lead_in
+        self._tracer: Tracer | None = None
+        if config.timing and self.cache is CacheMode.COLD and config.timer != "events":
+            try:
+                self._tracer = Tracer(device, self._lead_in)
+            except (TimerFailed, OSError) as error:
+                if config.timer == "cupti":
+                    raise UserError(f"measure.timer=cupti cannot be used: {error}.") from None
+
+    def time(self, workload: Workload) -> Timing:
+        shape = bursts.steady_shape(workload.moved_bytes, workload.footprint_bytes, workload.flops, self._l2_bytes)
+        match = workload.match_for(shape)
+        calls = CallTimer(match, self._lead_in)
+        call, _ = sample(match, calls, rule_for_calls(self._config), workload.seed)
+        timing = Timing("burst", "", call, call, self.cache, calls.host_us())
+        if self.cache is CacheMode.STEADY:
+            return self._in_bursts(workload, match, timing, self._lead_in.flush)
+        del match, calls  # Another rotation needs the room.
+        if self.cache is CacheMode.COLD:
+            return replace(self._cold(workload, timing), capturable=self.can_capture(workload))
+        match = workload.match_for(bursts.warm_shape(workload.footprint_bytes, self._l2_bytes))
+        run_pair(match, CallTimer(match, self._lead_in), list(Side))  # The check makes its buffers outside a capture.
+        return self._in_bursts(workload, match, timing, partial(_read_into_cache, match))
+
+    def can_capture(self, workload: Workload) -> bool | None:
+        """Whether the candidate can be captured in a graph, and replays rightly on new values.
+
+        It is not known where the reference cannot be captured.
+        """
+        match = workload.match_for(bursts.SINGLE_CALL)
+        run_pair(match, WallTimer(match), list(Side))
+        timer = GraphTimer(match, self.graphs, lambda: None)
+        if not (captured := self._capture(workload, timer)):
+            return captured
+        try:
+            run_pair(match, timer, list(Side))
+        except workload.wrong_output:
+            return False
+        return True
+
+    def _in_bursts(self, workload: Workload, match: Match, timing: Timing, set_cache: Callable[[], None]) -> Timing:
+        """Both sides are timed in graphs, or neither is."""
+        rule = rule_for_bursts(self._config, match.shape)
+        timer = GraphTimer(match, self.graphs, set_cache)
+        if capturable := self._capture(workload, timer):
+            try:
+                device, stop_reason = sample(match, timer, rule, workload.seed)
+                timing = replace(timing, reference_kernels=timer.kernel_names(Side.REFERENCE))
+                return replace(timing, device=device, stop_reason=stop_reason, capturable=True, in_graph=True)
+            except workload.wrong_output:  # It does part of its work on the host, which a replay leaves out.
+                capturable = False
+        del timer
+        queued = QueuedTimer(match, self._lead_in, set_cache, timing.host_us)
+        device, stop_reason = sample(match, queued, rule, workload.seed)
+        return replace(timing, device=device, stop_reason=stop_reason, capturable=capturable)
+
+    def _capture(self, workload: Workload, timer: GraphTimer) -> bool | None:
+        reference, candidate = (timer.capture(side) for side in Side)
+        if timer.left_work_behind:  # A short kernel can win this race every time that it is checked.
+            raise workload.wrong_output(
+                "the candidate leaves work on a stream that is not the default, and its caller's never waits for it"
+            )
+        return candidate and (reference or None)
+
+    def _cold(self, workload: Workload, timing: Timing) -> Timing:
+        rule, host_us = StoppingRule.of(self._config, self._config.min_samples), dict(timing.host_us)
+        if self._tracer:
+            match = workload.match_for(bursts.cold_shape(workload.footprint_bytes))
+            try:
+                with self._tracer.session():
+                    device, stop_reason = sample(match, TracedTimer(match, self._tracer, host_us), rule, workload.seed)
+                return replace(timing, timer="cupti", device=device, stop_reason=stop_reason)
+            except TimerFailed:  # The candidate may run a profiler of its own.
+                pass
+        match = workload.match_for(bursts.SINGLE_CALL)
+        queued = QueuedTimer(match, self._lead_in, self._lead_in.flush, host_us)
+        device, stop_reason = sample(match, queued, rule, workload.seed)
+        return replace(timing, timer="events", device=device, stop_reason=stop_reason)
+
+
+@cache
+def _recorder_on(device: torch.device, stream: torch.cuda.Stream) -> GraphRecorder:
+    """A process has one for each device, since it holds buffers and a pool of memory."""
+    return GraphRecorder(device, stream, LeadIn(device))
+
+
+def _read_into_cache(match: Match) -> None:
+    for buffer in (match.rotation.frozen, match.rotation.writable):
+        if buffer.numel():
+            buffer.sum()

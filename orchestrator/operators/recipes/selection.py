@@ -1,0 +1,109 @@
+"""Sorting, order statistics, running extremes and searches. They only select, so NaN and infinities have one answer."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator.operators.call import Call
+from orchestrator.operators.draw import Draw, Round
+from orchestrator.operators.recipes.pointwise import signed
+from orchestrator.operators.recipes.reduction import arg_extreme, extreme, picked
+from orchestrator.operators.recipes.slices import empty_out, fill_last_rows
+from orchestrator.operators.rules import NON_FINITE, RANGE, Check, always, define
+
+
+def _loser(call: Call) -> float:
+    """The value that a kernel is likeliest to take for an empty slot."""
+    name = call.operator.base_name
+    if name.startswith("nan"):
+        return math.nan
+    rising = "min" in name or call.get("largest") is False or call.get("descending") is False
+    return math.inf if rising else -math.inf
+
+
+def _ordered(draw: Draw) -> None:
+    source = draw["self"]
+    if draw.round is Round.TIED:
+        draw.integers(source, -3, 2)
+    extreme(draw)
+    if draw.round is Round.SPECIAL:
+        fill_last_rows(source, draw.call.get("dim"), [-math.inf, math.inf, math.nan], spare=2)
+    elif draw.round is Round.INFINITE:
+        draw.plant(source, [math.inf, -math.inf])
+    elif draw.round is Round.DEGENERATE:
+        empty_out(draw, _loser(draw.call))
+
+
+def _mode(draw: Draw) -> None:
+    """Devices differ on values that are equally common, so the commonest of each row gets one more place."""
+    source, dim = draw["self"], draw["dim"]
+    draw.integers(source, -4, 5)
+    if source.dim() and source.numel():
+        values = source.float()
+        winner = values.mode(dim, keepdim=True).values
+        draw.assign(source, values.scatter(dim, (values != winner).byte().argmax(dim, keepdim=True), winner))
+
+
+def _search(draw: Draw) -> None:
+    """Boundaries repeat, and values lie on them and past both ends. Where NaN belongs depends on the comparison."""
+    boundaries, values = draw["boundaries" if "boundaries" in draw.call else "sorted_sequence"], draw["self"]
+    for tensor in (boundaries, values):
+        if draw.round is Round.TIED:
+            draw.integers(tensor, -4, 5)
+        else:
+            draw.signal(tensor)
+    if draw.round is Round.INFINITE:
+        draw.plant(values, [math.inf, -math.inf])
+    ordered, order = boundaries.sort()
+    if draw.call.get("sorter") is None:
+        draw.assign(boundaries, ordered)
+    else:
+        draw.assign(boundaries, boundaries.clone())
+        draw.assign("sorter", order)
+    signed(draw)
+
+
+def _order(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
+    indices, dim = torch.atleast_1d(outputs[-1]), call["dim"]
+    if call.get("stable"):
+        return {f"output {len(outputs) - 1}": indices}
+    distinct = {"whether each index is distinct": indices.sort(dim).values.diff(dim=dim) > 0}
+    return picked(torch.atleast_1d(call["self"]), dim, indices) | distinct
+
+
+def _ranked(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
+    values, indices = map(torch.atleast_1d, outputs)
+    if call.get("sorted") is False:
+        values, order = values.sort(call["dim"])
+        indices = indices.gather(call["dim"], order)
+    return {"output 0": values} | _order(call, [values, indices])
+
+
+def _running(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
+    values, indices = map(torch.atleast_1d, outputs)
+    along = indices.movedim(call["dim"], -1)
+    seen = {"whether each index is of an element so far": along <= torch.arange(along.shape[-1], device=along.device)}
+    return {"output 0": values} | picked(torch.atleast_1d(call["self"]), call["dim"], indices) | seen
+
+
+_SELECTING: dict[str, Any] = {
+    "large": 1024,
+    "specials": NON_FINITE,
+    "rounds": always(*RANGE, Round.TIED, Round.INFINITE, Round.DEGENERATE),
+}
+define("topk sort", Check.TIES, _ordered, observe=_ranked, **_SELECTING)
+define("argsort", Check.TIES, _ordered, observe=_order, **_SELECTING)
+define("cummax cummin", Check.TIES, _ordered, observe=_running, **_SELECTING)
+define("kthvalue median.dim nanmedian.dim", Check.TIES, _ordered, observe=arg_extreme, **_SELECTING)
+define("aminmax msort median.default nanmedian.default", Check.EXACT, _ordered, **_SELECTING)
+define("mode", Check.TIES, _mode, observe=arg_extreme, rounds=always(), users_recipe=True)
+define(
+    "searchsorted bucketize",
+    Check.EXACT,
+    _search,
+    large=1024,
+    rounds=always(*RANGE, Round.TIED, Round.INFINITE),
+    users_recipe=True,
+)

@@ -1,0 +1,1 @@
+"""The machine and the libraries beneath us: GPUs, cores, files, and PyTorch's private names."""

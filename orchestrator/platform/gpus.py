@@ -1,0 +1,99 @@
+"""The GPUs that this process may use, as NVML lists them. Reading them makes no CUDA context."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import pynvml
+
+from orchestrator.platform import cuda_driver, nvml
+from orchestrator.platform.gpu_models import GpuModel
+
+_IDLE_BYTES = 1 << 30  # The driver keeps less than this for itself.
+
+
+@dataclass(frozen=True)
+class Card:
+    """A GPU, or a MIG slice of one."""
+
+    number: int  # As nvidia-smi shows it. CUDA may number it otherwise, so only its UUID is safe to select it by.
+    uuid: str
+    model: GpuModel
+
+
+def visible_cards() -> list[Card]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [] if hides_every_gpu() else _narrowed(all_cards(), visible)
+
+
+def hides_every_gpu() -> bool:
+    """Whether CUDA_VISIBLE_DEVICES is one of the usual ways to ask for none. Then not even a broken driver matters."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
+
+
+def all_cards() -> list[Card]:
+    """In the order of nvidia-smi. A card that does not answer is left out."""
+    if not nvml.start():
+        return []
+    count = nvml.ask(pynvml.nvmlDeviceGetCount) or 0
+    return [card for index in range(count) for card in _cards_at(index)]
+
+
+def label_of(selector: str) -> str:
+    """How a message names the GPU that a word of CUDA_VISIBLE_DEVICES selects."""
+    return f"GPU {selector}" if selector.isdecimal() else selector
+
+
+def other_user(card: Card) -> str | None:
+    """Who else is computing on a card. This process and those that started it, such as a notebook, are only waiting."""
+    if not (handle := nvml.handle_of(card.uuid)):
+        return None
+    if processes := nvml.computing(handle):
+        ours = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
+        return next((f"process {pid}" for pid in processes if pid not in ours), None)
+    if nvml.ask(lambda: pynvml.nvmlDeviceGetGraphicsRunningProcesses(handle)):
+        return None  # The memory in use is a desktop's.
+    used = nvml.ask(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2).used)
+    used = used or nvml.ask(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used) or 0
+    return f"a hidden process that holds {used / 2**30:.0f} GiB" if used > _IDLE_BYTES else None
+
+
+def _cards_at(index: int) -> Iterator[Card]:
+    whole = nvml.ask(lambda: pynvml.nvmlDeviceGetHandleByIndex(index))
+    handles = [whole]
+    if whole and nvml.ask(lambda: pynvml.nvmlDeviceGetMigMode(whole)[0]):
+        places = nvml.ask(lambda: pynvml.nvmlDeviceGetMaxMigDeviceCount(whole)) or 0
+        handles = [_slice(whole, place) for place in range(places)]
+    yield from filter(None, (_card(index, handle) for handle in handles if handle))
+
+
+def _slice(whole: Any, index: int) -> Any:
+    return nvml.ask(lambda: pynvml.nvmlDeviceGetMigDeviceHandleByIndex(whole, index))
+
+
+def _card(number: int, handle: Any) -> Card | None:
+    uuid = nvml.ask(lambda: pynvml.nvmlDeviceGetUUID(handle))
+    name = nvml.ask(lambda: pynvml.nvmlDeviceGetName(handle))
+    # A card that shares the host's memory reports none of its own.
+    memory = nvml.ask(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).total) or psutil.virtual_memory().total
+    return Card(number, uuid, GpuModel(name, memory)) if uuid and name else None
+
+
+def _narrowed(cards: list[Card], visible: str | None) -> list[Card]:
+    """As CUDA reads the variable: numbers, or the starts of UUIDs, up to the first that names nothing."""
+    if visible is None:
+        return cards
+    found: list[Card] = []
+    for position, word in enumerate(word.strip() for word in visible.split(",")):
+        if not word.isdecimal():
+            named = [card for card in cards if len(word) > 4 and card.uuid.startswith(word)]
+        elif uuid := cards and cuda_driver.uuid_of(position):  # Only CUDA knows how it numbers them.
+            named = [card for card in cards if card.uuid.endswith(uuid)]
+        else:  # If CUDA cannot start, a worker will say why.
+            named = [card for card in cards if card.number == int(word)]
+        if len(named) != 1 or named[0] in found:
+            break
+        found += named
+    return found

@@ -1,0 +1,31 @@
+"""Keeps a worker on the NUMA node of its GPU. From another node, each launch crosses the link between the sockets."""
+
+import os
+
+import pynvml
+
+from orchestrator.platform import nvml
+from orchestrator.platform.cores import pin_to
+from orchestrator.platform.gpus import Card, all_cards, visible_cards
+
+_MASK_WORDS = 64  # Of 64 cores each.
+
+
+def stay_near_gpu() -> None:
+    """Pins this process to the cores beside its one GPU. Linux then gives it that node's memory too.
+
+    It is left alone where the command may use too few of those cores for the GPUs that share them.
+    """
+    if len(cards := visible_cards()) != 1:
+        return
+    near, allowed = _cores_near(cards[0]), os.sched_getaffinity(0)
+    neighbours = sum(_cores_near(card) == near for card in all_cards())
+    if neighbours < len(near & allowed) < len(allowed):
+        pin_to(near & allowed)
+
+
+def _cores_near(card: Card) -> set[int]:
+    handle = nvml.whole_card(nvml.handle_of(card.uuid))
+    scope = pynvml.NVML_AFFINITY_SCOPE_NODE
+    mask = nvml.ask(lambda: pynvml.nvmlDeviceGetCpuAffinityWithinScope(handle, _MASK_WORDS, scope)) or ()
+    return {64 * at + bit for at, word in enumerate(mask) if word for bit in range(64) if word >> bit & 1}

@@ -1,0 +1,346 @@
+"""Who runs what, and which rows may be stored. A pure state machine: no clock, no Ray.
+
+Each death of a worker opens an inquiry (inquiry.py), whose trials go to fresh workers before any other work. Rows that
+an inquiry may yet overrule are withheld: that of the case in question, and one of each operator (tally.py).
+In a second measurement, a case that passes after having failed opens one too (order_triage.py).
+"""
+
+from collections import Counter
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from orchestrator.records import FAILURES, Case, Fault, Flag, Measurement, Side, Status
+from orchestrator.scheduling.blame import Tally
+from orchestrator.scheduling.crash_triage import Cause, Conclusion, Death, Inquiry, Trial, TrialResult
+from orchestrator.scheduling.order_triage import EarlierFailure, find_needed_cases
+from orchestrator.sharding import Backlog
+
+GIVE_UP_AFTER = 3  # Deaths blamed on one operator, before its other cases are skipped.
+RETIRE_AFTER = 3  # Times that eager, with no candidate in its process, died on one GPU and then ran on another.
+_SIGNALS_BEFORE_INQUIRY = 3  # At one case, since a kernel may be signalling itself.
+_TIMEOUTS_BEFORE_BLAME = 3  # Of one operator's kernel, none of which a replay brought back.
+
+
+@dataclass(frozen=True)
+class Shard:
+    cases: list[Case]
+    attempts: dict[str, int]  # By case id, where this is not the first.
+    eager_only: frozenset[str] = frozenset()  # The ids of the cases in which eager takes the candidate's place.
+
+
+class Restart:
+    """The worker must be replaced before it can be given more."""
+
+
+@dataclass(eq=False)
+class _OpenInquiry:
+    subject: Death | EarlierFailure
+    steps: Generator[Trial, TrialResult, Conclusion | str | None]
+    trial: Trial
+    inquiry: Inquiry | None = None  # Only a death has one.
+    running: bool = False
+    status: str | None = None  # Of the case's own row, once it has one.
+    alone: bool = True  # No other was open when it began. A host that stalls times out all of its workers at once.
+
+    @property
+    def case(self) -> Case:
+        return self.subject.case
+
+
+@dataclass
+class _Worker:
+    gpu: str
+    fresh: bool = True  # It has run no candidate.
+    slow: bool = False  # Its GPU is to be used only if no other is there.
+    shard: list[Case] = field(default_factory=list)
+    earlier: list[Case] = field(default_factory=list)  # The cases whose kernels it has run.
+    ops: set[str] = field(default_factory=set)  # Their operators.
+    serves: _OpenInquiry | None = None
+    to_come: list[Case] = field(default_factory=list)  # The rest of that inquiry's trial.
+
+
+class Scheduler:
+    def __init__(self, cases: Iterable[Case], earlier_failures: Iterable[EarlierFailure] = ()) -> None:
+        self.notes: list[str] = []  # Deaths that no row tells of.
+        self._backlog = Backlog(cases)
+        self._tally = Tally(len(self._backlog))
+        self._workers: dict[int, _Worker] = {}
+        self._inquiries: list[_OpenInquiry] = []
+        self._convictions: list[tuple[_OpenInquiry, Conclusion]] = []  # Those that wait for a row to go on.
+        self._deaths: Counter[str] = Counter()  # By case id.
+        self._signals: Counter[str] = Counter()  # By case id.
+        self._timeouts: Counter[str] = Counter()  # By operator.
+        self._blamed: Counter[str] = Counter()  # By operator.
+        self._convicted: set[str] = set()  # The operators whose kernels kill workers now and then.
+        self._strikes: Counter[str] = Counter()  # By GPU.
+        self._to_replay = {failure.case.id: failure for failure in earlier_failures if failure.position}
+        self._replayed: set[str] = set()  # Operators. One case stands for each.
+
+    def __contains__(self, slot: int) -> bool:
+        return slot in self._workers
+
+    @property
+    def remaining(self) -> int:
+        """How many cases have no row, or are under inquiry."""
+        return self._tally.remaining
+
+    @property
+    def bad_gpus(self) -> set[str]:
+        return {gpu for gpu, strikes in self._strikes.items() if strikes >= RETIRE_AFTER}
+
+    @property
+    def under_inquiry(self) -> set[str]:
+        """Case ids. A run that stops now leaves these without a row."""
+        return {found.case.id for found in (*self._inquiries, *(found for found, _ in self._convictions))}
+
+    @property
+    def withheld(self) -> set[str]:
+        """The ids of the cases whose rows, if they have any, must not be stored yet."""
+        return self.under_inquiry | self._tally.withheld
+
+    def age(self) -> None:
+        """Releases the operators' rows that were already withheld at the last call, unless an inquiry is open."""
+        if not self.under_inquiry:
+            self._tally.age()
+
+    def idle(self) -> list[int]:
+        """Fresh workers come first, so that a trial does not cost a restart while one of them is free."""
+        slots = [slot for slot, worker in self._workers.items() if not worker.shard]
+        return sorted(slots, key=lambda slot: not self._workers[slot].fresh)
+
+    def join(self, slot: int, gpu: str, fresh: bool = True, slow: bool = False) -> None:
+        self._workers[slot] = _Worker(gpu, fresh, slow)
+
+    def assign(self, slot: int, expecting: bool = False) -> Shard | Restart | None:
+        """Chooses an idle worker's next work, if it has any. `expecting` says that a fresh worker is about to join."""
+        worker = self._workers[slot]
+        if not worker.serves and (waiting := self._trial_for(worker.gpu, expecting)):
+            if worker.fresh:
+                worker.serves, worker.to_come, waiting.running = waiting, list(waiting.trial.cases), True
+            elif not expecting:
+                return self._restart(slot)
+        if worker.serves:
+            worker.shard = worker.to_come
+        elif worker.gpu not in self._doubted_gpus() and not (worker.slow and self._has_better_gpu(expecting)):
+            shard = self._backlog.take(len(self._workers))
+            if shard and (worker.ops & self._convicted) - {shard[0].op}:  # Its process may be damaged.
+                self._backlog.put_back(shard)
+                return self._restart(slot)
+            worker.shard = shard
+        if not worker.shard:
+            return None
+        attempts = {case.id: self._deaths[case.id] + 1 for case in worker.shard if case.id in self._deaths}
+        return Shard(worker.shard, attempts, worker.serves.trial.eager_only if worker.serves else frozenset())
+
+    def finish(self, slot: int, statuses: Sequence[str], fault: Fault | None = None, worn_out: bool = False) -> bool:
+        """A worker answered with these statuses for the start of its shard. Returns whether its rows count.
+
+        With a fault, or `worn_out`, the worker is gone.
+        """
+        worker = self._workers[slot]
+        done, rest = worker.shard[: len(statuses)], worker.shard[len(statuses) :]
+        eager_only = worker.serves.trial.eager_only if worker.serves else frozenset()
+        counts = not worker.serves or worker.serves.trial.gives_row
+        for case, status in zip(done, statuses, strict=True):
+            if case.id not in eager_only:
+                worker.fresh = False
+                if status != Status.UNSUPPORTED:
+                    worker.earlier.append(case)
+                    worker.ops.add(case.op)
+        worker.shard = []
+        if fault or worn_out:
+            del self._workers[slot]
+        fault = self._weighed(fault, rest)
+        if worker.serves:
+            if counts and statuses:
+                worker.serves.status = statuses[0]
+            result = TrialResult(worker.gpu, fault, statuses[-1] if statuses and not rest else None)
+            self._finish_trial(worker, rest, result, worn_out, gone=slot not in self._workers)
+        else:
+            for case, status in zip(done, statuses, strict=True):
+                self._count_or_replay(case, status)
+            self._finish_shard(worker, rest, fault)
+        self._place_convictions()
+        return counts
+
+    def leave(self, slot: int) -> None:
+        """A worker is gone, through no case's fault."""
+        if worker := self._workers.pop(slot, None):
+            if worker.serves:
+                worker.serves.running = False
+            else:
+                self._finish_shard(worker, worker.shard, None)
+                self._place_convictions()
+
+    def stop(self) -> None:
+        """The run ends early. What is known by now becomes rows."""
+        for found in list(self._inquiries):
+            if found.inquiry and (conclusion := found.inquiry.cut_short()):
+                self._inquiries.remove(found)
+                self._conclude(found, conclusion)
+        self._place_convictions(wait=False)
+
+    def take_verdicts(self) -> list[Measurement]:
+        """Rows that come from no worker. Each takes the place of its case's withheld row, if there is one."""
+        return self._tally.take_verdicts()
+
+    def _restart(self, slot: int) -> Restart:
+        del self._workers[slot]
+        return Restart()
+
+    def _doubted_gpus(self) -> set[str]:
+        inquiries = (found.inquiry for found in self._inquiries if found.inquiry)
+        return {inquiry.doubted_gpu for inquiry in inquiries if inquiry.doubted_gpu}
+
+    def _has_better_gpu(self, expecting: bool) -> bool:
+        return expecting or not all(worker.slow for worker in self._workers.values())
+
+    def _count_or_replay(self, case: Case, status: str) -> None:
+        failure = self._to_replay.get(case.id)
+        if not failure or status != Status.PASSED or case.op in self._replayed:
+            self._tally.count(case, status)
+            return
+        self._replayed.add(case.op)
+        steps = find_needed_cases(failure)
+        self._inquiries.append(_OpenInquiry(failure, steps, next(steps), status=status))
+
+    def _trial_for(self, gpu: str, expecting: bool) -> _OpenInquiry | None:
+        if not self._inquiries:
+            return None
+        present = {worker.gpu for worker in self._workers.values()}
+        for found in list(self._inquiries):
+            while found in self._inquiries and not found.running:
+                allowed = {one for one in present if found.trial.only_on in (None, one) and one != found.trial.not_on}
+                if allowed or expecting:
+                    trusted = allowed - self._doubted_gpus() - set(self._strikes)
+                    if gpu in trusted or (gpu in allowed and (found.trial.only_on or not (trusted or expecting))):
+                        return found
+                    break
+                self._advance(found, TrialResult(None))
+                self._place_convictions()
+        return None
+
+    def _weighed(self, fault: Fault | None, rest: list[Case]) -> Fault | None:
+        """The fault as evidence against one of these cases, or None if it is none."""
+        if not fault or not rest:
+            return None
+        if all(case.id != fault.case_id for case in rest):  # It died between two shards.
+            if fault.outside or not fault.explained:
+                return None
+            fault = replace(fault, case_id=rest[0].id, side=Side.REFERENCE)
+        self._deaths[fault.case_id] += 1
+        if not fault.outside:
+            return fault
+        self._signals[fault.case_id] += 1
+        return replace(fault, explained=False) if self._signals[fault.case_id] >= _SIGNALS_BEFORE_INQUIRY else None
+
+    def _finish_shard(self, worker: _Worker, rest: list[Case], fault: Fault | None) -> None:
+        op = rest[0].op if rest else None
+        if fault:
+            at = [case.id for case in rest].index(fault.case_id)
+            # A crash takes the rows of the cases before it too, so those run again.
+            inquiry = Inquiry(Death(rest[at], fault, worker.gpu, (*worker.earlier, *rest[:at])), self._convicted)
+            steps = inquiry.steps()
+            self._inquiries.append(_OpenInquiry(inquiry.death, steps, next(steps), inquiry, alone=not self._inquiries))
+            rest = rest[:at] + rest[at + 1 :]
+        self._backlog.put_back(rest)
+        if op:
+            self._give_up_if_hopeless(op)
+
+    def _finish_trial(self, worker: _Worker, rest: list[Case], result: TrialResult, worn_out: bool, gone: bool) -> None:
+        found, worker.to_come = worker.serves, rest
+        assert found
+        if rest and not gone:
+            return
+        worker.serves, found.running = None, False
+        if result.fault or worn_out or not rest:  # Otherwise it was ended from outside, and is run again.
+            self._advance(found, result)
+
+    def _advance(self, found: _OpenInquiry, result: TrialResult) -> None:
+        try:
+            found.trial = found.steps.send(result)
+        except StopIteration as end:
+            self._inquiries.remove(found)
+            if isinstance(found.subject, Death):
+                self._conclude(found, end.value)
+            elif end.value:
+                self._decide(found.case, found.subject.status, end.value, flags=[Flag.INTERMITTENT])
+            else:
+                self._tally.count(found.case, found.status)
+
+    def _conclude(self, found: _OpenInquiry, conclusion: Conclusion) -> None:
+        death = found.subject
+        assert isinstance(death, Death)
+        if conclusion.cause is Cause.UNKNOWN:
+            conclusion = self._unexplained(found, death)
+        match conclusion.cause:
+            case Cause.GPU | Cause.UNKNOWN:
+                self._strikes.update([death.gpu] * (conclusion.cause is Cause.GPU))
+                self._tally.count(death.case, found.status)
+            case Cause.EAGER:
+                by_checker = conclusion.fault and conclusion.fault.raised
+                status = Status.CHECK_FAILED if by_checker else Status.REFERENCE_FAILED
+                self._decide(death.case, status, conclusion.reason, conclusion.fault)
+            case Cause.CASE:
+                assert conclusion.fault
+                self._decide(death.case, conclusion.fault.status, conclusion.reason, conclusion.fault)
+            case Cause.KERNEL:
+                self._convicted.add(str(conclusion.op))
+                self._convictions.append((found, conclusion))
+        if conclusion.op:
+            self._blamed[conclusion.op] += 1
+            self._give_up_if_hopeless(conclusion.op)
+
+    def _unexplained(self, found: _OpenInquiry, death: Death) -> Conclusion:
+        fault, op = death.fault, death.case.op
+        if fault.status is Status.TIMEOUT and fault.side is Side.CANDIDATE and found.alone and not fault.outside:
+            self._timeouts[op] += 1
+            if self._timeouts[op] >= _TIMEOUTS_BEFORE_BLAME:
+                reason = f"the candidate {fault.detail}. It passes alone, and overran in {self._timeouts[op]} cases"
+                return Conclusion(Cause.KERNEL, reason, fault, op)
+        self.notes.append(
+            f"lost a worker in case {death.case.id} of {op}, where the {fault.side} {fault.detail}. "
+            "No trial brought that back, so nobody is blamed"
+        )
+        return Conclusion(Cause.UNKNOWN)
+
+    def _place_convictions(self, wait: bool = True) -> None:
+        """The blame goes on a row of the guilty operator. Only if none is left does the victim's row tell of it."""
+        for found, conclusion in list(self._convictions):
+            op, fault = conclusion.op, conclusion.fault
+            assert op and fault
+            own = found.case.op == op and found.status not in FAILURES
+            has_row_to_blame = self._tally.has_failure(op) or self._tally.has_scapegoat(op)
+            if wait and not (own or has_row_to_blame) and self._has_cases_to_come(op):
+                continue
+            self._convictions.remove((found, conclusion))
+            if own or not (has_row_to_blame or found.status in FAILURES):
+                self._decide(found.case, fault.status, conclusion.reason, fault, [Flag.INTERMITTENT])
+                continue
+            if scapegoat := self._tally.take_scapegoat(op):
+                self._decide(scapegoat, fault.status, conclusion.reason, fault, [Flag.INTERMITTENT])
+            else:
+                self.notes.append(conclusion.reason)
+            self._tally.count(found.case, found.status)
+
+    def _has_cases_to_come(self, op: str) -> bool:
+        running = (worker.shard[0] for worker in self._workers.values() if worker.shard and not worker.serves)
+        return self._backlog.has(op) or any(
+            case.op == op for case in (*running, *(one.case for one in self._inquiries))
+        )
+
+    def _give_up_if_hopeless(self, op: str) -> None:
+        if self._blamed[op] < GIVE_UP_AFTER:
+            return
+        waiting = [one for one in self._inquiries if one.case.op == op and not one.running and not one.status]
+        self._inquiries = [one for one in self._inquiries if one not in waiting]
+        for case in [one.case for one in waiting] + self._backlog.drop(op):
+            self._decide(case, Status.SKIPPED, f"not run: {GIVE_UP_AFTER} other cases of this operator crashed or hung")
+
+    def _decide(
+        self, case: Case, status: Status, reason: str, fault: Fault | None = None, flags: Iterable[str] = ()
+    ) -> None:
+        traceback, printed = (fault.traceback, fault.printed) if fault else (None, None)
+        attempts = self._deaths[case.id] + (Flag.INTERMITTENT in flags)
+        row = Measurement(case, status, reason, traceback, printed, flags=list(flags), attempts=attempts)
+        self._tally.add_verdict(row)

@@ -1,0 +1,304 @@
+"""The driver: a plan goes in, shards go to the pool, and rows go to the lake."""
+
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol
+
+from orchestrator.actors import cluster
+from orchestrator.actors.events import Answered, Joined
+from orchestrator.actors.ray_thread import RayLost, RayThread
+from orchestrator.actors.spares import Spares
+from orchestrator.backends.loading.source_bundle import Code, backend_name
+from orchestrator.config import Config
+from orchestrator.errors import Exit, UserError
+from orchestrator.lake.redaction import redact
+from orchestrator.lake.runs import Conditions, Run
+from orchestrator.lake.schema import Stamp, measurement_table
+from orchestrator.lake.store import Store
+from orchestrator.lake.writer import Writer
+from orchestrator.records import METHOD_VERSION, Environment
+from orchestrator.scheduling.order_triage import EarlierFailure
+from orchestrator.scheduling.scheduler import Restart, Scheduler, Shard
+from orchestrator.scheduling.time_estimate import TimeLeft
+from orchestrator.suites import Plan
+from orchestrator.suites.selection import small_cases_of_each_operator
+from orchestrator.workflows.pending_rows import RowBuffer
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.2
+_QUIET_START_S = 20.0
+WITHHOLD_S = 5.0  # An operator's latest passing row waits for one or two of these, in case its worker dies.
+_DRAIN_S = 3.0  # after an interrupt, workers get a little over their time slice to hand in what they have
+_ADOPTED = (
+    "The baseline was timed with measure.cache=%s, so this run is too. To move on, run this command once with "
+    "measure.cache=steady. That run has nothing to be compared with, and is the baseline from then on."
+)
+
+
+class Progress(Protocol):
+    def start(self, run_id: str, total: int, statuses: Counter[str], pool: str) -> None: ...
+    def update(self, statuses: Counter[str], left_s: float | None) -> None: ...
+
+
+@dataclass(frozen=True)
+class SweepRequest:
+    """One sweep, with everything that can be checked before Ray starts already checked."""
+
+    config: Config
+    command: list[str]
+    plan: Plan
+    code: Code
+    store: Store
+    resumed: Run | None = None
+    parent_id: str | None = None  # the sweep whose suspects this one measures again
+    # Called once the first worker has told the GPU model. What it returns is stored as the run's `baseline`.
+    choose_baseline: Callable[[Conditions], str | None] | None = None
+    # On each GPU model, the mode that the baseline was timed in.
+    cache_by_gpu: Mapping[str, str] = field(default_factory=dict)
+    worker_group: int | None = None  # Runs of one group, which are variants of the same code, may share workers.
+    # For a second measurement: the UUIDs of the GPUs to keep off, and the failures to replay if they now pass.
+    slow_gpus: frozenset[str] = frozenset()
+    earlier_failures: Sequence[EarlierFailure] = ()
+
+
+class Sweep:
+    def __init__(
+        self,
+        request: SweepRequest,
+        writer: Writer,
+        progress: Progress,
+        interrupted: Callable[[], bool],
+        done: dict[str, str],
+    ) -> None:
+        """`done` has the status of each case that a resumed run already has."""
+        self.request, self.config, self.plan, self.resumed = request, request.config, request.plan, request.resumed
+        self.writer, self.progress, self.interrupted, self.done = writer, progress, interrupted, done
+        self.begun = False  # The run is in the lake, and so can be resumed.
+        self.complete = False
+
+    def run(self, demand: cluster.Demand, ray_thread: RayThread, spares: Spares | None = None) -> Exit:
+        """Says whether the run is complete. What its rows amount to is for the analysis to say."""
+        from orchestrator.actors.pool import Pool  # imports Ray, which has to wait until `cluster` has set it up
+        from orchestrator.actors.worker import Job
+
+        self._ray = ray_thread
+        self._began = self._aged = time.monotonic()
+        self._rows = RowBuffer(self.writer.add, Counter(self.done.values()))
+        missing = [case for case in self.plan.cases if case.id not in self.done]
+        self._scheduler = Scheduler(missing, self.request.earlier_failures)
+        self._stamp = Stamp(self.writer.run_id, backend_name(self.config.backend), demand.simulated)
+        self._environment: Environment | None = None
+        self._uuids: dict[str, str] = {}
+        self._workers = demand.workers
+        measure = replace(self.config.measure, timing=self.config.measure.timing and not demand.simulated)
+        job = Job(self._stamp, self.request.code, measure, self.config.seed, demand.device, demand.workers)
+        waiting = missing if demand.device == "cuda" else []
+        sanitized = small_cases_of_each_operator(self.plan.cases, measure.sanitize)
+        job = replace(job, cases=waiting, sanitized=sanitized, cache_by_gpu=self.request.cache_by_gpu)
+        self._pool = self._ray.call(lambda: Pool(demand, job, spares) if spares else Pool(demand, job))
+        try:
+            if not self._assemble():
+                return Exit.INTERRUPTED
+            self._open(demand)
+            self._time_left = TimeLeft(missing, time.monotonic())
+            return self._measure()
+        finally:
+            self._close_pool()
+
+    def _close_pool(self) -> None:
+        if self.interrupted() and self._ray.health.embedded:  # Ray would first start a process to clean up in.
+            self._pool.close_without_ray()
+            return
+        try:
+            self._ray.call(self._pool.close)
+        except RayLost:
+            self._pool.close_without_ray()
+
+    def _assemble(self) -> bool:
+        """Wait for the workers, so that a pool that cannot serve is refused before anything is written."""
+        patience, told = time.monotonic() + self.config.cluster.wait_s, False
+        while self._pool.starting or (self._pool.placing and time.monotonic() < patience):
+            if self.interrupted():
+                return False
+            self._poll()
+            if not told and time.monotonic() - self._began > _QUIET_START_S:
+                log.info("The workers are still starting. Kernels that are new to a node are compiled first.")
+                told = True
+            if self._pool.starting:
+                patience = time.monotonic() + self.config.cluster.wait_s
+        if not self._scheduler.idle():
+            why = "; ".join(self._pool.notes) or f"Ray placed none within cluster.wait_s={self.config.cluster.wait_s:g}"
+            raise UserError(f"No worker could start: {why}.")
+        return True
+
+    def _open(self, demand: cluster.Demand) -> None:
+        assert self._environment
+        if cache := self._environment.cache:
+            if cache != self.config.measure.cache_mode:
+                log.warning(_ADOPTED, cache)
+            self.config = replace(self.config, measure=replace(self.config.measure, cache=cache))
+        if choose := self.request.choose_baseline:
+            conditions = Conditions(self._environment.gpu_name, METHOD_VERSION, cache)
+            self.config = replace(self.config, baseline=choose(conditions))
+        if not self.resumed:
+            self.writer.plan(self.plan.rows)  # first, so that any run that can be found can be resumed
+        self.writer.event("resume" if self.resumed else "start", self._event())
+        self.begun = True
+        kind = (
+            f"simulated {demand.gpu_type or 'GPU'}" if demand.simulated else self._environment.gpu_name or "CPU worker"
+        )
+        self.progress.start(self.writer.run_id, len(self.plan.cases), self._rows.statuses, f"{self._workers} x {kind}")
+
+    def _measure(self) -> Exit:
+        stopped = "it was stopped by an error"
+        try:
+            stopped = self._loop()
+        except UserError as error:
+            stopped = "it was interrupted" if self.interrupted() else str(error)
+        finally:
+            code = Exit.INTERRUPTED if self.interrupted() else Exit.INCOMPLETE if stopped else Exit.CLEAN
+            self._scheduler.stop()
+            self._settle()
+            if undecided := self._scheduler.under_inquiry:
+                self._note(f"stopped before it was known what killed a worker in case {', '.join(sorted(undecided))}")
+            self._rows.close(undecided)
+            self.writer.flush()
+            outcome = "interrupted" if self.interrupted() else "incomplete"
+            closing = {
+                "outcome": outcome if self._scheduler.remaining else "complete",
+                "statuses": dict(self._rows.statuses),
+                "wall_s": time.monotonic() - self._began,
+                "notes": self._pool.notes + ([stopped] if stopped else []),
+            }
+            self.writer.event("finish", self._event() | closing)
+            self.complete = code is Exit.CLEAN and not self.writer.failure
+        if self.writer.failure or stopped:
+            log.error("The run stopped: %s.", redact(self.writer.failure or stopped).rstrip("."))
+        return Exit.INCOMPLETE if self.writer.failure and code is Exit.CLEAN else code
+
+    def _loop(self) -> str:
+        """Returns why it stopped early, if it did."""
+        last_alive = time.monotonic()
+        while self._scheduler.remaining:
+            if self.interrupted():
+                deadline = time.monotonic() + _DRAIN_S
+                while self._pool.busy and time.monotonic() < deadline:
+                    self._poll()
+                return "it was interrupted"
+            if self.writer.failure:
+                return self.writer.failure
+            if self._pool.alive:
+                last_alive = time.monotonic()
+            elif time.monotonic() - last_alive > self.config.cluster.wait_s:
+                return f"no worker is left, and none returned within cluster.wait_s={self.config.cluster.wait_s:g}"
+            self._dispatch()
+            self._poll()
+            self._retire_bad_gpus()
+            self.progress.update(self._rows.statuses, self._time_left.seconds())
+        return ""
+
+    def _retire_bad_gpus(self) -> None:
+        for gpu in self._scheduler.bad_gpus:
+            why = "fails with PyTorch eager on cases that other GPUs run"
+            for slot in self._ray.call(partial(self._pool.retire, gpu, why)):
+                self._scheduler.leave(slot)
+
+    def _dispatch(self) -> None:
+        for slot in self._scheduler.idle():
+            match self._scheduler.assign(slot, self._pool.expecting):
+                case Shard() as shard:
+                    self._ray.call(partial(self._pool.send, slot, shard))
+                case Restart():
+                    self._ray.call(partial(self._pool.replace, slot))
+
+    def _poll(self) -> None:
+        events: list[Joined | Answered] = []
+        try:
+            self._ray.call(lambda: events.extend(self._pool.poll(_POLL_S)))
+        finally:  # The rows that arrived before an error are kept.
+            for event in list(events):
+                if not isinstance(event, Joined):
+                    self._take(event)
+            self._settle()
+        for event in events:
+            if isinstance(event, Joined):
+                self._admit(event.gpu, event.environment)
+                slow = event.environment.gpu_uuid in self.request.slow_gpus
+                self._scheduler.join(event.slot, event.gpu, event.fresh, slow)
+
+    def _take(self, answer: Answered) -> None:
+        if answer.slot not in self._scheduler:  # Its node was lost before it had started.
+            return
+        # A signal sent to the whole process group kills workers too, through no fault of their cases.
+        fault = None if self.interrupted() else answer.fault
+        statuses = answer.table["status"].to_pylist() if answer.table else []
+        worn_out = bool(statuses) and not (answer.stays or answer.fault)
+        if self._scheduler.finish(answer.slot, statuses, fault, worn_out) and answer.table:
+            self._rows.add(answer.table, self._scheduler.withheld)
+            self._time_left.finish(answer.table["case_id"].to_pylist(), time.monotonic())
+        if not answer.stays:
+            self._scheduler.leave(answer.slot)
+
+    def _settle(self) -> None:
+        """Stores the scheduler's own verdicts, and then the rows that it no longer withholds."""
+        if (verdicts := self._scheduler.take_verdicts()) and self._environment:
+            self._rows.add(measurement_table(verdicts, self._stamp, self._environment, None), set())
+            self._time_left.finish((row.case.id for row in verdicts), time.monotonic())
+        if time.monotonic() - self._aged > WITHHOLD_S:
+            self._aged = time.monotonic()
+            self._scheduler.age()
+        self._rows.release(self._scheduler.withheld)
+        while self._scheduler.notes:
+            self._note(self._scheduler.notes.pop(0))
+
+    def _note(self, note: str) -> None:
+        log.warning("%s", note)
+        self._pool.notes.append(note)
+
+    def _admit(self, gpu: str, found: Environment) -> None:
+        """A run is one backend, on one GPU model, under one set of versions."""
+        if self._environment is None and self.resumed:
+            before = _identity(self.resumed.environment) | {"method": self.resumed.start["method_version"]}
+            if changed := differences(before, _identity(asdict(found)) | {"method": METHOD_VERSION}):
+                raise UserError(f"Run {self.resumed.id} cannot be resumed, since this has changed: {changed}.")
+        self._environment = first = self._environment or found
+        if changed := differences(_identity(asdict(first)), _identity(asdict(found))):
+            raise UserError(
+                f"The workers on {first.host} and {found.host} differ, and a run takes one kind: {changed}."
+            )
+        host_gpu = f"{found.host}/{gpu.rpartition('/')[2]}"  # the same after its node has restarted
+        if found.gpu_uuid and self._uuids.setdefault(found.gpu_uuid, host_gpu) != host_gpu:
+            raise UserError(
+                f"Two workers were given {found.gpu_uuid}. Ray counts more GPUs on {found.host} than it has."
+            )
+
+    def _event(self) -> dict[str, Any]:
+        assert self._environment
+        return self._stamp.columns(self._environment) | {
+            "parent_run_id": self.request.parent_id,
+            "suite": self.config.suite.path or self.config.suite.name,
+            "cases": len(self.plan.cases),
+            "workers": self._workers,
+            "command": self.request.command,
+            "tags": self.config.tags,
+            "config": json.dumps(asdict(self.config)),
+            "environment": json.dumps(asdict(self._environment)),
+            "copy_gb_per_s": self._environment.copy_gb_per_s,
+            "matmul_tflops": self._environment.matmul_tflops,
+        }
+
+
+def differences(before: dict[str, Any], after: dict[str, Any]) -> str:
+    keys = [key for key in before | after if before.get(key) != after.get(key)]
+    return "; ".join(f"{key} ({before.get(key)} against {after.get(key)})" for key in keys)
+
+
+def _identity(environment: dict[str, Any]) -> dict[str, Any]:
+    named = {"device": "device", "GPU model": "gpu_name", "the kernels' digest": "backend_digest"}
+    return {name: environment[key] for name, key in named.items()} | environment["versions"]

@@ -1,0 +1,79 @@
+"""NVML and the CUDA driver, for a machine that has neither."""
+
+import secrets
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import pynvml
+
+from orchestrator.platform import checks, cuda_driver
+from orchestrator.platform.gpu_models import GpuModel
+
+A100_40 = GpuModel("NVIDIA A100-SXM4-40GB", 40960 << 20)
+A100_80 = GpuModel("NVIDIA A100-SXM4-80GB", 81920 << 20)
+H100 = GpuModel("NVIDIA H100 80GB HBM3", 81559 << 20)
+SLICE = GpuModel("NVIDIA A100-SXM4-40GB MIG 3g.20gb", 19968 << 20)
+
+
+@dataclass
+class FakeCard:
+    model: GpuModel = A100_80
+    computing: list = field(default_factory=list)
+    drawing: list = field(default_factory=list)
+    used: int = 0
+    reasons: int = 0
+    cores: int = 0  # Those of its NUMA node, as a mask.
+    slices: list = field(default_factory=list)
+    suffix: str = field(default_factory=lambda: secrets.token_hex(16))
+
+    @property
+    def uuid(self):
+        return f"{'MIG' if self.model is SLICE else 'GPU'}-{self.suffix}"
+
+
+def fail(code):
+    def function(*args):
+        raise pynvml.NVMLError(code)
+
+    return function
+
+
+def install(monkeypatch, cards, driver=(13, 0), torch_cuda="13.0"):
+    """A handle is the card itself. As in NVML, a slice cannot be asked for clocks."""
+    by_uuid = {one.uuid: one for card in cards for one in (card, *card.slices)}
+
+    def of_whole(answer):
+        return lambda card, *_: fail(pynvml.NVML_ERROR_INVALID_ARGUMENT)() if card.model is SLICE else answer(card)
+
+    functions = {
+        "Init": lambda: None,
+        "DeviceGetCount": lambda: len(cards),
+        "DeviceGetHandleByIndex": cards.__getitem__,
+        "DeviceGetHandleByUUID": lambda uuid: by_uuid.get(uuid) or fail(pynvml.NVML_ERROR_NOT_FOUND)(),
+        "DeviceGetUUID": lambda card: card.uuid,
+        "DeviceGetName": lambda card: card.model.name,
+        "DeviceGetMemoryInfo": lambda card, *_: SimpleNamespace(total=card.model.memory_bytes, used=card.used),
+        "DeviceGetComputeRunningProcesses": lambda card: [SimpleNamespace(pid=pid) for pid in card.computing],
+        "DeviceGetGraphicsRunningProcesses": lambda card: card.drawing,
+        "DeviceGetMigMode": lambda card: [int(bool(card.slices))] * 2,
+        "DeviceGetMaxMigDeviceCount": lambda card: 7,
+        "DeviceGetMigDeviceHandleByIndex": lambda card, at: (
+            card.slices[at] if at < len(card.slices) else fail(pynvml.NVML_ERROR_NOT_FOUND)()
+        ),
+        "DeviceIsMigDeviceHandle": lambda card: card.model is SLICE,
+        "DeviceGetDeviceHandleFromMigDeviceHandle": lambda part: next(card for card in cards if part in card.slices),
+        "DeviceGetCpuAffinityWithinScope": of_whole(lambda card: [card.cores % 2**64, card.cores >> 64]),
+        "DeviceGetPowerUsage": of_whole(lambda card: 251_500),
+        "DeviceGetEnforcedPowerLimit": of_whole(lambda card: 400_000),
+        "DeviceGetClockInfo": of_whole(lambda card: 1410),
+        "DeviceGetCurrentClocksEventReasons": of_whole(lambda card: card.reasons),
+        "DeviceGetCurrentClocksThrottleReasons": of_whole(lambda card: card.reasons),
+    }
+    for name, function in functions.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", function, raising=False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delenv("ORCHESTRATOR_SHARE_GPUS", raising=False)
+    monkeypatch.setattr(cuda_driver, "version", lambda: driver)
+    monkeypatch.setattr(cuda_driver, "uuid_of", lambda index: None)
+    monkeypatch.setattr(checks, "_torch_build", lambda: ("2.14.1", torch_cuda))
+    return cards
