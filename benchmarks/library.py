@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 import orchestrator
 from benchmarks.sweeps import corpus_cases, sample, sweep, write_suite
 from orchestrator import notation
-from orchestrator.backends.loading.source_bundle import gather
+from orchestrator.backends.loading.source_bundle import collect_sources
 from orchestrator.config import Config, MeasureConfig
 from orchestrator.debugging.session import DebugSession
 from orchestrator.operators.migration import current_name
@@ -73,7 +73,7 @@ def agreement(rows, folder, count, device):
         "debug": {},
         "check": {},
     }
-    code = gather({"_target_": target, "log": str(logs["debug"])}, [])
+    code = collect_sources({"_target_": target, "log": str(logs["debug"])}, [])
     for case in cases:
         session = DebugSession(case, Config(measure=MeasureConfig(timing=False), seed=5), code, device)
         verdict = session.run(finish=lambda _: 1).verdict

@@ -24,7 +24,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.backends.loading.source_bundle import Code
+from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.config import Config
 from orchestrator.errors import Exit
 from orchestrator.lake import schema
@@ -32,7 +32,7 @@ from orchestrator.lake.levels import Acceptance, write_acceptance
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store, folder
 from orchestrator.lake.writer import serialise
-from orchestrator.suites import Plan
+from orchestrator.suites import SweepPlan
 from orchestrator.workflows import baselines
 from orchestrator.workflows.session import Swept
 from orchestrator.workflows.sweep import SweepRequest
@@ -147,8 +147,8 @@ def generated_lake(args, session_type=GeneratedSession):
     source = Reader(Store(args.noise_lake))
     eager = source.find("latest@backend:eager")
     session = session_type(source, eager, Noise(source, eager, args.noise, args.seed))
-    plan = Plan.of(source.plan(eager))
-    return session, SweepRequest(Config(baseline="accepted"), [], plan, Code({}), Store(str(args.folder)))
+    plan = SweepPlan.of(source.plan(eager))
+    return session, SweepRequest(Config(baseline="accepted"), [], plan, SourceBundle({}), Store(str(args.folder)))
 
 
 def main():

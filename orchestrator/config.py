@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.errors import UserError, suggestion
 from orchestrator.records import CacheMode
-from orchestrator.tolerance import Allowance
+from orchestrator.tolerance import Tolerance
 
 DIRECTORY_BACKEND = "orchestrator.backends.directory.DirectoryBackend"
 EAGER_BACKEND = "orchestrator.backends.eager.EagerBackend"
@@ -133,7 +133,7 @@ def validate(config: Config) -> None:
 def validate_measure(measure: MeasureConfig) -> None:
     require_choice("measure.timer", measure.timer, ["auto", "cupti", "events"])
     require_choice("measure.cache", measure.cache, ["auto", *CacheMode])
-    Allowance.parse(measure.tolerance)
+    Tolerance.parse(measure.tolerance)
     if measure.timer != "auto" and measure.cache_mode is not CacheMode.COLD:
         raise UserError(f"measure.cache={measure.cache} has one timer. measure.timer={measure.timer} goes with cold.")
     if not 3 <= measure.min_samples <= measure.max_samples:

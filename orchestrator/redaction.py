@@ -77,7 +77,7 @@ _ABOUT_A_SECRET = re.compile(
 )
 _PASSWORD_IN_URL = re.compile(r"://[^\s/:]*:([^\s/]+)@")
 _SWITCH_VALUES = {"enabled", "disabled", "default", "required", "optional", "always"}
-_LEAST_LENGTH = 6  # A shorter value would match honest text everywhere.
+_MIN_LENGTH = 6  # A shorter value would match honest text everywhere.
 _LONG = 12  # A shorter value counts only as a whole word.
 _LONGEST_WORD = 200  # That a cut leaves out whole, and does not split.
 
@@ -213,7 +213,7 @@ def _secret_spellings(environment: dict[str, str]) -> dict[str, str]:
     found: dict[str, str] = {}
     for name, value in environment.items():
         for secret in _secrets_in_variable(name, value.encode(errors="replace").decode().strip()):
-            if len(secret) >= _LEAST_LENGTH and secret.lower() not in _SWITCH_VALUES and secret.strip("*"):
+            if len(secret) >= _MIN_LENGTH and secret.lower() not in _SWITCH_VALUES and secret.strip("*"):
                 found |= dict.fromkeys(_spellings(secret), re.sub(r"\W", "_", name))
     return {spelling: found[spelling] for spelling in sorted(found, key=len, reverse=True)}
 

@@ -7,12 +7,12 @@ from orchestrator.errors import UserError
 
 
 @dataclass(frozen=True)
-class Allowance:
+class Tolerance:
     multiple: float = 1.0  # Of the bound. What has to be exact stays so.
     tf32: bool = False  # Whether matrix products may narrow their f32 operands to TF32.
 
     @classmethod
-    def parse(cls, text: object) -> "Allowance":
+    def parse(cls, text: object) -> "Tolerance":
         """Takes `strict`, `tf32`, or a multiple of the bound such as `4x`."""
         if text in ("strict", "tf32"):
             return cls(tf32=text == "tf32")

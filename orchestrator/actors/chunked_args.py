@@ -11,13 +11,13 @@ from typing import Any
 import ray
 
 _PART_BYTES = 80_000
-_MOST_PARTS = 200  # A larger value, such as a folder of kernels with data in it, is worth the object store's sharing.
+_MAX_PARTS = 200  # A larger value, such as a folder of kernels with data in it, is worth the object store's sharing.
 
 
 def parts_of(value: Any) -> list[Any]:
     """Give each to a call of its own, in order. Ray turns the reference to a stored part back into its bytes."""
     packed = zlib.compress(ray.cloudpickle.dumps(value), level=1)
-    if len(packed) > _PART_BYTES * _MOST_PARTS:
+    if len(packed) > _PART_BYTES * _MAX_PARTS:
         return [ray.put(packed)]
     return [packed[at : at + _PART_BYTES] for at in range(0, len(packed), _PART_BYTES)]
 

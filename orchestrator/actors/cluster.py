@@ -16,15 +16,15 @@ from typing import Any
 import psutil
 
 from orchestrator.actors import waiting
-from orchestrator.actors.descendants import kill_marked
+from orchestrator.actors.descendants import kill_descendants
 from orchestrator.actors.gpu_nodes import TYPE_PREFIX
-from orchestrator.actors.placement import Demand
+from orchestrator.actors.placement import ResourceRequest
 from orchestrator.config import ClusterConfig
 from orchestrator.errors import UserError, describe
 from orchestrator.platform import checks
 from orchestrator.platform.cores import usable_cores
-from orchestrator.platform.findings import Level, require
-from orchestrator.platform.gpus import Card, all_cards, hides_every_gpu, visible_cards
+from orchestrator.platform.findings import Severity, require
+from orchestrator.platform.gpus import GpuInfo, all_cards, hides_every_gpu, visible_cards
 from orchestrator.platform.ray_version import check_ray
 
 log = logging.getLogger(__name__)
@@ -48,19 +48,21 @@ def address_of(config: ClusterConfig) -> str | None:
 @contextlib.contextmanager
 def connect(
     config: ClusterConfig, interrupted: Callable[[], bool] = lambda: False, model: str | None = None
-) -> Iterator[Demand]:
+) -> Iterator[ResourceRequest]:
     """Waits up to `cluster.wait_s`. Where several GPU models would do, it takes the one that `model` names."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # or under `uv run`, Ray builds a new environment for workers
     os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # the pool reports the deaths of workers, with their causes
-    patience = waiting.Patience(config.wait_s, interrupted)
+    patience = waiting.Deadline(config.wait_s, interrupted)
     with contextlib.ExitStack() as stack:
         if address := address_of(config):
             _attach(address, stack)
             demand = None if config.device == "cpu" else waiting.wait_for_pool(config, patience, model)
         else:
             demand = _embed(config, patience, model, stack)
-        yield demand or Demand(config.cpu_workers or min(usable_cores(), _MAX_CPU_WORKERS), False, None, False, False)
+        yield demand or ResourceRequest(
+            config.cpu_workers or min(usable_cores(), _MAX_CPU_WORKERS), False, None, False, False
+        )
 
 
 def _import_ray(*, loopback: bool) -> Any:
@@ -97,8 +99,8 @@ def import_offline_ray() -> Any:
 
 
 def _embed(
-    config: ClusterConfig, patience: waiting.Patience, model: str | None, stack: contextlib.ExitStack
-) -> Demand | None:
+    config: ClusterConfig, patience: waiting.Deadline, model: str | None, stack: contextlib.ExitStack
+) -> ResourceRequest | None:
     """Returns None for a run on the CPU."""
     require(check_ray(embedded=True), checks.check_temporary_space())
     if config.device == "cpu":
@@ -110,21 +112,25 @@ def _embed(
     elif cards := visible_cards():
         taken = _take_cards(config, cards, patience, model, stack)
         _start_embedded(stack, len(taken))
-        return Demand(len(taken), True, None, False, False)
+        return ResourceRequest(len(taken), True, None, False, False)
     else:  # Ray would count a GPU for each word of CUDA_VISIBLE_DEVICES, even one that names none.
         _start_embedded(stack, gpus=0 if hides_every_gpu() or all_cards() else None)
     return waiting.pool_in_embedded_ray(config)
 
 
 def _take_cards(
-    config: ClusterConfig, cards: list[Card], patience: waiting.Patience, model: str | None, stack: contextlib.ExitStack
-) -> list[Card]:
+    config: ClusterConfig,
+    cards: list[GpuInfo],
+    patience: waiting.Deadline,
+    model: str | None,
+    stack: contextlib.ExitStack,
+) -> list[GpuInfo]:
     """Ray and its workers see only the cards that this command holds."""
     require(checks.check_driver())
     taken = waiting.claim_here(config, cards, patience, model)
     stack.push(taken.locks)
     stack.enter_context(_environment(CUDA_VISIBLE_DEVICES=",".join(card.uuid for card in taken.cards)))
-    if (cores := checks.check_cores(len(taken.cards), "cuda")).level is not Level.OK:
+    if (cores := checks.check_cores(len(taken.cards), "cuda")).level is not Severity.OK:
         log.warning("%s", cores)
     return taken.cards
 
@@ -137,7 +143,7 @@ def _start_embedded(stack: contextlib.ExitStack, gpus: int | None, gpu_type: str
     parent = tempfile.gettempdir()
     if len(parent.encode()) + 13 > _MAX_TEMP_PATH:
         parent = "/tmp"
-        if (space := checks.check_space(parent)).level is Level.FAULT:
+        if (space := checks.check_space(parent)).level is Severity.FAULT:
             require(replace(space, cure="Make room there, or set TMPDIR to a path of at most 30 bytes"))
     folder = tempfile.mkdtemp(prefix="ray-", dir=parent)
     _embedded_folders.add(folder)
@@ -167,7 +173,7 @@ def remove_embedded() -> None:
 
 def _remove(folder: str) -> None:
     """Ray's agents would outlive their raylet by a minute, and its idle workers by seconds."""
-    kill_marked(_MARK, [folder])
+    kill_descendants(_MARK, [folder])
     shutil.rmtree(folder, ignore_errors=True)
     _embedded_folders.discard(folder)
 

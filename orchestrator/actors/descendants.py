@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import psutil
 
 
-def kill_marked(variable: str, values: Iterable[str]) -> None:
+def kill_descendants(variable: str, values: Iterable[str]) -> None:
     """Kills every other process that was started with `variable` set to one of `values`."""
     marks = {os.fsencode(f"{variable}={value}") for value in values}
     seen, killed = {os.getpid()}, bool(marks)

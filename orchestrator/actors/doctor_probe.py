@@ -11,36 +11,41 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError
 
 from orchestrator.actors import readiness
-from orchestrator.actors.placement import Demand, Placement
-from orchestrator.backends.loading.source_bundle import Code, backend_name
+from orchestrator.actors.placement import Placement, ResourceRequest
+from orchestrator.backends.loading.source_bundle import SourceBundle, backend_name
 from orchestrator.config import MeasureConfig
 from orchestrator.errors import TimerFailed, UserError, describe
 from orchestrator.platform import checks
 from orchestrator.platform.environment import set_environment
-from orchestrator.platform.findings import Finding, Level
+from orchestrator.platform.findings import SetupFinding, Severity
 from orchestrator.platform.gpus import label_of
 
 _STEP_S = 300.0  # Importing PyTorch from a cold network disk can take minutes.
 # What it means when a step kills its process, or never ends.
 _LOST = {
-    "node": Finding(
-        "pool", Level.FAULT, "A worker cannot start", "Every node needs this package, and room in its temporary folder"
+    "node": SetupFinding(
+        "pool",
+        Severity.FAULT,
+        "A worker cannot start",
+        "Every node needs this package, and room in its temporary folder",
     ),
-    "gpu": Finding("GPU", Level.FAULT, "A GPU kills or hangs PyTorch eager", "See nvidia-smi and dmesg there"),
-    "backend": Finding("backend", Level.FAULT, "Loading the backend kills or hangs a worker", "Import it by hand"),
+    "gpu": SetupFinding("GPU", Severity.FAULT, "A GPU kills or hangs PyTorch eager", "See nvidia-smi and dmesg there"),
+    "backend": SetupFinding(
+        "backend", Severity.FAULT, "Loading the backend kills or hangs a worker", "Import it by hand"
+    ),
 }
 
 
 @dataclass(frozen=True)
 class Examination:
     host: str | None = None
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[SetupFinding] = field(default_factory=list)
     goes_on: bool = True  # False if the later steps would only repeat a fault.
     versions: dict[str, str | None] = field(default_factory=dict)
 
 
-class Examiner:
-    def __init__(self, code: Code | None, measure: MeasureConfig, device: str, workers: int) -> None:
+class DoctorProbe:
+    def __init__(self, code: SourceBundle | None, measure: MeasureConfig, device: str, workers: int) -> None:
         self._code, self._measure, self._device, self._workers = code, measure, device, workers
         self._host = socket.gethostname()
 
@@ -48,11 +53,11 @@ class Examiner:
         try:
             set_environment(self._device)
         except UserError as error:
-            return Examination(self._host, [Finding.of("space", error)], goes_on=False)
+            return Examination(self._host, [SetupFinding.of("space", error)], goes_on=False)
         found = [*readiness.space(), readiness.cores(self._workers, self._device)]
         if self._device == "cuda":
             found.append(checks.check_driver())
-        return Examination(self._host, found, goes_on=all(finding.level is not Level.FAULT for finding in found))
+        return Examination(self._host, found, goes_on=all(finding.level is not Severity.FAULT for finding in found))
 
     def gpu(self) -> Examination:
         if self._device != "cuda":
@@ -62,9 +67,9 @@ class Examiner:
         which = label_of(str(ray.get_gpu_ids()[0]))
         if problem := readiness.self_test("cuda"):
             cure = "A sweep would retire it. See nvidia-smi and dmesg, or leave it out of CUDA_VISIBLE_DEVICES"
-            broken = Finding("GPU", Level.FAULT, f"{which} fails with PyTorch eager ({problem})", cure)
+            broken = SetupFinding("GPU", Severity.FAULT, f"{which} fails with PyTorch eager ({problem})", cure)
             return Examination(self._host, [checks.explain_cuda_error(problem) or broken], goes_on=False)
-        works = Finding("GPU", Level.OK, f"{which}, {torch.cuda.get_device_name()}, runs PyTorch eager")
+        works = SetupFinding("GPU", Severity.OK, f"{which}, {torch.cuda.get_device_name()}, runs PyTorch eager")
         return Examination(self._host, [works, *_card_state(which), _cupti(self._measure)])
 
     def backend(self) -> Examination:
@@ -77,19 +82,21 @@ class Examiner:
             try:
                 runner = CaseRunner(lambda: code.load(Path(folder)), self._device, replace(self._measure, timing=False))
             except UserError as error:
-                refused = Finding.of("backend", code.with_user_paths(str(error)))
+                refused = SetupFinding.of("backend", code.with_user_paths(str(error)))
                 return Examination(self._host, [compiler, refused])
         if readiness.needs_compiler(code, runner.backend, self._device):
             compiler = readiness.compiler(self._device)
-        loads = Finding("backend", Level.OK, f"{backend_name(code.backend)} loads")
+        loads = SetupFinding("backend", Severity.OK, f"{backend_name(code.backend)} loads")
         return Examination(self._host, [compiler, loads], versions=runner.environment().versions)
 
 
-def examine(demand: Demand, code: Code | None, measure: MeasureConfig, wait_s: float) -> list[Examination]:
+def examine(
+    demand: ResourceRequest, code: SourceBundle | None, measure: MeasureConfig, wait_s: float
+) -> list[Examination]:
     """Every GPU of the pool is tried. Of CPU workers, one for each node is enough."""
     nodes = sum(node["Alive"] for node in ray.nodes())
     count = demand.workers if demand.device == "cuda" else min(demand.workers, nodes)
-    actor_class: Any = ray.remote(Examiner).options(**Placement(demand).options())
+    actor_class: Any = ray.remote(DoctorProbe).options(**Placement(demand).options())
     actors = [actor_class.remote(code, measure, demand.device, demand.workers) for _ in range(count)]
     hosts: dict[Any, str | None] = dict.fromkeys(actors)  # Of those that are still going.
     found = []
@@ -112,7 +119,7 @@ def examine(demand: Demand, code: Code | None, measure: MeasureConfig, wait_s: f
     return found
 
 
-def _card_state(which: str) -> list[Finding]:
+def _card_state(which: str) -> list[SetupFinding]:
     import torch
 
     from orchestrator.engine.timing.gpu import Gpu
@@ -120,15 +127,19 @@ def _card_state(which: str) -> list[Finding]:
     state = Gpu(torch.device("cuda", 0), timing=False).state()
     if state is None:
         blind = f"NVML cannot read {which}, so rows cannot be flagged throttled or shared"
-        return [Finding("GPU", Level.WARNING, blind, "In a container, add utility to NVIDIA_DRIVER_CAPABILITIES")]
+        return [
+            SetupFinding("GPU", Severity.WARNING, blind, "In a container, add utility to NVIDIA_DRIVER_CAPABILITIES")
+        ]
     if state.shared:
         return [
-            Finding("GPU", Level.WARNING, f"Another process is on {which}", "End it, or its work will be timed too")
+            SetupFinding(
+                "GPU", Severity.WARNING, f"Another process is on {which}", "End it, or its work will be timed too"
+            )
         ]
     return []
 
 
-def _cupti(measure: MeasureConfig) -> Finding:
+def _cupti(measure: MeasureConfig) -> SetupFinding:
     import torch
 
     from orchestrator.engine.timing.cold import Tracer
@@ -138,7 +149,7 @@ def _cupti(measure: MeasureConfig) -> Finding:
     try:
         Tracer(device, LeadIn(device))
     except (TimerFailed, OSError) as error:
-        level = Level.FAULT if measure.timer == "cupti" else Level.WARNING
+        level = Severity.FAULT if measure.timer == "cupti" else Severity.WARNING
         found = f"CUPTI cannot be used ({error}), so measure.cache=cold has only the weaker events timer"
-        return Finding("CUPTI", level, found, "Use a PyTorch that ships CUPTI, and run under no other profiler")
-    return Finding("CUPTI", Level.OK, "It records kernels")
+        return SetupFinding("CUPTI", level, found, "Use a PyTorch that ships CUPTI, and run under no other profiler")
+    return SetupFinding("CUPTI", Severity.OK, "It records kernels")

@@ -19,7 +19,7 @@ from typing import NamedTuple, NoReturn
 
 import psutil
 
-from orchestrator.actors.descendants import kill_marked
+from orchestrator.actors.descendants import kill_descendants
 from orchestrator.records import Fault, Side, Status
 from orchestrator.redaction import shorten
 
@@ -56,7 +56,7 @@ class LiveWorker(NamedTuple):
     queued_s: float
 
 
-class Recorder:
+class FlightRecorder:
     def __init__(self, folder: Path) -> None:
         os.environ[MARK] = str(folder)
         (folder / "state").write_bytes(bytes(_STATE.size))
@@ -215,6 +215,6 @@ def _candidates_frames(trace: str) -> str | None:
 
 def clean_up(*folders: str) -> None:
     """End the processes that these workers started, even those that left their group, and remove the workers' files."""
-    kill_marked(MARK, folders)
+    kill_descendants(MARK, folders)
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)

@@ -20,7 +20,7 @@ class GpuNode:
 
 
 @dataclass(frozen=True)
-class CardChoice:
+class GpuChoice:
     """Which GPUs can serve a run. Whatever is None leaves the choice open."""
 
     gpu_type: str | None = None

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.actors.gpu_nodes import CardChoice, GpuNode, Survey
+from orchestrator.actors.gpu_nodes import GpuChoice, GpuNode, Survey
 from orchestrator.platform.gpu_models import GpuModel
 from orchestrator.records import Environment
 
@@ -14,7 +14,7 @@ _ANSWER_S = 3.0  # A node that has just started a worker has long been asked for
 
 
 @dataclass(frozen=True)
-class Demand:
+class ResourceRequest:
     """What each worker asks of Ray, and how many there are."""
 
     workers: int
@@ -34,9 +34,9 @@ class Demand:
 class Placement:
     """Ray picks a worker's GPU, and knows no sizes. So nodes are ruled out beforehand, and cards checked afterwards."""
 
-    def __init__(self, demand: Demand) -> None:
+    def __init__(self, demand: ResourceRequest) -> None:
         self._demand = demand
-        self._choice = CardChoice(demand.gpu_type, demand.memory_gb, demand.model)
+        self._choice = GpuChoice(demand.gpu_type, demand.memory_gb, demand.model)
         self._nodes = demand.survey.nodes() if demand.gpus else []
         self._first: GpuModel | None = None
         self._passed_over: set[str] = set()

@@ -14,8 +14,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.actors import chunked_args, flight_recorder
 from orchestrator.actors.events import Answered, Joined
-from orchestrator.actors.placement import Demand, Placement
-from orchestrator.actors.slot import Phase, Slot
+from orchestrator.actors.placement import Placement, ResourceRequest
+from orchestrator.actors.slot import Phase, WorkerSlot
 from orchestrator.actors.spares import Spares
 from orchestrator.actors.worker import SLICE_S, Job, Place, Refusal, Reply, Worker
 from orchestrator.errors import UserError, describe
@@ -34,7 +34,7 @@ _STALL_S = 5.0  # A longer gap between two polls means that the driver was suspe
 
 
 class Pool:
-    def __init__(self, demand: Demand, job: Job, spares: Spares | None = None) -> None:
+    def __init__(self, demand: ResourceRequest, job: Job, spares: Spares | None = None) -> None:
         self._spares = spares or Spares()
         self.notes: list[str] = []  # what an operator of the cluster should hear of
         self._demand, self._timeout_s = demand, job.measure.timeout_s
@@ -43,7 +43,7 @@ class Pool:
         self._actor_class = ray.remote(max_restarts=0, max_task_retries=0)(Worker)
         self._placement = Placement(demand)
         self._examine = ray.remote(num_cpus=0, max_retries=0)(flight_recorder.examine)
-        self._slots: list[Slot] = []
+        self._slots: list[WorkerSlot] = []
         self._names: dict[str, str] = {}  # of the GPUs seen, for messages
         self._retired: set[str] = set()
         self._failed_starts: defaultdict[str, float] = defaultdict(float)
@@ -151,16 +151,16 @@ class Pool:
 
     def _add(self, count: int) -> None:
         for _ in range(count):
-            self._slots.append(Slot(len(self._slots)))
+            self._slots.append(WorkerSlot(len(self._slots)))
             self._spawn(self._slots[-1])
 
-    def _spawn(self, slot: Slot) -> None:
+    def _spawn(self, slot: WorkerSlot) -> None:
         spare = self._spares.take()
         slot.actor = spare or self._actor_class.options(**self._placement.options()).remote()
         slot.place, slot.joined, slot.fresh = None, False, spare is None
         slot.expect(Phase.PLACING, slot.actor.place.remote())
 
-    def _answered(self, slot: Slot) -> Iterator[Joined | Answered]:
+    def _answered(self, slot: WorkerSlot) -> Iterator[Joined | Answered]:
         try:
             answer = ray.get(slot.call)
         except RayError as error:
@@ -199,7 +199,7 @@ class Pool:
                 self._spawn(slot)
                 yield Answered(slot.number, None, answer, stays=False)
 
-    def _lost(self, slot: Slot, error: RayError | None) -> Iterator[Answered]:
+    def _lost(self, slot: WorkerSlot, error: RayError | None) -> Iterator[Answered]:
         """A call failed, or with no error, ran out of time."""
         if isinstance(error, RayTaskError) and slot.phase in (Phase.PLACING, Phase.STARTING):
             raise error  # The worker is alive, no kernel has run in it, and our own code raised.
@@ -222,14 +222,14 @@ class Pool:
                 raise UserError(f"Ray cannot start a worker. {needs} {error}")
             self.replace(slot.number)
 
-    def _pass_over(self, slot: Slot, place: Place) -> None:
+    def _pass_over(self, slot: WorkerSlot, place: Place) -> None:
         if self._placement.avoids(place.node):
             self.replace(slot.number)  # Its next worker goes to another node.
         else:  # Its node has cards of both kinds, and Ray would offer this one again.
             slot.expect(Phase.PARKED)
             self._add(1)
 
-    def _died_starting(self, slot: Slot, fault: Fault | None) -> None:
+    def _died_starting(self, slot: WorkerSlot, fault: Fault | None) -> None:
         verb = "hangs" if fault and fault.status is Status.TIMEOUT else "kills"
         weight = 1 if fault and fault.explained else 0.5
         # A death in the backend's code tells against a GPU only if that code loads on others, and never has there.
@@ -243,7 +243,7 @@ class Pool:
             raise UserError(f"The backend or a plugin cannot be used: as it was loaded, it {detail}.")
         self.replace(slot.number)
 
-    def _failed_to_start(self, slot: Slot, why: str, weight: float = 1) -> None:
+    def _failed_to_start(self, slot: WorkerSlot, why: str, weight: float = 1) -> None:
         self._failed_starts[slot.gpu] += weight
         if self._failed_starts[slot.gpu] >= _FAILED_STARTS:
             self.retire(slot.gpu, why)

@@ -21,7 +21,7 @@ _NOTICED_WITHIN_S = 1.5
 _REFUSAL_S = 6.0
 # After an interrupt Ray has this long in all, and any one call at least the second figure. The rest of a stop's time
 # is for the rows and the summary, which need a third of a second of CPU and may get little of it.
-_AFTER_INTERRUPT_S, _LEAST_S = 6.0, 1.0
+_AFTER_INTERRUPT_S, _MIN_S = 6.0, 1.0
 
 
 class RayLost(UserError):
@@ -52,7 +52,7 @@ class RayThread:
         while not wait([future], _TICK_S).done:
             tick()
             if interrupted_at := self._interrupted_at():
-                within_s = min(within_s, max(_LEAST_S, interrupted_at + _AFTER_INTERRUPT_S - began))
+                within_s = min(within_s, max(_MIN_S, interrupted_at + _AFTER_INTERRUPT_S - began))
             if time.monotonic() - began > within_s:
                 self.give_up("Ray does not answer")
             # A start that refuses its pool shuts Ray down itself, and then has the better reason to give.

@@ -11,10 +11,10 @@ from dataclasses import replace
 import ray
 
 from orchestrator.backends import Backend, uses_triton
-from orchestrator.backends.loading.source_bundle import Code
+from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.errors import describe
 from orchestrator.platform import checks
-from orchestrator.platform.findings import Finding, Level, require
+from orchestrator.platform.findings import SetupFinding, Severity, require
 
 
 def require_node(device: str) -> None:
@@ -40,32 +40,32 @@ def require_no_set_up_fault(cuda_error: str) -> None:
         _require_here(fault)
 
 
-def require_compiler(code: Code, backend: Backend, device: str) -> None:
+def require_compiler(code: SourceBundle, backend: Backend, device: str) -> None:
     if needs_compiler(code, backend, device):
         _require_here(compiler(device))
 
 
 def short_of_cores(workers: int, device: str) -> bool:
-    return cores(workers, device).level is not Level.OK
+    return cores(workers, device).level is not Severity.OK
 
 
-def space() -> list[Finding]:
+def space() -> list[SetupFinding]:
     found = [checks.check_temporary_space()]
     if (cache := checks.check_space(os.environ["TRITON_CACHE_DIR"], "TRITON_CACHE_DIR")).level is not found[0].level:
         found.append(cache)
     return found
 
 
-def needs_compiler(code: Code, backend: Backend, device: str) -> bool:
+def needs_compiler(code: SourceBundle, backend: Backend, device: str) -> bool:
     return bool(getattr(backend, "needs_compiler", False)) or (
         device == "cuda" and uses_triton(backend, code.files.values())
     )
 
 
-def compiler(device: str) -> Finding:
+def compiler(device: str) -> SetupFinding:
     """On a GPU it also has Triton build the helper that any kernel's first launch would, so nothing is wasted."""
     found = checks.check_compiler("C" if device == "cuda" else "C++")
-    if device != "cuda" or found.level is not Level.OK:
+    if device != "cuda" or found.level is not Severity.OK:
         return found
     try:
         from triton.runtime import driver
@@ -73,11 +73,11 @@ def compiler(device: str) -> Finding:
         driver.active.get_current_target()
     except Exception as error:  # Triton has no type of its own for a build that fails.
         cure = "See that the compiler works and has the C library's headers (apt install build-essential)"
-        return Finding("compiler", Level.FAULT, f"Triton cannot build its helper ({describe(error)})", cure)
+        return SetupFinding("compiler", Severity.FAULT, f"Triton cannot build its helper ({describe(error)})", cure)
     return found
 
 
-def cores(workers: int, device: str) -> Finding:
+def cores(workers: int, device: str) -> SetupFinding:
     """`workers` is the size of the whole pool, of which this node has a part."""
     nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     if ray.get_gpu_ids():
@@ -87,5 +87,5 @@ def cores(workers: int, device: str) -> Finding:
     return checks.check_cores(here, device)
 
 
-def _require_here(*findings: Finding) -> None:
+def _require_here(*findings: SetupFinding) -> None:
     require(*(replace(finding, found=f"On {socket.gethostname()}: {finding.found}") for finding in findings))

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from orchestrator.backends.loading.side_effects import lasting_effect
-from orchestrator.backends.loading.source_bundle import Code
+from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.records import Measurement, Status
 
 _HARMLESS = (Status.PASSED, Status.UNSUPPORTED, Status.SKIPPED)
@@ -34,7 +34,7 @@ class ProcessHistory:
         if row.status not in _HARMLESS:
             self._suspicion = self._suspicion or f"a case ended as {row.status}"
 
-    def why_not_reusable(self, code: Code, settings_undone: Collection[str]) -> str | None:
+    def why_not_reusable(self, code: SourceBundle, settings_undone: Collection[str]) -> str | None:
         if self._suspicion:
             return self._suspicion
         now, functions = _surroundings(), _functions()
@@ -58,7 +58,7 @@ def release_memory(device: str) -> None:
         sys.modules["torch"].cuda.empty_cache()
 
 
-def _lasting_code(code: Code) -> str | None:
+def _lasting_code(code: SourceBundle) -> str | None:
     if any(name in sys.modules for name in _BUILDERS):
         return "the kernels were built apart, and cannot be unloaded"
     own = code.own_module_names()

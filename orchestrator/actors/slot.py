@@ -19,7 +19,7 @@ class Phase(Enum):
 
 
 @dataclass
-class Slot:
+class WorkerSlot:
     number: int
     actor: Any = None
     phase: Phase = Phase.PLACING

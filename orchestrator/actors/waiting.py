@@ -9,13 +9,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from orchestrator.actors.gpu_nodes import TYPE_PREFIX, CardChoice, GpuNode, Survey
-from orchestrator.actors.placement import Demand
+from orchestrator.actors.gpu_nodes import TYPE_PREFIX, GpuChoice, GpuNode, Survey
+from orchestrator.actors.placement import ResourceRequest
 from orchestrator.config import ClusterConfig
 from orchestrator.errors import Exit, UserError
-from orchestrator.platform.claims import Claim, claim
+from orchestrator.platform.claims import GpuClaim, claim
 from orchestrator.platform.gpu_models import GpuModel, distinct, listed
-from orchestrator.platform.gpus import Card
+from orchestrator.platform.gpus import GpuInfo
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _SURVEY_S = 20.0  # A node that has not named its cards by then is frozen, and t
 _OTHER_WAYS = "cluster.address=HOST:PORT for another cluster, or cluster.simulate=true to try the pool on CPU"
 
 
-class Patience:
+class Deadline:
     def __init__(self, wait_s: float, interrupted: Callable[[], bool]) -> None:
         self._wait_s, self._interrupted = wait_s, interrupted
         self._deadline: float | None = None
@@ -44,7 +44,7 @@ class Patience:
             raise UserError("The command was interrupted while it waited for its GPUs.", Exit.INTERRUPTED)
 
 
-def claim_here(config: ClusterConfig, cards: list[Card], patience: Patience, preferred: str | None) -> Claim:
+def claim_here(config: ClusterConfig, cards: list[GpuInfo], patience: Deadline, preferred: str | None) -> GpuClaim:
     """The GPUs of this machine that embedded Ray is given."""
     fitting = [
         card for card in cards if card.model.is_type(config.gpu_type) and card.model.has_size(config.gpu_memory_gb)
@@ -67,7 +67,7 @@ def claim_here(config: ClusterConfig, cards: list[Card], patience: Patience, pre
     return taken
 
 
-def wait_for_pool(config: ClusterConfig, patience: Patience, preferred: str | None) -> Demand:
+def wait_for_pool(config: ClusterConfig, patience: Deadline, preferred: str | None) -> ResourceRequest:
     """On an attached cluster. `preferred` is the name of the model to take, if the cluster has it."""
     survey = Survey(asks=not config.simulate or bool(config.gpu_memory_gb))
     nodes, wanted, surveyed_by = survey.nodes(), config.gpus or 1, time.monotonic() + _SURVEY_S
@@ -89,7 +89,7 @@ def wait_for_pool(config: ClusterConfig, patience: Patience, preferred: str | No
     return _demand(config, choice, nodes, survey)
 
 
-def pool_in_embedded_ray(config: ClusterConfig) -> Demand | None:
+def pool_in_embedded_ray(config: ClusterConfig) -> ResourceRequest | None:
     """The GPUs that Ray was started with, or None if the run is for the CPU. Nothing more will come."""
     survey = Survey(asks=False)
     nodes = survey.nodes()
@@ -102,9 +102,9 @@ def pool_in_embedded_ray(config: ClusterConfig) -> Demand | None:
     return _demand(config, choice, nodes, survey)
 
 
-def choose(config: ClusterConfig, nodes: list[GpuNode], preferred: str | None) -> CardChoice:
+def choose(config: ClusterConfig, nodes: list[GpuNode], preferred: str | None) -> GpuChoice:
     """Of the models that fit, the largest of which enough are free. Failing that, the one that there are most of."""
-    choice = CardChoice(config.gpu_type, config.gpu_memory_gb)
+    choice = GpuChoice(config.gpu_type, config.gpu_memory_gb)
     if not config.gpu_type:
         choice = replace(choice, gpu_type=_common_type([node for node in nodes if choice.count_on(node)]))
     models = distinct(_cards_for(choice, nodes))
@@ -126,7 +126,7 @@ class PoolRequest:
         self._group: Any = None
         self._asked: object = None
 
-    def make(self, choice: CardChoice, nodes: list[GpuNode]) -> None:
+    def make(self, choice: GpuChoice, nodes: list[GpuNode]) -> None:
         from ray.util import placement_group
 
         bundle = {"GPU": 1.0} | ({TYPE_PREFIX + choice.gpu_type: 0.001} if choice.gpu_type else {})
@@ -152,12 +152,14 @@ class PoolRequest:
             self._group = None
 
 
-def _demand(config: ClusterConfig, choice: CardChoice, nodes: list[GpuNode], survey: Survey) -> Demand:
+def _demand(config: ClusterConfig, choice: GpuChoice, nodes: list[GpuNode], survey: Survey) -> ResourceRequest:
     workers, grows = config.gpus or choice.free_among(nodes), not config.gpus
-    return Demand(workers, True, choice.gpu_type, config.simulate, grows, choice.memory_gb, choice.model, survey)
+    return ResourceRequest(
+        workers, True, choice.gpu_type, config.simulate, grows, choice.memory_gb, choice.model, survey
+    )
 
 
-def _cards_for(choice: CardChoice, nodes: list[GpuNode]) -> list[GpuModel]:
+def _cards_for(choice: GpuChoice, nodes: list[GpuNode]) -> list[GpuModel]:
     return [card for node in nodes if choice.has_type(node) for card in node.cards if choice.fits(card)]
 
 
@@ -190,13 +192,13 @@ def _inventory(nodes: list[GpuNode]) -> str:
     return " and ".join(f"{count} x {kind}" for kind, count in counts.items()) or "no GPU"
 
 
-def _shortage(config: ClusterConfig, choice: CardChoice, nodes: list[GpuNode], where: str) -> str:
+def _shortage(config: ClusterConfig, choice: GpuChoice, nodes: list[GpuNode], where: str) -> str:
     busy = sum(map(choice.count_on, nodes)) - choice.free_among(nodes)
     in_use = f", and {busy} of them are in use by other jobs" if busy else ""
     return f"{_needs(config, choice.gpu_type)} {where} has {_inventory(nodes)}{in_use}."
 
 
-def _instead(choice: CardChoice, nodes: list[GpuNode]) -> str:
+def _instead(choice: GpuChoice, nodes: list[GpuNode]) -> str:
     """Overrides for a pool that is free now."""
     if free := choice.free_among(nodes):
         return f"cluster.gpus={free}" + (f" cluster.gpu_type={choice.gpu_type}" if choice.gpu_type else "")

@@ -14,11 +14,11 @@ import pyarrow as pa
 import ray
 
 from orchestrator.actors import chunked_args, readiness
-from orchestrator.actors.flight_recorder import Recorder, clean_up
+from orchestrator.actors.flight_recorder import FlightRecorder, clean_up
 from orchestrator.actors.reuse import ProcessHistory, release_memory
 from orchestrator.backends import Backend, uses_triton
 from orchestrator.backends.loading.loaded_files import LoadWatcher
-from orchestrator.backends.loading.source_bundle import Code
+from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.config import MeasureConfig
 from orchestrator.engine import compile_ahead
 from orchestrator.errors import UserError, describe
@@ -36,7 +36,7 @@ _LEAK_BYTES = 2 << 30  # held between cases, beyond what was held at the start
 @dataclass(frozen=True)
 class Job:
     stamp: Stamp
-    code: Code
+    code: SourceBundle
     measure: MeasureConfig
     seed: int
     device: str
@@ -94,7 +94,7 @@ class Worker:
             return self._place
         try:
             self._folder = Path(tempfile.mkdtemp(prefix="orchestrator-worker-"))
-            self._recorder = Recorder(self._folder)
+            self._recorder = FlightRecorder(self._folder)
         except OSError as error:
             return _no_room(error)
         gpu = next((str(index) for index in ray.get_gpu_ids()), None)

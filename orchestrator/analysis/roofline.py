@@ -14,7 +14,7 @@ _F32_SLOWDOWN = 16  # Of a product outside the tensor cores, on an A100 or an H1
 
 
 @dataclass(frozen=True)
-class Work:
+class CaseCost:
     args: str
     bytes: int | None
     flops: int | None
@@ -38,11 +38,11 @@ class Roofline:
         copy, matmul = run.start["copy_gb_per_s"], run.start["matmul_tflops"]
         return cls(copy, matmul) if copy and matmul else None
 
-    def least_us(self, work: Work) -> float | None:
+    def least_us(self, work: CaseCost) -> float | None:
         """The rate of a product is measured only in f16, so one in another type has no roofline."""
         return self._needed_us(work) if work.product_dtype in (None, "f16", "bf16") else None
 
-    def saving_us(self, work: Work, time_us: float) -> float | None:
+    def saving_us(self, work: CaseCost, time_us: float) -> float | None:
         """How much less than `time_us` a perfect kernel would take. That is nothing for a case bound by latency."""
         needed_us = self._needed_us(work, _F32_SLOWDOWN) if work.product_dtype == "f32" else self.least_us(work)
         if needed_us is None:
@@ -51,7 +51,7 @@ class Roofline:
             return 0.0
         return max(0.0, time_us - needed_us - _LATENCY_US)
 
-    def _needed_us(self, work: Work, slowdown: float = 1) -> float | None:
+    def _needed_us(self, work: CaseCost, slowdown: float = 1) -> float | None:
         if work.bytes is None:
             return None
         return max(work.bytes / self.copy_gb_per_s / 1e3, slowdown * (work.flops or 0) / self.matmul_tflops / 1e6)

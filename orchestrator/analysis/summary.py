@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from orchestrator.analysis.formatting import counted
 from orchestrator.analysis.noisy import read_usable
-from orchestrator.analysis.roofline import HIGHEST_SHARE, Roofline, Work
+from orchestrator.analysis.roofline import HIGHEST_SHARE, CaseCost, Roofline
 from orchestrator.analysis.sql import connection
 from orchestrator.errors import Exit
 from orchestrator.lake.reader import Reader
@@ -174,5 +174,5 @@ def _least_us(run: Run, measured: pa.Table) -> pa.Array:
     roofline = Roofline.of(run)
     rows = zip(*(measured[name].to_pylist() for name in ("speedup", "args", "bytes", "flops")), strict=True)
     return pa.array(
-        [roofline.least_us(Work(*work)) if roofline and timed else None for timed, *work in rows], pa.float64()
+        [roofline.least_us(CaseCost(*work)) if roofline and timed else None for timed, *work in rows], pa.float64()
     )

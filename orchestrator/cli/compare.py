@@ -6,7 +6,7 @@ from orchestrator.analysis.export.comparison import as_data, explanation, label,
 from orchestrator.analysis.formatting import short_args, short_op
 from orchestrator.analysis.regression.accepted import named_baseline
 from orchestrator.analysis.regression.compare import CaseChange, Comparison, compare
-from orchestrator.analysis.regression.verdicts import Verdict
+from orchestrator.analysis.regression.verdicts import ChangeKind
 from orchestrator.cli.arguments import ReadingParser, write_output
 from orchestrator.cli.outputs import Outputs, add_file_flags
 from orchestrator.cli.terminal import say, show_csv, show_json, show_table
@@ -75,7 +75,7 @@ def show_cases(cases: list[CaseChange], style: str, store: Store | None = None, 
     for case in cases[:_MAX_CASES]:
         say(f"{label(case).replace('_', ' ')}: {short_op(case.op)} {short_args(case.args)}", style)
         say(f"  {case.case_id}: {explanation(case)}")
-        if store and case.verdict == Verdict.NEWLY_FAILING:
+        if store and case.verdict == ChangeKind.NEWLY_FAILING:
             say(f"  debug: {debug_command(run, case.case_id, store)}", "dim")
     if cases:
         say(f"... and {len(cases) - _MAX_CASES:,} more, in --json\n" if len(cases) > _MAX_CASES else "")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.analysis.formatting import short_args, short_op, times
-from orchestrator.backends.loading.source_bundle import Code, backend_name, gather
+from orchestrator.backends.loading.source_bundle import SourceBundle, backend_name, collect_sources
 from orchestrator.cli import composition
 from orchestrator.cli.arguments import Parser
 from orchestrator.cli.terminal import say, show_table
@@ -41,7 +41,7 @@ def main(argv: list[str]) -> Exit:
         raise UserError(f"'{args.case}' is not a case's id. A sweep's summary gives them, and so does `plan --json`.")
     (overrides,) = composition.expand(args.overrides, multirun=False)
     case, config, run = _find(args.case, args.run, overrides, args.config_dir)
-    code, device = gather(config.backend, config.plugins, config.suite), _device(config, run, overrides)
+    code, device = collect_sources(config.backend, config.plugins, config.suite), _device(config, run, overrides)
     if (args.sanitize or args.profile) and device != "cuda":
         raise UserError("--sanitize and --profile need a GPU, and this case runs on the CPU.")
     set_environment(device)
@@ -124,7 +124,7 @@ def _device(config: Config, run: Run | None, overrides: list[str]) -> str:
     return "cpu"
 
 
-def _sanitize(code: Code, case: Case, seed: int) -> str | None:
+def _sanitize(code: SourceBundle, case: Case, seed: int) -> str | None:
     """Prints the findings, and gives the reason to fail the case if there are any."""
     from orchestrator.debugging import sanitizer
 
@@ -137,7 +137,7 @@ def _sanitize(code: Code, case: Case, seed: int) -> str | None:
     return sanitizer.reason(findings) if findings else None
 
 
-def _profile(code: Code, case: Case, kernel: "Kernel", seed: int) -> None:
+def _profile(code: SourceBundle, case: Case, kernel: "Kernel", seed: int) -> None:
     from orchestrator.debugging.profile import profile
 
     launches = profile(code, case, kernel, seed)

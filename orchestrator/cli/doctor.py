@@ -7,10 +7,10 @@ from orchestrator.cli import composition, terminal
 from orchestrator.cli.arguments import Parser
 from orchestrator.errors import Exit
 from orchestrator.lake.store import redact
-from orchestrator.platform.findings import Finding, Level
+from orchestrator.platform.findings import SetupFinding, Severity
 from orchestrator.workflows.doctor import diagnose
 
-_STYLES = {Level.OK: "", Level.WARNING: "yellow", Level.FAULT: "red"}
+_STYLES = {Severity.OK: "", Severity.WARNING: "yellow", Severity.FAULT: "red"}
 
 
 def main(argv: list[str]) -> Exit:
@@ -21,7 +21,7 @@ def main(argv: list[str]) -> Exit:
     (overrides,) = composition.expand(args.overrides, multirun=False)
     findings = diagnose(composition.resolve(overrides, args.config_dir))
     findings = [replace(finding, found=redact(finding.found)) for finding in findings]
-    ready = all(finding.level is not Level.FAULT for finding in findings)
+    ready = all(finding.level is not Severity.FAULT for finding in findings)
     if args.json:
         terminal.show_json({"ready": ready, "findings": [asdict(finding) for finding in findings]})
     elif args.csv:
@@ -31,11 +31,13 @@ def main(argv: list[str]) -> Exit:
     return Exit.CLEAN if ready else Exit.USAGE
 
 
-def _show(findings: list[Finding]) -> None:
+def _show(findings: list[SetupFinding]) -> None:
     for finding in findings:
         terminal.say(f"{finding.level:<9}{finding.check:<10}{finding.found}.", _STYLES[finding.level])
         if finding.cure:
             terminal.say(f"{'':<19}{finding.cure}.")
-    faults, warnings = (sum(finding.level is level for finding in findings) for level in (Level.FAULT, Level.WARNING))
+    faults, warnings = (
+        sum(finding.level is level for finding in findings) for level in (Severity.FAULT, Severity.WARNING)
+    )
     verdict = f"Not ready: {counted(faults, 'fault')}" if faults else "Ready for a sweep"
     terminal.say(f"\n{verdict}{', with ' + counted(warnings, 'warning') if warnings else ''}.", "bold")

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from datetime import UTC, date, datetime, time, timedelta
 
 from orchestrator.analysis.formatting import counted
-from orchestrator.analysis.regression.retention import BASELINE_REASONS, Choice, choose
+from orchestrator.analysis.regression.retention import BASELINE_REASONS, PruneDecision, choose
 from orchestrator.cli.arguments import Parser, ReadingParser
 from orchestrator.cli.terminal import complain, say, show_csv, show_json, show_table
 from orchestrator.errors import Exit, UserError
@@ -138,7 +138,7 @@ def _spared(reader: Reader, word: str) -> Callable[[Run], bool]:
     return filters.admits
 
 
-def _show(choices: list[Choice], args: argparse.Namespace) -> None:
+def _show(choices: list[PruneDecision], args: argparse.Namespace) -> None:
     rows = [
         [run.id, run.started_at, run.backend, run.gpu_name, run.parent_id, run.tags, "keep" if why else "remove", why]
         for run, why in ((choice.run, choice.kept_because) for choice in choices)
@@ -151,13 +151,13 @@ def _show(choices: list[Choice], args: argparse.Namespace) -> None:
         show_table(["run", "backend", "device", "tags", "action"], map(_cells, choices), range(5))
 
 
-def _cells(choice: Choice) -> list[object]:
+def _cells(choice: PruneDecision) -> list[object]:
     run, why = choice.run, choice.kept_because
     tags = f"suspects of {run.parent_id}" if run.parent_id else " ".join(map("=".join, run.tags.items()))
     return [run.id, run.backend, run.gpu_name or "CPU", tags, (f"keep: {why}", "") if why else ("remove", "red")]
 
 
-def _closing(choices: list[Choice], deleted: bool, left_over: int) -> str:
+def _closing(choices: list[PruneDecision], deleted: bool, left_over: int) -> str:
     kept = sum(bool(choice.kept_because) for choice in choices)
     going = counted(len(choices) - kept, "run")
     if not choices:

@@ -4,15 +4,15 @@ from dataclasses import fields
 from typing import Any
 
 from orchestrator.analysis.formatting import amount, case_args, case_axes, short_args, short_op, times
-from orchestrator.analysis.leaderboard.ranking import CaseContest, Entry
-from orchestrator.analysis.leaderboard.standings import Contest, Group, best_of, spell_winners
+from orchestrator.analysis.leaderboard.ranking import CaseRanking, LeaderboardEntry
+from orchestrator.analysis.leaderboard.standings import Group, Leaderboard, best_of, spell_winners
 from orchestrator.cli.terminal import say, show_csv, show_table
 from orchestrator.records import FAILURES
 
 MAX_CASES = 60
 
 
-def as_data(contest: Contest) -> dict[str, Any]:
+def as_data(contest: Leaderboard) -> dict[str, Any]:
     cases = [
         vars(case)
         | {"axes": case_axes(case.op, case.args), "entries": {label: vars(one) for label, one in case.entries.items()}}
@@ -29,7 +29,7 @@ def as_data(contest: Contest) -> dict[str, Any]:
     }
 
 
-def show_as_csv(contest: Contest) -> None:
+def show_as_csv(contest: Leaderboard) -> None:
     """A row for each case and entrant."""
 
     def result(label: str, winners: list[str]) -> str | None:
@@ -43,7 +43,7 @@ def show_as_csv(contest: Contest) -> None:
         "entrant",
         "result",
         "call_result",
-        *(one.name for one in fields(Entry)),
+        *(one.name for one in fields(LeaderboardEntry)),
     ]
     rows = (
         (
@@ -56,7 +56,7 @@ def show_as_csv(contest: Contest) -> None:
     show_csv(headers, rows)
 
 
-def show(contest: Contest, every_case: bool) -> None:
+def show(contest: Leaderboard, every_case: bool) -> None:
     say(contest.opening)
     for label, settings in contest.settings.items():
         if settings:
@@ -82,10 +82,10 @@ def show(contest: Contest, every_case: bool) -> None:
         say("--cases lists the winner of each case.")
 
 
-def _show_cases(contest: Contest) -> None:
+def _show_cases(contest: Leaderboard) -> None:
     has_calls = bool(contest.wins(from_python=True))
 
-    def cells(case: CaseContest) -> list[Any]:
+    def cells(case: CaseRanking) -> list[Any]:
         entries = (_entry(case.entries.get(label), label in case.winners) for label in contest.entrants)
         winners = [spell_winners(case.winners), *[spell_winners(case.call_winners)] * has_calls]
         return [f"{short_op(case.op)} {short_args(case_args(case.op, case.args))}", *entries, *winners]
@@ -96,7 +96,7 @@ def _show_cases(contest: Contest) -> None:
         say()
 
 
-def _entry(entry: Entry | None, won: bool) -> tuple[str, str]:
+def _entry(entry: LeaderboardEntry | None, won: bool) -> tuple[str, str]:
     if not entry or not entry.time_us:
         return (entry.status, "red" if entry.status in FAILURES else "dim") if entry else ("", "")
     figures = ((entry.time_us, "us"), (entry.gb_per_s, "GB/s"), (entry.tflop_per_s, "TFLOP/s"))
@@ -104,7 +104,7 @@ def _entry(entry: Entry | None, won: bool) -> tuple[str, str]:
     return ", ".join(f"{amount(value)} {unit}" for value, unit in figures if value) + flags, "bold" * won
 
 
-def _show_groups(contest: Contest, title: str, groups: dict[str, Group]) -> None:
+def _show_groups(contest: Leaderboard, title: str, groups: dict[str, Group]) -> None:
     labels = list(contest.runs)
     rows = [
         (name, group["cases"], *(_speedups(group, label) for label in labels), best_of(group))

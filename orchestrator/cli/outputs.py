@@ -95,7 +95,7 @@ def _as_data(outcome: "Outcome") -> dict[str, Any]:
 
 def _page(outcome: "Outcome") -> str:
     from orchestrator.analysis.export import html
-    from orchestrator.analysis.forecast.workload import weigh
+    from orchestrator.analysis.forecast.workload import model_impact
 
     reader, summary = Reader(outcome.store), outcome.summary
     if outcome.comparison:
@@ -103,4 +103,4 @@ def _page(outcome: "Outcome") -> str:
     if not summary:
         return html.notice_page(outcome.headline, outcome.notes)
     notices = [" ".join([outcome.headline, *outcome.notes])] if outcome.notes else []
-    return html.report_page(reader, summary, weigh(reader, summary.run), notices)
+    return html.report_page(reader, summary, model_impact(reader, summary.run), notices)

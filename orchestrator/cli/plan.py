@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from orchestrator import suites
 from orchestrator.analysis.formatting import counted
-from orchestrator.backends.loading.source_bundle import backend_name, gather
+from orchestrator.backends.loading.source_bundle import backend_name, collect_sources
 from orchestrator.cli import composition, terminal
 from orchestrator.cli.arguments import Parser
 from orchestrator.errors import Exit
@@ -18,7 +18,7 @@ def main(argv: list[str]) -> Exit:
     args = parser.parse_intermixed_args(argv)
     (overrides,) = composition.expand(args.overrides, multirun=False)
     config = composition.resolve(overrides, args.config_dir)
-    gather(config.backend, config.plugins, config.suite)  # so that a plan fails where its sweep would
+    collect_sources(config.backend, config.plugins, config.suite)  # so that a plan fails where its sweep would
     plan = suites.load(config.suite, config.operators)
     cases, calls = Counter(case.op for case in plan.cases), Counter[str]()
     for case in plan.cases:

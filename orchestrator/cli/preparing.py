@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from orchestrator import suites
-from orchestrator.backends.loading.source_bundle import gather
+from orchestrator.backends.loading.source_bundle import collect_sources
 from orchestrator.cli import composition, resuming
 from orchestrator.config import DIRECTORY_BACKEND
 from orchestrator.errors import UserError
@@ -18,7 +18,7 @@ from orchestrator.workflows.sweep import SweepRequest
 def prepare(overrides: list[str], config_dir: str | None) -> SweepRequest:
     if any(composition.key_of(override) == "resume" and override != "resume=null" for override in overrides):
         config, run, plan = resuming.load(overrides, config_dir)
-        code = gather(config.backend, config.plugins, config.suite)
+        code = collect_sources(config.backend, config.plugins, config.suite)
         store = Store(config.lake.uri)
         code.checked_files = loaded_by(Reader(store), run)
         trust.remember(asdict(config))
@@ -26,7 +26,7 @@ def prepare(overrides: list[str], config_dir: str | None) -> SweepRequest:
     config = composition.resolve(overrides, config_dir)
     if config.resume:
         raise UserError("Give resume=RUN on the command line, not in a config file.")
-    code = gather(config.backend, config.plugins, config.suite)
+    code = collect_sources(config.backend, config.plugins, config.suite)
     # Stored whole, so that the run can be resumed from any folder.
     if config.backend["_target_"] == DIRECTORY_BACKEND:
         config.backend["path"] = _absolute(str(config.backend["path"]))

@@ -5,12 +5,12 @@ import logging
 from dataclasses import asdict
 from typing import Any
 
-from orchestrator.analysis.forecast.model_calls import Gap
+from orchestrator.analysis.forecast.model_calls import MissingFigure
 from orchestrator.analysis.forecast.models import ModelFigures
-from orchestrator.analysis.forecast.workload import BY_EAGER_TIME, FORECAST, SAVING, Workload, weigh
+from orchestrator.analysis.forecast.workload import BY_EAGER_TIME, FORECAST, SAVING, ModelImpact, model_impact
 from orchestrator.analysis.formatting import amount, of_roofline, percent, share, short_op, speedup_columns, times
 from orchestrator.analysis.leaderboard.standings import contest
-from orchestrator.analysis.regression.gpus import Gpu, measure_gpus, warnings
+from orchestrator.analysis.regression.gpus import GpuSpeed, measure_gpus, warnings
 from orchestrator.analysis.scope import what_was_measured
 from orchestrator.analysis.summary import Summary, summarise
 from orchestrator.cli import leaderboard
@@ -63,7 +63,7 @@ def _several(reader: Reader, runs: list[Run], args: argparse.Namespace) -> Exit:
 
 
 def _one(reader: Reader, run: Run, args: argparse.Namespace) -> Exit:
-    summary, workload = summarise(reader, run), weigh(reader, run)
+    summary, workload = summarise(reader, run), model_impact(reader, run)
     if args.html:
         from orchestrator.analysis.export.html import report_page
 
@@ -88,7 +88,7 @@ def _state(reader: Reader, summary: Summary) -> Exit:
     return Exit.INCOMPLETE
 
 
-def _as_data(summary: Summary, workload: Workload) -> dict[str, Any]:
+def _as_data(summary: Summary, workload: ModelImpact) -> dict[str, Any]:
     run = summary.run
     about = {name: run.start[name] for name in ("run_id", "backend", "backend_digest", "gpu_name", "suite")}
     figures = ("state", "total", "scores", "families", "operators", "failures", "not_measured", "flags")
@@ -96,7 +96,7 @@ def _as_data(summary: Summary, workload: Workload) -> dict[str, Any]:
     return about | {name: getattr(summary, name) for name in figures} | asdict(workload)
 
 
-def _show(summary: Summary, workload: Workload, gpus: list[Gpu], store: Store) -> None:
+def _show(summary: Summary, workload: ModelImpact, gpus: list[GpuSpeed], store: Store) -> None:
     say(what_was_measured(summary))
     say()
     speedups = speedup_columns(summary.has_call_times)
@@ -130,7 +130,7 @@ def _show(summary: Summary, workload: Workload, gpus: list[Gpu], store: Store) -
         say("They weigh covered operators equally. Unlike there, one that fails is left out of performance.", "dim")
 
 
-def _show_gpus(gpus: list[Gpu]) -> None:
+def _show_gpus(gpus: list[GpuSpeed]) -> None:
     """Slow GPUs come first. One GPU alone needs no table."""
     measured = [gpu for gpu in gpus if gpu.against_pool or gpu.against_past]
     if len(measured) > 1:
@@ -154,7 +154,7 @@ def _from_python(model: ModelFigures) -> str:
     return times(model.from_python) + (f" ({low:.2f} to {high:.2f})" if high > 1.03 * low else "")
 
 
-def _show_models(workload: Workload) -> None:
+def _show_models(workload: ModelImpact) -> None:
     models = workload.forecasts
     figures = {"from Python": "from_python", "in a graph": "in_graph"}
     figures = {title: name for title, name in figures.items() if any(getattr(one, name) for one in models)}
@@ -179,7 +179,7 @@ def _show_models(workload: Workload) -> None:
         say()
 
 
-def _show_advice(workload: Workload) -> None:
+def _show_advice(workload: ModelImpact) -> None:
     kernels, slow = workload.ranked_kernels[:_MAX_ADVICE], workload.furthest_from_roofline[:_MAX_ADVICE]
     if kernels:
         rows = [
@@ -210,7 +210,7 @@ def _show_advice(workload: Workload) -> None:
         say()
 
 
-def _show_gap(gap: Gap) -> None:
+def _show_gap(gap: MissingFigure) -> None:
     say(gap.reason)
     if gap.command:
         say(f"  To supply the rest: {gap.command}")

@@ -14,7 +14,7 @@ from orchestrator.lake.reader import Reader
 from orchestrator.lake.redaction import MARK, lost_a_secret, redact_setting
 from orchestrator.lake.runs import Run, to_resume
 from orchestrator.lake.store import Store
-from orchestrator.suites import Plan
+from orchestrator.suites import SweepPlan
 from orchestrator.workflows.sweep import differences
 
 # What may change between sittings. Code is compared by its digest, wherever it now lies.
@@ -22,7 +22,7 @@ _FREE = ("cluster.", "lake.", "tags", "resume", "baseline", "backend.path", "plu
 _ONLY_RECORDED = ("lake.", "tags.", "suite.")  # A resumed run takes its cases from the lake, not from its suite.
 
 
-def load(overrides: list[str], config_dir: str | None) -> tuple[Config, Run, Plan]:
+def load(overrides: list[str], config_dir: str | None) -> tuple[Config, Run, SweepPlan]:
     locating = [o for o in overrides if not composition.key_of(o).startswith(("backend.", "suite."))]
     given = composition.composed(locating, config_dir)
     reader = Reader(Store(given.lake.uri))
@@ -35,7 +35,7 @@ def load(overrides: list[str], config_dir: str | None) -> tuple[Config, Run, Pla
     if changed := differences(_fixed(asdict(composition.resolve([], None, stored))), _fixed(asdict(config))):
         raise UserError(f"Run {run.id} cannot be resumed with other settings: {changed}.")
     trust.require_named(run, asdict(config), given_keys)
-    plan = Plan.of(reader.plan(run))
+    plan = SweepPlan.of(reader.plan(run))
     if len(plan.cases) != run.planned:
         raise UserError(f"Run {run.id} cannot be resumed: its plan is missing from cases/ in {reader.store.shown}.")
     if lost := [row.case_id for row in plan.rows if MARK in row.args and lost_a_secret("", row.args)]:

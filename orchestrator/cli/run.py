@@ -17,7 +17,7 @@ from orchestrator.cli.progress import Display
 from orchestrator.errors import Exit, UserError, combined
 from orchestrator.lake.store import redact
 from orchestrator.workflows.baselines import with_baseline
-from orchestrator.workflows.outcome import Outcome, carry_out, refused
+from orchestrator.workflows.outcome import Outcome, refused, run_and_judge
 from orchestrator.workflows.session import Session
 from orchestrator.workflows.sweep import SweepRequest
 
@@ -87,7 +87,7 @@ def _show_config(overrides: list[str], args: argparse.Namespace) -> None:
 
 def _execute(session: Session, request: SweepRequest, is_only_run: bool) -> Outcome:
     try:
-        outcome = carry_out(session, request, lambda found: summary.show(found, request.store, is_only_run))
+        outcome = run_and_judge(session, request, lambda found: summary.show(found, request.store, is_only_run))
     except UserError as error:
         terminal.complain(error)
         return refused(request, error)

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 import torch
 
-from orchestrator.backends.loading.source_bundle import Code
+from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.engine.checking import settings
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepare import PreparedCall, prepare, torch_value
@@ -37,7 +37,9 @@ def find_tool(name: str) -> str | None:
 
 
 @contextlib.contextmanager
-def command(code: Code, cases: Sequence[Case], seed: int, in_place: bool, profile: bool = False) -> Iterator[list[str]]:
+def command(
+    code: SourceBundle, cases: Sequence[Case], seed: int, in_place: bool, profile: bool = False
+) -> Iterator[list[str]]:
     """A command that calls the candidate on each case's first inputs. They are drawn here, out of the tool's sight.
 
     With `in_place` the code is loaded from the user's own files, which a worker's node may not have.

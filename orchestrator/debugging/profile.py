@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity
 
-from orchestrator.backends.loading.source_bundle import Code
+from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.debugging import alone
 from orchestrator.engine.checking import settings
 from orchestrator.engine.inputs.operands import Operands
@@ -31,7 +31,7 @@ _METRICS = {
 
 
 @dataclass(frozen=True)
-class Launch:
+class ProfiledKernel:
     """A kernel, or a copy or a fill, which has no grid. The shares are of what the card can do."""
 
     side: Side
@@ -46,7 +46,7 @@ class Launch:
     occupancy_pct: float | None = None
 
 
-def profile(code: Code, case: Case, candidate: Kernel, seed: int) -> list[Launch]:
+def profile(code: SourceBundle, case: Case, candidate: Kernel, seed: int) -> list[ProfiledKernel]:
     device = torch.device("cuda", 0)
     with settings.pinned():
         operands = Operands.allocate(prepare(case, device).completed(), device)
@@ -56,7 +56,7 @@ def profile(code: Code, case: Case, candidate: Kernel, seed: int) -> list[Launch
     return _with_counters(launches, code, case, seed)
 
 
-def _traced(side: Side, kernel: Kernel, operands: Operands) -> list[Launch]:
+def _traced(side: Side, kernel: Kernel, operands: Operands) -> list[ProfiledKernel]:
     call = operands.bind()
     torch.cuda.synchronize()
     with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as folder:
@@ -68,12 +68,12 @@ def _traced(side: Side, kernel: Kernel, operands: Operands) -> list[Launch]:
     on_gpu = [event for event in events if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")]
     details = "grid", "block", "registers per thread", "shared memory"
     return [
-        Launch(side, event["name"], event["dur"], *map(event["args"].get, details))
+        ProfiledKernel(side, event["name"], event["dur"], *map(event["args"].get, details))
         for event in sorted(on_gpu, key=lambda event: event["args"]["correlation"])
     ]
 
 
-def _with_counters(launches: list[Launch], code: Code, case: Case, seed: int) -> list[Launch]:
+def _with_counters(launches: list[ProfiledKernel], code: SourceBundle, case: Case, seed: int) -> list[ProfiledKernel]:
     if not (ncu := alone.find_tool("ncu")):
         log.warning("ncu is not on PATH or in CUDA_HOME/bin, so throughput and occupancy are left out.")
         return launches

@@ -16,10 +16,10 @@ import torch
 
 from orchestrator.backends import Backend
 from orchestrator.backends.directory import DirectoryBackend
-from orchestrator.backends.loading.source_bundle import Code
+from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.debugging import script_secrets, sides
 from orchestrator.engine.checking.verdict import Evidence, Verdict, WrongOutput
-from orchestrator.engine.inputs.operands import Operands, Slot
+from orchestrator.engine.inputs.operands import Operands, OperandSlot
 from orchestrator.engine.inputs.prepare import PreparedCall, torch_value
 from orchestrator.errors import UserError
 from orchestrator.notation import TensorSpec
@@ -34,7 +34,7 @@ class SavedInputs:
     """A round's inputs on the host, where they outlive a fault on the GPU."""
 
     prepared: PreparedCall
-    slots: list[Slot]
+    slots: list[OperandSlot]
     device: str
     rounds: list[tuple[torch.Tensor, torch.Tensor]]
 
@@ -48,7 +48,7 @@ class SavedInputs:
         return cls(inputs.prepared, inputs.slots, inputs.frozen.device.type, rounds)
 
 
-def write(file: Path, case: Case, inputs: SavedInputs, verdict: Verdict, code: Code, backend: Backend) -> None:
+def write(file: Path, case: Case, inputs: SavedInputs, verdict: Verdict, code: SourceBundle, backend: Backend) -> None:
     prepared, op = inputs.prepared, inputs.prepared.call.operator.name
     wrong = verdict.failure.wrong_outputs if verdict.failure else ()
     located = () if prepared.rule.observe else wrong  # What such a rule compares is derived, and is in no output.
@@ -121,13 +121,13 @@ def _source(value: Any) -> str:
     return value if isinstance(value, _Source) else repr(value)
 
 
-def _tensor_source(slot: Slot) -> str:
+def _tensor_source(slot: OperandSlot) -> str:
     spec, buffer = slot.spec, "writable" if slot.writable else "read_only"
     layout = f"{torch_value(spec.dtype)}, {spec.shape}, {spec.strides}, {spec.offset}"
     return f"tensor({buffer}, {slot.start}, {slot.stop}, {layout})"
 
 
-def _comparison(wrong: WrongOutput, slots: list[Slot]) -> dict[str, str]:
+def _comparison(wrong: WrongOutput, slots: list[OperandSlot]) -> dict[str, str]:
     """Labels are `output`, `output 2.1` and `input 'name' after the call`, the last with its place if in a list."""
     if written := re.fullmatch(r"input '(.*)' after the call(?: \((\d+)\))?", wrong.label):
         expression = f"inputs[{written[2] or [slot.name for slot in slots].index(written[1])}]"
@@ -141,7 +141,7 @@ def _comparison(wrong: WrongOutput, slots: list[Slot]) -> dict[str, str]:
     }
 
 
-def _kernel_source(code: Code, backend: Backend, op: str) -> str:
+def _kernel_source(code: SourceBundle, backend: Backend, op: str) -> str:
     folders = {str(origin.parent) for name, origin in code.origins.items() if name.startswith("modules/")}
     lines = [f"sys.path[:0] = {sorted(folders)!r}"] if folders else []
     lines += [f"__import__({plugin!r})" for plugin in code.plugins]

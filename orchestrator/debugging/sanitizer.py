@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from orchestrator.backends.loading.source_bundle import Code
+from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.debugging import alone
 from orchestrator.errors import UserError
 from orchestrator.records import Case
@@ -19,7 +19,7 @@ _SUMMARIES = ("COMPUTE-SANITIZER", "ERROR SUMMARY", "RACECHECK SUMMARY")
 
 
 @dataclass(frozen=True)
-class Finding:
+class SanitizerFinding:
     tool: str
     what: str
     kernel: str
@@ -41,12 +41,12 @@ def require_tool(device: str = "cuda") -> str:
 
 
 def sanitize(
-    code: Code, cases: Sequence[Case], seed: int, timeout_s: float | None = None, in_place: bool = True
-) -> list[Finding]:
+    code: SourceBundle, cases: Sequence[Case], seed: int, timeout_s: float | None = None, in_place: bool = True
+) -> list[SanitizerFinding]:
     """Each distinct finding. Raises `UserError` if a tool could not do its work."""
     sanitizer = require_tool()
 
-    def run(tool: str) -> list[Finding]:
+    def run(tool: str) -> list[SanitizerFinding]:
         options = ["--tool", tool, *_OPTIONS.split()]
         # The tools must see each tensor's own bounds, and not the blocks of PyTorch's allocator.
         output = alone.output_of([sanitizer, *options, *command], timeout_s, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
@@ -63,14 +63,14 @@ def sanitize(
     return findings
 
 
-def reason(findings: Sequence[Finding]) -> str:
+def reason(findings: Sequence[SanitizerFinding]) -> str:
     return f"compute-sanitizer's {findings[0]}"
 
 
-def parse(tool: str, output: str) -> list[Finding]:
+def parse(tool: str, output: str) -> list[SanitizerFinding]:
     """A report is a line that says what happened, and the indented lines after it."""
     text = "\n".join(line[10:] for line in output.splitlines() if line.startswith("========="))
-    found: dict[Finding, None] = {}
+    found: dict[SanitizerFinding, None] = {}
     for report in re.split(r"\n(?=\S)", text):
         if (place := _PLACE.search(report)) and not report.startswith(_SUMMARIES):
             what = re.sub(r" at .*?\+0x.*", "", report.splitlines()[0]).removeprefix("Error: ").rstrip(".")
@@ -78,7 +78,7 @@ def parse(tool: str, output: str) -> list[Finding]:
                 what += f" {other[1]}" + (f" (at {other[2]})" if other[2] else "")
             line = int(place["line"]) if place["line"] else None
             source = linecache.getline(_path_of(place["file"], place["kernel"], output), line).strip() if line else ""
-            found[Finding(tool, what, place["kernel"], place["file"], line, source)] = None
+            found[SanitizerFinding(tool, what, place["kernel"], place["file"], line, source)] = None
     return list(found)
 
 

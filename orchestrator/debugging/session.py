@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from orchestrator.backends.loading.source_bundle import Code
+from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.config import Config
 from orchestrator.debugging.crash_handler import on_death
 from orchestrator.engine.checking.guard import Hooks
@@ -16,7 +16,7 @@ from orchestrator.records import Case, Side, Status
 
 
 class DebugSession:
-    def __init__(self, case: Case, config: Config, code: Code, device: str, repro: Path | None = None) -> None:
+    def __init__(self, case: Case, config: Config, code: SourceBundle, device: str, repro: Path | None = None) -> None:
         self.case, self._config, self.code, self._repro = case, config, code, repro
         self._side = Side.REFERENCE
         self._write_repro: Callable[[Verdict], None] | None = None

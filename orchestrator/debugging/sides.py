@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from orchestrator.backends.loading.source_bundle import Code
+from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.debugging.script_secrets import settings_source
 from orchestrator.engine.checking import settings
 from orchestrator.engine.inputs.prepare import prepare
@@ -13,7 +13,7 @@ from orchestrator.operators.operator import Kernel, subject_of
 from orchestrator.records import Case
 
 
-def source(code: Code, case: Case, device: str) -> str:
+def source(code: SourceBundle, case: Case, device: str) -> str:
     """Lines of Python that bind the names `reference` and `kernel`."""
     origins = {name: str(path) for name, path in code.origins.items()}
     arguments = [*map(repr, (case.op, case.args, device)), settings_source(code.backend)]
@@ -32,7 +32,9 @@ def load(
     problems: list[str],
 ) -> tuple[Kernel, Kernel]:
     """From the user's own files, as they are now."""
-    code = Code(backend, plugins, origins={name: Path(path) for name, path in origins.items()}, problems=problems)
+    code = SourceBundle(
+        backend, plugins, origins={name: Path(path) for name, path in origins.items()}, problems=problems
+    )
     with settings.pinned():
         kernel: Any = code.load_in_place().kernel(subject_of(op))
         prepared = prepare(Case("", op, args, ""), torch.empty(0, device=device).device).completed()

@@ -15,7 +15,7 @@ from orchestrator.platform import torch_compat
 
 if TYPE_CHECKING:
     from orchestrator.backends.triton.launch.driver_launch import Parameter
-    from orchestrator.backends.triton.launch.plan import Buffer, Plan
+    from orchestrator.backends.triton.launch.plan import Buffer, LaunchPlan
 
 _NO_TENSOR = -1, -1, -1
 # The numbers of c10::ScalarType, which saved models depend on, so that they never change.
@@ -68,7 +68,7 @@ class FastPath:
     def route_to_eager(self) -> CachedRoute:
         return CachedRoute(self._library, self._library.new_route(self._handle))
 
-    def route_to_plan(self, plan: "Plan", device: torch.device) -> CachedRoute | None:
+    def route_to_plan(self, plan: "LaunchPlan", device: torch.device) -> CachedRoute | None:
         """None if only Python can run it. The caller must keep the plan, and with it the compiled kernels."""
         from orchestrator.backends.triton.launch.driver_launch import driver_launch
         from orchestrator.backends.triton.launch.plan import NoPlan

@@ -12,7 +12,7 @@ import torch
 from orchestrator.backends import Backend
 from orchestrator.backends.loading import folder_layout, loaded_files
 from orchestrator.backends.loading.import_hooks import hooks_for
-from orchestrator.backends.loading.source_bundle import gather
+from orchestrator.backends.loading.source_bundle import collect_sources
 from orchestrator.config import DIRECTORY_BACKEND, INDUCTOR_BACKEND, flattened
 from orchestrator.engine.checking import settings
 from orchestrator.engine.checking.random_state import keeping_random_state
@@ -51,7 +51,7 @@ class RunKernels:
         self._run = run
         config = _trusted_config(run, kernels, backend, plugins)
         try:
-            code = gather(config["backend"], config["plugins"])
+            code = collect_sources(config["backend"], config["plugins"])
         except UserError as error:
             advice = f"{error} If they moved, give kernels=."
             raise UserError(f"The kernels of run {run.id} cannot be found. {advice}") from None

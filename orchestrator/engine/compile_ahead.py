@@ -19,24 +19,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.backends.loading.source_bundle import Code
+from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.records import Case, Environment
 
 MAX_S = 200.0  # It happens while a worker starts, and has to end well inside the time allowed for that.
 _CASES_PER_HELPER = 24  # A helper takes seconds to start, which a few cases would not repay.
-_LEAST_HELPERS, _MOST_HELPERS = 3, 16  # Each holds a CUDA context.
+_MIN_HELPERS, _MAX_HELPERS = 3, 16  # Each holds a CUDA context.
 _CHUNK = 4
 
 
 @dataclass(frozen=True)
 class _Task:
-    code: Code
+    code: SourceBundle
     cases: Sequence[Case]
     helpers: int
     timeout_s: float  # For one case.
 
 
-def once_for_this_node(code: Code, cases: Sequence[Case], environment: Environment, timeout_s: float) -> None:
+def once_for_this_node(code: SourceBundle, cases: Sequence[Case], environment: Environment, timeout_s: float) -> None:
     """The first worker to come does it, and the others wait.
 
     A list in the cache names the cases that were tried, which spares later sweeps of them and a resumed run.
@@ -48,8 +48,8 @@ def once_for_this_node(code: Code, cases: Sequence[Case], environment: Environme
         file.seek(0)
         known = set(file.read().split())
         new = [case for case in cases if case.id not in known]
-        helpers = min(len(os.sched_getaffinity(0)), len(new) // _CASES_PER_HELPER, _MOST_HELPERS)
-        if helpers >= _LEAST_HELPERS:
+        helpers = min(len(os.sched_getaffinity(0)), len(new) // _CASES_PER_HELPER, _MAX_HELPERS)
+        if helpers >= _MIN_HELPERS:
             # This comes first, so that a worker that dies of it is not followed by others.
             print(*(case.id for case in new), file=file, flush=True)
             _run(_Task(code, new, helpers, timeout_s))

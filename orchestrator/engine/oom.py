@@ -9,7 +9,7 @@ _REQUEST = re.compile(r"Tried to allocate (?:more than )?([\d.]+) ?([KMGTPE]?)")
 
 
 @dataclass(frozen=True)
-class CardMemory:
+class GpuMemoryUse:
     total: int
     free: int
     reserved: int  # By this process's PyTorch.
@@ -24,12 +24,12 @@ def is_out_of_memory(reason: str) -> bool:
     return bool(_OUT_OF_MEMORY.search(reason))
 
 
-def held_by_others(now: CardMemory, at_start: CardMemory, shared: bool) -> int:
+def held_by_others(now: GpuMemoryUse, at_start: GpuMemoryUse, shared: bool) -> int:
     """`shared` says that NVML sees another process. It cannot from a container, so what came first counts too."""
     return now.foreign if shared else min(now.foreign, at_start.foreign)
 
 
-def could_fit_alone(reason: str, input_bytes: int, memory: CardMemory) -> bool:
+def could_fit_alone(reason: str, input_bytes: int, memory: GpuMemoryUse) -> bool:
     """Whether an empty card could hold both sides' inputs, and grant the allocation that failed."""
     if 2 * input_bytes > memory.total:
         return False

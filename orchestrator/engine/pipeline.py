@@ -30,11 +30,11 @@ from orchestrator.engine.inputs.memory_estimate import growth_of, returns_to_hos
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepare import PreparedCall
 from orchestrator.engine.inputs.rotation import Rotation
-from orchestrator.engine.timing.bursts import LONE_CALL_BYTES, BurstShape, Match
-from orchestrator.engine.timing.gpu import CardState, Gpu
-from orchestrator.engine.timing.methods import GpuTiming, Timing, Workload, time_on_cpu
+from orchestrator.engine.timing.bursts import LONE_CALL_BYTES, BurstShape, TimedPair
+from orchestrator.engine.timing.gpu import Gpu, GpuState
+from orchestrator.engine.timing.methods import GpuTiming, TimedCase, Timing, time_on_cpu
 from orchestrator.operators.operator import Kernel
-from orchestrator.operators.rules import Chain
+from orchestrator.operators.rules import FusedSpec
 from orchestrator.records import Flag, Side, Status
 
 # Host memory is not guarded by an exception, so a case needs room for both sides, their outputs and a wide reference.
@@ -52,7 +52,7 @@ class Result:
     facts: ReferenceFacts | None = None
     timing: Timing | None = None
     capturable: bool | None = None
-    card: CardState | None = None
+    card: GpuState | None = None
     floor_us: float = 0.0  # The least time in which the card could do the case's work.
     counted_floor_us: float = 0.0  # The same from `facts`, which for a problem may count more than a kernel needs.
     least_sustained_us: float = 0.0  # Under this time, the card could not keep up its pace beyond a burst.
@@ -225,15 +225,15 @@ class Engine:
         footprint = operands.prepared.input_bytes + sum(facts.created_bytes)
         kernels = {Side.REFERENCE: operands.prepared.call.op, Side.CANDIDATE: candidate}
 
-        def match_for(shape: BurstShape) -> Match:
+        def match_for(shape: BurstShape) -> TimedPair:
             checks.clear()
             self._times_timed[seed] += 1
             values_seed = rounds.seed_of(seed, self._times_timed[seed])
             rotation = Rotation(operands, shape.calls, values_seed, own_memory=footprint <= LONE_CALL_BYTES)
             checks.append(TimedOutputs(rotation, facts, self._config.tolerance))
-            return Match(kernels, shape, rotation, checks[0], guard.running, guard.announce)
+            return TimedPair(kernels, shape, rotation, checks[0], guard.running, guard.announce)
 
-        workload = Workload(match_for, facts.bytes, footprint, facts.flops, seed, Incorrect)
+        workload = TimedCase(match_for, facts.bytes, footprint, facts.flops, seed, Incorrect)
         try:
             if not (self.gpu and self._gpu_timing):
                 return replace(result, timing=time_on_cpu(workload, self._config)) if self._config.timing else result
@@ -276,7 +276,7 @@ class Engine:
         return f"too large for the GPU's {_gb(self.gpu.memory_bytes)}: {sizes}, and {copies}"
 
 
-def _with_output_names(verdict: Verdict, chain: Chain | None) -> Verdict:
+def _with_output_names(verdict: Verdict, chain: FusedSpec | None) -> Verdict:
     """`output 2` becomes `output 2 (the gradient of x)`."""
     if not (chain and verdict.status is Status.INCORRECT and verdict.reason):
         return verdict

@@ -124,11 +124,11 @@ class CaseRunner:
         gpu = self._engine.gpu
         return (gpu.allocated_bytes() if gpu else 0) + self._process.memory_info().rss
 
-    def _card_memory(self) -> oom.CardMemory | None:
+    def _card_memory(self) -> oom.GpuMemoryUse | None:
         if not self._engine.gpu:
             return None
         free, total = torch.cuda.mem_get_info(self.device)
-        return oom.CardMemory(total, free, torch.cuda.memory_reserved(self.device))
+        return oom.GpuMemoryUse(total, free, torch.cuda.memory_reserved(self.device))
 
     def _allowing_for_others(self, verdict: Verdict, input_bytes: int) -> Verdict:
         """A case that ran out of memory beside other processes says nothing of its kernel, or of the card's size."""

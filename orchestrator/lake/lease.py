@@ -31,7 +31,7 @@ class LeaseLost(Exception):
     pass
 
 
-class Claim(NamedTuple):
+class LeaseClaim(NamedTuple):
     """One file in the folder of leases."""
 
     path: str
@@ -53,8 +53,8 @@ class Claim(NamedTuple):
         return f"process {held['pid']} on {unquote(held['host'])}"
 
 
-def claims(store: Store) -> list[Claim]:
-    return [Claim(path, renewed) for path, renewed in store.modification_times(_FOLDER).items()]
+def claims(store: Store) -> list[LeaseClaim]:
+    return [LeaseClaim(path, renewed) for path, renewed in store.modification_times(_FOLDER).items()]
 
 
 def held_leases(store: Store) -> set[str]:

@@ -20,7 +20,7 @@ from orchestrator.lake.store import Store, folder
 from orchestrator.lake.writer import serialise
 
 
-class Level(NamedTuple):
+class AcceptedLevel(NamedTuple):
     """What one case is held to."""
 
     results: tuple[CaseResult, ...]  # the measurements that it rests on, oldest first
@@ -44,10 +44,10 @@ class Level(NamedTuple):
 class Levels:
     """By case id. A temporary level hides the standing one until it ends."""
 
-    standing: dict[str, Level] = field(default_factory=dict)
-    temporary: dict[str, Level] = field(default_factory=dict)
+    standing: dict[str, AcceptedLevel] = field(default_factory=dict)
+    temporary: dict[str, AcceptedLevel] = field(default_factory=dict)
 
-    def on(self, day: date, without: Set[datetime] = frozenset()) -> dict[str, Level]:
+    def on(self, day: date, without: Set[datetime] = frozenset()) -> dict[str, AcceptedLevel]:
         """The levels in force on a day, but for the temporary ones of the acceptances made at the times `without`."""
         temporary = ((case_id, level) for case_id, level in self.temporary.items() if level.accepted_at not in without)
         return self.standing | {case_id: level for case_id, level in temporary if level.until and day <= level.until}
@@ -95,10 +95,10 @@ def read_levels(reader: Reader, run: Run) -> Levels:
     """As they were after a run that stored them."""
     table = reader.read("levels", [run.id])
     measured = table.drop_columns("run_id").rename_columns({"source_run_id": "run_id"})
-    states = zip(*(table[name].to_pylist() for name in Level._fields[1:]), strict=True)
+    states = zip(*(table[name].to_pylist() for name in AcceptedLevel._fields[1:]), strict=True)
     levels = Levels()
     for result, state in zip(typed_results(measured), states, strict=True):
-        level = Level((result,), *state)
+        level = AcceptedLevel((result,), *state)
         kind = levels.temporary if level.until else levels.standing
         earlier = kind.get(result.case_id)
         kind[result.case_id] = level._replace(results=(*earlier.results, result)) if earlier else level
@@ -120,7 +120,7 @@ def write_levels(store: Store, run: Run, levels: Levels, based_on: Set[str] | No
     columns["based_on"] = [sorted(based_on) if based_on and not at else None for at in range(len(rows))]
     kept = ("case_id", "status", "timer", "flags", "gpu_uuid")
     columns |= {name: [getattr(result, name) for _, result in rows] for name in kept}
-    columns |= {name: [getattr(level, name) for level, _ in rows] for name in Level._fields[1:]}
+    columns |= {name: [getattr(level, name) for level, _ in rows] for name in AcceptedLevel._fields[1:]}
     for at, watched in enumerate(WATCHED):
         times = [result.times[at] for _, result in rows]
         columns |= {name: [one and one[place] for one in times] for place, name in enumerate(watched.columns)}

@@ -63,7 +63,7 @@ WATCHED = (
 TIME_COLUMNS = [column for watched in WATCHED for column in watched.columns]
 
 
-class Times(NamedTuple):
+class CaseTimes(NamedTuple):
     reference_us: float
     candidate_us: float
     speedup: float
@@ -73,7 +73,7 @@ class Times(NamedTuple):
 class CaseResult(NamedTuple):
     """One case in one run. An accepted level keeps only the fields before `op`."""
 
-    times: tuple[Times | None, ...]  # for each of WATCHED; None where the case earned no speedup
+    times: tuple[CaseTimes | None, ...]  # for each of WATCHED; None where the case earned no speedup
     run_id: str
     case_id: str
     status: str
@@ -117,9 +117,9 @@ def typed_results(table: pa.Table) -> list[CaseResult]:
     return [CaseResult(*values) for values in zip(times, *fields, strict=True)]
 
 
-def _times(table: pa.Table, watched: WatchedTime) -> list[Times | None]:
+def _times(table: pa.Table, watched: WatchedTime) -> list[CaseTimes | None]:
     rows = zip(*(table[name].to_pylist() for name in (*watched.columns, "timer")), strict=True)
     return [
-        Times(eager, kernel, speedup, high or speedup) if speedup and watched.is_taken_by(timer) else None
+        CaseTimes(eager, kernel, speedup, high or speedup) if speedup and watched.is_taken_by(timer) else None
         for eager, kernel, speedup, high, timer in rows
     ]

@@ -41,7 +41,7 @@ class Check(StrEnum):
 
 
 @dataclass(frozen=True)
-class Chain:
+class FusedSpec:
     """What only a problem has. Its reference is many operators, and its costs are counted beforehand."""
 
     bytes: int
@@ -86,7 +86,7 @@ class Rule:
     gathered: Collection[str] = ()  # arguments of which no more is read than the output holds
     flops: Callable[[Call, list[Tensor]], int] | None = None
     operator_call: Callable[[Call], Call] | None = None  # For a function that is one operator: its call of that.
-    chain: Chain | None = None
+    chain: FusedSpec | None = None
 
 
 _GENERAL: dict[str, Any] = {"general": True, "rounds": always(*GENERAL_ROUNDS), "f16_reach": 256.0}

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from orchestrator.platform import cuda_driver
 from orchestrator.platform.cores import cores_needed, usable_cores
-from orchestrator.platform.findings import Finding, Level
+from orchestrator.platform.findings import SetupFinding, Severity
 
 _FIRST_DRIVER = {12: 525, 13: 580}  # By CUDA's major version.
-_LEAST_BYTES, _AMPLE_BYTES = 32 << 20, 1 << 30
-_LEAST_FILES = 500
+_MIN_BYTES, _AMPLE_BYTES = 32 << 20, 1 << 30
+_MIN_FILES = 500
 # What CUDA says when no GPU of the machine can work, however healthy it is, and the cure.
 _CUDA_SET_UP_ERRORS = {
     "driver on your system is too old": "Update the driver, or install a PyTorch built for an older CUDA",
@@ -29,32 +29,35 @@ _CUDA_SET_UP_ERRORS = {
 }
 
 
-def check_driver() -> Finding:
+def check_driver() -> SetupFinding:
     torch, built_for = _torch_build()
     if not built_for:
-        return Finding(
-            "driver", Level.FAULT, f"torch {torch} is a build without CUDA", "Install one with it, or use cluster=cpu"
+        return SetupFinding(
+            "driver",
+            Severity.FAULT,
+            f"torch {torch} is a build without CUDA",
+            "Install one with it, or use cluster=cpu",
         )
     if not (offered := cuda_driver.version()):
         cure = "Install the driver, give the container its GPUs (docker run --gpus all), or use cluster=cpu"
-        return Finding("driver", Level.FAULT, "The NVIDIA driver's libcuda.so.1 cannot be loaded", cure)
+        return SetupFinding("driver", Severity.FAULT, "The NVIDIA driver's libcuda.so.1 cannot be loaded", cure)
     found = f"The driver supports CUDA {offered[0]}.{offered[1]}, and torch {torch} is built for {built_for}"
     needed = int(built_for.partition(".")[0])
     if offered[0] >= needed:  # Within a major version, any driver serves.
-        return Finding("driver", Level.OK, found)
+        return SetupFinding("driver", Severity.OK, found)
     cure = "Update the driver" + (f" to {_FIRST_DRIVER[needed]} or later" if needed in _FIRST_DRIVER else "")
     if offered[0] >= min(_FIRST_DRIVER):
         cure += f", or install a PyTorch built for CUDA {offered[0]}, as the README says"
-    return Finding("driver", Level.FAULT, found, cure)
+    return SetupFinding("driver", Severity.FAULT, found, cure)
 
 
-def explain_cuda_error(error: str) -> Finding | None:
+def explain_cuda_error(error: str) -> SetupFinding | None:
     """The fault in the set-up behind an error of PyTorch's first CUDA call. Without one, the GPU is to blame."""
     cure = next((cure for words, cure in _CUDA_SET_UP_ERRORS.items() if words in error), None)
-    return Finding("driver", Level.FAULT, f"PyTorch cannot use CUDA ({error})", cure) if cure else None
+    return SetupFinding("driver", Severity.FAULT, f"PyTorch cannot use CUDA ({error})", cure) if cure else None
 
 
-def check_compiler(language: str = "C") -> Finding:
+def check_compiler(language: str = "C") -> SetupFinding:
     """Triton builds its launchers from C, and Inductor its CPU kernels from C++. They look for these same tools."""
     variable, defaults, package = ("CC", ["gcc", "clang"], "gcc") if language == "C" else ("CXX", ["g++"], "g++")
     who = "Triton needs on a GPU" if language == "C" else "Inductor needs on a CPU"
@@ -69,43 +72,47 @@ def check_compiler(language: str = "C") -> Finding:
         missing.append(f"no {header}")
         packages.append(f"python{sys.version_info.major}.{sys.version_info.minor}-dev")
     if not missing:
-        return Finding("compiler", Level.OK, f"{compiler}, and Python's headers")
+        return SetupFinding("compiler", Severity.OK, f"{compiler}, and Python's headers")
     cure = f"Install what is missing, as with apt install {' '.join(packages)}"
     cure += "" if compiler else f", or set {variable} to a compiler"
-    return Finding("compiler", Level.FAULT, f"There is {' and '.join(missing)}, which {who}", cure)
+    return SetupFinding("compiler", Severity.FAULT, f"There is {' and '.join(missing)}, which {who}", cure)
 
 
-def check_cores(workers: int, device: str) -> Finding:
+def check_cores(workers: int, device: str) -> SetupFinding:
     cores, needed = usable_cores(), cores_needed(workers, device)
     found = f"{cores} core{'s' * (cores > 1)} for {workers} worker{'s' * (workers > 1)}"
     if cores >= needed:
-        return Finding("cores", Level.OK, found)
+        return SetupFinding("cores", Severity.OK, found)
     cure = f"Allow the command {needed} cores or more"
     if "SLURM_JOB_ID" in os.environ and device == "cuda":
         cure += ", with --cpus-per-gpu=2"
     if workers > cores:
         cure += f", or lower cluster.{'gpus' if device == 'cuda' else 'cpu_workers'}"
-    return Finding("cores", Level.WARNING, f"Only {found}, so waits for the CPU may count as a kernel's time", cure)
+    return SetupFinding(
+        "cores", Severity.WARNING, f"Only {found}, so waits for the CPU may count as a kernel's time", cure
+    )
 
 
-def check_space(folder: str | Path, variable: str = "TMPDIR") -> Finding:
+def check_space(folder: str | Path, variable: str = "TMPDIR") -> SetupFinding:
     """`variable` is the one that moves the folder."""
     cure = f"Make room there, or set {variable} to another folder"
     try:
         space = os.statvfs(folder)
         write_a_byte(folder)  # A quota does not show in the free space.
     except OSError as error:
-        return Finding("space", Level.FAULT, f"The temporary folder {folder} cannot be written: {error.strerror}", cure)
+        return SetupFinding(
+            "space", Severity.FAULT, f"The temporary folder {folder} cannot be written: {error.strerror}", cure
+        )
     free = space.f_bavail * space.f_frsize
     found = f"The temporary folder {folder} has {f'{free >> 30} GB' if free >> 30 else f'{free >> 20} MB'} free"
-    if space.f_files and space.f_favail < _LEAST_FILES:
-        return Finding("space", Level.FAULT, f"{found}, but room for only {space.f_favail} more files", cure)
+    if space.f_files and space.f_favail < _MIN_FILES:
+        return SetupFinding("space", Severity.FAULT, f"{found}, but room for only {space.f_favail} more files", cure)
     if space.f_blocks and free < _AMPLE_BYTES:
-        return Finding("space", Level.FAULT if free < _LEAST_BYTES else Level.WARNING, found, cure)
-    return Finding("space", Level.OK, found)
+        return SetupFinding("space", Severity.FAULT if free < _MIN_BYTES else Severity.WARNING, found, cure)
+    return SetupFinding("space", Severity.OK, found)
 
 
-def check_temporary_space() -> Finding:
+def check_temporary_space() -> SetupFinding:
     """Python passes over a TMPDIR that is full, without a word, and Ray and the compilers do not."""
     given = os.environ.get("TMPDIR")
     return check_space(given if given and Path(given).is_dir() else "/tmp")

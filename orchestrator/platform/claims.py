@@ -5,13 +5,13 @@ import socket
 from dataclasses import dataclass, field
 
 from orchestrator.platform.gpu_models import distinct
-from orchestrator.platform.gpus import Card, other_user
+from orchestrator.platform.gpus import GpuInfo, other_user
 
 
 @dataclass
-class Claim:
-    cards: list[Card] = field(default_factory=list)
-    busy: dict[Card, str] = field(default_factory=dict)  # Each card that was left alone, and who has it.
+class GpuClaim:
+    cards: list[GpuInfo] = field(default_factory=list)
+    busy: dict[GpuInfo, str] = field(default_factory=dict)  # Each card that was left alone, and who has it.
     locks: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     @property
@@ -19,15 +19,15 @@ class Claim:
         return ", ".join(f"GPU {card.number} ({user})" for card, user in self.busy.items())
 
 
-def claim(cards: list[Card], count: int | None, share: bool, preferred: str | None = None) -> Claim:
+def claim(cards: list[GpuInfo], count: int | None, share: bool, preferred: str | None = None) -> GpuClaim:
     """`count` cards of one model, or else none. Without a count, every free card of one model.
 
     `preferred` is the name of the only model to take, if the machine has it. Close `locks` to give the cards back.
     """
-    busy: dict[Card, str] = {}
+    busy: dict[GpuInfo, str] = {}
     models = distinct([card.model for card in cards])
     for model in [model for model in models if model.name == preferred] or models:
-        found = Claim(busy=busy)
+        found = GpuClaim(busy=busy)
         for card in (card for card in cards if card.model.same_as(model)):
             if len(found.cards) == count:
                 break
@@ -38,10 +38,10 @@ def claim(cards: list[Card], count: int | None, share: bool, preferred: str | No
         if len(found.cards) >= (count or 1):
             return found
         found.locks.close()
-    return Claim(busy=busy)
+    return GpuClaim(busy=busy)
 
 
-def _take(card: Card, share: bool, locks: contextlib.ExitStack) -> str | None:
+def _take(card: GpuInfo, share: bool, locks: contextlib.ExitStack) -> str | None:
     """Locks a card, or says who has it.
 
     The lock is a name among Linux's abstract sockets, which nothing listens on. Unlike a file, it is the same for every

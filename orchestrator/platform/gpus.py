@@ -15,7 +15,7 @@ _IDLE_BYTES = 1 << 30  # The driver keeps less than this for itself.
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     """A GPU, or a MIG slice of one."""
 
     number: int  # As nvidia-smi shows it. CUDA may number it otherwise, so only its UUID is safe to select it by.
@@ -23,7 +23,7 @@ class Card:
     model: GpuModel
 
 
-def visible_cards() -> list[Card]:
+def visible_cards() -> list[GpuInfo]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return [] if hides_every_gpu() else _narrowed(all_cards(), visible)
 
@@ -33,7 +33,7 @@ def hides_every_gpu() -> bool:
     return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
 
 
-def all_cards() -> list[Card]:
+def all_cards() -> list[GpuInfo]:
     """In the order of nvidia-smi. A card that does not answer is left out."""
     if not nvml.start():
         return []
@@ -46,7 +46,7 @@ def label_of(selector: str) -> str:
     return f"GPU {selector}" if selector.isdecimal() else selector
 
 
-def other_user(card: Card) -> str | None:
+def other_user(card: GpuInfo) -> str | None:
     """Who else is computing on a card. This process and those that started it, such as a notebook, are only waiting."""
     if not (handle := nvml.handle_of(card.uuid)):
         return None
@@ -60,7 +60,7 @@ def other_user(card: Card) -> str | None:
     return f"a hidden process that holds {used / 2**30:.0f} GiB" if used > _IDLE_BYTES else None
 
 
-def _cards_at(index: int) -> Iterator[Card]:
+def _cards_at(index: int) -> Iterator[GpuInfo]:
     whole = nvml.ask(lambda: pynvml.nvmlDeviceGetHandleByIndex(index))
     handles = [whole]
     if whole and nvml.ask(lambda: pynvml.nvmlDeviceGetMigMode(whole)[0]):
@@ -73,19 +73,19 @@ def _slice(whole: Any, index: int) -> Any:
     return nvml.ask(lambda: pynvml.nvmlDeviceGetMigDeviceHandleByIndex(whole, index))
 
 
-def _card(number: int, handle: Any) -> Card | None:
+def _card(number: int, handle: Any) -> GpuInfo | None:
     uuid = nvml.ask(lambda: pynvml.nvmlDeviceGetUUID(handle))
     name = nvml.ask(lambda: pynvml.nvmlDeviceGetName(handle))
     # A card that shares the host's memory reports none of its own.
     memory = nvml.ask(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).total) or psutil.virtual_memory().total
-    return Card(number, uuid, GpuModel(name, memory)) if uuid and name else None
+    return GpuInfo(number, uuid, GpuModel(name, memory)) if uuid and name else None
 
 
-def _narrowed(cards: list[Card], visible: str | None) -> list[Card]:
+def _narrowed(cards: list[GpuInfo], visible: str | None) -> list[GpuInfo]:
     """As CUDA reads the variable: numbers, or the starts of UUIDs, up to the first that names nothing."""
     if visible is None:
         return cards
-    found: list[Card] = []
+    found: list[GpuInfo] = []
     for position, word in enumerate(word.strip() for word in visible.split(",")):
         if not word.isdecimal():
             named = [card for card in cards if len(word) > 4 and card.uuid.startswith(word)]

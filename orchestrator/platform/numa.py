@@ -6,7 +6,7 @@ import pynvml
 
 from orchestrator.platform import nvml
 from orchestrator.platform.cores import pin_to
-from orchestrator.platform.gpus import Card, all_cards, visible_cards
+from orchestrator.platform.gpus import GpuInfo, all_cards, visible_cards
 
 _MASK_WORDS = 64  # Of 64 cores each.
 
@@ -24,7 +24,7 @@ def stay_near_gpu() -> None:
         pin_to(near & allowed)
 
 
-def _cores_near(card: Card) -> set[int]:
+def _cores_near(card: GpuInfo) -> set[int]:
     handle = nvml.whole_card(nvml.handle_of(card.uuid))
     scope = pynvml.NVML_AFFINITY_SCOPE_NODE
     mask = nvml.ask(lambda: pynvml.nvmlDeviceGetCpuAffinityWithinScope(handle, _MASK_WORDS, scope)) or ()

@@ -2,20 +2,20 @@
 
 from importlib import metadata
 
-from orchestrator.platform.findings import Finding, Level
+from orchestrator.platform.findings import SetupFinding, Severity
 
 # Embedded Ray is kept off the network through private names. Before adding a version here and in pyproject.toml,
 # run `python -m benchmarks.clusters embedded hosts` under it.
 TRIED = ("2.58", "2.59", "2.60", "2.61")
 
 
-def check_ray(embedded: bool) -> Finding:
+def check_ray(embedded: bool) -> SetupFinding:
     version = metadata.version("ray")
     if ".".join(version.split(".")[:2]) in TRIED:
-        return Finding("Ray", Level.OK, f"Ray {version}")
+        return SetupFinding("Ray", Severity.OK, f"Ray {version}")
     span = f"{TRIED[0]} to {TRIED[-1]}"
     if not embedded:
-        return Finding("Ray", Level.WARNING, f"Ray {version} has not been tried", f"If it fails, use {span}")
+        return SetupFinding("Ray", Severity.WARNING, f"Ray {version} has not been tried", f"If it fails, use {span}")
     found = f"Ray {version} is not known to stay off the network when it is embedded"
     cure = f"Run pip install 'ray=={TRIED[-1]}.*' ({span} work), or attach to a cluster with cluster.address"
-    return Finding("Ray", Level.FAULT, found, cure)
+    return SetupFinding("Ray", Severity.FAULT, found, cure)

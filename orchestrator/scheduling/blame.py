@@ -7,7 +7,7 @@ that row fails if the operator's kernel turns out to have damaged a process.
 from orchestrator.records import FAILURES, Case, Measurement, Status
 
 
-class Tally:
+class BlameLedger:
     def __init__(self, cases: int) -> None:
         self.remaining = cases  # Those that have no row, or are under inquiry.
         self._failing: set[str] = set()  # The operators that have a failing row.

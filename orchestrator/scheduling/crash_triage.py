@@ -13,7 +13,7 @@ from orchestrator.records import Case, Fault, Side, Status
 
 REPLAYED_CASES = 1000  # A replay has at most this many of a dead worker's last cases.
 _FILLER_CASES = 100
-_LEAST_RUNS = 16  # A short replay of a crash is repeated up to this length, to bring out one that comes by chance.
+_MIN_RUNS = 16  # A short replay of a crash is repeated up to this length, to bring out one that comes by chance.
 # The weight of a death in a trial. One that leaves no trace may have come from outside, as SIGKILL does, so it has to
 # happen four times; or twice, if the case runs alone and the death in question left no trace either.
 _PROOF, _VANISHED_AS_BEFORE, _VANISHED_OTHERWISE = 4, 2, 1
@@ -70,7 +70,7 @@ Steps = Generator[Trial, TrialResult, Conclusion]
 _Search = Generator[Trial, TrialResult, Fault | None]
 
 
-class Inquiry:
+class CrashTriage:
     def __init__(self, death: Death, convicted: Collection[str]) -> None:
         """`convicted` are the operators whose kernels are known to kill workers now and then. It may grow."""
         self.death = death
@@ -147,8 +147,8 @@ class Inquiry:
 
     def _own_cases(self) -> tuple[Case, ...]:
         cases = (*(case for case in self._earlier if case.op == self._case.op), self._case)
-        if self.death.is_proof and len(cases) < _LEAST_RUNS:
-            return tuple(itertools.islice(itertools.cycle(cases), _LEAST_RUNS))
+        if self.death.is_proof and len(cases) < _MIN_RUNS:
+            return tuple(itertools.islice(itertools.cycle(cases), _MIN_RUNS))
         return cases
 
     def _after(self, ops: list[str]) -> Trial:

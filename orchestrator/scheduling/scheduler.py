@@ -10,8 +10,8 @@ from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from orchestrator.records import FAILURES, Case, Fault, Flag, Measurement, Side, Status
-from orchestrator.scheduling.blame import Tally
-from orchestrator.scheduling.crash_triage import Cause, Conclusion, Death, Inquiry, Trial, TrialResult
+from orchestrator.scheduling.blame import BlameLedger
+from orchestrator.scheduling.crash_triage import Cause, Conclusion, CrashTriage, Death, Trial, TrialResult
 from orchestrator.scheduling.order_triage import EarlierFailure, find_needed_cases
 from orchestrator.sharding import Backlog
 
@@ -37,7 +37,7 @@ class _OpenInquiry:
     subject: Death | EarlierFailure
     steps: Generator[Trial, TrialResult, Conclusion | str | None]
     trial: Trial
-    inquiry: Inquiry | None = None  # Only a death has one.
+    inquiry: CrashTriage | None = None  # Only a death has one.
     running: bool = False
     status: str | None = None  # Of the case's own row, once it has one.
     alone: bool = True  # No other was open when it began. A host that stalls times out all of its workers at once.
@@ -63,7 +63,7 @@ class Scheduler:
     def __init__(self, cases: Iterable[Case], earlier_failures: Iterable[EarlierFailure] = ()) -> None:
         self.notes: list[str] = []  # Deaths that no row tells of.
         self._backlog = Backlog(cases)
-        self._tally = Tally(len(self._backlog))
+        self._tally = BlameLedger(len(self._backlog))
         self._workers: dict[int, _Worker] = {}
         self._inquiries: list[_OpenInquiry] = []
         self._convictions: list[tuple[_OpenInquiry, Conclusion]] = []  # Those that wait for a row to go on.
@@ -239,7 +239,7 @@ class Scheduler:
         if fault:
             at = [case.id for case in rest].index(fault.case_id)
             # A crash takes the rows of the cases before it too, so those run again.
-            inquiry = Inquiry(Death(rest[at], fault, worker.gpu, (*worker.earlier, *rest[:at])), self._convicted)
+            inquiry = CrashTriage(Death(rest[at], fault, worker.gpu, (*worker.earlier, *rest[:at])), self._convicted)
             steps = inquiry.steps()
             self._inquiries.append(_OpenInquiry(inquiry.death, steps, next(steps), inquiry, alone=not self._inquiries))
             rest = rest[:at] + rest[at + 1 :]

@@ -14,22 +14,22 @@ _FETCHED = {"backendbench": hub.fetch, "opinfo": opinfo.fetch}
 
 
 @dataclass(frozen=True)
-class Plan:
+class SweepPlan:
     rows: list[Row]
     cases: list[Case]
 
     @classmethod
-    def of(cls, rows: list[Row]) -> "Plan":
+    def of(cls, rows: list[Row]) -> "SweepPlan":
         by_case: dict[str, list[Row]] = {}
         for row in rows:
             by_case.setdefault(row.case_id, []).append(row)
         return cls(rows, [_merge(equal) for equal in by_case.values()])
 
 
-def load(suite: SuiteConfig, operators: OperatorsConfig) -> Plan:
+def load(suite: SuiteConfig, operators: OperatorsConfig) -> SweepPlan:
     if suite.name == "problems":
         rows = problems.rows_under(suite.path, operators.include)
-        return Plan.of(selection.by_case(selection.by_name(rows, operators), operators))
+        return SweepPlan.of(selection.by_case(selection.by_name(rows, operators), operators))
     found = readers.read(_source(suite), suite.synthetic)
     rows = selection.by_name(found.rows, operators)
     # After the filters, so that operators.exclude gets past an operator from another version of PyTorch.
@@ -37,7 +37,7 @@ def load(suite: SuiteConfig, operators: OperatorsConfig) -> Plan:
     readers.report(f"{found.first_seen[op]}: {why}" for op in ops if (why := names.problem(op)))
     if suite.name == "edge":
         rows = edge.derive(rows)
-    return Plan.of(selection.by_case(rows, operators))
+    return SweepPlan.of(selection.by_case(rows, operators))
 
 
 def _source(suite: SuiteConfig) -> str:

@@ -13,7 +13,7 @@ from orchestrator import notation
 from orchestrator.errors import Exit, UserError
 from orchestrator.platform.paths import user_path
 from orchestrator.platform.torch_compat import dynamo_is_loaded
-from orchestrator.suites.recorder import Recorder, row_of
+from orchestrator.suites.recorder import CallRecorder, row_of
 
 __all__ = ["capture", "row_of", "write_rows"]
 
@@ -42,7 +42,7 @@ def capture(out: str | os.PathLike[str], model: str | None = None) -> Iterator[N
     is_writable = os.access(path if path.exists() else path.parent, os.W_OK)
     if path.is_dir() or not (path.parent.is_dir() and is_writable):  # now, and not after the model has run
         raise UserError(f"Cannot write {out}: its folder is missing, or it is read-only or a folder itself.")
-    recorder = Recorder()
+    recorder = CallRecorder()
     recorder.triton.watch_once_imported()
     try:
         with _compiling_switched_off(), recorder:
@@ -66,7 +66,7 @@ def _compiling_switched_off() -> contextlib.AbstractContextManager[object]:
     return torch.compiler.set_stance("force_eager") if dynamo_is_loaded() else contextlib.nullcontext()
 
 
-def _drop_unreadable_rows(recorder: Recorder) -> None:
+def _drop_unreadable_rows(recorder: CallRecorder) -> None:
     """One row past the notation's limits would have the whole file refused."""
     calls = recorder.calls
     for call in list(calls):
@@ -76,7 +76,7 @@ def _drop_unreadable_rows(recorder: Recorder) -> None:
             recorder.left_out[f"{call.op}: {error}"] += calls.pop(call)
 
 
-def _tell_what_is_missing(recorder: Recorder) -> None:
+def _tell_what_is_missing(recorder: CallRecorder) -> None:
     for what, count in recorder.left_out.items():
         log.warning("left out %d calls of %s", count, what)
     for name, count in recorder.triton.counts.items():

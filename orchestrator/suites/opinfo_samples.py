@@ -14,7 +14,7 @@ import torch
 from orchestrator.operators.families import ALLOCATORS, family
 from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name, opinfo_database, tree_leaves
 from orchestrator.suites.capture import write_rows
-from orchestrator.suites.recorder import Call, Recorder
+from orchestrator.suites.recorder import CallRecorder, RecordedCall
 
 _MAX_SAMPLES = 24  # of one OpInfo and dtype; a few have thousands
 # Functions that go by another name than the aten operators under them.
@@ -32,14 +32,14 @@ class _FilledAllocations(OperatorObserver):
         return result
 
 
-def _calls(info: Any, dtype: torch.dtype) -> list[Call]:
+def _calls(info: Any, dtype: torch.dtype) -> list[RecordedCall]:
     # Seeded for each entry, so that a case's values, and with them its id, do not depend on the other entries.
     for seed in (torch.manual_seed, random.seed, np.random.seed):
         seed(0)
     backward = dtype is torch.float32 and info.supports_autograd
-    found: list[Call] = []
+    found: list[RecordedCall] = []
     for sample in list(itertools.islice(info.sample_inputs("cpu", dtype, requires_grad=backward), _MAX_SAMPLES)):
-        attempt = Recorder(values=True)
+        attempt = CallRecorder(values=True)
         with contextlib.suppress(RuntimeError, TypeError, ValueError):  # some samples are meant to fail
             with _FilledAllocations(), attempt:
                 result = info.op(sample.input, *sample.args, **sample.kwargs)

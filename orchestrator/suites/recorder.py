@@ -28,36 +28,36 @@ _KEYS_OF_KERNELS = (
 )
 
 
-class Call(NamedTuple):
+class RecordedCall(NamedTuple):
     op: str
     args: str  # in the notation's canonical spelling
 
 
 def row_of(
     op: OpOverload, args: Any, kwargs: dict[str, Any], describe_tensor: Callable[[Tensor], TensorSpec] = spec_of
-) -> Call:
+) -> RecordedCall:
     """A real call as a suite has it. Raises ValueError, with the cause, for one that no suite may hold."""
     if why := refusal(str(op)):
         raise ValueError(why)
     keywords = {key: described(value, describe_tensor) for key, value in kwargs.items()}
-    return Call(str(op), notation.spell((described(args, describe_tensor), keywords)))
+    return RecordedCall(str(op), notation.spell((described(args, describe_tensor), keywords)))
 
 
-class Recorder(OperatorObserver):
+class CallRecorder(OperatorObserver):
     supports_higher_order_operators = True  # Otherwise a model that calls torch.cond or flex_attention would raise.
 
     def __init__(self, values: bool = False) -> None:
         super().__init__()
         self._describe_tensor = _with_values if values else spec_of
-        self._on_accelerator: Counter[Call] = Counter()
-        self._on_host: Counter[Call] = Counter()
+        self._on_accelerator: Counter[RecordedCall] = Counter()
+        self._on_host: Counter[RecordedCall] = Counter()
         self.left_out: Counter[str] = Counter()
         self.without_data = 0  # calls on meta and fake tensors
         self.writes = UnexplainedWrites()
         self.triton = TritonLaunches(self.writes.explain)
 
     @property
-    def calls(self) -> Counter[Call]:
+    def calls(self) -> Counter[RecordedCall]:
         """A sweep runs every row on one device, so a GPU model's calls on the host would count as its GPU's work."""
         return self._on_accelerator or self._on_host
 

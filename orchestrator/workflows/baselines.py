@@ -22,7 +22,7 @@ from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Conditions, Needs, Run, RunName
 from orchestrator.records import Case, Status
 from orchestrator.scheduling.order_triage import EarlierFailure
-from orchestrator.suites import Plan
+from orchestrator.suites import SweepPlan
 from orchestrator.workflows.session import Session
 from orchestrator.workflows.sweep import SweepRequest
 
@@ -127,7 +127,7 @@ def closer(usual: MeasureConfig) -> MeasureConfig:
 
 
 def narrowed(request: SweepRequest, case_ids: set[str]) -> SweepRequest:
-    return replace(request, plan=Plan.of([row for row in request.plan.rows if row.case_id in case_ids]))
+    return replace(request, plan=SweepPlan.of([row for row in request.plan.rows if row.case_id in case_ids]))
 
 
 def _needs(request: SweepRequest, conditions: Conditions | None) -> Needs:

@@ -13,7 +13,7 @@ from orchestrator.analysis.formatting import counted
 from orchestrator.analysis.regression import symptoms
 from orchestrator.analysis.regression.compare import CaseChange, Comparison
 from orchestrator.analysis.regression.symptoms import State, Symptom
-from orchestrator.backends.loading.source_bundle import gather
+from orchestrator.backends.loading.source_bundle import collect_sources
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.results import Results
@@ -185,7 +185,9 @@ class _Tester:
         config = replace(config, backend=config.backend | ({"path": str(kernels)} if folder else {}))
         try:
             with contextlib.nullcontext() if folder else _first_on_path(kernels.parent):
-                return replace(self._request, config=config, code=gather(config.backend, config.plugins, config.suite))
+                return replace(
+                    self._request, config=config, code=collect_sources(config.backend, config.plugins, config.suite)
+                )
         except UserError as error:
             raise CannotRun(str(error)) from None
 

@@ -43,7 +43,7 @@ class Outcome:
         return f"{'No baseline yet' if self.lacks_baseline else words.get(self.code, 'Unfinished')}: {counts}."
 
 
-def carry_out(session: Session, request: SweepRequest, show: Callable[[Summary], None]) -> Outcome:
+def run_and_judge(session: Session, request: SweepRequest, show: Callable[[Summary], None]) -> Outcome:
     """`show` gets the sweep's summary as soon as there is one, since judging may take another sweep."""
     outcome = _swept(session, request)
     if not outcome.summary:

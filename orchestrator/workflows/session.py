@@ -34,7 +34,7 @@ class Session:
     def __init__(self, display: Reporter) -> None:
         self.display = display
         self._interrupt = Interrupt()
-        self._connected: tuple[ClusterConfig, cluster.Demand] | None = None
+        self._connected: tuple[ClusterConfig, cluster.ResourceRequest] | None = None
         self._ray: RayThread | None = None
         self._spares = Spares()
         self._latest: Sweep | None = None
@@ -84,7 +84,7 @@ class Session:
                 self._ray.call(lambda: self._spares.begin(group))
                 return Swept(run_id, sweep.run(demand, self._ray, None if group is None else self._spares))
 
-    def connect(self, config: ClusterConfig, model: str | None = None) -> cluster.Demand:
+    def connect(self, config: ClusterConfig, model: str | None = None) -> cluster.ResourceRequest:
         """Where several GPU models would do, it takes `model`."""
         if self._connected and self._connected[0] != config:
             self._disconnect()
@@ -104,7 +104,7 @@ class Session:
             return None
         return Stop(Exit.INCOMPLETE if sweep and sweep.begun else Exit.USAGE, ray.health.unnoticed_s)
 
-    def _start(self, config: ClusterConfig, model: str | None) -> cluster.Demand:
+    def _start(self, config: ClusterConfig, model: str | None) -> cluster.ResourceRequest:
         self._disconnect()  # What an earlier attempt has left.
         # Only a process that is about to end can afford to give up on a Ray that is merely slow.
         self._ray = ray = RayThread(lambda: self._interrupt.at if PROCESS.is_ours else None)

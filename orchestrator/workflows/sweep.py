@@ -13,7 +13,7 @@ from orchestrator.actors import cluster
 from orchestrator.actors.events import Answered, Joined
 from orchestrator.actors.ray_thread import RayLost, RayThread
 from orchestrator.actors.spares import Spares
-from orchestrator.backends.loading.source_bundle import Code, backend_name
+from orchestrator.backends.loading.source_bundle import SourceBundle, backend_name
 from orchestrator.config import Config
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake.redaction import redact
@@ -25,7 +25,7 @@ from orchestrator.records import METHOD_VERSION, Environment
 from orchestrator.scheduling.order_triage import EarlierFailure
 from orchestrator.scheduling.scheduler import Restart, Scheduler, Shard
 from orchestrator.scheduling.time_estimate import TimeLeft
-from orchestrator.suites import Plan
+from orchestrator.suites import SweepPlan
 from orchestrator.suites.selection import small_cases_of_each_operator
 from orchestrator.workflows.pending_rows import RowBuffer
 
@@ -52,8 +52,8 @@ class SweepRequest:
 
     config: Config
     command: list[str]
-    plan: Plan
-    code: Code
+    plan: SweepPlan
+    code: SourceBundle
     store: Store
     resumed: Run | None = None
     parent_id: str | None = None  # the sweep whose suspects this one measures again
@@ -82,7 +82,7 @@ class Sweep:
         self.begun = False  # The run is in the lake, and so can be resumed.
         self.complete = False
 
-    def run(self, demand: cluster.Demand, ray_thread: RayThread, spares: Spares | None = None) -> Exit:
+    def run(self, demand: cluster.ResourceRequest, ray_thread: RayThread, spares: Spares | None = None) -> Exit:
         """Says whether the run is complete. What its rows amount to is for the analysis to say."""
         from orchestrator.actors.pool import Pool  # imports Ray, which has to wait until `cluster` has set it up
         from orchestrator.actors.worker import Job
@@ -137,7 +137,7 @@ class Sweep:
             raise UserError(f"No worker could start: {why}.")
         return True
 
-    def _open(self, demand: cluster.Demand) -> None:
+    def _open(self, demand: cluster.ResourceRequest) -> None:
         assert self._environment
         if cache := self._environment.cache:
             if cache != self.config.measure.cache_mode:

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from benchmarks import chaos
-from orchestrator.actors.descendants import kill_marked
+from orchestrator.actors.descendants import kill_descendants
 from tests import warm
 from tests.helpers import ROOT, wait_until
 
@@ -52,7 +52,7 @@ def orphan(mark):
 
 def test_a_marked_process_is_killed_after_its_parent_has_gone_and_no_other_is(tmp_path):
     ours, other = orphan(str(tmp_path)), orphan(f"{tmp_path}/other")
-    kill_marked("MARK", [str(tmp_path)])
+    kill_descendants("MARK", [str(tmp_path)])
     wait_until(lambda: not chaos.alive([ours]), timeout=10)
     assert chaos.alive([other])
     other.kill()
@@ -68,6 +68,6 @@ def test_so_is_one_that_starts_just_after_the_processes_were_listed(tmp_path, mo
         return listed
 
     monkeypatch.setattr(psutil, "pids", list_and_then_start_one)
-    kill_marked("MARK", [str(tmp_path)])
+    kill_descendants("MARK", [str(tmp_path)])
     assert len(marked) == 2
     wait_until(lambda: not chaos.alive(marked), timeout=10)

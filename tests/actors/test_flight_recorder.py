@@ -26,7 +26,7 @@ def starve():
         pass
 
 folder = Path(sys.argv[1])
-record = flight_recorder.Recorder(folder)
+record = flight_recorder.FlightRecorder(folder)
 record.begin("case")
 record.enter(Side.CANDIDATE)
 time.sleep(0.05)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.actors.gpu_nodes import GpuNode
-from orchestrator.actors.placement import Demand, Placement
+from orchestrator.actors.placement import Placement, ResourceRequest
 from orchestrator.actors.waiting import choose
 from orchestrator.config import ClusterConfig
 from orchestrator.errors import UserError
@@ -21,7 +21,7 @@ HOPPER = GpuNode("hopper", ("H100",), 1, 1, (H100,))
 
 def placement(nodes, model):
     survey = SimpleNamespace(nodes=lambda wait_s=0: list(nodes))
-    return Placement(Demand(4, True, "A100", False, True, None, model, survey))
+    return Placement(ResourceRequest(4, True, "A100", False, True, None, model, survey))
 
 
 def started_on(model):

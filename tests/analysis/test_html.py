@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import pytest
 
 from orchestrator.analysis.export.html import activity, comparison_page, report_page
-from orchestrator.analysis.forecast.workload import weigh
+from orchestrator.analysis.forecast.workload import model_impact
 from orchestrator.analysis.regression.compare import compare
 from orchestrator.analysis.regression.trend import trend
 from orchestrator.analysis.scope import flag_meaning, what_was_measured
@@ -31,7 +31,7 @@ def lake(tmp_path):
 def report(lake):
     reader = lake.reader()
     run = reader.find("latest")
-    return report_page(reader, summarise(reader, run), weigh(reader, run))
+    return report_page(reader, summarise(reader, run), model_impact(reader, run))
 
 
 def comparison(lake):

@@ -8,7 +8,7 @@ import pytest
 from orchestrator import UserError
 from orchestrator.analysis.forecast import routing
 from orchestrator.analysis.forecast.models import figures_of
-from orchestrator.analysis.forecast.workload import weigh
+from orchestrator.analysis.forecast.workload import model_impact
 from orchestrator.analysis.tensors import tensors_of
 from orchestrator.lake import schema
 from tests.analysis.lakes import Synthetic, cases, config, config_of
@@ -42,7 +42,7 @@ def eager(lake, rows=NET, **start):
 def weighed(lake, rows=NET, change=None, **start):
     run_id = lake.add(rows, change, noise=0, **OWN_SUITE | start)
     reader = lake.reader()
-    return weigh(reader, reader.find(run_id))
+    return model_impact(reader, reader.find(run_id))
 
 
 def has_no_figure(model):

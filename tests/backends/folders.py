@@ -5,7 +5,7 @@ import sys
 import textwrap
 
 from orchestrator.backends.directory import DirectoryBackend
-from orchestrator.backends.loading.source_bundle import gather
+from orchestrator.backends.loading.source_bundle import collect_sources
 
 TARGET = "orchestrator.backends.directory.DirectoryBackend"
 RELU, RELU_ = "aten.relu.default", "aten.relu_.default"
@@ -24,7 +24,7 @@ def kernel_file(name, head="", body="return impl.answer()"):
 
 
 def code_of(root, plugins=()):
-    return gather({"_target_": TARGET, "path": str(root)}, [str(plugin) for plugin in plugins])
+    return collect_sources({"_target_": TARGET, "path": str(root)}, [str(plugin) for plugin in plugins])
 
 
 def standalone(root, op):

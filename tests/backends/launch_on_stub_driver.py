@@ -23,7 +23,7 @@ from triton.backends.nvidia import driver as nvidia
 from orchestrator.backends.triton import TritonBackend
 from orchestrator.backends.triton.launch.cache import _launcher
 from orchestrator.backends.triton.launch.driver_launch import TensorMap, driver_launch
-from orchestrator.backends.triton.launch.plan import Plan, Pointer, make_plan
+from orchestrator.backends.triton.launch.plan import LaunchPlan, Pointer, make_plan
 from orchestrator.backends.triton.launch.replay import Runtime, replay_of
 from orchestrator.engine.inputs.prepare import prepare
 from orchestrator.notation import TensorSpec
@@ -100,7 +100,7 @@ def compare_launches(stub, op, args):
         config = direct.function, *direct.grid, direct.threads, direct.shared_bytes, direct.overlaps
         remaining = iter(made)
         runtime = Runtime(lambda *_: next(remaining), int, bool, None)
-        replay = replay_of(Plan(plan.allocations, (launch,), None), 0, runtime)
+        replay = replay_of(LaunchPlan(plan.allocations, (launch,), None), 0, runtime)
         assert sent_to_driver(stub, sizes, lambda: call.run(replay)) == [(*config, values)]
 
         # The usual launch has the buffers of the call that was planned, so its addresses differ.

@@ -99,7 +99,7 @@ def test_the_key_holds_all_that_a_plan_rests_on():
 
 
 def test_plans_are_bounded_and_shared_by_threads(monkeypatch):
-    monkeypatch.setattr(cache, "MOST_PLANS", 8)
+    monkeypatch.setattr(cache, "MAX_PLANS", 8)
     made, wrong = [], []
     kernel = cache.with_plans(abs, lambda wrapper, args, kwargs: made.append(args) or (lambda _: args[0]))
     assert [kernel(n) for n in (*range(9), 8, 1, 0)] == [*range(9), 8, 1, 0]

@@ -7,7 +7,7 @@ import pytest
 from orchestrator.backends.directory import DirectoryBackend
 from orchestrator.backends.loading import variants
 from orchestrator.backends.loading.side_effects import lasting_effect
-from orchestrator.backends.loading.source_bundle import backend_name, gather
+from orchestrator.backends.loading.source_bundle import backend_name, collect_sources
 from orchestrator.config import SuiteConfig
 from orchestrator.errors import Unsupported, UserError
 from orchestrator.operators.problems import files as problem_files
@@ -71,7 +71,7 @@ def test_each_variant_and_setting_has_its_own_name_and_digest(folder):
 
 def test_a_variant_that_the_folder_lacks_is_refused_with_those_it_has(folder):
     with pytest.raises(UserError, match=r"no backend.variant=v3 in .*There are v1, v2"):
-        gather(TARGET | {"path": str(folder), "variant": "v3"}, [])
+        collect_sources(TARGET | {"path": str(folder), "variant": "v3"}, [])
 
 
 def test_a_worker_that_loads_its_code_again_keeps_its_problems(folder, tmp_path_factory, monkeypatch):
@@ -81,7 +81,7 @@ def test_a_worker_that_loads_its_code_again_keeps_its_problems(folder, tmp_path_
     monkeypatch.setattr("sys.path", list(sys.path))
     unpacked = tmp_path_factory.mktemp("worker")
     for variant in ("v1", "v2"):
-        code = gather(TARGET | {"path": str(folder), "variant": variant}, [], SuiteConfig("problems"))
+        code = collect_sources(TARGET | {"path": str(folder), "variant": variant}, [], SuiteConfig("problems"))
         assert code.load(unpacked).kernel(RELU)(0)[0] == variant
         code.unload()
     assert len(given) == 1

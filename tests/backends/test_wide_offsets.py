@@ -40,6 +40,6 @@ def test_a_tensor_past_2_to_the_31_passes(one):
 )
 def test_a_small_case_passes_with_offsets_of_64_bits(one, monkeypatch):
     for name, module in sys.modules.items():
-        if name.startswith("orchestrator.backends.triton.") and hasattr(module, "MOST_NARROW"):
-            monkeypatch.setattr(module, "MOST_NARROW", 0)
+        if name.startswith("orchestrator.backends.triton.") and hasattr(module, "MAX_NARROW"):
+            monkeypatch.setattr(module, "MAX_NARROW", 0)
     assert_passes(one)

@@ -6,7 +6,7 @@ from dataclasses import asdict
 import torch
 
 from orchestrator import suites
-from orchestrator.backends.loading.source_bundle import gather
+from orchestrator.backends.loading.source_bundle import collect_sources
 from orchestrator.config import Config, OperatorsConfig, SuiteConfig
 from orchestrator.dispatch import apply
 from orchestrator.lake import trust
@@ -65,7 +65,10 @@ class Runs:
             | times
             for one in cases
         ]
-        start = {"gpu_name": self.gpu_name, "backend_digest": gather(backend, []).load_in_place().digest()} | start
+        start = {
+            "gpu_name": self.gpu_name,
+            "backend_digest": collect_sources(backend, []).load_in_place().digest(),
+        } | start
         config = asdict(Config(backend=backend, suite=SuiteConfig("file")))
         trust.remember(config)
         return self.lake.add(

@@ -5,10 +5,10 @@ import pytest
 from orchestrator.analysis.forecast.routing import (
     FRAMEWORK_US,
     SLOW_HOST,
-    Demand,
+    CallTimes,
+    CaseUsage,
     MeasuredStep,
     Offer,
-    Times,
     choose,
     forecast,
     pace_of,
@@ -18,12 +18,12 @@ OP = "aten.relu.default"
 
 
 def offer(name, eager, kernel, planned=False, capturable=True):
-    return Offer("run", name, OP, "", "activation", Times(*eager), Times(*kernel), capturable, True, planned)
+    return Offer("run", name, OP, "", "activation", CallTimes(*eager), CallTimes(*kernel), capturable, True, planned)
 
 
 def step(*offers, others=0):
-    idle = Demand("other", "aten.add.Tensor", others, Times(2, 10))
-    return [*(Demand(one.case_id, OP, 10, one.eager) for one in offers), idle]
+    idle = CaseUsage("other", "aten.add.Tensor", others, CallTimes(2, 10))
+    return [*(CaseUsage(one.case_id, OP, 10, one.eager) for one in offers), idle]
 
 
 def test_a_kernel_that_is_slow_to_launch_wins_only_in_a_graph():

@@ -12,7 +12,7 @@ import torch
 
 from orchestrator import UserError
 from orchestrator.backends.directory import DirectoryBackend
-from orchestrator.backends.loading.source_bundle import gather
+from orchestrator.backends.loading.source_bundle import collect_sources
 from orchestrator.config import INDUCTOR_BACKEND, Config
 from orchestrator.dispatch.run_kernels import RunKernels
 from orchestrator.lake import trust
@@ -47,7 +47,7 @@ def run_of(tmp_path, backend, plugins=(), own=True, digest="d1"):
     lake.count = len(lake.reader().run_ids())
     if backend["_target_"] == TARGET:
         digest = DirectoryBackend(backend["path"]).digest()
-    digest += gather(backend, list(plugins)).module_digest
+    digest += collect_sources(backend, list(plugins)).module_digest
     if own:
         trust.remember(config)
     run_id = lake.add(cases(1), config=json.dumps(config), backend_digest=digest)

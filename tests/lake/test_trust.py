@@ -11,7 +11,7 @@ import pytest
 
 from orchestrator.analysis.commands import debug_command, eager_command, timed_command
 from orchestrator.backends.loading.fresh_import import user_modules
-from orchestrator.backends.loading.source_bundle import gather
+from orchestrator.backends.loading.source_bundle import collect_sources
 from orchestrator.cli.commands import rerun_command
 from orchestrator.cli.preparing import prepare
 from orchestrator.config import BUILT_IN_BACKENDS, DIRECTORY_BACKEND, Config
@@ -157,7 +157,7 @@ def test_a_stored_interpolation_stays_text(tmp_path, monkeypatch):
     given = {"text": "${oc.env:PRIVATE}", "inside": {"list": ["${oc.env:PRIVATE}"]}}
     stored(tmp_path, {"backend": {"_target_": "trust_theirs.Backend", **given}})
     config = prepare(["resume=latest", "backend._target_=trust_theirs.Backend"], None).config
-    assert gather(config.backend, []).load_in_place().settings == given
+    assert collect_sources(config.backend, []).load_in_place().settings == given
 
 
 def test_a_state_folder_that_cannot_be_written_stops_no_sweep(tmp_path, monkeypatch, caplog):

@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.actors import readiness
-from orchestrator.actors.doctor_probe import Examination, Examiner
+from orchestrator.actors.doctor_probe import DoctorProbe, Examination
 from orchestrator.backends.inductor import InductorBackend
-from orchestrator.backends.loading.source_bundle import Code
+from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.config import MeasureConfig
 from orchestrator.errors import UserError
 from orchestrator.platform import checks, cores
-from orchestrator.platform.findings import Finding, Level
+from orchestrator.platform.findings import SetupFinding, Severity
 from orchestrator.platform.ray_version import TRIED, check_ray
 from orchestrator.workflows import doctor
 from tests.helpers import ROOT
@@ -43,7 +43,7 @@ def leave_room(monkeypatch, folder, megabytes, files=10**6):
 def test_the_driver_is_held_against_the_major_version_of_torchs_cuda(monkeypatch, driver, torch_cuda, fault):
     install(monkeypatch, [], driver, torch_cuda)
     found = checks.check_driver()
-    assert found.level is (Level.FAULT if fault else Level.OK)
+    assert found.level is (Severity.FAULT if fault else Severity.OK)
     assert (fault or "supports CUDA") in str(found)
 
 
@@ -65,8 +65,8 @@ def test_torchs_build_is_read_without_importing_it(monkeypatch):
 def test_a_fault_in_the_set_up_is_told_from_a_gpus(monkeypatch, error, check, cure):
     monkeypatch.setattr(readiness, "self_test", lambda device: error)
     monkeypatch.setattr("ray.get_gpu_ids", lambda: [3])
-    (found,) = Examiner(None, MeasureConfig(), "cuda", 1).gpu().findings
-    assert (found.check, found.level, cure in found.cure) == (check, Level.FAULT, True)
+    (found,) = DoctorProbe(None, MeasureConfig(), "cuda", 1).gpu().findings
+    assert (found.check, found.level, cure in found.cure) == (check, Severity.FAULT, True)
 
 
 def test_a_compiler_and_headers_are_required_only_of_backends_that_compile(monkeypatch, tmp_path):
@@ -74,7 +74,7 @@ def test_a_compiler_and_headers_are_required_only_of_backends_that_compile(monke
     for variable in ("CC", "CXX"):
         monkeypatch.delenv(variable, raising=False)
     triton, eager = SimpleNamespace(uses_triton=True), SimpleNamespace(uses_triton=False)
-    code, inductor = Code({"_target_": "a.B"}), InductorBackend
+    code, inductor = SourceBundle({"_target_": "a.B"}), InductorBackend
     readiness.require_compiler(code, eager, "cuda")
     readiness.require_compiler(code, triton, "cpu")
     with pytest.raises(UserError, match=rf"On {socket.gethostname()}: There is no C compiler.*apt install gcc"):
@@ -120,7 +120,7 @@ def test_each_worker_needs_a_core(monkeypatch, count, workers, device, enough):
     monkeypatch.setattr(checks, "usable_cores", lambda: count)
     monkeypatch.setenv("SLURM_JOB_ID", "1")
     found = checks.check_cores(workers, device)
-    assert found.level is (Level.OK if enough else Level.WARNING)
+    assert found.level is (Severity.OK if enough else Severity.WARNING)
     assert ("--cpus-per-gpu" in found.cure) == (device == "cuda" and not enough)
 
 
@@ -143,20 +143,20 @@ def test_a_workers_full_compile_cache_is_named(monkeypatch, tmp_path):
 def test_only_embedded_ray_has_to_be_a_version_that_was_tried(monkeypatch):
     assert f'"ray>={TRIED[0]},<2.{int(TRIED[-1][2:]) + 1}"' in (ROOT / "pyproject.toml").read_text()
     monkeypatch.setattr(metadata, "version", lambda name: "2.580.0")
-    assert (check_ray(embedded=True).level, check_ray(embedded=False).level) == (Level.FAULT, Level.WARNING)
+    assert (check_ray(embedded=True).level, check_ray(embedded=False).level) == (Severity.FAULT, Severity.WARNING)
 
 
 def test_the_lake_is_tried_and_nothing_is_left_in_it(tmp_path):
-    assert doctor.check_lake(str(tmp_path / "new/lake")).level is Level.OK
+    assert doctor.check_lake(str(tmp_path / "new/lake")).level is Severity.OK
     assert not list(tmp_path.iterdir())
-    assert doctor.check_lake(str(tmp_path)).level is Level.OK
+    assert doctor.check_lake(str(tmp_path)).level is Severity.OK
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
     (tmp_path / "file").touch()
-    assert [doctor.check_lake(str(tmp_path / path)).level for path in ("file", "file/lake")] == [Level.FAULT] * 2
+    assert [doctor.check_lake(str(tmp_path / path)).level for path in ("file", "file/lake")] == [Severity.FAULT] * 2
 
 
 def test_a_finding_is_told_once_with_its_hosts_and_versions_are_compared():
-    full = Finding("space", Level.FAULT, "It is full")
+    full = SetupFinding("space", Severity.FAULT, "It is full")
     found = [Examination(host, [full], versions={"torch": host == "a", "python": 3}) for host in "aab"]
     assert [finding.found for finding in doctor.merged(found)] == ["On a, b: It is full"]
     assert [finding.found for finding in doctor.differing_versions(found)] == [

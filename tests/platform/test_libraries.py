@@ -11,7 +11,7 @@ import torch
 from orchestrator.backends.flag_gems import FlagGemsBackend
 from orchestrator.engine.timing import cupti
 from orchestrator.engine.timing.cupti import Activity, Cupti, CuptiError
-from orchestrator.engine.timing.gpu import CardMonitor, CardState, nvml_uuid
+from orchestrator.engine.timing.gpu import GpuMonitor, GpuState, nvml_uuid
 from orchestrator.platform import cuda_driver
 from tests.helpers import measure
 from tests.platform.stand_ins import A100_40, SLICE, FakeCard, fail, install
@@ -26,7 +26,7 @@ def test_a_mig_slice_keeps_its_flags(monkeypatch, visible):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible.replace("its UUID", part.uuid))
     monkeypatch.setattr(cuda_driver, "uuid_of", lambda index: part.suffix)
     assert (uuid := nvml_uuid(0, SLICE.name, whole.suffix)) == part.uuid
-    assert CardMonitor(uuid).state() == CardState(1410, 1410, 251.5, 400.0, throttled=True, shared=True)
+    assert GpuMonitor(uuid).state() == GpuState(1410, 1410, 251.5, 400.0, throttled=True, shared=True)
 
 
 @pytest.mark.parametrize(
@@ -35,9 +35,9 @@ def test_a_mig_slice_keeps_its_flags(monkeypatch, visible):
 def test_throttling_is_seen_through_whichever_call_exists(monkeypatch, gone):
     (card,) = install(monkeypatch, [FakeCard(reasons=POWER_CAP)])
     monkeypatch.setattr(pynvml, gone, fail(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND))
-    assert CardMonitor(card.uuid).state().throttled
+    assert GpuMonitor(card.uuid).state().throttled
     monkeypatch.delattr(pynvml, gone)
-    assert CardMonitor(card.uuid).state().throttled
+    assert GpuMonitor(card.uuid).state().throttled
 
 
 @pytest.mark.parametrize("tail", ["", " (deleted)"])

@@ -5,7 +5,7 @@ import pytest
 
 from orchestrator.config import Config
 from orchestrator.errors import Exit
-from orchestrator.suites import Plan
+from orchestrator.suites import SweepPlan
 from orchestrator.workflows import baselines
 from orchestrator.workflows.session import Swept
 from orchestrator.workflows.sweep import SweepRequest
@@ -43,7 +43,7 @@ def night(lake, request):
         run_id = lake.add(plan, fates(first or {}), 0.002, tags=tags, **start)
         reader = lake.reader()
         run, session = reader.find(run_id), SimpleNamespace(sweep=second, display=SimpleNamespace(tell=print))
-        sweep = SweepRequest(Config(baseline=name), [], Plan.of(reader.plan(run)), None, lake.store)
+        sweep = SweepRequest(Config(baseline=name), [], SweepPlan.of(reader.plan(run)), None, lake.store)
         judge.found = baselines.judge(session, sweep, run)
         if request.param == "replayed":
             shutil.rmtree(lake.path / "levels", ignore_errors=True)

@@ -27,7 +27,7 @@ from orchestrator.errors import Exit
 from orchestrator.lake import schema
 from orchestrator.lake.pruning import remove_runs
 from orchestrator.lake.store import Store
-from orchestrator.suites import Plan
+from orchestrator.suites import SweepPlan
 from orchestrator.workflows import baselines
 from orchestrator.workflows.accept import accept
 from orchestrator.workflows.session import Swept
@@ -241,7 +241,7 @@ class History:
             return Swept(self.write(states, sweep.branch, when, parent_run_id=run.id), Exit.CLEAN)
 
         session = SimpleNamespace(sweep=measure_again, display=SimpleNamespace(tell=lambda message: None))
-        request = SweepRequest(Config(baseline="accepted"), [], Plan.of(reader.plan(run)), None, self.lake.store)
+        request = SweepRequest(Config(baseline="accepted"), [], SweepPlan.of(reader.plan(run)), None, self.lake.store)
         found = baselines.judge(session, request, run)
         alarms, code = ({case.case_id for case in found.alarms}, found.exit_code) if found else (set(), Exit.NOTHING)
         for case_id, state in sweep.states.items():

@@ -85,7 +85,7 @@ class Scripted:
         self.folder, self.command = folder, in_process
         self.job = *kernels(folder, neg="return -x"), *suite(folder, CASES)
         self.write()
-        demand = cluster.Demand(1, True, None, False, False)
+        demand = cluster.ResourceRequest(1, True, None, False, False)
         monkeypatch.setattr(cluster, "connect", lambda *_, **__: contextlib.nullcontext(demand))
         monkeypatch.setattr(pool, "Pool", ScriptedPool)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestrator.analysis.formatting import percent, printable, short_args, short_op
 from orchestrator.analysis.regression.compare import CaseChange, Comparison, RollUp
-from orchestrator.analysis.regression.verdicts import Verdict
+from orchestrator.analysis.regression.verdicts import ChangeKind
 from orchestrator.lake.results import WATCHED, Results
 from orchestrator.records import Status
 
@@ -36,11 +36,11 @@ def as_data(comparison: Comparison) -> dict[str, Any]:
 
 def moved(rows: list[RollUp]) -> list[RollUp]:
     """The operators or models in which any case got worse or better."""
-    return [row for row in rows if row["alarms"] or row[Verdict.FIXED] or row[Verdict.FASTER]]
+    return [row for row in rows if row["alarms"] or row[ChangeKind.FIXED] or row[ChangeKind.FASTER]]
 
 
 def roll_up_table(rows: list[RollUp], key: str) -> tuple[list[str], list[list[str]]]:
-    verdicts = [verdict for verdict in Verdict if any(row[verdict] for row in rows)]
+    verdicts = [verdict for verdict in ChangeKind if any(row[verdict] for row in rows)]
     headers = ["operator" if key == "op" else key, *(verdict.replace("_", " ") for verdict in verdicts)]
     cells = [
         [
@@ -59,7 +59,7 @@ def label(case: CaseChange) -> str:
 
 
 def explanation(case: CaseChange) -> str:
-    if case.verdict != Verdict.SLOWER or case.change is None:
+    if case.verdict != ChangeKind.SLOWER or case.change is None:
         return (case.note or "").removeprefix("still failing: ")
     kind = "" if case.time == WATCHED[0].name else f"{case.time} time "
     parts = [f"{kind}{case.base_us:,.1f} -> {case.new_us:,.1f} us ({percent(case.change)})"]

@@ -8,16 +8,16 @@ from xml.etree import ElementTree
 from orchestrator.analysis.export.comparison import explanation, label
 from orchestrator.analysis.formatting import printable, short_args
 from orchestrator.analysis.regression.compare import CaseChange, Comparison
-from orchestrator.analysis.regression.verdicts import Verdict
+from orchestrator.analysis.regression.verdicts import ChangeKind
 from orchestrator.errors import Exit
 from orchestrator.lake.results import Results
 from orchestrator.records import Status
 
-_UNDECIDED = (Verdict.INCONCLUSIVE, Verdict.MISSING, Verdict.NOT_COMPARABLE)
+_UNDECIDED = (ChangeKind.INCONCLUSIVE, ChangeKind.MISSING, ChangeKind.NOT_COMPARABLE)
 _ELEMENTS: dict[str, str | None] = {Status.PASSED: None, Status.CHECK_FAILED: "error"}
 
 
-class Entry(NamedTuple):
+class JUnitCase(NamedTuple):
     suite: str
     name: str
     element: str | None  # failure, error or skipped; None is a pass
@@ -27,7 +27,7 @@ class Entry(NamedTuple):
 @dataclass(frozen=True)
 class Report:
     title: str
-    entries: list[Entry]
+    entries: list[JUnitCase]
 
 
 def of_comparison(comparison: Comparison) -> Report:
@@ -35,7 +35,9 @@ def of_comparison(comparison: Comparison) -> Report:
         return "failure" if case.alarm else "skipped" if case.still_failing or case.verdict in _UNDECIDED else None
 
     entries = [
-        Entry(case.op, f"{case.case_id} {short_args(case.args)}", element(case), f"{label(case)}: {explanation(case)}")
+        JUnitCase(
+            case.op, f"{case.case_id} {short_args(case.args)}", element(case), f"{label(case)}: {explanation(case)}"
+        )
         for case in comparison.cases
     ]
     return Report(comparison.title, entries + _whole(comparison.exit_code, [comparison.headline, *comparison.notes]))
@@ -44,7 +46,7 @@ def of_comparison(comparison: Comparison) -> Report:
 def of_sweep(title: str, code: Exit, messages: list[str], results: Results) -> Report:
     """Of a sweep that was not compared with anything."""
     entries = [
-        Entry(
+        JUnitCase(
             found.op,
             f"{found.case_id} {short_args(found.args)}",
             "failure" if found.failed else _ELEMENTS.get(found.status, "skipped"),
@@ -55,10 +57,10 @@ def of_sweep(title: str, code: Exit, messages: list[str], results: Results) -> R
     return Report(title, entries + _whole(code, messages))
 
 
-def _whole(code: Exit, messages: list[str]) -> list[Entry]:
+def _whole(code: Exit, messages: list[str]) -> list[JUnitCase]:
     """Without this, a job that compared or measured nothing would look green."""
     decided = code in (Exit.CLEAN, Exit.FAILED, Exit.REGRESSION)
-    return [] if decided else [Entry("comparison", "complete", "error", " ".join(messages))]
+    return [] if decided else [JUnitCase("comparison", "complete", "error", " ".join(messages))]
 
 
 def document(reports: list[Report]) -> str:
@@ -73,7 +75,7 @@ def document(reports: list[Report]) -> str:
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
 
 
-def _add_suite(root: ElementTree.Element, name: str, entries: list[Entry]) -> None:
+def _add_suite(root: ElementTree.Element, name: str, entries: list[JUnitCase]) -> None:
     suite = ElementTree.SubElement(root, "testsuite", name=name, tests=str(len(entries)))
     for entry in entries:
         case = ElementTree.SubElement(suite, "testcase", classname=name, name=printable(entry.name))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from orchestrator.analysis.forecast.eager_times import EagerTimes
 from orchestrator.analysis.forecast.model_calls import launches_nothing
 from orchestrator.analysis.noisy import read_usable
-from orchestrator.analysis.roofline import Roofline, Work
+from orchestrator.analysis.roofline import CaseCost, Roofline
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
 from orchestrator.records import FAILURES, Status
@@ -75,7 +75,7 @@ class Advice:
         by_op: dict[str, list[_Case]] = defaultdict(list)
         for row in self._rows:
             if row["speedup"]:
-                work = Work(row["args"], row["bytes"], row["flops"])
+                work = CaseCost(row["args"], row["bytes"], row["flops"])
                 by_op[row["op"]].append(self._case(row, work, row["candidate_us"]))
         found = [
             SlowKernel(op, sum(case.calls for case in cases), _ms(case.time_us for case in cases) or 0.0, saving_ms)
@@ -84,7 +84,7 @@ class Advice:
         ]
         return sorted(found, key=lambda one: (-one.saving_ms, one.op))
 
-    def _case(self, row: dict, work: Work | None, time_us: float | None) -> _Case:
+    def _case(self, row: dict, work: CaseCost | None, time_us: float | None) -> _Case:
         calls = row["calls"]
         saving_us = self._roofline.saving_us(work, time_us) if self._roofline and work and time_us else None
         totals = (None if value is None else calls * value for value in (time_us, saving_us))

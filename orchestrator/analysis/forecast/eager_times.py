@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from orchestrator.analysis.forecast.routing import Times, times_of
-from orchestrator.analysis.roofline import Work
+from orchestrator.analysis.forecast.routing import CallTimes, times_of
+from orchestrator.analysis.roofline import CaseCost
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
 from orchestrator.records import Status
@@ -21,8 +21,8 @@ _COLUMNS += ["reference_us", "reference_host_us", "reference_call_us"]
 class EagerCall:
     run_id: str  # The run that timed it.
     time_us: float  # 0 if it launches nothing.
-    times: Times
-    work: Work
+    times: CallTimes
+    work: CaseCost
 
 
 @dataclass
@@ -67,7 +67,7 @@ class EagerTimes:
             if case_id in self.calls or (wanted is not None and case_id not in wanted):
                 continue
             if row["timer"]:
-                work = Work(row["args"], row["bytes"], row["flops"])
+                work = CaseCost(row["args"], row["bytes"], row["flops"])
                 self.calls[case_id] = EagerCall(run.id, row["reference_us"] or 0.0, times_of(row, "reference"), work)
             elif run.backend == "eager" and row["status"] in (Status.SKIPPED, Status.REFERENCE_FAILED):
                 self.beyond_eager.add(case_id)

@@ -19,7 +19,7 @@ _NOT_WHOLE_MODELS = {
 
 
 @dataclass(frozen=True)
-class Gap:
+class MissingFigure:
     """Why a figure cannot be given, and the command that would supply what is missing, if one would."""
 
     reason: str
@@ -29,7 +29,7 @@ class Gap:
 @dataclass(frozen=True)
 class ModelCalls:
     rows: list[Row]  # One for each case.
-    gap: Gap | None  # Why these may not be all of the model's calls.
+    gap: MissingFigure | None  # Why these may not be all of the model's calls.
 
     @property
     def case_ids(self) -> set[str]:
@@ -56,7 +56,9 @@ def _reconciled(ours: ModelCalls, theirs: ModelCalls, lender: Run, fills_in: boo
     if fills_in and ours.gap and ours.case_ids <= theirs.case_ids:
         return theirs
     if not ours.gap and ours.case_ids < theirs.case_ids:
-        return replace(ours, gap=Gap(f"This suite holds only part of the calls that {lender.suite} lists for a model."))
+        return replace(
+            ours, gap=MissingFigure(f"This suite holds only part of the calls that {lender.suite} lists for a model.")
+        )
     return ours
 
 
@@ -67,7 +69,7 @@ def _planned(reader: Reader, run: Run) -> dict[str, ModelCalls]:
             by_model[row.model].append(row)
     merged = {name: _merged(rows) for name, rows in by_model.items()}
     gap = _suite_gap(reader, run, merged)
-    totals_only = Gap("The suite counts calls over all models together, and not for each one.", _CAPTURE)
+    totals_only = MissingFigure("The suite counts calls over all models together, and not for each one.", _CAPTURE)
     return {
         name: ModelCalls(merged[name], totals_only if any(row.calls is None for row in rows) else gap)
         for name, rows in by_model.items()
@@ -82,17 +84,19 @@ def _merged(rows: list[Row]) -> list[Row]:
     return [row if row.calls == calls[case] else replace(row, calls=calls[case]) for case, row in by_case.items()]
 
 
-def _suite_gap(reader: Reader, run: Run, models: dict[str, list[Row]]) -> Gap | None:
+def _suite_gap(reader: Reader, run: Run, models: dict[str, list[Row]]) -> MissingFigure | None:
     if reason := _NOT_WHOLE_MODELS.get(run.config["suite"]["name"]):
-        return Gap(reason, _CAPTURE)
+        return MissingFigure(reason, _CAPTURE)
     if run.parent_id:
-        return Gap("This run only measured some of another run's cases again.")
+        return MissingFigure("This run only measured some of another run's cases again.")
     if _is_filtered(run):
-        return Gap("Filters kept only some of each model's calls in this run.", eager_command(run, reader.store))
+        return MissingFigure(
+            "Filters kept only some of each model's calls in this run.", eager_command(run, reader.store)
+        )
     # One small model may repeat no call. A collection of models that repeats none was written without counts.
     collection = len(models) > 1 or run.config["operators"]["models"]
     if collection and all(row.calls == 1 for rows in models.values() for row in rows):
-        return Gap("The suite has no counts of calls, so it may hold only a sample of each model.", _CAPTURE)
+        return MissingFigure("The suite has no counts of calls, so it may hold only a sample of each model.", _CAPTURE)
     return None
 
 

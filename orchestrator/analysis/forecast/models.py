@@ -8,7 +8,7 @@ from functools import cached_property
 from orchestrator.analysis.commands import eager_command, timed_command
 from orchestrator.analysis.forecast import routing
 from orchestrator.analysis.forecast.eager_times import EagerTimes
-from orchestrator.analysis.forecast.model_calls import Gap, ModelCalls, calls_by_model, launches_nothing
+from orchestrator.analysis.forecast.model_calls import MissingFigure, ModelCalls, calls_by_model, launches_nothing
 from orchestrator.analysis.noisy import read_usable
 from orchestrator.analysis.tensors import tensors_of
 from orchestrator.errors import UserError, suggestion
@@ -18,7 +18,7 @@ from orchestrator.notation import DTYPES
 from orchestrator.operators.families import family
 from orchestrator.records import FAILURES, Row
 
-_MOST_UNKNOWN = 0.02  # Of a model's time, with every untimed call taken to be as slow as its slowest.
+_MAX_UNKNOWN = 0.02  # Of a model's time, with every untimed call taken to be as slow as its slowest.
 _UNBOUNDED = (
     "convolution",
     "matmul",
@@ -96,7 +96,7 @@ class Models:
         return [routing.choose(offers, demands, graph) for graph in (True, False)]
 
     def _with_forecasts(self, figures: ModelFigures, model: ModelCalls) -> ModelFigures:
-        step = [routing.Demand(row.case_id, row.op, row.calls or 0, self._times(row)) for row in model.rows]
+        step = [routing.CaseUsage(row.case_id, row.op, row.calls or 0, self._times(row)) for row in model.rows]
         pace = routing.pace_of(step, self._measured) if self._measured else routing.USUAL_HOST
         whole_us = self._measured.whole_us if self._measured else 0.0
         in_graph, from_python = (routing.forecast(step, chosen, pace, whole_us) for chosen in self._routings)
@@ -115,23 +115,23 @@ class Models:
         reason = "There is no figure from Python, since the run of eager that lends its times did not time launches."
         return replace(figures, reason=reason, command=eager_command(self._runs[0], self._reader.store))
 
-    def _times(self, row: Row) -> routing.Times:
+    def _times(self, row: Row) -> routing.CallTimes:
         """The few calls that have no time still cost the host what any call of a model does."""
         call = self._eager.calls.get(row.case_id)
-        return call.times if call else routing.Times(0.0, 0.0)
+        return call.times if call else routing.CallTimes(0.0, 0.0)
 
-    def _gap_in_times(self, model: ModelCalls, untimed: list[Row], known_us: float) -> Gap | None:
+    def _gap_in_times(self, model: ModelCalls, untimed: list[Row], known_us: float) -> MissingFigure | None:
         if not any(run.timed for run in self._runs):
-            return Gap("This run timed nothing.", timed_command(self._runs[0], self._reader.store))
+            return MissingFigure("This run timed nothing.", timed_command(self._runs[0], self._reader.store))
         if not (known_us and any(row.calls and row.case_id in self._kernel_us for row in model.rows)):
-            return Gap("No kernel for any of the calls both passed and was timed.")
-        if self._charge_us(model, untimed) <= _MOST_UNKNOWN * known_us:
+            return MissingFigure("No kernel for any of the calls both passed and was timed.")
+        if self._charge_us(model, untimed) <= _MAX_UNKNOWN * known_us:
             return None
         beyond_eager = [row for row in untimed if row.case_id in self._eager.beyond_eager]
-        if self._charge_us(model, beyond_eager) > _MOST_UNKNOWN * known_us:
-            return Gap("Calls that may take much of the time could not be timed, even in eager.")
+        if self._charge_us(model, beyond_eager) > _MAX_UNKNOWN * known_us:
+            return MissingFigure("Calls that may take much of the time could not be timed, even in eager.")
         reason = "Calls that may take much of the time were not timed."
-        return Gap(reason, eager_command(self._runs[0], self._reader.store))
+        return MissingFigure(reason, eager_command(self._runs[0], self._reader.store))
 
     def _charge_us(self, model: ModelCalls, untimed: list[Row]) -> float:
         """Each is charged the time of the model's slowest call, and more in proportion if it is larger than that."""

@@ -22,8 +22,8 @@ PYTHON_US = 30.0  # From PyTorch's dispatcher into Python and back, with the col
 FAST_PATH_US = 1.0  # A call that dispatch/fast_path.cpp knows, and so keeps out of Python.
 _LEFT_BY_FAST_PATH = 0.5  # Of a planned kernel's time on the host. The rest is Python, which the fast path skips.
 
-_MOST_SAVED_BY_L2 = 0.1  # In a step, a call may find the last one's output in L2. In a sweep it never does.
-_LEAST_GAIN = 0.02  # One case's time differs by about this much between two runs.
+_MAX_SAVED_BY_L2 = 0.1  # In a step, a call may find the last one's output in L2. In a sweep it never does.
+_MIN_GAIN = 0.02  # One case's time differs by about this much between two runs.
 _HARMLESS = 0.02  # A step that the host holds back may lose this share, since that is only an estimate.
 # A check that proves too little, a case that is not the call that the model makes, and a time that shows no gain.
 _UNTRUSTED = {Flag.WEAK, Flag.BOUNDS_UNCHECKED, Flag.ADAPTED, Flag.NOISY}
@@ -38,7 +38,7 @@ _COLUMNS += ["reference_us", "candidate_us", "reference_host_us", "candidate_hos
 
 
 @dataclass(frozen=True)
-class Times:
+class CallTimes:
     """Of one call. Without a GPU, all of its time is the host's."""
 
     device_us: float
@@ -54,8 +54,8 @@ class Offer:
     op: str
     args: str
     family: str
-    eager: Times
-    kernel: Times
+    eager: CallTimes
+    kernel: CallTimes
     capturable: bool | None
     repeatable: bool | None
     planned: bool = False
@@ -64,14 +64,14 @@ class Offer:
     def is_deterministic(self) -> bool:
         return bool(self.repeatable) and not _WRITES_BY_INDEX.search(self.op)
 
-    def changes(self, graph: bool, fast_path: bool) -> Times:
+    def changes(self, graph: bool, fast_path: bool) -> CallTimes:
         """What each routed call adds to the device's time and to the host's."""
         device_us, eager_us = self.kernel.device_us - self.eager.device_us, self.eager.host_us
         if graph or eager_us is None or self.kernel.host_us is None:
-            return Times(device_us, 0.0)
+            return CallTimes(device_us, 0.0)
         if self.planned and fast_path:  # It then costs no more than eager.
-            return Times(device_us, min(_LEFT_BY_FAST_PATH * self.kernel.host_us - eager_us, 0.0))
-        return Times(device_us, self.kernel.host_us + PYTHON_US - eager_us)
+            return CallTimes(device_us, min(_LEFT_BY_FAST_PATH * self.kernel.host_us - eager_us, 0.0))
+        return CallTimes(device_us, self.kernel.host_us + PYTHON_US - eager_us)
 
     def saving_us(self, graph: bool, fast_path: bool) -> float:
         """For calls made back to back, whose pace the slower of host and device sets. Zero unless it is clear.
@@ -83,17 +83,17 @@ class Offer:
             return 0.0
         eager_us = max(self.eager.device_us, host_us)
         kernel_us = max(self.kernel.device_us, host_us + (change.host_us or 0.0))
-        return eager_us - kernel_us if kernel_us < (1 - _LEAST_GAIN) * eager_us else 0.0
+        return eager_us - kernel_us if kernel_us < (1 - _MIN_GAIN) * eager_us else 0.0
 
 
 @dataclass(frozen=True)
-class Demand:
+class CaseUsage:
     """How often a case is called, and what a call takes in eager, if that is known."""
 
     case_id: str
     op: str
     calls: int
-    eager: Times | None = None
+    eager: CallTimes | None = None
 
 
 @dataclass(frozen=True)
@@ -120,22 +120,22 @@ class Routing:
         return 0.0 if self.graph else FAST_PATH_US if self.fast_path else PYTHON_US
 
 
-def times_of(row: Mapping[str, Any], side: str) -> Times:
+def times_of(row: Mapping[str, Any], side: str) -> CallTimes:
     """From a row of `measurements`, for `reference` or `candidate`. A call that launches nothing takes 0 there."""
     if not row["gpu_name"]:
-        return Times(0.0, row[f"{side}_us"] or 0.0)
+        return CallTimes(0.0, row[f"{side}_us"] or 0.0)
     # Older runs took the host's time while CUPTI was tracing, which doubled it.
-    return Times(row[f"{side}_us"] or 0.0, row[f"{side}_host_us"] if row["reference_call_us"] else None)
+    return CallTimes(row[f"{side}_us"] or 0.0, row[f"{side}_host_us"] if row["reference_call_us"] else None)
 
 
 def read_offers(
     reader: Reader, runs: Sequence[Run], failures: Mapping[str, KnownFailures] | None = None
-) -> tuple[list[Offer], list[Demand]]:
+) -> tuple[list[Offer], list[CaseUsage]]:
     """The kernels that earned a speedup and are safe to route to, and every case that the runs' suites call.
 
     `failures` is by run. Without it, only the failures of these runs themselves count.
     """
-    offers, demands = [], dict[str, Demand]()
+    offers, demands = [], dict[str, CaseUsage]()
     for run in runs:
         known = failures[run.id] if failures else known_failures(reader, run, runs)
         planned = run.plans_launches
@@ -143,7 +143,7 @@ def read_offers(
             case_id, op, flags = row["case_id"], row["op"], frozenset(row["flags"] or ())
             eager = times_of(row, "reference") if row["reference_us"] or row["reference_call_us"] else None
             if eager or case_id not in demands:
-                demands[case_id] = Demand(case_id, op, row["calls"] or 1, eager)
+                demands[case_id] = CaseUsage(case_id, op, row["calls"] or 1, eager)
             trusted = not (flags & _UNTRUSTED or row["check"] in _UNROUTED_CHECKS or op == _UNCHECKED_OUTPUT)
             if eager and row["speedup"] and trusted and not known.rule_out(op, case_id, row["measured_at"]):
                 case, kernel = (case_id, op, row["args"], row["family"]), times_of(row, "candidate")
@@ -152,7 +152,7 @@ def read_offers(
     return offers, list(demands.values())
 
 
-def choose(offers: Iterable[Offer], demands: Sequence[Demand], graph: bool, fast_path: bool = True) -> Routing:
+def choose(offers: Iterable[Offer], demands: Sequence[CaseUsage], graph: bool, fast_path: bool = True) -> Routing:
     """The best kernel for each case, as far as the whole step gains by it. Without a GPU there is no fast path."""
     best: dict[str, Offer] = {}
     for offer in offers:
@@ -169,7 +169,9 @@ def choose(offers: Iterable[Offer], demands: Sequence[Demand], graph: bool, fast
     return routing if (forecast(demands, routing) or 1.0) > 1 - _HARMLESS else replace(routing, winners={})
 
 
-def forecast(step: Sequence[Demand], routing: Routing, pace: float = SLOW_HOST, whole_us: float = 0.0) -> float | None:
+def forecast(
+    step: Sequence[CaseUsage], routing: Routing, pace: float = SLOW_HOST, whole_us: float = 0.0
+) -> float | None:
     """The speedup of a step that makes these calls. Calls whose time is unknown are left out, so ask only if few are.
 
     In a graph, a step may be known to take `whole_us` in eager. What differs from its calls' sum holds for both sides.
@@ -178,7 +180,7 @@ def forecast(step: Sequence[Demand], routing: Routing, pace: float = SLOW_HOST, 
         return None
     before, after = (_totals(step, chosen, pace) for chosen in (replace(routing, winners={}), routing))
     if routing.graph:
-        rest_us = max(whole_us - before[0], -_MOST_SAVED_BY_L2 * after[0]) if whole_us else 0.0
+        rest_us = max(whole_us - before[0], -_MAX_SAVED_BY_L2 * after[0]) if whole_us else 0.0
         return (before[0] + rest_us) / (after[0] + rest_us) if before[0] else None
     return _overlapped(*before) / _overlapped(*after) if max(before) else None
 
@@ -191,7 +193,7 @@ def _overlapped(device_us: float, host_us: float) -> float:
     return (device_us**8 + host_us**8) ** (1 / 8)
 
 
-def pace_of(step: Sequence[Demand], measured: MeasuredStep) -> float:
+def pace_of(step: Sequence[CaseUsage], measured: MeasuredStep) -> float:
     """The pace for `forecast` that gives an eager step its measured time on the host.
 
     A host that has to wait for the GPU, at a full queue or for a value, looks slower than it is. So it is believed to
@@ -208,12 +210,12 @@ def _merit(offer: Offer, graph: bool, fast_path: bool) -> float:
     return offer.saving_us(graph, fast_path) / max(offer.eager.device_us, 0.0 if graph else offer.eager.host_us or 0.0)
 
 
-def _totals(step: Sequence[Demand], routing: Routing, pace: float = SLOW_HOST) -> tuple[float, float]:
+def _totals(step: Sequence[CaseUsage], routing: Routing, pace: float = SLOW_HOST) -> tuple[float, float]:
     """The device's time for a step, and the host's."""
     operators, device_us, host_us = routing.operators, 0.0, 0.0
     for demand in step:
-        eager, winner = demand.eager or Times(0.0, 0.0), routing.winners.get(demand.case_id)
-        missed = Times(0.0, routing.miss_us if demand.op in operators else 0.0)
+        eager, winner = demand.eager or CallTimes(0.0, 0.0), routing.winners.get(demand.case_id)
+        missed = CallTimes(0.0, routing.miss_us if demand.op in operators else 0.0)
         change = winner.changes(routing.graph, routing.fast_path) if winner else missed
         device_us += demand.calls * (eager.device_us + change.device_us)
         around_us = pace * (FRAMEWORK_US + (VIEWS_US if family(demand.op) == "matmul" else 0.0))
@@ -221,7 +223,7 @@ def _totals(step: Sequence[Demand], routing: Routing, pace: float = SLOW_HOST) -
     return device_us, host_us
 
 
-def _without_losing_operators(routing: Routing, demands: Sequence[Demand]) -> Routing:
+def _without_losing_operators(routing: Routing, demands: Sequence[CaseUsage]) -> Routing:
     """An operator has to gain more on its winning cases than its other cases pay."""
     balance_us: dict[str, float] = defaultdict(float)
     for demand in demands:
@@ -231,7 +233,7 @@ def _without_losing_operators(routing: Routing, demands: Sequence[Demand]) -> Ro
     return replace(routing, winners={key: one for key, one in routing.winners.items() if balance_us[one.op] > 0})
 
 
-def _within_the_hosts_slack(routing: Routing, demands: Sequence[Demand]) -> Routing:
+def _within_the_hosts_slack(routing: Routing, demands: Sequence[CaseUsage]) -> Routing:
     """Where the host sets a step's pace, a kernel that is dearer to launch loses, however fast it runs.
 
     Those that save least for their cost are dropped first.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from orchestrator.analysis.commands import eager_command
 from orchestrator.analysis.forecast.advice import Advice, NextKernel, SlowKernel
 from orchestrator.analysis.forecast.eager_times import EagerTimes
-from orchestrator.analysis.forecast.model_calls import Gap
+from orchestrator.analysis.forecast.model_calls import MissingFigure
 from orchestrator.analysis.forecast.models import ModelFigures, Models
 from orchestrator.analysis.formatting import counted
 from orchestrator.lake.reader import Reader
@@ -25,13 +25,13 @@ BY_EAGER_TIME = "They are ranked by eager's time, since there is no roofline to 
 
 
 @dataclass(frozen=True)
-class Workload:
+class ModelImpact:
     models: list[ModelFigures]
     next_kernels: list[NextKernel]
     eager_run: str | None  # The first of `eager_runs`.
     eager_runs: list[str]  # Those that lent a time for a case that this run did not time, the most generous first.
     furthest_from_roofline: list[SlowKernel]
-    unranked: Gap | None  # What `next_kernels` leaves out for lack of times.
+    unranked: MissingFigure | None  # What `next_kernels` leaves out for lack of times.
 
     @property
     def forecasts(self) -> list[ModelFigures]:
@@ -42,14 +42,14 @@ class Workload:
         return [kernel for kernel in self.next_kernels if kernel.eager_ms and kernel.saving_ms != 0]
 
     @property
-    def model_gaps(self) -> list[Gap]:
+    def model_gaps(self) -> list[MissingFigure]:
         """Each reason for a missing figure once, with the models that it holds for."""
         names: dict[tuple[str, str | None, bool], list[str]] = {}
         for one in self.models:
             if one.reason:
                 names.setdefault((one.reason, one.command, bool(one.in_graph or one.from_python)), []).append(one.model)
         return [
-            Gap(reason if has_figure else f"No figure for {_some(models)}. {reason}", command)
+            MissingFigure(reason if has_figure else f"No figure for {_some(models)}. {reason}", command)
             for (reason, command, has_figure), models in names.items()
         ]
 
@@ -59,17 +59,19 @@ class Workload:
         return f"Eager's times for the cases that this run did not time are from {lenders}." if lenders else None
 
 
-def weigh(reader: Reader, run: Run) -> Workload:
+def model_impact(reader: Reader, run: Run) -> ModelImpact:
     eager = EagerTimes(reader, [run])
     models, advice = Models(reader, [run], eager).ranked(), Advice(reader, run, eager)
     next_kernels = advice.next_kernels()
     lent = Counter(call.run_id for call in eager.calls.values() if call.run_id != run.id)
     lenders = [run_id for run_id, _ in lent.most_common()]
     unranked = _unranked(reader, run, next_kernels)
-    return Workload(models, next_kernels, next(iter(lenders), None), lenders, advice.furthest_from_roofline(), unranked)
+    return ModelImpact(
+        models, next_kernels, next(iter(lenders), None), lenders, advice.furthest_from_roofline(), unranked
+    )
 
 
-def _unranked(reader: Reader, run: Run, kernels: list[NextKernel]) -> Gap | None:
+def _unranked(reader: Reader, run: Run, kernels: list[NextKernel]) -> MissingFigure | None:
     untimed = [kernel.untimed for kernel in kernels if kernel.untimed]
     if not untimed:
         return None
@@ -77,7 +79,7 @@ def _unranked(reader: Reader, run: Run, kernels: list[NextKernel]) -> Gap | None
     outcome = (
         "The ranking is not whole" if any(one.eager_ms for one in kernels) else "The kernel to write next is not known"
     )
-    return Gap(f"{outcome}: there is no time for {what}.", eager_command(run, reader.store))
+    return MissingFigure(f"{outcome}: there is no time for {what}.", eager_command(run, reader.store))
 
 
 def _some(models: list[str]) -> str:

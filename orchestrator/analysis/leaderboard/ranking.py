@@ -15,14 +15,14 @@ from orchestrator.records import VERDICTS, Status
 EAGER = "eager"
 # How far a time moves between two runs by chance: on a GPU, and wherever a CPU sets the pace.
 DEVICE_NOISE, HOST_NOISE = 0.02, 0.15
-_LEAST_LEAD_US = 0.1
+_MIN_LEAD_US = 0.1
 _COLUMNS = ["case_id", "op", "args", "models", "status", "reason", "flags", "bytes", "flops"]
 _COLUMNS += ["reference_us", "candidate_us", "speedup", "speedup_low", "speedup_high"]
 _COLUMNS += ["reference_call_us", "candidate_call_us", "call_speedup", "call_speedup_low", "call_speedup_high"]
 
 
 @dataclass(frozen=True)
-class Entry:
+class LeaderboardEntry:
     """One run's result for one case. It has times only if it earned a speedup."""
 
     status: str
@@ -37,13 +37,13 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class CaseContest:
+class CaseRanking:
     case_id: str
     op: str
     args: str
     models: list[str]
     bytes: int | None
-    entries: dict[str, Entry]  # By label.
+    entries: dict[str, LeaderboardEntry]  # By label.
     winners: list[str]  # On the device, the fastest first. Several are a tie.
     call_winners: list[str]  # Likewise from Python, if every entrant was timed so.
 
@@ -54,7 +54,7 @@ class _Time(NamedTuple):
     doubt: float = 0.0  # Half the width of that speedup's interval, as a share of it.
 
 
-def case_contests(reader: Reader, runs: Mapping[str, Run]) -> list[CaseContest]:
+def case_contests(reader: Reader, runs: Mapping[str, Run]) -> list[CaseRanking]:
     """Of some labelled runs, for each case that any of them passed or failed."""
     by_case: dict[str, dict[str, dict[str, Any]]] = {}
     for label, run in runs.items():
@@ -65,7 +65,7 @@ def case_contests(reader: Reader, runs: Mapping[str, Run]) -> list[CaseContest]:
     return [_contest(rows, gpus) for rows in judged]
 
 
-def _contest(rows: dict[str, dict[str, Any]], gpus: set[str | None]) -> CaseContest:
+def _contest(rows: dict[str, dict[str, Any]], gpus: set[str | None]) -> CaseRanking:
     one_model, on_gpus = len(gpus) == 1, None not in gpus
     first = max(rows.values(), key=lambda row: row["bytes"] or 0)
     if one_model and not rows.get(EAGER, {}).get("speedup") and (eager := _eager_row(rows)):
@@ -74,7 +74,7 @@ def _contest(rows: dict[str, dict[str, Any]], gpus: set[str | None]) -> CaseCont
     device = {label: _time(row, "candidate_us", "speedup") for label, row in timed.items()}
     has_calls = on_gpus and all(row["call_speedup"] for row in timed.values())
     calls = {label: _time(row, "candidate_call_us", "call_speedup") for label, row in timed.items() if has_calls}
-    return CaseContest(
+    return CaseRanking(
         *(first["case_id"], first["op"], first["args"], first["models"] or [], first["bytes"]),
         entries={label: _entry(row, on_gpus) for label, row in rows.items()},
         winners=_unbeaten(device, DEVICE_NOISE if on_gpus else HOST_NOISE, one_model),
@@ -93,14 +93,14 @@ def _eager_row(rows: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
     return row | ({"call_speedup": 1.0, "candidate_call_us": median(call_times)} if call_times else {})
 
 
-def _entry(row: dict[str, Any], on_gpus: bool) -> Entry:
+def _entry(row: dict[str, Any], on_gpus: bool) -> LeaderboardEntry:
     verdict = row["status"], row["reason"], row["flags"] or []
     if not row["speedup"]:
-        return Entry(*verdict)
+        return LeaderboardEntry(*verdict)
     time_us, call_speedup = row["candidate_us"], row["call_speedup"] if on_gpus else None
     call_us = row["candidate_call_us"] if call_speedup else None
     achieved = rates(row["bytes"], row["flops"], time_us)
-    return Entry(
+    return LeaderboardEntry(
         *verdict, time_us, achieved["gb_per_s"], achieved["tflop_per_s"], row["speedup"], call_us, call_speedup
     )
 
@@ -115,7 +115,7 @@ def _unbeaten(times: dict[str, _Time], noise: float, one_model: bool) -> list[st
         lead = second.us / first.us
         if one_model:  # A lead that eager shares is that of a better card or a quieter moment, not of a better kernel.
             lead = min(lead, first.speedup / second.speedup)
-        return lead - 1 > max(noise, math.hypot(first.doubt, second.doubt)) and second.us - first.us > _LEAST_LEAD_US
+        return lead - 1 > max(noise, math.hypot(first.doubt, second.doubt)) and second.us - first.us > _MIN_LEAD_US
 
     unbeaten = (label for label, own in times.items() if not any(beats(other, own) for other in times.values()))
     return sorted(unbeaten, key=lambda label: times[label].us)

@@ -8,7 +8,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from orchestrator.analysis.formatting import case_axes, counted
-from orchestrator.analysis.leaderboard.ranking import DEVICE_NOISE, EAGER, HOST_NOISE, CaseContest, case_contests
+from orchestrator.analysis.leaderboard.ranking import DEVICE_NOISE, EAGER, HOST_NOISE, CaseRanking, case_contests
 from orchestrator.analysis.summary import Summary, summarise
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake.reader import Reader
@@ -21,9 +21,9 @@ Group = dict[str, Any]  # The figures of an operator or a family, under the name
 
 
 @dataclass(frozen=True)
-class Contest:
+class Leaderboard:
     summaries: dict[str, Summary]  # By label.
-    cases: list[CaseContest]  # By operator, and then along a problem's axes or by size.
+    cases: list[CaseRanking]  # By operator, and then along a problem's axes or by size.
 
     @property
     def runs(self) -> dict[str, Run]:
@@ -89,7 +89,7 @@ class Contest:
         groups: list[Group] = [{by: key, **self._group(members[key])} for key in sorted(members)]
         return [group for group in groups if group["timed"] or any(group["failed"].values())]
 
-    def _group(self, cases: list[CaseContest]) -> Group:
+    def _group(self, cases: list[CaseRanking]) -> Group:
         """Means are over the cases that all of its entrants timed. An entrant is a run that timed any of them."""
         entries = {label: [case.entries.get(label) for case in cases] for label in self.summaries}
         timed = {label: found for label, found in entries.items() if any(one and one.time_us for one in found)}
@@ -140,11 +140,11 @@ def best_of(group: Group) -> str:
     return spell_winners(group["tied"]) or group["best"] or ""
 
 
-def contest(reader: Reader, runs: list[Run], across_gpus: bool = False) -> Contest:
+def contest(reader: Reader, runs: list[Run], across_gpus: bool = False) -> Leaderboard:
     _require_comparable(runs, across_gpus)
     labelled = dict(zip(_labels(runs), runs, strict=True))
     cases = sorted(case_contests(reader, labelled), key=_order)
-    return Contest({label: summarise(reader, run) for label, run in labelled.items()}, cases)
+    return Leaderboard({label: summarise(reader, run) for label, run in labelled.items()}, cases)
 
 
 def _require_comparable(runs: list[Run], across_gpus: bool) -> None:
@@ -162,7 +162,7 @@ def _labels(runs: list[Run]) -> list[str]:
     return [name if alone else f"{name} {run.id}" for name, alone, run in zip(names, unique, runs, strict=True)]
 
 
-def _order(case: CaseContest) -> tuple[Any, ...]:
+def _order(case: CaseRanking) -> tuple[Any, ...]:
     axes = [
         (name, "", value) if isinstance(value, int | float) else (name, str(value), 0)
         for name, value in case_axes(case.op, case.args).items()

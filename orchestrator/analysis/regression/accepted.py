@@ -15,7 +15,7 @@ from orchestrator.analysis.regression.lineage import History
 from orchestrator.analysis.regression.verdicts import Pairing
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake import runs
-from orchestrator.lake.levels import Level, Levels, read_levels
+from orchestrator.lake.levels import AcceptedLevel, Levels, read_levels
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.results import Results
 from orchestrator.lake.runs import Run, RunName
@@ -137,7 +137,7 @@ def _add_branch_levels(history: History, levels: Levels, passed: set[str]) -> se
     return own.needed_runs
 
 
-def _main_source(reader: Reader, levels: Iterable[Level]) -> Run | None:
+def _main_source(reader: Reader, levels: Iterable[AcceptedLevel]) -> Run | None:
     """The sweep that most of some levels rest on, of those that have not been pruned."""
     sources = Counter(level.results[0].run_id for level in levels)
     source = next(filter(None, (reader.get(run_id) for run_id, _ in sources.most_common())), None)
@@ -153,7 +153,7 @@ def _untagged_note(run: Run, trunk: str | None) -> list[str]:
     ]
 
 
-def _series_note(reader: Reader, run: Run, current: dict[str, Level], passed: set[str]) -> list[str]:
+def _series_note(reader: Reader, run: Run, current: dict[str, AcceptedLevel], passed: set[str]) -> list[str]:
     """Says why the times of levels that come from another series cannot be compared, and what to do."""
     carried = [level for case_id in passed if (level := current.get(case_id)) and level.passed and not level.timed]
     source = _main_source(reader, carried)

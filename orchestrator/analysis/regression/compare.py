@@ -15,19 +15,19 @@ import pyarrow.compute as pc
 from orchestrator.analysis.formatting import counted, percent, short_op
 from orchestrator.analysis.regression import noise
 from orchestrator.analysis.regression.eager_kernels import changed_kernel_notes
-from orchestrator.analysis.regression.gpus import Gpu, measure_gpus, results_on, warnings
+from orchestrator.analysis.regression.gpus import GpuSpeed, measure_gpus, results_on, warnings
 from orchestrator.analysis.regression.judging import JudgedCase, Judgement, OperatorShift, RunJudge
 from orchestrator.analysis.regression.noise import Floats
-from orchestrator.analysis.regression.verdicts import RANK, Pairing, Verdict
+from orchestrator.analysis.regression.verdicts import RANK, ChangeKind, Pairing
 from orchestrator.errors import Exit
-from orchestrator.lake.levels import Level
+from orchestrator.lake.levels import AcceptedLevel
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.results import WATCHED, Results, WatchedTime
 from orchestrator.lake.runs import Run, noise_history, second_measurements
 from orchestrator.records import Status
 
 HISTORY_RUNS = 8
-_LEAST_COMPARED = 0.1  # of the cases that have a verdict; a baseline with fewer of them says nothing about the run
+_MIN_COMPARED = 0.1  # of the cases that have a verdict; a baseline with fewer of them says nothing about the run
 _MAX_SHIFT_NOTES = 5
 
 
@@ -39,7 +39,7 @@ class Baseline:
     run: Run  # for accepted levels, the run that most of them rest on
     branch: str | None  # whose runs show how its cases move by chance
     results: Results
-    levels: Mapping[str, Level] | None = None
+    levels: Mapping[str, AcceptedLevel] | None = None
     notes: Sequence[str] = ()
 
     @property
@@ -82,7 +82,7 @@ class Comparison:
     judgement: Judgement
     notes: list[str]
     unfinished: bool
-    gpus: list[Gpu]
+    gpus: list[GpuSpeed]
 
     @property
     def base(self) -> Run:
@@ -119,7 +119,7 @@ class Comparison:
             map(_change, self.judgement.cases.values()),
             key=lambda case: (
                 not case.alarm,
-                RANK[Verdict(case.verdict)],
+                RANK[ChangeKind(case.verdict)],
                 -abs(case.change or 0),
                 case.op,
                 case.case_id,
@@ -137,7 +137,7 @@ class Comparison:
     @cached_property
     def counts(self) -> dict[str, int]:
         found = Counter(case.finding.verdict for case in self.judgement.cases.values())
-        return {str(verdict): found[verdict] for verdict in Verdict}
+        return {str(verdict): found[verdict] for verdict in ChangeKind}
 
     @property
     def alarms(self) -> list[CaseChange]:
@@ -155,7 +155,7 @@ class Comparison:
     def compared(self) -> int:
         """How many cases have a verdict that rests on both runs."""
         findings = (case.finding for case in self.judgement.cases.values())
-        unpaired = (Verdict.MISSING, Verdict.NOT_COMPARABLE, Verdict.NEW)
+        unpaired = (ChangeKind.MISSING, ChangeKind.NOT_COMPARABLE, ChangeKind.NEW)
         return sum(not finding.blind and finding.verdict not in unpaired for finding in findings)
 
     def worth_measuring_again(self, gains: bool) -> set[str]:
@@ -173,14 +173,14 @@ class Comparison:
         results = (result for case in self.judgement.cases.values() for result in (case.first, case.again))
         if any(result and result.status == Status.CHECK_FAILED for result in results):
             return Exit.BUG
-        if self.counts[Verdict.NEWLY_FAILING] or self.lost:
+        if self.counts[ChangeKind.NEWLY_FAILING] or self.lost:
             return Exit.FAILED
-        if self.counts[Verdict.SLOWER]:
+        if self.counts[ChangeKind.SLOWER]:
             return Exit.REGRESSION
         cases = self.judgement.cases.values()
         blind = sum(case.finding.blind for case in cases)
         with_verdict = sum(bool(case.first and case.first.has_verdict) for case in cases)
-        return Exit.NOTHING if self.compared < max(1, blind, _LEAST_COMPARED * with_verdict) else Exit.CLEAN
+        return Exit.NOTHING if self.compared < max(1, blind, _MIN_COMPARED * with_verdict) else Exit.CLEAN
 
     @property
     def headline(self) -> str:
@@ -189,7 +189,7 @@ class Comparison:
             Exit.BUG: "The checker failed",
             Exit.INCOMPLETE: "Unfinished",
             Exit.NOTHING: "Too little can be compared" if self.compared else "Nothing can be compared",
-            Exit.FAILED: "New failures" if self.counts[Verdict.NEWLY_FAILING] else "Lost cases",
+            Exit.FAILED: "New failures" if self.counts[ChangeKind.NEWLY_FAILING] else "Lost cases",
             Exit.REGRESSION: "Regression",
         }.get(self.exit_code, "No regression")
         sentences = [f"{outcome}: {counts or 'no cases'}."]
@@ -275,7 +275,7 @@ def _change(case: JudgedCase) -> CaseChange:
     assert known
     before, after = (result.times[finding.watched] if result else None for result in (base, latest))
     change = reference_change = None
-    if before and after and finding.verdict is not Verdict.NOT_COMPARABLE:
+    if before and after and finding.verdict is not ChangeKind.NOT_COMPARABLE:
         change = after.candidate_us / before.candidate_us - 1
         reference_change = after.reference_us / before.reference_us - 1
     return CaseChange(
@@ -283,7 +283,7 @@ def _change(case: JudgedCase) -> CaseChange:
         known.op,
         known.args,
         str(finding.verdict),
-        finding.side if finding.verdict in (Verdict.SLOWER, Verdict.FASTER) else None,
+        finding.side if finding.verdict in (ChangeKind.SLOWER, ChangeKind.FASTER) else None,
         finding.note,
         known.models or [],
         remeasured=case.again is not None,
@@ -310,7 +310,7 @@ def _roll_up(cases: list[CaseChange], name: str, keys: Callable[[CaseChange], li
         for side in ("change", "reference_change"):
             changes = [math.log1p(getattr(case, side)) for case in members if case.change is not None]
             totals[side] = math.expm1(sum(changes) / len(changes)) if changes else None
-        rows.append({name: key} | totals | {str(verdict): counts[verdict] for verdict in Verdict})
+        rows.append({name: key} | totals | {str(verdict): counts[verdict] for verdict in ChangeKind})
     return sorted(rows, key=lambda row: (-row["newly_failing"], -row["alarms"], -(row["change"] or 0), row[name]))
 
 

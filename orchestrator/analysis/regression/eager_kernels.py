@@ -2,7 +2,7 @@
 
 from orchestrator.analysis.formatting import counted, short_op
 from orchestrator.analysis.regression.judging import Judgement
-from orchestrator.analysis.regression.verdicts import Verdict
+from orchestrator.analysis.regression.verdicts import ChangeKind
 from orchestrator.lake.reader import Reader
 
 _MAX_NAME = 100
@@ -13,7 +13,7 @@ def changed_kernel_notes(reader: Reader, judgement: Judgement) -> list[str]:
     pairs = [
         (case.base, case.latest)
         for case in judgement.cases.values()
-        if case.finding.verdict is Verdict.SLOWER and case.finding.side != "candidate" and case.base and case.latest
+        if case.finding.verdict is ChangeKind.SLOWER and case.finding.side != "candidate" and case.base and case.latest
     ]
     if not pairs:
         return []

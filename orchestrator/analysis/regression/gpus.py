@@ -37,7 +37,7 @@ _COLUMNS = ["case_id", "op", "timer", "flags", "gpu_uuid", "host", "reference_us
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuSpeed:
     """One GPU of a run. The two ratios are of eager's times, and None if the lake has too little to tell."""
 
     uuid: str
@@ -65,7 +65,7 @@ class _Estimate:
     slow: bool
 
 
-def measure_gpus(reader: Reader, run: Run, base: Run | None = None) -> list[Gpu]:
+def measure_gpus(reader: Reader, run: Run, base: Run | None = None) -> list[GpuSpeed]:
     """Measures each GPU that timed cases of a run, against a few earlier runs and `base`. Slow GPUs come first."""
     if not (run.gpu_name and run.timed):
         return []
@@ -79,13 +79,13 @@ def measure_gpus(reader: Reader, run: Run, base: Run | None = None) -> list[Gpu]
         pool = max((math.exp(one.against_pool) for one in estimates if one.against_pool is not None), default=None)
         past = max((math.exp(one.against_past) for one in estimates if one.against_past is not None), default=None)
         slow = any(one.slow for one in estimates)
-        gpus.append(Gpu(found["gpu_uuid"], found["host_min"], found["count_all"], pool, past, slow))
+        gpus.append(GpuSpeed(found["gpu_uuid"], found["host_min"], found["count_all"], pool, past, slow))
     return sorted(gpus, key=lambda gpu: (not gpu.slow, gpu.host or "", gpu.uuid))
 
 
-def slow_gpus(reader: Reader) -> list[Gpu]:
+def slow_gpus(reader: Reader) -> list[GpuSpeed]:
     """The GPUs that were slow in the latest sweep that could measure them."""
-    latest: dict[str, Gpu] = {}
+    latest: dict[str, GpuSpeed] = {}
     for run in itertools.islice(runs.sweeps(reader), _RUNS_SEARCHED):
         used = reader.read("measurements", [run.id], ["gpu_uuid"])["gpu_uuid"].drop_null().unique().to_pylist()
         if set(used) - latest.keys():
@@ -94,16 +94,16 @@ def slow_gpus(reader: Reader) -> list[Gpu]:
     return [gpu for gpu in latest.values() if gpu.slow]
 
 
-def warnings(gpus: Sequence[Gpu]) -> list[str]:
+def warnings(gpus: Sequence[GpuSpeed]) -> list[str]:
     return [f"{gpu.warning}. {CURE}." for gpu in gpus if gpu.slow]
 
 
-def to_blame(gpus: Sequence[Gpu]) -> frozenset[str]:
+def to_blame(gpus: Sequence[GpuSpeed]) -> frozenset[str]:
     """The UUIDs of the slow GPUs. With no other GPU as a control, a slowdown may be anything's, and has to alarm."""
     return frozenset(gpu.uuid for gpu in gpus if gpu.slow and gpu.against_pool)
 
 
-def results_on(gpus: Sequence[Gpu], reader: Reader, of_runs: Iterable[Run]) -> Results:
+def results_on(gpus: Sequence[GpuSpeed], reader: Reader, of_runs: Iterable[Run]) -> Results:
     """Reads some runs' results, and flags those that come from a slow GPU."""
     results, slow = reader.results(of_runs), to_blame(gpus)
     flagged = (result for result in results.values() if result.gpu_uuid in slow and result.timer)

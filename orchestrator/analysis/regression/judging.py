@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from orchestrator.analysis.regression import noise, shifts, verdicts
 from orchestrator.analysis.regression.noise import Bounds, Changes, Floats
 from orchestrator.analysis.regression.shifts import Shift
-from orchestrator.analysis.regression.verdicts import Finding, Pairing, Verdict
-from orchestrator.lake.levels import Level
+from orchestrator.analysis.regression.verdicts import CaseFinding, ChangeKind, Pairing
+from orchestrator.lake.levels import AcceptedLevel
 from orchestrator.lake.results import SLOW_GPU, WATCHED, CaseResult, Results, WatchedTime
 from orchestrator.records import Flag
 
@@ -30,7 +30,7 @@ class JudgedCase(NamedTuple):
     base: CaseResult | None
     first: CaseResult | None
     again: CaseResult | None  # its second measurement
-    finding: Finding
+    finding: CaseFinding
 
     @property
     def latest(self) -> CaseResult | None:
@@ -39,7 +39,7 @@ class JudgedCase(NamedTuple):
     @property
     def fails_only_after_others(self) -> bool:
         passes_alone = bool(self.again and (self.again.passed or Flag.INTERMITTENT in self.again.flags))
-        return self.finding.verdict is Verdict.NEWLY_FAILING and passes_alone
+        return self.finding.verdict is ChangeKind.NEWLY_FAILING and passes_alone
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class RunJudge:
         first: Results,
         pairing: Pairing,
         past: PastNoise | None = None,
-        levels: Mapping[str, Level] | None = None,
+        levels: Mapping[str, AcceptedLevel] | None = None,
     ) -> None:
         """`levels` are the accepted levels that `base` comes from, if it does."""
         self._levels, self._pairing = levels or {}, pairing
@@ -106,12 +106,12 @@ class RunJudge:
                 cases[case_id] = cases[case_id]._replace(finding=finding)
         return Judgement(cases, found, device.overall(again))
 
-    def _judge(self, base: CaseResult | None, new: CaseResult | None) -> Finding:
+    def _judge(self, base: CaseResult | None, new: CaseResult | None) -> CaseFinding:
         level = self._levels.get(base.case_id) if base and not base.timer else None
         if level and level.recovery_speedup and new and new.timer and not new.noisy:
             times = new.times[0]
             if not times or times.speedup < level.recovery_speedup:
-                return Finding(Verdict.SLOWER, note="it was slower when its times could last be compared")
+                return CaseFinding(ChangeKind.SLOWER, note="it was slower when its times could last be compared")
         return verdicts.judge(base, new, self._pairing, self._bounds)
 
     def _bounds(self, at: int, case_id: str) -> Bounds:
@@ -125,14 +125,14 @@ def _share_triage(cases: dict[str, JudgedCase], again: Results) -> None:
         case, like = cases.get(case_id), replayed.get(second.op)
         if case and case.first and like and second is not like and case.first.status == like.status:
             note = f"{like.status}, like case {like.case_id}: {like.reason}"
-            cases[case_id] = case._replace(finding=Finding(Verdict.NEWLY_FAILING, note=note))
+            cases[case_id] = case._replace(finding=CaseFinding(ChangeKind.NEWLY_FAILING, note=note))
 
 
-def _with_shift(case: JudgedCase, shift: Shift, at: int, group: str, suspect: bool) -> Finding:
+def _with_shift(case: JudgedCase, shift: Shift, at: int, group: str, suspect: bool) -> CaseFinding:
     """A case's finding, once its operator or its whole run is known to have shifted."""
     finding = case.finding
     if shift.change < 0:
-        return replace(finding, gain=True, side=shift.side) if finding.verdict is Verdict.SAME else finding
+        return replace(finding, gain=True, side=shift.side) if finding.verdict is ChangeKind.SAME else finding
     before, after = (result and result.times[at] for result in (case.base, case.latest))
     if finding.alarm or not (before and after):
         return finding
@@ -140,7 +140,7 @@ def _with_shift(case: JudgedCase, shift: Shift, at: int, group: str, suspect: bo
     changes = math.log(getattr(after, side) / getattr(before, side)), math.log(before.speedup / after.speedup)
     if max(changes) < math.log1p(WATCHED[at].operator_shares[0]) / 2:
         return replace(finding, suspect=suspect or finding.suspect, gain=False)
-    return Finding(Verdict.SLOWER, shift.side, f"{group} is slower as a whole", suspect=suspect, watched=at)
+    return CaseFinding(ChangeKind.SLOWER, shift.side, f"{group} is slower as a whole", suspect=suspect, watched=at)
 
 
 class _PairedTimes:
@@ -166,7 +166,7 @@ class _PairedTimes:
 
     def bounds(self, case_id: str) -> Bounds:
         if case_id not in self._place:  # Only its second measurement has a usable time.
-            return Bounds(self._z, *[noise.MOST_LUCK] * 3)
+            return Bounds(self._z, *[noise.MAX_LUCK] * 3)
         return Bounds(self._z, *self._bounds[self._place[case_id]].tolist())
 
     def cases_of(self, op: str) -> list[str]:
@@ -278,7 +278,7 @@ class _PairedTimes:
         bounds = np.maximum(self._z * deviations, np.stack([own, own, ratio]))
         if self._past:
             past = np.stack(self._past(WATCHED[self._at], self._ids))
-            bounds = np.maximum(bounds, np.minimum(self._z * past, noise.MOST_LUCK))
+            bounds = np.maximum(bounds, np.minimum(self._z * past, noise.MAX_LUCK))
         if self._measured_once:
             lucky = np.array([case_id in self._measured_once for case_id in self._ids])
             bounds = np.maximum(bounds, lucky * noise.luck(self._changes))

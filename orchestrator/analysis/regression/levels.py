@@ -6,10 +6,10 @@ from datetime import datetime
 
 from orchestrator.analysis.regression.judging import JudgedCase, Judgement
 from orchestrator.analysis.regression.lineage import accepts_first_failures
-from orchestrator.analysis.regression.noise import MOST_LUCK
-from orchestrator.analysis.regression.verdicts import Verdict
-from orchestrator.lake.levels import Acceptance, Level, Levels
-from orchestrator.lake.results import SLOW_GPU, WATCHED, CaseResult, Results, Times
+from orchestrator.analysis.regression.noise import MAX_LUCK
+from orchestrator.analysis.regression.verdicts import ChangeKind
+from orchestrator.lake.levels import Acceptance, AcceptedLevel, Levels
+from orchestrator.lake.results import SLOW_GPU, WATCHED, CaseResult, CaseTimes, Results
 from orchestrator.lake.runs import Run
 
 SETTLED = 3  # a level is the median of this many measurements, so that one lucky or unlucky run does not make it
@@ -21,7 +21,7 @@ _NO_TIMES = (None,) * len(WATCHED)
 _CLEAR_LOSS = 1.15  # A new way of timing could by itself make up for a smaller loss of speedup.
 
 
-def held_results(levels: dict[str, Level]) -> Results:
+def held_results(levels: dict[str, AcceptedLevel]) -> Results:
     return {case_id: _as_result(level) for case_id, level in levels.items()}
 
 
@@ -48,12 +48,12 @@ def advance(levels: Levels, judgement: Judgement, run: Run, superseded: Set[date
             if level and level.until:  # a failure that was excused for now, and is fixed
                 del levels.temporary[case_id]
             standing = levels.standing.get(case_id)
-            kept = standing if standing and standing.passed else Level((result,))
+            kept = standing if standing and standing.passed else AcceptedLevel((result,))
             levels.standing[case_id] = kept._replace(accepted_at=level.accepted_at if level else None)
             changed = True
         elif not (result.passed or level):
             known = not result.failed or (first_run and accepts_first_failures(run))
-            levels.standing[case_id] = Level((result if known else result._replace(status=_UNACCEPTED),))
+            levels.standing[case_id] = AcceptedLevel((result if known else result._replace(status=_UNACCEPTED),))
             changed = True
     return changed
 
@@ -63,7 +63,9 @@ def accept(levels: Levels, acceptance: Acceptance, first: Results, again: Result
     for case_id in first if acceptance.case_ids is None else acceptance.case_ids:
         if case_id not in first or _accepted_since(levels, case_id, acceptance.accepted_at):
             continue
-        level = Level(_measurements(first[case_id], again.get(case_id)), acceptance.accepted_at, acceptance.until)
+        level = AcceptedLevel(
+            _measurements(first[case_id], again.get(case_id)), acceptance.accepted_at, acceptance.until
+        )
         if level.timed or not level.passed:  # A pass with no time has nothing to accept.
             _put(levels, case_id, level)
 
@@ -75,7 +77,7 @@ def forget_times(levels: Levels) -> None:
             kind[case_id] = level._replace(results=(_untimed(level.results[0]),), faster_runs=0, settled=False)
 
 
-def says_nothing(level: Level | None, of_time: bool) -> bool:
+def says_nothing(level: AcceptedLevel | None, of_time: bool) -> bool:
     """Whether a case that passes has nothing to be held to."""
     if not (level and level.results[0].has_verdict):
         return True
@@ -90,7 +92,7 @@ def overlay(trunk: Levels, branch: Levels, lacking: Set[str], acceptances: Set[d
             _put(trunk, case_id, level)
 
 
-def _put(levels: Levels, case_id: str, level: Level) -> None:
+def _put(levels: Levels, case_id: str, level: AcceptedLevel) -> None:
     levels.temporary.pop(case_id, None)
     (levels.temporary if level.until else levels.standing)[case_id] = level
 
@@ -100,7 +102,7 @@ def _accepted_since(levels: Levels, case_id: str, when: datetime | None) -> bool
     return any(old and old.accepted_at and when and old.accepted_at >= when for old in existing)
 
 
-def _as_result(level: Level) -> CaseResult:
+def _as_result(level: AcceptedLevel) -> CaseResult:
     """The median of a level's measurements, or the slower of two."""
     first = level.results[0]
     if len(level.results) == 1:
@@ -110,22 +112,22 @@ def _as_result(level: Level) -> CaseResult:
     return first._replace(times=times, flags=flags)
 
 
-def _moved(level: Level, case: JudgedCase) -> Level:
+def _moved(level: AcceptedLevel, case: JudgedCase) -> AcceptedLevel:
     """The level of a case that has passed before, after one more run."""
     finding, latest = case.finding, case.latest
     assert case.base and case.first and latest
-    if finding.verdict is Verdict.SLOWER and level.timed:
+    if finding.verdict is ChangeKind.SLOWER and level.timed:
         return level._replace(faster_runs=0, recovery_speedup=_recovery_speedup(case.base, latest))
     if finding.alarm or not (latest.passed and latest.timer) or latest.noisy:
         return level._replace(faster_runs=0) if level.faster_runs else level
     if not level.timed or (any(latest.times) and not any(case.base.times)):  # The level has only a verdict so far.
-        return Level((latest,), level.accepted_at, level.until)
+        return AcceptedLevel((latest,), level.accepted_at, level.until)
     if latest.timer != case.base.timer or finding.blind:
         return level
     if finding.gain and SLOW_GPU not in latest.flags:
         runs = level.faster_runs + 1 + (case.again is not None and finding.side == "candidate")
         if runs >= _RUNS_TO_CONFIRM[finding.side or "both"]:
-            return Level(_measurements(case.first, case.again), level.accepted_at, level.until)
+            return AcceptedLevel(_measurements(case.first, case.again), level.accepted_at, level.until)
         return level._replace(faster_runs=runs, recovery_speedup=None)
     if level.faster_runs or level.recovery_speedup:
         level = level._replace(faster_runs=0, recovery_speedup=None)
@@ -145,18 +147,18 @@ def _recovery_speedup(held: CaseResult, slower: CaseResult) -> float:
     return math.inf
 
 
-def _has_settled(level: Level, at: int) -> bool:
+def _has_settled(level: AcceptedLevel, at: int) -> bool:
     return (level.settled and level.results[0].times[at] is not None) or len(_samples(level, at)) >= SETTLED
 
 
-def _settling(level: Level, held: CaseResult, latest: CaseResult) -> tuple[CaseResult, ...]:
+def _settling(level: AcceptedLevel, held: CaseResult, latest: CaseResult) -> tuple[CaseResult, ...]:
     """The level's measurements, joined by those of the new times that it still lacks and that are no real change."""
 
-    def wanted(at: int) -> Times | None:
+    def wanted(at: int) -> CaseTimes | None:
         old, new = held.times[at], latest.times[at]
         if _has_settled(level, at):
             return None
-        return None if old and new and abs(math.log(new.candidate_us / old.candidate_us)) > MOST_LUCK else new
+        return None if old and new and abs(math.log(new.candidate_us / old.candidate_us)) > MAX_LUCK else new
 
     times = tuple(map(wanted, range(len(WATCHED))))
     repeated = any(result.run_id == latest.run_id for result in level.results)
@@ -179,16 +181,16 @@ def _untimed(result: CaseResult) -> CaseResult:
     return result._replace(times=_NO_TIMES, timer=None, flags=[])
 
 
-def _samples(level: Level, at: int) -> list[Times]:
+def _samples(level: AcceptedLevel, at: int) -> list[CaseTimes]:
     return [times for result in level.results if (times := result.times[at])]
 
 
-def _median(samples: list[Times]) -> Times | None:
+def _median(samples: list[CaseTimes]) -> CaseTimes | None:
     if not samples:
         return None
     middle = len(samples) // 2
     by_speedup = sorted(samples, key=lambda times: -times.speedup)[middle]
-    return Times(
+    return CaseTimes(
         sorted(times.reference_us for times in samples)[middle],
         sorted(times.candidate_us for times in samples)[middle],
         by_speedup.speedup,

@@ -18,11 +18,11 @@ _EXPLAINED_STEP = 0.05
 # Standard deviations of a change: the least that is believed, and what is assumed for a class with too few cases.
 # The wall clock of a CPU is at the mercy of the scheduler and of frequency scaling.
 _LEAST, _ASSUMED = {"wall": 0.02}, {"wall": 0.04, "events": 0.03}
-_LEAST_OTHERWISE, _ASSUMED_OTHERWISE = 0.005, 0.012
+_MIN_OTHERWISE, _ASSUMED_OTHERWISE = 0.005, 0.012
 _ASSUMED_HOST = 0.06
 # Real noise has a far longer tail than the normal curve: on an H100, one change in a thousand is past 10 deviations.
 _TAIL, _MIN_TAIL_CLASS, _TAIL_MARGIN = 0.999, 1000, 1.25
-MOST_LUCK = math.log(4 / 3)  # neither a tail, nor a case's past, nor a lucky first run excuses a change past this
+MAX_LUCK = math.log(4 / 3)  # neither a tail, nor a case's past, nor a lucky first run excuses a change past this
 
 
 class Bounds(NamedTuple):
@@ -55,7 +55,7 @@ def critical_z(cases: int) -> float:
 
 
 def least_deviation(timer: str) -> float:
-    return _LEAST.get(timer, _LEAST_OTHERWISE)
+    return _LEAST.get(timer, _MIN_OTHERWISE)
 
 
 def assumed_deviation(timer: str) -> float:
@@ -102,14 +102,14 @@ def tails(changes: Changes) -> tuple[Floats, Floats]:
             eager = np.quantile(reference[members], _TAIL)
             own[members] = eager
             controlled[members] = min(np.quantile(ratio[members], _TAIL), math.sqrt(2) * eager)  # some gains are real
-    return np.minimum(_TAIL_MARGIN * own, MOST_LUCK), np.minimum(_TAIL_MARGIN * controlled, MOST_LUCK)
+    return np.minimum(_TAIL_MARGIN * own, MAX_LUCK), np.minimum(_TAIL_MARGIN * controlled, MAX_LUCK)
 
 
 def luck(changes: Changes) -> float:
     """How fast a single measurement may have been by chance: a little past the most that eager gained in any case."""
     gains = -_apart_from_operator(changes.reference, changes)
     gains = gains[gains * changes.reference_us > 1]  # under a microsecond, a change is the timer's tick
-    return min(_TAIL_MARGIN * gains.max(initial=0), MOST_LUCK) if len(changes.reference) >= _MIN_CLASS else 0.0
+    return min(_TAIL_MARGIN * gains.max(initial=0), MAX_LUCK) if len(changes.reference) >= _MIN_CLASS else 0.0
 
 
 def _apart_from_operator(values: Floats, changes: Changes) -> Floats:

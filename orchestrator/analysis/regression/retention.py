@@ -34,7 +34,7 @@ _CACHED_READS = 16  # The questions about one branch read the same few runs.
 
 
 @dataclass(frozen=True)
-class Choice:
+class PruneDecision:
     run: Run
     kept_because: str | None  # None if it can go
 
@@ -91,7 +91,7 @@ class _View(Reader):
         return self._snapshot.read(table, None if run_ids is None else tuple(run_ids), tuple(columns or ()))
 
 
-def choose(store: Store, unwanted: Callable[[Run], bool], keep_baselines: bool = True) -> list[Choice]:
+def choose(store: Store, unwanted: Callable[[Run], bool], keep_baselines: bool = True) -> list[PruneDecision]:
     """The unwanted runs, oldest first. A sweep and its second measurements go or stay together."""
     snapshot = _Snapshot(store)
     reader, sweep_of = snapshot.reader, snapshot.sweep_of
@@ -126,7 +126,7 @@ def choose(store: Store, unwanted: Callable[[Run], bool], keep_baselines: bool =
             if since & gone and levels_for(snapshot.view(run.branch, gone), name, run) != answer:
                 keep(since, _LEVELS)
                 gone = going()
-    return [Choice(run, reasons.get(sweep_of[run.id].id)) for run in chosen]
+    return [PruneDecision(run, reasons.get(sweep_of[run.id].id)) for run in chosen]
 
 
 def _questions(snapshot: _Snapshot, going: set[str]) -> Iterator[_Question]:

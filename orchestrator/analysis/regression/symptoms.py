@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from orchestrator.analysis.regression.judging import JudgedCase, Judgement
-from orchestrator.analysis.regression.verdicts import Verdict
+from orchestrator.analysis.regression.verdicts import ChangeKind
 from orchestrator.lake.results import CaseResult, Results
 from orchestrator.records import Status
 
@@ -47,7 +47,7 @@ def symptoms(judgement: Judgement) -> list[Symptom]:
     groups: dict[tuple[str, bool], dict[str, JudgedCase]] = defaultdict(dict)
     for case_id, case in judgement.cases.items():
         if case.finding.alarm and case.first:
-            group = groups[case.first.op, case.finding.verdict is Verdict.SLOWER]
+            group = groups[case.first.op, case.finding.verdict is ChangeKind.SLOWER]
             if len(group) < _MAX_CASES:
                 group[case_id] = case
     return [Symptom(op, slower, cases) for (op, slower), cases in sorted(groups.items())]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple
 
-from orchestrator.analysis.regression.noise import MOST_LUCK, Bounds
-from orchestrator.lake.results import SLOW_GPU, WATCHED, CaseResult, Floor, Times, WatchedTime
+from orchestrator.analysis.regression.noise import MAX_LUCK, Bounds
+from orchestrator.lake.results import SLOW_GPU, WATCHED, CaseResult, CaseTimes, Floor, WatchedTime
 from orchestrator.records import Flag, Status
 
 # On a CPU's wall clock, a call of some microseconds can take twice as long when its process has just been
@@ -16,7 +16,7 @@ WALL_CONTROLLED_US = 50.0
 _WALL_UNCONTROLLED = Floor(0.25, 200.0)
 
 
-class Verdict(StrEnum):
+class ChangeKind(StrEnum):
     """Worst first."""
 
     NEWLY_FAILING = "newly_failing"
@@ -30,12 +30,12 @@ class Verdict(StrEnum):
     SAME = "same"
 
 
-RANK = {verdict: at for at, verdict in enumerate(Verdict)}
+RANK = {verdict: at for at, verdict in enumerate(ChangeKind)}
 
 
 @dataclass(frozen=True)
-class Finding:
-    verdict: Verdict
+class CaseFinding:
+    verdict: ChangeKind
     side: str | None = None  # what got slower or faster: candidate, reference or both
     note: str | None = None
     suspect: bool = False  # it may be worse, and is worth measuring again
@@ -46,7 +46,7 @@ class Finding:
 
     @property
     def alarm(self) -> bool:
-        return self.lost or self.verdict in (Verdict.NEWLY_FAILING, Verdict.SLOWER)
+        return self.lost or self.verdict in (ChangeKind.NEWLY_FAILING, ChangeKind.SLOWER)
 
 
 @dataclass(frozen=True)
@@ -62,33 +62,33 @@ class _Move(NamedTuple):
     clear: bool  # of the noise
 
 
-_SAME = Finding(Verdict.SAME)
+_SAME = CaseFinding(ChangeKind.SAME)
 _ANY_CHANGE = Bounds(1.0, math.inf, math.inf, math.inf)  # what chance can do to a time that is flagged noisy
 
 
 def judge(
     base: CaseResult | None, new: CaseResult | None, pairing: Pairing, bounds: Callable[[int, str], Bounds]
-) -> Finding:
+) -> CaseFinding:
     """`bounds` gives the noise of a watched time of a case."""
     if not new:
-        return Finding(Verdict.MISSING)
+        return CaseFinding(ChangeKind.MISSING)
     if new.failed and not (base and base.failed):
         # A worker's death has been looked into already, and a kernel that kills only now and then would pass again.
         settled = new.status == Status.CRASHED or Flag.INTERMITTENT in new.flags
-        return Finding(Verdict.NEWLY_FAILING, note=_why(new), suspect=not settled)
+        return CaseFinding(ChangeKind.NEWLY_FAILING, note=_why(new), suspect=not settled)
     if not (base and base.has_verdict):
         if new.has_verdict or not base:
-            return Finding(Verdict.NEW)
-        return Finding(Verdict.NOT_COMPARABLE, note="neither run measured it")
+            return CaseFinding(ChangeKind.NEW)
+        return CaseFinding(ChangeKind.NOT_COMPARABLE, note="neither run measured it")
     if not new.has_verdict:
         lost = base.passed and pairing.same_kernels
-        return Finding(Verdict.MISSING, note=_why(new), suspect=lost, lost=lost)
+        return CaseFinding(ChangeKind.MISSING, note=_why(new), suspect=lost, lost=lost)
     if base.failed and new.passed:
-        return Finding(Verdict.FIXED)
+        return CaseFinding(ChangeKind.FIXED)
     if pairing.mismatch:
         return _not_comparable(pairing.mismatch)
     if new.failed:
-        return Finding(Verdict.SAME, note=f"still failing: {new.reason}")
+        return CaseFinding(ChangeKind.SAME, note=f"still failing: {new.reason}")
     if base.timer != new.timer:
         both_timed = base.timer and new.timer
         return _not_comparable(f"timer {base.timer} against {new.timer}" if both_timed else "timed in one run only")
@@ -97,30 +97,32 @@ def judge(
         return min(findings, key=lambda finding: (RANK[finding.verdict], not finding.suspect))
     if base.times[0] or new.times[0]:  # A view has only a call time, which older runs lack.
         return _not_comparable("timed in one run only")
-    return Finding(Verdict.SAME, note="not timed")
+    return CaseFinding(ChangeKind.SAME, note="not timed")
 
 
-def confirm(first: Finding, second: Finding, measured: CaseResult, again: CaseResult) -> Finding:
+def confirm(first: CaseFinding, second: CaseFinding, measured: CaseResult, again: CaseResult) -> CaseFinding:
     """A case's final verdict, from the findings on its two measurements, `measured` and `again`."""
-    if first.verdict is Verdict.NEWLY_FAILING or first.lost:
+    if first.verdict is ChangeKind.NEWLY_FAILING or first.lost:
         if not (again.passed and first.suspect):
             return replace(first, note=second.note if Flag.INTERMITTENT in again.flags else first.note, suspect=False)
         if measured.status == Status.INCORRECT:  # No accident of the machine makes a result wrong.
             return replace(first, note=f"{first.note}. It passed when measured again", suspect=False)
-        return Finding(Verdict.INCONCLUSIVE, note=f"passed when measured again; before that, {first.note}")
-    if second.verdict is Verdict.NEWLY_FAILING or second.lost:
+        return CaseFinding(ChangeKind.INCONCLUSIVE, note=f"passed when measured again; before that, {first.note}")
+    if second.verdict is ChangeKind.NEWLY_FAILING or second.lost:
         return replace(second, note=f"when measured again, {second.note}", suspect=False)
     if not (first.suspect or first.gain):
         return first
-    if first.verdict is Verdict.SLOWER and again.noisy and second.suspect:  # A noisy time that agrees refutes nothing.
+    if (
+        first.verdict is ChangeKind.SLOWER and again.noisy and second.suspect
+    ):  # A noisy time that agrees refutes nothing.
         return replace(first, suspect=False)
-    if second.verdict is (Verdict.FASTER if first.gain else Verdict.SLOWER):
+    if second.verdict is (ChangeKind.FASTER if first.gain else ChangeKind.SLOWER):
         side = first.side if first.gain and first.side == "both" else second.side
         return replace(second, side=side, note="confirmed", suspect=False)
-    if second.verdict is Verdict.SAME:
-        return Finding(Verdict.SAME, note="noise: gone when measured again")
-    return Finding(
-        Verdict.INCONCLUSIVE, note=f"when measured again: {second.note or second.verdict}", blind=second.blind
+    if second.verdict is ChangeKind.SAME:
+        return CaseFinding(ChangeKind.SAME, note="noise: gone when measured again")
+    return CaseFinding(
+        ChangeKind.INCONCLUSIVE, note=f"when measured again: {second.note or second.verdict}", blind=second.blind
     )
 
 
@@ -135,11 +137,11 @@ def _why(result: CaseResult) -> str:
     return f"{result.status}: {result.reason}"
 
 
-def _not_comparable(why: str) -> Finding:
-    return Finding(Verdict.NOT_COMPARABLE, note=why, blind=True)
+def _not_comparable(why: str) -> CaseFinding:
+    return CaseFinding(ChangeKind.NOT_COMPARABLE, note=why, blind=True)
 
 
-def _by_time(base: CaseResult, new: CaseResult, at: int, bounds: Callable[[int, str], Bounds]) -> Finding:
+def _by_time(base: CaseResult, new: CaseResult, at: int, bounds: Callable[[int, str], Bounds]) -> CaseFinding:
     before, after = base.times[at], new.times[at]
     assert before and after
     near = math.sqrt(1 + WATCHED[at].controlled.share)
@@ -150,20 +152,22 @@ def _by_time(base: CaseResult, new: CaseResult, at: int, bounds: Callable[[int, 
     candidate, reference = _moves(before, after, WATCHED[at], new.timer, limits, bool(disturbed) or noisy)
     slower = [side for side, move in (("candidate", candidate), ("reference", reference)) if move == (1, True)]
     if slower:
-        return Finding(Verdict.SLOWER, "both" if len(slower) == 2 else slower[0], suspect=True, watched=at)
+        return CaseFinding(ChangeKind.SLOWER, "both" if len(slower) == 2 else slower[0], suspect=True, watched=at)
     if candidate == (-1, True):
-        return Finding(Verdict.FASTER, "both" if reference.direction == -1 else "candidate", gain=True, watched=at)
+        return CaseFinding(
+            ChangeKind.FASTER, "both" if reference.direction == -1 else "candidate", gain=True, watched=at
+        )
     maybe_slower = 1 in (candidate.direction, reference.direction)
     if maybe_slower or candidate.direction:
         states = sorted("slow" if flag == SLOW_GPU else flag for flag in disturbed)
         note = f"the GPU was {' and '.join(states)}" if disturbed else "within this case's noise"
         blind = noisy or bool(disturbed - {SLOW_GPU})  # On a slow GPU, the speedup still shows a slower kernel.
-        return Finding(Verdict.INCONCLUSIVE, note=note, suspect=maybe_slower, blind=blind, watched=at)
+        return CaseFinding(ChangeKind.INCONCLUSIVE, note=note, suspect=maybe_slower, blind=blind, watched=at)
     return _SAME
 
 
 def _moves(
-    before: Times, after: Times, watched: WatchedTime, timer: str | None, bounds: Bounds, disturbed: bool
+    before: CaseTimes, after: CaseTimes, watched: WatchedTime, timer: str | None, bounds: Bounds, disturbed: bool
 ) -> tuple[_Move, _Move]:
     """The candidate's and the reference's."""
     controlled, uncontrolled = floors(watched, timer)
@@ -174,7 +178,7 @@ def _moves(
     if timer == "wall":
         # These bounds come from eager, which on a CPU is far noisier than a candidate that takes longer. They must not
         # hide a large change in such a candidate, nor may eager's swings pass for a small one.
-        candidate_bound, following = min(candidate_bound, MOST_LUCK), min(bounds.candidate, MOST_LUCK)
+        candidate_bound, following = min(candidate_bound, MAX_LUCK), min(bounds.candidate, MAX_LUCK)
     if disturbed:
         candidate_bound = reference_bound = math.inf
     candidate = _moved(before.candidate_us, after.candidate_us, uncontrolled, candidate_bound)

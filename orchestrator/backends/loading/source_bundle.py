@@ -39,7 +39,7 @@ _BUILT_IN = "orchestrator.backends."
 
 
 @dataclass
-class Code:
+class SourceBundle:
     backend: dict[str, Any]
     plugins: list[str] = field(default_factory=list)  # module names
     files: dict[str, bytes] = field(default_factory=dict)  # under kernels/, modules/ and problems/
@@ -189,9 +189,9 @@ def spelled(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else "null" if value is None else str(value)
 
 
-def gather(backend: dict[str, Any], plugins: list[str], suite: SuiteConfig | None = None) -> Code:
+def collect_sources(backend: dict[str, Any], plugins: list[str], suite: SuiteConfig | None = None) -> SourceBundle:
     """On the driver: read the code, without importing any of it."""
-    code = Code(backend)
+    code = SourceBundle(backend)
     try:
         problems = problem_files.under(suite.path) if suite and suite.name == "problems" else []
         if problems:
@@ -207,7 +207,7 @@ def gather(backend: dict[str, Any], plugins: list[str], suite: SuiteConfig | Non
     return code
 
 
-def _add_problems(code: Code, problems: list[ProblemFile]) -> None:
+def _add_problems(code: SourceBundle, problems: list[ProblemFile]) -> None:
     """They keep their places beside each other. Stored tensors go too, the smallest first, as far as there is room."""
     defining = [Path(os.path.normpath(problem.path)) for problem in problems]
     needed = {Path(os.path.normpath(file)) for problem in problems for file in problem_files.companions(problem)}
@@ -253,7 +253,7 @@ def _kernel_root(backend: dict[str, Any], has_plugins: bool, problems: list[Prob
     return root
 
 
-def _add_plugin(code: Code, plugin: str) -> None:
+def _add_plugin(code: SourceBundle, plugin: str) -> None:
     if not plugin.endswith(".py"):
         _add_module(code, "plugins", plugin)
         code.plugins.append(plugin)
@@ -265,7 +265,7 @@ def _add_plugin(code: Code, plugin: str) -> None:
     code.plugins.append(file.stem)
 
 
-def _add_module(code: Code, key: str, dotted: str) -> None:
+def _add_module(code: SourceBundle, key: str, dotted: str) -> None:
     """Adds a module or package, unless it is installed: then the workers are expected to have it too."""
     top = dotted.partition(".")[0]
     spec = importlib.util.find_spec(top) if top.isidentifier() else None
@@ -276,7 +276,7 @@ def _add_module(code: Code, key: str, dotted: str) -> None:
         _add(code, f"modules/{source.name}", source)
 
 
-def _add(code: Code, name: str, source: Path) -> None:
+def _add(code: SourceBundle, name: str, source: Path) -> None:
     files = files_in(source)
     if sum(file.stat().st_size for file in files) > MAX_BYTES:
         raise UserError(f"{source} holds more than {MAX_BYTES >> 20} MiB, too much to send to each worker.")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from orchestrator.engine.checking.verdict import CandidateError, Incorrect, ProcessDamaged
-from orchestrator.engine.inputs.operands import Operands, Slot
+from orchestrator.engine.inputs.operands import Operands, OperandSlot
 from orchestrator.engine.inputs.pages import FencedMemory
 from orchestrator.engine.inputs.prepare import torch_value
 from orchestrator.errors import Unsupported
@@ -104,7 +104,7 @@ class _Placer(OperatorObserver):
         self.padding.add(name, storage, self._alignment)
         return storage
 
-    def input(self, operands: Operands, slot: Slot) -> Tensor:
+    def input(self, operands: Operands, slot: OperandSlot) -> Tensor:
         spec, source = slot.spec, operands.writable if slot.writable else operands.frozen
         storage = self._place(f"input '{slot.name}'", slot.stop - slot.start)
         source.new_empty(0, dtype=torch.uint8).set_(storage).copy_(source.view(torch.uint8)[slot.start : slot.stop])

@@ -14,7 +14,7 @@ from orchestrator.engine.checking.verdict import Incorrect, WrongOutput
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.operators.draw import GENERAL_ROUNDS, Round
 from orchestrator.operators.rules import Check, Rule
-from orchestrator.tolerance import Allowance
+from orchestrator.tolerance import Tolerance
 
 _ENOUGH_FOR_A_MEAN = 256  # In elements.
 _VACUOUS = 0.5  # Of an output's largest magnitude. If an error of this size is allowed, nearly anything passes.
@@ -24,10 +24,10 @@ _FLOAT4_STEP = Bound(0.51, 0.51)
 
 
 def comparison_for(expected: Results, rule: Rule, pristine: Callable[[], Operands], allowed: str) -> ValueComparison:
-    return (ChainComparison if rule.chain else ValueComparison)(expected, rule, pristine, allowed)
+    return (FusedComparison if rule.chain else ValueComparison)(expected, rule, pristine, allowed)
 
 
-class ChainComparison(ValueComparison):
+class FusedComparison(ValueComparison):
     """Eager rounds after every step, so its worst error can be large, and a multiple of it would hide a small fault in
     every element. A kernel that needs that allowance must therefore also be as near as eager on the whole.
     """
@@ -38,8 +38,8 @@ class ChainComparison(ValueComparison):
         self._chain = rule.chain
         self._actual: Results = {}
         if isinstance(self._chain.tolerance, str):
-            stated, asked = Allowance.parse(self._chain.tolerance), self._allowance
-            self._allowance = Allowance(max(stated.multiple, asked.multiple), stated.tf32 or asked.tf32)
+            stated, asked = Tolerance.parse(self._chain.tolerance), self._allowance
+            self._allowance = Tolerance(max(stated.multiple, asked.multiple), stated.tf32 or asked.tf32)
 
     def _doubts(self, actual: Results) -> Doubts:
         doubts = super()._doubts(actual)

@@ -26,7 +26,7 @@ _ON_A_STREAM = (
 _EAGER_REPEATS = 3
 
 
-class ConductCheck:
+class SafetyCheck:
     def __init__(self, device: torch.device) -> None:
         on_gpu = device.type == "cuda"
         self._memory = GpuMemory(device) if on_gpu else HostMemory()
@@ -66,9 +66,9 @@ class ConductCheck:
 
 
 @cache
-def conduct_check_on(device: torch.device) -> ConductCheck:
+def conduct_check_on(device: torch.device) -> SafetyCheck:
     """A process has one for each device, since it keeps memory mapped."""
-    return ConductCheck(device)
+    return SafetyCheck(device)
 
 
 def _judged(checker: CaseChecker, operands: Operands, answer: Answer, description: str) -> Verdict:

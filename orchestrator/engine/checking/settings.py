@@ -19,7 +19,7 @@ from orchestrator.platform import torch_compat
 _AS_FOUND = object()
 _THREADS = _AS_FOUND if "OMP_NUM_THREADS" in os.environ else 1  # This is what Ray gives a worker.
 _SAVED_TF32 = "saved_tf32"  # The key of what `read` adds to `in_effect`.
-_LEAST_NORMAL = sys.float_info.min
+_MIN_NORMAL = sys.float_info.min
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +51,7 @@ def _deterministic() -> tuple[bool, bool]:
 
 def _flushes_denormals() -> bool:
     """PyTorch has no getter for this. It is a mode of the thread's floating-point unit, which Python shares."""
-    return _LEAST_NORMAL / 2 == 0
+    return _MIN_NORMAL / 2 == 0
 
 
 # They are written in this order, so that a level of `fp32_precision` that inherits its value is not written at all.

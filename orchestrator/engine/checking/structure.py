@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.engine.checking.verdict import Incorrect
-from orchestrator.engine.inputs.operands import Operands, Slot
+from orchestrator.engine.inputs.operands import Operands, OperandSlot
 from orchestrator.errors import describe
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import overlaps
@@ -193,7 +193,7 @@ def _steps(tensor: Tensor) -> list[int | None]:
 def _same_memory(
     label: str, got: Tensor, wanted: Tensor, reference: FinishedCall, candidate: FinishedCall, strides: bool
 ) -> None:
-    def place(found: tuple[Slot, int] | None) -> str:
+    def place(found: tuple[OperandSlot, int] | None) -> str:
         return f"a view of input '{found[0].name}' at element {found[1]}" if found else "new memory"
 
     alias = reference.operands.locate(wanted)
@@ -216,7 +216,7 @@ def _sharing(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _same_input_metadata(reference: FinishedCall, candidate: FinishedCall) -> None:
-    def metadata(tensor: Tensor, operands: Operands, slot: Slot) -> tuple[Any, ...]:
+    def metadata(tensor: Tensor, operands: Operands, slot: OperandSlot) -> tuple[Any, ...]:
         home = operands.locate(tensor, likely=slot)
         return list(tensor.shape), _steps(tensor), tensor.dtype, home and (home[0].name, home[1])
 

@@ -20,7 +20,7 @@ from orchestrator.engine.checking.verdict import Incorrect, WrongOutput
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.operators.draw import Round
 from orchestrator.operators.rules import Check, Rule
-from orchestrator.tolerance import Allowance
+from orchestrator.tolerance import Tolerance
 
 __all__ = ["ValueComparison", "observed"]
 
@@ -46,7 +46,7 @@ class ValueComparison:
     ) -> None:
         self._expected, self._check, self._pristine = expected, _BOUNDS.get(rule.check, rule.check), pristine
         self._rule, self._truth = rule, dict(expected)
-        self._allowance, self._reruns = Allowance.parse(tolerance), Reruns(expected, pristine)
+        self._allowance, self._reruns = Tolerance.parse(tolerance), Reruns(expected, pristine)
         self.max_abs = self.max_rel = 0.0
         self._differing: list[str] = []  # The outputs that are not eager's, bit for bit.
         self.tolerated = False  # Whether the result passed only thanks to `tolerance`.
@@ -135,7 +135,7 @@ class ValueComparison:
         for more in self._honest_errors(list(doubts), truth, dtype):
             if not (doubts := remaining(doubts, more)):
                 return doubts
-        if self._allowance != Allowance():
+        if self._allowance != Tolerance():
             more = self._tf32_errors(list(doubts), truth) if self._allowance.tf32 else {}
             doubts = remaining(doubts, more, self._allowance.multiple)
             self.tolerated = not doubts

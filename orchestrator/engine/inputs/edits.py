@@ -6,7 +6,7 @@ import random
 import torch
 from torch import Tensor
 
-from orchestrator.engine.inputs.operands import Operands, Slot
+from orchestrator.engine.inputs.operands import Operands, OperandSlot
 from orchestrator.engine.inputs.rotation import has_structure, variable_inputs
 from orchestrator.operators.draw import Origin
 from orchestrator.operators.rules import Check
@@ -35,7 +35,7 @@ def edit_few_elements(operands: Operands, seed: int) -> bool:
     return True
 
 
-def _editable(operands: Operands) -> list[Slot]:
+def _editable(operands: Operands) -> list[OperandSlot]:
     rule = operands.prepared.rule
     if has_structure(operands) or rule.check in (Check.RANDOM, Check.UNINITIALISED, Check.VIEW):
         return []
@@ -45,7 +45,7 @@ def _editable(operands: Operands) -> list[Slot]:
     return [slot for slot in slots if slot.spec.numel * _SIZE_RATIO >= largest]
 
 
-def _replacements(operands: Operands, slot: Slot, tensor: Tensor) -> tuple[float, float]:
+def _replacements(operands: Operands, slot: OperandSlot, tensor: Tensor) -> tuple[float, float]:
     """Noise may get values past its own. Any other input is valid only with values that it already holds."""
     if not tensor.is_floating_point():
         whole = tensor.long()

@@ -22,7 +22,7 @@ POISON = 0xFF  # NaN as a float, -1 as an integer, and not a valid bool
 
 
 @dataclass(frozen=True)
-class Slot:
+class OperandSlot:
     name: str
     spec: TensorSpec
     writable: bool
@@ -31,7 +31,7 @@ class Slot:
 
 
 class Operands:
-    def __init__(self, prepared: PreparedCall, slots: list[Slot], frozen: Tensor, writable: Tensor) -> None:
+    def __init__(self, prepared: PreparedCall, slots: list[OperandSlot], frozen: Tensor, writable: Tensor) -> None:
         self.prepared, self.slots, self.frozen, self.writable = prepared, slots, frozen, writable
         self.origins: list[Origin | None] = []  # Of each slot's last values. None stands for values that were given.
         self.round = Round.ORDINARY  # The kind of the last values.
@@ -48,7 +48,7 @@ class Operands:
             writable = name in prepared.written
             start = ends[writable] or GUARD_BYTES
             stop = start + max(spec.offset + spec.span, 1) * spec.itemsize
-            slots.append(Slot(name, spec, writable, start, stop))
+            slots.append(OperandSlot(name, spec, writable, start, stop))
             ends[writable] = -(-stop // GUARD_BYTES) * GUARD_BYTES + GUARD_BYTES
         # 64-bit words, because comparing them takes an eighth of the time and scratch space of comparing bytes.
         frozen, writable_words = (torch.full((ends[kind] // 8,), -1, device=device) for kind in (False, True))
@@ -87,13 +87,13 @@ class Operands:
         remaining = iter(tensors)
         return self.prepared.call.map(TensorSpec, lambda _: next(remaining))
 
-    def tensor(self, slot: Slot) -> Tensor:
+    def tensor(self, slot: OperandSlot) -> Tensor:
         # A storage of its own keeps the tensor's storage offset as recorded, and its neighbours out of reach.
         buffer, spec = self.writable if slot.writable else self.frozen, slot.spec
         storage = buffer.untyped_storage()[slot.start : slot.stop]
         return buffer.new_empty(0, dtype=torch_value(spec.dtype)).set_(storage, spec.offset, spec.shape, spec.strides)
 
-    def locate(self, tensor: Tensor, likely: Slot | None = None) -> tuple[Slot, int] | None:
+    def locate(self, tensor: Tensor, likely: OperandSlot | None = None) -> tuple[OperandSlot, int] | None:
         """The input that a tensor shares memory with, and how many elements into it the tensor starts."""
         address = tensor.untyped_storage().data_ptr()
         for slot in chain([likely], self.slots) if likely else self.slots:

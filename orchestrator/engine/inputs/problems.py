@@ -26,7 +26,7 @@ from orchestrator.operators.problems import catalog, naming
 from orchestrator.operators.problems.gradients import Differentiation, can_have_gradient, is_tracked
 from orchestrator.operators.problems.problem import BrokenProblem, Instance, KernelFactory, Point, ProblemOp
 from orchestrator.operators.problems.widening import Widened
-from orchestrator.operators.rules import Chain, Rule, always, general_rule
+from orchestrator.operators.rules import FusedSpec, Rule, always, general_rule
 from orchestrator.records import Case
 
 # A reference with one of these may read only a part of an input, so counting all of it may overstate the traffic.
@@ -124,7 +124,7 @@ def _like(output: Tensor) -> TensorSpec:
     return TensorSpec(tuple(output.shape), specs.described(output.dtype).name)
 
 
-def _chain(instance: Instance, seen: Observation, call: Call, written: set[str], backward: bool) -> Chain:
+def _chain(instance: Instance, seen: Observation, call: Call, written: set[str], backward: bool) -> FusedSpec:
     results = {one.data_ptr(): one for one in (*seen.outputs, *seen.gradients) if isinstance(one, Tensor)}
     upstream = filter(is_tracked, seen.outputs) if backward else ()
     moved = sum(map(cost.distinct_bytes, (*results.values(), *upstream)))
@@ -133,7 +133,7 @@ def _chain(instance: Instance, seen: Observation, call: Call, written: set[str],
     stated_bytes, stated_flops = (None, None) if backward else (instance.bytes, instance.flops)
     # Inputs of the problem's own making may have a structure, such as zeros, that a kernel need not read.
     may_need_less = seen.operators & (_PARTIAL_READS | _MASKS | _PARTIAL_WRITES) or written or instance.own_inputs
-    return Chain(
+    return FusedSpec(
         bytes=moved if stated_bytes is None else stated_bytes,
         flops=seen.flops or None if stated_flops is None else stated_flops,
         bytes_are_least=stated_bytes is not None or not may_need_less,
@@ -157,7 +157,7 @@ def _rounds(instance: Instance, seen: Observation) -> Any:
     return always(Round.SHIFTED, Round.FAINT, *GENERAL_ROUNDS)
 
 
-def _with_wide(chain: Chain, instance: Instance, around: Callable[[Kernel], Kernel]) -> Chain:
+def _with_wide(chain: FusedSpec, instance: Instance, around: Callable[[Kernel], Kernel]) -> FusedSpec:
     def wide(call: Call, dtype: torch.dtype) -> Any:
         reference = instance.reference
         if isinstance(reference, nn.Module):  # Its layers compare their own dtype with their input's.

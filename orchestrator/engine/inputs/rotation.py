@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from orchestrator.engine.inputs.operands import Operands, Slot
+from orchestrator.engine.inputs.operands import Operands, OperandSlot
 from orchestrator.engine.inputs.prepare import torch_value
 from orchestrator.engine.inputs.rounds import InputRound, seed_of
 from orchestrator.operators.call import Call
@@ -86,7 +86,7 @@ class Rotation:
         if self._before.numel():
             self.writable.copy_(self._before)
 
-    def _vary(self, operands: Operands, slot: Slot, scaled: bool) -> _Varied:
+    def _vary(self, operands: Operands, slot: OperandSlot, scaled: bool) -> _Varied:
         dtype = torch_value(slot.spec.dtype).to_real()
         start = slot.start + slot.spec.offset * slot.spec.itemsize
         source, targets = (operands.writable, self._before) if slot.writable else (operands.frozen, self.frozen)
@@ -118,7 +118,7 @@ def has_structure(operands: Operands) -> bool:
     return operands.prepared.rule.users_recipe or (whole and Origin.DERIVED in operands.origins)
 
 
-def variable_inputs(operands: Operands) -> list[tuple[Slot, bool]]:
+def variable_inputs(operands: Operands) -> list[tuple[OperandSlot, bool]]:
     """The inputs that can be shifted, and whether each can be scaled too."""
     found = []
     for slot, origin in zip(operands.slots, operands.origins, strict=True):
@@ -129,7 +129,7 @@ def variable_inputs(operands: Operands) -> list[tuple[Slot, bool]]:
     return found[:1] if saved else found
 
 
-def _is_float(slot: Slot) -> bool:
+def _is_float(slot: OperandSlot) -> bool:
     return torch_value(slot.spec.dtype).to_real().is_floating_point
 
 

@@ -76,7 +76,7 @@ class OutputCheck(Protocol):
 
 
 @dataclass(frozen=True)
-class Match:
+class TimedPair:
     """Two kernels, the inputs that they share, and who is told of what they return."""
 
     kernels: Mapping[Side, Kernel]
@@ -116,7 +116,7 @@ class BurstTimer(Protocol):
 class DirectTimer:
     """A timer that knows each sample as its burst ends."""
 
-    def __init__(self, match: Match) -> None:
+    def __init__(self, match: TimedPair) -> None:
         self._match = match
         self._samples: list[float | None] = []
 

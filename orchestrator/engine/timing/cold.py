@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from orchestrator.engine.timing.bursts import Match
+from orchestrator.engine.timing.bursts import TimedPair
 from orchestrator.engine.timing.cupti import Activity, Cupti, CuptiError
 from orchestrator.engine.timing.lead_in import LeadIn, elapsed_us
 from orchestrator.platform.torch_compat import spin, wait_for_gpu
@@ -99,7 +99,7 @@ class Tracer:
 class TracedTimer:
     """Use it inside the tracer's session."""
 
-    def __init__(self, match: Match, tracer: Tracer, host_us: dict[Side, float]) -> None:
+    def __init__(self, match: TimedPair, tracer: Tracer, host_us: dict[Side, float]) -> None:
         self._match, self._tracer, self._host_us = match, tracer, dict(host_us)
         self._first = set(Side)
 

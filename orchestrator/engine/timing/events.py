@@ -6,7 +6,7 @@ from statistics import median
 
 import torch
 
-from orchestrator.engine.timing.bursts import DirectTimer, Match
+from orchestrator.engine.timing.bursts import DirectTimer, TimedPair
 from orchestrator.engine.timing.lead_in import LeadIn
 from orchestrator.platform.torch_compat import wait_for_gpu
 from orchestrator.records import Side
@@ -40,7 +40,7 @@ class QueuedTimer(DirectTimer):
     _MARGIN = 1.5  # The GPU is held for this many times as long as the launches are expected to take.
 
     def __init__(
-        self, match: Match, lead_in: LeadIn, set_cache: Callable[[], None], host_us: Mapping[Side, float]
+        self, match: TimedPair, lead_in: LeadIn, set_cache: Callable[[], None], host_us: Mapping[Side, float]
     ) -> None:
         super().__init__(match)
         self._lead_in, self._set_cache, self._stopwatch = lead_in, set_cache, Stopwatch()
@@ -71,7 +71,7 @@ class CallTimer(QueuedTimer):
     _MARGIN = 1.0  # If the GPU starts early and has to wait, it only keeps the host's pace.
     _WARM_CALLS = 12  # The first calls after other work find the CPU's caches cold, which those of a loop do not.
 
-    def __init__(self, match: Match, lead_in: LeadIn) -> None:
+    def __init__(self, match: TimedPair, lead_in: LeadIn) -> None:
         super().__init__(match, lead_in, lead_in.flush, {})
         self._host_us: dict[Side, list[float]] = {side: [] for side in Side}
         self._near_host_bound: set[Side] = set()  # The others need no warm calls, and no head start on the device.

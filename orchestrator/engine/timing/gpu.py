@@ -20,7 +20,7 @@ _SUSTAINABLE_SHARE = 2 / 3
 
 
 @dataclass(frozen=True)
-class CardState:
+class GpuState:
     sm_clock_mhz: int | None
     memory_clock_mhz: int | None
     power_w: float | None
@@ -29,17 +29,17 @@ class CardState:
     shared: bool  # Another process is on the card.
 
 
-class CardMonitor:
+class GpuMonitor:
     def __init__(self, uuid: str) -> None:
         self._handle = nvml.handle_of(uuid)
         self._card = self._handle and nvml.whole_card(self._handle)
         self._polled = float("-inf")
-        self._state: CardState | None = None
+        self._state: GpuState | None = None
 
-    def state(self) -> CardState | None:
+    def state(self) -> GpuState | None:
         """As it was at most a moment ago, or None without NVML."""
         if self._handle and time.monotonic() - self._polled > _POLL_S:
-            self._state = CardState(
+            self._state = GpuState(
                 nvml.ask(lambda: pynvml.nvmlDeviceGetClockInfo(self._card, pynvml.NVML_CLOCK_SM)),
                 nvml.ask(lambda: pynvml.nvmlDeviceGetClockInfo(self._card, pynvml.NVML_CLOCK_MEM)),
                 nvml.ask(lambda: pynvml.nvmlDeviceGetPowerUsage(self._card) / 1e3),
@@ -57,7 +57,7 @@ class Gpu:
         properties = torch.cuda.get_device_properties(device)
         self.name, self.uuid = properties.name, nvml_uuid(device.index, properties.name, str(properties.uuid))
         self.memory_bytes, self.l2_bytes = properties.total_memory, properties.L2_cache_size
-        self._monitor = CardMonitor(self.uuid)
+        self._monitor = GpuMonitor(self.uuid)
         self.driver = nvml.ask(pynvml.nvmlSystemGetDriverVersion)
         self.copy_gb_per_s: float | None = None
         self.matmul_tflops: float | None = None
@@ -66,7 +66,7 @@ class Gpu:
             # A driver that tells nothing of the bus, or too little, must not make honest times look impossible.
             self._peak_gb_per_s = max(cuda_driver.peak_gb_per_s(device.index), 1.05 * self.copy_gb_per_s)
 
-    def state(self) -> CardState | None:
+    def state(self) -> GpuState | None:
         return self._monitor.state()
 
     def floor_us(self, bytes_moved: int, flops: int | None, cache: CacheMode) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.cuda import CUDAGraph
 
-from orchestrator.engine.timing.bursts import DirectTimer, Match
+from orchestrator.engine.timing.bursts import DirectTimer, TimedPair
 from orchestrator.engine.timing.events import Stopwatch
 from orchestrator.engine.timing.lead_in import LeadIn
 from orchestrator.engine.timing.statistics import centre
@@ -20,7 +20,7 @@ from orchestrator.platform import cuda_driver, torch_compat
 from orchestrator.records import Side
 
 _HOLD_US = 50.0  # With the flush before it, this outlasts the launch of two graphs.
-_LEAST_US = 0.5  # No kernel in a graph takes less.
+_MIN_US = 0.5  # No kernel in a graph takes less.
 _MAX_NAME = 240  # Templates make a kernel's name run to thousands of characters.
 
 
@@ -118,7 +118,7 @@ class _CapturedBurst:
 class GraphTimer(DirectTimer):
     """Both sides' outputs take the same memory in turn, since where data lies moves a short kernel's time."""
 
-    def __init__(self, match: Match, recorder: GraphRecorder, set_cache: Callable[[], None]) -> None:
+    def __init__(self, match: TimedPair, recorder: GraphRecorder, set_cache: Callable[[], None]) -> None:
         super().__init__(match)
         self._recorder, self._set_cache, self._stopwatch = recorder, set_cache, Stopwatch()
         self._bursts: dict[Side, _CapturedBurst] = {}
@@ -158,7 +158,7 @@ class GraphTimer(DirectTimer):
         self._set_cache()
         if burst.counted:
             total_us = recorder.replay_us(burst.lead, burst.counted, self._stopwatch) - recorder.overhead_us
-            self._samples.append(max(total_us / self._match.shape.counted, _LEAST_US))
+            self._samples.append(max(total_us / self._match.shape.counted, _MIN_US))
         else:
             self._samples.append(None)
             if burst.lead:

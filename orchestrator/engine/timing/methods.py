@@ -8,7 +8,7 @@ import torch
 
 from orchestrator.config import MeasureConfig
 from orchestrator.engine.timing import bursts
-from orchestrator.engine.timing.bursts import BurstShape, Match, WallTimer
+from orchestrator.engine.timing.bursts import BurstShape, TimedPair, WallTimer
 from orchestrator.engine.timing.cold import TracedTimer, Tracer
 from orchestrator.engine.timing.events import CallTimer, QueuedTimer
 from orchestrator.engine.timing.graphs import GraphRecorder, GraphTimer
@@ -17,7 +17,7 @@ from orchestrator.engine.timing.sampling import Samples, StoppingRule, run_pair,
 from orchestrator.errors import TimerFailed, UserError
 from orchestrator.records import CacheMode, Side
 
-_LEAST_BURSTS = 4  # The fewest of which the slowest and the fastest can be left out.
+_MIN_BURSTS = 4  # The fewest of which the slowest and the fastest can be left out.
 _HOST_NOISE = 8  # The time from Python may have an interval this many times as wide as the device's.
 _CALL_BUDGETS = 3  # A pair of bursts from Python takes about this many times as long as one from graphs.
 
@@ -40,10 +40,10 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Workload:
+class TimedCase:
     """A case, as far as timing has to know it."""
 
-    match_for: Callable[[BurstShape], Match]
+    match_for: Callable[[BurstShape], TimedPair]
     moved_bytes: int
     footprint_bytes: int  # Of one call's inputs and outputs.
     flops: int | None
@@ -65,10 +65,10 @@ def rule_for_calls(config: MeasureConfig) -> StoppingRule:
 
 def _least_bursts(config: MeasureConfig) -> int:
     """A burst has several calls, so half as many of them are asked for as of single calls."""
-    return min(config.min_samples, max(_LEAST_BURSTS, config.min_samples // 2))
+    return min(config.min_samples, max(_MIN_BURSTS, config.min_samples // 2))
 
 
-def time_on_cpu(workload: Workload, config: MeasureConfig) -> Timing:
+def time_on_cpu(workload: TimedCase, config: MeasureConfig) -> Timing:
     """A call's time is all the time there is, so both figures come from the same samples."""
     match = workload.match_for(bursts.cpu_shape(workload.footprint_bytes))
     timer = WallTimer(match)
@@ -93,7 +93,7 @@ class GpuTiming:
                 if config.timer == "cupti":
                     raise UserError(f"measure.timer=cupti cannot be used: {error}.") from None
 
-    def time(self, workload: Workload) -> Timing:
+    def time(self, workload: TimedCase) -> Timing:
         shape = bursts.steady_shape(workload.moved_bytes, workload.footprint_bytes, workload.flops, self._l2_bytes)
         match = workload.match_for(shape)
         calls = CallTimer(match, self._lead_in)
@@ -108,7 +108,7 @@ class GpuTiming:
         run_pair(match, CallTimer(match, self._lead_in), list(Side))  # The check makes its buffers outside a capture.
         return self._in_bursts(workload, match, timing, partial(_read_into_cache, match))
 
-    def can_capture(self, workload: Workload) -> bool | None:
+    def can_capture(self, workload: TimedCase) -> bool | None:
         """Whether the candidate can be captured in a graph, and replays rightly on new values.
 
         It is not known where the reference cannot be captured.
@@ -124,7 +124,9 @@ class GpuTiming:
             return False
         return True
 
-    def _in_bursts(self, workload: Workload, match: Match, timing: Timing, set_cache: Callable[[], None]) -> Timing:
+    def _in_bursts(
+        self, workload: TimedCase, match: TimedPair, timing: Timing, set_cache: Callable[[], None]
+    ) -> Timing:
         """Both sides are timed in graphs, or neither is."""
         rule = rule_for_bursts(self._config, match.shape)
         timer = GraphTimer(match, self.graphs, set_cache)
@@ -140,7 +142,7 @@ class GpuTiming:
         device, stop_reason = sample(match, queued, rule, workload.seed)
         return replace(timing, device=device, stop_reason=stop_reason, capturable=capturable)
 
-    def _capture(self, workload: Workload, timer: GraphTimer) -> bool | None:
+    def _capture(self, workload: TimedCase, timer: GraphTimer) -> bool | None:
         reference, candidate = (timer.capture(side) for side in Side)
         if timer.left_work_behind:  # A short kernel can win this race every time that it is checked.
             raise workload.wrong_output(
@@ -148,7 +150,7 @@ class GpuTiming:
             )
         return candidate and (reference or None)
 
-    def _cold(self, workload: Workload, timing: Timing) -> Timing:
+    def _cold(self, workload: TimedCase, timing: Timing) -> Timing:
         rule, host_us = StoppingRule.of(self._config, self._config.min_samples), dict(timing.host_us)
         if self._tracer:
             match = workload.match_for(bursts.cold_shape(workload.footprint_bytes))
@@ -170,7 +172,7 @@ def _recorder_on(device: torch.device, stream: torch.cuda.Stream) -> GraphRecord
     return GraphRecorder(device, stream, LeadIn(device))
 
 
-def _read_into_cache(match: Match) -> None:
+def _read_into_cache(match: TimedPair) -> None:
     for buffer in (match.rotation.frozen, match.rotation.writable):
         if buffer.numel():
             buffer.sum()

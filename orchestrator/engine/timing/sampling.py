@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from orchestrator.config import MeasureConfig
 from orchestrator.engine.timing import statistics
-from orchestrator.engine.timing.bursts import BurstTimer, Match
+from orchestrator.engine.timing.bursts import BurstTimer, TimedPair
 from orchestrator.records import NOISY_RATIO, Side
 
 _SLOW_PAIRS = 3  # A kernel that takes milliseconds varies little, and gets this many once far past the budget.
@@ -75,7 +75,7 @@ class StoppingRule:
         return "budget"
 
 
-def sample(match: Match, timer: BurstTimer, rule: StoppingRule, seed: int) -> tuple[Samples, str]:
+def sample(match: TimedPair, timer: BurstTimer, rule: StoppingRule, seed: int) -> tuple[Samples, str]:
     """Gives the samples, and why it stopped."""
     shuffler, sides = random.Random(seed), list(Side)
     times: dict[Side, list[float | None]] = {side: [] for side in Side}
@@ -99,7 +99,7 @@ def sample(match: Match, timer: BurstTimer, rule: StoppingRule, seed: int) -> tu
         target = min(rule.most_pairs, pairs + max(2, pairs // 4 * 2))
 
 
-def run_pair(match: Match, timer: BurstTimer, sides: list[Side]) -> None:
+def run_pair(match: TimedPair, timer: BurstTimer, sides: list[Side]) -> None:
     """Both sides run on the same new values, in the same buffers."""
     match.rotation.refresh()
     match.outputs.begin()

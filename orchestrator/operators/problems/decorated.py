@@ -20,7 +20,7 @@ from orchestrator.operators.operator import Kernel
 from orchestrator.operators.problems import digests, modules
 from orchestrator.operators.problems.problem import Axes, BrokenProblem, Instance, Point, Problem
 from orchestrator.operators.problems.slicing import UserCode
-from orchestrator.tolerance import Allowance
+from orchestrator.tolerance import Tolerance
 
 Function = TypeVar("Function", bound=Kernel)
 Grid = Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -237,6 +237,6 @@ def _require_tolerance(stated: Any) -> None:
             raise BrokenProblem("a dict for its tolerance holds rtol and atol, neither of them negative")
     elif stated is not None:
         try:
-            Allowance.parse(stated)
+            Tolerance.parse(stated)
         except UserError as error:
             raise BrokenProblem(str(error).replace("measure.", "its ", 1)) from None

@@ -20,7 +20,7 @@ _LOG_LINE = re.compile(r"(?i)operator\s*+:\s*+(.*)|cnt\s*+:\s*+([^,]*+),(.*)")
 _LONE_OPERATOR = re.compile(r"(?:torch\.ops\.)?[a-z]\w*+(?:\.|::)\w++(?:\.\w++)?")
 
 
-class Line(NamedTuple):
+class TextLine(NamedTuple):
     number: int
     text: str
 
@@ -54,8 +54,8 @@ def charge(data: bytes, budget: Budget) -> None:
         start = end + 1
 
 
-def _lines(data: bytes) -> Iterator[Line]:
-    return (Line(number, line.decode()) for number, line in enumerate(io.BytesIO(data), 1))
+def _lines(data: bytes) -> Iterator[TextLine]:
+    return (TextLine(number, line.decode()) for number, line in enumerate(io.BytesIO(data), 1))
 
 
 def _delimiter(line: str, known: Collection[str]) -> str | None:
@@ -66,11 +66,11 @@ def _delimiter(line: str, known: Collection[str]) -> str | None:
     return max(fitting, key=line.count, default=None)
 
 
-def _tables(lines: Iterator[Line], from_folders: dict[str, str | None]) -> Iterator[Record]:
+def _tables(lines: Iterator[TextLine], from_folders: dict[str, str | None]) -> Iterator[Record]:
     """Where files were joined, each header starts a table with columns of its own. A title may precede the first."""
     header_at = 0
 
-    def number_of_header(line: Line) -> int:
+    def number_of_header(line: TextLine) -> int:
         nonlocal header_at
         header_at = line.number if _delimiter(line.text, from_folders) else header_at
         return header_at
@@ -108,7 +108,7 @@ def _model_of_log(file: Path) -> str:
     return _LOG_SUITES.get(file.absolute().parent.name, "") + file.stem.removesuffix("_training")
 
 
-def _log(lines: Iterator[Line], model: str) -> Iterator[Record]:
+def _log(lines: Iterator[TextLine], model: str) -> Iterator[Record]:
     """PyTorch's operator logs."""
     op = None
     for number, text in lines:
@@ -121,11 +121,11 @@ def _log(lines: Iterator[Line], model: str) -> Iterator[Record]:
             raise FormatError("expected 'Operator: NAME' or 'cnt: N, ARGS'", f"line {number}")
 
 
-def _pasted(lines: Iterator[Line]) -> Iterator[Record]:
+def _pasted(lines: Iterator[TextLine]) -> Iterator[Record]:
     """The dataset viewer's table, copied: a cell a line, between the page's own text."""
-    cells = (Line(number, kept) for number, text in lines if (kept := text.strip(" \t\n|\u00a0")))
-    pending: list[Line] = []  # an operator, and perhaps a model
-    for cell, following in itertools.pairwise(itertools.chain(cells, [Line(0, "")])):
+    cells = (TextLine(number, kept) for number, text in lines if (kept := text.strip(" \t\n|\u00a0")))
+    pending: list[TextLine] = []  # an operator, and perhaps a model
+    for cell, following in itertools.pairwise(itertools.chain(cells, [TextLine(0, "")])):
         if cell.text.startswith("(("):
             if not pending:
                 raise FormatError("these arguments have no operator above them", f"line {cell.number}")

@@ -195,7 +195,7 @@ def test_a_system_that_cannot_show_a_trespass_is_flagged(broken, monkeypatch):
         monkeypatch.setattr(mmap, "mmap", no_room)
     else:
         monkeypatch.setattr(pages.HostMemory, "trespass", lambda self: None)
-    monkeypatch.setattr("orchestrator.engine.pipeline.conduct_check_on", safety.ConductCheck)
+    monkeypatch.setattr("orchestrator.engine.pipeline.conduct_check_on", safety.SafetyCheck)
     assert measure("neg", X).flags == ["bounds_unchecked"]
 
 

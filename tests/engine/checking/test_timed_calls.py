@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from orchestrator.engine.timing.bursts import Match
+from orchestrator.engine.timing.bursts import TimedPair
 from orchestrator.operators.recipes import norm
 from tests.helpers import measure
 
@@ -35,7 +35,7 @@ def wrong_on(numbers, right, wrong):
 @pytest.fixture
 def no_warm_ups(monkeypatch):
     """They come between bursts on a GPU, and are neither timed nor checked."""
-    monkeypatch.setattr(Match, "warm_up", lambda *arguments: None)
+    monkeypatch.setattr(TimedPair, "warm_up", lambda *arguments: None)
 
 
 @pytest.mark.parametrize("after", [0, 1, 7, 19])

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from benchmarks import formulas
 from orchestrator.engine.checking import error_bound
 from orchestrator.errors import UserError
-from orchestrator.tolerance import Allowance
+from orchestrator.tolerance import Tolerance
 from tests.helpers import measure
 
 aten = torch.ops.aten
@@ -59,14 +59,14 @@ def allowing(tolerance, *case):
 
 
 def test_the_three_forms_are_read():
-    found = list(map(Allowance.parse, ["strict", "tf32", "4x", "1.5x"]))
-    assert found == [Allowance(), Allowance(tf32=True), Allowance(4), Allowance(1.5)]
+    found = list(map(Tolerance.parse, ["strict", "tf32", "4x", "1.5x"]))
+    assert found == [Tolerance(), Tolerance(tf32=True), Tolerance(4), Tolerance(1.5)]
 
 
 @pytest.mark.parametrize("text", ["", "4", 4, None, "x", "0.5x", "-2x", "infx", "nanx", "TF32", "4x ", "9" * 400 + "x"])
 def test_anything_else_is_refused_with_the_choices(text):
     with pytest.raises(UserError, match=r"measure\.tolerance is .* strict, tf32, or a multiple"):
-        Allowance.parse(text)
+        Tolerance.parse(text)
 
 
 TF32 = {

@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 
 from orchestrator import notation
-from orchestrator.backends.loading.source_bundle import gather
+from orchestrator.backends.loading.source_bundle import collect_sources
 from orchestrator.config import MeasureConfig, SuiteConfig
 from orchestrator.engine.runner import CaseRunner
 from orchestrator.operators.problems import catalog, files, planning
@@ -39,7 +39,7 @@ def folder_backend(path):
 
 def measured(path, kernel=None, backend=EAGER, device="cpu", **settings):
     """A row for each case, against `kernel` if there is one, and else against `backend`."""
-    code = gather(backend, [], SuiteConfig("problems", str(path)))
+    code = collect_sources(backend, [], SuiteConfig("problems", str(path)))
     with tempfile.TemporaryDirectory() as folder:
 
         def load():

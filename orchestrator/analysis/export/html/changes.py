@@ -2,9 +2,14 @@
 
 from orchestrator.analysis.export.html.plot import AMBER, GREEN, GREY, RED, Axis, Marks, Plot, rounded
 from orchestrator.analysis.export.html.table import Fields
-from orchestrator.analysis.regression.verdicts import Verdict
+from orchestrator.analysis.regression.verdicts import ChangeKind
 
-_COLOURS = {Verdict.SAME: GREY, Verdict.INCONCLUSIVE: AMBER, Verdict.FASTER: GREEN, Verdict.SLOWER: RED}  # last on top
+_COLOURS = {
+    ChangeKind.SAME: GREY,
+    ChangeKind.INCONCLUSIVE: AMBER,
+    ChangeKind.FASTER: GREEN,
+    ChangeKind.SLOWER: RED,
+}  # last on top
 
 
 def plots(cases: list[Fields]) -> list[Plot]:

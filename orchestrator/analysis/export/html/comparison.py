@@ -7,7 +7,7 @@ from orchestrator.analysis.export.html.case_table import CaseTable, case_table, 
 from orchestrator.analysis.export.html.render import render
 from orchestrator.analysis.export.html.table import Column, Fields, Table
 from orchestrator.analysis.regression.compare import Comparison
-from orchestrator.analysis.regression.verdicts import Verdict
+from orchestrator.analysis.regression.verdicts import ChangeKind
 from orchestrator.analysis.scope import what_was_compared
 from orchestrator.analysis.summary import summarise
 from orchestrator.errors import Exit
@@ -15,12 +15,12 @@ from orchestrator.lake.reader import Reader
 from orchestrator.lake.results import WATCHED
 from orchestrator.lake.runs import Run, second_measurements
 
-ALARMS = (Verdict.NEWLY_FAILING, Verdict.SLOWER)
+ALARMS = (ChangeKind.NEWLY_FAILING, ChangeKind.SLOWER)
 _TONES: dict[str, str] = {
-    **dict.fromkeys(Verdict, ""),
+    **dict.fromkeys(ChangeKind, ""),
     **dict.fromkeys(ALARMS, "bad"),
-    **dict.fromkeys((Verdict.INCONCLUSIVE, Verdict.MISSING), "warn"),
-    **dict.fromkeys((Verdict.FIXED, Verdict.FASTER), "good"),
+    **dict.fromkeys((ChangeKind.INCONCLUSIVE, ChangeKind.MISSING), "warn"),
+    **dict.fromkeys((ChangeKind.FIXED, ChangeKind.FASTER), "good"),
 }
 _OUTCOMES = {Exit.CLEAN: "good", Exit.FAILED: "bad", Exit.REGRESSION: "bad"}
 _SIDES = {"reference": "eager moved, not the candidate", "both": "eager moved too"}

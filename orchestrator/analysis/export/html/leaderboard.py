@@ -6,8 +6,8 @@ from orchestrator.analysis.export.html import table, variants
 from orchestrator.analysis.export.html.case_table import CaseTable, case_table, details
 from orchestrator.analysis.export.html.render import render
 from orchestrator.analysis.export.html.table import Fields, Table
-from orchestrator.analysis.leaderboard.ranking import CaseContest
-from orchestrator.analysis.leaderboard.standings import TIE, Contest, best_of, outcome, spell_winners
+from orchestrator.analysis.leaderboard.ranking import CaseRanking
+from orchestrator.analysis.leaderboard.standings import TIE, Leaderboard, best_of, outcome, spell_winners
 from orchestrator.analysis.scope import what_was_measured
 from orchestrator.lake.reader import Reader
 from orchestrator.records import FAILURES
@@ -16,7 +16,7 @@ _NOBODY = "none"
 _FIGURES = {"time_us": "µs", "gb_per_s": "GB/s", "tflop_per_s": "TFLOP/s", "call_us": "µs from Python"}
 
 
-def contest_page(reader: Reader, contest: Contest) -> str:
+def contest_page(reader: Reader, contest: Leaderboard) -> str:
     rows = [_row(case) for case in contest.cases]
     return render(
         "leaderboard.html",
@@ -30,7 +30,7 @@ def contest_page(reader: Reader, contest: Contest) -> str:
     )
 
 
-def _row(case: CaseContest) -> Fields:
+def _row(case: CaseRanking) -> Fields:
     entries = case.entries.items()
     notes = [spell_winners(case.winners)] if len(case.winners) > 1 else []
     notes += [f"from Python, {spell_winners(case.call_winners)}"] if case.call_winners else []
@@ -41,7 +41,7 @@ def _row(case: CaseContest) -> Fields:
     return vars(case) | figures | {"note": "; ".join(notes), "flags": flags}
 
 
-def _operators(contest: Contest) -> Table | None:
+def _operators(contest: Leaderboard) -> Table | None:
     groups = contest.operators
     names = table.operators(groups)
     columns = [names, table.number("shared cases", groups, "cases", "whole")]
@@ -57,7 +57,7 @@ def _operators(contest: Contest) -> Table | None:
     return table.table([*columns, table.text("best", map(best_of, groups))])
 
 
-def _cases(contest: Contest, rows: list[Fields]) -> CaseTable | None:
+def _cases(contest: Leaderboard, rows: list[Fields]) -> CaseTable | None:
     winners = [outcome(case.winners) or _NOBODY for case in contest.cases]
     numbers = [
         table.number(f"{label} {unit}", rows, f"{label} {name}", "amount")

@@ -6,7 +6,7 @@ from orchestrator.analysis.export.html import activity, history, roofline, speed
 from orchestrator.analysis.export.html.case_table import CaseTable, case_table, details
 from orchestrator.analysis.export.html.render import render
 from orchestrator.analysis.export.html.table import Column, Fields, Table
-from orchestrator.analysis.forecast.workload import BY_EAGER_TIME, FORECAST, SAVING, Workload
+from orchestrator.analysis.forecast.workload import BY_EAGER_TIME, FORECAST, SAVING, ModelImpact
 from orchestrator.analysis.formatting import TWO_SPEEDUPS, speedup_columns
 from orchestrator.analysis.noisy import read_usable
 from orchestrator.analysis.regression.gpus import measure_gpus, warnings
@@ -35,7 +35,7 @@ def notice_page(headline: str, notes: list[str]) -> str:
     return render("notice.html", headline=headline, notes=notes)
 
 
-def report_page(reader: Reader, summary: Summary, workload: Workload, notices: Sequence[str] = ()) -> str:
+def report_page(reader: Reader, summary: Summary, workload: ModelImpact, notices: Sequence[str] = ()) -> str:
     run = summary.run
     cases = _rows(read_usable(reader, [run.id], _COLUMNS).to_pylist())
     timed = [row for row in cases if row["speedup"]]

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from urllib.parse import urlencode
 
 from orchestrator.analysis.formatting import printable, short_op
-from orchestrator.analysis.regression.gpus import Gpu
+from orchestrator.analysis.regression.gpus import GpuSpeed
 
 Fields = dict[str, Any]  # the values that one line of a table or one dot of a plot is made from
 Format = Literal["whole", "nonzero", "amount", "times", "share", "percent", "change", "size", "duration"]  # formats.js
@@ -59,7 +59,7 @@ def models(rows: Sequence[Fields]) -> Column:
     return text("model", (row["model"] for row in rows), [cases_link(model=row["model"]) for row in rows])
 
 
-def gpus(found: Sequence[Gpu]) -> Table | None:
+def gpus(found: Sequence[GpuSpeed]) -> Table | None:
     rows = [gpu.as_changes() for gpu in found]
     columns = [
         text("GPU", (gpu.uuid for gpu in found)),

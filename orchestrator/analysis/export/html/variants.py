@@ -6,19 +6,19 @@ from typing import Any, Literal, NamedTuple
 
 from orchestrator.analysis.export.html.plot import GREY, SERIES, Axis, Marks, Plot, rounded
 from orchestrator.analysis.formatting import case_axes, printable, short_op, spell_axes
-from orchestrator.analysis.leaderboard.ranking import EAGER, CaseContest
-from orchestrator.analysis.leaderboard.standings import Contest
+from orchestrator.analysis.leaderboard.ranking import EAGER, CaseRanking
+from orchestrator.analysis.leaderboard.standings import Leaderboard
 
 _TIME = Axis("time on the device", "duration", log=True)
 
 
 class _Point(NamedTuple):
     at: int  # Its row in the table of cases.
-    case: CaseContest
+    case: CaseRanking
     axes: dict[str, Any]
 
 
-def plots(contest: Contest) -> list[Plot]:
+def plots(contest: Leaderboard) -> list[Plot]:
     others = [label for label in contest.entrants if label != EAGER]
     colours = {EAGER: GREY} | dict(zip(others, itertools.cycle(SERIES)))
     by_op = defaultdict(list)

@@ -19,6 +19,7 @@ from orchestrator.backends.triton.lib.common import (
     REGISTER_CAP,
     can_overlap,
     cdiv,
+    clamped,
     implements,
     let_next_start,
     load,
@@ -26,9 +27,16 @@ from orchestrator.backends.triton.lib.common import (
     require,
     require_floats,
     wait_for_previous,
-    within,
 )
-from orchestrator.backends.triton.lib.tiling import Launch, Layout, Tile, own_part, read, terms_of, tile_of
+from orchestrator.backends.triton.lib.tiling import (
+    Layout,
+    ReductionLaunch,
+    ReductionTile,
+    own_part,
+    read,
+    terms_of,
+    tile_of,
+)
 
 _MAX_SPLITS = 128
 
@@ -258,7 +266,7 @@ def _strided(vector: Tensor | None) -> tuple[Tensor, int] | None:
     return None if vector is None else (vector, vector.stride(-1))
 
 
-def _tile(layout: Layout, training: bool, backward: bool) -> Tile:
+def _tile(layout: Layout, training: bool, backward: bool) -> ReductionTile:
     channels, length, vector, units = layout.kept, layout.reduced, layout.vector, layout.multiprocessors
     padded, summing = max(power_of_two(length), 128 if layout.across else 256), training or backward
     most = _MAX_SPLITS if summing else 4096
@@ -267,31 +275,35 @@ def _tile(layout: Layout, training: bool, backward: bool) -> Tile:
     if layout.across:
         if length <= 1024:
             lanes = min(padded, 256)
-            return Tile(min(vector, power_of_two(channels)), lanes, padded // lanes, within(lanes // 32, 1, 8), 1)
+            return ReductionTile(
+                min(vector, power_of_two(channels)), lanes, padded // lanes, clamped(lanes // 32, 1, 8), 1
+            )
         kept = min(4 * vector, power_of_two(channels))
-        return Tile(kept, 128 * vector // kept, 4, 4, min(4 * units // cdiv(channels, kept), most), 2 * REGISTER_CAP)
+        return ReductionTile(
+            kept, 128 * vector // kept, 4, 4, min(4 * units // cdiv(channels, kept), most), 2 * REGISTER_CAP
+        )
     accesses = length // vector
     # With a program for each channel, this share of the multiprocessors' time is used. Splitting costs a launch.
     busy = channels / (cdiv(channels, units) * units)
     if length > 2048 and not summing:
-        return Tile(1, 128 * vector, 2 if vector >= 4 else 4, 4, min(8 * units // channels, most))
+        return ReductionTile(1, 128 * vector, 2 if vector >= 4 else 4, 4, min(8 * units // channels, most))
     if length > 2**14 and busy <= (0.5 if accesses <= 2**15 else 0.8):
         depth, crowd = (8, 16) if vector < 4 else (2, 4) if backward else (4, 8)
-        return Tile(1, 256 * vector, depth, 8, min(crowd * units // channels, most), REGISTER_CAP)
+        return ReductionTile(1, 256 * vector, depth, 8, min(crowd * units // channels, most), REGISTER_CAP)
     # The channels in progress at one time must fit in L2, so longer ones get wider programs.
     narrow = vector < 4 or (accesses <= 2**12 and channels > 2 * units)
     widest = 32 if channels <= units or length >= 2**16 else 8 if narrow else 16
-    warps = within(padded // (32 * (16 if padded > 1024 or vector < 4 else 8)), 1, widest)
+    warps = clamped(padded // (32 * (16 if padded > 1024 or vector < 4 else 8)), 1, widest)
     warps = 4 if warps == 2 else warps  # one size fewer to build
     lanes = min(32 * warps * vector, padded)
     if padded // lanes * max(vector, 2) <= (16 if backward and warps == 32 else 32):
-        return Tile(1, lanes, padded // lanes, warps, 1)
-    return Tile(1, lanes, 8 if vector < 4 and warps == 32 else 2 if backward and vector == 8 else 4, warps, 1)
+        return ReductionTile(1, lanes, padded // lanes, warps, 1)
+    return ReductionTile(1, lanes, 8 if vector < 4 and warps == 32 else 2 if backward and vector == 8 else 4, warps, 1)
 
 
 def _prepare(
     tensors: list[Tensor], training: bool, backward: bool
-) -> tuple[Layout, Launch, Tensor | None, list[dict[str, object]]]:
+) -> tuple[Layout, ReductionLaunch, Tensor | None, list[dict[str, object]]]:
     """The layout, the launch, room for the splits' sums, and the constants of each pass."""
     source = tensors[0]
     require(source.numel(), "empty batches")

@@ -20,7 +20,7 @@ from orchestrator.backends.triton.kernels.fills import fill
 from orchestrator.backends.triton.kernels.reduction import add_parts
 from orchestrator.backends.triton.launch.plan import enqueue
 from orchestrator.backends.triton.lib.addressing import (
-    MOST_NARROW,
+    MAX_NARROW,
     aligned,
     alignment,
     block_of,
@@ -52,7 +52,7 @@ _SIZES = ["count", "rows", "padding", "width", "bags", "chunk", "elements", "run
 
 
 @dataclass(frozen=True)
-class Samples:
+class SampleGradients:
     """Without bags, `grad` has a row for each index, in the same order."""
 
     grad: Tensor
@@ -64,7 +64,7 @@ class Samples:
 
     def needs_wide_offsets(self, out: Tensor) -> bool:
         tensors = out, self.grad, self.indices, self.offset2bag, self.bag_size, self.weights
-        return needs_wide_offsets(*tensors) or self.indices.numel() * out.shape[1] > MOST_NARROW
+        return needs_wide_offsets(*tensors) or self.indices.numel() * out.shape[1] > MAX_NARROW
 
     def naming(self, rows: int, wide: bool) -> tuple[Any, ...]:
         """The last arguments of `_named_rows`."""
@@ -207,7 +207,7 @@ def _write_rows(
     tl.store(out + (row * across)[:, None] * RUN + column, total, (row < rows)[:, None])
 
 
-def table_gradient(samples: Samples, rows: int, by_frequency: bool) -> Tensor:
+def table_gradient(samples: SampleGradients, rows: int, by_frequency: bool) -> Tensor:
     require_floats(samples.grad, samples.weights)
     require_indices(samples.grad, samples.indices)
     out = samples.grad.new_empty((rows, samples.grad.shape[-1]))
@@ -237,7 +237,7 @@ def _collecting_tile(count: int, rows: int, width: int, device: torch.device) ->
     return samples, columns, cdiv(count, samples * min(chunks, 128)) * samples
 
 
-def _collect(out: Tensor, samples: Samples) -> None:
+def _collect(out: Tensor, samples: SampleGradients) -> None:
     (rows, width), count, wide = out.shape, samples.indices.numel(), samples.needs_wide_offsets(out)
     tile_samples, columns, chunk = _collecting_tile(count, rows, width, out.device)
     chunks, align = cdiv(count, chunk), alignment(width)
@@ -250,7 +250,7 @@ def _collect(out: Tensor, samples: Samples) -> None:
         add_parts(parts, out)
 
 
-def _add_atomically(out: Tensor, samples: Samples, by_frequency: bool) -> None:
+def _add_atomically(out: Tensor, samples: SampleGradients, by_frequency: bool) -> None:
     (rows, width), count = out.shape, samples.indices.numel()
     wide, overlap = samples.needs_wide_offsets(out) or by_frequency, can_overlap(out.device)
     naming, direct = samples.naming(rows, wide), out.dtype is torch.float32 and not by_frequency
@@ -286,4 +286,4 @@ def embedding_dense_backward(
     grad_output: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
 ) -> Tensor:
     require(grad_output.dim() and math.prod(grad_output.shape[:-1]) == indices.numel(), "a gradient of this shape")
-    return table_gradient(Samples(grad_output, indices, padding_idx), num_weights, scale_grad_by_freq)
+    return table_gradient(SampleGradients(grad_output, indices, padding_idx), num_weights, scale_grad_by_freq)

@@ -23,12 +23,12 @@ from orchestrator.backends.triton.lib.common import (
     INTERPRETED,
     REGISTER_CAP,
     cdiv,
+    clamped,
     implements,
     load,
     power_of_two,
     require,
     require_floats,
-    within,
 )
 from orchestrator.backends.triton.lib.lookup import flat_walk, require_indices
 
@@ -157,10 +157,10 @@ def _tile(width: int, usual_size: int, itemsize: int) -> _Tile:
     """All the rows of a usual bag are under way at once, since each has to wait for its index first."""
     if INTERPRETED:
         return _Tile(16, 2, min(power_of_two(width), 256), 1)
-    columns = within(power_of_two(width), 8, 64 if usual_size > 8 else 256)
+    columns = clamped(power_of_two(width), 8, 64 if usual_size > 8 else 256)
     warps = 4 if usual_size > 32 else 1
     rows = max(32 * warps * (16 // itemsize) // columns, 1)
-    return _Tile(rows, within(power_of_two(cdiv(usual_size, rows)), 1, 4), columns, warps)
+    return _Tile(rows, clamped(power_of_two(cdiv(usual_size, rows)), 1, 4), columns, warps)
 
 
 @implements("_embedding_bag", "_embedding_bag_forward_only")

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from orchestrator.backends.triton.kernels.embedding_backward import Samples, table_gradient
+from orchestrator.backends.triton.kernels.embedding_backward import SampleGradients, table_gradient
 from orchestrator.backends.triton.kernels.embedding_bag import MAX, MEAN, SUM
 from orchestrator.backends.triton.kernels.fills import fill
 from orchestrator.backends.triton.kernels.layout import copy
@@ -79,7 +79,9 @@ def dense_backward(
         require(per_sample_weights.shape == indices.shape, "per-sample weights other than one for each index")
     # Eager's two devices count an index's repeats differently here, and these kernels follow CUDA.
     require(not (scale_grad_by_freq and grad.is_cpu), "scale_grad_by_freq on a CPU")
-    samples = Samples(grad, indices, padding_idx, offset2bag, bag_size if mode == MEAN else None, per_sample_weights)
+    samples = SampleGradients(
+        grad, indices, padding_idx, offset2bag, bag_size if mode == MEAN else None, per_sample_weights
+    )
     return table_gradient(samples, num_weights, scale_grad_by_freq)
 
 

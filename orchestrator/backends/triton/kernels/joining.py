@@ -36,7 +36,7 @@ from orchestrator.backends.triton.lib.common import (
 )
 from orchestrator.backends.triton.lib.promotion import promoted
 
-_MOST_BANDS = 32  # In one launch. A kernel's parameters have to fit in 4 KB.
+_MAX_BANDS = 32  # In one launch. A kernel's parameters have to fit in 4 KB.
 
 
 class Band(NamedTuple):
@@ -116,8 +116,8 @@ def _join_into(out: Tensor, tensors: list[Tensor], dim: int) -> None:
         else:
             bands.append(Band(tensor, start * slice_width, length * slice_width, row_stride))
         start += length
-    for at in range(0, len(bands), _MOST_BANDS):
-        _copy_bands(out, bands[at : at + _MOST_BANDS], start * slice_width)
+    for at in range(0, len(bands), _MAX_BANDS):
+        _copy_bands(out, bands[at : at + _MAX_BANDS], start * slice_width)
 
 
 @implements("cat")

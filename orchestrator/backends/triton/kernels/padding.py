@@ -26,10 +26,17 @@ from orchestrator.backends.triton.lib.addressing import (
 )
 from orchestrator.backends.triton.lib.allocating import outermost_first, suggested_format
 from orchestrator.backends.triton.lib.bits import as_bits, bits_of, joined_integer, split_integer
-from orchestrator.backends.triton.lib.common import INTERPRETED, cdiv, implements, in_a_line, interpreter_block, require
+from orchestrator.backends.triton.lib.common import (
+    INTERPRETED,
+    cdiv,
+    flatten_tile,
+    implements,
+    interpreter_block,
+    require,
+)
 
 
-class Axis(NamedTuple):
+class PaddedAxis(NamedTuple):
     """A dimension of the result."""
 
     size: int
@@ -118,34 +125,36 @@ def _remap_groups(
         column = MAP(column, source_width)
     offset = tl.where(in_next, next_start, start) + column
     exists = _below(column, tl.where(in_next, next_end, end), WIDE)
-    value = tl.load(source + in_a_line(offset), in_a_line(exists), joined_integer(padding).to(out.dtype.element_ty))
+    value = tl.load(
+        source + flatten_tile(offset), flatten_tile(exists), joined_integer(padding).to(out.dtype.element_ty)
+    )
     position = block_of(tl.program_id(0), BLOCK, WIDE)
     tl.store(out + position, value, position // GROUP < groups)
 
 
-def _axes(out: Tensor, source: Tensor, shifts: Mapping[int, int]) -> list[Axis]:
+def _axes(out: Tensor, source: Tensor, shifts: Mapping[int, int]) -> list[PaddedAxis]:
     """Innermost first. Neighbours that are only copied become one where the source's strides allow."""
-    axes: list[Axis] = []
+    axes: list[PaddedAxis] = []
     for dim in reversed(outermost_first(out)):
-        axis = Axis(out.shape[dim], source.shape[dim], source.stride(dim), shifts.get(dim))
+        axis = PaddedAxis(out.shape[dim], source.shape[dim], source.stride(dim), shifts.get(dim))
         if axis.shift is None and axis.size == 1:
             continue
         last = axes[-1] if axes and axes[-1].shift is None and axis.shift is None else None
         if last and axis.source_stride == last.size * last.source_stride:
-            axes[-1] = Axis(last.size * axis.size, last.size * axis.size, last.source_stride, None)
+            axes[-1] = PaddedAxis(last.size * axis.size, last.size * axis.size, last.source_stride, None)
         else:
             axes.append(axis)
     return axes
 
 
-def _run_length(axes: list[Axis], mapping: Any) -> int:
+def _run_length(axes: list[PaddedAxis], mapping: Any) -> int:
     inner, *outer = axes
     if inner.source_stride != 1 or (inner.shift is not None and mapping in (_reflected, _reversed)):
         return 1
     return alignment(inner.size, inner.source_size, inner.shift or 0, *(axis.source_stride for axis in outer))
 
 
-def _group_length(inner: Axis, out: Tensor) -> int:
+def _group_length(inner: PaddedAxis, out: Tensor) -> int:
     """As many elements as one store takes, if a row has that many."""
     group = min(alignment(out.numel()), 16 // out.itemsize)
     return group if inner.source_stride == 1 and group <= inner.size else 1
@@ -155,14 +164,14 @@ def _block(count: int) -> int:
     return interpreter_block(count, 8192) if INTERPRETED else 2048 if count > 2**20 else 1024
 
 
-def _in_runs(axes: list[Axis], run: int) -> list[Axis]:
+def _in_runs(axes: list[PaddedAxis], run: int) -> list[PaddedAxis]:
     inner, *outer = axes
     shift = None if inner.shift is None else inner.shift // run
-    inner = Axis(inner.size // run, inner.source_size // run, inner.source_stride, shift)
+    inner = PaddedAxis(inner.size // run, inner.source_size // run, inner.source_stride, shift)
     return [inner, *(axis._replace(source_stride=axis.source_stride // run) for axis in outer)]
 
 
-def _argument(axis: Axis, wide: bool) -> tuple[int, ...]:
+def _argument(axis: PaddedAxis, wide: bool) -> tuple[int, ...]:
     counts = [axis.size, axis.source_stride] + ([] if axis.shift is None else [axis.source_size, axis.shift])
     return divisor(axis.size, wide), *(packed(count, wide) for count in counts)
 

@@ -16,6 +16,7 @@ from orchestrator.backends.triton.lib.common import (
     REGISTER_CAP,
     can_overlap,
     cdiv,
+    clamped,
     implements,
     let_next_start,
     power_of_two,
@@ -23,10 +24,9 @@ from orchestrator.backends.triton.lib.common import (
     require_floats,
     wait_for_previous,
     warps_for,
-    within,
 )
 from orchestrator.backends.triton.lib.promotion import INTEGERS
-from orchestrator.backends.triton.lib.tiling import Layout, Tile, own_part, terms_of, tile_of
+from orchestrator.backends.triton.lib.tiling import Layout, ReductionTile, own_part, terms_of, tile_of
 
 _MAX_PARTS = 1024
 
@@ -99,40 +99,44 @@ def add_parts(parts: Tensor, *outs: Tensor) -> None:
     )
 
 
-def _along_rows(layout: Layout) -> Tile:
+def _along_rows(layout: Layout) -> ReductionTile:
     """The fewer threads share a row, the less they exchange. Each takes 16 elements, while that covers the row."""
     vector, length, rows, units = layout.vector, power_of_two(layout.reduced), layout.kept, layout.multiprocessors
     if length <= (4096 if vector > 1 else 2048):
         lanes = max(length // 16 * vector, 8 if length > 16 and vector < 8 else min(vector, length))
         warps = max(lanes // vector // 32, 4 if rows * length > 2**15 else 1)
         for_a_thread = 2 if length * vector <= 8 * lanes and rows > 2**16 else 1
-        return Tile(32 * warps * vector // lanes * for_a_thread, lanes, length // lanes, warps, 1, REGISTER_CAP)
+        return ReductionTile(
+            32 * warps * vector // lanes * for_a_thread, lanes, length // lanes, warps, 1, REGISTER_CAP
+        )
     depth = 4 if vector >= 4 else 16
     if length <= (2**16 if 2 * rows >= units else 2**14) or rows >= 4 * units:
-        warps = within(length // (32 * vector * depth), 1, 16 if rows < 4 * units else 4)
-        return Tile(1, 32 * warps * vector, depth, warps, 1, REGISTER_CAP)
-    warps = within(power_of_two(rows * layout.reduced // (units * 32 * 32)), 1, 16)
-    return Tile(1, 32 * warps * vector, depth, warps, 4 * units // rows, REGISTER_CAP)
+        warps = clamped(length // (32 * vector * depth), 1, 16 if rows < 4 * units else 4)
+        return ReductionTile(1, 32 * warps * vector, depth, warps, 1, REGISTER_CAP)
+    warps = clamped(power_of_two(rows * layout.reduced // (units * 32 * 32)), 1, 16)
+    return ReductionTile(1, 32 * warps * vector, depth, warps, 4 * units // rows, REGISTER_CAP)
 
 
-def _down_columns(layout: Layout) -> Tile:
+def _down_columns(layout: Layout) -> ReductionTile:
     vector, terms, columns, units = layout.vector, power_of_two(layout.reduced), layout.kept, layout.multiprocessors
     if terms <= 8 or columns >= 2**15:  # each thread sums columns of its own
         splits = units * (512 if vector >= 4 else 2048) * vector // columns if terms > 16 else 1
-        return Tile(128 * vector, 1, min(terms, 8), 4, splits, REGISTER_CAP)
+        return ReductionTile(128 * vector, 1, min(terms, 8), 4, splits, REGISTER_CAP)
     size = layout.reduced * columns
     if terms <= 4096 and (size <= 2**22 or 2048 <= columns <= 64 * units):  # narrow tiles, which save a launch
         kept = 4 if columns <= 256 else 8 if columns <= 512 else 16 if columns <= 2048 else 32
         kept = min(kept, power_of_two(columns))
-        warps = within(terms * kept // (32 * 32 if vector >= 4 else 32 * 16), 1, 16)
+        warps = clamped(terms * kept // (32 * 32 if vector >= 4 else 32 * 16), 1, 16)
         reduced = min(32 * warps * min(vector, kept) // kept, terms)
-        return Tile(kept, reduced, min(8, terms // reduced), warps, 1, REGISTER_CAP)
+        return ReductionTile(kept, reduced, min(8, terms // reduced), warps, 1, REGISTER_CAP)
     kept = min(64 if size > 2**24 or vector < 4 else 32, power_of_two(columns))
     programs = units * (4 if vector >= 4 else 16)
-    return Tile(kept, 128 * vector // kept, 8, 4, min(programs // cdiv(columns, kept), _MAX_PARTS), REGISTER_CAP)
+    return ReductionTile(
+        kept, 128 * vector // kept, 8, 4, min(programs // cdiv(columns, kept), _MAX_PARTS), REGISTER_CAP
+    )
 
 
-def _tile(layout: Layout) -> Tile:
+def _tile(layout: Layout) -> ReductionTile:
     return tiling.interpreter_tile(layout) if INTERPRETED else (_down_columns if layout.across else _along_rows)(layout)
 
 

@@ -10,17 +10,17 @@ from torch import Tensor
 
 from orchestrator.backends.triton.launch.plan import enqueue
 from orchestrator.backends.triton.lib import tiling
-from orchestrator.backends.triton.lib.addressing import MOST_NARROW, aligned, block_of, offsets
+from orchestrator.backends.triton.lib.addressing import MAX_NARROW, aligned, block_of, offsets
 from orchestrator.backends.triton.lib.common import (
     INTERPRETED,
     REGISTER_CAP,
     cdiv,
+    clamped,
     implements,
     load,
     power_of_two,
     require_floats,
     warps_for,
-    within,
 )
 from orchestrator.backends.triton.lib.tiling import Layout, tile_of
 
@@ -171,7 +171,7 @@ def _launch(x: Tensor, y: Tensor | None, dim: int, dtype: torch.dtype, log: bool
     rows, length, (y_walks, x_walks, out_walks) = layout.kept, layout.reduced, layout.walks
     if length > _LONGEST_IN_REGISTERS:
         steps = tuple(tensor.stride(dim) for tensor in tensors)
-        dense = steps[0] == 1 and length <= MOST_NARROW and all(tensor.is_contiguous() for tensor in tensors)
+        dense = steps[0] == 1 and length <= MAX_NARROW and all(tensor.is_contiguous() for tensor in tensors)
         # The rows in progress at one time must fit in L2, so longer ones get wider programs.
         lanes = 4096 if length > (2**15 if backward else 2**16) else 2048
         starts = None if dense else (out_walks[0], x_walks[0], y_walks[0])
@@ -194,14 +194,14 @@ def _short_tile(layout: Layout, backward: bool) -> tuple[int, int, int]:
     if layout.across:  # neighbouring rows are what lies together in memory
         if length <= 8:
             return 128 * (1 if few else vector), 1, 4
-        rows = within(8192 // length, 1, min(32, power_of_two(layout.kept)))
+        rows = clamped(8192 // length, 1, min(32, power_of_two(layout.kept)))
         return rows, length if backward or few else length // 8, max(warps_for(rows * length, 16 if few else 64), 4)
     # The fewer threads share a row, the less they exchange.
     if vector > 2:
         threads = length // (8 if backward or few else 16)
     else:
-        threads = max(within(power_of_two(cdiv(layout.reduced, 6)), 4, 32), length // 16)
-    threads = within(threads, 1, min(512 if backward or vector == 1 else 256, length // vector))
+        threads = max(clamped(power_of_two(cdiv(layout.reduced, 6)), 4, 32), length // 16)
+    threads = clamped(threads, 1, min(512 if backward or vector == 1 else 256, length // vector))
     warps = max(threads // 32, 8 if vector == 1 and threads <= 16 and not few else 4)
     return 32 * warps // threads, threads * vector, warps
 

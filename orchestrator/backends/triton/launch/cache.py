@@ -18,14 +18,14 @@ from orchestrator.backends.triton.launch.replay import Launcher, Runtime, replay
 from orchestrator.backends.triton.lib.aliasing import AliasCheck, Kernel, Writes
 from orchestrator.platform import torch_compat
 
-MOST_PLANS = 1024  # For each wrapper. The oldest makes way.
+MAX_PLANS = 1024  # For each wrapper. The oldest makes way.
 PLANS_LAUNCHES = not triton.knobs.runtime.interpret
 _NO_WRITES = Writes()
 
 Planner = Callable[[Kernel, tuple[Any, ...], dict[str, Any]], Kernel | None]
 
 
-def remembering(wrapper: Kernel, writes: Writes = _NO_WRITES) -> Kernel:
+def with_launch_cache(wrapper: Kernel, writes: Writes = _NO_WRITES) -> Kernel:
     """The same kernel, launched from plans. Its `for_layout` gives the function that serves one call's layout, and
     leaves it to its caller to keep the written tensors apart from the others.
     """
@@ -50,11 +50,11 @@ def with_plans(wrapper: Kernel, planned: Planner, writes: Writes = _NO_WRITES) -
             return found
         check = AliasCheck(wrapper, writes, args, kwargs)
         if not (function := planned(wrapper, args, kwargs)):
-            usual = functools.partial(_on_its_device, wrapper)
-            return usual, check.guard(usual)
+            slow_path = functools.partial(_on_its_device, wrapper)
+            return slow_path, check.guard(slow_path)
         with lock:
             plans[key] = found = function, check.guard(function)
-            if len(plans) > MOST_PLANS:
+            if len(plans) > MAX_PLANS:
                 del plans[next(iter(plans))]
         return found
 
@@ -71,10 +71,10 @@ def with_plans(wrapper: Kernel, planned: Planner, writes: Writes = _NO_WRITES) -
 
 
 def _planned(wrapper: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel | None:
-    usual = functools.partial(_on_its_device, wrapper)
+    slow_path = functools.partial(_on_its_device, wrapper)
     devices = {tensor.device for tensor in tensors_in([*args, *kwargs.values()])}
     if len(devices) != 1 or (device := devices.pop()).type != "cuda":
-        return usual
+        return slow_path
     must_step_aside = _step_aside_test(device.index)
     with torch.cuda.device(device):
         if must_step_aside():
@@ -82,8 +82,8 @@ def _planned(wrapper: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         try:
             plan = make_plan(wrapper, args, kwargs, _launcher)
         except NoPlan:
-            return usual
-    runtime = Runtime(torch_compat.empty_on_current_gpu, torch_compat.stream_handle_of_gpu, must_step_aside, usual)
+            return slow_path
+    runtime = Runtime(torch_compat.empty_on_current_gpu, torch_compat.stream_handle_of_gpu, must_step_aside, slow_path)
     return replay_of(plan, device.index, runtime)
 
 

@@ -63,7 +63,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     allocations: tuple[Allocation, ...]
     launches: tuple[Launch, ...]
     result: Any  # With a `Buffer` for each tensor.
@@ -99,7 +99,7 @@ def make_plan(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     compile_kernel: Callable[[HeldLaunch], Any],
-) -> Plan:
+) -> LaunchPlan:
     """Launches nothing, and changes no argument."""
     buffers, held = _Buffers(), list[HeldLaunch]()
     positional = [buffers.stand_in(value, (at,)) for at, value in enumerate(args)]
@@ -111,7 +111,7 @@ def make_plan(
         _planning.held = before
     result = _mapped(returned, buffers.result)
     launches = [Launch(compile_kernel(one), one.grid, _mapped(one.all_arguments(), buffers.pointer)) for one in held]
-    return Plan(tuple(buffers.allocations), tuple(launches), result)
+    return LaunchPlan(tuple(buffers.allocations), tuple(launches), result)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -4,7 +4,7 @@ For `add`, with each `c` a constant of the plan:
 
     def replay(*args, **kwargs):
         if must_step_aside():
-            return usual(*args, **kwargs)
+            return slow_path(*args, **kwargs)
         made0 = empty(c0, c1, c2)
         stream = current_stream(c3)
         c4(c5, c6, c7, stream, ..., made0.data_ptr(), (args[0].data_ptr(), args[1].data_ptr(), c12), ...)
@@ -19,7 +19,7 @@ from typing import Any
 
 from torch import Tensor
 
-from orchestrator.backends.triton.launch.plan import Buffer, Descriptor, Plan, Pointer
+from orchestrator.backends.triton.launch.plan import Buffer, Descriptor, LaunchPlan, Pointer
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class Runtime:
     empty: Callable[..., Tensor]  # It takes a shape, strides and a dtype.
     current_stream: Callable[[int], int]
     must_step_aside: Callable[[], object]
-    usual: Callable[..., Any]
+    slow_path: Callable[..., Any]
 
 
-def replay_of(plan: Plan, device_index: int, runtime: Runtime) -> Callable[..., Any]:
+def replay_of(plan: LaunchPlan, device_index: int, runtime: Runtime) -> Callable[..., Any]:
     """A function of the wrapper's arguments. Each build must be a `Launcher`. It keeps the plan, as `plan`."""
     names = dict(vars(runtime))
 
@@ -61,7 +61,7 @@ def replay_of(plan: Plan, device_index: int, runtime: Runtime) -> Callable[..., 
     def call(function: str, *arguments: Any) -> str:
         return f"{function}({', '.join(map(spell, arguments))})"
 
-    lines = ["if must_step_aside():", "    return usual(*args, **kwargs)"]
+    lines = ["if must_step_aside():", "    return slow_path(*args, **kwargs)"]
     lines += [f"made{at} = {call('empty', a.shape, a.strides, a.dtype)}" for at, a in enumerate(plan.allocations)]
     lines.append(f"stream = {call('current_stream', device_index)}")
     for launch in plan.launches:

@@ -20,7 +20,7 @@ from torch import Tensor
 from orchestrator.backends.triton.launch.plan import span
 from orchestrator.backends.triton.lib.common import cdiv
 
-MOST_NARROW = 2**31 - 2**20  # elements that 32-bit offsets serve, with room for a block past the end
+MAX_NARROW = 2**31 - 2**20  # elements that 32-bit offsets serve, with room for a block past the end
 
 Ints = tuple[int, ...]
 # Whether offsets need 64 bits; how many positions make a run; the unit that strides are counted in; the innermost
@@ -30,7 +30,7 @@ Walk = tuple[Any, ...]
 
 def needs_wide_offsets(*tensors: Tensor | None) -> bool:
     """32-bit offsets are faster. Either way, a count under 2^31 reaches a kernel in 32 bits: see `blocks_in`."""
-    return any(max(tensor.numel(), span(tensor)) > MOST_NARROW for tensor in tensors if tensor is not None)
+    return any(max(tensor.numel(), span(tensor)) > MAX_NARROW for tensor in tensors if tensor is not None)
 
 
 def collapse(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[Ints, tuple[Ints, ...]]:

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from orchestrator.backends.triton.launch.cache import remembering
+from orchestrator.backends.triton.launch.cache import with_launch_cache
 from orchestrator.backends.triton.lib.aliasing import Writes
 from orchestrator.errors import Unsupported
 
@@ -29,7 +29,7 @@ def implements(*ops: str, writes: Writes | None = None) -> Callable[[Function], 
     in_place = ops[0].partition(".")[0].endswith("_")
 
     def register(function: Function) -> Function:
-        kernel = remembering(function, writes or Writes(("self",) if in_place else ()))
+        kernel = with_launch_cache(function, writes or Writes(("self",) if in_place else ()))
         KERNELS.update({f"aten.{op}" if "." in op else f"aten.{op}.default": kernel for op in ops})
         return function
 
@@ -64,17 +64,17 @@ def multiprocessors(device: torch.device) -> int:
     return _properties(device).multi_processor_count if device.type == "cuda" else 2
 
 
-def within(count: int, low: int, high: int) -> int:
+def clamped(count: int, low: int, high: int) -> int:
     return min(max(count, low), high)
 
 
 def interpreter_block(count: int, most: int = 32768) -> int:
     """The interpreter's time goes first by its programs, and then by their elements, masked or not."""
-    return within(power_of_two(count), 256, most)
+    return clamped(power_of_two(count), 256, most)
 
 
 def warps_for(elements: int, per_thread: int) -> int:
-    return within(elements // (32 * per_thread), 1, 16)
+    return clamped(elements // (32 * per_thread), 1, 16)
 
 
 @cache
@@ -112,7 +112,7 @@ def load(pointers: tl.tensor, inside: tl.tensor, LAST: tl.constexpr = False) -> 
 
 
 @triton.jit
-def in_a_line(tile: tl.tensor) -> tl.tensor:
+def flatten_tile(tile: tl.tensor) -> tl.tensor:
     """For addresses of which the compiler cannot tell that they lie together. It would give neighbouring threads the
     first axis of a tile, and in a line they take the last.
     """

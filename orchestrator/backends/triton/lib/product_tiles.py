@@ -7,14 +7,14 @@ import torch
 import triton
 import triton.language as tl
 
-from orchestrator.backends.triton.lib.common import cdiv, multiprocessors, power_of_two, shared_bytes, within
+from orchestrator.backends.triton.lib.common import cdiv, clamped, multiprocessors, power_of_two, shared_bytes
 
 # These were fitted on an H100, together with the paces.
 _BYTES_A_US = 2.7e6
 _SPLIT_US, _US_FOR_A_PART = 1.5, 1.1e-6  # For the launch that adds up the parts of a split sum, and for each element.
 
 
-class Tile(NamedTuple):
+class MatmulTile(NamedTuple):
     m: int
     n: int
     k: int  # The terms of one step.
@@ -39,31 +39,31 @@ class Product(NamedTuple):
     k: int
     device: torch.device
 
-    def tiles(self, tile: Tile) -> int:
+    def tiles(self, tile: MatmulTile) -> int:
         return self.matrices * cdiv(self.m, tile.m) * cdiv(self.n, tile.n)
 
-    def split_among(self, tile: Tile, programs: int, least_steps: int) -> int:
+    def split_among(self, tile: MatmulTile, programs: int, least_steps: int) -> int:
         """How many can share each sum, so that there are at most so many `programs` and none is left without a step."""
         steps = max(cdiv(self.k, tile.k), 1)
         return cdiv(steps, cdiv(steps, max(min(programs // self.tiles(tile), steps // least_steps), 1)))
 
 
-class Choice(NamedTuple):
+class TileChoice(NamedTuple):
     estimate_us: float
-    tile: Tile
+    tile: MatmulTile
     splits: int
 
 
 def side_for(length: int, most: int) -> int:
     """Of a tile, so that little of it is wasted. The tensor cores take no less than 16."""
-    return within(power_of_two(length), 16, most)
+    return clamped(power_of_two(length), 16, most)
 
 
-def quickest(product: Product, paces: Mapping[Tile, Pace]) -> Choice:
+def quickest(product: Product, paces: Mapping[MatmulTile, Pace]) -> TileChoice:
     """Each tile that fits is tried whole, and split to give each multiprocessor one program or two."""
     units, room = multiprocessors(product.device), shared_bytes(product.device)
     return min(
-        Choice(_estimate_us(product, tile, pace, splits), tile, splits)
+        TileChoice(_estimate_us(product, tile, pace, splits), tile, splits)
         for tile, pace in paces.items()
         if 2 * tile.stages * tile.k * (tile.m + tile.n) <= room
         for splits in {product.split_among(tile, programs, 2) for programs in (0, units, 2 * units)}
@@ -71,7 +71,7 @@ def quickest(product: Product, paces: Mapping[Tile, Pace]) -> Choice:
     )
 
 
-def _estimate_us(product: Product, tile: Tile, pace: Pace, splits: int) -> float:
+def _estimate_us(product: Product, tile: MatmulTile, pace: Pace, splits: int) -> float:
     """The slowest of three limits counts most: the busiest multiprocessor, one program's latency, and memory."""
     matrices, m, n, k, device = product
     steps, turns = cdiv(k, tile.k * splits), cdiv(product.tiles(tile) * splits, multiprocessors(device))

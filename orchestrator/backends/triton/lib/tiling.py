@@ -35,7 +35,7 @@ class Layout:
     multiprocessors: int
 
 
-class Tile(NamedTuple):
+class ReductionTile(NamedTuple):
     kept: int
     reduced: int
     depth: int  # tiles that are loaded before the first is needed
@@ -45,7 +45,7 @@ class Tile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Launch:
+class ReductionLaunch:
     grid: tuple[int, int]  # tiles of kept positions, and splits
     counts: tuple[int, int, int]  # as in COUNTS
     constants: dict[str, Any]
@@ -70,13 +70,13 @@ def layout_of(tensors: Sequence[Tensor], dims: Collection[int]) -> Layout:
     return Layout(*counts, across, vector, wide, walks, multiprocessors(first.device))
 
 
-def interpreter_tile(layout: Layout) -> Tile:
+def interpreter_tile(layout: Layout) -> ReductionTile:
     """The interpreter's time goes by programs and tiles, and hardly by their size."""
     reduced = min(power_of_two(layout.reduced), 256 if layout.across else 16384)
-    return Tile(min(power_of_two(layout.kept), 16384 // reduced), reduced, 2, 1, layout.multiprocessors)
+    return ReductionTile(min(power_of_two(layout.kept), 16384 // reduced), reduced, 2, 1, layout.multiprocessors)
 
 
-def launch(layout: Layout, tile: Tile) -> Launch:
+def launch(layout: Layout, tile: ReductionTile) -> ReductionLaunch:
     """With WHOLE, one round covers a kept position, so a kernel needs no loop and can hold all its terms."""
     rounds = max(cdiv(layout.reduced, tile.reduced * tile.depth), 1)
     chunk = cdiv(rounds, max(tile.splits, 1))
@@ -84,7 +84,7 @@ def launch(layout: Layout, tile: Tile) -> Launch:
     constants |= {"ACROSS": layout.across, "ALIGN": layout.vector, "WIDE": layout.wide}
     constants |= {"num_warps": tile.warps, "maxnreg": tile.registers}
     grid = cdiv(layout.kept, tile.kept), cdiv(rounds, chunk)
-    return Launch(grid, (layout.kept, layout.reduced, chunk * tile.depth), constants)
+    return ReductionLaunch(grid, (layout.kept, layout.reduced, chunk * tile.depth), constants)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from typing import Any
 
 from orchestrator import notation
 from orchestrator.notation import Symbol, TensorSpec
-from orchestrator.suites.formats.traces.events import Event, Gap, Work
+from orchestrator.suites.formats.traces.events import Event, GpuWork, MissingArgument
 from orchestrator.suites.formats.traces.overloads import Overload, bare_type
 
 # A trace has these as the numbers of PyTorch's C++ enums.
@@ -21,12 +21,17 @@ _ENUMS = {
 # These take a Python number as a tensor with no dimensions, and no trace has a tensor's values.
 _TAKE_WRAPPED_NUMBERS = {"add", "sub", "mul", "div", "floor_divide"}
 _STAND_INS = {"f64": 1.5, "i64": 3, "b8": True, "c128": 1.5 + 1.5j}
-_STRINGS = {Work.GELU_TANH: "tanh", Work.GELU_EXACT: "none", Work.DIV_FLOOR: "floor", Work.DIV_TRUNC: "trunc"}
+_STRINGS = {
+    GpuWork.GELU_TANH: "tanh",
+    GpuWork.GELU_EXACT: "none",
+    GpuWork.DIV_FLOOR: "floor",
+    GpuWork.DIV_TRUNC: "trunc",
+}
 _ET_HAS_IT = "An execution trace has"
 _LEFT_OUT = {
-    Gap.LONG_LIST: f"a profiler trace omits lists of more than 30 items. {_ET_HAS_IT} them",
-    Gap.ODD_TENSOR: "a sparse, nested or quantized tensor cannot be written as a row",
-    Gap.UNREADABLE: "the trace lacks the value of an argument",
+    MissingArgument.LONG_LIST: f"a profiler trace omits lists of more than 30 items. {_ET_HAS_IT} them",
+    MissingArgument.ODD_TENSOR: "a sparse, nested or quantized tensor cannot be written as a row",
+    MissingArgument.UNREADABLE: "the trace lacks the value of an argument",
 }
 
 
@@ -36,7 +41,7 @@ class Speller:
 
     overload: Overload
     event: Event
-    work: Work
+    work: GpuWork
     list_dtypes: tuple[str, ...]  # for each input, the dtype to give a list of tensors that has none
     rounds_floats: bool
     caller: str  # the name of the overload or scope above it
@@ -46,7 +51,7 @@ class Speller:
         """As PyTorch passes them to Python: keyword-only arguments by name, and without the defaults at the end."""
         arguments = self.overload.schema.arguments
         if len(arguments) != len(self.event.inputs or ()):
-            raise ValueError(_LEFT_OUT[Gap.UNREADABLE])
+            raise ValueError(_LEFT_OUT[MissingArgument.UNREADABLE])
         given = [(argument, self._filled(at, argument)) for at, argument in enumerate(arguments)]
         positional = [(argument, value) for argument, value in given if not argument.kwarg_only]
         while positional and _is_default(*positional[-1]):
@@ -62,7 +67,7 @@ class Speller:
         """The input, with what the trace lacks filled in."""
         assert self.event.inputs
         value = self.event.inputs[at]
-        if value is Gap.BLANK:
+        if value is MissingArgument.BLANK:
             return self._for_blank(argument)
         if isinstance(value, tuple) and self.list_dtypes and self.list_dtypes[at]:
             self.assumed.add("a profiler trace has no dtype for a list of tensors, so it is that of nearby calls")
@@ -81,7 +86,7 @@ class Speller:
         namespace, packet, _ = self.overload.name.split(".")
         takes_one = namespace == "aten" and packet.rstrip("_") in _TAKE_WRAPPED_NUMBERS and argument.name == "other"
         looks_like_one = isinstance(value, TensorSpec) and not value.shape and value.dtype in _STAND_INS
-        return takes_one and looks_like_one and Work.ALL_INPUTS_ON_GPU not in self.work
+        return takes_one and looks_like_one and GpuWork.ALL_INPUTS_ON_GPU not in self.work
 
     def _for_blank(self, argument: Any) -> Any:
         kind = bare_type(argument.real_type).kind()
@@ -92,8 +97,10 @@ class Speller:
         if kind == "ListType" and argument.real_type.kind() != "OptionalType":
             raise ValueError(f"a profiler trace omits lists of indices. {_ET_HAS_IT} them")
         if kind == "TensorType" and "_backward." in self.overload.name:
-            return Gap.UNDEFINED_TENSOR  # as autograd saves an absent tensor. It is spelled out, unlike a default.
-        return None if argument.real_type.kind() == "OptionalType" else Gap.UNDEFINED_TENSOR
+            return (
+                MissingArgument.UNDEFINED_TENSOR
+            )  # as autograd saves an absent tensor. It is spelled out, unlike a default.
+        return None if argument.real_type.kind() == "OptionalType" else MissingArgument.UNDEFINED_TENSOR
 
     def _string(self, argument: Any) -> Any:
         told = [text for work, text in _STRINGS.items() if work in self.work]
@@ -108,7 +115,7 @@ class Speller:
 
     def _device(self) -> str | None:
         """PyTorch names the device when it makes a tensor from nothing, and wherever it names the layout."""
-        if self.work == Work.DOWNLOAD:
+        if self.work == GpuWork.DOWNLOAD:
             return "cpu"
         inputs = dict(zip((one.name for one in self.overload.schema.arguments), self.event.inputs or (), strict=True))
         takes_tensor = any(isinstance(value, TensorSpec) for value in inputs.values())
@@ -117,9 +124,9 @@ class Speller:
 
     def _in_notation(self, value: Any, wanted: Any) -> Any:
         wanted = bare_type(wanted)
-        if value is None or value is Gap.UNDEFINED_TENSOR:
+        if value is None or value is MissingArgument.UNDEFINED_TENSOR:
             return None
-        if isinstance(value, Gap):
+        if isinstance(value, MissingArgument):
             raise ValueError(_LEFT_OUT[value])
         if isinstance(value, tuple):
             return [self._in_notation(item, wanted.getElementType()) for item in value]
@@ -131,7 +138,7 @@ class Speller:
             return "cpu" if value == "cpu" and self.work else "cuda"
         if wanted.kind() in _ENUMS:
             if value not in _ENUMS[wanted.kind()]:
-                raise ValueError(_LEFT_OUT[Gap.ODD_TENSOR])
+                raise ValueError(_LEFT_OUT[MissingArgument.ODD_TENSOR])
             return Symbol(_ENUMS[wanted.kind()][value])
         return value
 

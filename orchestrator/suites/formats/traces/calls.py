@@ -11,15 +11,15 @@ from orchestrator.notation import DTYPES, TensorSpec
 from orchestrator.operators.permitted import refusal
 from orchestrator.suites.formats.columns import FormatError
 from orchestrator.suites.formats.traces.arguments import Speller
-from orchestrator.suites.formats.traces.events import CallTree, Event, Work
+from orchestrator.suites.formats.traces.events import CallTree, Event, GpuWork
 from orchestrator.suites.formats.traces.overloads import Overload, Role, overload_of
-from orchestrator.suites.recorder import Call
+from orchestrator.suites.recorder import RecordedCall
 
 log = logging.getLogger(__name__)
 
 _STEP = "ProfilerStep#"
 _BACKWARD = "autograd::engine::evaluate_function"
-_CAT_ITEM_SIZES = {Work.CAT_1_BYTE: 1, Work.CAT_2_BYTES: 2, Work.CAT_4_BYTES: 4, Work.CAT_8_BYTES: 8}
+_CAT_ITEM_SIZES = {GpuWork.CAT_1_BYTE: 1, GpuWork.CAT_2_BYTES: 2, GpuWork.CAT_4_BYTES: 4, GpuWork.CAT_8_BYTES: 8}
 _ON_HOST = "they ran on the CPU, copied from it or only allocated, and the GPU's calls are kept"
 _UNKNOWN = (
     "the trace has no schema for them, and none of this PyTorch fits; the operators that they call are kept. "
@@ -36,21 +36,21 @@ class _Traced(NamedTuple):
     caller: str
 
 
-def counted(tree: CallTree, file: Path) -> Counter[Call]:
+def counted(tree: CallTree, file: Path) -> Counter[RecordedCall]:
     """The calls, for one step if all steps are alike. It logs what was left out and what was assumed."""
     _require_shapes(tree)
     walk = _Walk(tree)
-    calls: Counter[Call] = Counter()
+    calls: Counter[RecordedCall] = Counter()
     left_out: dict[str, Counter[str]] = defaultdict(Counter, {_UNKNOWN: walk.unknown} if walk.unknown else {})
     assumed: dict[str, Counter[str]] = defaultdict(Counter)
     kept_ns = 0
     for traced, count in walk.counts.items():
-        overload, event, work = walk.overloads[traced.event], tree.events[traced.event], Work(traced.work)
+        overload, event, work = walk.overloads[traced.event], tree.events[traced.event], GpuWork(traced.work)
         speller = Speller(overload, event, work, traced.list_dtypes, tree.rounds_floats, traced.caller)
         try:
             if why := refusal(overload.name) or (walk.uses_gpu and not _ran_on_gpu(overload, work) and _ON_HOST):
                 raise ValueError(why)
-            calls[Call(_name_in_a_capture(overload.name, traced.caller), speller.spelled())] += count
+            calls[RecordedCall(_name_in_a_capture(overload.name, traced.caller), speller.spelled())] += count
         except ValueError as error:
             left_out[str(error)][overload.name] += count
             continue
@@ -83,7 +83,7 @@ class _Walk:
     def __init__(self, tree: CallTree) -> None:
         self._tree = tree
         self.overloads = [overload_of(event) for event in tree.events]
-        self.uses_gpu = tree.gpu_ns_of is not None or any(work & Work.KERNEL for work in tree.work_of)
+        self.uses_gpu = tree.gpu_ns_of is not None or any(work & GpuWork.KERNEL for work in tree.work_of)
         self.counts: Counter[_Traced] = Counter()
         self.gpu_ns: Counter[_Traced] = Counter()
         self.unknown: Counter[str] = Counter()
@@ -118,7 +118,7 @@ class _Walk:
                 continue
             if overload.role is Role.UNKNOWN:
                 self.unknown[overload.name] += 1
-            elif overload.role is Role.NO_WORK or tree.work_of[node] & Work.NO_DATA:
+            elif overload.role is Role.NO_WORK or tree.work_of[node] & GpuWork.NO_DATA:
                 is_closed[node] = True
             elif overload.role is Role.KERNEL or self._has_gpu_kernel(node, overload):
                 is_closed[node], waiting = True, node
@@ -217,11 +217,11 @@ def _name_in_a_capture(name: str, caller: str) -> str:
     return "aten.add.Tensor" if name == "aten.add_.Tensor" and caller in (_BACKWARD, "aten.linear.default") else name
 
 
-def _ran_on_gpu(overload: Overload, work: Work) -> bool:
+def _ran_on_gpu(overload: Overload, work: GpuWork) -> bool:
     """As in a capture, an upload does not count, nor does a `copy_` to the CPU."""
-    if overload.name in ("aten.copy_.default", "aten._to_copy.default") and work & (Work.UPLOAD | Work.DOWNLOAD):
-        return Work.UPLOAD not in work and overload.name == "aten._to_copy.default"
-    return bool(work & (Work.KERNEL | Work.DOWNLOAD))
+    if overload.name in ("aten.copy_.default", "aten._to_copy.default") and work & (GpuWork.UPLOAD | GpuWork.DOWNLOAD):
+        return GpuWork.UPLOAD not in work and overload.name == "aten._to_copy.default"
+    return bool(work & (GpuWork.KERNEL | GpuWork.DOWNLOAD))
 
 
 def _calls_of(ops: Counter[str]) -> str:
@@ -241,7 +241,7 @@ def _tell_gpu_time(tree: CallTree, file: Path, kept_ns: int) -> None:
             log.info("%s: its cases hold %.1f%% of its GPU time", file, 100 * share)
 
 
-def _per_step(calls: Counter[Call], steps: int, file: Path) -> Counter[Call]:
+def _per_step(calls: Counter[RecordedCall], steps: int, file: Path) -> Counter[RecordedCall]:
     """Rounding would give a call of one step in a hundred the weight of one in every step, so it is never done."""
     if steps <= 1:
         return calls

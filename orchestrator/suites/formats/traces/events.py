@@ -42,7 +42,7 @@ _DTYPES = {  # by their names in C++
 }
 
 
-class Gap(enum.Enum):
+class MissingArgument(enum.Enum):
     """Stands for an argument that the trace does not give."""
 
     BLANK = enum.auto()  # Kineto writes the same for None, a string, a device, a generator and a list of indices.
@@ -52,7 +52,7 @@ class Gap(enum.Enum):
     UNREADABLE = enum.auto()
 
 
-class Work(enum.IntFlag):
+class GpuWork(enum.IntFlag):
     """What an event, or one below it, ran on a GPU. Some kernels' names tell an argument that the trace lacks."""
 
     KERNEL = enum.auto()
@@ -86,7 +86,7 @@ class CallTree:
     events: list[Event] = field(default_factory=list)  # the distinct ones
     event_of: Any = field(default_factory=lambda: array("i"))
     parent_of: Any = field(default_factory=lambda: array("i"))  # -1 for none
-    work_of: Any = field(default_factory=lambda: array("i"))  # The node's own `Work`, without its children's.
+    work_of: Any = field(default_factory=lambda: array("i"))  # The node's own `GpuWork`, without its children's.
     gpu_ns_of: Any = None  # of the node's own kernels, if the trace has kernels
     gpu_ns_by_kernel: Counter[str] = field(default_factory=Counter)
     rounds_floats: bool = False
@@ -111,10 +111,10 @@ def require_room(events: int) -> None:
         raise TooLarge(f"it is past the limit of {MAX_TRACE_EVENTS:,} operator calls and kernels; profile fewer steps")
 
 
-def tensor(shape: list[int], cpp_type: str, strides: list[int] | None, offset: int = 0) -> TensorSpec | Gap:
+def tensor(shape: list[int], cpp_type: str, strides: list[int] | None, offset: int = 0) -> TensorSpec | MissingArgument:
     """`strides` is None in a trace from before PyTorch recorded them."""
     if not all(type(number) is int for number in (*shape, *(strides or ()), offset)):
-        return Gap.ODD_TENSOR
+        return MissingArgument.ODD_TENSOR
     if (cpp_type and cpp_type not in _DTYPES) or (strides is not None and len(strides) != len(shape)):
-        return Gap.ODD_TENSOR
+        return MissingArgument.ODD_TENSOR
     return TensorSpec(tuple(shape), _DTYPES.get(cpp_type, ""), None if strides is None else tuple(strides), offset)

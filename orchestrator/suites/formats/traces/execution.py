@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 
 from orchestrator.suites.formats.columns import FormatError
-from orchestrator.suites.formats.traces.events import MALFORMED, CallTree, Event, Gap, Work, require_room, tensor
+from orchestrator.suites.formats.traces.events import (
+    MALFORMED,
+    CallTree,
+    Event,
+    GpuWork,
+    MissingArgument,
+    require_room,
+    tensor,
+)
 
 _PLAIN = {"Int": int, "Double": float, "Bool": bool, "String": str, "Device": str}
 _ITEM_TYPE = re.compile(r"GenericList\[[^\]]*\]|[^,]+")
@@ -53,26 +61,30 @@ def _input(kind: str, value: Any, shape: list[Any], strides: list[Any] | None) -
     if kind in _PLAIN:
         return _PLAIN[kind](value)
     if kind.startswith("Tensor(nullptr"):
-        return Gap.UNDEFINED_TENSOR
+        return MissingArgument.UNDEFINED_TENSOR
     if kind.startswith("Tensor("):
         _, _, offset, _, itemsize, _ = value
         return tensor(shape, kind[len("Tensor(") : -1], strides, offset % max(16 // (itemsize or 16), 1))
     if kind.startswith("GenericList["):
         kinds = _ITEM_TYPE.findall(kind[len("GenericList[") : -1])
-        return _inputs(kinds, value, shape, strides) if len(kinds) == len(value) == len(shape) else Gap.LONG_LIST
-    return None if kind in ("None", "Generator") else Gap.UNREADABLE
+        return (
+            _inputs(kinds, value, shape, strides)
+            if len(kinds) == len(value) == len(shape)
+            else MissingArgument.LONG_LIST
+        )
+    return None if kind in ("None", "Generator") else MissingArgument.UNREADABLE
 
 
 def _work(node: dict[str, Any]) -> int:
     """The trace has no kernels, but it has each tensor's device."""
     inputs, outputs = (list(_devices(node[side]["values"])) for side in ("inputs", "outputs"))
     if "meta" in (*inputs, *outputs):
-        return Work.NO_DATA
+        return GpuWork.NO_DATA
     if all(device == "cpu" for device in inputs or outputs):
         return 0
     if "cpu" not in inputs:
-        return Work.KERNEL | Work.ALL_INPUTS_ON_GPU
-    return Work.UPLOAD if node["name"] == "aten::copy_" else Work.KERNEL
+        return GpuWork.KERNEL | GpuWork.ALL_INPUTS_ON_GPU
+    return GpuWork.UPLOAD if node["name"] == "aten::copy_" else GpuWork.KERNEL
 
 
 def _devices(values: list[Any]) -> Iterator[str]:

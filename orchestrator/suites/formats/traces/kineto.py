@@ -9,22 +9,30 @@ from typing import Any
 import numpy as np
 
 from orchestrator.suites.formats.columns import FormatError
-from orchestrator.suites.formats.traces.events import MALFORMED, CallTree, Event, Gap, Work, require_room, tensor
+from orchestrator.suites.formats.traces.events import (
+    MALFORMED,
+    CallTree,
+    Event,
+    GpuWork,
+    MissingArgument,
+    require_room,
+    tensor,
+)
 
 _HOST_CATEGORIES = ("cpu_op", "user_annotation")
 _GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
 _INPUT_FIELDS = ("Input type", "Input Dims", "Input Strides", "Concrete Inputs")
 _IN_KERNEL_NAMES = {
     # Each of these functions has two branches, and the approximation's is the first.
-    r"Gelu(Backward)?CUDAKernelImpl\([^)]*\)::\{lambda\(\)#1\}": Work.GELU_TANH,
-    r"Gelu(Backward)?CUDAKernelImpl\([^)]*\)::\{lambda\(\)#2\}": Work.GELU_EXACT,
-    r"::BinaryFunctor<|::CUDAFunctor_add<": Work.ALL_INPUTS_ON_GPU,
-    r"div_floor_kernel": Work.DIV_FLOOR,
-    r"div_trunc_kernel": Work.DIV_TRUNC,
-    r"CatArrayBatchedCopy.*OpaqueType<1u>": Work.CAT_1_BYTE,
-    r"CatArrayBatchedCopy.*OpaqueType<2u>": Work.CAT_2_BYTES,
-    r"CatArrayBatchedCopy.*OpaqueType<4u>": Work.CAT_4_BYTES,
-    r"CatArrayBatchedCopy.*OpaqueType<8u>": Work.CAT_8_BYTES,
+    r"Gelu(Backward)?CUDAKernelImpl\([^)]*\)::\{lambda\(\)#1\}": GpuWork.GELU_TANH,
+    r"Gelu(Backward)?CUDAKernelImpl\([^)]*\)::\{lambda\(\)#2\}": GpuWork.GELU_EXACT,
+    r"::BinaryFunctor<|::CUDAFunctor_add<": GpuWork.ALL_INPUTS_ON_GPU,
+    r"div_floor_kernel": GpuWork.DIV_FLOOR,
+    r"div_trunc_kernel": GpuWork.DIV_TRUNC,
+    r"CatArrayBatchedCopy.*OpaqueType<1u>": GpuWork.CAT_1_BYTE,
+    r"CatArrayBatchedCopy.*OpaqueType<2u>": GpuWork.CAT_2_BYTES,
+    r"CatArrayBatchedCopy.*OpaqueType<4u>": GpuWork.CAT_4_BYTES,
+    r"CatArrayBatchedCopy.*OpaqueType<8u>": GpuWork.CAT_8_BYTES,
 }
 
 
@@ -86,8 +94,8 @@ def _attach_launches(tree: CallTree, external_ids: np.ndarray, launches: np.ndar
 @lru_cache(maxsize=4096)
 def _work(kernel: str) -> int:
     if kernel.startswith(("Memcpy HtoD", "Memcpy DtoH")):
-        return Work.UPLOAD if "HtoD" in kernel else Work.DOWNLOAD
-    return Work.KERNEL + sum(work for pattern, work in _IN_KERNEL_NAMES.items() if re.search(pattern, kernel))
+        return GpuWork.UPLOAD if "HtoD" in kernel else GpuWork.DOWNLOAD
+    return GpuWork.KERNEL + sum(work for pattern, work in _IN_KERNEL_NAMES.items() if re.search(pattern, kernel))
 
 
 def _event_number(tree: CallTree, name: str, args: dict[str, Any]) -> int:
@@ -108,14 +116,14 @@ def _event(name: str, types: Any = None, dims: Any = None, strides: Any = None, 
 def _input(kind: str, dims: list[Any], strides: list[Any] | None, text: str | None) -> Any:
     if kind == "TensorList":
         pairs = zip(dims, strides or [None] * len(dims), strict=True)
-        return tuple(tensor(shape, "", steps) for shape, steps in pairs) or Gap.LONG_LIST
+        return tuple(tensor(shape, "", steps) for shape, steps in pairs) or MissingArgument.LONG_LIST
     if kind == "Scalar":
         return _number(text or "")
     if kind == "ScalarList":
         if not text:
-            return Gap.UNREADABLE if text is None else Gap.LONG_LIST
+            return MissingArgument.UNREADABLE if text is None else MissingArgument.LONG_LIST
         return tuple(_number(item) for item in text.strip("[]").split(",") if item)
-    return tensor(dims, kind, strides) if kind else Gap.BLANK
+    return tensor(dims, kind, strides) if kind else MissingArgument.BLANK
 
 
 def _number(text: str) -> Any:
@@ -127,4 +135,4 @@ def _number(text: str) -> Any:
             return kind(text)
         except ValueError:
             continue
-    return Gap.UNREADABLE
+    return MissingArgument.UNREADABLE

@@ -9,7 +9,7 @@ import torch
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.aten_list import aten_operators
 from orchestrator.platform.torch_compat import OpOverload, schema_of
-from orchestrator.suites.formats.traces.events import Event, Gap
+from orchestrator.suites.formats.traces.events import Event, MissingArgument
 from orchestrator.suites.recorder import does_no_work, is_composite
 
 _NO_FIT = 100
@@ -99,17 +99,17 @@ def _cost(schema: torch.FunctionSchema, inputs: tuple[Any, ...]) -> int:
 
 def _misfit(value: Any, wanted: Any) -> int:
     is_optional, kind = wanted.kind() == "OptionalType", bare_type(wanted).kind()
-    if value is Gap.BLANK:
+    if value is MissingArgument.BLANK:
         if is_optional or kind in ("StringType", "DeviceObjType"):
             return 0
         return _NO_FIT if kind in _NUMBER_KINDS else 2  # It may be an undefined tensor, or a list of indices.
     if value is None:
         return 0 if is_optional else _NO_FIT
-    if value is Gap.UNREADABLE:
+    if value is MissingArgument.UNREADABLE:
         return 2 if kind == "TensorType" else 0
-    if isinstance(value, TensorSpec) or value in (Gap.UNDEFINED_TENSOR, Gap.ODD_TENSOR):
+    if isinstance(value, TensorSpec) or value in (MissingArgument.UNDEFINED_TENSOR, MissingArgument.ODD_TENSOR):
         return 0 if kind == "TensorType" else _NO_FIT
-    if isinstance(value, tuple) or value is Gap.LONG_LIST:
+    if isinstance(value, tuple) or value is MissingArgument.LONG_LIST:
         first = value[:1] if isinstance(value, tuple) else ()
         return (
             sum(_misfit(item, bare_type(wanted).getElementType()) for item in first) if kind == "ListType" else _NO_FIT

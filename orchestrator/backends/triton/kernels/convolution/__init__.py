@@ -12,7 +12,7 @@ from torch import Tensor
 
 from orchestrator.backends.triton.kernels import reduction
 from orchestrator.backends.triton.kernels.convolution import dense, depthwise
-from orchestrator.backends.triton.kernels.convolution.window import Window, Windows, memory_format_of
+from orchestrator.backends.triton.kernels.convolution.window import ConvWindow, Windows, memory_format_of
 from orchestrator.backends.triton.lib.common import implements, require, require_floats
 
 
@@ -71,8 +71,10 @@ def _require_operands(image: Tensor, weight: Tensor, other: Tensor | None) -> No
 
 def _windows(weight: Tensor, stride: list[int], padding: list[int], dilation: list[int]) -> Windows:
     """One number in a list stands for both axes. A sequence is a plane of one row."""
-    across = Window(weight.shape[-1], stride[-1], padding[-1], dilation[-1])
-    return Window(weight.shape[2], stride[0], padding[0], dilation[0]) if weight.dim() == 4 else Window(1), across
+    across = ConvWindow(weight.shape[-1], stride[-1], padding[-1], dilation[-1])
+    return ConvWindow(weight.shape[2], stride[0], padding[0], dilation[0]) if weight.dim() == 4 else ConvWindow(
+        1
+    ), across
 
 
 def _method(weight: Tensor, windows: Windows, groups: int) -> ModuleType:

@@ -16,7 +16,7 @@ from torch import Tensor
 from orchestrator.backends.triton.kernels.reduction import sum_into
 from orchestrator.backends.triton.launch.plan import enqueue
 from orchestrator.backends.triton.lib.addressing import (
-    MOST_NARROW,
+    MAX_NARROW,
     Ints,
     Walk,
     alignment,
@@ -32,19 +32,19 @@ from orchestrator.backends.triton.lib.addressing import (
 from orchestrator.backends.triton.lib.common import (
     INTERPRETED,
     cdiv,
-    in_a_line,
+    flatten_tile,
     load,
     multiprocessors,
 )
-from orchestrator.backends.triton.lib.product_tiles import Pace, Product, Tile, quickest, side_for
+from orchestrator.backends.triton.lib.product_tiles import MatmulTile, Pace, Product, quickest, side_for
 
 # These are a matrix product's, with longer steps for the work on addresses. They were not fitted by themselves.
 _PACES = {
-    Tile(64, 64, 64, 4, 4): Pace(1.84, 0.17, 0.61, 0.25),
-    Tile(64, 128, 64, 3, 4): Pace(1.71, 0.24, 1.10, 0.26),
-    Tile(128, 64, 64, 3, 4): Pace(1.85, 0.24, 1.15, 0.25),
-    Tile(128, 128, 64, 3, 8): Pace(1.93, 0.38, 1.73, 0.40),
-    Tile(128, 256, 64, 3, 8): Pace(0.82, 0.70, 4.11, 0.0),
+    MatmulTile(64, 64, 64, 4, 4): Pace(1.84, 0.17, 0.61, 0.25),
+    MatmulTile(64, 128, 64, 3, 4): Pace(1.71, 0.24, 1.10, 0.26),
+    MatmulTile(128, 64, 64, 3, 4): Pace(1.85, 0.24, 1.15, 0.25),
+    MatmulTile(128, 128, 64, 3, 8): Pace(1.93, 0.38, 1.73, 0.40),
+    MatmulTile(128, 256, 64, 3, 8): Pace(0.82, 0.70, 4.11, 0.0),
 }
 
 
@@ -132,7 +132,7 @@ def _read(matrix: tl.tuple, group: tl.tensor, rows: tl.tensor, columns: tl.tenso
     if matrix.header.vector > 1:
         values = tl.load(at, inside, 0.0)
     else:
-        values = tl.load(in_a_line(at), in_a_line(inside), 0.0).reshape(at.shape)
+        values = tl.load(flatten_tile(at), flatten_tile(inside), 0.0).reshape(at.shape)
     return values.trans() if matrix.header.flipped else values
 
 
@@ -145,7 +145,7 @@ def _write(
     if matrix.header.vector > 1:
         tl.store(at, values, inside)
     else:
-        tl.store(in_a_line(at), in_a_line(values), in_a_line(inside))
+        tl.store(flatten_tile(at), flatten_tile(values), flatten_tile(inside))
 
 
 @triton.jit(
@@ -187,14 +187,16 @@ def _operand(matrices: Matrices, summed_axis: int | None, wide: bool) -> _Operan
     return _Operand(_Header(matrices.start, *constants, packed(matrices.strides[0] // vector, wide), *runs), *walks)
 
 
-def _tile_and_splits(product: Product, itemsize: int) -> tuple[Tile, int]:
+def _tile_and_splits(product: Product, itemsize: int) -> tuple[MatmulTile, int]:
     units = multiprocessors(product.device)
     if INTERPRETED:
-        return Tile(256, 32, 128, 1, 4), 1 if product.k <= 256 else 2
+        return MatmulTile(256, 32, 128, 1, 4), 1 if product.k <= 256 else 2
     if itemsize == 4:
-        tile = Tile(64, side_for(product.n, 64), 32, 3, 4)
+        tile = MatmulTile(64, side_for(product.n, 64), 32, 3, 4)
     elif product.n <= 32 or product.k <= 32:
-        tile = Tile(128 if product.tiles(Tile(128, 64, 0, 0, 0)) >= units else 64, side_for(product.n, 64), 32, 4, 4)
+        tile = MatmulTile(
+            128 if product.tiles(MatmulTile(128, 64, 0, 0, 0)) >= units else 64, side_for(product.n, 64), 32, 4, 4
+        )
     else:
         return quickest(product, _PACES)[1:]
     return tile, product.split_among(tile, 4 * units, 16)
@@ -213,7 +215,7 @@ def contract(out: Tensor, left: Matrices, right: Matrices, bias: Tensor | None =
     if splits > 1:
         parts = _parts(out, splits, target.by_columns)
         target = Matrices.of(parts.flatten(0, 1))
-    wide = any(max(one.reach, one.rows, one.columns) > MOST_NARROW for one in (target, left, right))
+    wide = any(max(one.reach, one.rows, one.columns) > MAX_NARROW for one in (target, left, right))
     down, across = cdiv(target.rows, tile.m), cdiv(target.columns, tile.n)
     bias_layout = (None,) * 4 if bias is None else (*bias.stride(), out.shape[5] * out.shape[6], target.columns)
     enqueue(_contract, (groups * down * across, splits))(

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from orchestrator.backends.triton.kernels.convolution.contraction import Matrices, contract
 from orchestrator.backends.triton.kernels.convolution.staging import padded_channels, staged
-from orchestrator.backends.triton.kernels.convolution.window import Window, Windows
+from orchestrator.backends.triton.kernels.convolution.window import ConvWindow, Windows
 from orchestrator.backends.triton.kernels.layout import copy
 from orchestrator.backends.triton.lib.common import cdiv, require
 
-_POINT = Window(1), Window(1)
+_POINT = ConvWindow(1), ConvWindow(1)
 
 
 def forward(out: Tensor, image: Tensor, weight: Tensor, bias: Tensor | None, windows: Windows, groups: int) -> None:
@@ -48,17 +48,17 @@ class _Reversal:
     and the taps that do not reach it as zeros.
     """
 
-    window: Window  # Over the outputs' gradient, with a step for each block.
+    window: ConvWindow  # Over the outputs' gradient, with a step for each block.
     phases: int
     zeros: int  # How many go before the weight's first tap, to make `window.taps` whole blocks of taps.
 
     @classmethod
-    def of(cls, given: Window) -> "_Reversal":
+    def of(cls, given: ConvWindow) -> "_Reversal":
         if given.stride == 1:
             return cls(replace(given, padding=given.reach - 1 - given.padding), 1, 0)
         require(given.dilation == 1 or given.taps == 1, "a stride together with a dilation in this gradient")
         before, after = (given.taps - 1 - given.padding) // given.stride, cdiv(given.padding, given.stride)
-        return cls(Window(before + after + 1, padding=before), given.stride, after * given.stride - given.padding)
+        return cls(ConvWindow(before + after + 1, padding=before), given.stride, after * given.stride - given.padding)
 
 
 def input_gradient(

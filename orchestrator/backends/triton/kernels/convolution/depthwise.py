@@ -19,7 +19,7 @@ from orchestrator.backends.triton.kernels.convolution.patches import (
     vector_of,
     write_patch,
 )
-from orchestrator.backends.triton.kernels.convolution.window import Window, Windows
+from orchestrator.backends.triton.kernels.convolution.window import ConvWindow, Windows
 from orchestrator.backends.triton.kernels.reduction import add_parts
 from orchestrator.backends.triton.launch.plan import enqueue
 from orchestrator.backends.triton.lib.addressing import (
@@ -32,10 +32,10 @@ from orchestrator.backends.triton.lib.addressing import (
     unpacked,
     walk_along,
 )
-from orchestrator.backends.triton.lib.common import INTERPRETED, cdiv, interpreter_block, load, multiprocessors, within
+from orchestrator.backends.triton.lib.common import INTERPRETED, cdiv, clamped, interpreter_block, load, multiprocessors
 
 _WARPS_FOR_A_MULTIPROCESSOR = 64  # As many as it can hold.
-_MOST_PARTS = 1024  # `add_parts` reads all the parts of a sum at once.
+_MAX_PARTS = 1024  # `add_parts` reads all the parts of a sum at once.
 
 
 class Stencil(NamedTuple):
@@ -163,7 +163,7 @@ def fits_in_registers(windows: Windows) -> bool:
     return math.prod(max(window.reach, window.stride) for window in windows) <= 121
 
 
-def _stencil(window: Window, tile: int, vector: int, backward: bool) -> Stencil:
+def _stencil(window: ConvWindow, tile: int, vector: int, backward: bool) -> Stencil:
     """A tile has `tile` of the convolution's outputs, or `backward`, the inputs that these advance over."""
     shifts = [tap * window.dilation - window.padding for tap in range(window.taps)]
     step = window.stride
@@ -242,7 +242,7 @@ def weight_gradient(out: Tensor, grad: Tensor, image: Tensor, windows: Windows, 
     count, block = len(grad) * math.prod(tiles), 256 if INTERPRETED else 32
     programs, step = (cdiv(groups, block), 1) if channels_last else (groups, block)
     wanted = (1 if INTERPRETED else _WARPS_FOR_A_MULTIPROCESSOR) * multiprocessors(out.device)
-    chunk = step * max(cdiv(count, step * within(wanted // programs, 1, _MOST_PARTS)), 1)
+    chunk = step * max(cdiv(count, step * clamped(wanted // programs, 1, _MAX_PARTS)), 1)
     splits = max(cdiv(count, chunk), 1)
     parts = out if splits == 1 else out.new_empty((splits, out.numel()), dtype=torch.float32)
     enqueue(_sum_over_tiles, (programs, splits))(

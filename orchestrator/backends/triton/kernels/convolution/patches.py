@@ -10,7 +10,7 @@ from orchestrator.backends.triton.lib.addressing import alignment, packed, unpac
 from orchestrator.backends.triton.lib.common import INTERPRETED, load
 
 
-class Image(NamedTuple):
+class ConvImage(NamedTuple):
     """A tensor [batch, channel, row, column]. Columns and strides are counted in vectors, and packed."""
 
     tensor: Any
@@ -30,10 +30,12 @@ def vector_of(tensor: Tensor, advance: int) -> int:
     return alignment(16 // tensor.itemsize, advance, tensor.shape[3], *steps) if tensor.stride(3) == 1 else 1
 
 
-def image_of(tensor: Tensor, vector: int, wide: bool) -> Image:
+def image_of(tensor: Tensor, vector: int, wide: bool) -> ConvImage:
     counts = tensor.shape[2], *(count // vector for count in (tensor.shape[3], *tensor.stride()[:3]))
     column_step = None if tensor.stride(3) == 1 else packed(tensor.stride(3), wide)
-    return Image._make((tensor, *map(tl.constexpr, (wide, vector)), *(packed(n, wide) for n in counts), column_step))
+    return ConvImage._make(
+        (tensor, *map(tl.constexpr, (wide, vector)), *(packed(n, wide) for n in counts), column_step)
+    )
 
 
 @triton.jit

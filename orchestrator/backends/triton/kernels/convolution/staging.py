@@ -15,7 +15,7 @@ from orchestrator.backends.triton.lib.addressing import (
     walk_along,
     with_levels,
 )
-from orchestrator.backends.triton.lib.common import INTERPRETED, cdiv, in_a_line, interpreter_block, power_of_two
+from orchestrator.backends.triton.lib.common import INTERPRETED, cdiv, flatten_tile, interpreter_block, power_of_two
 
 _OF_OUT = ["pixels", "height", "width", "depth", "by_height", "by_width", "top", "left", "across"]
 _OF_SOURCE = ["channels", "rows", "columns", "channel_step", "row_step", "column_step"]
@@ -23,7 +23,7 @@ _OF_SOURCE = ["channels", "rows", "columns", "channel_step", "row_step", "column
 
 @triton.jit
 def _read(at: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return tl.load(in_a_line(at), in_a_line(inside), 0.0).reshape(at.shape)
+    return tl.load(flatten_tile(at), flatten_tile(inside), 0.0).reshape(at.shape)
 
 
 @triton.jit(do_not_specialize=_OF_OUT + _OF_SOURCE)

@@ -9,7 +9,7 @@ from orchestrator.backends.triton.lib.allocating import suggested_format
 
 
 @dataclass(frozen=True)
-class Window:
+class ConvWindow:
     """Along one axis, output `o` takes tap `t` from input `o * stride + t * dilation - padding`."""
 
     taps: int
@@ -29,7 +29,7 @@ class Window:
         return (outputs - 1) * self.stride + self.reach - 2 * self.padding
 
 
-Windows = tuple[Window, Window]  # Down and across.
+Windows = tuple[ConvWindow, ConvWindow]  # Down and across.
 
 
 def memory_format_of(image: Tensor, weight: Tensor) -> torch.memory_format:

@@ -37,7 +37,7 @@ from orchestrator.backends.triton.lib.common import (
 )
 
 
-class Side(NamedTuple):
+class PassBuffer(NamedTuple):
     """What a pass reads or writes."""
 
     data: Any  # As integers, each of which holds one complex number.
@@ -49,7 +49,7 @@ class Side(NamedTuple):
 
 
 @triton.jit
-def _load(side: Side, start: tl.tensor, index: tl.tensor, inside: tl.tensor) -> Complex:
+def _load(side: PassBuffer, start: tl.tensor, index: tl.tensor, inside: tl.tensor) -> Complex:
     bits = tl.load(side.data + (start + index * unpacked(side.step, side.WIDE)), inside, 0)
     if bits.dtype == tl.int64:
         real, imag = (
@@ -65,7 +65,7 @@ def _load(side: Side, start: tl.tensor, index: tl.tensor, inside: tl.tensor) -> 
 
 
 @triton.jit
-def _store(side: Side, start: tl.tensor, index: tl.tensor, value: Complex, inside: tl.tensor) -> None:
+def _store(side: PassBuffer, start: tl.tensor, index: tl.tensor, value: Complex, inside: tl.tensor) -> None:
     real, imag = value[0] * side.real_scale, value[1] * side.imag_scale
     if side.data.dtype.element_ty == tl.int64:
         bits = real.to(tl.uint32, bitcast=True).to(tl.int64) | imag.to(tl.int32, bitcast=True).to(tl.int64) << 32
@@ -106,7 +106,7 @@ def _exchanged(
 
 @triton.jit(do_not_specialize=["count", "span"])
 def _fast_pass(
-    out: Side, source: Side, phases: tl.tuple, count: tl.tensor, span: tl.tensor, FIRST: tl.constexpr,
+    out: PassBuffer, source: PassBuffer, phases: tl.tuple, count: tl.tensor, span: tl.tensor, FIRST: tl.constexpr,
     SECOND: tl.constexpr, BLOCK: tl.constexpr, READS_ALONG: tl.constexpr, WRITES_ALONG: tl.constexpr,
     TWIDDLES: tl.constexpr, WIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -135,7 +135,7 @@ def _fast_pass(
 
 @triton.jit(do_not_specialize=["count", "span", "radix"])
 def _prime_pass(
-    out: Side, source: Side, phases: tl.tuple, count: tl.tensor, span: tl.tensor, radix: tl.tensor,
+    out: PassBuffer, source: PassBuffer, phases: tl.tuple, count: tl.tensor, span: tl.tensor, radix: tl.tensor,
     BLOCK: tl.constexpr, STEP: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A matrix product, at a cost of `radix` for each value. A program has STEP frequencies of BLOCK butterflies."""
@@ -185,9 +185,9 @@ def _loops(out: Tensor, source: Tensor, this: Pass) -> list[_Loop]:
     return loops or [_Loop(1, 0, 0)]
 
 
-def _side(tensor: Tensor, starts: Walk, step: int, scale: float, sign: float, wide: bool) -> Side:
+def _side(tensor: Tensor, starts: Walk, step: int, scale: float, sign: float, wide: bool) -> PassBuffer:
     integers = tensor.view(torch.int64 if tensor.dtype is torch.complex64 else torch.int32)
-    return Side(integers, starts, packed(step, wide), scale, scale * sign, tl.constexpr(wide))
+    return PassBuffer(integers, starts, packed(step, wide), scale, scale * sign, tl.constexpr(wide))
 
 
 def make_pass(out: Tensor, source: Tensor, this: Pass, scale: float, forward: bool, follows: bool) -> None:

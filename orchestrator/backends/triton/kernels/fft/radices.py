@@ -4,7 +4,7 @@ import itertools
 from typing import NamedTuple
 
 LARGEST_FAST_PRIME = 13  # A prime's transform is unrolled, and its code grows with the square.
-_MOST_IN_REGISTERS = 32  # Complex values that one thread transforms.
+_MAX_IN_REGISTERS = 32  # Complex values that one thread transforms.
 
 
 class Radix(NamedTuple):
@@ -36,7 +36,7 @@ def _stages(primes: list[int]) -> list[int]:
         stages = [1] * count
         for prime in reversed(primes):
             stages[stages.index(min(stages))] *= prime
-        if max(stages) <= _MOST_IN_REGISTERS:
+        if max(stages) <= _MAX_IN_REGISTERS:
             break
     return sorted(stages, reverse=True)
 

@@ -10,18 +10,18 @@ from torch.autograd.function import Function, once_differentiable
 
 from orchestrator.backends.triton.kernels.fused.rows import address, needs_gradient, require_one_float_type
 from orchestrator.backends.triton.kernels.reduction import add_parts
-from orchestrator.backends.triton.launch.cache import remembering
+from orchestrator.backends.triton.launch.cache import with_launch_cache
 from orchestrator.backends.triton.launch.plan import enqueue
 from orchestrator.backends.triton.lib.common import (
     can_overlap,
     cdiv,
+    clamped,
     let_next_start,
     load,
     multiprocessors,
     power_of_two,
     require,
     warps_for,
-    within,
 )
 
 _LONGEST_ROW = 16384
@@ -100,10 +100,10 @@ def _forward_warps(block: int) -> int:
 
 def _backward_crowd(rows: int, block: int) -> tuple[int, int]:
     """Warps, and programs on each multiprocessor. Each program leaves a row of sums, which few rows do not repay."""
-    return warps_for(block, 16), within((8192 if rows > 2048 else 4096) // block, 1, 8)
+    return warps_for(block, 16), clamped((8192 if rows > 2048 else 4096) // block, 1, 8)
 
 
-@remembering
+@with_launch_cache
 def forward(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """The two results, and each row's reciprocal root mean square."""
     require_one_float_type(x, residual, weight)
@@ -119,7 +119,7 @@ def forward(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Te
     return out, total, rstd
 
 
-@remembering
+@with_launch_cache
 def backward(
     total: Tensor, weight: Tensor, rstd: Tensor, out_grad: Tensor, total_grad: Tensor | None
 ) -> tuple[Tensor, Tensor]:

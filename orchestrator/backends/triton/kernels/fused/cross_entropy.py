@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
 from orchestrator.backends.triton.kernels.fused.rows import address, needs_gradient, row_and_columns
-from orchestrator.backends.triton.launch.cache import remembering
+from orchestrator.backends.triton.launch.cache import with_launch_cache
 from orchestrator.backends.triton.launch.plan import enqueue
 from orchestrator.backends.triton.lib.assertions import assert_in_range, is_in_range
 from orchestrator.backends.triton.lib.common import (
@@ -96,7 +96,7 @@ def _block(length: int, backward: bool) -> tuple[int, int]:
     return block, warps_for(block, 16 if backward else 64)
 
 
-@remembering
+@with_launch_cache
 def forward(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """The losses, and what the backward pass needs."""
     require_floats(logits)
@@ -116,7 +116,7 @@ def forward(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return losses, statistics
 
 
-@remembering
+@with_launch_cache
 def backward(logits: Tensor, target: Tensor, statistics: Tensor, grad: Tensor) -> Tensor:
     rows, length = logits.shape
     block, warps = _block(length, backward=True)

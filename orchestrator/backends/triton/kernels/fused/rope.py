@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
 from orchestrator.backends.triton.kernels.fused.rows import address, needs_gradient, require_one_float_type
-from orchestrator.backends.triton.launch.cache import remembering
+from orchestrator.backends.triton.launch.cache import with_launch_cache
 from orchestrator.backends.triton.launch.plan import enqueue
 from orchestrator.backends.triton.lib.common import cdiv, load, power_of_two, require, warps_for
 
@@ -60,7 +60,7 @@ def _tile(fewest_heads: int, block: int) -> tuple[int, int, int]:
     return lines // heads, heads, warps_for(lines * block, 16)
 
 
-@remembering
+@with_launch_cache
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> tuple[Tensor, Tensor]:
     require_one_float_type(q, k, cos, sin)
     require(q.dim() == k.dim() == 3, "other than [tokens, heads, head_dim]")

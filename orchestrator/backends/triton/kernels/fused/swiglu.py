@@ -13,7 +13,7 @@ from orchestrator.backends.triton.kernels.fused.rows import (
     require_one_float_type,
     row_and_columns,
 )
-from orchestrator.backends.triton.launch.cache import remembering
+from orchestrator.backends.triton.launch.cache import with_launch_cache
 from orchestrator.backends.triton.launch.plan import enqueue
 from orchestrator.backends.triton.lib.common import cdiv, load, require
 
@@ -49,7 +49,7 @@ def _block() -> tuple[int, int]:
     return 1024, 4
 
 
-@remembering
+@with_launch_cache
 def forward(gate: Tensor, up: Tensor) -> Tensor:
     require_one_float_type(gate, up)
     require(gate.dim() == 2 and gate.shape == up.shape, "other than two matrices of one shape")
@@ -61,7 +61,7 @@ def forward(gate: Tensor, up: Tensor) -> Tensor:
     return out
 
 
-@remembering
+@with_launch_cache
 def backward(gate: Tensor, up: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
     (rows, length), (block, warps) = gate.shape, _block()
     gate_grad, up_grad = gate.new_empty(gate.shape), up.new_empty(up.shape)

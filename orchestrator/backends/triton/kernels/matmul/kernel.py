@@ -9,7 +9,7 @@ from orchestrator.backends.triton.kernels.matmul.factors import FULL_ALIGNMENT, 
 from orchestrator.backends.triton.launch.plan import enqueue
 from orchestrator.backends.triton.lib.addressing import aligned, alignment, block_of, blocks_in, needs_wide_offsets
 from orchestrator.backends.triton.lib.common import INTERPRETED, can_overlap, cdiv, let_next_start, wait_for_previous
-from orchestrator.backends.triton.lib.product_tiles import Tile, tile_at
+from orchestrator.backends.triton.lib.product_tiles import MatmulTile, tile_at
 
 _SIZES = ["m", "n", "k", "chunk", "a_batch", "a_row", "a_column", "b_batch", "b_row", "b_column"]
 
@@ -84,7 +84,7 @@ def _matmul(
     tl.store(out + (rows[:, None] * n + columns[None, :]), total, (rows < m)[:, None] & (columns < n)[None, :])
 
 
-def multiply_tiles(parts: Tensor, a: Factor, b: Factor, epilogue: Epilogue, tile: Tile) -> None:
+def multiply_tiles(parts: Tensor, a: Factor, b: Factor, epilogue: Epilogue, tile: MatmulTile) -> None:
     """`parts` is [splits, batches, m, n], and contiguous."""
     (splits, batches, m, n), k = parts.shape, a.tensor.shape[2]
     sizes = m, n, k, max(cdiv(k, tile.k * splits), 1), *a.strides, *b.strides, parts.stride(0)

@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from orchestrator.backends.triton.kernels.matmul.epilogue import Epilogue
 from orchestrator.backends.triton.kernels.matmul.factors import FULL_ALIGNMENT, Factor
 from orchestrator.backends.triton.launch.plan import enqueue
-from orchestrator.backends.triton.lib.addressing import MOST_NARROW, block_of
+from orchestrator.backends.triton.lib.addressing import MAX_NARROW, block_of
 from orchestrator.backends.triton.lib.common import (
     INTERPRETED,
     can_overlap,
@@ -21,7 +21,7 @@ from orchestrator.backends.triton.lib.common import (
     multiprocessors,
     wait_for_previous,
 )
-from orchestrator.backends.triton.lib.product_tiles import Tile, tile_at
+from orchestrator.backends.triton.lib.product_tiles import MatmulTile, tile_at
 
 
 @triton.jit
@@ -99,7 +99,7 @@ def can_be_mapped(a: Factor, b: Factor, epilogue: Epilogue) -> bool:
     repeats = any(not step for one in (a, b) for step in one.strides[batches == 1 :])
     aligned = a.align == b.align == FULL_ALIGNMENT and n % FULL_ALIGNMENT == 0
     return (
-        a.tensor.itemsize == 2 and aligned and is_row and not repeats and k > 0 and max(batches, m, n, k) <= MOST_NARROW
+        a.tensor.itemsize == 2 and aligned and is_row and not repeats and k > 0 and max(batches, m, n, k) <= MAX_NARROW
     )
 
 
@@ -112,7 +112,7 @@ def _map_of(tensor: Tensor, unit: int, rows: int, columns: int) -> TensorDescrip
     return TensorDescriptor(tensor, list(tensor.shape), [*steps, 1], [1, rows, columns])
 
 
-def multiply_mapped(parts: Tensor, a: Factor, b: Factor, epilogue: Epilogue, tile: Tile) -> None:
+def multiply_mapped(parts: Tensor, a: Factor, b: Factor, epilogue: Epilogue, tile: MatmulTile) -> None:
     """`parts` is [splits, batches, m, n], and contiguous."""
     (splits, batches, m, n), overlap = parts.shape, can_overlap(parts.device)
     out = _map_of(parts.flatten(0, 1), 1, tile.m, tile.n // 2 if tile.residents else tile.n)

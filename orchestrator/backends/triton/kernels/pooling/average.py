@@ -9,10 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from orchestrator.backends.triton.kernels.pooling.images import new_images, require_gradient, require_images
-from orchestrator.backends.triton.kernels.pooling.weighted_sum import Axis, Taps, weighted_sum
+from orchestrator.backends.triton.kernels.pooling.weighted_sum import Taps, WeightedAxis, weighted_sum
 from orchestrator.backends.triton.kernels.pooling.windows import (
     Pair,
-    Window,
+    PoolWindow,
     constant,
     first_window_over,
     in_image,
@@ -47,7 +47,7 @@ def _share(start: tl.tensor, length: tl.tensor, sliding: Sliding) -> tl.tensor:
 
 
 @triton.jit
-def _sliding_rule(index: tl.tensor, tap: tl.tensor, axis: Axis) -> tuple[tl.tensor, ...]:
+def _sliding_rule(index: tl.tensor, tap: tl.tensor, axis: WeightedAxis) -> tuple[tl.tensor, ...]:
     start = window_start(index, axis.settings.window)
     return (
         start,
@@ -57,7 +57,7 @@ def _sliding_rule(index: tl.tensor, tap: tl.tensor, axis: Axis) -> tuple[tl.tens
 
 
 @triton.jit
-def _sliding_backward_rule(position: tl.tensor, tap: tl.tensor, axis: Axis) -> tuple[tl.tensor, ...]:
+def _sliding_backward_rule(position: tl.tensor, tap: tl.tensor, axis: WeightedAxis) -> tuple[tl.tensor, ...]:
     first = first_window_over(position, axis.settings.window)
     start = window_start(first + tap, axis.settings.window)
     return first, _share(start, axis.result_size, axis.settings), (start <= position) & (first + tap < axis.source_size)
@@ -73,13 +73,13 @@ def _adaptive_window(
 
 
 @triton.jit
-def _adaptive_rule(index: tl.tensor, tap: tl.tensor, axis: Axis) -> tuple[tl.tensor, ...]:
+def _adaptive_rule(index: tl.tensor, tap: tl.tensor, axis: WeightedAxis) -> tuple[tl.tensor, ...]:
     start, end = _adaptive_window(index, axis.source_size, axis.result_size, axis.settings)
     return start, 1.0 / (end - start).to(tl.float32), start + tap < end
 
 
 @triton.jit
-def _adaptive_backward_rule(position: tl.tensor, tap: tl.tensor, axis: Axis) -> tuple[tl.tensor, ...]:
+def _adaptive_backward_rule(position: tl.tensor, tap: tl.tensor, axis: WeightedAxis) -> tuple[tl.tensor, ...]:
     first = quotient(position * axis.source_size, axis.settings.by_length, False)
     index = tl.minimum(first + tap, axis.source_size - 1)
     start, end = _adaptive_window(index, axis.result_size, axis.source_size, axis.settings)
@@ -87,7 +87,7 @@ def _adaptive_backward_rule(position: tl.tensor, tap: tl.tensor, axis: Axis) -> 
 
 
 def _sliding(
-    image: Tensor, pooled: Tensor, windows: Sequence[Window], count_include_pad: bool, divisor_override: int | None
+    image: Tensor, pooled: Tensor, windows: Sequence[PoolWindow], count_include_pad: bool, divisor_override: int | None
 ) -> tuple[list[Sliding], float]:
     """Each axis' settings, and the factor of the sums."""
     require(divisor_override != 0, "a divisor of 0")

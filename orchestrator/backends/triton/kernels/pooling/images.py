@@ -24,7 +24,7 @@ from orchestrator.backends.triton.lib.allocating import suggested_format
 from orchestrator.backends.triton.lib.common import INTERPRETED, cdiv, multiprocessors, power_of_two, require
 
 
-class Image(NamedTuple):
+class PoolImage(NamedTuple):
     """A tensor of [batch, channels, height, width]. The numbers are packed, so that one build serves every shape."""
 
     data: Any
@@ -58,7 +58,7 @@ class Division(NamedTuple):
     WIDE: Any
 
 
-class Tile(NamedTuple):
+class PoolTile(NamedTuple):
     """A program's share. Each field has BLOCK * LANES elements, one for each channel of each thread."""
 
     batch: Any
@@ -91,14 +91,14 @@ class Tiling:
             *map(tl.constexpr, (self.channels_last, self._vector > 1, group, power_of_two(group), block, wide)),
         )
 
-    def image(self, tensor: Tensor) -> Image:
+    def image(self, tensor: Tensor) -> PoolImage:
         tensor = _batched(tensor)
         steps = [step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
         unit_dim = next((dim for dim in (3, 1) if steps[dim] == 1), 0)
         align = alignment(self._vector, steps[0], *steps[2:]) if unit_dim == 1 else 1
         numbers = *tensor.shape[2:], *(step // align for step in steps)
         constants = map(tl.constexpr, (unit_dim, align, self.wide))
-        return Image(tensor, *(packed(number, self.wide) for number in numbers), *constants)
+        return PoolImage(tensor, *(packed(number, self.wide) for number in numbers), *constants)
 
 
 def _channels_per_thread(channels: int, cells: int, group: int, device: torch.device) -> int:
@@ -144,11 +144,11 @@ def new_images(like: Tensor, size: Sequence[int], dtype: torch.dtype | None = No
 
 
 @triton.jit
-def opened(image: Image) -> Image:
+def opened(image: PoolImage) -> PoolImage:
     """With its numbers unpacked, in a form that shows the compiler which accesses can be wide."""
     channel_step = unpacked(image.channel_step, image.WIDE)
     column_step = unpacked(image.column_step, image.WIDE) * image.ALIGN
-    return Image(
+    return PoolImage(
         image.data,
         unpacked(image.height, image.WIDE),
         unpacked(image.width, image.WIDE),
@@ -169,7 +169,7 @@ def _split(index: tl.tensor, count: tl.tensor, by_count: tl.tensor, WIDE: tl.con
 
 
 @triton.jit
-def own_tile(division: Division) -> Tile:
+def own_tile(division: Division) -> PoolTile:
     """It needs no mask: threads past the end repeat the last, and a short last group overlaps the one before."""
     WIDE: tl.constexpr = division.WIDE
     # The tile has one dimension, since Triton's versions differ in which of two they would spread over a warp.
@@ -192,18 +192,18 @@ def own_tile(division: Division) -> Tile:
     channel = group * division.GROUP
     if not division.VECTOR:
         channel = tl.minimum(channel, unpacked(division.channels, WIDE) - division.GROUP)
-    return Tile(rest, channel, member.to(rest.dtype), row, column)
+    return PoolTile(rest, channel, member.to(rest.dtype), row, column)
 
 
 @triton.jit
-def pixels(image: Image, tile: Tile, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+def pixels(image: PoolImage, tile: PoolTile, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     """Pointers to one pixel in each of the tile's channels."""
     plane = tile.batch * image.batch_step + tile.first_channel * image.channel_step
     return image.data + (plane + row * image.row_step + column * image.column_step) + tile.member * image.channel_step
 
 
 @triton.jit
-def moved(pointers: tl.tensor, image: Image, down: tl.tensor, right: tl.tensor) -> tl.tensor:
+def moved(pointers: tl.tensor, image: PoolImage, down: tl.tensor, right: tl.tensor) -> tl.tensor:
     """Added in two steps, so that a move along adjacent columns becomes a constant in the load."""
     return pointers + down * image.row_step + right * image.column_step
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from orchestrator.backends.triton.kernels.pooling.images import (
     Division,
-    Image,
+    PoolImage,
     Tiling,
     channels_for,
     moved,
@@ -22,7 +22,7 @@ from orchestrator.backends.triton.kernels.pooling.images import (
 )
 from orchestrator.backends.triton.kernels.pooling.windows import (
     Pair,
-    Window,
+    PoolWindow,
     constant,
     first_window_over,
     in_image,
@@ -35,14 +35,15 @@ from orchestrator.backends.triton.lib.common import implements, load, require, r
 
 
 @triton.jit
-def _padding_skipped(start: tl.tensor, window: Window) -> tl.tensor:
+def _padding_skipped(start: tl.tensor, window: PoolWindow) -> tl.tensor:
     """How far it is from a window's start to its first position in the image."""
     return (tl.maximum(-start, 0) + window.dilation - 1) // window.dilation * window.dilation
 
 
 @triton.jit
 def _max_pool(
-    out: Image, indices: Image, source: Image, division: Division, vertical: Window, horizontal: Window,
+    out: PoolImage, indices: PoolImage, source: PoolImage, division: Division, vertical: PoolWindow,
+    horizontal: PoolWindow,
     UNROLL_ROWS: tl.constexpr, UNROLL_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A thread scans its window row by row. As in eager, the first of equal values wins, and the last NaN."""
@@ -65,7 +66,8 @@ def _max_pool(
 
 @triton.jit
 def _max_pool_backward(
-    out: Image, grad: Image, indices: Image, division: Division, vertical: Window, horizontal: Window,
+    out: PoolImage, grad: PoolImage, indices: PoolImage, division: Division, vertical: PoolWindow,
+    horizontal: PoolWindow,
     CELL_ROWS: tl.constexpr, CELL_COLUMNS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     UNROLL_ROWS: tl.constexpr, UNROLL_COLUMNS: tl.constexpr, SPARING: tl.constexpr, PAIRED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -147,6 +149,6 @@ def max_pool_backward(
     return out
 
 
-def _cell(horizontal: Window) -> tuple[int, int]:
+def _cell(horizontal: PoolWindow) -> tuple[int, int]:
     """Neighbouring pixels lie under much the same windows, so a thread that has several reads less for each."""
     return 2, 2 if horizontal.stride > 1 else 1

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from orchestrator.backends.triton.kernels.pooling.images import (
     Division,
-    Image,
+    PoolImage,
     Tiling,
     new_images,
     opened,
@@ -20,7 +20,7 @@ from orchestrator.backends.triton.kernels.pooling.images import (
     require_images,
     store_pair,
 )
-from orchestrator.backends.triton.kernels.pooling.weighted_sum import Axis, Taps, weighted_sum
+from orchestrator.backends.triton.kernels.pooling.weighted_sum import Taps, WeightedAxis, weighted_sum
 from orchestrator.backends.triton.launch.plan import enqueue
 from orchestrator.backends.triton.lib.common import implements, require, require_floats
 
@@ -44,7 +44,7 @@ class Spread(NamedTuple):
     scale: Any
 
 
-class Line(NamedTuple):
+class SourcePositions(NamedTuple):
     """Output position `at` lies at `step * (at + centre) - centre` of the input."""
 
     step: Any
@@ -59,7 +59,7 @@ def _nearest_source(position: tl.tensor, step: tl.tensor, length: tl.tensor) -> 
 
 @triton.jit
 def _nearest(
-    out: Image, source: Image, division: Division, row_step: tl.tensor, column_step: tl.tensor,
+    out: PoolImage, source: PoolImage, division: Division, row_step: tl.tensor, column_step: tl.tensor,
     ROWS: tl.constexpr, PAIRED: tl.constexpr,
 ) -> None:  # fmt: skip
     """A thread writes a value to ROWS rows, and if PAIRED to two columns, that are known to share their source."""
@@ -75,20 +75,20 @@ def _nearest(
 
 
 @triton.jit
-def _nearest_backward_rule(position: tl.tensor, tap: tl.tensor, axis: Axis) -> tuple[tl.tensor, ...]:
+def _nearest_backward_rule(position: tl.tensor, tap: tl.tensor, axis: WeightedAxis) -> tuple[tl.tensor, ...]:
     first = tl.ceil(position.to(tl.float32) * axis.settings.scale).to(position.dtype)
     end = tl.ceil((position + 1).to(tl.float32) * axis.settings.scale).to(position.dtype)
     return first, 1.0, first + tap < tl.minimum(end, axis.source_size)
 
 
 @triton.jit
-def _on_line(position: tl.tensor, line: Line, length: tl.tensor) -> tl.tensor:
+def _on_line(position: tl.tensor, line: SourcePositions, length: tl.tensor) -> tl.tensor:
     exact = line.step * (position.to(tl.float32) + line.centre) - line.centre
     return tl.minimum(tl.maximum(exact, 0.0), (length - 1).to(tl.float32))
 
 
 @triton.jit
-def _bilinear_rule(position: tl.tensor, tap: tl.tensor, axis: Axis) -> tuple[tl.tensor, ...]:
+def _bilinear_rule(position: tl.tensor, tap: tl.tensor, axis: WeightedAxis) -> tuple[tl.tensor, ...]:
     exact = _on_line(position, axis.settings, axis.source_size)
     first = exact.to(position.dtype)
     past = exact - first.to(tl.float32)
@@ -96,7 +96,7 @@ def _bilinear_rule(position: tl.tensor, tap: tl.tensor, axis: Axis) -> tuple[tl.
 
 
 @triton.jit
-def _bilinear_backward_rule(position: tl.tensor, tap: tl.tensor, axis: Axis) -> tuple[tl.tensor, ...]:
+def _bilinear_backward_rule(position: tl.tensor, tap: tl.tensor, axis: WeightedAxis) -> tuple[tl.tensor, ...]:
     """The outputs that lie within 1 of this input. Rounding can only drop one whose weight is itself a rounding."""
     line, here = axis.settings, position.to(tl.float32)
     first = tl.maximum(tl.ceil((here - 1.0 + line.centre) * line.inverse_step - line.centre), 0.0).to(position.dtype)
@@ -187,11 +187,11 @@ def nearest_backward(
     return weighted_sum(new_images(grad_output, input_size[2:]), grad_output, _nearest_backward_rule, rows, columns)
 
 
-def _line(axis: Resize, align_corners: bool) -> Line:
+def _line(axis: Resize, align_corners: bool) -> SourcePositions:
     step = axis.step
     if align_corners:
         step = _f32((axis.before - 1) / (axis.after - 1)) if axis.after > 1 else 0.0
-    return Line(step, 1 / step if step else 0.0, 0.0 if align_corners else 0.5)
+    return SourcePositions(step, 1 / step if step else 0.0, 0.0 if align_corners else 0.5)
 
 
 @implements("upsample_bilinear2d")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from orchestrator.backends.triton.kernels.pooling.images import (
     Division,
-    Image,
+    PoolImage,
     Tiling,
     channels_for,
     moved,
@@ -33,7 +33,7 @@ class Taps(NamedTuple):
     settings: tuple[Any, ...]  # For the rule.
 
 
-class Axis(NamedTuple):
+class WeightedAxis(NamedTuple):
     """What a rule is told."""
 
     source_size: Any
@@ -43,16 +43,18 @@ class Axis(NamedTuple):
 
 @triton.jit
 def _weighted_sum(
-    out: Image, source: Image, division: Division, vertical: tl.tuple, horizontal: tl.tuple, factor: tl.tensor,
+    out: PoolImage, source: PoolImage, division: Division, vertical: tl.tuple, horizontal: tl.tuple, factor: tl.tensor,
     RULE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, UNROLL_ROWS: tl.constexpr,
     UNROLL_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     result, image, tile = opened(out), opened(source), own_tile(division)
     total = tl.zeros(tile.row.shape, tl.float32)
     for down in tl.range(ROWS, loop_unroll_factor=UNROLL_ROWS):
-        top, row_weight, row_counts = RULE(tile.row, down, Axis(image.height, result.height, vertical))
+        top, row_weight, row_counts = RULE(tile.row, down, WeightedAxis(image.height, result.height, vertical))
         for right in tl.range(COLUMNS, loop_unroll_factor=UNROLL_COLUMNS):
-            left, column_weight, column_counts = RULE(tile.column, right, Axis(image.width, result.width, horizontal))
+            left, column_weight, column_counts = RULE(
+                tile.column, right, WeightedAxis(image.width, result.width, horizontal)
+            )
             value = load(moved(pixels(image, tile, top, left), image, down, right), row_counts & column_counts)
             total += value * (row_weight * column_weight)
     tl.store(pixels(result, tile, tile.row, tile.column), total * factor)
