@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 
 from benchmarks.fortnight import sleeping
-from tests.helpers import ONE_CPU, finish, kernels, start, suite, vectors
-from tests.workflows.repositories import commit, contents, git
+from harness.helpers import ONE_CPU, finish, kernels, start, suite, vectors
+from harness.repositories import commit, contents, git
 
 BROKEN, SLOW = 15, 21  # the broken commit is in the middle, so that the search meets it
 

@@ -19,9 +19,9 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.nodes import nodes
-from tests import warm
-from tests.helpers import kernels, rows, start, suite, vectors, wait_until
+from harness import warm
+from harness.helpers import kernels, rows, start, suite, vectors, wait_until
+from harness.nodes import nodes
 
 LIMIT_S = 15
 SIZES = range(100, 160)

@@ -19,7 +19,7 @@ from importlib import metadata
 from pathlib import Path
 
 from benchmarks.hosts import hosts, isolated
-from tests.helpers import ROOT, kernels, rows, suite, vectors, wait_until
+from harness.helpers import ROOT, kernels, rows, suite, vectors, wait_until
 
 CASES = 160
 FOUR_A100 = {"GPU": 4, "accelerator_type:A100": 1}

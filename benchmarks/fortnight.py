@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from tests.helpers import ONE_CPU, finish, kernels, rows, start, suite, vectors, wait_until
+from harness.helpers import ONE_CPU, finish, kernels, rows, start, suite, vectors, wait_until
 
 CASES = vectors("neg", [100, 101, 102]) + vectors("abs", [100, 101, 102])
 MAIN = "baseline=accepted", "tags.branch=main"

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tests.analysis.lakes import Synthetic, cases
+from harness.lakes import Synthetic, cases
 
 CASES = 18_208
 

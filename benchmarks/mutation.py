@@ -15,8 +15,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import formulas, mutants
 from benchmarks.sweeps import suite_path
+from harness import formulas, mutants
 from orchestrator import suites
 from orchestrator.config import MeasureConfig, OperatorsConfig, SuiteConfig
 from orchestrator.engine.checking import error_bound, structure, values

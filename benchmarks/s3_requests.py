@@ -14,8 +14,8 @@ import subprocess
 import sys
 import threading
 
-from tests.analysis.lakes import cases
-from tests.lake.kills import InParts
+from harness.kills import InParts
+from harness.lakes import cases
 
 _REQUEST_LINE = re.compile(rb"(?:GET|HEAD|PUT|POST|DELETE) /\S* HTTP/1\.1\r\n")
 

@@ -17,10 +17,10 @@ import psutil
 import pyarrow.dataset as ds
 
 from benchmarks.sweeps import corpus_cases, write_suite
+from harness.helpers import ONE_CPU, case, finish, kernels, rows, run, start, suite, vectors
 from orchestrator.actors.worker import SLICE_S
 from orchestrator.records import Case, Status
 from orchestrator.scheduling.scheduler import Scheduler
-from tests.helpers import ONE_CPU, case, finish, kernels, rows, run, start, suite, vectors
 
 PARTS = ["real", "simulated", "driver"]
 # The driver handles one answer at a time. What an answer costs it is measured; a row and the network are assumed.

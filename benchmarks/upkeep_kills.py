@@ -23,12 +23,12 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.dataset as ds
 
+from harness.kills import CHANGES, InParts, contents, counts_by_sql
+from harness.lakes import cases
 from orchestrator import cli
 from orchestrator.lake import store as stores
 from orchestrator.lake.schema import SCHEMAS
 from orchestrator.lake.store import Store
-from tests.analysis.lakes import cases
-from tests.lake.kills import CHANGES, InParts, contents, counts_by_sql
 
 COMMANDS = {"compact": ["lake", "compact"], "prune": ["lake", "prune", "@branch:pr-1", "--delete"]}
 
@@ -128,7 +128,7 @@ def main():
     args = parser.parse_args()
     logging.disable(logging.WARNING)  # Readers rightly say that a compaction is unfinished.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["orchestrator.cli.lake", "tests.lake.kills", "pandas"])
+    context.set_forkserver_preload(["orchestrator.cli.lake", "harness.kills", "pandas"])
     trials, draw = [Trial(context, args.place, name) for name in COMMANDS], random.Random(args.seed)
     outcomes, number = Counter(), 0
     while outcomes.total() < args.rounds:

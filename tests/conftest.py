@@ -13,8 +13,8 @@ from unittest import mock
 
 import pytest
 
+from harness import warm
 from orchestrator.backends.loading.after_import import after_import
-from tests import warm
 
 # Triton reads this once, as it is imported. nvidia-smi tells of a GPU without the cost of importing torch.
 if not shutil.which("nvidia-smi"):
@@ -168,8 +168,8 @@ def in_process(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def here(tmp_path, monkeypatch, capfd):
     """Runs a command in this process, which saves its imports, and returns what `helpers.run` would."""
+    from harness.light_workers import lighten
     from orchestrator.cli import main
-    from tests.light_workers import lighten
 
     def run(*argv, light=False):
         with pytest.MonkeyPatch.context() as patch:
@@ -188,7 +188,7 @@ def shared_ray():
 
     An idle Ray uses as much CPU in a minute as it takes to start, so it is not kept for the whole session.
     """
-    from benchmarks.nodes import nodes
+    from harness.nodes import nodes
 
     before = dict(os.environ)
     with nodes() as cluster:

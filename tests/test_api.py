@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import orchestrator
+from harness.helpers import measure
 from orchestrator import UserError, benchmark, check
 from orchestrator.engine.checking import settings
-from tests.helpers import measure
 
 aten = torch.ops.aten
 

@@ -6,10 +6,10 @@ import sys
 from dataclasses import asdict
 
 import orchestrator
+from harness.helpers import ONE_CPU, ROOT, rows, run
 from orchestrator.cli import composition
 from orchestrator.config import Config, flattened
 from orchestrator.records import Flag, Status
-from tests.helpers import ONE_CPU, ROOT, rows, run
 
 
 def test_the_wheel_runs_the_main_job_from_any_folder(tmp_path):

@@ -4,8 +4,8 @@ import os
 import re
 import subprocess
 
-from tests import warm
-from tests.helpers import ROOT, rows
+from harness import warm
+from harness.helpers import ROOT, rows
 
 # What `pip install` makes of the entry point in pyproject.toml, so that the test needs no installed package.
 COMMAND = "#!{python}\nimport sys\nfrom {module} import {function}\nsys.exit({function}())\n"

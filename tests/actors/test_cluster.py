@@ -8,13 +8,13 @@ import sys
 
 import pytest
 
-from benchmarks.nodes import nodes
+from harness import warm
+from harness.helpers import ROOT, kernels, rows, suite, vectors, wait_until
+from harness.nodes import nodes
 from orchestrator.actors import cluster as clusters
 from orchestrator.actors import gpu_nodes
 from orchestrator.config import ClusterConfig
 from orchestrator.errors import Exit, UserError
-from tests import warm
-from tests.helpers import ROOT, kernels, rows, suite, vectors, wait_until
 from tests.platform.stand_ins import A100_40, A100_80
 
 NEIGHBOUR = """
@@ -121,7 +121,7 @@ def test_a_mixed_shared_cluster_whose_nodes_cannot_see_the_drivers_files(tmp_pat
             assert "1 of them are in use by other jobs. Use cluster.gpus=2 cluster.gpu_type=A100" in result.stderr
 
             pool = address, "cluster=8xA100", "cluster.gpus=2", "cluster.simulate=true"
-            sweep = shlex.join([sys.executable, "-m", "tests.light_workers", *backend, *cases, *pool])
+            sweep = shlex.join([sys.executable, "-m", "harness.light_workers", *backend, *cases, *pool])
             hidden = f"mount -t tmpfs none {private} && cd {private} && mv {source}/* ."
             script = f"{hidden} && {sweep} && cp -r results {tmp_path}"
             env = os.environ | {"PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}"}

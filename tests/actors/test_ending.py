@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from benchmarks import chaos
+from harness import warm
+from harness.helpers import ROOT, wait_until
 from orchestrator.actors.descendants import kill_descendants
-from tests import warm
-from tests.helpers import ROOT, wait_until
 
 STUCK = """
 import os, signal, sys

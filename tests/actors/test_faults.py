@@ -5,9 +5,9 @@ import signal
 import psutil
 import pytest
 
+from harness.helpers import ONE_CPU, kernels, rows, run, suite, vectors
 from orchestrator.actors import pool
 from orchestrator.scheduling import scheduler
-from tests.helpers import ONE_CPU, kernels, rows, run, suite, vectors
 
 ONCE = "def once(file):\n    return not os.path.exists(file) and not open(file, 'w').close()\n"
 
@@ -110,7 +110,7 @@ def test_a_kernel_that_segfaults_on_every_50th_call_fails(tmp_path, sweep):
 
 def test_a_kernel_that_damages_its_process_is_blamed_when_eager_dies_of_it(tmp_path, sweep):
     damage = "REFERENCES['aten.neg.default'] = lambda x: os.abort()\nreturn x.abs()"
-    backend = kernels(tmp_path, "from tests.light_workers import REFERENCES", abs=damage, neg="return -x")
+    backend = kernels(tmp_path, "from harness.light_workers import REFERENCES", abs=damage, neg="return -x")
     result = sweep(*backend, *suite(tmp_path, vectors("abs", [5]) + vectors("neg", [6, 7])), *ONE_CPU, light=True)
     found = outcomes(tmp_path)
     assert (result.returncode, "retired" in result.stderr) == (5, False)
@@ -143,7 +143,7 @@ def test_a_signal_a_freeze_and_a_hoard_each_cost_a_worker_and_blame_nobody(tmp_p
 
 BAD_GPUS = """
 import os, pathlib, ray, time
-from tests.light_workers import REFERENCES
+from harness.light_workers import REFERENCES
 
 gpu, notes = str(ray.get_gpu_ids()[0]), pathlib.Path("{folder}")
 if gpu == "0":

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from harness import warm
+from harness.helpers import ROOT
 from orchestrator.actors.flight_recorder import examine
-from tests import warm
-from tests.helpers import ROOT
 
 WORKER = """
 import os, sys, time

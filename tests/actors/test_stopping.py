@@ -11,12 +11,12 @@ import psutil
 import pytest
 
 from benchmarks import chaos
-from benchmarks.nodes import nodes
+from harness.helpers import ONE_CPU, finish, kernels, rows, start, suite, vectors, wait_until
+from harness.nodes import nodes
 from orchestrator.actors import cluster, health, pool
 from orchestrator.actors.ray_thread import RayLost, RayThread
 from orchestrator.errors import UserError
 from orchestrator.workflows.stopping import PROCESS
-from tests.helpers import ONE_CPU, finish, kernels, rows, start, suite, vectors, wait_until
 
 
 def child_named(process, name):

@@ -2,8 +2,8 @@
 
 import os
 
-from benchmarks.nodes import nodes
-from tests.helpers import ONE_CPU, kernels, rows, run, suite, vectors
+from harness.helpers import ONE_CPU, kernels, rows, run, suite, vectors
+from harness.nodes import nodes
 
 
 def test_workers_on_an_attached_cluster_are_not_niced(tmp_path, monkeypatch):

@@ -4,9 +4,9 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
+from harness.helpers import ONE_CPU, kernels, rows, run, suite, vectors
+from harness.lakes import Synthetic, cases
 from orchestrator import Lake
-from tests.analysis.lakes import Synthetic, cases
-from tests.helpers import ONE_CPU, kernels, rows, run, suite, vectors
 
 HOSTILE = "<img src=x>|\\|`[a](b)` @team [red]\x1b[2J\x00'; DROP TABLE m; --\n# title"
 

@@ -8,6 +8,8 @@ from datetime import UTC, datetime
 
 import pytest
 
+from harness.helpers import ROOT
+from harness.lakes import Synthetic, cases, config, config_of, problem_cases
 from orchestrator.analysis.export.html import activity, comparison_page, report_page
 from orchestrator.analysis.forecast.workload import model_impact
 from orchestrator.analysis.regression.compare import compare
@@ -16,8 +18,6 @@ from orchestrator.analysis.scope import flag_meaning, what_was_measured
 from orchestrator.analysis.summary import summarise
 from orchestrator.lake import schema
 from orchestrator.records import Flag
-from tests.analysis.lakes import Synthetic, cases, config, config_of, problem_cases
-from tests.helpers import ROOT
 
 pytestmark = pytest.mark.xdist_group("browser")
 HOSTILE = "$\\bad{$ </script><!--<script><img src=x onerror=\"document.title='ran'\"> &amp; {{ 7 }} 漢"

@@ -6,9 +6,9 @@ import json
 
 import pytest
 
+from harness.lakes import Synthetic, cases, problem_cases
 from orchestrator.analysis.export.html import variants
 from orchestrator.analysis.leaderboard.standings import contest
-from tests.analysis.lakes import Synthetic, cases, problem_cases
 
 
 @pytest.fixture

@@ -7,11 +7,11 @@ from xml.etree import ElementTree
 
 import pytest
 
+from harness.helpers import ROOT
+from harness.lakes import Synthetic, cases, config_of
 from orchestrator import Lake, UserError
 from orchestrator.analysis.export import junit
 from orchestrator.errors import Exit
-from tests.analysis.lakes import Synthetic, cases, config_of
-from tests.helpers import ROOT
 
 
 @pytest.fixture

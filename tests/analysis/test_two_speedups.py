@@ -6,12 +6,12 @@ from statistics import geometric_mean
 
 import pytest
 
+from harness.helpers import ROOT
+from harness.lakes import Synthetic, cases, config
 from orchestrator import Lake
 from orchestrator.lake import runs
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
-from tests.analysis.lakes import Synthetic, cases, config
-from tests.helpers import ROOT
 
 RELU = "aten.relu.default"
 

@@ -5,14 +5,14 @@ import shlex
 
 import pytest
 
+from harness.helpers import ROOT
+from harness.lakes import Synthetic, cases, config, config_of
 from orchestrator import UserError
 from orchestrator.analysis.forecast import routing
 from orchestrator.analysis.forecast.models import figures_of
 from orchestrator.analysis.forecast.workload import model_impact
 from orchestrator.analysis.tensors import tensors_of
 from orchestrator.lake import schema
-from tests.analysis.lakes import Synthetic, cases, config, config_of
-from tests.helpers import ROOT
 
 OWN_SUITE = {"config": config_of("file"), "suite": "a.csv"}
 NO_GPU = {"gpu_name": None, "copy_gb_per_s": None, "matmul_tflops": None}

@@ -10,9 +10,9 @@ import sys
 import pytest
 from torch.utils import cpp_extension
 
+from harness.helpers import measure, wait_until
 from orchestrator import Unsupported
 from tests.backends.folders import RELU, RELU_, code_of, kernel_file, write
-from tests.helpers import measure, wait_until
 
 INLINE = """
 from torch.utils.cpp_extension import load_inline

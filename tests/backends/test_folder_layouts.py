@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
+from harness.helpers import ROOT
 from orchestrator import UserError
 from orchestrator.backends.directory import DirectoryBackend
 from tests.backends.folders import RELU, RELU_, code_of, kernel_file, standalone, write
-from tests.helpers import ROOT
 
 RUN_ID = "r20261225-054006-10d16c"
 

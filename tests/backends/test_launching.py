@@ -9,6 +9,7 @@ import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from harness import helpers
 from orchestrator.backends.call_key import call_key
 from orchestrator.backends.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.triton import TritonBackend
@@ -22,7 +23,6 @@ from orchestrator.engine.inputs.prepare import prepare
 from orchestrator.engine.inputs.rounds import first_round
 from orchestrator.operators.call import flatten
 from orchestrator.platform import cuda_driver, torch_compat
-from tests import helpers
 from tests.backends.kernel_cases import CASES
 from tests.backends.kernel_cases.matmul import LARGE_CASES
 from tests.backends.test_triton import compiled

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from harness.helpers import ONE_CPU, ROOT, case, kernels, rows, run, suite, vectors
 from orchestrator import UserError
 from orchestrator.backends.loading.loaded_files import changes
 from orchestrator.dispatch.run_kernels import RunKernels
@@ -19,7 +20,6 @@ from orchestrator.lake.loaded import loaded_by
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
 from tests.backends.folders import write
-from tests.helpers import ONE_CPU, ROOT, case, kernels, rows, run, suite, vectors
 
 pytestmark = pytest.mark.xdist_group("loaded_files")  # Most share one sweep.
 

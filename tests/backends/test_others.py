@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from harness.helpers import ROOT, case
 from orchestrator import UserError
 from orchestrator.backends.directory import DirectoryBackend
 from orchestrator.backends.flag_gems import FlagGemsBackend
 from orchestrator.config import MeasureConfig
 from orchestrator.engine.runner import CaseRunner
 from orchestrator.operators.operator import subject_of
-from tests.helpers import ROOT, case
 
 CHECK = MeasureConfig(timing=False)
 

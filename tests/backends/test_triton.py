@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from harness import warm
+from harness.helpers import ROOT
 from orchestrator.backends.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.triton import TritonBackend
 from orchestrator.backends.triton.kernels import batch_norm
@@ -22,10 +24,8 @@ from orchestrator.engine.inputs.prepare import prepare
 from orchestrator.engine.inputs.rounds import first_round
 from orchestrator.engine.pipeline import Engine
 from orchestrator.engine.runner import CaseRunner
-from tests import warm
 from tests.backends.kernel_cases import CASES
 from tests.backends.kernel_cases.matmul import LARGE_CASES
-from tests.helpers import ROOT
 
 SHARED_MEMORY_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most that one block can have on an A100 and an H100
 

@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
+from harness.helpers import case
 from orchestrator import check
 from orchestrator.backends.triton.lib.common import KERNELS
 from tests.backends.kernel_cases import CASES
-from tests.helpers import case
 
 pytestmark = pytest.mark.gpu
 

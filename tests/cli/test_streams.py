@@ -8,9 +8,9 @@ import threading
 
 import pytest
 
+from harness.helpers import start
+from harness.lakes import Synthetic, cases
 from orchestrator.cli import main
-from tests.analysis.lakes import Synthetic, cases
-from tests.helpers import start
 
 FULL = "error: Cannot write to standard output: No space left on device.\n"
 

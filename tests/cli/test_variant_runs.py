@@ -5,13 +5,13 @@ import shlex
 
 import pytest
 
+from harness.helpers import case, rows, suite
 from orchestrator.backends.loading.source_bundle import backend_name
 from orchestrator.cli import composition
 from orchestrator.cli.preparing import prepare
 from orchestrator.cli.variants import separate_runs
 from orchestrator.errors import UserError
 from tests.backends.test_variants import write
-from tests.helpers import case, rows, suite
 
 NEG = case("neg", "T([8], f32)")
 FOLDER = "backend=directory", "backend.path=kernels"

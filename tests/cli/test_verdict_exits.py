@@ -9,6 +9,8 @@ import threading
 import pyarrow.parquet as pq
 import pytest
 
+from harness.helpers import ONE_CPU, kernels, rows, suite, vectors
+from harness.lakes import Synthetic, cases
 from orchestrator import benchmark, check
 from orchestrator.analysis.summary import summarise
 from orchestrator.engine.checking import settings
@@ -17,8 +19,6 @@ from orchestrator.engine.pipeline import Result
 from orchestrator.engine.timing.methods import Timing
 from orchestrator.engine.timing.sampling import Samples
 from orchestrator.lake.writer import as_parquet
-from tests.analysis.lakes import Synthetic, cases
-from tests.helpers import ONE_CPU, kernels, rows, suite, vectors
 
 SECRET = "Zq8vXw3kLp0madeUp7Rt"
 FILES = ("--html", "page.html", "--markdown", "note.md", "--junit", "tests.xml")
@@ -101,7 +101,7 @@ def test_no_secret_of_a_sweep_reaches_the_lake_the_terminal_or_an_export(tmp_pat
     ],
 )
 def test_a_secret_that_an_older_lake_holds_is_in_no_output(command, tmp_path, in_process, monkeypatch):
-    monkeypatch.setattr("tests.analysis.lakes.serialise", as_parquet)
+    monkeypatch.setattr("harness.lakes.serialise", as_parquet)
     monkeypatch.setenv("MY_TOKEN", f"{SECRET}1")
     lake, failure = Synthetic(tmp_path / "lake"), {"status": "error", "reason": f"GITHUB_TOKEN={SECRET} {SECRET}1"}
     runs = lake.add(cases(4)), lake.add(cases(4), lambda row: failure)

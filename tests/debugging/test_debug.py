@@ -7,8 +7,8 @@ from unittest import mock
 
 import pytest
 
-from tests import warm
-from tests.helpers import ONE_CPU, case, finish, kernels, rows, run, start, suite
+from harness import warm
+from harness.helpers import ONE_CPU, case, finish, kernels, rows, run, start, suite
 
 pytestmark = pytest.mark.xdist_group("debug")  # They share one sweep.
 

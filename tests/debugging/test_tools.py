@@ -2,8 +2,8 @@
 
 import pytest
 
+from harness.helpers import case, kernels, rows, run, suite
 from orchestrator.debugging import alone, sanitizer
-from tests.helpers import case, kernels, rows, run, suite
 
 # A sum of each row in shared memory. Without its barrier it is right only because one warp happens to come last.
 RACY = '''

@@ -5,12 +5,12 @@ from dataclasses import asdict
 
 import torch
 
+from harness.lakes import Synthetic
 from orchestrator import suites
 from orchestrator.backends.loading.source_bundle import collect_sources
 from orchestrator.config import Config, OperatorsConfig, SuiteConfig
 from orchestrator.dispatch import apply
 from orchestrator.lake import trust
-from tests.analysis.lakes import Synthetic
 from tests.backends.folders import TARGET, write
 
 X = "T([4, 6], f32)"

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from harness.helpers import case
 from orchestrator import UserError, capture, dispatch
 from orchestrator.backends.triton import TritonBackend
 from orchestrator.dispatch import router, step_timing
@@ -18,7 +19,6 @@ from tests.backends.folders import write
 from tests.backends.kernel_cases import CASES
 from tests.backends.kernel_cases.matmul import LARGE_CASES
 from tests.dispatch.runs import HONEST, Runs, X, cases_in, first
-from tests.helpers import case
 
 
 def test_only_the_very_case_is_routed(runs):

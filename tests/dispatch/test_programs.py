@@ -12,10 +12,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from harness.helpers import case
 from orchestrator import capture, dispatch
 from orchestrator.dispatch.eligibility import Miss
 from tests.dispatch.runs import Runs, cases_in
-from tests.helpers import case
 
 BATCHES, PROGRAMS, STEPS = int(os.environ.get("ORCHESTRATOR_TEST_BATCHES", "1")), 150, 12
 LARGEST = 500  # Products and sums of whole numbers up to this are exact in f32, in any order.

@@ -10,16 +10,17 @@ from dataclasses import asdict
 import pytest
 import torch
 
+from harness import warm
+from harness.helpers import ROOT
+from harness.lakes import Synthetic, cases
 from orchestrator import UserError
 from orchestrator.backends.directory import DirectoryBackend
+from orchestrator.backends.loading.fresh_import import user_modules
 from orchestrator.backends.loading.source_bundle import collect_sources
 from orchestrator.config import INDUCTOR_BACKEND, Config
 from orchestrator.dispatch.run_kernels import RunKernels
 from orchestrator.lake import trust
-from tests import warm
-from tests.analysis.lakes import Synthetic, cases
 from tests.backends.folders import TARGET, kernel_file, write
-from tests.helpers import ROOT
 
 RELU = torch.ops.aten.relu.default
 MARKING = "open('MARK', 'w').close()\n"
@@ -35,6 +36,8 @@ class Backend:
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    # An earlier test's `debug` leaves this finder in place, and it would lead each test to the last one's modules.
+    monkeypatch.setattr(sys, "meta_path", [finder for finder in sys.meta_path if finder is not user_modules])
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     yield
     for name in [name for name in sys.modules if name.startswith("run_kernels_")]:

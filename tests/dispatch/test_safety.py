@@ -18,13 +18,13 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
+from harness.helpers import case
 from orchestrator import UserError, check
 from orchestrator.analysis.forecast.routing import read_offers
 from orchestrator.dispatch.eligibility import Eligibility, Miss
 from orchestrator.operators.operator import find_operator
 from orchestrator.platform import torch_compat
 from tests.dispatch.runs import Runs, X, first
-from tests.helpers import case
 
 aten = torch.ops.aten
 Z, SQUARE = "T([4, 6], c64)", "T([4, 4], f32)"

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from harness.helpers import case
 from orchestrator.engine.checking import settings
 from tests.dispatch.runs import HONEST, Runs, X, first
-from tests.helpers import case
 
 EXITS = int(os.environ.get("ORCHESTRATOR_TEST_EXITS", "1000"))
 

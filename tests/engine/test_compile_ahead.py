@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
+from harness.helpers import kernels, rows, run, suite, vectors
 from orchestrator.engine import compile_ahead
 from orchestrator.records import Case, Environment
-from tests.helpers import kernels, rows, run, suite, vectors
 
 TUNED = """
 import triton

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from harness.helpers import Only, case, measure
 from orchestrator.config import MeasureConfig
 from orchestrator.engine.checking.verdict import Verdict
 from orchestrator.engine.pipeline import Result
 from orchestrator.engine.runner import CaseRunner
 from orchestrator.records import Status
-from tests.helpers import Only, case, measure
 
 GB = 10**9
 MODEST = "raised OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 GiB. GPU 0 has"

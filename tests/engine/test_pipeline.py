@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from benchmarks import mutation
+from harness.helpers import EVERY_OPERATOR, case, measure
 from orchestrator import recipe, suites
 from orchestrator.backends.eager import EagerBackend
 from orchestrator.config import MeasureConfig, OperatorsConfig, SuiteConfig
 from orchestrator.engine.runner import CaseRunner
 from orchestrator.suites.selection import input_bytes
-from tests.helpers import EVERY_OPERATOR, case, measure
 
 aten = torch.ops.aten
 

@@ -4,8 +4,8 @@ import threading
 import pytest
 from pyarrow import fs
 
+from harness.kills import SECRET
 from orchestrator.lake import lease, store
-from tests.lake.kills import SECRET
 
 
 @pytest.fixture(autouse=True)

@@ -10,14 +10,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from harness.helpers import ROOT
+from harness.kills import InParts, after_each_change, contents
+from harness.lakes import cases
 from orchestrator import Lake
 from orchestrator.lake import compaction
 from orchestrator.lake.compaction import compact
 from orchestrator.lake.lease import upkeep_lease
 from orchestrator.lake.store import Store
-from tests.analysis.lakes import cases
-from tests.helpers import ROOT
-from tests.lake.kills import InParts, after_each_change, contents
 
 TABLES = ("measurements", "runs", "acceptances")
 

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from harness.helpers import ROOT
+from harness.lakes import Synthetic, cases
 from orchestrator import Lake
 from orchestrator.lake.schema import COLUMNS, SCHEMAS
-from tests.analysis.lakes import Synthetic, cases
-from tests.helpers import ROOT
 
 PAGE = (ROOT / "results/README.md").read_text()
 FIXTURE = ROOT / "examples/lake"

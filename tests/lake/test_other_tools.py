@@ -14,10 +14,10 @@ import pyarrow.dataset as ds
 import pytest
 from fsspec.implementations.arrow import ArrowFSWrapper
 
+from harness.kills import SECRET, InParts, after_each_change, contents
+from harness.lakes import cases
 from orchestrator.lake.schema import SCHEMAS
 from orchestrator.lake.store import Store
-from tests.analysis.lakes import cases
-from tests.lake.kills import SECRET, InParts, after_each_change, contents
 
 pytestmark = pytest.mark.xdist_group("s3")
 FAILURES = (duckdb.Error, pa.ArrowException, pl.exceptions.PolarsError, OSError)

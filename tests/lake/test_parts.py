@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from harness.lakes import Synthetic, cases
 from orchestrator import Lake
 from orchestrator.errors import UserError
-from tests.analysis.lakes import Synthetic, cases
 
 COUNT = "SELECT count(*) AS n FROM {}"
 

@@ -8,6 +8,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from harness.kills import InParts, after_each_change, contents, counts_by_sql
+from harness.lakes import Synthetic, cases
 from orchestrator import Lake
 from orchestrator.analysis.lake import listing
 from orchestrator.analysis.regression import accepted
@@ -20,8 +22,6 @@ from orchestrator.lake.lease import Lease
 from orchestrator.lake.levels import write_levels
 from orchestrator.lake.parts import PRUNE_GUARD, PRUNED, Guard
 from orchestrator.lake.runs import Run, RunName
-from tests.analysis.lakes import Synthetic, cases
-from tests.lake.kills import InParts, after_each_change, contents, counts_by_sql
 
 MAIN, PULL = {"branch": "main"}, {"branch": "pr-1"}
 PLAN = cases(4)

@@ -9,10 +9,10 @@ import statistics
 
 import pytest
 
+from harness.helpers import ROOT
+from harness.lakes import Synthetic, cases
 from orchestrator import Lake
 from orchestrator.lake import scan
-from tests.analysis.lakes import Synthetic, cases
-from tests.helpers import ROOT
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import json
 import pyarrow as pa
 import pytest
 
+from harness.lakes import Synthetic, cases
 from orchestrator.errors import UserError
 from orchestrator.lake import schema
 from orchestrator.lake.reader import Reader
@@ -17,7 +18,6 @@ from orchestrator.lake.redaction import (
     require_secrets,
 )
 from orchestrator.lake.store import Store
-from tests.analysis.lakes import Synthetic, cases
 
 URL, STORED = "https://ci:hunter2@git.example/x.git", "https://***@git.example/x.git"
 

@@ -4,6 +4,9 @@ import json
 
 import pytest
 
+from harness.helpers import ONE_CPU, kernels, suite, vectors
+from harness.kills import SECRET, InParts, contents
+from harness.lakes import cases
 from orchestrator.errors import UserError
 from orchestrator.lake import schema
 from orchestrator.lake.compaction import compact
@@ -11,9 +14,6 @@ from orchestrator.lake.event_index import INDEX, read_index
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
 from orchestrator.lake.writer import Writer, new_run_id, serialise
-from tests.analysis.lakes import cases
-from tests.helpers import ONE_CPU, kernels, suite, vectors
-from tests.lake.kills import SECRET, InParts, contents
 
 pytestmark = pytest.mark.xdist_group("s3")
 

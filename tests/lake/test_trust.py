@@ -9,6 +9,8 @@ from unittest import mock
 
 import pytest
 
+from harness.helpers import case, kernels, suite
+from harness.lakes import Synthetic, cases
 from orchestrator.analysis.commands import debug_command, eager_command, timed_command
 from orchestrator.backends.loading.fresh_import import user_modules
 from orchestrator.backends.loading.source_bundle import collect_sources
@@ -16,9 +18,7 @@ from orchestrator.cli.commands import rerun_command
 from orchestrator.cli.preparing import prepare
 from orchestrator.config import BUILT_IN_BACKENDS, DIRECTORY_BACKEND, Config
 from orchestrator.errors import UserError
-from tests.analysis.lakes import Synthetic, cases
 from tests.backends.folders import write
-from tests.helpers import case, kernels, suite
 
 CASE = case("neg", "T([4], f32)")
 EAGER = "orchestrator.backends.eager.EagerBackend"

@@ -6,13 +6,13 @@ import time
 import pyarrow as pa
 import pytest
 
+from harness.helpers import ONE_CPU, kernels, suite, vectors
 from orchestrator import Lake
 from orchestrator.errors import UserError
 from orchestrator.lake import lease, schema, writer
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
 from orchestrator.lake.writer import Writer, new_run_id
-from tests.helpers import ONE_CPU, kernels, suite, vectors
 
 
 def batch(run_id, *case_ids):

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.helpers import ROOT
 from orchestrator.actors import readiness
 from orchestrator.actors.doctor_probe import DoctorProbe, Examination
 from orchestrator.backends.inductor import InductorBackend
@@ -19,7 +20,6 @@ from orchestrator.platform import checks, cores
 from orchestrator.platform.findings import SetupFinding, Severity
 from orchestrator.platform.ray_version import TRIED, check_ray
 from orchestrator.workflows import doctor
-from tests.helpers import ROOT
 from tests.platform.stand_ins import FakeCard, install
 
 

@@ -1,6 +1,6 @@
 """A node with fewer cores than workers, as `srun --gpus=8` gives."""
 
-from tests.helpers import kernels, rows, suite, vectors
+from harness.helpers import kernels, rows, suite, vectors
 
 
 def test_rows_timed_with_too_few_cores_are_flagged_and_the_summary_says_so(tmp_path, sweep):

@@ -8,12 +8,12 @@ import pynvml
 import pytest
 import torch
 
+from harness.helpers import measure
 from orchestrator.backends.flag_gems import FlagGemsBackend
 from orchestrator.engine.timing import cupti
 from orchestrator.engine.timing.cupti import Activity, Cupti, CuptiError
 from orchestrator.engine.timing.gpu import GpuMonitor, GpuState, nvml_uuid
 from orchestrator.platform import cuda_driver
-from tests.helpers import measure
 from tests.platform.stand_ins import A100_40, SLICE, FakeCard, fail, install
 
 POWER_CAP = 0x4

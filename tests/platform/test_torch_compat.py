@@ -5,8 +5,8 @@ import re
 import pytest
 import torch
 
+from harness.helpers import ROOT
 from orchestrator.platform import torch_compat
-from tests.helpers import ROOT
 
 aten = torch.ops.aten
 

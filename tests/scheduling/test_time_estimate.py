@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
+from harness.helpers import vectors
 from orchestrator.cli.progress import Display
 from orchestrator.scheduling.time_estimate import TimeLeft
-from tests.helpers import vectors
 
 SLOW, QUICK = vectors("convolution", range(1, 21)), vectors("neg", range(1, 101))
 

@@ -6,11 +6,11 @@ from collections import Counter
 import pytest
 import torch
 
+from harness import warm
 from orchestrator import UserError, capture, notation, suites
 from orchestrator.backends.eager import EagerBackend
 from orchestrator.config import MeasureConfig, OperatorsConfig, SuiteConfig
 from orchestrator.engine.runner import CaseRunner
-from tests import warm
 
 SCRIPT = """
 import sys, torch

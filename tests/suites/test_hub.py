@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pandas as pd
 
+from harness.helpers import run
 from orchestrator.suites import hub
-from tests.helpers import run
 
 COLUMNS = ["uuid", "op_name", "args", "count", "in_models", "in_models_count", "is_synthetic", "runnable"]
 DATASET = pd.DataFrame(

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from harness.helpers import ROOT
 from orchestrator import UserError
 from orchestrator.suites import files, readers
 from orchestrator.suites.formats import limits
-from tests.helpers import ROOT
 
 LONG = "((T([2], f32),), {})".ljust(100_000)
 ROW = 'relu,"((T([2], f32),), {})"\n'

@@ -3,13 +3,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.lakes import Synthetic
 from orchestrator.config import Config
 from orchestrator.errors import Exit
 from orchestrator.suites import SweepPlan
 from orchestrator.workflows import baselines
 from orchestrator.workflows.session import Swept
 from orchestrator.workflows.sweep import SweepRequest
-from tests.analysis.lakes import Synthetic
 from tests.workflows.nights import PLAN, TODAY, fates
 from tests.workflows.scripted import Scripted
 

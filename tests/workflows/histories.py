@@ -21,6 +21,7 @@ from unittest import mock
 
 import pyarrow as pa
 
+from harness.lakes import Synthetic, cases
 from orchestrator.analysis.regression import retention
 from orchestrator.config import Config, OperatorsConfig
 from orchestrator.errors import Exit
@@ -32,7 +33,6 @@ from orchestrator.workflows import baselines
 from orchestrator.workflows.accept import accept
 from orchestrator.workflows.session import Swept
 from orchestrator.workflows.sweep import SweepRequest
-from tests.analysis.lakes import Synthetic, cases
 
 ROWS = {row["case_id"]: row | {"reference_us": 100.0, "candidate_us": 80.0, "gpu_uuid": None} for row in cases(5)}
 # A kernel's state is a factor on its time, or one of these.
@@ -286,7 +286,7 @@ def tables_in_memory():
         return pa.concat_tables(found).select(columns).combine_chunks()
 
     with contextlib.ExitStack() as patches:
-        for module in ("tests.analysis.lakes", "orchestrator.lake.levels"):
+        for module in ("harness.lakes", "orchestrator.lake.levels"):
             patches.enter_context(mock.patch(f"{module}.serialise", lambda rows: rows))
         patches.enter_context(mock.patch("orchestrator.lake.reader.read_parts", read_parts))
         patches.enter_context(mock.patch.object(Store, "write", keep))

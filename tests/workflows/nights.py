@@ -2,9 +2,9 @@
 
 from datetime import UTC, datetime, timedelta
 
+from harness.lakes import cases
 from orchestrator.config import OperatorsConfig
 from orchestrator.workflows.accept import accept
-from tests.analysis.lakes import cases
 
 PLAN = [row | {"reference_us": 100.0, "candidate_us": 80.0} for row in cases(40)]
 ONE, OTHER, MM = PLAN[0]["case_id"], PLAN[1]["case_id"], "aten.mm.default"

@@ -15,13 +15,13 @@ import os
 import signal
 from collections import defaultdict
 
+from harness.helpers import kernels, suite, vectors
 from orchestrator.actors import cluster, pool
 from orchestrator.config import MeasureConfig
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.schema import measurement_table
 from orchestrator.lake.store import Store
 from orchestrator.records import Environment, Measurement, Status
-from tests.helpers import kernels, suite, vectors
 
 CASES = vectors("neg", [100, 101]) + vectors("abs", [100, 101])
 

@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
+from harness.helpers import ROOT
 from orchestrator import Lake
 from orchestrator.analysis.regression import accepted
 from orchestrator.lake.levels import read_levels
 from orchestrator.lake.reader import Reader
-from tests.helpers import ROOT
 from tests.workflows.nights import MM, ONE, OTHER, PLAN, accept_latest, fates
 
 

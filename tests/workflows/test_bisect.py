@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
+from harness.repositories import commit, contents, git
 from orchestrator.analysis.regression.symptoms import State
 from orchestrator.workflows.bisect import search
 from orchestrator.workflows.checkout import Checkout
-from tests.workflows.repositories import commit, contents, git
 
 NO_IMPORT = "error would not import SyntaxError: bad"
 

@@ -6,10 +6,10 @@ import re
 
 import pytest
 
+from harness.helpers import suite, vectors
+from harness.lakes import cases
 from orchestrator import Lake
 from orchestrator.workflows.doctor import check_gpus_in_lake
-from tests.analysis.lakes import cases
-from tests.helpers import suite, vectors
 from tests.workflows.nights import MM, PLAN, accept_latest
 
 OPS = [f"aten.op{number}.default" for number in range(40)]

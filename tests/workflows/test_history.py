@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from tests.analysis.lakes import cases
-from tests.helpers import ROOT
+from harness.helpers import ROOT
+from harness.lakes import cases
 
 pytestmark = pytest.mark.xdist_group("history")  # Finding steps imports SciPy, which takes seconds.
 PLAN = cases(200)

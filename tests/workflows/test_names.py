@@ -5,10 +5,10 @@ import json
 
 import pytest
 
+from harness.lakes import cases, config
 from orchestrator import Lake, UserError
 from orchestrator.lake.lease import Lease
 from orchestrator.lake.runs import Conditions, Needs, RunName, baseline_for, to_resume
-from tests.analysis.lakes import cases, config
 
 PLAN = cases(12)
 

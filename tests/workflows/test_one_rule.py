@@ -6,9 +6,9 @@ from datetime import timedelta
 
 import pytest
 
+from harness.helpers import ONE_CPU, ROOT, kernels, run, suite, vectors
+from harness.lakes import cases, config
 from orchestrator.lake import schema
-from tests.analysis.lakes import cases, config
-from tests.helpers import ONE_CPU, ROOT, kernels, run, suite, vectors
 from tests.workflows.histories import ROWS, History
 from tests.workflows.nights import MM, ONE, OTHER, PLAN, accept_latest, fates
 from tests.workflows.scripted import CASES

@@ -7,8 +7,8 @@ import threading
 import psutil
 import pytest
 
+from harness.helpers import ONE_CPU, finish, kernels, rows, start, suite, vectors, wait_until
 from orchestrator.actors import cluster
-from tests.helpers import ONE_CPU, finish, kernels, rows, start, suite, vectors, wait_until
 
 
 def slow_sweep(folder, count=150):

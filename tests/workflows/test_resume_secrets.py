@@ -6,11 +6,11 @@ from dataclasses import asdict
 
 import pytest
 
+from harness.lakes import Synthetic, cases
 from orchestrator.cli import composition, resuming
 from orchestrator.cli.commands import how_to_finish
 from orchestrator.errors import UserError
 from orchestrator.lake.store import Store
-from tests.analysis.lakes import Synthetic, cases
 
 URL = "https://ci:hunter2@git.example/x.git"
 

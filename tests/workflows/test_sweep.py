@@ -11,7 +11,7 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from tests.helpers import ONE_CPU, ROOT, case, finish, kernels, rows, run, start, suite, vectors, wait_until
+from harness.helpers import ONE_CPU, ROOT, case, finish, kernels, rows, run, start, suite, vectors, wait_until
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 # Every process of the command imports this. Interpreting the cases up to the usual limit would take half a minute.

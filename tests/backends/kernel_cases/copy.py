@@ -1,4 +1,4 @@
-from tests.helpers import case
+from harness.helpers import case
 
 MATRIX, OTHER = "T([37, 50], f16)", "T([37, 50], f16, stride=(1, 37))"
 CASES = [

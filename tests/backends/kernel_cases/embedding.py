@@ -1,4 +1,4 @@
-from tests.helpers import case
+from harness.helpers import case
 
 CASES = [
     case("embedding", "T([9, 24], f16), T([3, 5], i64, stride=(0, 2))"),

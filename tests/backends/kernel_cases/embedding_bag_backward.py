@@ -1,4 +1,4 @@
-from tests.helpers import case
+from harness.helpers import case
 
 BOOKS = "T([30], i64), T([4], i64)"  # offset2bag and bag_size
 

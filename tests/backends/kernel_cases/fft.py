@@ -1,4 +1,4 @@
-from tests.helpers import case
+from harness.helpers import case
 
 CASES = [
     case("_fft_c2c", "T([2, 6, 8], c64), [1, 2], 1, False"),

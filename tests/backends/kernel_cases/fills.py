@@ -1,4 +1,4 @@
-from tests.helpers import case
+from harness.helpers import case
 
 BYTES = "T([3], u8)"
 CASES = [

@@ -1,4 +1,4 @@
-from tests.helpers import case
+from harness.helpers import case
 
 LAST = "T([2, 8, 3, 3], bf16, stride=(72, 1, 24, 8))"
 CASES = [

@@ -1,4 +1,4 @@
-from tests.helpers import case
+from harness.helpers import case
 
 MASK, BYTES, LONGS = "T([9], b8)", "T([9], u8)", "T([9], i64)"
 CASES = [

@@ -1,4 +1,4 @@
-from tests.helpers import case
+from harness.helpers import case
 
 CASES = [
     case("index_select", "T([3, 7, 4], i64), 1, T([5], i32)"),

@@ -1,4 +1,4 @@
-from tests.helpers import case
+from harness.helpers import case
 
 # On an H100 these go through tensor maps: with a bias, resident, split, and from a padded copy.
 LARGE_CASES = [

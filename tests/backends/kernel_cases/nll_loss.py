@@ -1,4 +1,4 @@
-from tests.helpers import case
+from harness.helpers import case
 
 CASES = [
     case("nll_loss_forward", "T([600, 3], f16), T([600], i64), T([3], f16), 1, 1"),  # in two launches

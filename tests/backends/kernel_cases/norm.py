@@ -1,4 +1,4 @@
-from tests.helpers import case
+from harness.helpers import case
 
 CASES = []
 for tensor, channels in [

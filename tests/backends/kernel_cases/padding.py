@@ -1,4 +1,4 @@
-from tests.helpers import case
+from harness.helpers import case
 
 CASES = [
     case("constant_pad_nd", "T([9, 23, 23], f16), [1, -1, -2, 3], -1.5"),

@@ -1,4 +1,4 @@
-from tests.helpers import case
+from harness.helpers import case
 
 CASES = [
     case("threshold_backward", "T([3, 500], f16), T([3, 500], f16), 0"),

@@ -1,4 +1,4 @@
-from tests.helpers import case
+from harness.helpers import case
 
 CHANNELS_LAST = "T([1, 8, 3, 4], f16, stride=(96, 1, 32, 8))"
 

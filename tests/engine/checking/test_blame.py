@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import Tensor
 
+from harness.helpers import measure
 from orchestrator import benchmark, check
 from orchestrator.engine.checking import safety, structure, timed_outputs, values, weakness
 from orchestrator.engine.inputs import operands, pages, rotation, rounds
@@ -15,7 +16,6 @@ from orchestrator.engine.timing import sampling
 from orchestrator.errors import TimerFailed
 from orchestrator.operators import cost
 from orchestrator.platform.cuda_driver import DriverError
-from tests.helpers import measure
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 X = "T([4, 6], f32)"
@@ -146,7 +146,7 @@ def test_a_timer_that_loses_its_samples_is_the_checkers_failure(monkeypatch):
     def lose(*args):
         raise TimerFailed("no samples")
 
-    monkeypatch.setattr("orchestrator.engine.timing.bursts.Match.launch", lose)
+    monkeypatch.setattr("orchestrator.engine.timing.bursts.TimedPair.launch", lose)
     assert measure("neg", X, **QUICK).status == "check_failed"
 
 

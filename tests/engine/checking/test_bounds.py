@@ -9,8 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
+from harness.helpers import ROOT
 from orchestrator import check
-from tests.helpers import ROOT
 
 X = "T([1000], f32)"
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import orchestrator
-from tests.helpers import measure
+from harness.helpers import measure
 
 aten = torch.ops.aten
 X, CUBE, IMAGE = "T([12, 20], @)", "T([2, 2, 6, 6, 6], @)", "T([2, 3, 8, 8], @)"

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from harness.helpers import Only, case, measure
 from orchestrator.config import MeasureConfig
 from orchestrator.engine.checking.wrong_map import pattern_of
 from orchestrator.engine.runner import CaseRunner
-from tests.helpers import Only, case, measure
 
 aten = torch.ops.aten
 X = "T([64, 33], f16)"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import measure
+from harness.helpers import measure
 
 PAIR = "T([32, 48], f32), T([48], f32)"
 

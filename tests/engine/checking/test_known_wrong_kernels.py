@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from harness.helpers import EVERY_OPERATOR, measure
 from orchestrator import suites
 from orchestrator.config import OperatorsConfig, SuiteConfig
-from tests.helpers import EVERY_OPERATOR, measure
 
 aten = torch.ops.aten
 IN_PLACE = "relu_ leaky_relu_ hardtanh_ add_ mul_ div_ silu_ hardswish_ sigmoid_ masked_fill_ fill_ bernoulli_"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import measure
+from harness.helpers import measure
 
 CASES = [
     ("mm", "T([8, 8], f32), T([8, 8], f32)"),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import measure
+from harness.helpers import measure
 
 X = "T([1000], f32)"
 

@@ -11,11 +11,11 @@ import pytest
 import torch
 from torch import backends
 
+from harness.helpers import ROOT, Only, case
 from orchestrator import check
 from orchestrator.config import MeasureConfig
 from orchestrator.engine.checking import settings
 from orchestrator.engine.runner import CaseRunner
-from tests.helpers import ROOT, Only, case
 
 X = "T([8], f32)"
 LEVELS = ["", "cudnn.", "cuda.matmul.", "cudnn.conv.", "cudnn.rnn.", "mkldnn.matmul.", "mkldnn.conv.", "mkldnn.rnn."]

@@ -5,9 +5,9 @@ import itertools
 import pytest
 import torch
 
+from harness.helpers import measure
 from orchestrator.engine.timing.bursts import TimedPair
 from orchestrator.operators.recipes import norm
-from tests.helpers import measure
 
 aten = torch.ops.aten
 X = "T([64, 33], f16)"

@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks import formulas
+from harness import formulas
+from harness.helpers import measure
 from orchestrator.engine.checking import error_bound
 from orchestrator.errors import UserError
 from orchestrator.tolerance import Tolerance
-from tests.helpers import measure
 
 aten = torch.ops.aten
 MM, HALF_MM = (f"T([32, 2048], {dtype}), T([2048, 32], {dtype})" for dtype in ("f32", "f16"))

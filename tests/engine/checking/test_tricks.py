@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
+from harness.helpers import measure
 from orchestrator.engine.checking import error_bound
 from orchestrator.engine.checking.verdict import ProcessDamaged
-from tests.helpers import measure
 
 aten = torch.ops.aten
 X = "T([64, 33], f16)"

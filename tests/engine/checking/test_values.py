@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 
 import orchestrator
-from benchmarks import formulas, mutants
-from benchmarks.formulas import CARELESS, SOUND
+from harness import formulas, mutants
+from harness.formulas import CARELESS, SOUND
+from harness.helpers import case, measure
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepare import prepare
 from orchestrator.engine.inputs.rounds import first_round, later_rounds
 from orchestrator.operators.recipes import norm
 from orchestrator.operators.recipes.attention import _backward_formula, _forward_formula
-from tests.helpers import case, measure
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import orchestrator
-from tests.helpers import measure
+from harness.helpers import measure
 
 LOGITS = "T([16, 3200], f32), T([16], i64)"
 

@@ -10,13 +10,13 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from harness.helpers import measure
 from orchestrator.config import MeasureConfig
 from orchestrator.engine.timing import bursts, methods, statistics
 from orchestrator.engine.timing.cold import Tracer, device_time_us
 from orchestrator.engine.timing.cupti import Activity, CuptiError
 from orchestrator.engine.timing.sampling import sample
 from orchestrator.platform import cuda_driver
-from tests.helpers import measure
 
 X = "T([64, 33], f16)"
 L2 = 50 << 20

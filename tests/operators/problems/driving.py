@@ -5,13 +5,13 @@ import tempfile
 import textwrap
 from pathlib import Path
 
+from harness.helpers import Only
 from orchestrator import notation
 from orchestrator.backends.loading.source_bundle import collect_sources
 from orchestrator.config import MeasureConfig, SuiteConfig
 from orchestrator.engine.runner import CaseRunner
 from orchestrator.operators.problems import catalog, files, planning
 from orchestrator.records import Case
-from tests.helpers import Only
 
 HEAD = "import torch\nimport orchestrator\n"
 EAGER = {"_target_": "orchestrator.backends.eager.EagerBackend"}

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from harness.helpers import case, measure
 from orchestrator.config import MeasureConfig
 from orchestrator.engine.checking import emulation
 from orchestrator.engine.checking.verdict import Skipped
 from orchestrator.engine.inputs.prepare import prepare
 from orchestrator.engine.pipeline import Engine
 from orchestrator.records import Flag
-from tests.helpers import case, measure
 from tests.operators.problems.driving import measured, problem_file, statuses
 
 NORM = """

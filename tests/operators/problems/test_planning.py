@@ -3,13 +3,13 @@ import json
 import pytest
 import torch
 
+from harness.helpers import measure
 from orchestrator import suites
 from orchestrator.config import OperatorsConfig, SuiteConfig
 from orchestrator.errors import UserError
 from orchestrator.operators.problems import files
 from orchestrator.operators.problems.naming import axes_of
 from orchestrator.suites import problems
-from tests.helpers import measure
 from tests.operators.problems.driving import HEAD, cases, measured, problem_file, statuses, write
 
 SCALED = """

@@ -8,14 +8,14 @@ import textwrap
 import time
 from pathlib import Path
 
+from harness import warm
 from orchestrator import notation
 from orchestrator.operators.families import family
 from orchestrator.records import Case
-from tests import warm
 
 ROOT = Path(__file__).resolve().parents[1]
 # Small rows, written for the tests, of each operator that the corpus has.
-EVERY_OPERATOR = str(ROOT / "tests/every_operator.csv")
+EVERY_OPERATOR = str(ROOT / "harness/every_operator.csv")
 ONE_CPU = ("cluster=cpu", "cluster.cpu_workers=1")
 
 
@@ -25,7 +25,7 @@ def start(folder, *argv, env=None, light=False, cold=False, **options):
     In tests, it and its workers are forks with the large libraries imported (see warm/), unless `cold`.
     """
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    arguments = ["-m", "tests.light_workers" if light else "orchestrator", *map(str, argv)]
+    arguments = ["-m", "harness.light_workers" if light else "orchestrator", *map(str, argv)]
     return (subprocess.Popen if cold else warm.Started)(
         [sys.executable, *arguments] if cold else arguments,
         cwd=folder,

@@ -6,7 +6,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch.utils._pytree import tree_leaves, tree_map
 
-from benchmarks import formulas
+from harness import formulas
 from orchestrator.operators.call import Call
 from orchestrator.operators.operator import aten_operator
 from orchestrator.platform.torch_compat import schema_of

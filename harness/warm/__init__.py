@@ -120,7 +120,7 @@ def _start_server():
         listener.bind(str(_folder / "socket"))
         listener.listen(128)  # Launchers wait here while the server imports.
         server = subprocess.Popen(
-            [sys.executable, "-m", "tests.warm.server", _folder, str(listener.fileno())],
+            [sys.executable, "-m", "harness.warm.server", _folder, str(listener.fileno())],
             cwd=ROOT,
             env=_server_environment | AGENTS_WATCH_A_PIPE,
             stdin=subprocess.PIPE,  # It ends, and ends its forks, when this closes.
@@ -130,7 +130,7 @@ def _start_server():
         )
     atexit.register(server.communicate)
     # Each fork imports these for itself, so it needs bytecode even under PYTHONDONTWRITEBYTECODE.
-    for package in ("orchestrator", "benchmarks", "tests"):
+    for package in ("orchestrator", "benchmarks", "harness", "tests"):
         compileall.compile_dir(ROOT / package, quiet=2, rx=re.compile(r"/test_\w+\.py$"))
     launcher = shlex.join([sys.executable, "-IS", str(Path(__file__).with_name("launcher.py")), str(_folder)])
     (_folder / "python").write_text(f'#!/bin/sh\nexec {launcher} "$@"\n')

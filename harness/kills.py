@@ -4,13 +4,13 @@ import contextlib
 from collections import Counter
 from unittest import mock
 
+from harness.lakes import Synthetic
 from orchestrator import Lake
 from orchestrator.lake.levels import Acceptance, write_acceptance
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.schema import SCHEMAS
 from orchestrator.lake.store import Store, folder
 from orchestrator.lake.writer import serialise
-from tests.analysis.lakes import Synthetic
 
 SECRET = "hunter2hunter2"  # of the S3 server
 CHANGES = ("write", "write_zeros", "delete")  # the methods of Store that change a file

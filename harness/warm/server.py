@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+from harness import warm
+from harness.warm.fork import Request, become
 from orchestrator.actors.cluster import import_offline_ray
-from tests import warm
-from tests.warm.fork import Request, become
 
 # Not Triton, which reads TRITON_INTERPRET as it is imported, and not Dynamo, which changes how kernels are observed.
 LIBRARIES = ["torch", "numpy.random", "pyarrow.dataset", "pyarrow.parquet", "duckdb", "hydra", "rich.progress"]

@@ -8,8 +8,8 @@ import sys
 import psutil
 import pytest
 
-from tests import warm
-from tests.helpers import wait_until
+from harness import warm
+from harness.helpers import wait_until
 
 DESCRIBE = """
 import os, sys

@@ -1,7 +1,7 @@
 """Real Ray workers without PyTorch, for tests of the pool, the scheduler and the lake, which start dozens of them.
 
 Such a worker starts in a third of the time. Only the engine is a stand-in. It has `neg`, `abs` and `clone`, on vectors,
-through REFERENCES, which a plugin may change. `python -m tests.light_workers ARGS` is the command line with them.
+through REFERENCES, which a plugin may change. `python -m harness.light_workers ARGS` is the command line with them.
 """
 
 import socket
@@ -81,7 +81,7 @@ def lighten(setattr=setattr):
 
     class Worker(worker.Worker):
         def start(self, job, slot):
-            from tests.light_workers import LightRunner  # by name, so that plugins share its REFERENCES
+            from harness.light_workers import LightRunner  # by name, so that plugins share its REFERENCES
 
             worker.readiness.self_test = lambda device: None
             sys.modules["orchestrator.engine.runner"] = SimpleNamespace(CaseRunner=LightRunner)
@@ -107,9 +107,9 @@ class _NoPandas:
 
 
 if __name__ == "__main__":
+    from harness import light_workers
     from orchestrator.cli import main
     from orchestrator.workflows.stopping import run_as_process
-    from tests import light_workers
 
     sys.meta_path.insert(0, _NoPandas)
     light_workers.lighten()
