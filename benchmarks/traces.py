@@ -20,10 +20,9 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.sweeps import corpus_cases, rows_of, sweep
-from orchestrator import notation
+from harness.traces import without_number
 
 KINDS = {"profiler trace": ".pt.trace.json.gz", "execution trace": ".et.json.gz"}
-_ARITHMETIC = {f"aten.{name}{suffix}.Tensor" for name in ("add", "sub", "mul", "div") for suffix in ("", "_")}
 
 
 def record(name, folder):
@@ -48,14 +47,6 @@ def record(name, folder):
     with plain.open("rb") as source, gzip.open(f"{plain}.gz", "wb") as packed:
         shutil.copyfileobj(source, packed)
     plain.unlink()
-
-
-def without_number(case):
-    """The case, with the type of the Python number in a call such as `x * 0.5` in place of its value."""
-    args, keywords = notation.parse(case.args)
-    if case.op in _ARITHMETIC and isinstance(args[1], int | float):
-        args[1] = type(args[1]).__name__
-    return notation.case_id(case.op, (args, keywords))
 
 
 def covered(captured, traced, time_us, key):

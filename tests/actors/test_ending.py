@@ -6,8 +6,7 @@ import subprocess
 import psutil
 import pytest
 
-from benchmarks import chaos
-from harness import warm
+from harness import chaos, warm
 from harness.helpers import ROOT, wait_until
 from orchestrator.actors.descendants import kill_descendants
 

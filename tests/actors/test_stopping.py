@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from benchmarks import chaos
+from harness import chaos
 from harness.helpers import ONE_CPU, finish, kernels, rows, start, suite, vectors, wait_until
 from harness.nodes import nodes
 from orchestrator.actors import cluster, health, pool

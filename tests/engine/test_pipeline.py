@@ -6,7 +6,7 @@ from collections import defaultdict
 import pytest
 import torch
 
-from benchmarks import mutation
+from harness import mutation
 from harness.helpers import EVERY_OPERATOR, case, measure
 from orchestrator import recipe, suites
 from orchestrator.backends.eager import EagerBackend

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.simulated_chaos import Round, Simulation, cases, crash
+from harness.simulated_chaos import Round, Simulation, cases, crash
 from orchestrator.records import Case, Fault, Side, Status
 from orchestrator.scheduling.scheduler import GIVE_UP_AFTER, RETIRE_AFTER, Scheduler
 from orchestrator.sharding import MAX_SHARD, Backlog

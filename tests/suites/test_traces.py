@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.profiler import ExecutionTraceObserver, profile, schedule
 
 import orchestrator
-from benchmarks.traces import without_number
+from harness.traces import without_number
 from orchestrator import UserError
 from tests.suites.test_readers import load
 

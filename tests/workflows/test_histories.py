@@ -1,8 +1,8 @@
-"""A few of the histories in histories.py. That file says how to play thousands."""
+"""A few of the histories in harness/histories.py. benchmarks/histories.py plays thousands."""
 
 import pytest
 
-from tests.workflows.histories import History, tables_in_memory
+from harness.histories import History, tables_in_memory
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -7,9 +7,9 @@ from datetime import timedelta
 import pytest
 
 from harness.helpers import ONE_CPU, ROOT, kernels, run, suite, vectors
+from harness.histories import ROWS, History
 from harness.lakes import cases, config
 from orchestrator.lake import schema
-from tests.workflows.histories import ROWS, History
 from tests.workflows.nights import MM, ONE, OTHER, PLAN, accept_latest, fates
 from tests.workflows.scripted import CASES
 
@@ -92,7 +92,7 @@ def test_a_failure_that_the_levels_of_format_2_know_stays_known_without_its_run(
 
 
 def test_levels_survive_a_short_sweep_that_starts_after_a_full_one_and_ends_before_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("tests.workflows.histories.SKEWS", [timedelta()])
+    monkeypatch.setattr("harness.histories.SKEWS", [timedelta()])
     history = History(tmp_path, 0)
     history.finish(history.start({A: 1.0}))
     full, short = history.start({A: 1.0, B: 1.0}), history.start({A: 1.0})

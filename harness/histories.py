@@ -1,7 +1,5 @@
 """Untidy histories of a nightly job, played on a real lake and checked against an oracle.
 
-    python -m tests.workflows.histories 5000 [FIRST_SEED]
-
 A history has edits to the kernels, full and partial nights, trials by hand, overlapping sweeps, wrong clocks, pull
 requests, a lost tag, acceptances, renames, method changes and pruning. The oracle knows the true order of events and
 the true state of each kernel, and nothing of the lake. Its rule is that a failure or a slowdown alarms until it is
@@ -10,12 +8,9 @@ fixed or accepted.
 
 import contextlib
 import random
-import sys
-import tempfile
 from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -291,20 +286,3 @@ def tables_in_memory():
         patches.enter_context(mock.patch("orchestrator.lake.reader.read_parts", read_parts))
         patches.enter_context(mock.patch.object(Store, "write", keep))
         yield
-
-
-def main(count, first_seed=0):
-    seen, wrong = Counter(), []
-    for seed in range(first_seed, first_seed + count):
-        with tempfile.TemporaryDirectory() as folder, tables_in_memory():
-            try:
-                seen += History(Path(folder), seed).play()
-            except AssertionError as error:
-                wrong.append(seed)
-                print(f"seed {seed}\n{error}\n", flush=True)
-    print(f"{count:,} histories, {len(wrong)} wrong {wrong}: {dict(sorted(seen.items()))}")
-    sys.exit(bool(wrong))
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
