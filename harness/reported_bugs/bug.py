@@ -7,9 +7,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Bug:
-    """A faulty kernel, its mended twin, and one call on which they can differ.
+    """A faulty kernel, its fixed twin, and one call on which they can differ.
 
     `witness` returns CPU arguments and keywords that show the fault. It is None where the fault changes no value.
+    `held_out` marks the bugs that the check was not fitted to. Only they say what to expect of a new bug.
     """
 
     name: str
@@ -17,6 +18,7 @@ class Bug:
     op: str
     args: str
     wrong: Callable[..., Any]
-    mended: Callable[..., Any]
+    fixed: Callable[..., Any]
     witness: Callable[[], tuple[tuple[Any, ...], dict[str, Any]]] | None
     device: str | None = None
+    held_out: bool = False

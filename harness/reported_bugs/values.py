@@ -28,6 +28,11 @@ def in_memory_order(x):
     return x.permute(order).contiguous().view(x.shape)
 
 
+def as_packed_rows(x):
+    """Read a matrix with gaps between its rows as a kernel does that takes the rows for adjacent."""
+    return x.as_strided(x.shape, (x.shape[1], 1))
+
+
 def leave_stale_memory(*shape):
     """Free buffers full of NaN, which the allocator is then likely to hand out again."""
     buffers = [torch.full(shape, torch.nan) for _ in range(64)]

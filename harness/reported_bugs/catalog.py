@@ -1,18 +1,21 @@
-"""Every reported bug, of every set. Without a GPU, set TRITON_INTERPRET=1 before importing this module."""
+"""Every reported bug. Without a GPU, set TRITON_INTERPRET=1 before importing this module."""
 
-from benchmarks.reported_bugs import convolution, matmul, movement, norms, pointwise, reductions, resampling, softmax
-from benchmarks.reported_bugs.fourth import catalog as fourth
-from benchmarks.reported_bugs.second import catalog as second
-from benchmarks.reported_bugs.third import catalog as third
+from harness.reported_bugs import (
+    attention,
+    indexing,
+    layout,
+    losses,
+    norm,
+    pointwise,
+    pooling,
+    products,
+    reduction,
+    selection,
+    softmax,
+)
 
-_FIRST = (pointwise, reductions, softmax, norms, matmul, convolution, resampling, movement)
-SETS = {
-    "first": [bug for family in _FIRST for bug in family.BUGS],
-    "second": second.BUGS,
-    "third": third.BUGS,
-    "fourth": fourth.BUGS,
-}
-BUGS = [bug for bugs in SETS.values() for bug in bugs]
+_FAMILIES = (attention, indexing, layout, losses, norm, pointwise, pooling, products, reduction, selection, softmax)
+BUGS = [bug for family in _FAMILIES for bug in family.BUGS]
 
 # Sound kernels err as much as all but the last of these, so a check that caught them would reject those too.
 KNOWN_MISSES = {

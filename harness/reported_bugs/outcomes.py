@@ -1,16 +1,9 @@
-"""How many wrong kernels, written from public bug reports, the check catches, and whether it passes their mended twins.
-
-    TRITON_INTERPRET=1 python -m benchmarks.reported_bugs
-
-It runs on the CPU, and exits 1 if a twin is rejected or under 95% are caught.
-"""
+"""Runs the check on each bug's wrong kernel and on its fixed twin."""
 
 import multiprocessing
-import sys
 import warnings
 
 import orchestrator
-from benchmarks.reported_bugs.catalog import BUGS, SETS
 
 
 def checked(kernel, bug):
@@ -35,25 +28,10 @@ def outcomes(bugs):
     """The names of the wrong kernels that were not caught, and of the twins that did not pass, with what was said."""
     missed, rejected = {}, {}
     for bug in bugs:
-        status, said = checked(bug.mended, bug)
+        status, said = checked(bug.fixed, bug)
         if status != "passed":
             rejected[bug.name] = said
         status, said = (checked if bug.witness else checked_apart)(bug.wrong, bug)
         if status not in ("incorrect", "crashed"):
             missed[bug.name] = said
     return missed, rejected
-
-
-def main():
-    missed, rejected = outcomes(BUGS)
-    for kind, found in (("missed", missed), ("twin rejected", rejected)):
-        for name, said in found.items():
-            print(f"{kind}: {name}: {said}")
-    for name, bugs in SETS.items():
-        print(f"{name} set: {sum(bug.name not in missed for bug in bugs)} of {len(bugs)} caught")
-    print(f"{len(BUGS) - len(missed)} of {len(BUGS)} caught; {len(rejected)} twins rejected")
-    sys.exit(bool(rejected) or len(missed) > 0.05 * len(BUGS))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,1 +1,0 @@
-"""Kernel bugs from public reports, each rewritten for one aten operator beside its mended twin."""

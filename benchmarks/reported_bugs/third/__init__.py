@@ -1,1 +1,0 @@
-"""A third set of kernel bugs from public reports, which shares no report with the other two."""
