@@ -5,7 +5,7 @@ from importlib import metadata
 from orchestrator.platform.findings import SetupFinding, Severity
 
 # Embedded Ray is kept off the network through private names. Before adding a version here and in pyproject.toml,
-# run `python -m benchmarks.clusters embedded hosts` under it.
+# run `python -m benchmarks.cluster.setups embedded hosts` under it.
 TRIED = ("2.58", "2.59", "2.60", "2.61")
 
 

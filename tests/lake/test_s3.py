@@ -1,4 +1,4 @@
-"""A lake in an S3 server, on loopback. benchmarks/s3_requests.py and benchmarks/upkeep_kills.py use a real one."""
+"""A lake in an S3 server, on loopback. s3_requests.py and upkeep_kills.py in benchmarks/lake/ use a real one."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Real git repositories, with scripted workers. benchmarks/bisecting.py runs real kernels."""
+"""Real git repositories, with scripted workers. benchmarks/nightly/bisecting.py runs real kernels."""
 
 import json
 from collections import Counter

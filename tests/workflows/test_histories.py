@@ -1,4 +1,4 @@
-"""A few of the histories in harness/histories.py. benchmarks/histories.py plays thousands."""
+"""A few of the histories in harness/histories.py. benchmarks/nightly/histories.py plays thousands."""
 
 import pytest
 

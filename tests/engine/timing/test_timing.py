@@ -1,4 +1,4 @@
-"""What is timed and when sampling stops. How exact the times are is for benchmarks/timing.py to say."""
+"""What is timed and when sampling stops. How exact the times are is for benchmarks/timing/sweep_times.py to say."""
 
 import ctypes
 import itertools

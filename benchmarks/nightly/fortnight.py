@@ -1,6 +1,6 @@
 """A fortnight of real sweeps on CPU in one lake, with everything that happens in a shared one.
 
-    python -m benchmarks.fortnight FOLDER
+    python -m benchmarks.nightly.fortnight FOLDER
 
 Exits 1 unless every command gives the right exit code.
 """

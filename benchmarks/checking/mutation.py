@@ -1,6 +1,6 @@
 """Measures the check itself: what share of wrong kernels it catches, and whether it rejects an honest one.
 
-    python -m benchmarks.mutation ROWS [--device cuda] [--cases N] [--include GLOB ...]
+    python -m benchmarks.checking.mutation ROWS [--device cuda] [--cases N] [--include GLOB ...]
 
 harness/mutation.py says which mutants count.
 """

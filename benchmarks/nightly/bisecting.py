@@ -1,6 +1,6 @@
 """`bisect` on real kernels: 32 commits, of which one does not import and one makes a kernel three times as slow.
 
-    python -m benchmarks.bisecting FOLDER
+    python -m benchmarks.nightly.bisecting FOLDER
 
 Exits 1 unless it names that commit and leaves the repository and its uncommitted work as they were.
 """
@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.fortnight import sleeping
+from benchmarks.nightly.fortnight import sleeping
 from harness.helpers import ONE_CPU, finish, kernels, start, suite, vectors
 from harness.repositories import commit, contents, git
 

@@ -1,6 +1,6 @@
 """Kills `lake compact` and `lake prune` at seeded moments, and checks every row afterwards. Exits 1 on a fault.
 
-python -m benchmarks.upkeep_kills FOLDER_OR_S3_URI [--rounds 200] [--seed 0]
+python -m benchmarks.lake.upkeep_kills FOLDER_OR_S3_URI [--rounds 200] [--seed 0]
 
 Each round has a lake of its own under that place. It is checked after the kill, and after the command is run again.
 """

@@ -1,6 +1,6 @@
 """Plays the real scheduler against simulated workers, in each of whose rounds a candidate damages its process.
 
-python -m benchmarks.simulated_chaos [--rounds 10000] [--first 0]
+python -m benchmarks.cluster.simulated_chaos [--rounds 10000] [--first 0]
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """The Triton backend on a corpus, and against Inductor and FlagGems on a seeded sample of what it covers.
 
-    python -m benchmarks.backends ROWS LAKE [--sample N] [--cases 80] [--peers inductor flag_gems] [--kinds KIND ...]
+    python -m benchmarks.timing.backends ROWS LAKE [--sample N] [--cases 80] [--peers inductor flag_gems]
+        [--kinds KIND ...]
 
 Needs one GPU to itself, and idle CPUs, since the peers autotune. Prints the tables of docs/results.md.
 A whole corpus takes over twenty minutes. If that is stopped, finish it with `resume=`, and name it with `--run`.

@@ -1,6 +1,6 @@
 """Disturbs a sweep on four simulated GPUs, stops it, resumes it, and audits its rows, exit codes and messages.
 
-python -m benchmarks.chaos [--rounds 50] [--first 0] [--jobs 1] [--cold]
+python -m benchmarks.cluster.chaos [--rounds 50] [--first 0] [--jobs 1] [--cold]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """How many wrong kernels, written from public bug reports, the check catches, and whether it passes their fixed twins.
 
-    TRITON_INTERPRET=1 python -m benchmarks.reported_bugs
+    TRITON_INTERPRET=1 python -m benchmarks.checking.reported_bugs
 
 It runs on the CPU, and exits 1 if a twin is rejected or under 95% are caught.
 """

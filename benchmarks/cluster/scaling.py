@@ -1,6 +1,6 @@
 """How well the scheduler keeps workers busy, and what the driver can carry. Needs no GPU.
 
-python -m benchmarks.scaling [--parts real simulated driver] --rows ROWS --costs MEASUREMENTS
+python -m benchmarks.cluster.scaling [--parts real simulated driver] --rows ROWS --costs MEASUREMENTS
 """
 
 import argparse

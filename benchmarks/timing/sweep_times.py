@@ -1,6 +1,6 @@
 """How fast a sweep is and how exact its times are, beside a plain loop of `assert_close` and `do_bench`.
 
-    python -m benchmarks.timing ROWS LAKE [--cases N] [--parts baseline corpus repeat planted]
+    python -m benchmarks.timing.sweep_times ROWS LAKE [--cases N] [--parts baseline corpus repeat planted]
 
 Needs one GPU to itself. The last two parts take their cases from the latest run in LAKE, which `corpus` makes.
 """
@@ -101,7 +101,11 @@ def main():
         again = sweep(args.lake, write_suite(f"{args.lake}/repeat.csv", sample(timed, 500)), "backend=eager")
         print("two runs:", spread([row["reference_us"] / before_us[row["case_id"]] - 1 for row in again.rows]))
     if "planted" in args.parts:
-        slowed = "backend._target_=benchmarks.planted.Slowed", f"+backend.lake='{args.lake}'", f"+backend.run={run_id}"
+        slowed = (
+            "backend._target_=benchmarks.timing.planted.Slowed",
+            f"+backend.lake='{args.lake}'",
+            f"+backend.run={run_id}",
+        )
         rows = sweep(args.lake, write_suite(f"{args.lake}/long.csv", long), *slowed).rows
         read = np.array([1 / row["speedup"] - 1 if row["speedup"] else 0 for row in rows])
         inside = np.mean((read >= 0.08) & (read <= 0.12))

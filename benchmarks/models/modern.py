@@ -1,6 +1,6 @@
 """Makes `suite=modern`: a training step and decoding of an LLM, and training steps of two vision models, in bf16.
 
-    python -m benchmarks.modern orchestrator/suites/modern.csv
+    python -m benchmarks.models.modern orchestrator/suites/modern.csv
 
 Needs a GPU, transformers and timm. The models are built from their published configurations with random weights, which
 gives the same calls as trained ones.

@@ -1,6 +1,6 @@
 """Training steps of real models with and without `apply`, beside the forecast.
 
-    python -m benchmarks.models LAKE [MODEL ...] [--compile [MODEL ...]]
+    python -m benchmarks.models.training_steps LAKE [MODEL ...] [--compile [MODEL ...]]
 
 Needs one GPU to itself, torchvision and transformers. Weights are random, there is no dropout and no optimiser.
 """

@@ -1,6 +1,6 @@
 """Matrix products as a sweep times them, in short bursts, beside the same products under a sustained load.
 
-    python -m benchmarks.sustained
+    python -m benchmarks.timing.sustained
 
 Needs one GPU to itself.
 """

@@ -1,6 +1,6 @@
 """How many requests the reading verbs make of an S3 server, before and after `lake compact`.
 
-python -m benchmarks.s3_requests 's3://BUCKET/NEW_PREFIX?endpoint_override=HOST:PORT&scheme=http&region=us-east-1'
+python -m benchmarks.lake.s3_requests 's3://BUCKET/NEW_PREFIX?endpoint_override=HOST:PORT&scheme=http&region=us-east-1'
 
 The requests are counted by a relay on loopback, so the server has to speak plain HTTP.
 """

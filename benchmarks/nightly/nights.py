@@ -1,6 +1,6 @@
 """A year of generated nights, judged by `baseline=accepted`: false alarms, planted slowdowns, and what judging costs.
 
-    python -m benchmarks.nights NOISE_LAKE FOLDER [--nights 365] [--noise paired] [--seed 0]
+    python -m benchmarks.nightly.nights NOISE_LAKE FOLDER [--nights 365] [--noise paired] [--seed 0]
 
 NOISE_LAKE has a run of backend=eager and a run of another backend, of one suite on one GPU. The eager run gives the
 cases and their times. Each night, each case borrows the noise of a random case of its length: how eager's time differed

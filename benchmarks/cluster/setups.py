@@ -1,6 +1,6 @@
 """Runs the recipes of docs/clusters.md as they are written, on hosts that are namespaces of this machine.
 
-    python -m benchmarks.clusters [embedded] [hosts] [job] [autoscaler] [autoscaler_v2] [slurm]
+    python -m benchmarks.cluster.setups [embedded] [hosts] [job] [autoscaler] [autoscaler_v2] [slurm]
 
 It needs root, iproute2 and strace; for `job`, ray[default]; and for `slurm`, Debian's slurmctld, slurmd,
 slurm-client and munge. The GPUs are logical, so `python` is a script that adds cluster.simulate=true, a small suite, a
@@ -18,7 +18,7 @@ import time
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.hosts import hosts, isolated
+from benchmarks.cluster.hosts import hosts, isolated
 from harness.helpers import ROOT, kernels, rows, suite, vectors, wait_until
 
 CASES = 160
@@ -47,7 +47,7 @@ def prepare(folder):
     for name, line in scripts.items():
         (folder / "bin" / name).write_text(f"#!/bin/sh\nexec {line}\n")
         (folder / "bin" / name).chmod(0o755)
-    (folder / "bin/sitecustomize.py").write_text("import benchmarks.patient_raylets")
+    (folder / "bin/sitecustomize.py").write_text("import benchmarks.cluster.patient_raylets")
     os.environ["PATH"] = f"{folder}/bin:{os.environ['PATH']}"
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT), f"{folder}/bin"]))
     os.environ["RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES"] = str(200 << 20)
@@ -196,7 +196,7 @@ def main(argv):
     codes = []
     for name in argv or TRIALS:
         with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # Ray's sockets need a short path.
-            codes.append(isolated("-m", "benchmarks.clusters", "--inside", name, folder))
+            codes.append(isolated("-m", "benchmarks.cluster.setups", "--inside", name, folder))
     return int(any(codes))
 
 

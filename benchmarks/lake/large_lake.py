@@ -1,6 +1,6 @@
 """How quickly the reading verbs answer on a year of nightly runs of the whole corpus's size.
 
-python -m benchmarks.large_lake FOLDER [--runs 365] [--parts 90]
+python -m benchmarks.lake.large_lake FOLDER [--runs 365] [--parts 90]
 """
 
 import argparse

@@ -1,8 +1,8 @@
 """Generated nights on a pool of eight GPUs: whether a slow GPU is named, and a slower eager alarms with its figure.
 
-    python -m benchmarks.fleet NOISE_LAKE FOLDER [--nights 365] [--seed 0]
+    python -m benchmarks.nightly.fleet NOISE_LAKE FOLDER [--nights 365] [--seed 0]
 
-The times and their noise come from NOISE_LAKE, as in benchmarks.nights. Each night, the product's own shards are dealt
+The times and their noise come from NOISE_LAKE, as in nights.py. Each night, the product's own shards are dealt
 to the GPUs, whose speeds differ by up to 2%. After the unchanged nights, one GPU is 4% slower for three nights, and
 then eager is 4% slower for three. Exits 1 on a wrong answer.
 """
@@ -13,7 +13,7 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import pyarrow as pa
 
-from benchmarks.nights import GeneratedSession, arguments, generated_lake
+from benchmarks.nightly.nights import GeneratedSession, arguments, generated_lake
 from orchestrator.analysis.regression.gpus import slow_gpus
 from orchestrator.errors import Exit
 from orchestrator.lake.reader import Reader

@@ -1,6 +1,6 @@
 """Plays untidy histories of a nightly job, and checks each verdict against an oracle. Exits 1 on a wrong one.
 
-python -m benchmarks.histories 5000 [FIRST_SEED]
+python -m benchmarks.nightly.histories 5000 [FIRST_SEED]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """The Triton backend's two speedups, what compiling adds to a first sweep, and `call_speedup` against a plain loop.
 
-    python -m benchmarks.launches ROWS LAKE [--cases N]
+    python -m benchmarks.timing.launches ROWS LAKE [--cases N]
 
 Needs one GPU to itself. The first of its two sweeps starts with Triton's cache and CUDA's both empty.
 """

@@ -1,6 +1,6 @@
 """Whether `check`, `debug` and a sweep agree, and how long the first two keep their user waiting.
 
-    python -m benchmarks.library ROWS FOLDER [--cases 500] [--device cpu] [--parts agreement latency]
+    python -m benchmarks.checking.library ROWS FOLDER [--cases 500] [--device cpu] [--parts agreement latency]
 
 FOLDER is for scratch files. It exits 1 if the three disagree on any input or verdict.
 """
@@ -64,7 +64,7 @@ def agreement(rows, folder, count, device):
     logs = {route: folder / f"{route}.log" for route in ("sweep", "debug", "check")}
     for log in logs.values():
         log.write_text("")
-    target = "benchmarks.library.Recording"
+    target = "benchmarks.checking.library.Recording"
     pool = ["cluster=cpu", "cluster.cpu_workers=1"] if device == "cpu" else ["cluster.gpus=1"]
     overrides = f"backend._target_={target}", f"+backend.log='{logs['sweep']}'", "measure=check", "seed=5", *pool
     swept = sweep(folder / "lake", write_suite(folder / "rows.csv", cases), *overrides)

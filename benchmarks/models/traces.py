@@ -1,8 +1,8 @@
 """How much of a capture's device time the cases from a profiler trace cover, and how fast a large trace is read.
 
-    python -m benchmarks.traces record FOLDER [MODEL ...]     needs one GPU, torchvision and transformers
-    python -m benchmarks.traces coverage FOLDER [--missing]
-    python -m benchmarks.traces large TRACE [--gigabytes 1]
+    python -m benchmarks.models.traces record FOLDER [MODEL ...]     needs one GPU, torchvision and transformers
+    python -m benchmarks.models.traces coverage FOLDER [--missing]
+    python -m benchmarks.models.traces large TRACE [--gigabytes 1]
 
 For each model, FOLDER has NAME.csv, NAME.pt.trace.json.gz and NAME.et.json.gz. Its lake has eager's times.
 """
@@ -29,10 +29,10 @@ def record(name, folder):
     import torch
     from torch.profiler import ExecutionTraceObserver, profile
 
-    from benchmarks import models
+    from benchmarks.models import training_steps
 
-    models.capture(name, folder)
-    training = models.build(name)
+    training_steps.capture(name, folder)
+    training = training_steps.build(name)
     training.step()
     with profile(record_shapes=True) as profiler:
         training.step()

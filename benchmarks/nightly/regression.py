@@ -1,6 +1,6 @@
 """Whether `baseline=` stays quiet on an unchanged sweep, and finds a slowdown planted in one operator.
 
-    python -m benchmarks.regression ROWS LAKE [--cases 500] [--exclude FAMILY ...]
+    python -m benchmarks.nightly.regression ROWS LAKE [--cases 500] [--exclude FAMILY ...]
 
 It plants 5% on the device in one operator, and then 20 µs on the host in another. Needs one GPU to itself.
 """
@@ -9,7 +9,7 @@ import argparse
 from collections import Counter
 
 from benchmarks.sweeps import corpus_cases, sample, sweep, write_suite
-from benchmarks.timing import report_corpus, spread
+from benchmarks.timing.sweep_times import report_corpus, spread
 from orchestrator import Lake
 
 ON_DEVICE, ON_HOST = "aten.native_batch_norm_backward.default", "aten.threshold_backward.default"
@@ -29,8 +29,12 @@ def main():
     slowed = f"+backend.lake='{args.lake}'", f"+backend.run={base.run_id}", "+backend.share=0.05"
     backends = {
         "unchanged": ["backend=eager"],
-        f"5% in {ON_DEVICE}": ["backend._target_=benchmarks.planted.Slowed", *slowed, f"+backend.ops={ON_DEVICE}"],
-        f"20 us in {ON_HOST}": ["backend._target_=benchmarks.planted.SlowHost", f"+backend.ops={ON_HOST}"],
+        f"5% in {ON_DEVICE}": [
+            "backend._target_=benchmarks.timing.planted.Slowed",
+            *slowed,
+            f"+backend.ops={ON_DEVICE}",
+        ],
+        f"20 us in {ON_HOST}": ["backend._target_=benchmarks.timing.planted.SlowHost", f"+backend.ops={ON_HOST}"],
     }
     for name, backend in backends.items():
         new = sweep(args.lake, rows, *backend, f"baseline={base.run_id}")

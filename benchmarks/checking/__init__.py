@@ -1,0 +1,1 @@
+"""Whether the check catches wrong kernels and passes honest ones."""

@@ -1,0 +1,1 @@
+"""How a sweep scales and survives faults, and whether the documented cluster setups work."""

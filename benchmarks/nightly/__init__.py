@@ -1,0 +1,1 @@
+"""Whether the nightly job finds regressions without false alarms."""
