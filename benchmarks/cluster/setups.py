@@ -7,6 +7,7 @@ slurm-client and munge. The GPUs are logical, so `python` is a script that adds 
 long wait and a local lake. To try another Ray, put it first in PYTHONPATH.
 """
 
+import argparse
 import json
 import os
 import re
@@ -186,19 +187,24 @@ def start_slurm(folder, *nodes):
 TRIALS = {name.removeprefix("try_"): trial for name, trial in globals().items() if name.startswith("try_")}
 
 
-def main(argv):
-    if argv[:1] == ["--inside"]:
-        prepare(folder := Path(argv[2]))
-        print(f"{argv[1]}, on Ray {metadata.version('ray')}: {TRIALS[argv[1]](folder)}", flush=True)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trials", nargs="*", default=list(TRIALS), help="by default, all of them")
+    parser.add_argument("--inside", nargs=2, help=argparse.SUPPRESS)  # One trial and its folder, already isolated.
+    args = parser.parse_args()
+    if args.inside:
+        name, folder = args.inside[0], Path(args.inside[1])
+        prepare(folder)
+        print(f"{name}, on Ray {metadata.version('ray')}: {TRIALS[name](folder)}", flush=True)
         return 0
-    if set(argv) - set(TRIALS):
+    if set(args.trials) - set(TRIALS):
         return f"The trials are {', '.join(TRIALS)}."
     codes = []
-    for name in argv or TRIALS:
+    for name in args.trials:
         with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # Ray's sockets need a short path.
             codes.append(isolated("-m", "benchmarks.cluster.setups", "--inside", name, folder))
     return int(any(codes))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

@@ -6,7 +6,7 @@ Needs a GPU, transformers and timm. The models are built from their published co
 gives the same calls as trained ones.
 """
 
-import sys
+import argparse
 import tempfile
 from pathlib import Path
 
@@ -51,13 +51,16 @@ def steps():
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    args = parser.parse_args()
     lines = []
     with tempfile.TemporaryDirectory() as folder:
         for name, step in steps():
             with capture(Path(folder, "step.csv"), model=name):
                 step()
             lines += Path(folder, "step.csv").read_text().splitlines(keepends=True)[bool(lines) :]
-    Path(sys.argv[1]).write_text("".join(lines))
+    args.output.write_text("".join(lines))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@
 Needs one GPU to itself.
 """
 
+import argparse
 import statistics
 import time
 
@@ -38,6 +39,7 @@ def sustained_us(kernel, args):
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
     gpu, kernel = Gpu(torch.device("cuda", 0), timing=False), TritonBackend().kernel(MM)
     for m, n, k in SHAPES:
         args = tuple(torch.randn(shape, device="cuda", dtype=torch.half) for shape in ((m, k), (k, n)))
