@@ -22,7 +22,7 @@ from orchestrator.backends.loading.extensions import manage_builds, register_sou
 from orchestrator.backends.loading.fresh_import import user_modules
 from orchestrator.backends.loading.kernel_package import NEVER_HELPERS
 from orchestrator.backends.loading.loaded_files import changes
-from orchestrator.backends.loading.misnamed import naming_mistakes, unsolved_names
+from orchestrator.backends.loading.misnamed import naming_mistakes
 from orchestrator.backends.loading.parameters import parameters_in
 from orchestrator.config import DIRECTORY_BACKEND, SELF_CONTAINED_BACKENDS, SuiteConfig, holds_target
 from orchestrator.errors import UserError, suggestion
@@ -231,7 +231,7 @@ def _kernel_root(backend: dict[str, Any], has_plugins: bool, problems: list[Prob
         for solution in folder_layout.solutions(root):
             if all(solution.file != known.file for known in found.setdefault(solution.name, [])):
                 found[solution.name].append(solution)
-    mistakes = unsolved_names(root, found, problems) if problems else naming_mistakes(root, has_plugins=has_plugins)
+    mistakes = list(naming_mistakes(root, found, problems, has_plugins))
     if not found:
         name = "PROBLEM" if problems else "relu__default"
         example = f"{name}/{name}_implementation_v1.py"
