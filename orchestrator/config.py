@@ -1,7 +1,11 @@
-"""Typed schemas of the Hydra groups in conf/."""
+"""Typed schemas of the Hydra groups in conf/.
+
+A `Config` is frozen, and validates itself as it is built. A command builds one in `cli.composition.settle`. A derived
+run (a variant, a second measurement, a commit under bisect) builds its own with `dataclasses.replace`.
+"""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from orchestrator.errors import UserError, suggestion
@@ -17,7 +21,7 @@ SELF_CONTAINED_BACKENDS = (TRITON_BACKEND, EAGER_BACKEND, INDUCTOR_BACKEND)
 BUILT_IN_BACKENDS = (*SELF_CONTAINED_BACKENDS, DIRECTORY_BACKEND, "orchestrator.backends.flag_gems.FlagGemsBackend")
 
 
-@dataclass
+@dataclass(frozen=True)
 class ClusterConfig:
     device: str = "auto"  # gpu, cpu, or auto: GPUs, unless Ray is embedded and the machine has none
     gpus: int | None = None  # how many the run must have; null takes every free one
@@ -26,19 +30,19 @@ class ClusterConfig:
     address: str | None = None  # a Ray cluster to attach to; null reads RAY_ADDRESS, else Ray starts embedded
     simulate: bool = False  # run the pool as logical GPUs on CPU, with no timing
     wait_s: float = 30.0  # how long a run waits for its pool, or with no worker left, for one to return
-    gpu_memory_gb: int | None = None  # the card's size as it is sold, such as 80; null takes any one size
+    gpu_memory_gb: int | None = None  # the GPU's size as it is sold, such as 80; null takes any one size
     # Let embedded Ray take GPUs that other programs are using.
     share_gpus: bool = field(default_factory=lambda: os.environ.get("ORCHESTRATOR_SHARE_GPUS") in ("1", "true"))
 
 
-@dataclass
+@dataclass(frozen=True)
 class SuiteConfig:
     name: str = "sample"
     path: str | None = None  # a file, folder or glob of rows; for edge, the rows to derive from
     synthetic: bool = False  # keep the rows marked is_synthetic, which no model calls
 
 
-@dataclass
+@dataclass(frozen=True)
 class OperatorsConfig:
     family: str | None = None  # one family; null is all
     include: list[str] = field(default_factory=list)  # globs of operators; empty is all
@@ -48,7 +52,7 @@ class OperatorsConfig:
     cases: list[str] = field(default_factory=list)  # case ids; empty is all
 
 
-@dataclass
+@dataclass(frozen=True)
 class MeasureConfig:
     timing: bool = True  # false checks without timing
     timeout_s: float = 120.0  # for one case, compilation included
@@ -68,12 +72,12 @@ class MeasureConfig:
         return CacheMode(self.cache)
 
 
-@dataclass
+@dataclass(frozen=True)
 class LakeConfig:
     uri: str = "results"  # a folder, or s3://bucket/prefix
 
 
-@dataclass
+@dataclass(frozen=True)
 class Config:
     backend: dict[str, Any] = field(default_factory=dict)  # _target_, an optional name, and the class's arguments
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
@@ -86,6 +90,14 @@ class Config:
     resume: str | None = None  # a run to finish
     baseline: str | None = None  # a run to judge this one against, or accepted
     tags: dict[str, str] = field(default_factory=dict)  # stored with the run
+
+    def __post_init__(self) -> None:
+        _validate(self)
+
+    @property
+    def worker_measure(self) -> MeasureConfig:
+        """What the workers are told to measure. Simulated GPUs are never timed."""
+        return replace(self.measure, timing=False) if self.cluster.simulate else self.measure
 
 
 def flattened(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -102,7 +114,7 @@ def holds_target(value: Any) -> bool:
     return isinstance(value, list) and any(map(holds_target, value))
 
 
-def validate(config: Config) -> None:
+def _validate(config: Config) -> None:
     """Refuse values that have the right type and still make no sense."""
     cluster, measure = config.cluster, config.measure
     positive = {
@@ -126,8 +138,6 @@ def validate(config: Config) -> None:
         raise UserError("cluster.simulate=true needs a pool to simulate, such as cluster=8xA100 or cluster.gpus=4.")
     if not config.lake.uri:
         raise UserError("lake.uri is empty. Give a folder or s3://bucket/prefix.")
-    if not config.backend.get("_target_"):
-        raise UserError("backend._target_ is missing. It names the backend's class.")
 
 
 def validate_measure(measure: MeasureConfig) -> None:

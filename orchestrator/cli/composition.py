@@ -3,28 +3,30 @@
 `@hydra.main` is not used: it makes output folders, ignores exit codes, and cannot share one Ray among a sweep's jobs.
 """
 
+import contextlib
 import itertools
 import re
-from dataclasses import asdict
+from dataclasses import asdict, is_dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin, get_type_hints
 
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob
 from hydra.errors import HydraException
-from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
+from omegaconf import MISSING, BooleanNode, DictConfig, FloatNode, IntegerNode, OmegaConf, StringNode
 from omegaconf.errors import (
     GrammarParseError,
     InterpolationResolutionError,
     MissingMandatoryValue,
     OmegaConfBaseException,
+    ValidationError,
 )
 from yaml import YAMLError
 
 from orchestrator.cli import text_settings
-from orchestrator.config import Config, flattened, validate
+from orchestrator.config import DIRECTORY_BACKEND, Config, flattened
 from orchestrator.errors import UserError, suggestion
 from orchestrator.platform.paths import user_path
 
@@ -34,8 +36,18 @@ GROUPS = ("backend", "cluster", "suite", "operators", "measure")
 
 _MAX_CHOICES = 10_000
 _SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|sort|shuffle|tag|str)\(.*\)")
+_NODES: dict[type, Any] = {bool: BooleanNode, int: IntegerNode, float: FloatNode, str: StringNode}
 
-ConfigStore.instance().store(name="schema", node=Config)
+
+def _writable_schema() -> DictConfig:
+    """OmegaConf makes a frozen dataclass read-only, and Hydra has to write to it."""
+    schema: DictConfig = OmegaConf.structured(Config)
+    for node in (schema, *filter(OmegaConf.is_config, schema.values())):
+        OmegaConf.set_readonly(node, None)
+    return schema
+
+
+ConfigStore.instance().store(name="schema", node=_writable_schema())
 
 
 def options(group: str, config_dir: str | None = None) -> list[str]:
@@ -89,35 +101,38 @@ def _hydra_choices(override: str) -> list[str] | None:
 
 
 def composed(overrides: list[str], config_dir: str | None) -> DictConfig:
-    """As Hydra leaves it: values may be missing, and interpolations are unresolved."""
+    """Composes the config, and then sets its text. Values may be missing, and interpolations are unresolved."""
     for override in overrides:
         _require_known(override, config_dir)
-    for_hydra = [_for_hydra(override) for override in overrides if not _sets_label(override)]
+    texts = [override for override in overrides if _sets_text(override)]
+    for_hydra = [override for override in overrides if override not in texts]
     if config_dir:
         for_hydra.append(f"hydra.searchpath=[{text_settings.quoted(f'file://{_user_folder(config_dir)}')}]")
     try:
         with initialize_config_dir(str(CONF), version_base="1.3"):
-            config = compose("config", for_hydra)
-        _set_labels(config, overrides)
+            config = _untyped(OmegaConf.to_container(compose("config", for_hydra)))
+        for override in texts:
+            text_settings.set_text(config, override)
     except (HydraException, OmegaConfBaseException, YAMLError, ValueError, OSError) as error:
         raise UserError(_explain(error)) from None
     return config
 
 
 def resolve(overrides: list[str], config_dir: str | None, stored: dict[str, Any] | None = None) -> Config:
-    """With `stored`, the overrides are laid over that config instead of the defaults."""
+    """The config of one job. With `stored`, the overrides are laid over that config instead of the defaults."""
     if stored is None:
-        return typed(composed(overrides, config_dir))
+        return settle(composed(overrides, config_dir))
     return laid_over(stored, overrides, config_dir)[0]
 
 
 def laid_over(stored: dict[str, Any], overrides: list[str], config_dir: str | None) -> tuple[Config, set[str]]:
     """A stored config with the overrides applied, and the keys whose values came from the overrides."""
-    settings = [override for override in overrides if not _sets_label(override)]
+    labels = [override for override in overrides if _sets_text(override) and text_settings.is_label(key_of(override))]
+    settings = [override for override in overrides if override not in labels]
     groups = [override for override in settings if key_of(override) in GROUPS]
     dotted = [override for override in settings if key_of(override).startswith("backend.")]
     given = composed([o for o in settings if o not in dotted] + [f"++{o.lstrip('+')}" for o in dotted], config_dir)
-    config, given_keys = _from_stored(stored), set()
+    config, given_keys = _untyped(text_settings.verbatim({"backend": {}, "tags": {}} | stored)), set()
     try:
         for key in map(key_of, [*groups, *settings]):
             if key.partition(".")[0] in given:
@@ -127,35 +142,21 @@ def laid_over(stored: dict[str, Any], overrides: list[str], config_dir: str | No
                 if isinstance(value, dict):  # a new option keeps the stored values that it leaves missing
                     kept = OmegaConf.select(config, key) or {}
                     value = {at: kept.get(at) if item == MISSING else item for at, item in value.items()}
-                OmegaConf.update(config, key, text_settings.escaped(value), merge=False)
-        _set_labels(config, overrides)
+                OmegaConf.update(config, key, text_settings.verbatim(value), merge=False)
+        for override in labels:  # last, so that `${...}` in one can name a stored setting
+            text_settings.set_text(config, override)
     except OmegaConfBaseException as error:
         raise UserError(_explain(error)) from None
-    return typed(config), given_keys
+    return settle(config), given_keys
 
 
-def _from_stored(stored: dict[str, Any]) -> DictConfig:
-    config = text_settings.escaped(stored)
-    config["tags"] = {key: text_settings.escaped_label(text) for key, text in stored.get("tags", {}).items()}
-    if isinstance(name := stored.get("backend", {}).get("name"), str):
-        config["backend"]["name"] = text_settings.escaped_label(name)
-    return DictConfig(config)
+def _untyped(values: Any) -> DictConfig:
+    """A config with no schema, which can hold `verbatim` text."""
+    return DictConfig(values, flags={"allow_objects": True})
 
 
-def _sets_label(override: str) -> bool:
-    return text_settings.is_label(key_of(override)) and not override.startswith("~")
-
-
-def _set_labels(config: DictConfig, overrides: list[str]) -> None:
-    """These go around Hydra, which would take the dot in `tags.git.sha` for nesting."""
-    for override in filter(_sets_label, overrides):
-        group, _, name = key_of(override).partition(".")
-        if not name:
-            raise UserError(f"'{override}' names no tag. A tag is written tags.NAME=TEXT.")
-        value = override.partition("=")[2]
-        unset = group == "backend" and value == "null"
-        with open_dict(config):
-            config[group][name] = None if unset else text_settings.label_for_omegaconf(value)
+def _sets_text(override: str) -> bool:
+    return text_settings.is_set_after_hydra(key_of(override)) and not override.startswith("~")
 
 
 def resolve_only(overrides: list[str], config_dir: str | None, groups: tuple[str, ...]) -> Config:
@@ -168,24 +169,62 @@ def resolve_only(overrides: list[str], config_dir: str | None, groups: tuple[str
     return resolve(overrides, config_dir)
 
 
-def typed(config: DictConfig) -> Config:
+def settle(config: DictConfig, absolute_paths: bool = False) -> Config:
+    """Makes the final config: resolved, typed, validated and frozen.
+
+    A new sweep asks for `absolute_paths` to its code, so that it can be resumed from any folder.
+    """
     try:
-        values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        # Merging again catches the keys that `+key=value` slips past the schema.
-        found = OmegaConf.to_object(OmegaConf.merge(Config, text_settings.escaped(values)))
+        values = text_settings.plain(OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} has no default. Add {error.full_key}=... to the command.") from None
     except OmegaConfBaseException as error:
         raise UserError(_explain(error)) from None
-    assert isinstance(found, Config)
-    for key, text in found.tags.items():
-        if not isinstance(text, str):
-            raise UserError(f"tags.{key} is not text. A tag is written tags.NAME=TEXT, and NAME may hold dots.")
-        found.tags[key] = text_settings.restored_label(text)
-    if isinstance(name := found.backend.get("name"), str):
-        found.backend["name"] = text_settings.restored_label(name)
-    validate(found)
-    return found
+    settings = _typed_fields(Config, values, "")
+    if not settings.get("backend", {}).get("_target_"):
+        raise UserError("backend._target_ is missing. It names the backend's class.")
+    if absolute_paths:
+        _make_paths_absolute(settings)
+    return Config(**settings)
+
+
+def _typed_fields(schema: type, values: dict[str, Any], prefix: str) -> dict[str, Any]:
+    kinds = get_type_hints(schema)
+    for name in values:
+        if name not in kinds:  # from a config file, or from a lake
+            raise UserError(f"There is no setting '{prefix}{name}'.{suggestion(str(name), kinds)}")
+    return {name: _typed(kinds[name], value, prefix + name) for name, value in values.items()}
+
+
+def _typed(kind: Any, value: Any, key: str) -> Any:
+    """Converts a resolved value to its field's type. OmegaConf's own merge would interpolate it a second time."""
+    if kind is Any or (value is None and type(None) in get_args(kind)):
+        return value
+    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
+        return kind(**_typed_fields(kind, value, f"{key}."))
+    if get_origin(kind) is list and isinstance(value, list):
+        return [_typed(get_args(kind)[0], item, key) for item in value]
+    if get_origin(kind) is dict and isinstance(value, dict):
+        return {name: _typed(get_args(kind)[1], item, f"{key}.{name}") for name, item in value.items()}
+    if key.startswith("tags.") and isinstance(value, dict | list):
+        raise UserError(f"{key} is not text. A tag is written tags.NAME=TEXT, and NAME may hold dots.")
+    for scalar, node in _NODES.items():
+        if kind in (scalar, scalar | None) and not isinstance(value, dict | list | None):
+            with contextlib.suppress(ValidationError):
+                return node(MISSING).validate_and_convert(value)
+    raise UserError(f"{key} cannot be {value!r}.")
+
+
+def _make_paths_absolute(settings: dict[str, Any]) -> None:
+    def absolute(path: object) -> str:
+        return str(user_path(str(path)).absolute())
+
+    backend, suite = settings["backend"], settings["suite"]
+    if backend["_target_"] == DIRECTORY_BACKEND:
+        backend["path"] = absolute(backend["path"])
+    if suite.name == "problems" and suite.path:
+        settings["suite"] = replace(suite, path=absolute(suite.path))
+    settings["plugins"] = [absolute(name) if name.endswith(".py") else name for name in settings.get("plugins", [])]
 
 
 def _require_known(override: str, config_dir: str | None) -> None:
@@ -200,11 +239,6 @@ def _require_known(override: str, config_dir: str | None) -> None:
                 (f" Did you mean {name}?" for name in known if name.endswith(f".{key}")), suggestion(key, known)
             )
             raise UserError(f"There is no setting '{key}'.{hint or ' --cfg job lists them all.'}")
-
-
-def _for_hydra(override: str) -> str:
-    key, equals, value = override.partition("=")
-    return f"{key}={text_settings.as_hydra_value(key_of(override), value)}" if equals and key[0] != "~" else override
 
 
 def _user_folder(config_dir: str) -> Path:
@@ -223,9 +257,10 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, YAMLError):
         return f"A config file is not valid YAML: {' '.join(str(error).split())}."
     source = cause if isinstance(cause, OmegaConfBaseException) else error
-    key, message = getattr(source, "full_key", None), str(source).splitlines()[0].rstrip(".")
+    key = getattr(source, "full_key", None) or getattr(error, "full_key", None)
+    message = str(source).splitlines()[0].rstrip(".")
     if key and key.startswith("backend.") and "not in struct" in message:
-        return f"This backend has no setting '{key}'. backend=directory has backend.path; +{key}=... adds an argument."
+        return text_settings.no_backend_setting(key)
     if isinstance(source, GrammarParseError | InterpolationResolutionError):
         message += ". ${KEY} is another setting, ${oc.env:NAME} an environment variable, and \\${ a plain ${"
     return f"{key}: {message}." if key else f"{message}."

@@ -1,12 +1,10 @@
 """From a command's overrides to a sweep that is ready to run."""
 
 from dataclasses import asdict
-from pathlib import Path
 
 from orchestrator import suites
 from orchestrator.backends.loading.source_bundle import collect_sources
 from orchestrator.cli import composition, resuming
-from orchestrator.config import DIRECTORY_BACKEND
 from orchestrator.errors import UserError
 from orchestrator.lake import trust
 from orchestrator.lake.loaded import loaded_by
@@ -23,21 +21,11 @@ def prepare(overrides: list[str], config_dir: str | None) -> SweepRequest:
         code.checked_files = loaded_by(Reader(store), run)
         trust.remember(asdict(config))
         return SweepRequest(config, run.command, plan, code, store, run, run.parent_id)
-    config = composition.resolve(overrides, config_dir)
+    config = composition.settle(composition.composed(overrides, config_dir), absolute_paths=True)
     if config.resume:
         raise UserError("Give resume=RUN on the command line, not in a config file.")
     code = collect_sources(config.backend, config.plugins, config.suite)
-    # Stored whole, so that the run can be resumed from any folder.
-    if config.backend["_target_"] == DIRECTORY_BACKEND:
-        config.backend["path"] = _absolute(str(config.backend["path"]))
-    if config.suite.name == "problems" and config.suite.path:
-        config.suite.path = _absolute(config.suite.path)
-    config.plugins = [_absolute(plugin) if plugin.endswith(".py") else plugin for plugin in config.plugins]
     command = [*(["--config-dir", config_dir] if config_dir else []), *overrides]
     plan = suites.load(config.suite, config.operators)
     trust.remember(asdict(config), command)
     return SweepRequest(config, command, plan, code, Store(config.lake.uri))
-
-
-def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())

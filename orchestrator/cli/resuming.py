@@ -4,8 +4,6 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from orchestrator.cli import composition
 from orchestrator.config import Config, flattened
 from orchestrator.errors import UserError
@@ -25,9 +23,10 @@ _ONLY_RECORDED = ("lake.", "tags.", "suite.")  # A resumed run takes its cases f
 def load(overrides: list[str], config_dir: str | None) -> tuple[Config, Run, SweepPlan]:
     locating = [o for o in overrides if not composition.key_of(o).startswith(("backend.", "suite."))]
     given = composition.composed(locating, config_dir)
-    reader = Reader(Store(given.lake.uri))
+    uri = str(given.lake.uri)
+    reader = Reader(Store(uri))
     run = to_resume(reader, str(given.resume))
-    stored: dict[str, Any] = run.config | {"lake": OmegaConf.to_container(given.lake)}
+    stored: dict[str, Any] = run.config | {"lake": {"uri": uri}}
     if not stored["cluster"]["simulate"]:
         stored["cluster"]["gpus"] = None  # what is left can run on however many there are now
     config, given_keys = composition.laid_over(stored, overrides, config_dir)

@@ -4,10 +4,11 @@ import argparse
 import contextlib
 import sys
 
+import yaml
 from omegaconf import OmegaConf
 
 import orchestrator
-from orchestrator.cli import VERBS, composition, summary, terminal, variants
+from orchestrator.cli import VERBS, composition, summary, terminal, text_settings, variants
 from orchestrator.cli import compare as comparison_view
 from orchestrator.cli.arguments import Parser
 from orchestrator.cli.commands import how_to_finish
@@ -81,7 +82,11 @@ def _parser() -> Parser:
 def _show_config(overrides: list[str], args: argparse.Namespace) -> None:
     config = composition.composed(overrides, args.config_dir)
     shown = OmegaConf.select(config, args.package) if args.package else config
-    text = OmegaConf.to_yaml(shown, resolve=args.resolve) if OmegaConf.is_config(shown) else f"{shown}\n"
+    if OmegaConf.is_config(shown):
+        values = text_settings.plain(OmegaConf.to_container(shown, resolve=args.resolve))
+        text = yaml.safe_dump(values, allow_unicode=True, sort_keys=False)
+    else:
+        text = f"{shown}\n"
     print(redact(text), end="")
 
 

@@ -1,15 +1,18 @@
-"""Settings whose values are text, and how that text gets past Hydra and OmegaConf unchanged.
+"""Reads the settings whose values are text. They are set after Hydra has composed the rest.
 
-Hydra's grammar refuses `~/k` and `/lake/run=1`, and reads `1.10` as 1.1. OmegaConf fills in `${...}`, and takes `???`
-for a missing value. A *label*, which is a tag or the backend's name, may be any text at all.
+Hydra's grammar refuses `~/k` and `/lake/run=1`, reads `1.10` as 1.1, and takes the dot in `tags.git.sha` for nesting.
+A *label*, which is a tag or the backend's name, may be any text at all, even `${` or `???`.
 """
 
 import re
+from collections import UserString
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from typing import Any, get_type_hints
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
+from omegaconf import DictConfig
 from omegaconf.errors import GrammarParseError
 from omegaconf.grammar_parser import parse as parse_interpolations
 
@@ -27,12 +30,11 @@ def _setting_types(schema: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 _TYPES = dict(_setting_types(Config))
-LISTS = {key for key, kind in _TYPES.items() if kind == list[str]}
+_LISTS = {key for key, kind in _TYPES.items() if kind == list[str]}
 _TEXTS = {key for key, kind in _TYPES.items() if kind in (str, str | None)} | {"backend.path", "backend.variant"}
 _PLACES = {"lake.uri", "suite.path", "backend.path", "cluster.address", "resume", "baseline"}
 _INTERPOLATED = {"oc", "now", *(field.name for field in fields(Config))}
 _QUOTED = re.compile(r"'(?:[^'\\]|\\.)*+'" r'|"(?:[^"\\]|\\.)*+"', re.DOTALL)
-_ONLY_QUESTION_MARKS = re.compile(r"\\*\?\?\?")
 
 
 def is_label(key: str) -> bool:
@@ -43,9 +45,13 @@ def is_text(key: str) -> bool:
     return key in _TEXTS or is_label(key)
 
 
+def is_set_after_hydra(key: str) -> bool:
+    return is_text(key) or key in _LISTS
+
+
 def may_hold_commas(key: str) -> bool:
     """Without --multirun, a comma in these is part of the value."""
-    return key in _PLACES or key in LISTS or is_label(key)
+    return key in _PLACES or key in _LISTS or is_label(key)
 
 
 def require_unicode(key: str, override: str) -> str:
@@ -77,18 +83,41 @@ def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def as_hydra_value(key: str, value: str) -> str:
-    if key in _TEXTS and value != "null":
-        return quoted(unquoted(value))
-    if key in LISTS and not re.search("['\"]", value):  # brackets are optional
-        items = value[1:-1] if value.startswith("[") and value.endswith("]") else value
-        return f"[{','.join(quoted(item.strip()) for item in items.split(',') if item.strip())}]"
-    return value
+def set_text(config: DictConfig, override: str) -> None:
+    """Applies an override of a text setting to the composed config."""
+    written_key, _, value = override.partition("=")
+    key = written_key.lstrip("+")
+    if key == "tags.":
+        raise UserError(f"'{override}' names no tag. A tag is written tags.NAME=TEXT.")
+    group, _, name = key.partition(".")
+    parent, name = (config[group], name) if name else (config, group)
+    if group == "backend" and written_key == key and name not in ("name", *parent):
+        raise UserError(no_backend_setting(key))
+    parent[name] = _value_of(key, value)
 
 
-def label_for_omegaconf(value: str) -> str:
+def no_backend_setting(key: str) -> str:
+    return f"This backend has no setting '{key}'. backend=directory has backend.path; +{key}=... adds an argument."
+
+
+def _value_of(key: str, value: str) -> Any:
+    if key in _LISTS:
+        return _items(value)
+    if value == "null" and not key.startswith("tags."):
+        if _TYPES.get(key) is str:
+            raise UserError(f"{key} cannot be null.")
+        return None
     text = unquoted(value)
-    return text if _is_interpolation(text) else escaped_label(text)
+    return verbatim(text) if is_label(key) and not _is_interpolation(text) else text
+
+
+def _items(value: str) -> Any:
+    """Splits a list. Its brackets are optional, unless it has quotes, which Hydra's grammar reads."""
+    if "'" in value or '"' in value:
+        return OverridesParser.create().parse_override(f"items={value}").value()
+    if value.startswith("[") and value.endswith("]"):
+        value = value[1:-1]
+    return [item.strip() for item in value.split(",") if item.strip()]
 
 
 def _is_interpolation(text: str) -> bool:
@@ -104,19 +133,19 @@ def _is_interpolation(text: str) -> bool:
     return True
 
 
-def escaped(value: Any) -> Any:
-    """What OmegaConf resolves back into `value`, so that text which is final is not interpolated a second time."""
+def verbatim(value: Any) -> Any:
+    """Marks all text in `value` as final. OmegaConf looks for `${...}` and `???` in a str, but not in a UserString."""
+    return _convert_leaves(value, str, UserString)
+
+
+def plain(value: Any) -> Any:
+    """Undoes `verbatim`."""
+    return _convert_leaves(value, UserString, str)
+
+
+def _convert_leaves(value: Any, old: type, new: type) -> Any:
     if isinstance(value, dict):
-        return {key: escaped(item) for key, item in value.items()}
+        return {key: _convert_leaves(item, old, new) for key, item in value.items()}
     if isinstance(value, list):
-        return [escaped(item) for item in value]
-    return re.sub(r"(?<!\\)(\\*+)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-
-def escaped_label(text: str) -> str:
-    """OmegaConf has no escape for `???`, so it gains a backslash here, which `restored_label` takes off."""
-    return "\\" + text if _ONLY_QUESTION_MARKS.fullmatch(text) else escaped(text)
-
-
-def restored_label(text: str) -> str:
-    return text[1:] if _ONLY_QUESTION_MARKS.fullmatch(text) else text
+        return [_convert_leaves(item, old, new) for item in value]
+    return new(value) if isinstance(value, old) else value

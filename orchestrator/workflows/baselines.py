@@ -47,7 +47,7 @@ def with_baseline(request: SweepRequest) -> SweepRequest:
         base_id = reader.find(text).id
         if request.resumed and base_id == request.resumed.id:
             raise UserError(f"Run {base_id} cannot be its own baseline.")
-        return replace(request, config=replace(request.config, baseline=base_id))
+        return replace(request, choose_baseline=lambda _: base_id)
     # This reader lists the lake now, so the jobs of one --multirun are never each other's baselines.
     if not runs.baseline_for(reader, name, _needs(request, None)):
         log.warning("No run can serve as baseline=%s yet. This one will be stored, and exit 4.", name)
@@ -132,15 +132,13 @@ def narrowed(request: SweepRequest, case_ids: set[str]) -> SweepRequest:
 
 def _needs(request: SweepRequest, conditions: Conditions | None) -> Needs:
     config, case_ids = request.config, frozenset(case.id for case in request.plan.cases)
-    timed = config.measure.timing and not config.cluster.simulate
+    timed = config.worker_measure.timing
     return Needs(backend_name(config.backend), case_ids, timed, conditions, before=request.resumed)
 
 
 def _chosen(reader: Reader, request: SweepRequest, name: RunName, run: Run) -> Run | None:
-    if not name.relative:
-        return reader.find(name.word)
-    assert request.choose_baseline
-    return reader.get(request.choose_baseline(run.conditions) or "")
+    chosen = request.choose_baseline(run.conditions) if request.choose_baseline else name.word
+    return reader.get(chosen) if name.relative else reader.find(chosen)
 
 
 def _judge_by_levels(

@@ -182,7 +182,8 @@ class _Tester:
         if not kernels.exists():
             raise CannotRun(f"it has no {kernels.name}.")
         folder = "kernels" in self._request.code.origins
-        config = replace(config, backend=config.backend | ({"path": str(kernels)} if folder else {}))
+        if folder:
+            config = replace(config, backend=config.backend | {"path": str(kernels)})
         try:
             with contextlib.nullcontext() if folder else _first_on_path(kernels.parent):
                 return replace(

@@ -108,8 +108,7 @@ def _on_the_pool(config: Config, code: SourceBundle | None) -> list[SetupFinding
             examine,  # imports Ray, which has to wait until `cluster` has set it up
         )
 
-        measure = replace(config.measure, timing=config.measure.timing and not demand.simulated)
-        examinations = examine(demand, code, measure, config.cluster.wait_s)
+        examinations = examine(demand, code, config.worker_measure, config.cluster.wait_s)
     return [_pool(config, demand), *merged(examinations), *differing_versions(examinations)]
 
 

@@ -58,7 +58,7 @@ class SweepRequest:
     resumed: Run | None = None
     parent_id: str | None = None  # the sweep whose suspects this one measures again
     # Called once the first worker has told the GPU model. What it returns is stored as the run's `baseline`.
-    choose_baseline: Callable[[Conditions], str | None] | None = None
+    choose_baseline: Callable[[Conditions], str] | None = None
     # On each GPU model, the mode that the baseline was timed in.
     cache_by_gpu: Mapping[str, str] = field(default_factory=dict)
     worker_group: int | None = None  # Runs of one group, which are variants of the same code, may share workers.
@@ -96,7 +96,7 @@ class Sweep:
         self._environment: Environment | None = None
         self._uuids: dict[str, str] = {}
         self._workers = demand.workers
-        measure = replace(self.config.measure, timing=self.config.measure.timing and not demand.simulated)
+        measure = self.config.worker_measure
         job = Job(self._stamp, self.request.code, measure, self.config.seed, demand.device, demand.workers)
         waiting = missing if demand.device == "cuda" else []
         sanitized = small_cases_of_each_operator(self.plan.cases, measure.sanitize)
@@ -139,13 +139,7 @@ class Sweep:
 
     def _open(self, demand: cluster.ResourceRequest) -> None:
         assert self._environment
-        if cache := self._environment.cache:
-            if cache != self.config.measure.cache_mode:
-                log.warning(_ADOPTED, cache)
-            self.config = replace(self.config, measure=replace(self.config.measure, cache=cache))
-        if choose := self.request.choose_baseline:
-            conditions = Conditions(self._environment.gpu_name, METHOD_VERSION, cache)
-            self.config = replace(self.config, baseline=choose(conditions))
+        self._stored_config = self._config_as_run(self._environment)
         if not self.resumed:
             self.writer.plan(self.plan.rows)  # first, so that any run that can be found can be resumed
         self.writer.event("resume" if self.resumed else "start", self._event())
@@ -154,6 +148,17 @@ class Sweep:
             f"simulated {demand.gpu_type or 'GPU'}" if demand.simulated else self._environment.gpu_name or "CPU worker"
         )
         self.progress.start(self.writer.run_id, len(self.plan.cases), self._rows.statuses, f"{self._workers} x {kind}")
+
+    def _config_as_run(self, environment: Environment) -> dict[str, Any]:
+        """The config to store, with the cache mode and the baseline that were chosen for the workers' GPU model."""
+        stored = asdict(self.config)
+        if cache := environment.cache:
+            if cache != self.config.measure.cache_mode:
+                log.warning(_ADOPTED, cache)
+            stored["measure"]["cache"] = cache
+        if choose := self.request.choose_baseline:
+            stored["baseline"] = choose(Conditions(environment.gpu_name, METHOD_VERSION, cache))
+        return stored
 
     def _measure(self) -> Exit:
         stopped = "it was stopped by an error"
@@ -287,7 +292,7 @@ class Sweep:
             "workers": self._workers,
             "command": self.request.command,
             "tags": self.config.tags,
-            "config": json.dumps(asdict(self.config)),
+            "config": json.dumps(self._stored_config),
             "environment": json.dumps(asdict(self._environment)),
             "copy_gb_per_s": self._environment.copy_gb_per_s,
             "matmul_tflops": self._environment.matmul_tflops,

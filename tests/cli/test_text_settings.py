@@ -1,6 +1,6 @@
 """Text and paths reach the config as they were typed, or are refused with the cause."""
 
-from dataclasses import asdict
+from dataclasses import FrozenInstanceError, asdict, replace
 
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -56,6 +56,35 @@ def test_hydras_quotes_and_interpolations_keep_their_meaning(monkeypatch):
         assert text_settings.unquoted(value) == OverridesParser.create().parse_override(f"k={value}").value()
 
 
+def test_a_setting_may_name_any_label_and_a_label_a_stored_setting(monkeypatch):
+    monkeypatch.setenv("SEED", "7")
+    first = config("tags.m=use ${HOME", "tags.q=???", "backend.name=${tags.m}", "lake.uri=l/${tags.q}")
+    assert (first.backend["name"], first.lake.uri) == ("use ${HOME", "l/???")
+    stored = asdict(config("seed=${oc.env:SEED}"))
+    assert (stored["seed"], config("tags.s=${seed}", stored=stored).tags) == (7, {"s": "7"})
+
+
+@pytest.mark.parametrize(
+    ("stored", "cause"),
+    [
+        ({"seed": "${oc.env:HOME}"}, "seed cannot be '${oc.env:HOME}'"),
+        ({"lake": {"url": "x"}}, "no setting 'lake.url'"),
+    ],
+)
+def test_a_stored_config_is_checked_and_never_interpolated(stored, cause):
+    with pytest.raises(UserError) as error:
+        config(stored=asdict(config()) | stored)
+    assert cause in str(error.value)
+
+
+def test_a_config_is_frozen_and_a_derived_one_is_validated():
+    found = config()
+    with pytest.raises(FrozenInstanceError):
+        found.measure.timing = False
+    with pytest.raises(UserError, match="min_samples"):
+        replace(found, measure=replace(found.measure, min_samples=1))
+
+
 def test_bytes_that_are_not_utf8_are_spelled_out_in_a_tag_and_in_the_stored_command():
     assert composition.expand(["tags.m\udcff=caf\udce9"], multirun=False) == [[r"tags.m\xff=caf\xe9"]]
 
@@ -81,6 +110,7 @@ def test_multirun_splits_text_at_commas_but_not_a_sentence(override, values):
         ("lake.uri=caf\udce9", r"caf\xe9' is not UTF-8"),
         ("measure.cache=warm,cold", "Add --multirun"),
         ("seed=range(10000000000)", "more than 10,000 values"),
+        ("lake.uri=null", "lake.uri cannot be null"),
         ("tags.=x", "names no tag"),
         ("+tags={git:{sha:1}}", "tags.git is not text"),
     ],
