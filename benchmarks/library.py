@@ -23,8 +23,8 @@ from orchestrator import notation
 from orchestrator.backends.loading.source_bundle import collect_sources
 from orchestrator.config import Config, MeasureConfig
 from orchestrator.debugging.session import DebugSession
+from orchestrator.operators.aten import find_operator
 from orchestrator.operators.migration import current_name
-from orchestrator.operators.operator import find_operator
 
 _MAX_CPU_ELEMENTS = 2**15
 

@@ -7,8 +7,8 @@ from torch._decomp import decomposition_table
 from torch.utils._pytree import tree_leaves, tree_map
 
 from harness import formulas
+from orchestrator.operators.aten import aten_operator
 from orchestrator.operators.call import Call
-from orchestrator.operators.operator import aten_operator
 from orchestrator.platform.torch_compat import schema_of
 
 aten = torch.ops.aten

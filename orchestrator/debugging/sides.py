@@ -8,8 +8,8 @@ import torch
 from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.debugging.script_secrets import settings_source
 from orchestrator.engine.checking import settings
-from orchestrator.engine.inputs.prepare import prepare
-from orchestrator.operators.operator import Kernel, subject_of
+from orchestrator.engine.inputs.prepare import prepare, subject_of
+from orchestrator.operators.operator import Kernel
 from orchestrator.records import Case
 
 

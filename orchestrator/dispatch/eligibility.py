@@ -19,9 +19,9 @@ from orchestrator import notation
 from orchestrator.analysis.forecast.routing import Offer
 from orchestrator.notation import Arguments, TensorSpec, span_of
 from orchestrator.operators import specs
+from orchestrator.operators.aten import AtenOperator
 from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.migration import current_arguments
-from orchestrator.operators.operator import AtenOperator
 from orchestrator.platform import torch_compat
 
 _SCALAR_TYPES = frozenset({type(None), bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format})

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from orchestrator.dispatch.eligibility import Eligibility, ordinary_dispatch_keys
-from orchestrator.operators.operator import AtenOperator
+from orchestrator.operators.aten import AtenOperator
 from orchestrator.platform import torch_compat
 
 if TYPE_CHECKING:

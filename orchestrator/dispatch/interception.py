@@ -16,7 +16,8 @@ import torch
 
 from orchestrator.dispatch.eager import EagerKernel
 from orchestrator.dispatch.fast_path import FastPath
-from orchestrator.operators.operator import AtenOperator, Kernel
+from orchestrator.operators.aten import AtenOperator
+from orchestrator.operators.operator import Kernel
 from orchestrator.platform import torch_compat
 
 _COMPOSITE = "CompositeImplicitAutograd"

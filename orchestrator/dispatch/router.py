@@ -25,8 +25,9 @@ from orchestrator.dispatch.interception import interceptor_of, paused
 from orchestrator.dispatch.selection import Selection, Winner
 from orchestrator.dispatch.verifying import require_same_as_eager
 from orchestrator.errors import Unsupported, describe
+from orchestrator.operators.aten import find_operator
 from orchestrator.operators.call import Call, flatten
-from orchestrator.operators.operator import Kernel, find_operator
+from orchestrator.operators.operator import Kernel
 
 log = logging.getLogger(__name__)
 

@@ -20,8 +20,9 @@ from orchestrator.errors import UserError
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store
+from orchestrator.operators.aten import find_operator
 from orchestrator.operators.migration import current_name
-from orchestrator.operators.operator import Kernel, NoSuchOperator, find_operator
+from orchestrator.operators.operator import Kernel, NoSuchOperator
 
 log = logging.getLogger(__name__)
 

@@ -75,7 +75,7 @@ def main(folder: str) -> None:
     """PyTorch and Triton are imported once, and the helpers are forked before CUDA is touched."""
     import triton.compiler  # noqa: F401
 
-    import orchestrator.operators.recipes.catalog  # noqa: F401
+    import orchestrator.operators.aten  # noqa: F401
 
     task: _Task = pickle.loads(Path(folder, "task").read_bytes())
     os.nice(10)
@@ -92,10 +92,12 @@ def _help(task: _Task, folder: Path, taken: Any) -> None:
     import torch
 
     from orchestrator.engine.checking import settings
-    from orchestrator.engine.inputs.prepare import prepare, torch_value
+    from orchestrator.engine.inputs.prepare import prepare
+    from orchestrator.engine.inputs.prepared_call import torch_value
     from orchestrator.notation import TensorSpec
+    from orchestrator.operators.aten import find_operator
     from orchestrator.operators.migration import current_name
-    from orchestrator.operators.operator import Kernel, find_operator
+    from orchestrator.operators.operator import Kernel
 
     def blank(spec: TensorSpec) -> torch.Tensor:
         dtype = torch_value(spec.dtype)

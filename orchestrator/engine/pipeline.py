@@ -28,7 +28,7 @@ from orchestrator.engine.checking.verdict import (
 from orchestrator.engine.inputs import rounds
 from orchestrator.engine.inputs.memory_estimate import growth_of, returns_to_host
 from orchestrator.engine.inputs.operands import Operands
-from orchestrator.engine.inputs.prepare import PreparedCall
+from orchestrator.engine.inputs.prepared_call import PreparedCall
 from orchestrator.engine.inputs.rotation import Rotation
 from orchestrator.engine.timing.bursts import LONE_CALL_BYTES, BurstShape, TimedPair
 from orchestrator.engine.timing.gpu import Gpu, GpuState

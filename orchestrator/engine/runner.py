@@ -21,11 +21,11 @@ from orchestrator.engine import oom
 from orchestrator.engine.checking import settings
 from orchestrator.engine.checking.guard import NO_HOOKS, Hooks
 from orchestrator.engine.checking.verdict import ENDINGS, CandidateError, Incorrect, ProcessDamaged, Skipped, Verdict
-from orchestrator.engine.inputs.prepare import prepare, require_planned
+from orchestrator.engine.inputs.prepare import prepare, require_planned, subject_of
 from orchestrator.engine.pipeline import Engine, Result
 from orchestrator.errors import Unsupported, UserError, describe
 from orchestrator.operators.migration import current_name
-from orchestrator.operators.operator import Kernel, subject_of
+from orchestrator.operators.operator import Kernel
 from orchestrator.operators.recipes.sequence import NeedsGpu
 from orchestrator.operators.rules import Check
 from orchestrator.records import FAILURES, Case, Environment, Measurement, Side, Status

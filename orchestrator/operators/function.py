@@ -13,9 +13,10 @@ from torch import Tensor
 
 from orchestrator.errors import UserError
 from orchestrator.notation import TensorSpec
+from orchestrator.operators.aten import aten_operator
 from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.draw import Draw, Round
-from orchestrator.operators.operator import Kernel, Parameter, aten_operator
+from orchestrator.operators.operator import Kernel, Parameter
 from orchestrator.operators.rules import Check, Rule, always, general_rule
 from orchestrator.platform import torch_compat
 from orchestrator.platform.torch_compat import OpOverload

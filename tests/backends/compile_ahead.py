@@ -23,7 +23,8 @@ from orchestrator.backends.triton import TritonBackend
 from orchestrator.backends.triton.launch.driver_launch import _parameters, driver_launch
 from orchestrator.backends.triton.launch.plan import Pointer, make_plan
 from orchestrator.backends.triton.launch.replay import Launcher
-from orchestrator.engine.inputs.prepare import prepare, torch_value
+from orchestrator.engine.inputs.prepare import prepare
+from orchestrator.engine.inputs.prepared_call import torch_value
 from orchestrator.errors import Unsupported
 from orchestrator.notation import TensorSpec
 from orchestrator.records import Case

@@ -12,8 +12,8 @@ from orchestrator import UserError
 from orchestrator.backends.directory import DirectoryBackend
 from orchestrator.backends.flag_gems import FlagGemsBackend
 from orchestrator.config import MeasureConfig
+from orchestrator.engine.inputs.prepare import subject_of
 from orchestrator.engine.runner import CaseRunner
-from orchestrator.operators.operator import subject_of
 
 CHECK = MeasureConfig(timing=False)
 

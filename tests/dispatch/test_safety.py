@@ -22,7 +22,7 @@ from harness.helpers import case
 from orchestrator import UserError, check
 from orchestrator.analysis.forecast.routing import read_offers
 from orchestrator.dispatch.eligibility import Eligibility, Miss
-from orchestrator.operators.operator import find_operator
+from orchestrator.operators.aten import find_operator
 from orchestrator.platform import torch_compat
 from tests.dispatch.runs import Runs, X, first
 

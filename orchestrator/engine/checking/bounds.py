@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 from orchestrator.engine.checking.verdict import CandidateError, Incorrect, ProcessDamaged
 from orchestrator.engine.inputs.operands import Operands, OperandSlot
 from orchestrator.engine.inputs.pages import FencedMemory
-from orchestrator.engine.inputs.prepare import torch_value
+from orchestrator.engine.inputs.prepared_call import torch_value
 from orchestrator.errors import Unsupported
 from orchestrator.operators.families import ALLOCATORS, family
 from orchestrator.operators.operator import Kernel

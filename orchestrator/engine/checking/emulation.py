@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orchestrator.operators.aten import aten_operator
 from orchestrator.operators.call import Call
-from orchestrator.operators.operator import aten_operator
 from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name
 
 Narrowing = Callable[[Tensor], Tensor]

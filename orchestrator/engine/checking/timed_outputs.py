@@ -17,7 +17,7 @@ from orchestrator.engine.checking.fused import comparison_for
 from orchestrator.engine.checking.reference import ReferenceFacts
 from orchestrator.engine.checking.structure import FinishedCall
 from orchestrator.engine.checking.verdict import Evidence, Incorrect
-from orchestrator.engine.inputs.prepare import torch_value
+from orchestrator.engine.inputs.prepared_call import torch_value
 from orchestrator.engine.inputs.rotation import Rotation
 from orchestrator.operators.narrow import as_bytes
 from orchestrator.operators.rules import Check

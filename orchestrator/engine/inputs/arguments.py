@@ -9,16 +9,18 @@ from torch import Tensor
 
 from orchestrator import notation
 from orchestrator.engine.inputs.operands import Operands
-from orchestrator.engine.inputs.prepare import PreparedCall, prepare, prepare_call, torch_value, with_torch_values
+from orchestrator.engine.inputs.prepare import prepare
+from orchestrator.engine.inputs.prepared_call import PreparedCall, prepare_call, torch_value, with_torch_values
 from orchestrator.engine.inputs.rounds import first_round
 from orchestrator.errors import UserError, describe
 from orchestrator.notation import Symbol, TensorSpec
 from orchestrator.operators import specs
+from orchestrator.operators.aten import find_operator
 from orchestrator.operators.call import Call, mapped
 from orchestrator.operators.families import family
 from orchestrator.operators.function import FunctionOperator
 from orchestrator.operators.migration import current_name
-from orchestrator.operators.operator import Kernel, NoSuchOperator, find_operator
+from orchestrator.operators.operator import Kernel, NoSuchOperator
 from orchestrator.platform import torch_compat
 from orchestrator.platform.torch_compat import OpOverload, OpOverloadPacket
 from orchestrator.records import Case

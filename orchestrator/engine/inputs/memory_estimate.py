@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from orchestrator.engine.inputs.prepare import PreparedCall
+from orchestrator.engine.inputs.prepared_call import PreparedCall
 from orchestrator.notation import TensorSpec
 from orchestrator.operators import specs
 from orchestrator.operators.call import flatten

@@ -11,7 +11,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from orchestrator.engine.inputs.prepare import PreparedCall, torch_value
+from orchestrator.engine.inputs.prepared_call import PreparedCall, torch_value
 from orchestrator.engine.inputs.rounds import InputRound
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from orchestrator import notation
 from orchestrator.engine.inputs.observation import Observation, changed_inputs, is_random, random_state
 from orchestrator.engine.inputs.operands import Operands
-from orchestrator.engine.inputs.prepare import PreparedCall, torch_value
+from orchestrator.engine.inputs.prepared_call import PreparedCall, torch_value
 from orchestrator.engine.inputs.problem_values import fill
 from orchestrator.engine.inputs.rounds import first_round
 from orchestrator.notation import Symbol, TensorSpec

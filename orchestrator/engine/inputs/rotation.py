@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.engine.inputs.operands import Operands, OperandSlot
-from orchestrator.engine.inputs.prepare import torch_value
+from orchestrator.engine.inputs.prepared_call import torch_value
 from orchestrator.engine.inputs.rounds import InputRound, seed_of
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Origin, Round

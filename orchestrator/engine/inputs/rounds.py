@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from orchestrator.engine.inputs.prepare import PreparedCall, torch_value
+from orchestrator.engine.inputs.prepared_call import PreparedCall, torch_value
 from orchestrator.notation import TensorSpec
 from orchestrator.operators import magnitudes
 from orchestrator.operators.call import Call

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round, overlaps
-from orchestrator.operators.operator import find_operator
+from orchestrator.operators.operator import parameters_of
 from orchestrator.operators.rules import RANGE, Check, always, define
+from orchestrator.platform import torch_compat
 
 _KEY_SHIFT = 4.0
 _SUNKEN_QUERY = -(2.0**15)  # It fits f16, and its logits stay above the -1e6 that sound kernels mask with.
@@ -85,16 +86,16 @@ def _mask_a_row(draw: Draw) -> None:
 def _attention_backward(draw: Draw) -> None:
     """Runs the forward operator, and hands its outputs to the parameters of the same names."""
     call = draw.call
-    forward = find_operator(f"aten.{call.operator.base_name.removesuffix('_backward')}.default")
+    forward = getattr(torch.ops.aten, call.operator.base_name.removesuffix("_backward")).default
     _attention(draw)
     for name in ("value", "attn_bias", "attn_mask"):
         draw.normal(call.get(name))
     _mask_a_row(draw)
-    given = {name: call[name] for name in forward.parameters if name in call}
-    if "compute_log_sumexp" in forward.parameters:
+    given = {name: call[name] for name in parameters_of(forward) if name in call}
+    if "compute_log_sumexp" in parameters_of(forward):
         given["compute_log_sumexp"] = True
-    names = ["out", "logsumexp", *forward.result_names[2:]]
-    for name, value in zip(names, forward.reference(**given), strict=True):
+    names = ["out", "logsumexp", *(result.name for result in torch_compat.schema_of(forward).returns[2:])]
+    for name, value in zip(names, forward(**given), strict=True):
         if isinstance(call.get(name), Tensor) and isinstance(value, Tensor) and value.numel() == call[name].numel():
             draw.assign(name, value.nan_to_num() if name == "logsumexp" else value)  # its padding is uninitialised
 

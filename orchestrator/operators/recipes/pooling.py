@@ -7,7 +7,7 @@ from torch import Tensor
 
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round
-from orchestrator.operators.operator import find_operator
+from orchestrator.operators.operator import parameters_of
 from orchestrator.operators.recipes.layout import self_unread
 from orchestrator.operators.recipes.pointwise import signed
 from orchestrator.operators.recipes.reduction import picked
@@ -56,11 +56,11 @@ def _in_plane(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
 
 def _indices_of_maxima(draw: Draw) -> None:
     signed(draw)
-    forward = find_operator(f"aten.{draw.call.operator.base_name.removesuffix('_backward')}.default")
-    given = {name: draw[name] for name in forward.parameters if name in draw.call}
-    if "output_size" in forward.parameters:
-        given["output_size"] = draw["indices"].shape[-3 if "3d" in forward.name else -2 :]
-    draw.assign("indices", forward.reference(**given)[1])
+    forward = getattr(torch.ops.aten, draw.call.operator.base_name.removesuffix("_backward")).default
+    given = {name: draw[name] for name in parameters_of(forward) if name in draw.call}
+    if "output_size" in parameters_of(forward):
+        given["output_size"] = draw["indices"].shape[-3 if "3d" in str(forward) else -2 :]
+    draw.assign("indices", forward(**given)[1])
 
 
 def _pair(value: int | list[int]) -> list[int]:

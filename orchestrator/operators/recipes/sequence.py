@@ -5,7 +5,7 @@ import torch
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw
-from orchestrator.operators.operator import find_operator
+from orchestrator.operators.operator import parameters_of
 from orchestrator.operators.rules import Check, always, define, retype
 
 
@@ -34,8 +34,8 @@ def _rnn(draw: Draw) -> None:
 
 
 def _forward(call: Call) -> tuple[torch.Tensor, ...]:
-    forward = find_operator("aten._cudnn_rnn.default")
-    return forward.reference(**{name: call[name] for name in forward.parameters} | {"weight_buf": None})
+    forward = torch.ops.aten._cudnn_rnn.default
+    return forward(**{name: call[name] for name in parameters_of(forward)} | {"weight_buf": None})
 
 
 def _rnn_backward(draw: Draw) -> None:

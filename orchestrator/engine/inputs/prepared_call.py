@@ -1,0 +1,82 @@
+"""A call whose tensors are still `TensorSpec`s, with its rule and the arguments that it writes."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from orchestrator.notation import DTYPES, Symbol, TensorSpec
+from orchestrator.operators.call import Call
+from orchestrator.operators.operator import Kernel
+from orchestrator.operators.rules import Rule
+
+_GPU = re.compile(r"cuda(:\d+)?")
+# Operators with one of these arguments make a tensor of that size, however small their inputs are.
+_SIZES = ("size", "input_sizes", "input_size")
+
+
+@dataclass(frozen=True)
+class PreparedCall:
+    call: Call  # of TensorSpecs
+    rule: Rule
+    written: frozenset[str]  # the arguments that the operator may change
+    adaptation: str | None
+    reshapes_inputs: bool
+    # Only a problem has these. Its reference has to run before all is known of its call, which takes room.
+    complete: Callable[[], "PreparedCall"] | None = None
+    sketch: Callable[[], Any] | None = None  # Until then, this gives its result on the meta device.
+    adopt: Callable[[Any], Kernel] | None = None
+
+    def completed(self) -> "PreparedCall":
+        return self.complete() if self.complete else self
+
+    def runnable(self, kernel: Kernel) -> Kernel:
+        """What a backend gave, as a function of this call's arguments. It may run the candidate's own code."""
+        return self.adopt(kernel) if self.adopt else kernel
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(spec.span * spec.itemsize for _, spec in self.call.leaves(TensorSpec))
+
+    @property
+    def has_values(self) -> bool:
+        """Whether the row gives its tensors' values, and so leaves nothing to draw."""
+        return any(spec.data is not None for _, spec in self.call.leaves(TensorSpec))
+
+    @property
+    def elements(self) -> int:
+        """Of the largest tensor that the arguments tell of."""
+        sizes = [self.call[name] for name in _SIZES if isinstance(self.call.get(name), list)]
+        return max([spec.numel for _, spec in self.call.leaves(TensorSpec)] + [math.prod(s) for s in sizes], default=0)
+
+    @property
+    def visits(self) -> int:
+        """Roughly how many elements a kernel goes through: an embedding reads a whole row for each index."""
+        table, indices = self.call.get("weight"), self.call.get("indices")
+        if isinstance(table, TensorSpec) and isinstance(indices, TensorSpec):
+            return max(self.elements, indices.numel * math.prod(table.shape[1:]))
+        return self.elements
+
+
+def torch_value(name: str) -> Any:
+    return getattr(torch, DTYPES[name][0] if name in DTYPES else name)
+
+
+def with_torch_values(call: Call, device: torch.device) -> Call:
+    """Replaces the notation's names of dtypes, layouts and devices. A recorded GPU stands for this device."""
+    call = call.map(Symbol, lambda symbol: torch_value(symbol.name))
+    if isinstance(recorded := call.get("device"), str):
+        call["device"] = device if _GPU.fullmatch(recorded) else torch.device(recorded)
+    return call
+
+
+def prepare_call(call: Call, device: torch.device) -> PreparedCall:
+    operator = call.operator
+    rule = operator.rule()
+    adaptation = rule.adapt(call, device) if rule.adapt else None
+    written = {name for name, parameter in operator.parameters.items() if parameter.written}
+    written |= {*(rule.mutates(call) if rule.mutates else ()), *rule.scratch}
+    return PreparedCall(call, rule, frozenset(written), adaptation, operator.reshapes_in_place or "out" in written)
