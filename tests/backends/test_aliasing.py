@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from orchestrator.backends.fast_interpreter import speed_up_interpreter
+from orchestrator.backends.loading.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.triton.kernels.fused import PROBLEM_KERNELS
 from orchestrator.backends.triton.launch import cache
-from orchestrator.backends.triton.lib.aliasing import SELF_ELEMENTWISE
+from orchestrator.backends.triton.launch.aliasing import SELF_ELEMENTWISE
 from orchestrator.backends.triton.lib.common import KERNELS
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepare import prepare

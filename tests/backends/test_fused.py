@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import orchestrator
-from orchestrator.backends.fast_interpreter import speed_up_interpreter
+from orchestrator.backends.loading.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.triton import TritonBackend
 from orchestrator.backends.triton.kernels.fused import PROBLEM_KERNELS
 from orchestrator.errors import Unsupported

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.errors import InterpreterError
 
-from orchestrator.backends.fast_interpreter import speed_up_interpreter
+from orchestrator.backends.loading.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.triton.lib.common import KERNELS
 from orchestrator.errors import Unsupported
 from orchestrator.operators.call import flatten

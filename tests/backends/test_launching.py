@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from harness import helpers
 from orchestrator.backends.call_key import call_key
-from orchestrator.backends.fast_interpreter import speed_up_interpreter
+from orchestrator.backends.loading.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.triton import TritonBackend
 from orchestrator.backends.triton.launch import cache
 from orchestrator.backends.triton.launch.driver_launch import _parameters

@@ -12,7 +12,7 @@ import torch
 
 from harness import warm
 from harness.helpers import ROOT
-from orchestrator.backends.fast_interpreter import speed_up_interpreter
+from orchestrator.backends.loading.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.triton import TritonBackend
 from orchestrator.backends.triton.kernels import batch_norm
 from orchestrator.backends.triton.lib import common

@@ -16,9 +16,9 @@ from types import ModuleType
 from typing import Any
 
 from orchestrator.backends import Backend
-from orchestrator.backends.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.loading import folder_layout, variants
 from orchestrator.backends.loading.extensions import manage_builds, register_sources
+from orchestrator.backends.loading.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.loading.fresh_import import user_modules
 from orchestrator.backends.loading.kernel_package import NEVER_HELPERS
 from orchestrator.backends.loading.loaded_files import changes

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from orchestrator.backends.fast_interpreter import speed_up_interpreter
+from orchestrator.backends.loading.fast_interpreter import speed_up_interpreter
 
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="Its Triton kernels run in the interpreter.")

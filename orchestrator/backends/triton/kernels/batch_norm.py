@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from orchestrator.backends.triton.launch.aliasing import Writes
 from orchestrator.backends.triton.launch.plan import enqueue
 from orchestrator.backends.triton.lib import tiling
 from orchestrator.backends.triton.lib.addressing import offsets
-from orchestrator.backends.triton.lib.aliasing import Writes
 from orchestrator.backends.triton.lib.common import (
     INTERPRETED,
     REGISTER_CAP,

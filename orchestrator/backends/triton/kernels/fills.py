@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.backends.triton.kernels.layout import copy
-from orchestrator.backends.triton.lib.aliasing import Writes
+from orchestrator.backends.triton.launch.aliasing import Writes
 from orchestrator.backends.triton.lib.allocating import require_beside
 from orchestrator.backends.triton.lib.bits import as_bits, bits_of
 from orchestrator.backends.triton.lib.common import implements, require

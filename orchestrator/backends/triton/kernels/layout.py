@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from orchestrator.backends.triton.launch.aliasing import SELF_ELEMENTWISE
 from orchestrator.backends.triton.launch.plan import enqueue
 from orchestrator.backends.triton.lib.addressing import (
     aligned,
@@ -20,7 +21,6 @@ from orchestrator.backends.triton.lib.addressing import (
     run_of,
     walk,
 )
-from orchestrator.backends.triton.lib.aliasing import SELF_ELEMENTWISE
 from orchestrator.backends.triton.lib.allocating import require_beside
 from orchestrator.backends.triton.lib.bits import as_bits
 from orchestrator.backends.triton.lib.common import (

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from orchestrator.backends.triton.lib.aliasing import SELF_ELEMENTWISE
+from orchestrator.backends.triton.launch.aliasing import SELF_ELEMENTWISE
 from orchestrator.backends.triton.lib.bits import require_fits
 from orchestrator.backends.triton.lib.common import implements, require
 from orchestrator.backends.triton.lib.elementwise import apply

@@ -13,9 +13,9 @@ import torch
 import triton
 
 from orchestrator.backends.call_key import call_key
+from orchestrator.backends.triton.launch.aliasing import AliasCheck, Kernel, Writes
 from orchestrator.backends.triton.launch.plan import HeldLaunch, NoPlan, make_plan, tensors_in
 from orchestrator.backends.triton.launch.replay import Launcher, Runtime, replay_of
-from orchestrator.backends.triton.lib.aliasing import AliasCheck, Kernel, Writes
 from orchestrator.platform import torch_compat
 
 MAX_PLANS = 1024  # For each wrapper. The oldest makes way.

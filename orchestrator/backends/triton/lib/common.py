@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from orchestrator.backends.triton.launch.aliasing import Writes
 from orchestrator.backends.triton.launch.cache import with_launch_cache
-from orchestrator.backends.triton.lib.aliasing import Writes
 from orchestrator.errors import Unsupported
 
 KERNELS: dict[str, Callable[..., Any]] = {}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.backends.triton.lib.aliasing import SELF_ELEMENTWISE
+from orchestrator.backends.triton.launch.aliasing import SELF_ELEMENTWISE
 from orchestrator.backends.triton.lib.common import implements, require
 from orchestrator.backends.triton.lib.elementwise import apply
 from orchestrator.backends.triton.lib.promotion import TypeRule, category, floats_only
