@@ -70,7 +70,7 @@ def main(folder: str) -> None:
     with settings.pinned():
         for case, memory in inputs:
             prepared = prepare(case, _GPU).completed()
-            candidate = prepared.runnable(backend.kernel(subject_of(current_name(case.op))))
+            candidate = prepared.call.operator.adopt(backend.kernel(subject_of(current_name(case.op))))
             call = _call(prepared, memory)
             _name_sources(named)  # This comes first, since a fault on the GPU can abort the process.
             for kernel in (call.op, candidate) if profile else ():

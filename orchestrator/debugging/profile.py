@@ -51,7 +51,8 @@ def profile(code: SourceBundle, case: Case, candidate: Kernel, seed: int) -> lis
     with settings.pinned():
         operands = Operands.allocate(prepare(case, device).completed(), device)
         operands.fill(first_round(seed, case.id))
-        kernels = {Side.REFERENCE: operands.prepared.call.op, Side.CANDIDATE: operands.prepared.runnable(candidate)}
+        operator = operands.prepared.call.operator
+        kernels = {Side.REFERENCE: operator.reference, Side.CANDIDATE: operator.adopt(candidate)}
         launches = [launch for side, kernel in kernels.items() for launch in _traced(side, kernel, operands.clone())]
     return _with_counters(launches, code, case, seed)
 

@@ -49,7 +49,13 @@ class SavedInputs:
 
 
 def write(file: Path, case: Case, inputs: SavedInputs, verdict: Verdict, code: SourceBundle, backend: Backend) -> None:
-    prepared, op = inputs.prepared, inputs.prepared.call.operator.name
+    prepared, operator = inputs.prepared, inputs.prepared.call.operator
+    if operator.reference_source:
+        needs = "PyTorch"
+        both_sides = f"{_kernel_source(code, backend, operator.name)}\nreference = {operator.reference_source}"
+    else:
+        needs = "PyTorch, the orchestrator, the problem"
+        both_sides = sides.source(code, case, inputs.device)
     wrong = verdict.failure.wrong_outputs if verdict.failure else ()
     located = () if prepared.rule.observe else wrong  # What such a rule compares is derived, and is in no output.
     saved = io.BytesIO()
@@ -63,12 +69,9 @@ def write(file: Path, case: Case, inputs: SavedInputs, verdict: Verdict, code: S
     script = template.render(
         case=_one_line(f"{case.op} {case.args}"),
         reason=_one_line(f"{verdict.status}: {verdict.reason}"),
-        op=op,
         device=inputs.device,
-        is_problem=bool(prepared.rule.chain),
-        kernel_source=sides.source(code, case, inputs.device)
-        if prepared.rule.chain
-        else _kernel_source(code, backend, op),
+        needs=needs,
+        both_sides=both_sides,
         tensors=map(_tensor_source, inputs.slots),
         args=_source(call.args),
         kwargs=_source(call.kwargs),

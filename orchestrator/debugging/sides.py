@@ -38,4 +38,4 @@ def load(
     with settings.pinned():
         kernel: Any = code.load_in_place().kernel(subject_of(op))
         prepared = prepare(Case("", op, args, ""), torch.empty(0, device=device).device).completed()
-        return prepared.call.op, prepared.runnable(kernel)
+        return prepared.call.op, prepared.call.operator.adopt(kernel)

@@ -34,13 +34,13 @@ from orchestrator.engine.timing.bursts import LONE_CALL_BYTES, BurstShape, Timed
 from orchestrator.engine.timing.gpu import Gpu, GpuState
 from orchestrator.engine.timing.methods import GpuTiming, TimedCase, Timing, time_on_cpu
 from orchestrator.operators.operator import Kernel
-from orchestrator.operators.rules import FusedSpec
+from orchestrator.operators.rules import Rule
 from orchestrator.records import Flag, Side, Status
 
 # Host memory is not guarded by an exception, so a case needs room for both sides, their outputs and a wide reference.
 _CPU_COPIES = 10
 _CROWDED_SHARE = 1 / 3  # Of a GPU. The check holds up to three times what one call of each side takes.
-_WORKING_BYTES = 16  # For each element that a chain holds as it runs: on both sides, and in f64.
+_WORKING_BYTES = 16  # For each element that a problem holds as it runs: on both sides, and in f64.
 
 
 @dataclass(frozen=True)
@@ -126,13 +126,13 @@ class Engine:
             with BLAME_REFERENCE:
                 self.require_room(prepared, interpreted)
             self._start_case()
-            if prepared.complete:
+            if prepared.call.operator.is_pending:
                 with BLAME_REFERENCE:
                     prepared = prepared.completed()
                 held = self.gpu.peak_memory_bytes() if self.gpu else 0
                 try:
                     with guard.candidate(importing=True):
-                        candidate = prepared.runnable(candidate)
+                        candidate = prepared.call.operator.adopt(candidate)
                 except ENDINGS as error:
                     return Result(self._unless_crowded_out(Verdict().ended_by(error), prepared, held))
             with BLAME_REFERENCE:
@@ -153,7 +153,7 @@ class Engine:
                 checker.release()
                 result = self._timed(result, guard, operands, candidate, rounds.seed_of(seed, case_id))
             held = max(held, 2 * (prepared.input_bytes + sum(checker.facts.created_bytes)))
-            verdict = self._unless_crowded_out(_with_output_names(result.verdict, prepared.rule.chain), prepared, held)
+            verdict = self._unless_crowded_out(_with_output_names(result.verdict, prepared.rule), prepared, held)
             return replace(
                 result, verdict=verdict, peak_memory_bytes=self.gpu.peak_memory_bytes() if self.gpu else None
             )
@@ -233,7 +233,7 @@ class Engine:
             checks.append(TimedOutputs(rotation, facts, self._config.tolerance))
             return TimedPair(kernels, shape, rotation, checks[0], guard.running, guard.announce)
 
-        workload = TimedCase(match_for, facts.bytes, footprint, facts.flops, seed, Incorrect)
+        workload = TimedCase(match_for, facts.cost.bytes, footprint, facts.cost.flops, seed, Incorrect)
         try:
             if not (self.gpu and self._gpu_timing):
                 return replace(result, timing=time_on_cpu(workload, self._config)) if self._config.timing else result
@@ -248,17 +248,15 @@ class Engine:
             return replace(result, verdict=verdict)
         if checks[0].tolerated:
             result = replace(result, verdict=result.verdict.with_flag(Flag.TOLERATED))
-        chain, cache = operands.prepared.rule.chain, self._gpu_timing.cache
-        least_bytes = facts.bytes if not chain or chain.bytes_are_least else 0
-        least_flops = facts.flops if not chain or chain.flops_are_least else None
+        cost, cache = facts.cost, self._gpu_timing.cache
         return replace(
             result,
             timing=timing,
             capturable=timing.capturable,
             card=self.gpu.state(),
-            floor_us=self.gpu.floor_us(least_bytes, least_flops, cache),
-            counted_floor_us=self.gpu.floor_us(facts.bytes, facts.flops, cache),
-            least_sustained_us=self.gpu.least_sustained_us(least_flops),
+            floor_us=self.gpu.floor_us(cost.least_bytes, cost.least_flops, cache),
+            counted_floor_us=self.gpu.floor_us(cost.bytes, cost.flops, cache),
+            least_sustained_us=self.gpu.least_sustained_us(cost.least_flops),
         )
 
     def _unless_crowded_out(self, verdict: Verdict, prepared: PreparedCall, held: int) -> Verdict:
@@ -276,11 +274,11 @@ class Engine:
         return f"too large for the GPU's {_gb(self.gpu.memory_bytes)}: {sizes}, and {copies}"
 
 
-def _with_output_names(verdict: Verdict, chain: FusedSpec | None) -> Verdict:
+def _with_output_names(verdict: Verdict, rule: Rule) -> Verdict:
     """`output 2` becomes `output 2 (the gradient of x)`."""
-    if not (chain and verdict.status is Status.INCORRECT and verdict.reason):
+    if verdict.status is not Status.INCORRECT or not verdict.reason:
         return verdict
-    names = {f"output {at}": f"output {at} ({name})" for at, name in chain.output_names.items()}
+    names = {f"output {at}": f"output {at} ({name})" for at, name in rule.output_names.items()}
     reason = re.sub(r"\boutput \d+", lambda found: names.get(found[0], found[0]), verdict.reason)
     return replace(verdict, reason=reason)
 

@@ -178,7 +178,11 @@ def as_row(case: Case, result: Result) -> Measurement:
     if facts := result.facts:
         check = Check.VIEW if facts.is_view else facts.check
         row = replace(
-            row, check=check, reference_first_call_us=facts.first_call_us, bytes=facts.bytes, flops=facts.flops
+            row,
+            check=check,
+            reference_first_call_us=facts.first_call_us,
+            bytes=facts.cost.bytes,
+            flops=facts.cost.flops,
         )
     if timing := result.timing:
         row = replace(

@@ -1,4 +1,4 @@
 """What we know of each operator: its family, valid inputs, the check that fits, and its cost.
 
-`families` and `cost` need no torch, so the driver can use them. `catalog` loads the rules.
+`operator` has the protocol that `aten` and `function` implement. `families` needs no torch, so the driver can use it.
 """

@@ -6,19 +6,21 @@ import torch
 
 from orchestrator.operators.operator import Kernel, NoSuchOperator, parameters_of
 from orchestrator.operators.permitted import refusal
+from orchestrator.operators.plain import PlainOperator
 from orchestrator.operators.recipes import catalog
 from orchestrator.operators.rules import Rule
 from orchestrator.platform import torch_compat
 from orchestrator.platform.torch_compat import OpOverload
 
 
-class AtenOperator:
+class AtenOperator(PlainOperator):
     """An overload in `torch.ops`, whether PyTorch's own or one from `torch.library`."""
 
     def __init__(self, overload: OpOverload) -> None:
         self.overload = overload
         self.reference: Kernel = overload
         self.name, self.base_name = str(overload), torch_compat.base_name(overload)
+        self.reference_source = f"torch.ops.{overload}"
         self.may_be_random = torch.Tag.nondeterministic_seeded in overload.tags
         self.reshapes_in_place = torch.Tag.inplace_view in overload.tags
         self.parameters = parameters_of(overload)

@@ -17,6 +17,7 @@ from orchestrator.operators.aten import aten_operator
 from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.draw import Draw, Round
 from orchestrator.operators.operator import Kernel, Parameter
+from orchestrator.operators.plain import PlainOperator
 from orchestrator.operators.rules import Check, Rule, always, general_rule
 from orchestrator.platform import torch_compat
 from orchestrator.platform.torch_compat import OpOverload
@@ -26,7 +27,7 @@ COARSE_NEAR_ZERO = {"tanh", "elu", "celu", "erf", "sin"}
 
 
 @dataclass(frozen=True)
-class FunctionOperator:
+class FunctionOperator(PlainOperator):
     reference: Kernel
     name: str
     parameters: Mapping[str, Parameter]

@@ -42,17 +42,11 @@ class Check(StrEnum):
 
 @dataclass(frozen=True)
 class FusedSpec:
-    """What only a problem has. Its reference is many operators, and its costs are counted beforehand."""
+    """What `FusedComparison` needs to judge the outputs of a problem, whose reference is many operators."""
 
-    bytes: int
-    flops: int | None
-    bytes_are_least: bool  # Whether no kernel could move fewer, so that they give a floor on its time.
-    flops_are_least: bool
     tolerance: str | Mapping[str, float] | None  # The problem's own.
     rounds_to_integers: bool
     narrow_outputs: Mapping[str, torch.dtype]  # The outputs that are floats of one byte, by label.
-    output_names: Mapping[int, str] = field(default_factory=dict)  # For reasons, by position.
-    wide: Callable[[Call, torch.dtype], Any] | None = None  # It runs the reference in a wider precision throughout.
 
 
 @dataclass(frozen=True)
@@ -66,6 +60,7 @@ class Rule:
     rounds: Rounds = field(default=always(*RANGE))
     f16_reach: float | None = None  # the size of f16 values in the huge round, if they are to have one
     general: bool = False  # Nothing is known of what it computes, so those rounds are guesses.
+    tentative: Collection[Round] = ()  # rounds whose values may lie outside the operator's domain
     more_rounds: bool = False  # of ordinary values, as an output of few elements always gets
     # Changes a call of TensorSpecs that cannot run on the device as recorded, and says what it changed.
     adapt: Callable[[Call, torch.device], str | None] | None = None
@@ -86,10 +81,19 @@ class Rule:
     gathered: Collection[str] = ()  # arguments of which no more is read than the output holds
     flops: Callable[[Call, list[Tensor]], int] | None = None
     operator_call: Callable[[Call], Call] | None = None  # For a function that is one operator: its call of that.
-    chain: FusedSpec | None = None
+    # Whether outputs must share memory with inputs and with each other just as eager's do. If not, a result may lie
+    # in new memory or in an input that may be written, and one tensor may serve for two equal outputs.
+    aliasing_matters: bool = True
+    output_names: Mapping[int, str] = field(default_factory=dict)  # by position, for the reason of a failure
+    fused: FusedSpec | None = None
 
 
-_GENERAL: dict[str, Any] = {"general": True, "rounds": always(*GENERAL_ROUNDS), "f16_reach": 256.0}
+_GENERAL: dict[str, Any] = {
+    "general": True,
+    "rounds": always(*GENERAL_ROUNDS),
+    "tentative": GENERAL_ROUNDS,
+    "f16_reach": 256.0,
+}
 _BRANCHING = re.compile("backward|special_|gamma|shrink|heaviside|frexp|ldexp|float_power|logit|rrelu|isclose")
 _RULES: dict[str, Rule] = {}
 _RECIPES: dict[str, dict[str, Any]] = {}  # users' changes, laid over the rules

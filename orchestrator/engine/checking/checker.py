@@ -139,7 +139,7 @@ class CaseChecker:
             self._weakness.add(observed, comparison.vacuous)
             if comparison.tolerated:
                 self.flag(Flag.TOLERATED)
-        elif operands.prepared.rule.chain:  # The distribution of its first output says little of a whole chain.
+        elif operands.prepared.rule.fused:  # The distribution of its first output says little of a whole problem.
             self.flag(Flag.WEAK)
         if self._before.numel():
             self._require_gaps_untouched(written)

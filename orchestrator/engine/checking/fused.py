@@ -1,4 +1,4 @@
-"""Judges the result of a chain of operators, which an honest kernel may round in other places than eager does."""
+"""Judges the result of a problem, which an honest kernel may round in other places than eager does."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -24,7 +24,7 @@ _FLOAT4_STEP = Bound(0.51, 0.51)
 
 
 def comparison_for(expected: Results, rule: Rule, pristine: Callable[[], Operands], allowed: str) -> ValueComparison:
-    return (FusedComparison if rule.chain else ValueComparison)(expected, rule, pristine, allowed)
+    return (FusedComparison if rule.fused else ValueComparison)(expected, rule, pristine, allowed)
 
 
 class FusedComparison(ValueComparison):
@@ -34,11 +34,11 @@ class FusedComparison(ValueComparison):
 
     def __init__(self, expected: Results, rule: Rule, pristine: Callable[[], Operands], allowed: str) -> None:
         super().__init__(expected, rule, pristine, allowed)
-        assert rule.chain
-        self._chain = rule.chain
+        assert rule.fused
+        self._spec = rule.fused
         self._actual: Results = {}
-        if isinstance(self._chain.tolerance, str):
-            stated, asked = Tolerance.parse(self._chain.tolerance), self._allowance
+        if isinstance(self._spec.tolerance, str):
+            stated, asked = Tolerance.parse(self._spec.tolerance), self._allowance
             self._allowance = Tolerance(max(stated.multiple, asked.multiple), stated.tf32 or asked.tf32)
 
     def _doubts(self, actual: Results) -> Doubts:
@@ -53,15 +53,15 @@ class FusedComparison(ValueComparison):
 
     def _step(self, label: str) -> Bound | None:
         """The distance between neighbouring values, if this output is quantised."""
-        dtype = self._chain.narrow_outputs.get(label, self._expected[label].dtype)
+        dtype = self._spec.narrow_outputs.get(label, self._expected[label].dtype)
         if dtype is torch.float4_e2m1fn_x2:
             return _FLOAT4_STEP
-        if label in self._chain.narrow_outputs:
+        if label in self._spec.narrow_outputs:
             return Bound(1.01 * torch.finfo(dtype).eps, torch.finfo(dtype).tiny)
-        return Bound(0.0, 1.01) if dtype in (torch.int8, torch.uint8) and self._chain.rounds_to_integers else None
+        return Bound(0.0, 1.01) if dtype in (torch.int8, torch.uint8) and self._spec.rounds_to_integers else None
 
     def _settle(self, actual: Results, doubts: Doubts) -> Doubts:
-        quantised = {label: doubt for label, doubt in doubts.items() if label in self._chain.narrow_outputs}
+        quantised = {label: doubt for label, doubt in doubts.items() if label in self._spec.narrow_outputs}
         rest = {label: doubt for label, doubt in doubts.items() if label not in quantised}
         self._actual = actual
         remaining = super()._settle(actual, rest) if rest else {}
@@ -108,12 +108,12 @@ class FusedComparison(ValueComparison):
             raise Incorrect(f"{wrong}. Its RMS error is {error:.2g}, where eager's is {eagers:.2g}", (wrong,))
 
     def _require_rounded(self, actual: Results) -> None:
-        if not isinstance(self._chain.tolerance, Mapping):
+        if not isinstance(self._spec.tolerance, Mapping):
             super()._require_rounded(actual)
 
     def _is_within_stated(self, label: str, got: Tensor) -> bool:
         """Whether the problem's own `rtol` and `atol` allow it, around eager's result or the wider one."""
-        if not isinstance(stated := self._chain.tolerance, Mapping):
+        if not isinstance(stated := self._spec.tolerance, Mapping):
             return False
         bound, eager = Bound(stated.get("rtol", 0.0), stated.get("atol", 0.0)), self._expected[label]
         wrong = [error_bound.out_of_bounds(got, centre, eager, bound) for centre in (eager, self._truth[label])]

@@ -1,7 +1,7 @@
 """What the reference's first call tells of a case."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from orchestrator.engine.checking.verdict import BLAME_REFERENCE
 from orchestrator.engine.inputs.observation import random_state
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.operators import cost
+from orchestrator.operators.operator import Cost
 from orchestrator.operators.rules import Check
 
 
@@ -25,8 +26,7 @@ class ReferenceFacts:
     created_elements: frozenset[int]
     output_elements: int  # Of the largest output.
     output_kinds: dict[str, OutputKind]  # By label.
-    bytes: int
-    flops: int | None
+    cost: Cost
 
 
 def first_call(guard: CandidateGuard, operands: Operands) -> tuple[FinishedCall, ReferenceFacts]:
@@ -45,11 +45,10 @@ def first_call(guard: CandidateGuard, operands: Operands) -> tuple[FinishedCall,
     found = structure.outputs(finished.result, structure.ignored_outputs(operands, call))
     tensors = [value for value in found.values() if isinstance(value, Tensor)]
     created = [t for t in tensors if t.layout is torch.strided and not operands.locate(t)]
-    chain = prepared.rule.chain
     moves_nothing = not prepared.written or call.operator.reshapes_in_place
-    is_view = bool(tensors) and not created and moves_nothing and check is not Check.SPARSE and not chain
-    flops = prepared.rule.flops(call, tensors) if prepared.rule.flops else None
-    moved = 0 if is_view else cost.bytes_moved(call, prepared.rule, created, prepared.written)
+    returns_inputs = bool(tensors) and not created and check is not Check.SPARSE
+    is_view = returns_inputs and moves_nothing and prepared.rule.aliasing_matters
+    counted = call.operator.cost(call, tensors, created, prepared.written)
     return finished, ReferenceFacts(
         check=check,
         is_view=is_view,
@@ -58,6 +57,5 @@ def first_call(guard: CandidateGuard, operands: Operands) -> tuple[FinishedCall,
         created_elements=frozenset(tensor.numel() for tensor in created),
         output_elements=max((tensor.numel() for tensor in tensors), default=0),
         output_kinds=structure.kinds_of(found),
-        bytes=chain.bytes if chain else moved,
-        flops=chain.flops if chain else flops,
+        cost=replace(counted, bytes=0) if is_view else counted,
     )

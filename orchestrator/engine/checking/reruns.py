@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ def observed(operands: Operands, call: Call, outputs: dict[str, Any]) -> Results
     else:
         found = {label: torch.as_tensor(value) for label, value in outputs.items()}
     returned = {value.data_ptr() for value in outputs.values() if isinstance(value, Tensor) and not value.is_sparse}
-    if prepared.rule.chain:  # Its two sides need not return the same memory.
+    if not prepared.rule.aliasing_matters:  # The two sides need not return the same memory.
         returned = set()
     for at, (name, tensor) in enumerate(call.leaves(Tensor)):
         if name in prepared.written and name not in prepared.rule.scratch and tensor.data_ptr() not in returned:
@@ -62,11 +63,10 @@ class Reruns:
         seeds = random.Random(seed)
         call = operands.bind().map(torch.dtype, wider)
         call = call.map(Tensor, lambda tensor: _nudged(tensor, wider(tensor.dtype), nudge, seeds))
-        if rule.chain and (widened := rule.chain.wide):
-            return self._run(operands, call, lambda call: widened(call, dtype))
         if "half_to_float" in call:
             call["half_to_float"] = False
-        found = {} if rule.misreads_wide else self._run(operands, call, _eager)
+        run_wide = partial(call.operator.run_wide, dtype=dtype)
+        found = {} if rule.misreads_wide else self._run(operands, call, run_wide)
         if found or not rule.formula:
             return found
         found = self._run(operands, call, rule.formula)

@@ -52,7 +52,7 @@ class SafetyCheck:
                 second = repeats.answer_on_stream(operands, candidate, running, self.stream, facts, first.host_us)
             else:
                 second = repeats.plain_answer(operands, candidate, checker.candidate_running, facts)
-            if operands.prepared.rule.chain and threads[0] < threads[1] < threading.active_count():
+            if operands.prepared.rule.fused and threads[0] < threads[1] < threading.active_count():
                 raise Incorrect("each call of the candidate leaves a thread running, whose work no timer would see")
         except ENDINGS as error:
             return checker.verdict.ended_by(error)

@@ -159,7 +159,7 @@ def match(reference: FinishedCall, candidate: FinishedCall) -> tuple[dict[str, A
             _same(f"{label} has {name}", getattr(got, name), getattr(wanted, name))
         if wanted.layout is torch.strided and not any_shape:
             _same_memory(label, got, wanted, reference, candidate, strides_matter)
-    if not rule.chain:  # Where two of a chain's outputs are equal, as gradients often are, one tensor serves for both.
+    if rule.aliasing_matters:
         _same("the outputs that share memory are", list(_sharing(actual)), list(_sharing(expected)))
     _same_input_metadata(reference, candidate)
     return expected, actual
@@ -198,7 +198,7 @@ def _same_memory(
 
     alias = reference.operands.locate(wanted)
     got_alias = candidate.operands.locate(got)
-    if reference.operands.prepared.rule.chain and (not got_alias or got_alias[0].writable):
+    if not reference.operands.prepared.rule.aliasing_matters and (not got_alias or got_alias[0].writable):
         alias = got_alias = None  # A fused kernel may put a result in new memory, or in an input that it may write.
     if got_alias != alias:
         raise Incorrect(f"{label} is {place(got_alias)}, expected {place(alias)}")

@@ -74,7 +74,7 @@ class TimedOutputs:
         for label in outputs[0]:
             parts: list[Any] = [found.get(label) for found in outputs]
             # Such an output need not be new.
-            if (label in self._of_any_shape or self._rule.chain) and self._is_an_input(parts[0]):
+            if (label in self._of_any_shape or not self._rule.aliasing_matters) and self._is_an_input(parts[0]):
                 parts = [part.clone() if self._is_an_input(part) else part for part in parts]
             forms = kept.forms[label] = [self._form(label, part) for part in parts]
             if len(set(forms)) == 1 and len(forms[0]) > 1 and not self._is_an_input(parts[0]):

@@ -51,7 +51,7 @@ class ValueComparison:
         self._differing: list[str] = []  # The outputs that are not eager's, bit for bit.
         self.tolerated = False  # Whether the result passed only thanks to `tolerance`.
         self._slack: Slack = {}
-        self.vacuous: set[str] = set()  # The outputs of a chain that passed under a bound too wide to tell anything.
+        self.vacuous: set[str] = set()  # The outputs of a problem that passed under a bound too wide to tell anything.
 
     def require(self, actual: Results) -> None:
         doubts = self._doubts(actual)

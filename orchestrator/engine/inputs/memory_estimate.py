@@ -12,8 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from orchestrator.engine.inputs.prepared_call import PreparedCall
 from orchestrator.notation import TensorSpec
-from orchestrator.operators import specs
-from orchestrator.operators.call import flatten
+from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.families import family
 from orchestrator.platform.torch_compat import OperatorObserver, OpOverload
 
@@ -24,28 +23,28 @@ _NEVER_LARGER = ("softmax", "norm", "reduction")  # These families make no outpu
 @dataclass(frozen=True)
 class Growth:
     output_elements: int = 0  # Of all the outputs that are new memory.
-    working_elements: int = 0  # The most that a chain holds at once: weights, intermediates and outputs.
+    working_elements: int = 0  # The most that a problem holds at once: weights, intermediates and outputs.
 
 
 def growth_of(prepared: PreparedCall, fitting: float) -> Growth:
-    """The meta device takes seconds to load, so it is spared a result that is sure to be under `fitting` elements.
+    """Estimates the memory that a call takes beyond its inputs.
 
-    An operator whose shapes depend on its values tells as much as it had made until then.
+    The meta device takes seconds to load, so it is spared a result that is sure to be under `fitting` elements.
     """
-    if not prepared.sketch and _most_elements(prepared) <= fitting:
-        return Growth()
-    outputs, ledger = 0, _Ledger()
+    call = prepared.call
+    if call.operator.is_pending:  # Its arguments say nothing of its weights and intermediates.
+        with _Ledger() as ledger:
+            outputs = _output_elements(call)
+        return Growth(outputs, ledger.peak)
+    return Growth(_output_elements(call)) if _most_elements(prepared) > fitting else Growth()
+
+
+def _output_elements(call: Call) -> int:
+    """0 for a call that cannot run on the meta device, such as one whose shapes depend on its values."""
     with contextlib.suppress(Exception), torch.device("meta"):
-        if prepared.sketch:
-            with ledger:
-                result = prepared.sketch()
-        else:
-            call = prepared.call.map(TensorSpec, specs.on_meta)
-            if "device" in call:
-                call["device"] = torch.device("meta")
-            result = call.run(call.op)
-        outputs = sum(_elements(one) for one in flatten(result) if isinstance(one, Tensor))
-    return Growth(outputs, ledger.peak)
+        result = call.operator.run_on_meta(call)
+        return sum(_elements(one) for one in flatten(result) if isinstance(one, Tensor))
+    return 0
 
 
 def returns_to_host(prepared: PreparedCall) -> bool:

@@ -15,7 +15,7 @@ from orchestrator.engine.inputs.prepared_call import PreparedCall, torch_value
 from orchestrator.engine.inputs.rounds import InputRound
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call
-from orchestrator.operators.draw import GENERAL_ROUNDS, Origin, Round
+from orchestrator.operators.draw import Origin, Round
 
 GUARD_BYTES = 512  # also the alignment of PyTorch's allocator, so a tensor is aligned as a fresh one would be
 POISON = 0xFF  # NaN as a float, -1 as an integer, and not a valid bool
@@ -57,8 +57,7 @@ class Operands:
     @property
     def tentative(self) -> bool:
         """Whether the values are a guess at what the operator can take, so that its result may mean nothing."""
-        rule = self.prepared.rule
-        return self.round is not Round.ORDINARY if rule.chain else rule.general and self.round in GENERAL_ROUNDS
+        return self.round in self.prepared.rule.tentative
 
     def clone(self) -> "Operands":
         return self._with_buffers(self.frozen.clone(), self.writable.clone())

@@ -2,15 +2,13 @@
 
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from orchestrator.notation import DTYPES, Symbol, TensorSpec
 from orchestrator.operators.call import Call
-from orchestrator.operators.operator import Kernel
 from orchestrator.operators.rules import Rule
 
 _GPU = re.compile(r"cuda(:\d+)?")
@@ -25,17 +23,12 @@ class PreparedCall:
     written: frozenset[str]  # the arguments that the operator may change
     adaptation: str | None
     reshapes_inputs: bool
-    # Only a problem has these. Its reference has to run before all is known of its call, which takes room.
-    complete: Callable[[], "PreparedCall"] | None = None
-    sketch: Callable[[], Any] | None = None  # Until then, this gives its result on the meta device.
-    adopt: Callable[[Any], Kernel] | None = None
 
     def completed(self) -> "PreparedCall":
-        return self.complete() if self.complete else self
-
-    def runnable(self, kernel: Kernel) -> Kernel:
-        """What a backend gave, as a function of this call's arguments. It may run the candidate's own code."""
-        return self.adopt(kernel) if self.adopt else kernel
+        """Finds out what a pending operator has left open, which takes as much memory as a call."""
+        call = self.call.operator.complete(self.call)
+        rule = call.operator.rule()
+        return replace(self, call=call, rule=rule, written=_written(call, rule))
 
     @property
     def input_bytes(self) -> int:
@@ -77,6 +70,11 @@ def prepare_call(call: Call, device: torch.device) -> PreparedCall:
     operator = call.operator
     rule = operator.rule()
     adaptation = rule.adapt(call, device) if rule.adapt else None
-    written = {name for name, parameter in operator.parameters.items() if parameter.written}
-    written |= {*(rule.mutates(call) if rule.mutates else ()), *rule.scratch}
-    return PreparedCall(call, rule, frozenset(written), adaptation, operator.reshapes_in_place or "out" in written)
+    written = _written(call, rule)
+    return PreparedCall(call, rule, written, adaptation, operator.reshapes_in_place or "out" in written)
+
+
+def _written(call: Call, rule: Rule) -> frozenset[str]:
+    declared = [name for name, parameter in call.operator.parameters.items() if parameter.written]
+    undeclared = rule.mutates(call) if rule.mutates else ()
+    return frozenset([*declared, *undeclared, *rule.scratch])

@@ -1,8 +1,12 @@
-"""From a problem's case to a prepared call. One call of the reference is observed, for what the problem leaves out."""
+"""A problem's case as an `Operator`.
+
+A problem has no schema, so one call of its reference is observed for what it writes, moves and computes. That takes
+memory, so a case is a `PendingProblem` until the engine has found room for it, and a `ProblemOperator` from then on.
+"""
 
 import copy
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +16,7 @@ from torch import Tensor, nn
 from orchestrator import notation
 from orchestrator.engine.inputs.observation import Observation, changed_inputs, is_random, random_state
 from orchestrator.engine.inputs.operands import Operands
-from orchestrator.engine.inputs.prepared_call import PreparedCall, torch_value
+from orchestrator.engine.inputs.prepared_call import PreparedCall, prepare_call, torch_value
 from orchestrator.engine.inputs.problem_values import fill
 from orchestrator.engine.inputs.rounds import first_round
 from orchestrator.notation import Symbol, TensorSpec
@@ -21,7 +25,7 @@ from orchestrator.operators.call import Call, mapped
 from orchestrator.operators.draw import GENERAL_ROUNDS, Round
 from orchestrator.operators.function import COARSE_NEAR_ZERO, FunctionOperator, require_comparable
 from orchestrator.operators.narrow import is_narrow
-from orchestrator.operators.operator import Kernel, Parameter
+from orchestrator.operators.operator import Cost, Kernel, Parameter
 from orchestrator.operators.problems import catalog, naming
 from orchestrator.operators.problems.gradients import Differentiation, can_have_gradient, is_tracked
 from orchestrator.operators.problems.problem import BrokenProblem, Instance, KernelFactory, Point, ProblemOp
@@ -36,6 +40,53 @@ _PARTIAL_WRITES = {"index_put", "index_copy", "index_add", "scatter", "scatter_a
 _ROUNDING = {"round", "floor", "ceil", "trunc"}
 
 
+@dataclass(frozen=True, kw_only=True)
+class PendingProblem(FunctionOperator):
+    """A problem's case of which nothing has been built or run."""
+
+    op: ProblemOp
+    point: Point
+    device: torch.device
+
+    is_pending = True
+
+    def complete(self, call: Call) -> Call:
+        return _observed_call(self.op, self.op.problem.instance(self.point, self.device), call.args, self.device)
+
+    def run_on_meta(self, call: Call) -> Any:
+        instance = self.op.problem.instance(self.point, torch.device("meta"))
+        args = call.map(TensorSpec, specs.on_meta).args
+        gradients = Differentiation(range(len(args)), range(len(args))) if self.op.backward else None
+        return Observation.of(instance.reference, args, gradients, costs=False).outputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProblemOperator(FunctionOperator):
+    """A problem's case whose reference has been observed."""
+
+    op: ProblemOp
+    instance: Instance
+    with_backward: Callable[[Kernel], Kernel]  # It adds the backward pass to a forward function, if the case has one.
+    counted: Cost
+
+    def adopt(self, kernel: Any) -> Kernel:
+        if kernel == self.op:
+            return self.reference
+        if isinstance(kernel, KernelFactory):
+            kernel = kernel.make(self.instance)
+        return self.with_backward(self.instance.adopt(kernel))
+
+    def run_wide(self, call: Call, dtype: torch.dtype) -> Any:
+        forward = self.instance.reference
+        if isinstance(forward, nn.Module):  # Its layers compare their own dtype with their input's.
+            forward = copy.deepcopy(forward).to(dtype)
+        with Widened(dtype):
+            return call.run(self.with_backward(forward))
+
+    def cost(self, call: Call, outputs: list[Tensor], created: list[Tensor], written: Collection[str]) -> Cost:
+        return self.counted
+
+
 def prepare_problem(case: Case, device: torch.device) -> PreparedCall:
     """Nothing large is made until the result is `completed`."""
     positional, keywords = mapped(notation.parse(case.args), Symbol, lambda symbol: torch_value(symbol.name))
@@ -44,46 +95,25 @@ def prepare_problem(case: Case, device: torch.device) -> PreparedCall:
     point = Point(axes, keywords.get(naming.DIGEST, ""))
     if point.digest not in {known.digest for known in op.problem.points()}:
         raise BrokenProblem(f"{op.name} has changed since this case was planned, and its cases have new ids")
-
-    def unobserved(on: torch.device) -> PreparedCall:
-        instance = op.problem.instance(point, on)
-        return _prepared(op, instance.reference, instance.parameters, positional, _first_rule(instance))
-
-    def complete() -> PreparedCall:
-        return _completed(op, op.problem.instance(point, device), positional, device)
-
-    def sketch() -> Any:
-        call = unobserved(torch.device("meta")).call.map(TensorSpec, specs.on_meta)
-        return Observation.of(call.op, call.args, _every_gradient(call) if op.backward else None, costs=False).outputs
-
-    return replace(_prepared(op, op, [], positional, Rule()), complete=complete, sketch=sketch)
+    parameters = _parameters([], len(positional))
+    operator = PendingProblem(op, str(op), parameters, Rule(), op=op, point=point, device=device)
+    return prepare_call(Call(operator, positional, {}), device)
 
 
 def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
-def _prepared(
-    op: ProblemOp, reference: Kernel, names: Any, args: list[Any], rule: Rule, may_be_random: bool = True
-) -> PreparedCall:
-    names = [names[at] if at < len(names) else f"args[{at}]" for at in range(len(args))]
-    parameters = {name: Parameter(at) for at, name in enumerate(names)}
-    operator = FunctionOperator(reference, str(op), parameters, rule, may_be_random)
-    return PreparedCall(Call(operator, args, {}), rule, frozenset(), None, reshapes_inputs=False)
+def _parameters(names: Sequence[str], count: int, written: Collection[str] = ()) -> dict[str, Parameter]:
+    names = [names[at] if at < len(names) else f"args[{at}]" for at in range(count)]
+    return {name: Parameter(at, written=name in written) for at, name in enumerate(names)}
 
 
-def _first_rule(instance: Instance) -> Rule:
-    return replace(general_rule(fill=partial(fill, instance)), users_recipe=bool(instance.own_inputs))
-
-
-def _every_gradient(call: Call) -> Differentiation:
-    return Differentiation(range(len(call.args)), range(len(call.args)))
-
-
-def _completed(op: ProblemOp, instance: Instance, args: list[Any], device: torch.device) -> PreparedCall:
-    rule = _first_rule(instance)
-    unobserved = _prepared(op, instance.reference, instance.parameters, args, rule)
-    operands = Operands.allocate(unobserved, device)
+def _observed_call(op: ProblemOp, instance: Instance, args: list[Any], device: torch.device) -> Call:
+    """Runs the reference on drawn inputs, and gives the case's call with a `ProblemOperator`."""
+    rule = replace(general_rule(fill=partial(fill, instance)), users_recipe=bool(instance.own_inputs))
+    unobserved = FunctionOperator(instance.reference, str(op), _parameters(instance.parameters, len(args)), rule)
+    operands = Operands.allocate(prepare_call(Call(unobserved, args, {}), device), device)
     operands.fill(first_round(0, str(op)))
     call, before = operands.bind(), operands.clone()
     names = list(call.operator.parameters)
@@ -99,32 +129,49 @@ def _completed(op: ProblemOp, instance: Instance, args: list[Any], device: torch
     require_comparable(seen.outputs, written)
     may_be_random = is_random(seen, before, drew=not torch.equal(state, random_state(device)))
     scratch = {*instance.overwrites, *(written if instance.writes_are_scratch else ())}
-    chain = _chain(instance, seen, call, written - scratch, op.backward)
-    around: Callable[[Kernel], Kernel] = lambda kernel: kernel  # noqa: E731
+    counted = _cost(instance, seen, call, written - scratch, op.backward)
+    with_backward: Callable[[Kernel], Kernel] = _forward_only
     if op.backward:
         tracked = [at for at, output in enumerate(seen.outputs) if is_tracked(output)]
-        around = Differentiation(places, [at for at in places if names[at] in {*written, *scratch}], tracked).around
+        overwritten = [at for at in places if names[at] in written | scratch]
+        with_backward = Differentiation(places, overwritten, tracked).around
         upstream = [f"gradient of output {at}" for at in tracked]
         args = [*args, *(_like(seen.outputs[at]) for at in tracked)]
         names, scratch = [*names, *upstream], {*scratch, *upstream}
         labels = [f"the gradient of {name}" for name, _ in with_gradient]
-        chain = replace(chain, output_names=dict(enumerate(labels, len(seen.outputs))))
-    rule = replace(rule, scratch=scratch, rounds=_rounds(instance, seen), chain=_with_wide(chain, instance, around))
-    prepared = _prepared(op, around(instance.reference), names, args, rule, may_be_random)
+        rule = replace(rule, output_names=dict(enumerate(labels, len(seen.outputs))))
+    rule = replace(
+        rule,
+        scratch=scratch,
+        rounds=_rounds(instance, seen),
+        tentative=set(Round) - {Round.ORDINARY},
+        aliasing_matters=False,
+        fused=_fused_spec(instance, seen, call, op.backward),
+    )
+    operator = ProblemOperator(
+        reference=with_backward(instance.reference),
+        name=str(op),
+        parameters=_parameters(names, len(args), written),
+        known_rule=rule,
+        may_be_random=may_be_random,
+        op=op,
+        instance=instance,
+        with_backward=with_backward,
+        counted=counted,
+    )
+    return Call(operator, args, {})
 
-    def adopt(kernel: Any) -> Kernel:
-        if kernel == op:
-            return prepared.call.op
-        return around(instance.adopt(kernel.make(instance) if isinstance(kernel, KernelFactory) else kernel))
 
-    return replace(prepared, written=frozenset(written | scratch), adopt=adopt)
+def _forward_only(forward: Kernel) -> Kernel:
+    return forward
 
 
 def _like(output: Tensor) -> TensorSpec:
     return TensorSpec(tuple(output.shape), specs.described(output.dtype).name)
 
 
-def _chain(instance: Instance, seen: Observation, call: Call, written: set[str], backward: bool) -> FusedSpec:
+def _cost(instance: Instance, seen: Observation, call: Call, written: set[str], backward: bool) -> Cost:
+    """What the problem states, or else what the observed call moved and computed."""
     results = {one.data_ptr(): one for one in (*seen.outputs, *seen.gradients) if isinstance(one, Tensor)}
     upstream = filter(is_tracked, seen.outputs) if backward else ()
     moved = sum(map(cost.distinct_bytes, (*results.values(), *upstream)))
@@ -133,11 +180,16 @@ def _chain(instance: Instance, seen: Observation, call: Call, written: set[str],
     stated_bytes, stated_flops = (None, None) if backward else (instance.bytes, instance.flops)
     # Inputs of the problem's own making may have a structure, such as zeros, that a kernel need not read.
     may_need_less = seen.operators & (_PARTIAL_READS | _MASKS | _PARTIAL_WRITES) or written or instance.own_inputs
-    return FusedSpec(
+    return Cost(
         bytes=moved if stated_bytes is None else stated_bytes,
         flops=seen.flops or None if stated_flops is None else stated_flops,
         bytes_are_least=stated_bytes is not None or not may_need_less,
         flops_are_least=stated_flops is not None,
+    )
+
+
+def _fused_spec(instance: Instance, seen: Observation, call: Call, backward: bool) -> FusedSpec:
+    return FusedSpec(
         tolerance=instance.tolerance,
         rounds_to_integers=bool(seen.operators & _ROUNDING),
         narrow_outputs={
@@ -155,14 +207,3 @@ def _rounds(instance: Instance, seen: Observation) -> Any:
     if seen.operators & COARSE_NEAR_ZERO:
         return always(Round.SHIFTED, Round.HUGE, Round.OFFSET)
     return always(Round.SHIFTED, Round.FAINT, *GENERAL_ROUNDS)
-
-
-def _with_wide(chain: FusedSpec, instance: Instance, around: Callable[[Kernel], Kernel]) -> FusedSpec:
-    def wide(call: Call, dtype: torch.dtype) -> Any:
-        reference = instance.reference
-        if isinstance(reference, nn.Module):  # Its layers compare their own dtype with their input's.
-            reference = copy.deepcopy(reference).to(dtype)
-        with Widened(dtype):
-            return call.run(around(reference))
-
-    return replace(chain, wide=wide)
