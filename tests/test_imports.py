@@ -1,7 +1,9 @@
-"""The tests and the benchmarks share code only through harness/, and the product uses none of the three."""
+"""Rules on imports that `lint-imports` does not cover."""
 
 import ast
+from graphlib import TopologicalSorter
 
+import grimp
 import pytest
 
 from harness.helpers import ROOT
@@ -29,3 +31,9 @@ def test_imports_between_the_top_folders_point_one_way(folder):
     paths = sorted((ROOT / folder).rglob("*.py"))
     assert paths
     assert [str(path.relative_to(ROOT)) for path in paths if imported_packages(path) & FORBIDDEN[folder]] == []
+
+
+def test_no_imports_form_a_circle_through_a_packages_init():
+    graph = grimp.build_graph("orchestrator", exclude_type_checking_imports=True, cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert set(TopologicalSorter(imports).static_order()) == graph.modules  # A CycleError would list the modules.

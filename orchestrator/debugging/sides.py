@@ -8,8 +8,8 @@ import torch
 from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.debugging.script_secrets import settings_source
 from orchestrator.engine.checking import settings
-from orchestrator.engine.inputs.prepare import prepare
-from orchestrator.operators.operator import Kernel, subject_of
+from orchestrator.engine.inputs.prepare import prepare, subject_of
+from orchestrator.operators.operator import Kernel
 from orchestrator.records import Case
 
 
@@ -38,4 +38,4 @@ def load(
     with settings.pinned():
         kernel: Any = code.load_in_place().kernel(subject_of(op))
         prepared = prepare(Case("", op, args, ""), torch.empty(0, device=device).device).completed()
-        return prepared.call.op, prepared.runnable(kernel)
+        return prepared.call.op, prepared.call.operator.adopt(kernel)

@@ -1,19 +1,18 @@
-"""What is computed: one protocol, and its form for an operator that PyTorch's dispatcher knows."""
+"""The `Operator` protocol: what a case computes, be it an aten operator, a function or a problem."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
-from orchestrator.operators.permitted import refusal
-from orchestrator.operators.problems.naming import problem_name
 from orchestrator.platform import torch_compat
 from orchestrator.platform.torch_compat import OpOverload
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # A rule's recipes take calls, and a call holds its operator.
+    from orchestrator.operators.call import Call
     from orchestrator.operators.rules import Rule
 
 Kernel = Callable[..., Any]
@@ -32,8 +31,36 @@ class Parameter:
     written: bool = False
 
 
+@dataclass(frozen=True)
+class Cost:
+    """What one call moves and computes."""
+
+    bytes: int
+    flops: int | None
+    # False where a kernel could do with less, so that the count gives no floor on its time.
+    bytes_are_least: bool = True
+    flops_are_least: bool = True
+
+    @property
+    def least_bytes(self) -> int:
+        return self.bytes if self.bytes_are_least else 0
+
+    @property
+    def least_flops(self) -> int | None:
+        return self.flops if self.flops_are_least else None
+
+
+@cache
+def parameters_of(overload: OpOverload) -> Mapping[str, Parameter]:
+    """The parameters in an overload's schema, by name."""
+    return {
+        found.name: Parameter(position, found.default_value, bool(found.alias_info and found.alias_info.is_write))
+        for position, found in enumerate(torch_compat.schema_of(overload).arguments)
+    }
+
+
 class Operator(Protocol):
-    """The reference of a case, with what the check has to know of it before it runs."""
+    """The reference of a case, and all that the engine has to know of it. `PlainOperator` has the usual answers."""
 
     @property
     def name(self) -> str:
@@ -56,54 +83,29 @@ class Operator(Protocol):
     def reshapes_in_place(self) -> bool:
         """Whether it changes the shape or strides of an input, and moves no data."""
 
+    @property
+    def is_pending(self) -> bool:
+        """Whether its reference must run before the rest is known. Until `complete`, it can only `run_on_meta`."""
+
+    @property
+    def reference_source(self) -> str | None:
+        """A Python expression for the reference that needs only PyTorch, if there is one."""
+
     def rule(self) -> "Rule": ...
 
+    def complete(self, call: "Call") -> "Call":
+        """Gives the call of `TensorSpec`s with an operator that is not pending. It may allocate and run the call."""
 
-class AtenOperator:
-    """An overload in `torch.ops`, whether PyTorch's own or one from `torch.library`."""
+    def adopt(self, kernel: Any) -> Kernel:
+        """Turns what a backend gave into a function of the call's arguments. It may run the candidate's own code."""
 
-    def __init__(self, overload: OpOverload) -> None:
-        self.overload = overload
-        self.reference: Kernel = overload
-        self.name, self.base_name = str(overload), torch_compat.base_name(overload)
-        self.may_be_random = torch.Tag.nondeterministic_seeded in overload.tags
-        self.reshapes_in_place = torch.Tag.inplace_view in overload.tags
-        schema = torch_compat.schema_of(overload)
-        self.result_names = [result.name for result in schema.returns]
-        self.parameters: Mapping[str, Parameter] = {
-            found.name: Parameter(position, found.default_value, bool(found.alias_info and found.alias_info.is_write))
-            for position, found in enumerate(schema.arguments)
-        }
+    def run_on_meta(self, call: "Call") -> Any:
+        """Runs a call of `TensorSpec`s on the meta device, for the shapes of its results."""
 
-    def rule(self) -> "Rule":
-        from orchestrator.operators.recipes import catalog  # The rules are written in terms of this module.
+    def run_wide(self, call: "Call", dtype: torch.dtype) -> Any:
+        """Runs the reference in `dtype`, on a call whose arguments have been widened to it."""
 
-        return catalog.lookup(self.overload)
-
-
-@cache
-def aten_operator(overload: OpOverload) -> AtenOperator:
-    return AtenOperator(overload)
-
-
-def find_operator(name: str) -> AtenOperator:
-    if why := refusal(name):
-        raise NoSuchOperator(f"{name} is not allowed: {why}")
-    namespace, packet, overload = name.split(".")
-    try:
-        found = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
-    except (AttributeError, RuntimeError):
-        found = None
-    if not isinstance(found, OpOverload):
-        hint = "" if namespace == "aten" else "; import the code that defines it with plugins=[...]"
-        raise NoSuchOperator(f"torch {torch.__version__} has no operator {name}{hint}")
-    return aten_operator(found)
-
-
-def subject_of(name: str) -> Any:
-    """What a backend is asked for a kernel of: an overload in `torch.ops`, or a problem."""
-    if problem_name(name):
-        from orchestrator.operators.problems import catalog  # Problems are written in terms of this module.
-
-        return catalog.find(name)
-    return find_operator(name).overload
+    def cost(
+        self, call: "Call", outputs: list[torch.Tensor], created: list[torch.Tensor], written: Collection[str]
+    ) -> Cost:
+        """Counts a finished call's bytes and FLOPs. `created` are the outputs that alias no input."""
