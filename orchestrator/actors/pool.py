@@ -230,16 +230,17 @@ class Pool:
             self._add(1)
 
     def _died_starting(self, slot: WorkerSlot, fault: Fault | None) -> None:
-        verb = "hangs" if fault and fault.status is Status.TIMEOUT else "kills"
+        hung = fault is not None and fault.status is Status.TIMEOUT
         weight = 1 if fault and fault.explained else 0.5
         # A death in the backend's code tells against a GPU only if that code loads on others, and never has there.
         if not (fault and fault.side is Side.CANDIDATE) or (self._proven and slot.gpu not in self._proven):
+            verb = "hangs" if hung else "kills"
             self._failed_to_start(slot, f"{verb} a worker as it starts", weight)
             return
         self._failed_starts[slot.gpu] += weight
         everywhere = min(self._failed_starts[gpu] for gpu in self._names) >= _FAILED_STARTS
         if everywhere or self._failed_starts[slot.gpu] >= _FAILED_LOADS:
-            detail = f"did not finish within {START_S:g} s" if verb == "hangs" else fault.detail
+            detail = f"did not finish within {START_S:g} s" if hung else fault.detail
             raise UserError(f"The backend or a plugin cannot be used: as it was loaded, it {detail}.")
         self.replace(slot.number)
 

@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from orchestrator.config import MeasureConfig
+from orchestrator.engine import oom
 from orchestrator.engine.checking import interpreter, settings
 from orchestrator.engine.checking.checker import CaseChecker
 from orchestrator.engine.checking.guard import NO_HOOKS, CandidateGuard, Hooks
@@ -160,19 +161,19 @@ class Engine:
         except ProcessDamaged:
             raise
         except Skipped as error:
-            status, reason = Status.SKIPPED, str(error)
+            status, reason, cause = Status.SKIPPED, str(error), None
         except torch.OutOfMemoryError:
-            status, reason = Status.SKIPPED, self._too_large(prepared)
+            status, reason, cause = Status.SKIPPED, self._too_large(prepared), oom.OutOfMemory()
         except ReferenceFailed as error:
             guard.require_working_gpu()
-            status, reason = Status.REFERENCE_FAILED, str(error)
+            status, reason, cause = Status.REFERENCE_FAILED, str(error), error.cause
             if later_round:  # It ran on the first values, and refused others.
                 reason += f" (on drawn {later_round.kind} values)"
         except Exception as error:
             guard.require_working_gpu()
             verdict = (checker.verdict if checker else Verdict()).with_checker_error(error)
             return Result(verdict, prepared.adaptation, checker.facts if checker else None)
-        verdict = replace(checker.verdict if checker else Verdict(), status=status, reason=reason)
+        verdict = replace(checker.verdict if checker else Verdict(), status=status, reason=reason, cause=cause)
         return Result(verdict, prepared.adaptation, checker.facts if checker else None)
 
     def require_room(self, prepared: PreparedCall, interpreted: bool = False) -> None:
@@ -263,9 +264,10 @@ class Engine:
 
     def _unless_crowded_out(self, verdict: Verdict, prepared: PreparedCall, held: int) -> Verdict:
         """A candidate is not to blame for finding no memory where the check and the reference need `held` bytes."""
-        ran_out = verdict.status is Status.ERROR and "OutOfMemoryError" in (verdict.reason or "")
+        ran_out = verdict.status is Status.ERROR and isinstance(verdict.cause, oom.OutOfMemory)
         if ran_out and self.gpu and held > _CROWDED_SHARE * self.gpu.memory_bytes:
-            return replace(verdict, status=Status.SKIPPED, reason=self._too_large(prepared), failure=None)
+            reason = self._too_large(prepared)
+            return replace(verdict, status=Status.SKIPPED, reason=reason, failure=None, cause=oom.OutOfMemory())
         return verdict
 
     def _too_large(self, prepared: PreparedCall) -> str:

@@ -45,7 +45,7 @@ class CaseRunner:
         self._engine = Engine(self.device, config, memory_share, hooks)
         self._config, self._seed = config, seed
         self._process = psutil.Process()
-        self._memory_at_start = self._card_memory()
+        self._memory_at_start = self._gpu_memory()
         self._kernels: dict[str, Kernel | Verdict] = {}  # An operator with no usable kernel has its cases' verdict.
         self._undone: dict[str, list[str]] = {}  # The settings that each operator's import changed.
         try:
@@ -74,7 +74,10 @@ class CaseRunner:
         return replace(found, cache=str(self._config.cache_mode)) if gpu and self._config.timing else found
 
     def run(self, case: Case, eager_only: bool = False) -> Result:
-        """Raises `ProcessDamaged` when the process cannot go on. With `eager_only`, eager is the candidate too."""
+        """Checks and times a case. With `eager_only`, eager is the candidate too.
+
+        It raises `ProcessDamaged` when the process cannot go on.
+        """
         with self._engine.guarded(self._guard) as guard:
             guard.announce(Side.REFERENCE)
             try:
@@ -124,25 +127,22 @@ class CaseRunner:
         gpu = self._engine.gpu
         return (gpu.allocated_bytes() if gpu else 0) + self._process.memory_info().rss
 
-    def _card_memory(self) -> oom.GpuMemoryUse | None:
+    def _gpu_memory(self) -> oom.GpuMemoryUse | None:
         if not self._engine.gpu:
             return None
         free, total = torch.cuda.mem_get_info(self.device)
         return oom.GpuMemoryUse(total, free, torch.cuda.memory_reserved(self.device))
 
     def _allowing_for_others(self, verdict: Verdict, input_bytes: int) -> Verdict:
-        """A case that ran out of memory beside other processes says nothing of its kernel, or of the card's size."""
-        reason = verdict.reason or ""
-        raised = verdict.status in (Status.ERROR, Status.REFERENCE_FAILED, Status.CHECK_FAILED)
-        failed = raised and oom.is_out_of_memory(reason)
-        if not (failed or reason.startswith("too large for the GPU")) or not (memory := self._card_memory()):
+        """Skips a case that ran out of memory beside other processes: that says nothing of its kernel or its size."""
+        if not isinstance(verdict.cause, oom.OutOfMemory) or not (memory := self._gpu_memory()):
             return verdict
-        card = self._engine.gpu and self._engine.gpu.state()
-        others = oom.held_by_others(memory, self._memory_at_start or memory, bool(card and card.shared))
-        if not (others and oom.could_fit_alone(reason, input_bytes, memory)):
+        state = self._engine.gpu and self._engine.gpu.state()
+        others = oom.held_by_others(memory, self._memory_at_start or memory, bool(state and state.shared))
+        if not (others and oom.could_fit_alone(verdict.cause, input_bytes, memory)):
             return verdict
         held = f"other processes hold at least {others / 1e9:,.1f} GB of the GPU's {memory.total / 1e9:,.1f} GB"
-        return replace(verdict, status=Status.SKIPPED, reason=f"{held}: {reason}", failure=None)
+        return replace(verdict, status=Status.SKIPPED, reason=f"{held}: {verdict.reason}", failure=None)
 
     def _kernel(self, op: str) -> Kernel | Verdict:
         if op not in self._kernels:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from orchestrator.engine import oom
 from orchestrator.engine.checking import interpreter, tracebacks
 from orchestrator.engine.checking.tampering import TamperDetector
 from orchestrator.engine.checking.verdict import (
@@ -55,7 +56,10 @@ class CandidateGuard:
 
     @contextmanager
     def candidate(self, *, importing: bool = False) -> Iterator[None]:
-        """Many modules change settings as they are imported, so then those are put back without complaint."""
+        """Runs a block as the candidate's code: blames it for what is raised, and undoes its changes to the process.
+
+        Many modules change settings as they are imported, so with `importing` those are put back without complaint.
+        """
         self.announce(Side.CANDIDATE)
         # The exception is kept in a list that is emptied as it is raised. A variable would make a cycle with this
         # frame, and keep the case's tensors alive.
@@ -89,4 +93,5 @@ class CandidateGuard:
             return Skipped(limit)
         where = tracebacks.location(error)
         failure = Failure(traceback=tracebacks.formatted(error), exception=error if self.hooks.keep_evidence else None)
-        return CandidateError(f"{verb} {describe(error)}{f' at {where}' if where else ''}", failure)
+        reason = f"{verb} {describe(error)}"
+        return CandidateError(f"{reason} at {where}" if where else reason, failure, oom.classify(error))

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import OutOfMemoryError, Tensor
 
+from orchestrator.engine import oom
 from orchestrator.engine.checking import error_bound, tracebacks
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.errors import TimerFailed, Unsupported, describe, message_of
@@ -62,9 +63,9 @@ class Incorrect(Exception):
 class CandidateError(Exception):
     """The candidate raised. The message is the row's reason."""
 
-    def __init__(self, reason: str, failure: Failure) -> None:
+    def __init__(self, reason: str, failure: Failure, cause: oom.OutOfMemory | None) -> None:
         super().__init__(reason)
-        self.failure = failure
+        self.failure, self.cause = failure, cause
 
 
 class Skipped(Exception):
@@ -78,6 +79,10 @@ class ProcessDamaged(Exception):
 class ReferenceFailed(Exception):
     """Eager raised, or the row's inputs could not be made. The message is the row's reason."""
 
+    def __init__(self, error: BaseException) -> None:
+        super().__init__(describe(error))
+        self.cause = oom.classify(error)
+
 
 class _BlameReference:
     """Turns what is raised inside it into `ReferenceFailed`, unless that has a status of its own."""
@@ -88,7 +93,7 @@ class _BlameReference:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         own_status = (ReferenceFailed, Skipped, ProcessDamaged, TimerFailed, OutOfMemoryError)
         if isinstance(error, Exception | SystemExit) and not isinstance(error, own_status):
-            raise ReferenceFailed(describe(error)) from None
+            raise ReferenceFailed(error) from None
 
 
 BLAME_REFERENCE = _BlameReference()
@@ -112,6 +117,7 @@ class Verdict:
     first_call_us: float | None = None  # The candidate's, with its compilation.
     repeatable: bool | None = None  # Whether it repeats bit for bit. It is None if it does not and nor does eager.
     failure: Failure | None = None
+    cause: oom.OutOfMemory | None = None  # Code decides by this. The reason is only for people to read.
     evidence: Evidence | None = None  # It holds tensors, so it is kept only on request.
 
     @property
@@ -119,18 +125,20 @@ class Verdict:
         return self.status is Status.PASSED
 
     def ended_by(self, error: Exception, where: str | None = None) -> "Verdict":
-        """`error` is one of ENDINGS, and `where` describes the round in which it was raised."""
+        """The verdict after `error`, one of ENDINGS. `where` describes the round in which it was raised."""
         status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
         reason = redact(message_of(error)) or "the kernel declined the case"
         if where and status is Status.INCORRECT:
             reason += f" ({where})"
-        return replace(self, status=status, reason=reason, failure=getattr(error, "failure", None))
+        failure = error.failure if isinstance(error, Incorrect | CandidateError) else None
+        cause = error.cause if isinstance(error, CandidateError) else None
+        return replace(self, status=status, reason=reason, failure=failure, cause=cause)
 
     def with_checker_error(self, error: Exception) -> "Verdict":
-        """For an exception that neither side raised. It says nothing of the candidate, and is a bug in this tool."""
+        """The verdict after an exception that neither side raised: a bug in this tool, and not in the candidate."""
         failure = Failure(traceback=tracebacks.formatted(error, own_frames=True))
         reason = f"the checker itself raised {describe(error)}"
-        return replace(self, status=Status.CHECK_FAILED, reason=reason, failure=failure)
+        return replace(self, status=Status.CHECK_FAILED, reason=reason, failure=failure, cause=oom.classify(error))
 
     def with_flag(self, flag: Flag) -> "Verdict":
         return self if flag in self.flags else replace(self, flags=(*self.flags, flag))

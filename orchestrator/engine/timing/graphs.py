@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch.cuda import CUDAGraph
 
+from orchestrator.engine import oom
 from orchestrator.engine.timing.bursts import DirectTimer, TimedPair
 from orchestrator.engine.timing.events import Stopwatch
 from orchestrator.engine.timing.lead_in import LeadIn
 from orchestrator.engine.timing.statistics import centre
-from orchestrator.errors import describe
+from orchestrator.errors import describe, message_of
 from orchestrator.operators.call import Call
 from orchestrator.platform import cuda_driver, torch_compat
 from orchestrator.records import Side
@@ -25,7 +26,12 @@ _MAX_NAME = 240  # Templates make a kernel's name run to thousands of characters
 
 
 class NotCapturable(Exception):
-    pass
+    """A capture failed with `error`. That is not kept, since its traceback holds the case's tensors."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(describe(error))
+        self.cause = oom.classify(error)
+        self.unjoined = "unjoined work" in message_of(error)  # CUDA's words for a stream that was never waited for.
 
 
 class GraphRecorder:
@@ -43,21 +49,23 @@ class GraphRecorder:
         self._keeper = self.capture(self._scrap.zero_)
 
     def capture(self, work: Callable[[], object]) -> CUDAGraph | None:
-        """Gives None if the work launches nothing."""
-        graph, problem, nodes = CUDAGraph(keep_graph=True), None, 0
+        """Captures the work in a graph. It gives None if the work launches nothing."""
+        graph, nodes = CUDAGraph(keep_graph=True), 0
+        # The one that is raised leaves the list. In a variable it would make a cycle with this frame.
+        problems: list[NotCapturable] = []
         with torch.cuda.stream(self._stream), warnings.catch_warnings(action="ignore"):  # Empty graphs are warned of.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 work()
                 nodes = cuda_driver.captured_nodes(self._stream.cuda_stream)
             except Exception as error:
-                problem = describe(error)
+                problems.append(NotCapturable(error))
             finally:
-                broken = self._end(graph)
-        if broken:
+                ended = self._end(graph, problems)
+        if not ended:
             self.renew_pool()  # A capture that ends well also takes PyTorch's generators out of their capturing state.
-        if problem or broken:
-            raise NotCapturable(problem or broken)
+        if problems:
+            raise problems.pop(0)
         return graph if nodes else None
 
     def instantiate_anew(self, *graphs: CUDAGraph | None) -> None:
@@ -78,18 +86,21 @@ class GraphRecorder:
         stopwatch.stop()
         return stopwatch.read_us()
 
-    def _end(self, graph: CUDAGraph) -> str | None:
+    def _end(self, graph: CUDAGraph, problems: list[NotCapturable]) -> bool:
+        """Ends a capture, and says whether that went well. If not, it adds the error to `problems`."""
         try:
             graph.capture_end()
         except RuntimeError as error:
             with contextlib.suppress(RuntimeError):  # Some versions have done it already.
                 torch_compat.stop_allocating_from(self._device, self._pool)
-            return describe(error)
+            problems.append(NotCapturable(error))
+            return False
         try:
             graph.instantiate()
         except RuntimeError as error:
-            return describe(error)
-        return None
+            problems.append(NotCapturable(error))
+            return False
+        return True
 
     def _overhead_of_a_replay(self) -> float:
         """What the events and the start of a graph add, found as the time that a graph of no kernels would take."""
@@ -138,8 +149,8 @@ class GraphTimer(DirectTimer):
                 counted = self._recorder.capture(partial(run, calls[match.shape.lead :]))
                 keep = self._recorder.capture(partial(match.outputs.keep, side, results))
             except NotCapturable as error:
-                self.left_work_behind = side is Side.CANDIDATE and "unjoined work" in str(error)
-                return None if "OutOfMemoryError" in str(error) else False
+                self.left_work_behind = side is Side.CANDIDATE and error.unjoined
+                return None if isinstance(error.cause, oom.OutOfMemory) else False
         self._bursts[side] = _CapturedBurst(lead, counted, keep)
         return True
 
