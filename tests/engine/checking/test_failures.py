@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from harness.helpers import Only, case, measure
+from orchestrator.analysis.regression import symptoms
 from orchestrator.config import MeasureConfig
 from orchestrator.engine.checking.wrong_map import pattern_of
 from orchestrator.engine.runner import CaseRunner
@@ -67,3 +68,13 @@ def test_the_place_of_wrong_elements_is_put_in_words(where, pattern):
     mask = torch.zeros(50, 100, dtype=torch.bool)
     mask[where] = True
     assert pattern_of(mask) == pattern
+
+
+def test_bisect_tells_errors_apart_by_their_type_and_not_by_their_message():
+    def kind_of(error):
+        def kernel(x):
+            raise error
+
+        return symptoms._kind(measure("neg", "T([8], f32)", kernel))
+
+    assert kind_of(ValueError("one")) == kind_of(ValueError("another")) != kind_of(TypeError("one"))
