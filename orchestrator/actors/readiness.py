@@ -13,7 +13,7 @@ import ray
 from orchestrator.backends import Backend, uses_triton
 from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.errors import describe
-from orchestrator.platform import checks
+from orchestrator.platform import checks, triton_compat
 from orchestrator.platform.findings import SetupFinding, Severity, require
 
 
@@ -63,15 +63,15 @@ def needs_compiler(code: SourceBundle, backend: Backend, device: str) -> bool:
 
 
 def compiler(device: str) -> SetupFinding:
-    """On a GPU it also has Triton build the helper that any kernel's first launch would, so nothing is wasted."""
+    """Checks the compiler. On a GPU it has Triton build its helper too, as any kernel's first launch would."""
     found = checks.check_compiler("C" if device == "cuda" else "C++")
     if device != "cuda" or found.level is not Severity.OK:
         return found
     try:
-        from triton.runtime import driver
-
-        driver.active.get_current_target()
+        triton_compat.target_architecture()
     except Exception as error:  # Triton has no type of its own for a build that fails.
+        if triton_compat.is_moved_name(error):
+            return SetupFinding("Triton", Severity.FAULT, str(triton_compat.TritonChanged(error)))
         cure = "See that the compiler works and has the C library's headers (apt install build-essential)"
         return SetupFinding("compiler", Severity.FAULT, f"Triton cannot build its helper ({describe(error)})", cure)
     return found

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from orchestrator.platform import triton_compat
+
 if TYPE_CHECKING:
     from orchestrator.platform.torch_compat import OpOverload
 
@@ -43,4 +45,4 @@ def runs_triton(backend: Backend, kernel: Callable[..., Any]) -> bool:
     if hasattr(backend, "uses_triton"):
         return bool(backend.uses_triton)
     names = getattr(inspect.unwrap(kernel), "__globals__", {})
-    return any(type(value).__module__.startswith("triton.runtime") for value in names.values())
+    return any(map(triton_compat.is_kernel, names.values()))

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.backends.loading.source_bundle import SourceBundle
+from orchestrator.platform import triton_compat
 from orchestrator.records import Case, Environment
 
 MAX_S = 200.0  # It happens while a worker starts, and has to end well inside the time allowed for that.
@@ -73,7 +74,7 @@ def _run(task: _Task) -> None:
 
 def main(folder: str) -> None:
     """PyTorch and Triton are imported once, and the helpers are forked before CUDA is touched."""
-    import triton.compiler  # noqa: F401
+    import triton  # noqa: F401
 
     import orchestrator.operators.recipes.catalog  # noqa: F401
 
@@ -106,7 +107,7 @@ def _help(task: _Task, folder: Path, taken: Any) -> None:
 
     device = torch.device("cuda", 0)
     backend = task.code.load(Path(tempfile.mkdtemp(dir=folder)))
-    _compile_without_launching(folder)
+    triton_compat.compile_without_launching(lambda build: _claim(folder, build))
     kernels: dict[str, Kernel | None] = {}
     with settings.pinned():
         while chunk := _take(task.cases, taken):
@@ -118,7 +119,7 @@ def _help(task: _Task, folder: Path, taken: Any) -> None:
                         kernels[case.op] = backend.kernel(find_operator(current_name(case.op)).overload)
                     if kernel := kernels[case.op]:
                         prepare(case, device).call.map(TensorSpec, blank).run(kernel)
-            if torch.cuda.memory_reserved() > 2**30:  # The card is shared with the other helpers.
+            if torch.cuda.memory_reserved() > 2**30:  # The GPU is shared with the other helpers.
                 torch.cuda.empty_cache()
 
 
@@ -128,33 +129,10 @@ def _take(cases: Sequence[Case], taken: Any) -> Sequence[Case]:
         return cases[taken.value - _CHUNK : taken.value]
 
 
-def _compile_without_launching(claims: Path) -> None:
-    import triton.compiler
-    from triton.runtime import Autotuner, JITFunction
-
-    def compile_unless_claimed(source: Any, **settings: Any) -> Any:
-        """No two helpers make the same build."""
-        try:
-            (claims / hashlib.sha256(f"{source.hash()} {settings}".encode()).hexdigest()).touch(exist_ok=False)
-        except FileExistsError:
-            return None
-        return build(source, **settings)
-
-    def compile_only(self: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
-        if compiled := launch(self, *args, warmup=True, **kwargs):
-            compiled.run  # noqa: B018 - Reading it builds the kernel's launcher, which is cached too.
-        return compiled
-
-    def compile_each_config(self: Any, *args: Any, **kwargs: Any) -> None:
-        self.nargs = dict(zip(self.arg_names, args, strict=False))
-        for config in self.prune_configs(kwargs):
-            with contextlib.suppress(Exception):  # A config may need more shared memory than the card has.
-                self.fn.run(*args, **kwargs, **config.all_kwargs())
-
-    def refuse_to_time(*args: Any, **kwargs: Any) -> None:
-        raise RuntimeError("a tuner of its own must not store the times of kernels that never ran")
-
-    triton.knobs.runtime.launch_enter_hook.add(lambda metadata: None)  # With a hook, planned launches step aside.
-    launch, build = JITFunction.run, triton.compiler.compile
-    triton.compiler.compile = compile_unless_claimed
-    JITFunction.run, Autotuner.run, Autotuner._bench = compile_only, compile_each_config, refuse_to_time
+def _claim(folder: Path, build: str) -> bool:
+    """Whether this helper is the first to ask for a build, so that no two make the same one."""
+    try:
+        (folder / hashlib.sha256(build.encode()).hexdigest()).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True

@@ -28,6 +28,7 @@ from orchestrator.operators.migration import current_name
 from orchestrator.operators.operator import Kernel, subject_of
 from orchestrator.operators.recipes.sequence import NeedsGpu
 from orchestrator.operators.rules import Check
+from orchestrator.platform import triton_compat
 from orchestrator.records import FAILURES, Case, Environment, Measurement, Side, Status
 
 
@@ -52,7 +53,7 @@ class CaseRunner:
             with self._engine.guarded() as self._guard, self._guard.candidate(importing=True):
                 self.backend = load_backend()
                 self._digest = str(self.backend.digest())
-        except Skipped as error:
+        except (Skipped, triton_compat.TritonChanged) as error:
             raise UserError(f"The backend or a plugin cannot be used: {error}") from None
         except (CandidateError, Incorrect, Unsupported, ProcessDamaged) as error:
             raise UserError(f"The backend or a plugin cannot be used: it {error}") from None
@@ -68,8 +69,9 @@ class CaseRunner:
             "cudnn": str(torch.backends.cudnn.version()) if gpu else None,
             "driver": gpu.driver if gpu else None,
         }
-        card = (gpu.name, gpu.uuid, gpu.memory_bytes, gpu.copy_gb_per_s, gpu.matmul_tflops) if gpu else ()
-        found = Environment(socket.gethostname(), self.device.type, self._digest, versions, settings.described(), *card)
+        facts = (gpu.name, gpu.uuid, gpu.memory_bytes, gpu.copy_gb_per_s, gpu.matmul_tflops) if gpu else ()
+        host = socket.gethostname()
+        found = Environment(host, self.device.type, self._digest, versions, settings.described(), *facts)
         found = replace(found, plans_launches=bool(getattr(self.backend, "plans_launches", False)))
         return replace(found, cache=str(self._config.cache_mode)) if gpu and self._config.timing else found
 
@@ -154,6 +156,8 @@ class CaseRunner:
                 self._kernels[op] = missing if kernel is None else kernel
             except ENDINGS as error:
                 self._kernels[op] = Verdict().ended_by(error)
+            except triton_compat.TritonChanged as error:
+                self._kernels[op] = Verdict().with_checker_error(error)
             self._undone[op] = self._undone_for_all + self._guard.settings_undone[known:]
         return self._kernels[op]
 
@@ -199,9 +203,9 @@ def as_row(case: Case, result: Result) -> Measurement:
             row = replace(row, speedup=speedup.value, speedup_low=speedup.low, speedup_high=speedup.high)
         if result.earns_speedup and (call := timing.call.speedup):
             row = replace(row, call_speedup=call.value, call_speedup_low=call.low, call_speedup_high=call.high)
-    if card := result.card:
-        row = replace(row, sm_clock_mhz=card.sm_clock_mhz, memory_clock_mhz=card.memory_clock_mhz)
-        row = replace(row, power_w=card.power_w, power_limit_w=card.power_limit_w)
+    if state := result.card:
+        row = replace(row, sm_clock_mhz=state.sm_clock_mhz, memory_clock_mhz=state.memory_clock_mhz)
+        row = replace(row, power_w=state.power_w, power_limit_w=state.power_limit_w)
     return row
 
 
@@ -216,4 +220,5 @@ def _source_digest() -> str:
     """A hash of the code that makes a measurement, so that two nodes cannot differ under one version number."""
     folders = [*engine.__path__, *operators.__path__]
     files = sorted(file for folder in folders for file in Path(folder).rglob("*.py"))
+    files.append(Path(triton_compat.__file__))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]

@@ -1,7 +1,6 @@
 """Notices the kernels of a model that are not PyTorch operators, and so cannot be rows of its capture."""
 
 import contextlib
-import sys
 import threading
 import weakref
 from collections import Counter
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from orchestrator.operators.families import ALLOCATORS
+from orchestrator.platform import triton_compat
 from orchestrator.platform.torch_compat import OpOverload, base_name, schema_of, tree_leaves
 
 
@@ -37,7 +37,7 @@ class TritonLaunches:
 
     def watch_once_imported(self) -> None:
         """Importing Triton here would settle TRITON_INTERPRET before the script has had the chance to set it."""
-        interface = getattr(sys.modules.get("triton.runtime.jit"), "KernelInterface", None)
+        interface = triton_compat.kernel_base_class()
         if interface and not self._patched:
             original = interface.__getitem__
             self._patched = interface, original
@@ -49,12 +49,9 @@ class TritonLaunches:
             interface.__getitem__, self._patched = original, None
 
     def _counting(self, kernel: Any, launch: Callable[..., Any]) -> Callable[..., Any]:
-        while hasattr(kernel, "fn"):  # Autotuners and heuristics wrap the function.
-            kernel = kernel.fn
-
         def counted(*args: Any, **kwargs: Any) -> Any:
             if not self.is_inside_kernel:
-                self.counts[getattr(kernel, "__name__", type(kernel).__name__)] += 1
+                self.counts[triton_compat.kernel_name(kernel)] += 1
                 self._on_launch((args, kwargs))
             with self.uncounted():
                 return launch(*args, **kwargs)

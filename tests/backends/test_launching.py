@@ -138,7 +138,7 @@ def test_the_map_of_a_small_tensor_is_repaired_where_the_driver_needs_it(monkeyp
 
     def parameters(rows):
         descriptor = Descriptor(Pointer(Buffer(0), 0, torch.float16), {"shape": [rows, 64], "strides": [64, 1]})
-        return list(_parameters("tensordesc", descriptor, iter([{"block_size": [64, 64], "swizzle": 3}])))
+        return list(_parameters("tensordesc", descriptor, iter([([64, 64], 3)])))
 
     assert [parameters(rows)[0].needs_repair for rows in (1023, 1025)] == [repaired, False]
 

@@ -1,8 +1,7 @@
 """Finds accesses past either end of a tensor, by calling the candidate on tensors that border unmapped pages."""
 
 import contextlib
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from orchestrator.engine.inputs.prepare import torch_value
 from orchestrator.errors import Unsupported
 from orchestrator.operators.families import ALLOCATORS, family
 from orchestrator.operators.operator import Kernel
+from orchestrator.platform import triton_compat
 from orchestrator.platform.cuda_driver import DriverError
 from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name
 
@@ -40,7 +40,7 @@ def require_in_bounds(
             memory.release()
             return False
         try:
-            with placer.padding.watching(), running(), placer:
+            with triton_compat.watching_accesses(placer.padding.see), running(), placer:
                 call.run(candidate)
         except (CandidateError, Unsupported):
             # It may refuse such memory, which cannot be resized. That is no fault, but a trespass before it still is.
@@ -68,25 +68,11 @@ class _Padding:
         if end % alignment:
             self._gaps.append((name, end, end + -end % alignment))
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if interpreter := sys.modules.get("triton.runtime.interpreter"):
-                builder = interpreter.InterpreterBuilder
-                for name, mask_at in (("create_masked_load", 0), ("create_masked_store", 1)):
-                    stack.callback(setattr, builder, name, getattr(builder, name))
-                    setattr(builder, name, self._watched(getattr(builder, name), mask_at))
-            yield
-
-    def _watched(self, access: Callable[..., Any], mask_at: int) -> Callable[..., Any]:
-        def watched(builder: Any, pointers: Any, *args: Any, **kwargs: Any) -> Any:
-            addresses, active = pointers.data, args[mask_at].data != 0
-            for name, start, stop in self._gaps:
-                if ((addresses >= start) & (addresses < stop) & active).any():
-                    self.trespass = f"past the end of {name}"
-            return access(builder, pointers, *args, **kwargs)
-
-        return watched
+    def see(self, addresses: Any, active: Any) -> None:
+        """Notes an interpreted load or store that reaches into the padding."""
+        for name, start, stop in self._gaps:
+            if ((addresses >= start) & (addresses < stop) & active).any():
+                self.trespass = f"past the end of {name}"
 
 
 class _Placer(OperatorObserver):

@@ -21,7 +21,7 @@ from orchestrator.engine.checking.verdict import (
     Skipped,
 )
 from orchestrator.errors import TimerFailed, Unsupported, describe
-from orchestrator.platform import torch_compat
+from orchestrator.platform import torch_compat, triton_compat
 from orchestrator.records import Side
 
 
@@ -89,9 +89,12 @@ class CandidateGuard:
         return self.candidate() if side is Side.CANDIDATE else BLAME_REFERENCE
 
     def _blame(self, error: BaseException, verb: str) -> Exception:
+        """The exception to raise for an error in the candidate's block. Not every such error is the candidate's."""
+        if moved := next(filter(triton_compat.is_moved_name, tracebacks.causes(error)), None):
+            return triton_compat.TritonChanged(moved)
         if self.device.type == "cpu" and (limit := interpreter.limit_behind(error)):
             return Skipped(limit)
         where = tracebacks.location(error)
         failure = Failure(traceback=tracebacks.formatted(error), exception=error if self.hooks.keep_evidence else None)
-        reason = f"{verb} {describe(error)}"
+        reason = f"{verb} {describe(error)}"  # A lake stores no cause, so `bisect` tells errors apart by this start.
         return CandidateError(f"{reason} at {where}" if where else reason, failure, oom.classify(error))

@@ -19,6 +19,8 @@ _OUR_MODULES = (
     "orchestrator.engine.inputs.",
     "orchestrator.engine.checking.",
     "orchestrator.engine.timing.",
+    "orchestrator.engine.oom",
+    "orchestrator.platform.triton_compat",
 )
 _BORROWED = [
     (time, "perf_counter monotonic"),

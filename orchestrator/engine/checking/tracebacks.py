@@ -7,6 +7,7 @@ from pathlib import Path
 from traceback import StackSummary, TracebackException, extract_tb
 
 import orchestrator
+from orchestrator.platform import triton_compat
 from orchestrator.redaction import shorten
 
 _MAX_CHARACTERS = 20_000
@@ -63,11 +64,10 @@ def is_candidates(file: str) -> bool:
 
 
 def _line_that_triton_refused(error: BaseException, files: list[str]) -> str | None:
-    """Triton's compiler counts lines from the `def`, and names no file. The function is looked for in `files`."""
-    source, line = getattr(error, "src", None), getattr(getattr(error, "node", None), "lineno", None)
-    if not (isinstance(source, str) and source and isinstance(line, int)):
+    """Finds that line in `files`, since Triton's compiler counts lines from the `def` and names no file."""
+    if not (wanted := [text.strip() for text in triton_compat.refused_source(error)]):
         return None
-    wanted = [text.strip() for text in source.splitlines()[:line]]
+    line = len(wanted)
     for file in reversed(files):
         lines = [text.strip() for text in linecache.getlines(file)]
         for start in range(len(lines)):

@@ -10,16 +10,15 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-import triton
 
 from orchestrator.backends.call_key import call_key
 from orchestrator.backends.triton.launch.plan import HeldLaunch, NoPlan, make_plan, tensors_in
 from orchestrator.backends.triton.launch.replay import Launcher, Runtime, replay_of
 from orchestrator.backends.triton.lib.aliasing import AliasCheck, Kernel, Writes
-from orchestrator.platform import torch_compat
+from orchestrator.platform import torch_compat, triton_compat
 
 MAX_PLANS = 1024  # For each wrapper. The oldest makes way.
-PLANS_LAUNCHES = not triton.knobs.runtime.interpret
+PLANS_LAUNCHES = not triton_compat.is_interpreting()
 _NO_WRITES = Writes()
 
 Planner = Callable[[Kernel, tuple[Any, ...], dict[str, Any]], Kernel | None]
@@ -96,22 +95,11 @@ def _on_its_device(wrapper: Kernel, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def _step_aside_test(device_index: int) -> Callable[[], object]:
-    """A dispatch mode has to see each allocation, and a profiler's hook each launch. A plan would hide them."""
-    settings, modes, current = triton.knobs.runtime, torch_compat.dispatch_modes, torch_compat.current_gpu
-    entering, leaving = _NO_HOOKS
-
-    def must_step_aside() -> object:
-        hooked = settings.launch_enter_hook is not entering or settings.launch_exit_hook is not leaving
-        return hooked or entering.calls or leaving.calls or modes() or current() != device_index
-
-    return must_step_aside
-
-
-# Triton's own chains of hooks, which are empty unless a profiler adds to them.
-_NO_HOOKS: Any = type(triton.knobs.runtime).launch_enter_hook, type(triton.knobs.runtime).launch_exit_hook
+    """Tells when a plan must not be used: it would hide allocations from a dispatch mode, and launches from a hook."""
+    return triton_compat.step_aside_test(torch_compat.dispatch_modes, torch_compat.current_gpu, device_index)
 
 
 def _launcher(launch: HeldLaunch) -> Launcher:
-    compiled = launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.options)
-    start = compiled.run  # Reading it loads the kernel, and only then does that have a `function`.
-    return Launcher(start.__call__, (compiled.function, compiled.packed_metadata, None, None, None), compiled)
+    compiled = triton_compat.compile_kernel(launch.kernel, launch.grid, launch.args, launch.options)
+    start, leading = triton_compat.load_kernel(compiled)
+    return Launcher(start, leading, compiled)

@@ -9,7 +9,7 @@ import torch
 
 from orchestrator.backends.triton.launch.plan import Descriptor, Launch, NoPlan, Pointer
 from orchestrator.notation import span_of
-from orchestrator.platform import cuda_driver
+from orchestrator.platform import cuda_driver, triton_compat
 
 _INTEGERS = ("i1", "u1", "i32", "u32", "i64", "u64")
 _SCRATCH = (0, 0)  # Triton ends every kernel's parameters with two pointers to scratch memory.
@@ -49,18 +49,16 @@ class DriverLaunch:
 
 
 def driver_launch(launch: Launch) -> DriverLaunch:
-    """Raises NoPlan for a kernel that needs more than a plain launch."""
-    compiled = launch.build.compiled
-    facts = compiled.metadata
-    if facts.num_ctas != 1 or facts.launch_cooperative_grid or facts.global_scratch_size or facts.profile_scratch_size:
+    """The driver's arguments for a launch. It raises NoPlan for a kernel that needs more than a plain launch."""
+    build = triton_compat.facts_of(launch.build.compiled)
+    if not build.is_plain:
         raise NoPlan
-    boxes = iter(facts.tensordesc_meta or ())
-    parameters = *_parameters(tuple(compiled.src.signature.values()), launch.arguments, boxes), *_SCRATCH
+    parameters = *_parameters(build.parameter_types, launch.arguments, iter(build.boxes)), *_SCRATCH
     grid = (*launch.grid, 1, 1)[:3]
-    return DriverLaunch(compiled.function, grid, 32 * facts.num_warps, facts.shared, facts.launch_pdl, parameters)
+    return DriverLaunch(build.function, grid, build.threads, build.shared_bytes, build.overlaps, parameters)
 
 
-def _parameters(kind: Any, value: Any, boxes: Iterator[dict[str, Any]]) -> Iterator[Parameter]:
+def _parameters(kind: Any, value: Any, boxes: Iterator[tuple[list[int], int]]) -> Iterator[Parameter]:
     """Tuples are flattened, and whatever Triton built into the kernel as a constant is left out.
 
     `boxes` has what the compiler chose for each descriptor. Before sm_90 it has none, and uses pointers in their place.
@@ -69,10 +67,11 @@ def _parameters(kind: Any, value: Any, boxes: Iterator[dict[str, Any]]) -> Itera
         for inner_kind, inner_value in zip(kind, value, strict=True):
             yield from _parameters(inner_kind, inner_value, boxes)
     elif isinstance(value, Descriptor) and (box := next(boxes, None)):
+        block_shape, swizzle = box
         shape, strides = value.layout["shape"], value.layout["strides"]
         steps = tuple(step * value.base.dtype.itemsize for step in strides[-2::-1])
-        sizes = tuple(shape[::-1]), steps, tuple(box["block_size"][::-1])
-        yield from (TensorMap(value.base, _MAPPED_TYPES[value.base.dtype], box["swizzle"], *sizes), *shape, *strides)
+        sizes = tuple(shape[::-1]), steps, tuple(block_shape[::-1])
+        yield from (TensorMap(value.base, _MAPPED_TYPES[value.base.dtype], swizzle, *sizes), *shape, *strides)
     elif kind.startswith("*"):
         yield value
     elif kind in _INTEGERS:

@@ -15,6 +15,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from orchestrator.notation import span_of
+from orchestrator.platform import triton_compat
 
 Path = tuple[int | str, ...]  # To an argument by position or name, and then into lists.
 
@@ -77,7 +78,8 @@ class HeldLaunch:
     options: dict[str, Any]
 
     def all_arguments(self) -> tuple[Any, ...]:
-        return *self.args, *(self.options[name] for name in self.kernel.arg_names[len(self.args) :])
+        by_name = triton_compat.parameter_names(self.kernel)[len(self.args) :]
+        return *self.args, *(self.options[name] for name in by_name)
 
 
 class _Planning(threading.local):

@@ -13,10 +13,11 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from orchestrator.backends.triton.launch.cache import with_launch_cache
 from orchestrator.backends.triton.lib.aliasing import Writes
 from orchestrator.errors import Unsupported
+from orchestrator.platform import triton_compat
 
 KERNELS: dict[str, Callable[..., Any]] = {}
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-INTERPRETED = bool(triton.knobs.runtime.interpret)
+INTERPRETED = triton_compat.is_interpreting()
 
 # Left alone, the assembler aims at 32 registers a thread, and gets there by waiting for each load before the next.
 REGISTER_CAP = 64
@@ -80,7 +81,7 @@ def warps_for(elements: int, per_thread: int) -> int:
 @cache
 def architecture(device: torch.device) -> int:
     """90 for sm_90, and 0 in the interpreter. Triton builds for the current device, which is where the tensors are."""
-    return 0 if INTERPRETED else triton.runtime.driver.active.get_current_target().arch
+    return 0 if INTERPRETED else triton_compat.target_architecture()
 
 
 def can_overlap(device: torch.device) -> bool:

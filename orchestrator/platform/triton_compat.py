@@ -1,0 +1,390 @@
+"""Every private name of Triton that the package uses. After an upgrade, its test says which one moved.
+
+Importing this does not import Triton, which takes time and settles TRITON_INTERPRET for the process.
+"""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from traceback import walk_tb
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+INTERPRETER = "triton.runtime.interpreter"
+
+# Triton's words, and a file of its own, by which an error is known to come from the lack of a GPU.
+NO_DRIVER = "0 active drivers"
+AUTOTUNER_FILE = "autotuner.py"
+NOT_INTERPRETED = (
+    "not supported in interpreter mode",
+    "'InterpreterBuilder' object has no attribute",
+    "'float' object has no attribute 'to'",  # It leaves a float argument as Python's own.
+    "only 0-dimensional arrays can be converted",  # Triton 3.6 says this of a loop's bound, beside NumPy 2.4.
+)
+_ARITHMETIC = "binary_op unary_op create_clampf create_fma create_dot create_erf create_rsqrt create_atomic_rmw"
+
+
+# Errors.
+
+
+class TritonChanged(Exception):
+    """Triton lacks a private name that this module uses, which is no fault of the kernel that was running."""
+
+    def __init__(self, error: BaseException) -> None:
+        advice = "Install a version of Triton that pyproject.toml allows"
+        super().__init__(f"Triton has moved a private name that this tool uses ({error}). {advice}")
+        self.__cause__ = error
+
+
+def is_moved_name(error: BaseException) -> bool:
+    """Whether this module raised the error itself, on asking Triton for a name that it does not have."""
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    if not frames or frames[-1].f_globals is not globals():
+        return False
+    if isinstance(error, AttributeError):  # The object may also be a kernel's own, in the place of one of Triton's.
+        home = error.obj.__name__ if isinstance(error.obj, ModuleType) else getattr(error.obj, "__module__", "")
+        return str(home).partition(".")[0] == "triton"
+    return isinstance(error, ImportError) and str(error.name).startswith("triton.")
+
+
+def is_interpreter_error(error: BaseException) -> bool:
+    """Whether it is the interpreter's wrapper around what a kernel raised."""
+    return type(error).__name__ == "InterpreterError"
+
+
+def refused_source(error: BaseException) -> list[str]:
+    """For an error of the compiler, the function's lines from its `def` to the one refused. Otherwise none."""
+    source, line = getattr(error, "src", None), getattr(getattr(error, "node", None), "lineno", None)
+    return source.splitlines()[:line] if isinstance(source, str) and isinstance(line, int) else []
+
+
+# Kernels and their launches.
+
+
+def is_interpreting() -> bool:
+    import triton
+
+    return bool(triton.knobs.runtime.interpret)
+
+
+def target_architecture() -> int:
+    """90 for sm_90, on the current GPU. The first call has Triton build its helper with the C compiler."""
+    import triton
+
+    return triton.runtime.driver.active.get_current_target().arch
+
+
+def is_kernel(value: object) -> bool:
+    """Whether it is what `triton.jit` returns, or an autotuner or a heuristic around that."""
+    return type(value).__module__.startswith("triton.runtime")
+
+
+def kernel_name(kernel: Any) -> str:
+    while hasattr(kernel, "fn"):  # Autotuners and heuristics wrap the function.
+        kernel = kernel.fn
+    return getattr(kernel, "__name__", type(kernel).__name__)
+
+
+def parameter_names(kernel: Any) -> list[str]:
+    return kernel.arg_names
+
+
+def kernel_base_class() -> Any:
+    """The class whose `__getitem__` serves every `kernel[grid]`, or None if Triton has not been imported."""
+    return getattr(sys.modules.get("triton.runtime.jit"), "KernelInterface", None)
+
+
+def step_aside_test(modes: Callable[[], int], current_gpu: Callable[[], int], gpu: int) -> Callable[[], object]:
+    """A function that is true while a launch hook is set, a dispatch mode is active, or another GPU is current.
+
+    It runs on every planned launch, so the caller's two conditions are inside it, which saves a call.
+    """
+    import triton
+
+    settings = triton.knobs.runtime
+    # Triton's own chains of hooks, which are empty unless a profiler adds to them.
+    entering, leaving = type(settings).launch_enter_hook, type(settings).launch_exit_hook
+
+    def must_step_aside() -> object:
+        hooked = settings.launch_enter_hook is not entering or settings.launch_exit_hook is not leaving
+        return hooked or entering.calls or leaving.calls or modes() or current_gpu() != gpu
+
+    return must_step_aside
+
+
+def compile_kernel(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Triton's record of the build that this launch would use. Nothing is launched."""
+    return kernel.warmup(*args, grid=grid, **options)
+
+
+def load_kernel(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """Loads a build, and gives `start` and `leading` for `start(*grid, stream, *leading, *arguments)`."""
+    start = compiled.run  # Reading it loads the kernel, and only then does that have a `function`.
+    return start.__call__, (compiled.function, compiled.packed_metadata, None, None, None)
+
+
+@dataclass(frozen=True)
+class BuildFacts:
+    """What the CUDA driver has to be told of a loaded build."""
+
+    function: int
+    threads: int
+    shared_bytes: int
+    overlaps: bool  # Whether it may start before the kernel ahead of it has ended.
+    is_plain: bool  # It needs no cluster, no cooperative launch and no scratch memory.
+    parameter_types: tuple[Any, ...]  # Such as "*fp16", "i32" and "constexpr", or tuples of those.
+    boxes: tuple[tuple[list[int], int], ...]  # The block's shape and the swizzle of each descriptor, from sm_90 on.
+
+
+def facts_of(compiled: Any) -> BuildFacts:
+    facts = compiled.metadata
+    needs_scratch = facts.global_scratch_size or facts.profile_scratch_size
+    return BuildFacts(
+        function=compiled.function,
+        threads=32 * facts.num_warps,
+        shared_bytes=facts.shared,
+        overlaps=facts.launch_pdl,
+        is_plain=facts.num_ctas == 1 and not facts.launch_cooperative_grid and not needs_scratch,
+        parameter_types=tuple(compiled.src.signature.values()),
+        boxes=tuple((box["block_size"], box["swizzle"]) for box in facts.tensordesc_meta or () if box),
+    )
+
+
+def compile_without_launching(claim: Callable[[str], bool]) -> None:
+    """From now on, a launch in this process only compiles. A build is skipped unless `claim` accepts its key."""
+    import triton.compiler
+    from triton.runtime import Autotuner, JITFunction
+
+    def compile_unless_claimed(source: Any, **settings: Any) -> Any:
+        return build(source, **settings) if claim(f"{source.hash()} {settings}") else None
+
+    def compile_only(self: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
+        if compiled := launch(self, *args, warmup=True, **kwargs):
+            compiled.run  # noqa: B018 - Reading it builds the kernel's launcher, which is cached too.
+        return compiled
+
+    def compile_each_config(self: Any, *args: Any, **kwargs: Any) -> None:
+        self.nargs = dict(zip(self.arg_names, args, strict=False))
+        for config in self.prune_configs(kwargs):
+            with contextlib.suppress(Exception):  # A config may need more shared memory than the GPU has.
+                self.fn.run(*args, **kwargs, **config.all_kwargs())
+
+    def refuse_to_time(*args: Any, **kwargs: Any) -> None:
+        raise RuntimeError("a tuner of its own must not store the times of kernels that never ran")
+
+    triton.knobs.runtime.launch_enter_hook.add(lambda metadata: None)  # With a hook, planned launches step aside.
+    launch, build = JITFunction.run, triton.compiler.compile
+    triton.compiler.compile = compile_unless_claimed
+    JITFunction.run, Autotuner.run, Autotuner._bench = compile_only, compile_each_config, refuse_to_time
+
+
+# Watching the interpreter. Each context manager does nothing unless the interpreter has been imported.
+
+
+def import_interpreter() -> None:
+    """Imports it, if Triton is installed."""
+    if INTERPRETER not in sys.modules and find_spec("triton"):
+        import triton.runtime.interpreter  # noqa: F401
+
+
+@contextlib.contextmanager
+def watching_interpreter(
+    on_launch: Callable[[], None],
+    on_bf16_arithmetic: Callable[[], None],
+    from_bf16: Callable[[Any], Any],
+    to_bf16: Callable[[Any], Any],
+) -> Iterator[None]:
+    """Reports launches and arithmetic in bf16, and replaces the conversions between arrays and bf16's bits."""
+
+    def launching(set_grid: Callable[..., None]) -> Callable[..., None]:
+        def launch(*args: Any) -> None:
+            on_launch()
+            set_grid(*args)
+
+        return launch
+
+    def converting(cast: Callable[..., Any]) -> Callable[..., Any]:
+        def convert(builder: Any, source: Any, target: Any) -> Any:
+            before, after = source.dtype.scalar, target.scalar
+            if before.is_bf16() == after.is_bf16():
+                return cast(builder, source, target)
+            if before.is_bf16():
+                return cast(builder, interpreter.TensorHandle(from_bf16(source.data), interpreter.tl.float32), target)
+            return interpreter.TensorHandle(to_bf16(source.data), after)
+
+        return convert
+
+    def computing(operation: Callable[..., Any]) -> Callable[..., Any]:
+        def compute(*args: Any, **kwargs: Any) -> Any:
+            for value in args[1] if type(args[1]) is tuple else args:
+                if getattr(getattr(getattr(value, "dtype", None), "scalar", None), "name", None) == "bf16":
+                    on_bf16_arithmetic()
+            return operation(*args, **kwargs)
+
+        return compute
+
+    interpreter: Any = sys.modules.get(INTERPRETER)
+    with contextlib.ExitStack() as stack:
+        if interpreter:
+            _wrap(stack, interpreter.InterpreterBuilder, ["set_grid_dim"], launching)
+            _wrap(stack, interpreter.InterpreterBuilder, ["cast_impl"], converting)
+            _wrap(stack, interpreter.InterpreterBuilder, _ARITHMETIC.split(), computing)
+            _wrap(stack, interpreter.ReduceScanOpInterface, ["apply"], computing)
+        yield
+
+
+@contextlib.contextmanager
+def watching_accesses(on_access: Callable[[Any, Any], None]) -> Iterator[None]:
+    """Reports each interpreted load and store, as an array of addresses and an array of those not masked off."""
+
+    def accessing(access: Callable[..., Any], mask_at: int) -> Callable[..., Any]:
+        def watched(builder: Any, pointers: Any, *args: Any, **kwargs: Any) -> Any:
+            on_access(pointers.data, args[mask_at].data != 0)
+            return access(builder, pointers, *args, **kwargs)
+
+        return watched
+
+    with contextlib.ExitStack() as stack:
+        if interpreter := sys.modules.get(INTERPRETER):
+            _wrap(stack, interpreter.InterpreterBuilder, ["create_masked_load"], lambda load: accessing(load, 0))
+            _wrap(stack, interpreter.InterpreterBuilder, ["create_masked_store"], lambda store: accessing(store, 1))
+        yield
+
+
+def _wrap(stack: contextlib.ExitStack, owner: type, names: Iterable[str], wrapper: Callable[[Any], Any]) -> None:
+    """Replaces each method with its wrapped form, until the stack closes."""
+    for name in names:
+        original = getattr(owner, name)
+        stack.callback(setattr, owner, name, original)
+        setattr(owner, name, wrapper(original))
+
+
+# Speeding up the interpreter.
+
+
+def remove_interpreter_overhead(interpreter: Any) -> None:
+    """Patches the interpreter's module, so that it skips work which changes no result."""
+    # It works out whether each integer operation overflows, and looks at the answer only in debug mode.
+    builder = interpreter.interpreter_builder
+    if not builder.options.debug:
+        builder.options = replace(builder.options, sanitize_overflow=False)
+    if hasattr(interpreter, "_LangPatchScope"):
+        interpreter._patch_lang = _once_a_launch(interpreter)
+        interpreter._patch_builtin = functools.partial(_patch_builtins, interpreter)
+        interpreter._get_np_dtype = _once_a_type(interpreter._get_np_dtype)
+
+
+def _once_a_type(numpy_type: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For most operations, Triton builds its whole table of NumPy's types to look one up."""
+    known: dict[str, Any] = {}
+
+    def look_up(dtype: Any) -> Any:
+        if (name := dtype.scalar.name) not in known:
+            known[name] = numpy_type(dtype)
+        return known[name]
+
+    return look_up
+
+
+def _patch_builtins(interpreter: Any, owner: Any, _builder: Any, scope: Any) -> None:
+    """As Triton's own does, but without listing and sorting all that a module or a class holds for each launch."""
+    is_builtin, semantic = interpreter.tl.core.is_builtin, _semantic(interpreter)
+    for name in _function_names(owner, len(vars(owner))):
+        if is_builtin(member := getattr(owner, name)):
+            scope.set_attr(owner, name, _interpreted(member, semantic))
+
+
+@functools.cache
+def _interpreted(builtin: Callable[..., Any], semantic: Any) -> Callable[..., Any]:
+    def call(*args: Any, _semantic: Any = None, **kwargs: Any) -> Any:
+        return builtin(*args, _semantic=semantic, **kwargs)
+
+    return call
+
+
+@functools.cache
+def _semantic(interpreter: Any) -> Any:
+    """Triton's rules of the language, which remember the pairs of types that need no conversion and no broadcast."""
+    semantic = interpreter.TritonSemantic(interpreter.interpreter_builder)
+    match_operands, tensor, matching = semantic.binary_op_type_checking_impl, semantic.tensor, set()
+
+    def match_if_needed(left: Any, right: Any, *rules: Any, **named_rules: Any) -> Any:
+        if type(left) is not tensor or type(right) is not tensor or named_rules:
+            return match_operands(left, right, *rules, **named_rules)
+        if (key := (left.type.name, right.type.name, rules)) in matching:
+            return left, right
+        matched = match_operands(left, right, *rules)
+        if matched[0] is left and matched[1] is right:
+            matching.add(key)
+        return matched
+
+    semantic.binary_op_type_checking_impl = match_if_needed
+    return semantic
+
+
+@functools.cache
+def _function_names(owner: Any, _size: int) -> list[str]:
+    """The size is part of the key, so that a function which a library adds later is found."""
+    return [name for name, _ in inspect.getmembers(owner, callable)]
+
+
+def _once_a_launch(interpreter: Any) -> Callable[..., Any]:
+    """A launch swaps the language's functions for interpreted ones, and Triton does so anew for each call inside it."""
+    patch_language, language = interpreter._patch_lang, interpreter.tl
+    constructors = _quick_constructors(language.core)
+    seen: set[int] = set()  # The modules whose functions have been called since the last launch ended.
+    patched: set[int] = set()  # Which of `tl` and `tl.core` those modules use.
+
+    def patch(function: Any) -> Any:
+        scope = None
+        if id(function.__globals__) not in seen:
+            used = {id(language), id(language.core)}.intersection(map(id, function.__globals__.values()))
+            if not used or not used <= patched:  # If it uses neither, Triton has an error for that.
+                scope = patch_language(function)
+                for owner, constructor in constructors.items():
+                    scope.set_attr(owner, "__init__", constructor)
+            seen.add(id(function.__globals__))
+            patched.update(used)
+
+        def restore() -> None:
+            seen.clear()
+            patched.clear()
+            if scope:
+                scope.restore()
+
+        return SimpleNamespace(restore=restore)
+
+    return patch
+
+
+def _quick_constructors(language: Any) -> dict[type, Callable[..., None]]:
+    """Each operation makes several tensors and types, and each of those works out and checks its shape anew."""
+    make_tensor, make_type = language.tensor.__init__, language.block_type.__init__
+    tensors: dict[str, dict[str, Any]] = {}
+    types: dict[tuple[Any, ...], dict[str, Any]] = {}
+
+    def tensor(self: Any, handle: Any, type: Any) -> None:
+        if known := tensors.get(type.name):
+            self.__dict__.update(known)
+            self.handle, self.type, self.dtype = handle, type, type.scalar
+        else:
+            make_tensor(self, handle, type)
+            tensors[type.name] = vars(self) | {"handle": None}
+
+    def block_type(self: Any, element_ty: Any, shape: Any) -> None:
+        sizes = shape.values if type(shape) is language.tuple else shape
+        # A shape that is not a list of plain integers, such as [4.0], is left for Triton to unwrap or to refuse.
+        if type(sizes) is not list or not {int}.issuperset(map(type, sizes)):
+            make_type(self, element_ty, shape)
+        elif known := types.get(key := (str(element_ty), *sizes)):
+            self.__dict__.update(known)
+            self.element_ty = element_ty
+        else:
+            make_type(self, element_ty, shape)
+            types[key] = dict(vars(self))
+
+    return {language.tensor: tensor, language.block_type: block_type}
