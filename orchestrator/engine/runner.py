@@ -28,6 +28,7 @@ from orchestrator.operators.migration import current_name
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.recipes.sequence import NeedsGpu
 from orchestrator.operators.rules import Check
+from orchestrator.platform import triton_compat
 from orchestrator.records import FAILURES, Case, Environment, Measurement, Side, Status
 
 
@@ -45,14 +46,14 @@ class CaseRunner:
         self._engine = Engine(self.device, config, memory_share, hooks)
         self._config, self._seed = config, seed
         self._process = psutil.Process()
-        self._memory_at_start = self._card_memory()
+        self._memory_at_start = self._gpu_memory()
         self._kernels: dict[str, Kernel | Verdict] = {}  # An operator with no usable kernel has its cases' verdict.
         self._undone: dict[str, list[str]] = {}  # The settings that each operator's import changed.
         try:
             with self._engine.guarded() as self._guard, self._guard.candidate(importing=True):
                 self.backend = load_backend()
                 self._digest = str(self.backend.digest())
-        except Skipped as error:
+        except (Skipped, triton_compat.TritonChanged) as error:
             raise UserError(f"The backend or a plugin cannot be used: {error}") from None
         except (CandidateError, Incorrect, Unsupported, ProcessDamaged) as error:
             raise UserError(f"The backend or a plugin cannot be used: it {error}") from None
@@ -68,13 +69,17 @@ class CaseRunner:
             "cudnn": str(torch.backends.cudnn.version()) if gpu else None,
             "driver": gpu.driver if gpu else None,
         }
-        card = (gpu.name, gpu.uuid, gpu.memory_bytes, gpu.copy_gb_per_s, gpu.matmul_tflops) if gpu else ()
-        found = Environment(socket.gethostname(), self.device.type, self._digest, versions, settings.described(), *card)
+        facts = (gpu.name, gpu.uuid, gpu.memory_bytes, gpu.copy_gb_per_s, gpu.matmul_tflops) if gpu else ()
+        host = socket.gethostname()
+        found = Environment(host, self.device.type, self._digest, versions, settings.described(), *facts)
         found = replace(found, plans_launches=bool(getattr(self.backend, "plans_launches", False)))
         return replace(found, cache=str(self._config.cache_mode)) if gpu and self._config.timing else found
 
     def run(self, case: Case, eager_only: bool = False) -> Result:
-        """Raises `ProcessDamaged` when the process cannot go on. With `eager_only`, eager is the candidate too."""
+        """Checks and times a case. With `eager_only`, eager is the candidate too.
+
+        It raises `ProcessDamaged` when the process cannot go on.
+        """
         with self._engine.guarded(self._guard) as guard:
             guard.announce(Side.REFERENCE)
             try:
@@ -124,25 +129,22 @@ class CaseRunner:
         gpu = self._engine.gpu
         return (gpu.allocated_bytes() if gpu else 0) + self._process.memory_info().rss
 
-    def _card_memory(self) -> oom.GpuMemoryUse | None:
+    def _gpu_memory(self) -> oom.GpuMemoryUse | None:
         if not self._engine.gpu:
             return None
         free, total = torch.cuda.mem_get_info(self.device)
         return oom.GpuMemoryUse(total, free, torch.cuda.memory_reserved(self.device))
 
     def _allowing_for_others(self, verdict: Verdict, input_bytes: int) -> Verdict:
-        """A case that ran out of memory beside other processes says nothing of its kernel, or of the card's size."""
-        reason = verdict.reason or ""
-        raised = verdict.status in (Status.ERROR, Status.REFERENCE_FAILED, Status.CHECK_FAILED)
-        failed = raised and oom.is_out_of_memory(reason)
-        if not (failed or reason.startswith("too large for the GPU")) or not (memory := self._card_memory()):
+        """Skips a case that ran out of memory beside other processes: that says nothing of its kernel or its size."""
+        if not isinstance(verdict.cause, oom.OutOfMemory) or not (memory := self._gpu_memory()):
             return verdict
-        card = self._engine.gpu and self._engine.gpu.state()
-        others = oom.held_by_others(memory, self._memory_at_start or memory, bool(card and card.shared))
-        if not (others and oom.could_fit_alone(reason, input_bytes, memory)):
+        state = self._engine.gpu and self._engine.gpu.state()
+        others = oom.held_by_others(memory, self._memory_at_start or memory, bool(state and state.shared))
+        if not (others and oom.could_fit_alone(verdict.cause, input_bytes, memory)):
             return verdict
         held = f"other processes hold at least {others / 1e9:,.1f} GB of the GPU's {memory.total / 1e9:,.1f} GB"
-        return replace(verdict, status=Status.SKIPPED, reason=f"{held}: {reason}", failure=None)
+        return replace(verdict, status=Status.SKIPPED, reason=f"{held}: {verdict.reason}", failure=None)
 
     def _kernel(self, op: str) -> Kernel | Verdict:
         if op not in self._kernels:
@@ -154,6 +156,8 @@ class CaseRunner:
                 self._kernels[op] = missing if kernel is None else kernel
             except ENDINGS as error:
                 self._kernels[op] = Verdict().ended_by(error)
+            except triton_compat.TritonChanged as error:
+                self._kernels[op] = Verdict().with_checker_error(error)
             self._undone[op] = self._undone_for_all + self._guard.settings_undone[known:]
         return self._kernels[op]
 
@@ -203,9 +207,9 @@ def as_row(case: Case, result: Result) -> Measurement:
             row = replace(row, speedup=speedup.value, speedup_low=speedup.low, speedup_high=speedup.high)
         if result.earns_speedup and (call := timing.call.speedup):
             row = replace(row, call_speedup=call.value, call_speedup_low=call.low, call_speedup_high=call.high)
-    if card := result.card:
-        row = replace(row, sm_clock_mhz=card.sm_clock_mhz, memory_clock_mhz=card.memory_clock_mhz)
-        row = replace(row, power_w=card.power_w, power_limit_w=card.power_limit_w)
+    if state := result.card:
+        row = replace(row, sm_clock_mhz=state.sm_clock_mhz, memory_clock_mhz=state.memory_clock_mhz)
+        row = replace(row, power_w=state.power_w, power_limit_w=state.power_limit_w)
     return row
 
 
@@ -220,4 +224,5 @@ def _source_digest() -> str:
     """A hash of the code that makes a measurement, so that two nodes cannot differ under one version number."""
     folders = [*engine.__path__, *operators.__path__]
     files = sorted(file for folder in folders for file in Path(folder).rglob("*.py"))
+    files.append(Path(triton_compat.__file__))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from orchestrator.engine import oom
 from orchestrator.engine.checking import interpreter, tracebacks
 from orchestrator.engine.checking.tampering import TamperDetector
 from orchestrator.engine.checking.verdict import (
@@ -20,7 +21,7 @@ from orchestrator.engine.checking.verdict import (
     Skipped,
 )
 from orchestrator.errors import TimerFailed, Unsupported, describe
-from orchestrator.platform import torch_compat
+from orchestrator.platform import torch_compat, triton_compat
 from orchestrator.records import Side
 
 
@@ -55,7 +56,10 @@ class CandidateGuard:
 
     @contextmanager
     def candidate(self, *, importing: bool = False) -> Iterator[None]:
-        """Many modules change settings as they are imported, so then those are put back without complaint."""
+        """Runs a block as the candidate's code: blames it for what is raised, and undoes its changes to the process.
+
+        Many modules change settings as they are imported, so with `importing` those are put back without complaint.
+        """
         self.announce(Side.CANDIDATE)
         # The exception is kept in a list that is emptied as it is raised. A variable would make a cycle with this
         # frame, and keep the case's tensors alive.
@@ -85,8 +89,12 @@ class CandidateGuard:
         return self.candidate() if side is Side.CANDIDATE else BLAME_REFERENCE
 
     def _blame(self, error: BaseException, verb: str) -> Exception:
+        """The exception to raise for an error in the candidate's block. Not every such error is the candidate's."""
+        if moved := next(filter(triton_compat.is_moved_name, tracebacks.causes(error)), None):
+            return triton_compat.TritonChanged(moved)
         if self.device.type == "cpu" and (limit := interpreter.limit_behind(error)):
             return Skipped(limit)
         where = tracebacks.location(error)
         failure = Failure(traceback=tracebacks.formatted(error), exception=error if self.hooks.keep_evidence else None)
-        return CandidateError(f"{verb} {describe(error)}{f' at {where}' if where else ''}", failure)
+        reason = f"{verb} {describe(error)}"  # A lake stores no cause, so `bisect` tells errors apart by this start.
+        return CandidateError(f"{reason} at {where}" if where else reason, failure, oom.classify(error))
