@@ -12,9 +12,10 @@ from orchestrator.cli.arguments import Parser, positive
 from orchestrator.cli.terminal import say, show_csv, show_json, show_table
 from orchestrator.config import Config, OperatorsConfig
 from orchestrator.errors import Exit, UserError
-from orchestrator.lake import runs
+from orchestrator.lake import lookup
+from orchestrator.lake.names import RunName
 from orchestrator.lake.reader import Reader
-from orchestrator.lake.runs import Run, RunName
+from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store
 from orchestrator.records import Row
 from orchestrator.suites import selection
@@ -41,7 +42,7 @@ def main(argv: list[str]) -> Exit:
     reader = Reader(Store(config.lake.uri))
     reader.require_runs()
     filters = RunName("", _filters(config, overrides) | RunName.of_filters(words).filters)
-    every = [found[-(args.limit or 0) :] for found in runs.series(reader, filters)]
+    every = [found[-(args.limit or 0) :] for found in lookup.series(reader, filters)]
     if not (series := [found for found in every if len(found) > 1]):
         fitting = f" that fit {filters}" if filters.filters else ""
         raise UserError(

@@ -14,9 +14,10 @@ from orchestrator.cli.terminal import complain, say, show_csv, show_json, show_t
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake.compaction import compact
 from orchestrator.lake.lease import upkeep_lease
+from orchestrator.lake.names import RunName
 from orchestrator.lake.pruning import remove_runs
 from orchestrator.lake.reader import Reader
-from orchestrator.lake.runs import Run, RunName
+from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store
 
 _EXAMPLES = """examples:

@@ -10,9 +10,10 @@ from orchestrator.cli import composition
 from orchestrator.config import Config, flattened
 from orchestrator.errors import UserError
 from orchestrator.lake import trust
+from orchestrator.lake.lookup import to_resume
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.redaction import MARK, lost_a_secret, redact_setting
-from orchestrator.lake.runs import Run, to_resume
+from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store
 from orchestrator.suites import SweepPlan
 from orchestrator.workflows.sweep import differences

@@ -6,8 +6,8 @@ from orchestrator.analysis.lake import listing
 from orchestrator.cli import terminal
 from orchestrator.cli.arguments import ReadingParser, positive
 from orchestrator.errors import Exit, UserError
+from orchestrator.lake.names import RunName
 from orchestrator.lake.reader import Reader
-from orchestrator.lake.runs import RunName
 from orchestrator.lake.schema import SCHEMAS
 from orchestrator.lake.store import Store
 

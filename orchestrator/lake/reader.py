@@ -9,12 +9,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from orchestrator.errors import Exit, UserError
+from orchestrator.errors import Exit, UserError, suggestion
 from orchestrator.lake.event_index import Events, read_index, sized
 from orchestrator.lake.lease import held_leases
+from orchestrator.lake.names import ACCEPTED, LATEST, PREVIOUS, RunName
 from orchestrator.lake.parts import Catalog, Part
 from orchestrator.lake.results import RESULT_COLUMNS, Results, typed_results
-from orchestrator.lake.runs import Run, find
+from orchestrator.lake.runs import Run
 from orchestrator.lake.scan import PartVanished, read_parts
 from orchestrator.lake.schema import SCHEMAS
 from orchestrator.lake.store import Store
@@ -63,6 +64,10 @@ class Reader:
             yield from (run for run in batch if not before or start_order(run) < start_order(before))
             end, size = start, min(2 * size, _LARGEST_BATCH)
 
+    def sweeps(self, before: Run | None = None) -> Iterator[Run]:
+        """The runs, newest first, without those that only measured another run's suspects again."""
+        return (run for run in self.newest_first(before) if not run.parent_id)
+
     def later_than(self, run: Run) -> list[Run]:
         """Oldest first."""
         return list(itertools.takewhile(lambda other: other.id != run.id, self.newest_first()))[::-1]
@@ -83,8 +88,26 @@ class Reader:
             return None
         return next(iter(self.load([run_id])), None)
 
-    def find(self, name: str) -> Run:
-        return find(self, name)
+    def find(self, text: str) -> Run:
+        """The run that a name means: an id, a unique prefix of one, `latest` or `previous`."""
+        name = RunName.parse(text)
+        self.require_runs()
+        lake = f"The lake at {self.store.shown}"
+        if name.relative:
+            for run in itertools.islice(filter(name.admits, self.sweeps()), name.word == PREVIOUS, None):
+                return run
+            raise UserError(f"{lake} has no '{name}' run yet.", Exit.NOTHING)
+        if name.word == ACCEPTED:
+            raise UserError("'accepted' is not one run. It serves as baseline=accepted, and as BASE in `compare`.")
+        found = sorted(run_id for run_id in self.run_ids() if run_id.startswith(text))
+        if not found:
+            hint = suggestion(text, [LATEST, PREVIOUS, ACCEPTED]) or " `python -m orchestrator runs` lists them."
+            raise UserError(f"{lake} has no run '{text}'.{hint}")
+        if len(found) > 1:
+            raise UserError(f"'{text}' fits {len(found)} runs, such as {found[-2]} and {found[-1]}. Give more of it.")
+        if not (loaded := self.load(found)):
+            raise UserError(f"{lake} has files named after {found[0]}, but they hold another run.")
+        return loaded[0]
 
     def load(self, run_ids: list[str]) -> list[Run]:
         """Leaves out an id whose files hold no event of its own, as when they were copied from another run."""

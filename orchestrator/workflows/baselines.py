@@ -16,10 +16,12 @@ from orchestrator.analysis.regression.verdicts import Pairing
 from orchestrator.backends.loading.source_bundle import backend_name
 from orchestrator.config import MeasureConfig
 from orchestrator.errors import Exit, UserError
-from orchestrator.lake import runs
+from orchestrator.lake import lookup
 from orchestrator.lake.levels import read_acceptances, write_levels
+from orchestrator.lake.lookup import Needs
+from orchestrator.lake.names import ACCEPTED, RunName
 from orchestrator.lake.reader import Reader
-from orchestrator.lake.runs import Conditions, Needs, Run, RunName
+from orchestrator.lake.runs import Conditions, Run
 from orchestrator.records import Case, Status
 from orchestrator.scheduling.order_triage import EarlierFailure
 from orchestrator.suites import SweepPlan
@@ -39,9 +41,9 @@ def with_baseline(request: SweepRequest) -> SweepRequest:
     name = RunName.parse(text)
     reader, measure = Reader(request.store), request.config.measure
     if measure.timing and measure.cache == measure.timer == "auto":
-        modes = runs.baseline_modes(reader, name, _needs(request, None), request.config.tags.get("branch") or None)
+        modes = lookup.baseline_modes(reader, name, _needs(request, None), request.config.tags.get("branch") or None)
         request = replace(request, cache_by_gpu=modes)
-    if name.word == runs.ACCEPTED:
+    if name.word == ACCEPTED:
         return request
     if not name.relative:
         base_id = reader.find(text).id
@@ -49,11 +51,11 @@ def with_baseline(request: SweepRequest) -> SweepRequest:
             raise UserError(f"Run {base_id} cannot be its own baseline.")
         return replace(request, config=replace(request.config, baseline=base_id))
     # This reader lists the lake now, so the jobs of one --multirun are never each other's baselines.
-    if not runs.baseline_for(reader, name, _needs(request, None)):
+    if not lookup.baseline_for(reader, name, _needs(request, None)):
         log.warning("No run can serve as baseline=%s yet. This one will be stored, and exit 4.", name)
 
     def choose(conditions: Conditions) -> str:
-        found = runs.baseline_for(reader, name, _needs(request, conditions))
+        found = lookup.baseline_for(reader, name, _needs(request, conditions))
         return found.id if found else text
 
     return replace(request, choose_baseline=choose)
@@ -74,7 +76,7 @@ def _seldom_collecting() -> Iterator[None]:
 def judge(session: Session, request: SweepRequest, run: Run) -> Comparison | None:
     """Compare a complete sweep with its baseline. None if it has none yet."""
     reader, name = Reader(request.store), RunName.parse(request.config.baseline or "")
-    if name.word == runs.ACCEPTED:
+    if name.word == ACCEPTED:
         return _judge_by_levels(session, request, run, accepted.levels_for(reader, name, run, judging=True))
     base = _chosen(reader, request, name, run)
     return confirmed(session, request, base, run) if base else None
@@ -162,7 +164,7 @@ def _store_levels(reader: Reader, run: Run, held: accepted.LevelsForRun, judgeme
         return
     superseded = {one.accepted_at for one in read_acceptances(reader) if one.supersedes(run, reader)}
     levels.advance(held.levels, judgement, run, superseded)
-    based_on = held.based_on | {one.id for one in (run, *runs.second_measurements(reader, run))}
+    based_on = held.based_on | {one.id for one in (run, *lookup.second_measurements(reader, run))}
     try:
         write_levels(reader.store, run, held.levels, based_on)
     except OSError as error:

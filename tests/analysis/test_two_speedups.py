@@ -9,7 +9,8 @@ import pytest
 from harness.helpers import ROOT
 from harness.lakes import Synthetic, cases, config
 from orchestrator import Lake
-from orchestrator.lake import runs
+from orchestrator.lake import lookup
+from orchestrator.lake.names import RunName
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
 
@@ -56,16 +57,16 @@ def test_times_of_two_cache_modes_are_not_compared(lake, in_process):
 @pytest.mark.parametrize("name", ["latest", "accepted", "r20261225-054"])
 def test_a_baseline_of_format_version_1_asks_for_cold(name):
     reader = Reader(Store(str(ROOT / "examples/lake")))
-    needs = runs.Needs(
+    needs = lookup.Needs(
         "triton", frozenset(Lake(ROOT / "examples/lake").measurements("latest")["case_id"].to_pylist()), True
     )
-    assert runs.baseline_modes(reader, runs.RunName.parse(name), needs, None) == {"NVIDIA H100 80GB HBM3": "cold"}
+    assert lookup.baseline_modes(reader, RunName.parse(name), needs, None) == {"NVIDIA H100 80GB HBM3": "cold"}
 
 
 def test_a_run_by_hand_moves_latest_on_but_neither_accepted_nor_to_warm(lake):
     add(lake, cache="cold"), add(lake), add(lake, cache="warm")
-    needs = runs.Needs("triton", frozenset(row["case_id"] for row in cases(400)), True)
-    found = [runs.baseline_modes(lake.reader(), runs.RunName(name, {}), needs, None) for name in ("latest", "accepted")]
+    needs = lookup.Needs("triton", frozenset(row["case_id"] for row in cases(400)), True)
+    found = [lookup.baseline_modes(lake.reader(), RunName(name, {}), needs, None) for name in ("latest", "accepted")]
     assert found == [{"H100": "steady"}, {"H100": "cold"}]
 
 

@@ -16,12 +16,13 @@ from orchestrator.analysis.regression import accepted
 from orchestrator.analysis.regression.retention import choose
 from orchestrator.analysis.sql.queries import answer
 from orchestrator.errors import UserError
-from orchestrator.lake import runs
+from orchestrator.lake import lookup
 from orchestrator.lake.compaction import compact
 from orchestrator.lake.lease import Lease
 from orchestrator.lake.levels import write_levels
+from orchestrator.lake.names import RunName
 from orchestrator.lake.parts import PRUNE_GUARD, PRUNED, Guard
-from orchestrator.lake.runs import Run, RunName
+from orchestrator.lake.runs import Run
 
 MAIN, PULL = {"branch": "main"}, {"branch": "pr-1"}
 PLAN = cases(4)
@@ -178,7 +179,7 @@ def test_it_makes_room_on_a_full_disk(lake, tmp_path):
 @pytest.mark.parametrize("trunk", ["main", None])
 def test_choosing_among_twice_the_branches_takes_twice_the_steps(tmp_path, monkeypatch, trunk):
     lake, steps, branch = Synthetic(tmp_path / "lake"), [], Run.branch.fget
-    monkeypatch.setattr(runs, "_RECENT_RUNS", 4)
+    monkeypatch.setattr(lookup, "_RECENT_RUNS", 4)
     monkeypatch.setattr(Run, "branch", property(lambda run: steps.append(None) or branch(run)))
     counts = []
     for _ in range(2):

@@ -8,7 +8,9 @@ import pytest
 from harness.lakes import cases, config
 from orchestrator import Lake, UserError
 from orchestrator.lake.lease import Lease
-from orchestrator.lake.runs import Conditions, Needs, RunName, baseline_for, to_resume
+from orchestrator.lake.lookup import Needs, baseline_for, to_resume
+from orchestrator.lake.names import RunName
+from orchestrator.lake.runs import Conditions
 
 PLAN = cases(12)
 

@@ -14,11 +14,12 @@ from orchestrator.analysis.regression.judging import RunJudge
 from orchestrator.analysis.regression.lineage import History
 from orchestrator.analysis.regression.verdicts import Pairing
 from orchestrator.errors import Exit, UserError
-from orchestrator.lake import runs
+from orchestrator.lake import lookup
 from orchestrator.lake.levels import AcceptedLevel, Levels, read_levels
+from orchestrator.lake.names import ACCEPTED, RunName
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.results import Results
-from orchestrator.lake.runs import Run, RunName
+from orchestrator.lake.runs import Run
 from orchestrator.records import FAILURES, Status
 
 _MAX_REPLAYED_ROWS = 100_000  # about ten seconds of judging
@@ -54,7 +55,7 @@ def levels_for(reader: Reader, name: RunName, run: Run, judging: bool = False) -
     current = levels.on(run.started_at.date())
     baseline = None
     if current or any(status in FAILURES for status in statuses.values()):
-        label = runs.ACCEPTED + (f"@branch:{trunk}" if trunk else "")
+        label = ACCEPTED + (f"@branch:{trunk}" if trunk else "")
         notes = [*_untagged_note(run, trunk), *_series_note(reader, run, current, passed)]
         notes += _temporary_notes(history, levels)
         source = _main_source(reader, [level for level in current.values() if level.timed] or current.values()) or run
@@ -65,7 +66,7 @@ def levels_for(reader: Reader, name: RunName, run: Run, judging: bool = False) -
 def named_baseline(reader: Reader, name: str, run: Run) -> Run | Baseline:
     """What BASE means to `compare`, which writes nothing."""
     parsed = RunName.parse(name)
-    if parsed.word != runs.ACCEPTED:
+    if parsed.word != ACCEPTED:
         return reader.find(name)
     if baseline := levels_for(reader, parsed, run).baseline:
         return baseline
@@ -81,7 +82,7 @@ def _replay(history: History, like: Run, branch: str | None, only: Set[str] | No
     elif found := history.predecessor(like, branch, lineage.since):
         earlier, predecessor = found
         levels, _, needed = _replay(earlier, predecessor, predecessor.branch, only)
-        if not runs.same_series(predecessor, like):
+        if not lookup.same_series(predecessor, like):
             rules.forget_times(levels)
     for acceptance, run in lineage.acceptances:
         rules.accept(levels, acceptance, *_measurements(reader, run))
@@ -100,7 +101,7 @@ def _replay(history: History, like: Run, branch: str | None, only: Set[str] | No
 def _measurements(reader: Reader, run: Run) -> tuple[Results, Results]:
     """A run's own, and its second measurement's."""
     gpus = measure_gpus(reader, run)
-    return results_on(gpus, reader, [run]), results_on(gpus, reader, runs.second_measurements(reader, run))
+    return results_on(gpus, reader, [run]), results_on(gpus, reader, lookup.second_measurements(reader, run))
 
 
 def _worth_replaying(since: list[Run]) -> list[Run]:
@@ -157,7 +158,7 @@ def _series_note(reader: Reader, run: Run, current: dict[str, AcceptedLevel], pa
     """Says why the times of levels that come from another series cannot be compared, and what to do."""
     carried = [level for case_id in passed if (level := current.get(case_id)) and level.passed and not level.timed]
     source = _main_source(reader, carried)
-    if not (source and run.timed) or runs.same_series(source, run):
+    if not (source and run.timed) or lookup.same_series(source, run):
         return []
     cause = source.conditions.mismatch(run.conditions) or f"backend.name {source.backend} against {run.backend}"
     return [

@@ -21,9 +21,10 @@ from orchestrator.analysis.regression.noise import Floats
 from orchestrator.analysis.regression.verdicts import RANK, ChangeKind, Pairing
 from orchestrator.errors import Exit
 from orchestrator.lake.levels import AcceptedLevel
+from orchestrator.lake.lookup import noise_history, second_measurements
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.results import WATCHED, Results, WatchedTime
-from orchestrator.lake.runs import Run, noise_history, second_measurements
+from orchestrator.lake.runs import Run
 from orchestrator.records import Status
 
 HISTORY_RUNS = 8

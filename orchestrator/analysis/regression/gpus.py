@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 
 from orchestrator.analysis.regression import noise
 from orchestrator.analysis.regression.noise import Floats
-from orchestrator.lake import runs
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.results import SLOW_GPU, Results
 from orchestrator.lake.runs import Run
@@ -86,7 +85,7 @@ def measure_gpus(reader: Reader, run: Run, base: Run | None = None) -> list[GpuS
 def slow_gpus(reader: Reader) -> list[GpuSpeed]:
     """The GPUs that were slow in the latest sweep that could measure them."""
     latest: dict[str, GpuSpeed] = {}
-    for run in itertools.islice(runs.sweeps(reader), _RUNS_SEARCHED):
+    for run in itertools.islice(reader.sweeps(), _RUNS_SEARCHED):
         used = reader.read("measurements", [run.id], ["gpu_uuid"])["gpu_uuid"].drop_null().unique().to_pylist()
         if set(used) - latest.keys():
             measured = (gpu for gpu in measure_gpus(reader, run) if gpu.against_pool or gpu.against_past)
@@ -117,7 +116,7 @@ def _references(reader: Reader, run: Run, base: Run | None) -> list[Run]:
         comparable = other.timed and not other.conditions.mismatch(run.conditions)
         return comparable and other.id != run.id and not other.parent_id and 2 * other.planned >= run.planned
 
-    recent = list(filter(serves, itertools.islice(runs.sweeps(reader, run), _RUNS_SEARCHED)))
+    recent = list(filter(serves, itertools.islice(reader.sweeps(run), _RUNS_SEARCHED)))
     own_backend = [other for other in recent if other.backend == run.backend]  # which has the same cases
     oldest = (reader.get(one) for one in sorted(reader.run_ids())[:_RUNS_SEARCHED] if one < run.id)
     found = [*(own_backend or recent)[:_LATEST_REFERENCES], next(filter(serves, filter(None, oldest)), None), base]

@@ -9,10 +9,11 @@ from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from datetime import datetime
 
-from orchestrator.lake import runs
+from orchestrator.lake import lookup
 from orchestrator.lake.levels import Acceptance, read_acceptances, read_based_on
+from orchestrator.lake.lookup import TRUNKS
 from orchestrator.lake.reader import Reader
-from orchestrator.lake.runs import TRUNKS, Run
+from orchestrator.lake.runs import Run
 
 _STAMP = len("r20261225-041500")
 _LAST_FORMAT_WITH_IMPLICIT_ACCEPTANCE = 2
@@ -65,7 +66,7 @@ class History:
         """Of a branch, in the series of the run `like`. It reads no run that the stored levels are based on."""
 
         def in_series(run: Run) -> bool:
-            return run.branch == branch and runs.same_series(run, like)
+            return run.branch == branch and lookup.same_series(run, like)
 
         def can_start_from(run: Run) -> bool:
             has_levels = _same_mode(run, like) and self.reader.has("levels", run)
@@ -104,7 +105,7 @@ class History:
         branches = {branch, TRUNKS[1], None} if branch in TRUNKS else {branch}
 
         def precedes(run: Run) -> bool:
-            same_series = runs.same_series(run, like)
+            same_series = lookup.same_series(run, like)
             if run.branch == branch:
                 return not same_series and not (first and accepts_first_failures(first))
             if first and _start(run) >= _start(first):  # Once a branch has begun, no other moves its levels.
@@ -133,7 +134,7 @@ class History:
 
     def _sweeps(self) -> Iterator[Run]:
         """Newest first."""
-        return filter(self._counts, runs.sweeps(self.reader))
+        return filter(self._counts, self.reader.sweeps())
 
     def _counts(self, run: Run) -> bool:
         return run.complete and run.id not in self._hidden
@@ -143,7 +144,7 @@ class History:
             return listed
         # Levels of format 2 have no list. They were made from whatever was earlier by the clock.
         earlier = set(self.reader.run_ids()) - _later_than(self.reader, stored)
-        earlier |= {run.id for run in runs.second_measurements(self.reader, stored)}
+        earlier |= {run.id for run in lookup.second_measurements(self.reader, stored)}
         return frozenset(earlier | {one.key for one in self.acceptances if not one.supersedes(stored, self.reader)})
 
 

@@ -15,11 +15,12 @@ import pyarrow as pa
 from orchestrator.analysis.regression.accepted import levels_for
 from orchestrator.analysis.regression.compare import HISTORY_RUNS
 from orchestrator.analysis.regression.lineage import History
-from orchestrator.lake import runs
+from orchestrator.lake import lookup
 from orchestrator.lake.lease import held_leases
 from orchestrator.lake.levels import read_acceptances
+from orchestrator.lake.names import ACCEPTED, RunName
 from orchestrator.lake.reader import Reader, start_order
-from orchestrator.lake.runs import Run, RunName
+from orchestrator.lake.runs import Run
 from orchestrator.lake.schema import SCHEMA_VERSION
 from orchestrator.lake.store import Store
 
@@ -29,7 +30,7 @@ _ACCEPTED = "it was accepted"
 _LEVELS = "accepted levels rest on it"
 _NOISE = "the noise bound rests on it"
 BASELINE_REASONS = (_ACCEPTED, _LEVELS, _NOISE)
-_SHARED_BRANCHES = (*runs.TRUNKS, None)  # A run is held to the levels of its own branch, or to those of one of these.
+_SHARED_BRANCHES = (*lookup.TRUNKS, None)  # A run is held to the levels of its own branch, or to those of one of these.
 _CACHED_READS = 16  # The questions about one branch read the same few runs.
 
 
@@ -132,11 +133,11 @@ def choose(store: Store, unwanted: Callable[[Run], bool], keep_baselines: bool =
 def _questions(snapshot: _Snapshot, going: set[str]) -> Iterator[_Question]:
     """For each branch that has levels, its newest sweep and its next. Also each series' newest, unless it is to go."""
     reader, series = snapshot.reader, defaultdict(list)
-    for run in runs.sweeps(reader):
+    for run in reader.sweeps():
         if run.complete:
             series[run.backend, run.conditions].append(run)
     for sweeps in series.values():
-        largest = max(other.planned for other in reader.runs.values() if runs.same_series(other, sweeps[0]))
+        largest = max(other.planned for other in reader.runs.values() if lookup.same_series(other, sweeps[0]))
         newest = {run.branch: run for run in reversed(sweeps)}
         judged = {run.branch: run for run in reversed(sweeps) if reader.has("levels", run)}
         holders = set()
@@ -147,12 +148,12 @@ def _questions(snapshot: _Snapshot, going: set[str]) -> Iterator[_Question]:
             view = _View(snapshot, [[one] for one in deciding.values()])
             holders.add(History(view, _next_after(reader, run, branch)).trunk())
         for branch in holders | judged.keys():
-            name = RunName(runs.ACCEPTED, {"branch": branch} if branch else {})
+            name = RunName(ACCEPTED, {"branch": branch} if branch else {})
             yield _Question(name, _next_after(reader, newest.get(branch, sweeps[0]), branch), largest)
             if branch in newest:
                 yield _Question(name, newest[branch], largest)
         if sweeps[0].id not in going and sweeps[0].branch not in holders:
-            yield _Question(RunName(runs.ACCEPTED, {}), sweeps[0], largest)
+            yield _Question(RunName(ACCEPTED, {}), sweeps[0], largest)
 
 
 def _next_after(reader: Reader, like: Run, branch: str | None) -> Run:
@@ -165,4 +166,4 @@ def _next_after(reader: Reader, like: Run, branch: str | None) -> Run:
 def _noise_history(reader: Reader, question: _Question, branch: str | None) -> set[str]:
     """Small runs are no history for a large one, so this is for a sweep of this size and for one of the largest."""
     sized = (Run([question.run.start | {"cases": cases}]) for cases in {question.run.planned, question.largest})
-    return {other.id for one in sized for other in runs.noise_history(reader, one, branch, HISTORY_RUNS)}
+    return {other.id for one in sized for other in lookup.noise_history(reader, one, branch, HISTORY_RUNS)}

@@ -8,8 +8,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from orchestrator.analysis.noisy import read_usable
+from orchestrator.lake.lookup import earlier_alike
 from orchestrator.lake.reader import Reader
-from orchestrator.lake.runs import Run, earlier_alike
+from orchestrator.lake.runs import Run
 from orchestrator.records import FAILURES
 
 _MAX_EARLIER = 30

@@ -11,9 +11,10 @@ from orchestrator.analysis.regression.verdicts import ChangeKind
 from orchestrator.analysis.scope import what_was_compared
 from orchestrator.analysis.summary import summarise
 from orchestrator.errors import Exit
+from orchestrator.lake.lookup import second_measurements
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.results import WATCHED
-from orchestrator.lake.runs import Run, second_measurements
+from orchestrator.lake.runs import Run
 
 ALARMS = (ChangeKind.NEWLY_FAILING, ChangeKind.SLOWER)
 _TONES: dict[str, str] = {
