@@ -185,7 +185,8 @@ def main():
             alarms[op].append(night)
             if len(alarms[op]) == 5:  # it has alarmed for a working week, and somebody gives in
                 case_ids = [case.id for case in request.plan.cases if case.op == op]
-                write_acceptance(store, Acceptance(run.id, session.now, "planted", None, case_ids))
+                seen = Reader(store).run_ids()
+                write_acceptance(store, Acceptance(run.id, session.now, "planted", None, case_ids, seen))
                 unaccepted.remove(op)
         if night in (MEASURED, args.nights):
             _, cpu, wall, peak = command(args.folder, "compare", "accepted", "latest")

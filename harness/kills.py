@@ -31,7 +31,8 @@ class InParts(Synthetic):
 
     def accept(self, run_id, reason="meant"):
         run = self.reader().find(run_id)
-        write_acceptance(self.store, Acceptance(run_id, run.finish["occurred_at"], reason, None, None))
+        seen = [other.id for other in self.reader().runs.values() if other.started_at <= run.finish["occurred_at"]]
+        write_acceptance(self.store, Acceptance(run_id, run.finish["occurred_at"], reason, None, None, seen))
 
 
 @contextlib.contextmanager

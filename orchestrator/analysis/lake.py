@@ -41,7 +41,7 @@ class Lake:
     def measurements(self, run: str = "latest") -> pa.Table:
         """A row for each case of a run."""
         reader = Reader(self._store)
-        return reader.read("measurements", [reader.find(run).id])
+        return reader.read_stored("measurements", [reader.find(run).id])
 
     def compare(self, base: str = "previous", new: str = "latest") -> pa.Table:
         """A row for each case of either run, with its verdict, worst first. `base` may also be `accepted`."""

@@ -69,7 +69,7 @@ class Summary:
 
     @property
     def has_call_times(self) -> bool:
-        """On a CPU they are the device's times, and older runs have none."""
+        """Whether there are times from Python to show. On a CPU they would only repeat the device's times."""
         return bool(self.run.gpu_name and self.total["call_speedup"])
 
     @property
@@ -87,7 +87,7 @@ class Summary:
             )
         if unchecked := self.flags.get(Flag.BOUNDS_UNCHECKED):
             found.append(f"{counted(unchecked, 'case')} could not be checked in full for accesses out of bounds.")
-        if (tolerance := self.run.config["measure"].get("tolerance", "strict")) != "strict":
+        if (tolerance := self.run.traits.tolerance) != "strict":
             needed = counted(self.flags.get(Flag.TOLERATED, 0), "case")
             found.append(f"Checked with measure.tolerance={tolerance}. {needed} passed only thanks to it.")
         if weak := self.flags.get(Flag.WEAK):
@@ -100,7 +100,7 @@ class Summary:
     def timing_caveats(self) -> list[str]:
         found = []
         if self.timed_by_events:
-            asked = self.run.config["measure"].get("timer") == "events"
+            asked = self.run.traits.timer == "events"
             why = (
                 ""
                 if asked

@@ -70,7 +70,7 @@ class Selection:
         if graph and self._runs and self.device.type != "cuda":
             raise UserError(f"graph=True needs a run that was measured on a GPU, and {self._runs[0].id} was not.")
         self._loaded = {run.id: load(self._reader, run) for run in self._runs if not _is_eager(run)}
-        self._tolerances = {run.id: run.config["measure"].get("tolerance", "strict") for run in self._runs}
+        self._tolerances = {run.id: run.traits.tolerance for run in self._runs}
         failures = {run.id: known_failures(self._reader, run, list(self._reader.runs.values())) for run in self._runs}
         offers, self._demands = read_offers(self._reader, self._runs, failures)
         self._offers = [offer for offer in offers if offer.run_id in self._loaded]

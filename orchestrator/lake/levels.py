@@ -5,7 +5,7 @@ that the next one has to add only the rest.
 """
 
 import secrets
-from collections.abc import Set
+from collections.abc import Container, Set
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, date, datetime
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from orchestrator.lake import schema
+from orchestrator.lake.lookup import second_measurements
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.results import WATCHED, CaseResult, typed_results
 from orchestrator.lake.runs import Run
@@ -66,24 +67,39 @@ class Acceptance:
     reason: str
     until: date | None
     case_ids: list[str] | None  # None is the whole run
-    seen_run_ids: list[str] | None = None  # None before format 3
+    seen_run_ids: Container[str]  # the runs that had begun by then
 
     @property
     def key(self) -> str:
         """Its name in a list of what levels are based on."""
         return self.accepted_at.astimezone(UTC).isoformat()
 
-    def supersedes(self, run: Run, reader: Reader) -> bool:
+    def supersedes(self, run: Run) -> bool:
         """Whether a run had begun when this was accepted, and so cannot move the accepted cases."""
-        if self.seen_run_ids is not None:
-            return run.id in self.seen_run_ids
-        accepted = reader.get(self.run_id)
-        return run.started_at <= max(self.accepted_at, accepted.started_at if accepted else self.accepted_at)
+        return run.id in self.seen_run_ids
+
+
+@dataclass(frozen=True)
+class _SeenByClock:
+    """Upgrades an acceptance of format 2, which did not list the runs that it saw. It reads only runs asked about."""
+
+    reader: Reader = field(compare=False)
+    accepted_run_id: str
+    accepted_at: datetime
+
+    def __contains__(self, run_id: object) -> bool:
+        run, accepted = self.reader.get(str(run_id)), self.reader.get(self.accepted_run_id)
+        seen_until = max(self.accepted_at, accepted.started_at) if accepted else self.accepted_at
+        return run is not None and run.started_at <= seen_until
 
 
 def read_acceptances(reader: Reader) -> list[Acceptance]:
-    table = reader.read("acceptances", columns=list(Acceptance.__annotations__)).sort_by("accepted_at")
-    return [Acceptance(**row) for row in table.to_pylist()]
+    """Every acceptance in the lake, oldest first."""
+    rows = reader.read("acceptances", columns=list(Acceptance.__annotations__)).sort_by("accepted_at").to_pylist()
+    for row in rows:
+        if row["seen_run_ids"] is None:
+            row["seen_run_ids"] = _SeenByClock(reader, row["run_id"], row["accepted_at"])
+    return [Acceptance(**row) for row in rows]
 
 
 def write_acceptance(store: Store, acceptance: Acceptance) -> None:
@@ -105,10 +121,15 @@ def read_levels(reader: Reader, run: Run) -> Levels:
     return levels
 
 
-def read_based_on(reader: Reader, run: Run) -> frozenset[str] | None:
-    """What the levels that a run stored are based on. None for levels of format 2."""
+def read_based_on(reader: Reader, run: Run, acceptances: list[Acceptance]) -> frozenset[str]:
+    """The runs, and those of the lake's acceptances, that the levels stored by a run account for."""
     listed = reader.read("levels", [run.id], ["based_on"])["based_on"].drop_null()
-    return frozenset(listed[0].as_py()) if len(listed) else None
+    if len(listed):
+        return frozenset(listed[0].as_py())
+    # Upgrades levels of format 2, which have no list. They were made from whatever was earlier by the clock.
+    earlier = set(reader.run_ids()) - {other.id for other in reader.later_than(run)}
+    earlier |= {other.id for other in second_measurements(reader, run)}
+    return frozenset(earlier | {one.key for one in acceptances if not one.supersedes(run)})
 
 
 def write_levels(store: Store, run: Run, levels: Levels, based_on: Set[str] | None = None) -> None:

@@ -19,6 +19,7 @@ from orchestrator.lake.runs import Run
 from orchestrator.lake.scan import PartVanished, read_parts
 from orchestrator.lake.schema import SCHEMAS
 from orchestrator.lake.store import Store
+from orchestrator.lake.upgrade import columns_to_read, upgrade_rows
 from orchestrator.records import Row, Status
 
 _STAMP = len("r20261225-041500")
@@ -127,7 +128,12 @@ class Reader:
         return "running" if run.id in self._being_written else "killed"
 
     def read(self, table: str, run_ids: Iterable[str] | None = None, columns: list[str] | None = None) -> pa.Table:
-        """Rows of some runs, or of all, in today's schema: a column that an old part lacks is null."""
+        """Rows of some runs, or of all, upgraded to today's format."""
+        columns = columns or SCHEMAS[table].names
+        return upgrade_rows(self.read_stored(table, run_ids, columns_to_read(columns))).select(columns)
+
+    def read_stored(self, table: str, run_ids: Iterable[str] | None, columns: list[str] | None = None) -> pa.Table:
+        """Rows with the values that are stored, for showing to users. A column that an old part lacks is null."""
         rows = self._read(table, None if run_ids is None else list(dict.fromkeys(run_ids)), columns)
         if table == "measurements" and "status" in rows.column_names:
             self._mention_unknown(rows["status"])

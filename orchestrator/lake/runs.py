@@ -6,8 +6,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from orchestrator.config import TRITON_BACKEND
-from orchestrator.records import CacheMode
+from orchestrator.lake.upgrade import RunTraits, run_traits
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Conditions:
 
 @dataclass(frozen=True)
 class Run:
-    events: list[dict[str, Any]]  # its rows of the table `runs`, oldest first
+    events: list[dict[str, Any]]  # its rows of the table `runs` as they are stored, oldest first
 
     @property
     def start(self) -> dict[str, Any]:
@@ -67,10 +66,12 @@ class Run:
         return self.start["gpu_name"]
 
     @cached_property
+    def traits(self) -> RunTraits:
+        return run_traits(self.start, self.config)
+
+    @cached_property
     def conditions(self) -> Conditions:
-        # Before the mode was stored, every GPU was timed cold.
-        cache = self.start["cache"] or (CacheMode.COLD.value if self.gpu_name and self.timed else None)
-        return Conditions(self.gpu_name, self.start["method_version"], cache)
+        return Conditions(self.gpu_name, self.start["method_version"], self.traits.cache)
 
     @property
     def suite(self) -> str:
@@ -95,16 +96,11 @@ class Run:
 
     @property
     def timed(self) -> bool:
-        return self.config["measure"]["timing"] and not self.config["cluster"]["simulate"]
+        return self.traits.timed
 
     @property
     def environment(self) -> dict[str, Any]:
         return json.loads(self.start["environment"])
-
-    @property
-    def plans_launches(self) -> bool:
-        """Whether `apply`'s fast path can launch its kernels. Before this was stored, only Triton's had plans."""
-        return bool(self.environment.get("plans_launches", self.config["backend"].get("_target_") == TRITON_BACKEND))
 
     @property
     def versions(self) -> dict[str, str | None]:

@@ -162,7 +162,7 @@ def _first_judgement(reader: Reader, run: Run) -> Judgement:
 def _store_levels(reader: Reader, run: Run, held: accepted.LevelsForRun, judgement: Judgement) -> None:
     if reader.has("levels", run):  # it has been judged before
         return
-    superseded = {one.accepted_at for one in read_acceptances(reader) if one.supersedes(run, reader)}
+    superseded = {one.accepted_at for one in read_acceptances(reader) if one.supersedes(run)}
     levels.advance(held.levels, judgement, run, superseded)
     based_on = held.based_on | {one.id for one in (run, *lookup.second_measurements(reader, run))}
     try:

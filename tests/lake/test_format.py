@@ -12,7 +12,10 @@ import pytest
 from harness.helpers import ROOT
 from harness.lakes import Synthetic, cases
 from orchestrator import Lake
+from orchestrator.lake.levels import read_acceptances, read_based_on
+from orchestrator.lake.reader import Reader
 from orchestrator.lake.schema import COLUMNS, SCHEMAS
+from orchestrator.lake.store import Store
 
 PAGE = (ROOT / "results/README.md").read_text()
 FIXTURE = ROOT / "examples/lake"
@@ -101,6 +104,26 @@ def test_a_lake_of_a_later_version_serves_as_a_baseline(base, fixture, tmp_path)
     assert [(case["op"], case["verdict"]) for case in verdicts if case["verdict"] != "same"] == [
         ("aten.mm.default", "slower")
     ]
+
+
+def test_a_run_of_version_1_is_upgraded_for_the_analysis_and_shown_as_stored():
+    reader = Reader(Store(str(FIXTURE)))
+    run = reader.find("latest")
+    assert (run.start["cache"], run.conditions.cache, run.traits.tolerance) == (None, "cold", "strict")
+    assert (run.traits.times_calls, run.traits.accepts_first_failures) == (False, True)
+    upgraded = reader.read("measurements", [run.id], ["candidate_host_us"])
+    assert upgraded.to_pydict() == {"candidate_host_us": [None] * 380}
+    for shown in (Lake(FIXTURE).measurements(), Lake(FIXTURE).query("FROM measurements")):
+        assert any(shown["candidate_host_us"].to_pylist())
+
+
+@pytest.mark.parametrize("fixture", [FORMAT_2, FORMAT_3], ids=["2", "3"])
+def test_levels_and_acceptances_of_every_version_say_which_runs_they_saw(fixture):
+    reader = Reader(Store(str(fixture)))
+    (first, second), (acceptance,) = reader.runs.values(), read_acceptances(reader)
+    assert (acceptance.supersedes(first), acceptance.supersedes(second)) == (True, False)
+    assert read_based_on(reader, first, [acceptance]) == {first.id}
+    assert read_based_on(reader, second, [acceptance]) == {first.id, second.id, acceptance.key}
 
 
 def test_a_column_that_an_old_part_lacks_reads_as_null(tmp_path):

@@ -14,7 +14,7 @@ from orchestrator.records import Status
 _RECENT_RUNS = 256  # How far back the search goes, so that it costs the same in any lake.
 _MAX_LENDERS = 8
 _COLUMNS = ["case_id", "args", "status", "timer", "bytes", "flops", "gpu_name"]
-_COLUMNS += ["reference_us", "reference_host_us", "reference_call_us"]
+_COLUMNS += ["reference_us", "reference_host_us"]
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,7 @@ class EagerTimes:
 
         def fitness(other: Run) -> tuple[bool, bool, bool, bool, int]:
             same_torch = other.versions.get("torch") == first.versions.get("torch")
-            has_call_times = other.start["schema_version"] > 1
-            return other.suite == first.suite, same_torch, has_call_times, other.complete, other.planned
+            return other.suite == first.suite, same_torch, other.traits.times_calls, other.complete, other.planned
 
         return sorted((other for other in alike if other.id not in own), key=fitness, reverse=True)[:_MAX_LENDERS]
 

@@ -42,7 +42,7 @@ class CallTimes:
     """Of one call. Without a GPU, all of its time is the host's."""
 
     device_us: float
-    host_us: float | None  # A run from before calls were timed from Python has none.
+    host_us: float | None  # None if the run did not time launches.
 
 
 @dataclass(frozen=True)
@@ -124,8 +124,7 @@ def times_of(row: Mapping[str, Any], side: str) -> CallTimes:
     """From a row of `measurements`, for `reference` or `candidate`. A call that launches nothing takes 0 there."""
     if not row["gpu_name"]:
         return CallTimes(0.0, row[f"{side}_us"] or 0.0)
-    # Older runs took the host's time while CUPTI was tracing, which doubled it.
-    return CallTimes(row[f"{side}_us"] or 0.0, row[f"{side}_host_us"] if row["reference_call_us"] else None)
+    return CallTimes(row[f"{side}_us"] or 0.0, row[f"{side}_host_us"])
 
 
 def read_offers(
@@ -138,7 +137,7 @@ def read_offers(
     offers, demands = [], dict[str, CaseUsage]()
     for run in runs:
         known = failures[run.id] if failures else known_failures(reader, run, runs)
-        planned = run.plans_launches
+        planned = run.traits.plans_launches
         for row in reader.read("measurements", [run.id], _COLUMNS).to_pylist():
             case_id, op, flags = row["case_id"], row["op"], frozenset(row["flags"] or ())
             eager = times_of(row, "reference") if row["reference_us"] or row["reference_call_us"] else None

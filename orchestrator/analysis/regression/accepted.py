@@ -89,7 +89,7 @@ def _replay(history: History, like: Run, branch: str | None, only: Set[str] | No
     for run in _worth_replaying(lineage.since):
         first, again = _measurements(reader, run)
         first = {case_id: result for case_id, result in first.items() if only is None or case_id in only}
-        superseded = {one.accepted_at for one in history.acceptances if one.supersedes(run, reader)}
+        superseded = {one.accepted_at for one in history.acceptances if one.supersedes(run)}
         current = levels.on(run.started_at.date(), superseded)
         current = {case_id: current[case_id] for case_id in first if case_id in current}
         judge = RunJudge(rules.held_results(current), first, Pairing(None, True), levels=current)

@@ -205,7 +205,8 @@ class _PairedTimes:
         """
         latest = self._latest(again)
         old_gpus, new_gpus = ({side[one].gpu_uuid for one in self._ids} for side in (self._base, self._new))
-        shared = old_gpus & new_gpus if old_gpus - {None} else old_gpus | new_gpus  # Levels of format 2 name no GPU.
+        base_names_gpus = any(old_gpus)
+        shared = old_gpus & new_gpus if base_names_gpus else old_gpus | new_gpus
         ids = [one for one in latest if {self._base[one].gpu_uuid, latest[one].gpu_uuid} <= shared and not alarms(one)]
         ids = list(itertools.compress(ids, self._steady(latest, ids)))
         if 2 * len(ids) < sum(map(alarms, latest)):  # The few that are left of a run that alarms say nothing of it.

@@ -5,7 +5,6 @@ from collections.abc import Set
 from datetime import datetime
 
 from orchestrator.analysis.regression.judging import JudgedCase, Judgement
-from orchestrator.analysis.regression.lineage import accepts_first_failures
 from orchestrator.analysis.regression.noise import MAX_LUCK
 from orchestrator.analysis.regression.verdicts import ChangeKind
 from orchestrator.lake.levels import Acceptance, AcceptedLevel, Levels
@@ -52,7 +51,7 @@ def advance(levels: Levels, judgement: Judgement, run: Run, superseded: Set[date
             levels.standing[case_id] = kept._replace(accepted_at=level.accepted_at if level else None)
             changed = True
         elif not (result.passed or level):
-            known = not result.failed or (first_run and accepts_first_failures(run))
+            known = not result.failed or (first_run and run.traits.accepts_first_failures)
             levels.standing[case_id] = AcceptedLevel((result if known else result._replace(status=_UNACCEPTED),))
             changed = True
     return changed

@@ -7,16 +7,12 @@ with another, or because its clock was wrong.
 import itertools
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
-from datetime import datetime
 
 from orchestrator.lake import lookup
 from orchestrator.lake.levels import Acceptance, read_acceptances, read_based_on
 from orchestrator.lake.lookup import TRUNKS
-from orchestrator.lake.reader import Reader
+from orchestrator.lake.reader import Reader, start_order
 from orchestrator.lake.runs import Run
-
-_STAMP = len("r20261225-041500")
-_LAST_FORMAT_WITH_IMPLICIT_ACCEPTANCE = 2
 
 
 @dataclass(frozen=True)
@@ -29,11 +25,6 @@ class Lineage:
     based_on: frozenset[str]  # what the resulting levels account for, with the runs of other series
 
 
-def accepts_first_failures(run: Run) -> bool:
-    """Whether a run was written when the failures in a suite's first run counted as accepted."""
-    return run.start["schema_version"] <= _LAST_FORMAT_WITH_IMPLICIT_ACCEPTANCE
-
-
 class History:
     """The lake as it counts for one run."""
 
@@ -41,12 +32,12 @@ class History:
         """A sweep that is `judging` itself sees every other run. A later comparison sees the runs that the sweep saw,
         or the earlier ones if the sweep left no record of that."""
         self.reader, self.run = reader, run
-        if reader.has("levels", run) and (seen := read_based_on(reader, run)) is not None:
-            unseen = set(reader.run_ids()) - seen
+        self.acceptances = read_acceptances(reader)
+        if reader.has("levels", run):
+            unseen = set(reader.run_ids()) - self._based_on(run)
         else:
             unseen = set() if judging else _later_than(reader, run)
         self._hidden = {run.id, *unseen, *hidden}
-        self.acceptances = read_acceptances(reader)
 
     def trunk(self) -> str | None:
         """The branch whose levels the run is held to: main, else master, else no branch, else the run's own."""
@@ -79,7 +70,7 @@ class History:
             added = [run for run in added if run.complete and run.id not in self._hidden]
             # A second measurement that came late brings its sweep back.
             sweeps = filter(self._counts, self.reader.load(sorted({run.parent_id or run.id for run in added})))
-            since = sorted(filter(in_series, sweeps), key=_start)
+            since = sorted(filter(in_series, sweeps), key=start_order)
             # The newest levels by the clock are not the newest if other levels are based on them.
             newer = (run for run in reversed(since) if stored and run.id not in based_on and can_start_from(run))
             if not (newest := next((run for run in newer if stored and stored.id in self._based_on(run)), None)):
@@ -107,10 +98,10 @@ class History:
         def precedes(run: Run) -> bool:
             same_series = lookup.same_series(run, like)
             if run.branch == branch:
-                return not same_series and not (first and accepts_first_failures(first))
-            if first and _start(run) >= _start(first):  # Once a branch has begun, no other moves its levels.
+                return not same_series and not (first and first.traits.accepts_first_failures)
+            if first and start_order(run) >= start_order(first):  # Once a branch has begun, no other moves its levels.
                 return False
-            if first and accepts_first_failures(first):
+            if first and first.traits.accepts_first_failures:
                 return same_series and branch in TRUNKS and run.branch is None
             return run.branch in branches or (branch is None and self.reader.has("levels", run))
 
@@ -140,20 +131,12 @@ class History:
         return run.complete and run.id not in self._hidden
 
     def _based_on(self, stored: Run) -> frozenset[str]:
-        if (listed := read_based_on(self.reader, stored)) is not None:
-            return listed
-        # Levels of format 2 have no list. They were made from whatever was earlier by the clock.
-        earlier = set(self.reader.run_ids()) - _later_than(self.reader, stored)
-        earlier |= {run.id for run in lookup.second_measurements(self.reader, stored)}
-        return frozenset(earlier | {one.key for one in self.acceptances if not one.supersedes(stored, self.reader)})
-
-
-def _start(run: Run) -> tuple[str, datetime]:
-    return run.id[:_STAMP], run.started_at
+        return read_based_on(self.reader, stored, self.acceptances)
 
 
 def _later_than(reader: Reader, run: Run) -> set[str]:
-    return {other.id for other in itertools.takewhile(lambda other: _start(other) > _start(run), reader.newest_first())}
+    later = itertools.takewhile(lambda other: start_order(other) > start_order(run), reader.newest_first())
+    return {other.id for other in later}
 
 
 def _same_mode(run: Run, like: Run) -> bool:

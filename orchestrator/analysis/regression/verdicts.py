@@ -95,7 +95,7 @@ def judge(
     findings = [_by_time(base, new, at, bounds) for at in range(len(WATCHED)) if base.times[at] and new.times[at]]
     if findings:
         return min(findings, key=lambda finding: (RANK[finding.verdict], not finding.suspect))
-    if base.times[0] or new.times[0]:  # A view has only a call time, which older runs lack.
+    if base.times[0] or new.times[0]:  # A view has only a call time, and losing that alone is no mismatch.
         return _not_comparable("timed in one run only")
     return CaseFinding(ChangeKind.SAME, note="not timed")
 

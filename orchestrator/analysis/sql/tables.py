@@ -72,7 +72,8 @@ class StoredTable(ds.Dataset):
 
     def _rows(self, run_ids: list[str], columns: list[str]) -> pa.Table:
         """At least those of the columns that are not `date`."""
-        return self._reader.read(self._table, run_ids, [name for name in columns if name in SCHEMAS[self._table].names])
+        stored = [name for name in columns if name in SCHEMAS[self._table].names]
+        return self._reader.read_stored(self._table, run_ids, stored)
 
 
 class RunsView(StoredTable):
