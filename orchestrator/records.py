@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Any
+from typing import Annotated, Any
 
 # Goes up when inputs or timing change enough to move results. Times are compared only within one version.
 METHOD_VERSION = 1
@@ -132,52 +132,83 @@ class Environment:
 
 @dataclass(frozen=True, slots=True)
 class Measurement:
-    """The outcome of one case. lake/schema.py says what each field means."""
+    """The outcome of one case. Each field after `case` is a column of the lake's table `measurements`.
+
+    To add a column, declare it here with its meaning and a default of None, and list it in results/README.md. A field
+    of the same name in the engine's `Verdict`, `Timing` or `GpuState` fills it.
+    """
 
     case: Case
-    status: Status = Status.PASSED
-    reason: str | None = None
-    traceback: str | None = None
-    printed: str | None = None
-    findings: list[str] | None = None
-    loaded_files: list[str] | None = None
-    flags: list[str] = field(default_factory=list)
-    adaptation: str | None = None
-    attempts: int = 1
-    check: str | None = None
-    max_abs_error: float | None = None
-    max_rel_error: float | None = None
-    capturable: bool | None = None
-    repeatable: bool | None = None
-    reference_us: float | None = None
-    candidate_us: float | None = None
-    speedup: float | None = None
-    speedup_low: float | None = None
-    speedup_high: float | None = None
-    reference_call_us: float | None = None
-    candidate_call_us: float | None = None
-    call_speedup: float | None = None
-    call_speedup_low: float | None = None
-    call_speedup_high: float | None = None
-    reference_samples_us: list[float] | None = None
-    candidate_samples_us: list[float] | None = None
-    reference_host_us: float | None = None
-    candidate_host_us: float | None = None
-    reference_first_call_us: float | None = None
-    candidate_first_call_us: float | None = None
-    timer: str | None = None
-    stop_reason: str | None = None
-    bytes: int | None = None
-    flops: int | None = None
-    peak_memory_bytes: int | None = None
-    worker_rss_bytes: int | None = None
-    sm_clock_mhz: int | None = None
-    memory_clock_mhz: int | None = None
-    power_w: float | None = None
-    power_limit_w: float | None = None
-    reference_kernels: list[str] | None = None
-    wall_s: float | None = None
-    measured_at: datetime = field(default_factory=lambda: datetime.now(UTC))
+    status: Annotated[Status, "The verdict"] = Status.PASSED
+    reason: Annotated[str | None, "Why, for every status but `passed`"] = None
+    traceback: Annotated[str | None, "The Python traceback of a failure that raised or crashed"] = None
+    printed: Annotated[str | None, "The end of what a failing candidate printed"] = None
+    flags: Annotated[list[str], "Caveats"] = field(default_factory=list)
+    adaptation: Annotated[str | None, "What was changed, where the case cannot run as recorded"] = None
+    attempts: Annotated[int, "Times the case was started, counting those that killed a worker"] = 1
+    check: Annotated[str | None, "The kind of check applied"] = None
+    max_abs_error: Annotated[float | None, "Largest difference from eager, on ordinary inputs"] = None
+    max_rel_error: Annotated[
+        float | None, "Largest difference relative to eager's element, or to its output's RMS if larger"
+    ] = None
+    capturable: Annotated[bool | None, "Whether the candidate can be captured in a CUDA graph, and replays rightly"] = (
+        None
+    )
+    repeatable: Annotated[
+        bool | None, "Whether two calls gave the same bits; null if they did not, and nor did eager's"
+    ] = None
+    findings: Annotated[list[str] | None, "What compute-sanitizer found; null if the case did not run under it"] = None
+    loaded_files: Annotated[
+        list[str] | None,
+        "What the worker's candidates had loaded beyond the digest, each as `HASH NAME`. Null if there was nothing, "
+        "or an earlier row of this operator lists it all",
+    ] = None
+    reference_us: Annotated[
+        float | None, "Eager's time on the device, µs: the mean of the middle half of the samples"
+    ] = None
+    candidate_us: Annotated[float | None, "The candidate's time, µs, likewise"] = None
+    speedup: Annotated[float | None, "`reference_us / candidate_us`; only on `passed` rows that earned one"] = None
+    speedup_low: Annotated[float | None, "Lower end of the speedup's 95% interval"] = None
+    speedup_high: Annotated[float | None, "Upper end of that interval"] = None
+    reference_call_us: Annotated[
+        float | None, "Eager's time for each call made back to back from Python, µs, launch included"
+    ] = None
+    candidate_call_us: Annotated[float | None, "The candidate's, likewise"] = None
+    call_speedup: Annotated[
+        float | None, "`reference_call_us / candidate_call_us`; only on `passed` rows that earned one"
+    ] = None
+    call_speedup_low: Annotated[float | None, "Lower end of its 95% interval"] = None
+    call_speedup_high: Annotated[float | None, "Upper end of that interval"] = None
+    reference_samples_us: Annotated[list[float] | None, "Eager's samples, µs, in the order taken"] = None
+    candidate_samples_us: Annotated[list[float] | None, "The candidate's samples, µs, in the order taken"] = None
+    reference_host_us: Annotated[float | None, "Median host time to launch eager, µs"] = None
+    candidate_host_us: Annotated[float | None, "Median host time to launch the candidate, µs"] = None
+    reference_first_call_us: Annotated[float | None, "Wall time of eager's first call, µs, planning included"] = None
+    candidate_first_call_us: Annotated[
+        float | None, "Wall time of the candidate's first call, µs, compilation included"
+    ] = None
+    timer: Annotated[str | None, "`burst`, `cupti`, `events` or `wall`"] = None
+    stop_reason: Annotated[str | None, "Why sampling stopped: `precise`, `budget`, `max_samples` or `no_kernel`"] = None
+    bytes: Annotated[
+        int | None,
+        "Bytes that the operator must read and write. What a stride, a crop or an index passes over is left out",
+    ] = None
+    flops: Annotated[int | None, "Floating-point operations, for matrix products, convolutions and attention"] = None
+    peak_memory_bytes: Annotated[int | None, "Peak GPU memory allocated while checking and timing the case, bytes"] = (
+        None
+    )
+    worker_rss_bytes: Annotated[int | None, "The worker's resident host memory after the case, bytes"] = None
+    sm_clock_mhz: Annotated[int | None, "SM clock after timing, MHz"] = None
+    memory_clock_mhz: Annotated[int | None, "Memory clock after timing, MHz"] = None
+    power_w: Annotated[
+        float | None, "The GPU's power draw after timing, W; an H100 averages it over the last second"
+    ] = None
+    power_limit_w: Annotated[float | None, "The power limit in force on the GPU, W"] = None
+    reference_kernels: Annotated[
+        list[str] | None, "The CUDA kernels that eager launched, sorted; null unless timed in a graph"
+    ] = None
+    wall_s: Annotated[float | None, "Wall time that the worker spent on the case, s"] = None
+    measured_at: Annotated[datetime, "When the case started"] = field(default_factory=lambda: datetime.now(UTC))
 
     def as_incorrect(self, reason: str) -> "Measurement":
         """For a fault that is found after the row has been made. Only a row that passed has a speedup."""

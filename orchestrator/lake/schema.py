@@ -1,17 +1,43 @@
 """The tables. A released schema only ever gains nullable columns, so every old part stays readable."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from datetime import datetime
+from types import NoneType, UnionType
+from typing import Any, get_args
 
 import pyarrow as pa
 
 from orchestrator.lake.results import TIME_COLUMNS
-from orchestrator.records import METHOD_VERSION, Environment, Flag, Measurement
+from orchestrator.records import METHOD_VERSION, Environment, Flag, Measurement, Status
 
 SCHEMA_VERSION = 3
 
 _TEXT, _INT, _FLOAT, _TIME = pa.string(), pa.int64(), pa.float64(), pa.timestamp("us", "UTC")
-_TEXTS, _SAMPLES = pa.list_(_TEXT), pa.list_(pa.float32())
+_TEXTS = pa.list_(_TEXT)
+_ARROW_TYPES: dict[Any, pa.DataType] = {
+    str: _TEXT,
+    Status: _TEXT,
+    int: _INT,
+    float: _FLOAT,
+    bool: pa.bool_(),
+    datetime: _TIME,
+    list[str]: _TEXTS,
+    list[float]: pa.list_(pa.float32()),
+}
+
+
+def _columns_of_measurement() -> dict[str, tuple[pa.DataType, str]]:
+    """The Arrow type and the meaning of each column that `Measurement` declares."""
+    columns = {}
+    for field in fields(Measurement):
+        if field.name == "case":
+            continue
+        kind, meaning = get_args(field.type)
+        if isinstance(kind, UnionType):
+            (kind,) = set(get_args(kind)) - {NoneType}
+        columns[field.name] = (_ARROW_TYPES[kind], meaning)
+    return columns
+
 
 # Name: type and meaning. results/README.md shows these to analysts, and a test keeps the two equal.
 _EVERY_TABLE = {
@@ -40,59 +66,7 @@ COLUMNS: dict[str, dict[str, tuple[pa.DataType, str]]] = {
         "family": (_TEXT, "Operator family"),
         "models": (_TEXTS, "Models that make this call"),
         "calls": (_INT, "How often they make it, in all"),
-        "status": (_TEXT, "The verdict"),
-        "reason": (_TEXT, "Why, for every status but `passed`"),
-        "traceback": (_TEXT, "The Python traceback of a failure that raised or crashed"),
-        "printed": (_TEXT, "The end of what a failing candidate printed"),
-        "flags": (_TEXTS, "Caveats"),
-        "adaptation": (_TEXT, "What was changed, where the case cannot run as recorded"),
-        "attempts": (_INT, "Times the case was started, counting those that killed a worker"),
-        "check": (_TEXT, "The kind of check applied"),
-        "max_abs_error": (_FLOAT, "Largest difference from eager, on ordinary inputs"),
-        "max_rel_error": (_FLOAT, "Largest difference relative to eager's element, or to its output's RMS if larger"),
-        "capturable": (pa.bool_(), "Whether the candidate can be captured in a CUDA graph, and replays rightly"),
-        "repeatable": (pa.bool_(), "Whether two calls gave the same bits; null if they did not, and nor did eager's"),
-        "findings": (_TEXTS, "What compute-sanitizer found; null if the case did not run under it"),
-        "loaded_files": (
-            _TEXTS,
-            "What the worker's candidates had loaded beyond the digest, each as `HASH NAME`. Null if there was "
-            "nothing, or an earlier row of this operator lists it all",
-        ),
-        "reference_us": (_FLOAT, "Eager's time on the device, µs: the mean of the middle half of the samples"),
-        "candidate_us": (_FLOAT, "The candidate's time, µs, likewise"),
-        "speedup": (_FLOAT, "`reference_us / candidate_us`; only on `passed` rows that earned one"),
-        "speedup_low": (_FLOAT, "Lower end of the speedup's 95% interval"),
-        "speedup_high": (_FLOAT, "Upper end of that interval"),
-        "reference_call_us": (_FLOAT, "Eager's time for each call made back to back from Python, µs, launch included"),
-        "candidate_call_us": (_FLOAT, "The candidate's, likewise"),
-        "call_speedup": (_FLOAT, "`reference_call_us / candidate_call_us`; only on `passed` rows that earned one"),
-        "call_speedup_low": (_FLOAT, "Lower end of its 95% interval"),
-        "call_speedup_high": (_FLOAT, "Upper end of that interval"),
-        "reference_samples_us": (_SAMPLES, "Eager's samples, µs, in the order taken"),
-        "candidate_samples_us": (_SAMPLES, "The candidate's samples, µs, in the order taken"),
-        "reference_host_us": (_FLOAT, "Median host time to launch eager, µs"),
-        "candidate_host_us": (_FLOAT, "Median host time to launch the candidate, µs"),
-        "reference_first_call_us": (_FLOAT, "Wall time of eager's first call, µs, planning included"),
-        "candidate_first_call_us": (_FLOAT, "Wall time of the candidate's first call, µs, compilation included"),
-        "timer": (_TEXT, "`burst`, `cupti`, `events` or `wall`"),
-        "stop_reason": (_TEXT, "Why sampling stopped: `precise`, `budget`, `max_samples` or `no_kernel`"),
-        "bytes": (
-            _INT,
-            "Bytes that the operator must read and write. What a stride, a crop or an index passes over is left out",
-        ),
-        "flops": (_INT, "Floating-point operations, for matrix products, convolutions and attention"),
-        "peak_memory_bytes": (_INT, "Peak GPU memory allocated while checking and timing the case, bytes"),
-        "worker_rss_bytes": (_INT, "The worker's resident host memory after the case, bytes"),
-        "sm_clock_mhz": (_INT, "SM clock after timing, MHz"),
-        "memory_clock_mhz": (_INT, "Memory clock after timing, MHz"),
-        "power_w": (_FLOAT, "The GPU's power draw after timing, W; an H100 averages it over the last second"),
-        "power_limit_w": (_FLOAT, "The power limit in force on the GPU, W"),
-        "reference_kernels": (
-            _TEXTS,
-            "The CUDA kernels that eager launched, sorted; null unless timed in a graph",
-        ),
-        "wall_s": (_FLOAT, "Wall time that the worker spent on the case, s"),
-        "measured_at": (_TIME, "When the case started"),
+        **_columns_of_measurement(),
         "worker": (_INT, "The worker's slot in the pool"),
         "host": (_TEXT, "The worker's machine"),
         "gpu_uuid": (_TEXT, "The worker's GPU"),

@@ -41,7 +41,7 @@ TYPES = {
 def test_the_analysts_page_has_every_column_with_its_type_and_meaning(table):
     section = PAGE.split(f"\n## {table}\n")[1].split("\n## ")[0]
     listed = re.findall(r"(?m)^\| `(\w+)` \| (.*?) \| (.*) \|$", section)
-    assert {name: (TYPES[kind], meaning) for name, kind, meaning in listed} == COLUMNS[table]
+    assert [(name, (TYPES[kind], meaning)) for name, kind, meaning in listed] == list(COLUMNS[table].items())
 
 
 @pytest.mark.parametrize(
@@ -64,11 +64,9 @@ def test_each_recipe_runs(recipe, mixed, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "folder", sorted([*FIXTURE.iterdir(), *FORMAT_2.iterdir(), *FORMAT_3.iterdir()]), ids=lambda folder: folder.name
 )
-def test_no_released_column_is_lost_or_retyped(folder):
+def test_no_released_column_is_lost_retyped_or_moved(folder):
     table, released = folder.name, pq.read_schema(next(folder.rglob("*.parquet")))
-    assert {field.name: SCHEMAS[table].field(field.name).type for field in released} == {
-        f.name: f.type for f in released
-    }
+    assert [field for field in SCHEMAS[table] if field.name in released.names] == list(released)
 
 
 def test_a_lake_of_version_1_opens_whole(in_process):
