@@ -9,6 +9,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -159,35 +160,27 @@ class CaseRunner:
 
 
 def as_row(case: Case, result: Result) -> Measurement:
-    """The one place where a result becomes a row."""
+    """Turns a result into a row. A field of its verdict, timing or GPU state fills the column of the same name."""
     verdict = result.verdict
-    row = Measurement(
-        case,
-        verdict.status,
-        verdict.reason,
+    columns: dict[str, Any] = {}
+    for part in (verdict, result.timing, result.card):
+        if part:
+            columns |= {name: value for name, value in vars(part).items() if name in Measurement.__slots__}
+    columns.update(
         traceback=verdict.failure.traceback if verdict.failure else None,
         flags=list(result.flags),
         adaptation=result.adaptation,
-        max_abs_error=verdict.max_abs_error,
-        max_rel_error=verdict.max_rel_error,
         candidate_first_call_us=verdict.first_call_us,
         capturable=result.capturable,
-        repeatable=verdict.repeatable,
         peak_memory_bytes=result.peak_memory_bytes,
     )
     if facts := result.facts:
         check = Check.VIEW if facts.is_view else facts.check
-        row = replace(
-            row, check=check, reference_first_call_us=facts.first_call_us, bytes=facts.bytes, flops=facts.flops
-        )
+        columns.update(check=check, reference_first_call_us=facts.first_call_us, bytes=facts.bytes, flops=facts.flops)
     if timing := result.timing:
-        row = replace(
-            row,
-            timer=timing.timer,
-            reference_kernels=timing.reference_kernels,
+        columns.update(
             reference_call_us=timing.call.reference_us,
             candidate_call_us=timing.call.candidate_us,
-            stop_reason=timing.stop_reason,
             reference_us=timing.device.reference_us,
             candidate_us=timing.device.candidate_us,
             reference_samples_us=list(timing.device.reference) or None,
@@ -196,13 +189,10 @@ def as_row(case: Case, result: Result) -> Measurement:
             candidate_host_us=timing.host_us.get(Side.CANDIDATE),
         )
         if result.earns_speedup and (speedup := timing.device.speedup):
-            row = replace(row, speedup=speedup.value, speedup_low=speedup.low, speedup_high=speedup.high)
+            columns.update(speedup=speedup.value, speedup_low=speedup.low, speedup_high=speedup.high)
         if result.earns_speedup and (call := timing.call.speedup):
-            row = replace(row, call_speedup=call.value, call_speedup_low=call.low, call_speedup_high=call.high)
-    if card := result.card:
-        row = replace(row, sm_clock_mhz=card.sm_clock_mhz, memory_clock_mhz=card.memory_clock_mhz)
-        row = replace(row, power_w=card.power_w, power_limit_w=card.power_limit_w)
-    return row
+            columns.update(call_speedup=call.value, call_speedup_low=call.low, call_speedup_high=call.high)
+    return Measurement(case, **columns)
 
 
 def _installed(package: str) -> str | None:
