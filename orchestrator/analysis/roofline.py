@@ -1,4 +1,4 @@
-"""The least time in which a card could do a case's work, by the rates that a run measured on it."""
+"""The least time in which a GPU could do a case's work, by the rates that a run measured on it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +10,7 @@ from orchestrator.lake.runs import Run
 HIGHEST_SHARE = 1.15
 _LATENCY_US = 2.0  # What a kernel with next to no work takes.
 _FEW_LAUNCHES_US = 10.0
-_F32_SLOWDOWN = 16  # Of a product outside the tensor cores, on an A100 or an H100. Other cards lose less.
+_F32_SLOWDOWN = 16  # Of a product outside the tensor cores, on an A100 or an H100. Other GPUs lose less.
 
 
 @dataclass(frozen=True)

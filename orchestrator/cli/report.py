@@ -9,7 +9,7 @@ from orchestrator.analysis.forecast.model_calls import MissingFigure
 from orchestrator.analysis.forecast.models import ModelFigures
 from orchestrator.analysis.forecast.workload import BY_EAGER_TIME, FORECAST, SAVING, ModelImpact, model_impact
 from orchestrator.analysis.formatting import amount, of_roofline, percent, share, short_op, speedup_columns, times
-from orchestrator.analysis.leaderboard.standings import contest
+from orchestrator.analysis.leaderboard.standings import build_leaderboard
 from orchestrator.analysis.regression.gpus import GpuSpeed, measure_gpus, warnings
 from orchestrator.analysis.scope import what_was_measured
 from orchestrator.analysis.summary import Summary, summarise
@@ -48,11 +48,11 @@ def main(argv: list[str]) -> Exit:
 
 
 def _several(reader: Reader, runs: list[Run], args: argparse.Namespace) -> Exit:
-    found = contest(reader, runs, args.across_gpus)
+    found = build_leaderboard(reader, runs, args.across_gpus)
     if args.html:
-        from orchestrator.analysis.export.html import contest_page
+        from orchestrator.analysis.export.html import leaderboard_page
 
-        write_output(args.html, contest_page(reader, found))
+        write_output(args.html, leaderboard_page(reader, found))
     if args.json:
         show_json(leaderboard.as_data(found))
     elif args.csv:

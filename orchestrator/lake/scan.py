@@ -43,11 +43,11 @@ def read_parts(store: Store, table: str, parts: list[Part], columns: list[str]) 
             # In one piece, so that sums come out the same to the last bit however the rows are split into parts.
             return rows.select(columns).combine_chunks()
         sound = rows.filter(~pc.field("run_id").isin(doubled)).select(columns)
-        mended = [
+        deduplicated = [
             _counted_once(store, table, [part for part in parts if part.run_id == run_id]).select(columns)
             for run_id in doubled
         ]
-        return pa.concat_tables([sound, *mended])
+        return pa.concat_tables([sound, *deduplicated])
     except (pa.ArrowException, OSError, ValueError) as error:
         raise diagnosis(store, table, parts, error) from None
 
@@ -151,7 +151,7 @@ def _counted_once(store: Store, table: str, parts: list[Part]) -> pa.Table:
     shared = {at for sources in holders.to_pylist() if len(sources) > 1 for at in sources} or range(len(parts))
     store.warn(
         f"Counted once, in {store.shown}: {len(rows) - len(distinct):,} rows that are doubled in "
-        f"{named(parts[at].path for at in sorted(shared))}. Other tools count them twice. `lake compact` mends it."
+        f"{named(parts[at].path for at in sorted(shared))}. Other tools count them twice. `lake compact` fixes it."
     )
     return distinct
 

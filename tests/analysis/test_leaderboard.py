@@ -8,7 +8,7 @@ import pytest
 
 from harness.lakes import Synthetic, cases, problem_cases
 from orchestrator.analysis.export.html import variants
-from orchestrator.analysis.leaderboard.standings import contest
+from orchestrator.analysis.leaderboard.standings import build_leaderboard
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_a_lead_inside_wide_intervals_is_a_tie(lake):
         lake.add([cases(1)[0] | {"reference_us": 100.0, "candidate_us": us} | wide], noise=0, backend=f"{us}")
         for us in (50.0, 53.0)
     ]
-    found = contest(lake.reader(), lake.reader().load(ids))
+    found = build_leaderboard(lake.reader(), lake.reader().load(ids))
     assert (found.wins(), found.operators[0]["tied"]) == ({"tie": 1}, ["50.0", "53.0"])
 
 
@@ -80,7 +80,7 @@ def test_two_gpu_models_are_compared_only_when_asked_and_then_by_time(lake, in_p
 
 def plotted(lake, points):
     ids = [lake.add(problem_cases(points), noise=0, backend=name) for name in ("v1", "v2")]
-    return {plot.x.label: plot for plot in variants.plots(contest(lake.reader(), lake.reader().load(ids)))}
+    return {plot.x.label: plot for plot in variants.plots(build_leaderboard(lake.reader(), lake.reader().load(ids)))}
 
 
 def test_a_line_along_one_axis_holds_the_others_still(lake):

@@ -233,16 +233,16 @@ def _without_losing_operators(routing: Routing, demands: Sequence[CaseUsage]) ->
 
 
 def _within_the_hosts_slack(routing: Routing, demands: Sequence[CaseUsage]) -> Routing:
-    """Where the host sets a step's pace, a kernel that is dearer to launch loses, however fast it runs.
+    """Where the host sets a step's pace, a kernel that is slower to launch loses, however fast it runs.
 
     Those that save least for their cost are dropped first.
     """
     (device_us, host_us), winners = _totals(demands, routing), dict(routing.winners)
     calls = {demand.case_id: demand.calls for demand in demands}
     changes = {key: one.changes(routing.graph, routing.fast_path) for key, one in winners.items()}
-    dearer = {key: extra for key, one in changes.items() if (extra := (one.host_us or 0.0) - routing.miss_us) > 0}
-    for key in sorted(dearer, key=lambda key: -changes[key].device_us / dearer[key]):
-        without = device_us - calls[key] * changes[key].device_us, host_us - calls[key] * dearer[key]
+    extra_us = {key: extra for key, one in changes.items() if (extra := (one.host_us or 0.0) - routing.miss_us) > 0}
+    for key in sorted(extra_us, key=lambda key: -changes[key].device_us / extra_us[key]):
+        without = device_us - calls[key] * changes[key].device_us, host_us - calls[key] * extra_us[key]
         if max(without) < max(device_us, host_us):
             (device_us, host_us), _ = without, winners.pop(key)
     return replace(routing, winners=winners)

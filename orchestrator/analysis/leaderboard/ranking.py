@@ -54,7 +54,7 @@ class _Time(NamedTuple):
     doubt: float = 0.0  # Half the width of that speedup's interval, as a share of it.
 
 
-def case_contests(reader: Reader, runs: Mapping[str, Run]) -> list[CaseRanking]:
+def rank_cases(reader: Reader, runs: Mapping[str, Run]) -> list[CaseRanking]:
     """Of some labelled runs, for each case that any of them passed or failed."""
     by_case: dict[str, dict[str, dict[str, Any]]] = {}
     for label, run in runs.items():
@@ -62,10 +62,10 @@ def case_contests(reader: Reader, runs: Mapping[str, Run]) -> list[CaseRanking]:
             by_case.setdefault(row["case_id"], {})[label] = row
     gpus = {run.gpu_name for run in runs.values()}
     judged = (rows for rows in by_case.values() if any(row["status"] in VERDICTS for row in rows.values()))
-    return [_contest(rows, gpus) for rows in judged]
+    return [_rank_case(rows, gpus) for rows in judged]
 
 
-def _contest(rows: dict[str, dict[str, Any]], gpus: set[str | None]) -> CaseRanking:
+def _rank_case(rows: dict[str, dict[str, Any]], gpus: set[str | None]) -> CaseRanking:
     one_model, on_gpus = len(gpus) == 1, None not in gpus
     first = max(rows.values(), key=lambda row: row["bytes"] or 0)
     if one_model and not rows.get(EAGER, {}).get("speedup") and (eager := _eager_row(rows)):
@@ -113,7 +113,7 @@ def _time(row: dict[str, Any], time: str, speedup: str) -> _Time:
 def _unbeaten(times: dict[str, _Time], noise: float, one_model: bool) -> list[str]:
     def beats(first: _Time, second: _Time) -> bool:
         lead = second.us / first.us
-        if one_model:  # A lead that eager shares is that of a better card or a quieter moment, not of a better kernel.
+        if one_model:  # A lead that eager shares is that of a better GPU or a quieter moment, not of a better kernel.
             lead = min(lead, first.speedup / second.speedup)
         return lead - 1 > max(noise, math.hypot(first.doubt, second.doubt)) and second.us - first.us > _MIN_LEAD_US
 

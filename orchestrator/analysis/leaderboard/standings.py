@@ -1,4 +1,4 @@
-"""Several runs side by side: which is best at each case, operator and family."""
+"""The leaderboard of several runs: which is best at each case, operator and family."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -8,7 +8,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from orchestrator.analysis.formatting import case_axes, counted
-from orchestrator.analysis.leaderboard.ranking import DEVICE_NOISE, EAGER, HOST_NOISE, CaseRanking, case_contests
+from orchestrator.analysis.leaderboard.ranking import DEVICE_NOISE, EAGER, HOST_NOISE, CaseRanking, rank_cases
 from orchestrator.analysis.summary import Summary, summarise
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake.reader import Reader
@@ -74,7 +74,7 @@ class Leaderboard:
             sentences.append("Times are the device's alone: not every run timed launching from Python.")
         if self.across_gpus:
             sentences.append(
-                "The cards differ, so the shortest time wins, and each speedup is over its own card's eager."
+                "The GPUs differ, so the shortest time wins, and each speedup is over its own GPU's eager."
             )
         return " ".join(sentences)
 
@@ -140,10 +140,10 @@ def best_of(group: Group) -> str:
     return spell_winners(group["tied"]) or group["best"] or ""
 
 
-def contest(reader: Reader, runs: list[Run], across_gpus: bool = False) -> Leaderboard:
+def build_leaderboard(reader: Reader, runs: list[Run], across_gpus: bool = False) -> Leaderboard:
     _require_comparable(runs, across_gpus)
     labelled = dict(zip(_labels(runs), runs, strict=True))
-    cases = sorted(case_contests(reader, labelled), key=_order)
+    cases = sorted(rank_cases(reader, labelled), key=_order)
     return Leaderboard({label: summarise(reader, run) for label, run in labelled.items()}, cases)
 
 
@@ -151,13 +151,13 @@ def _require_comparable(runs: list[Run], across_gpus: bool) -> None:
     for first, second in itertools.combinations((run.conditions for run in runs), 2):
         but_for_gpus = replace(first, gpu_name=second.gpu_name).mismatch(second)
         if why := but_for_gpus or (not across_gpus and first.mismatch(second)):
-            cure = "" if but_for_gpus else " To compare the cards, add --across-gpus."
+            cure = "" if but_for_gpus else " To compare the GPUs, add --across-gpus."
             raise UserError(f"These runs cannot be set side by side: {why}.{cure}", Exit.NOTHING)
 
 
 def _labels(runs: list[Run]) -> list[str]:
-    cards_differ = len({run.gpu_name for run in runs}) > 1
-    names = [f"{run.backend} on {run.gpu_name or 'CPU'}" if cards_differ else run.backend for run in runs]
+    gpus_differ = len({run.gpu_name for run in runs}) > 1
+    names = [f"{run.backend} on {run.gpu_name or 'CPU'}" if gpus_differ else run.backend for run in runs]
     unique = (names.count(name) == 1 and name != TIE for name in names)
     return [name if alone else f"{name} {run.id}" for name, alone, run in zip(names, unique, runs, strict=True)]
 

@@ -1,4 +1,4 @@
-"""The page of several runs side by side."""
+"""The leaderboard of several runs, as a page."""
 
 from collections import Counter
 
@@ -16,17 +16,17 @@ _NOBODY = "none"
 _FIGURES = {"time_us": "µs", "gb_per_s": "GB/s", "tflop_per_s": "TFLOP/s", "call_us": "µs from Python"}
 
 
-def contest_page(reader: Reader, contest: Leaderboard) -> str:
-    rows = [_row(case) for case in contest.cases]
+def leaderboard_page(reader: Reader, leaderboard: Leaderboard) -> str:
+    rows = [_row(case) for case in leaderboard.cases]
     return render(
         "leaderboard.html",
-        contest=contest,
+        leaderboard=leaderboard,
         tie=TIE,
-        measured={label: what_was_measured(summary, "It") for label, summary in contest.summaries.items()},
+        measured={label: what_was_measured(summary, "It") for label, summary in leaderboard.summaries.items()},
         flags=Counter(flag for row in rows for flag in row["flags"]),
-        plots={"variants": variants.plots(contest)},
-        tables={"operators": _operators(contest), "cases": _cases(contest, rows)},
-        details=details(reader, contest.runs, rows),
+        plots={"variants": variants.plots(leaderboard)},
+        tables={"operators": _operators(leaderboard), "cases": _cases(leaderboard, rows)},
+        details=details(reader, leaderboard.runs, rows),
     )
 
 
@@ -41,11 +41,11 @@ def _row(case: CaseRanking) -> Fields:
     return vars(case) | figures | {"note": "; ".join(notes), "flags": flags}
 
 
-def _operators(contest: Leaderboard) -> Table | None:
-    groups = contest.operators
+def _operators(leaderboard: Leaderboard) -> Table | None:
+    groups = leaderboard.operators
     names = table.operators(groups)
     columns = [names, table.number("shared cases", groups, "cases", "whole")]
-    for label in contest.runs:
+    for label in leaderboard.runs:
         rows = [{name: group[name].get(label) for name in ("speedup", "call_speedup", "failed")} for group in groups]
         columns += [
             table.number(label, rows, "speedup", "times"),
@@ -57,14 +57,14 @@ def _operators(contest: Leaderboard) -> Table | None:
     return table.table([*columns, table.text("best", map(best_of, groups))])
 
 
-def _cases(contest: Leaderboard, rows: list[Fields]) -> CaseTable | None:
-    winners = [outcome(case.winners) or _NOBODY for case in contest.cases]
+def _cases(leaderboard: Leaderboard, rows: list[Fields]) -> CaseTable | None:
+    winners = [outcome(case.winners) or _NOBODY for case in leaderboard.cases]
     numbers = [
         table.number(f"{label} {unit}", rows, f"{label} {name}", "amount")
         for name, unit in _FIGURES.items()
-        for label in contest.entrants
+        for label in leaderboard.entrants
     ]
-    failed = (any(entry.status in FAILURES for entry in case.entries.values()) for case in contest.cases)
+    failed = (any(entry.status in FAILURES for entry in case.entries.values()) for case in leaderboard.cases)
     return case_table(
-        rows, table.label("winner", winners, dict.fromkeys(contest.entrants, "good")), numbers, {"failed": failed}
+        rows, table.label("winner", winners, dict.fromkeys(leaderboard.entrants, "good")), numbers, {"failed": failed}
     )

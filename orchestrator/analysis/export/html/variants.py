@@ -18,11 +18,11 @@ class _Point(NamedTuple):
     axes: dict[str, Any]
 
 
-def plots(contest: Leaderboard) -> list[Plot]:
-    others = [label for label in contest.entrants if label != EAGER]
+def plots(leaderboard: Leaderboard) -> list[Plot]:
+    others = [label for label in leaderboard.entrants if label != EAGER]
     colours = {EAGER: GREY} | dict(zip(others, itertools.cycle(SERIES)))
     by_op = defaultdict(list)
-    for at, case in enumerate(contest.cases):
+    for at, case in enumerate(leaderboard.cases):
         if case.winners:
             by_op[case.op].append(_Point(at, case, case_axes(case.op, case.args)))
     found, by_size = [], {}
