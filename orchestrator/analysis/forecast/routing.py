@@ -42,7 +42,7 @@ class CallTimes:
     """Of one call. Without a GPU, all of its time is the host's."""
 
     device_us: float
-    host_us: float | None  # A run from before calls were timed from Python has none.
+    host_us: float | None  # None if the run did not time launches.
 
 
 @dataclass(frozen=True)
@@ -124,8 +124,7 @@ def times_of(row: Mapping[str, Any], side: str) -> CallTimes:
     """From a row of `measurements`, for `reference` or `candidate`. A call that launches nothing takes 0 there."""
     if not row["gpu_name"]:
         return CallTimes(0.0, row[f"{side}_us"] or 0.0)
-    # Older runs took the host's time while CUPTI was tracing, which doubled it.
-    return CallTimes(row[f"{side}_us"] or 0.0, row[f"{side}_host_us"] if row["reference_call_us"] else None)
+    return CallTimes(row[f"{side}_us"] or 0.0, row[f"{side}_host_us"])
 
 
 def read_offers(
@@ -138,7 +137,7 @@ def read_offers(
     offers, demands = [], dict[str, CaseUsage]()
     for run in runs:
         known = failures[run.id] if failures else known_failures(reader, run, runs)
-        planned = run.plans_launches
+        planned = run.traits.plans_launches
         for row in reader.read("measurements", [run.id], _COLUMNS).to_pylist():
             case_id, op, flags = row["case_id"], row["op"], frozenset(row["flags"] or ())
             eager = times_of(row, "reference") if row["reference_us"] or row["reference_call_us"] else None
@@ -234,16 +233,16 @@ def _without_losing_operators(routing: Routing, demands: Sequence[CaseUsage]) ->
 
 
 def _within_the_hosts_slack(routing: Routing, demands: Sequence[CaseUsage]) -> Routing:
-    """Where the host sets a step's pace, a kernel that is dearer to launch loses, however fast it runs.
+    """Where the host sets a step's pace, a kernel that is slower to launch loses, however fast it runs.
 
     Those that save least for their cost are dropped first.
     """
     (device_us, host_us), winners = _totals(demands, routing), dict(routing.winners)
     calls = {demand.case_id: demand.calls for demand in demands}
     changes = {key: one.changes(routing.graph, routing.fast_path) for key, one in winners.items()}
-    dearer = {key: extra for key, one in changes.items() if (extra := (one.host_us or 0.0) - routing.miss_us) > 0}
-    for key in sorted(dearer, key=lambda key: -changes[key].device_us / dearer[key]):
-        without = device_us - calls[key] * changes[key].device_us, host_us - calls[key] * dearer[key]
+    extra_us = {key: extra for key, one in changes.items() if (extra := (one.host_us or 0.0) - routing.miss_us) > 0}
+    for key in sorted(extra_us, key=lambda key: -changes[key].device_us / extra_us[key]):
+        without = device_us - calls[key] * changes[key].device_us, host_us - calls[key] * extra_us[key]
         if max(without) < max(device_us, host_us):
             (device_us, host_us), _ = without, winners.pop(key)
     return replace(routing, winners=winners)
