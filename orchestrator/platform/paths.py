@@ -1,4 +1,4 @@
-"""Paths as users type them."""
+"""Checks the paths that users type, and the folders that are walked for them."""
 
 import os
 from pathlib import Path
@@ -24,3 +24,8 @@ def user_path(typed: str | os.PathLike[str]) -> Path:
     except ValueError:
         raise UserError(f"Cannot use the path {str(typed)!a}: it has a character that no path may have.") from None
     return path
+
+
+def reraise(error: OSError) -> None:
+    """The `onerror` of `os.walk`, which otherwise skips a folder that it cannot list, and says nothing."""
+    raise error

@@ -3,8 +3,9 @@
 import os
 import re
 import sysconfig
-from collections.abc import Iterator
 from pathlib import Path
+
+from orchestrator.platform.paths import reraise
 
 SOURCE_SUFFIXES = {".py", ".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".ptx", ".cubin", ".so"}
 # A run's id anywhere, or one of this program's messages at the start.
@@ -34,25 +35,27 @@ def installed_name(file: str) -> str | None:
 
 
 def files_in(source: Path) -> list[Path]:
-    """Every ordinary file, following links, but for hidden ones, caches, environments and a lake's tables."""
+    """Lists the ordinary files under `source`, following links. Skips hidden ones, caches, environments and lakes."""
     if not source.is_dir():
         return [source]
-    return list(_walk(source, {source.resolve(), *source.resolve().parents}))
+    files = []
+    for folder, subfolders, names in os.walk(source, onerror=reraise, followlinks=True):
+        subfolders[:] = [name for name in subfolders if not _is_skipped(Path(folder, name), source)]
+        files += [Path(folder, name) for name in names if not name.startswith(".")]
+    return sorted(file for file in files if file.is_file())  # not a dangling link, a socket or a pipe
 
 
-def _walk(folder: Path, enclosing: set[Path]) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
-            continue
-        if path.is_file():  # false of a dangling link, a link to itself, a socket and a pipe
-            yield path
-        elif path.is_dir() and not _is_foreign(path) and (real := path.resolve()) not in enclosing:
-            yield from _walk(path, enclosing | {real})
-
-
-def _is_foreign(folder: Path) -> bool:
+def _is_skipped(folder: Path, source: Path) -> bool:
+    if folder.name.startswith(".") or folder.name == "__pycache__" or _LAKE_PARTITION.fullmatch(folder.name):
+        return True
     is_environment = (folder / "pyvenv.cfg").is_file() or (folder / "conda-meta").is_dir()
-    return is_environment or folder.name == "__pycache__" or bool(_LAKE_PARTITION.fullmatch(folder.name))
+    return is_environment or _closes_a_loop(folder, source)
+
+
+def _closes_a_loop(folder: Path, source: Path) -> bool:
+    """Whether the walk from `source` has already gone through the folder that this one resolves to."""
+    walked = [parent.resolve() for parent in folder.parents if parent.is_relative_to(source)]
+    return folder.resolve() in (*walked, *source.resolve().parents)
 
 
 def without_outputs(root: Path, files: list[Path]) -> list[Path]:

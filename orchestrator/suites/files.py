@@ -10,9 +10,9 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from orchestrator.errors import UserError, suggestion
-from orchestrator.platform.paths import user_path
+from orchestrator.platform.paths import reraise, user_path
 from orchestrator.suites.formats import traces
-from orchestrator.suites.formats.columns import field_of
+from orchestrator.suites.formats.columns import FormatError, field_of
 from orchestrator.suites.formats.limits import MAX_FILES
 
 log = logging.getLogger(__name__)
@@ -21,11 +21,10 @@ COLUMNAR_SUFFIXES = {".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc"}
 _SUFFIXES = {".csv", ".tsv", ".txt", ".log", ".json", ".jsonl", ".ndjson", *COLUMNAR_SUFFIXES}
 # What Spark, Dask and `datasets` write beside the data.
 _BOOKKEEPING = {"_SUCCESS", "_metadata", "_common_metadata", "state.json", "dataset_info.json", "dataset_dict.json"}
-_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
 def named_by(path: str) -> list[Path]:
-    """`path` is a file, a folder or a glob."""
+    """Lists the suite files that a file's name, a folder or a glob stands for."""
     named = user_path(path)
     if named.exists() and not named.is_dir():
         return [named]
@@ -43,13 +42,21 @@ def named_by(path: str) -> list[Path]:
 
 
 def partition_fields(file: Path) -> dict[str, str | None]:
-    """A dataset that is partitioned by a column leaves it out of its files, and names folders like `model=resnet50`."""
-    folders = itertools.takewhile(lambda name: "=" in name, reversed(file.absolute().parent.parts))
-    found: dict[str, str | None] = {}
-    for header, _, value in (name.partition("=") for name in folders):
-        if name := field_of(unquote(header)):
-            found.setdefault(name, None if value == _NO_VALUE else unquote(value))
-    return found
+    """Returns the fields that the Hive folders around a file give, such as `model=resnet50`. The nearest one wins."""
+    folders = list(itertools.takewhile(lambda name: "=" in name, reversed(file.absolute().parent.parts)))
+    headers = [unquote(name.partition("=")[0]) for name in reversed(folders)]
+    header_of = {name: header for header in headers if (name := field_of(header))}
+    if not header_of:
+        return {}
+    import pyarrow as pa
+    import pyarrow.dataset as ds  # It imports pandas, which takes longer than reading most suites.
+
+    as_text = pa.schema((header, pa.string()) for header in header_of.values())  # Inference would make 007 into 7.
+    try:
+        values = ds.get_partition_keys(ds.HivePartitioning(as_text).parse("/".join(folders) + "/"))
+    except ValueError:
+        raise FormatError("the name of a folder around it is not UTF-8") from None
+    return {name: values[header] for name, header in header_of.items()}
 
 
 def _at_most(files: Iterable[Path], path: str) -> list[Path]:
@@ -65,7 +72,7 @@ def _suites_in(match: Path, path: str) -> list[Path]:
     inside = _at_most(_visible_files(match), path)
     suites = {file for file in inside if file.suffix.lower() in _SUFFIXES or _is_trace(file)}
     if others := [file for file in inside if file not in suites and file.name not in _BOOKKEEPING]:
-        message = "passed over %d files in %s that are not suites by their names, such as %s"
+        message = "skipped %d files in %s that are not suites by their names, such as %s"
         log.warning(message, len(others), match, others[0].name)
     return sorted(suites)
 
@@ -77,21 +84,18 @@ def _is_trace(file: Path) -> bool:
         return traces.is_trace(source.read(traces.HEAD_BYTES))
 
 
-def _visible_files(folder: Path) -> Iterator[Path]:
-    """Unlike `rglob`, this raises at a folder that it may not enter, whose rows would be lost without a word."""
-    with os.scandir(folder) as listing:
-        entries = [entry for entry in itertools.islice(listing, MAX_FILES + 1) if not entry.name.startswith(".")]
-    for entry in entries:
-        if entry.is_dir(follow_symlinks=False):
-            yield from _visible_files(folder / entry.name)
-        elif entry.is_dir():
-            log.warning("passed over %s, which is a link to a folder", entry.path)
-        elif entry.is_file() or entry.is_symlink():
-            yield folder / entry.name
+def _visible_files(top: Path) -> Iterator[Path]:
+    for folder, subfolders, names in os.walk(top, onerror=reraise):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        for name in subfolders:
+            if Path(folder, name).is_symlink():
+                log.warning("skipped %s, which is a link to a folder", Path(folder, name))
+        paths = (Path(folder, name) for name in names if not name.startswith("."))
+        yield from (path for path in paths if path.is_symlink() or path.is_file())  # A dangling link is reported later.
 
 
 def _without_bookkeeping(files: list[Path]) -> list[Path]:
-    """A folder of `datasets` also holds its descriptions, and copies of the rows from each `map` and earlier save."""
+    """Drops what writers keep beside the data. `datasets` even keeps copies of the rows, from each `map` and save."""
     markers = ("dataset_info.json", "dataset_dict.json")
     folders = {file.parent for file in files}
     saved = {folder: _shards(folder) for folder in folders if any((folder / name).is_file() for name in markers)}
