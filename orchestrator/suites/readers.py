@@ -1,5 +1,6 @@
 """From files to rows. A bad row is named by file and line, and none is dropped without a word."""
 
+import contextlib
 import itertools
 import logging
 import re
@@ -13,6 +14,7 @@ from orchestrator.errors import UserError
 from orchestrator.records import Row
 from orchestrator.redaction import redact
 from orchestrator.suites import files, formats, names
+from orchestrator.suites.formats.child import ChildParser
 from orchestrator.suites.formats.columns import FormatError, Record
 from orchestrator.suites.formats.limits import Budget, TooLarge
 
@@ -32,9 +34,10 @@ class Suite:
 
 
 def read(path: str, synthetic: bool = False) -> Suite:
-    """`path` is a file, a folder or a glob."""
+    """Reads the rows of a file, a folder or a glob."""
     reading = _Reading(synthetic)
-    report(reading.problems_in(files.named_by(path)))
+    with contextlib.closing(ChildParser()) as child:
+        report(reading.problems_in(files.named_by(path), child))
     if reading.left_out:
         log.info("left out %d synthetic rows, which no model calls; suite.synthetic=true keeps them", reading.left_out)
     if not reading.suite.rows:
@@ -49,10 +52,15 @@ def read(path: str, synthetic: bool = False) -> Suite:
 
 
 def report(problems: Iterable[str]) -> None:
-    if found := list(itertools.islice(problems, _MAX_COUNTED)):
-        at_least = "at least " * (len(found) == _MAX_COUNTED)
-        more = [f"and {at_least}{len(found) - _MAX_SHOWN} more"] if len(found) > _MAX_SHOWN else []
-        raise UserError("\n       ".join(problem.rstrip(".") for problem in found[:_MAX_SHOWN] + more))
+    """Raises a `UserError` that shows the first few problems, if there are any."""
+    found = list(itertools.islice(problems, _MAX_COUNTED))
+    if not found:
+        return
+    lines = [problem.rstrip(".") for problem in found[:_MAX_SHOWN]]
+    if len(found) > _MAX_SHOWN:
+        at_least = "at least " if len(found) == _MAX_COUNTED else ""
+        lines.append(f"and {at_least}{len(found) - _MAX_SHOWN} more")
+    raise UserError("\n       ".join(lines))
 
 
 @dataclass
@@ -66,21 +74,24 @@ class _Reading:
     parts_without_model: list[Path] = field(default_factory=list)
     _ids: dict[tuple[str, str], str] = field(default_factory=dict)
 
-    def problems_in(self, paths: list[Path]) -> Iterator[str]:
+    def problems_in(self, paths: list[Path], child: ChildParser) -> Iterator[str]:
         # Every file is measured before any row is parsed, which takes a hundred times as long.
         budget, opened = Budget(), {}
         for file in paths:
             try:
-                opened[file] = formats.records(file, budget, files.partition_fields(file))
+                opened[file] = formats.records(file, budget, files.partition_fields(file), child)
             except (FormatError, OSError, MemoryError) as error:
                 yield _problem(file, error)
                 if isinstance(error, TooLarge | MemoryError):
                     return
+        child.close()
         for file, records in opened.items():
             try:
                 yield from self._add(file, records)
             except (FormatError, MemoryError) as error:
                 yield _problem(file, error)
+                if isinstance(error, TooLarge):
+                    return
 
     def _add(self, file: Path, records: Iterator[Record]) -> Iterator[str]:
         is_empty, has_model = True, False

@@ -1,10 +1,14 @@
-"""Oversized suites are refused before they are expanded."""
+"""Oversized suites are refused before they can exhaust the memory."""
 
+import contextlib
 import json
+import os
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -13,6 +17,8 @@ from harness.helpers import ROOT
 from orchestrator import UserError
 from orchestrator.suites import files, readers
 from orchestrator.suites.formats import limits
+from orchestrator.suites.formats.child import ChildParser
+from orchestrator.suites.formats.columns import FormatError
 
 LONG = "((T([2], f32),), {})".ljust(100_000)
 ROW = 'relu,"((T([2], f32),), {})"\n'
@@ -60,8 +66,8 @@ def save_oversized(folder):
         "objects": ("{}\n" * 1_000_001, "1,000,000 rows"),
         "blank": ("\n" * 30_000 + "x", "no header"),
         "spaces": ("cnt:" + " " * 500_000 + "((", "expected"),
-        "values": ("[" + "[]," * 2_600_000 + "[]]", "5,000,000 JSON values"),
-        "string": (json.dumps({"op": "relu", "args": "x" * (3 << 20)}), "a string past the limit"),
+        "values": ("[" + "[]," * 20_000_000 + "[]]", "1 GB of memory"),
+        "string": (json.dumps({"op": "relu", "args": "x" * (3 << 20)}), "characters; the limit is 200,000"),
     }
     for name, (text, _) in texts.items():
         (folder / name).write_text(text)
@@ -90,6 +96,21 @@ def test_the_limits_hold_for_all_the_files_of_a_suite_together(tmp_path, monkeyp
     for path in (tmp_path, tmp_path / "*"):
         with pytest.raises(UserError, match="limit of 2 files"):
             readers.read(str(path))
+
+
+def test_the_child_has_a_memory_limit_of_its_own_and_does_not_outlive_the_reading(tmp_path):
+    pq.write_table(rows(repeated(LONG, 40_000)), tmp_path / "rows.parquet", store_schema=False)
+    before = psutil.Process().children()
+    with pytest.raises(UserError, match="more than 1 GB of memory"):
+        readers.read(str(tmp_path))
+    assert set(psutil.Process().children()) <= set(before)
+
+
+def test_a_child_that_dies_is_reported_and_replaced():
+    with contextlib.closing(ChildParser()) as child:
+        with pytest.raises(FormatError, match="the process that read it died: exit code 7"):
+            child.records(partial(os._exit, 7), limits.Budget())
+        assert list(child.records(partial(iter, ()), limits.Budget())) == []
 
 
 def test_reading_stops_after_twenty_bad_rows(tmp_path):

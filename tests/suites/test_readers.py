@@ -58,7 +58,7 @@ LABELS = json.dumps({"info": {"features": {"model": {"names": ["Zoo/two", "Zoo/c
 SAVED = {
     "BOM and CRLF": table(lineterminator="\r\n").encode("utf-8-sig"),
     "UTF-16 with tabs": table(delimiter="\t").encode("utf-16"),
-    "UTF-16 with no BOM": CLEAN.encode("utf-16-le"),
+    "UTF-16, big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
     "Windows-1252": CLEAN.encode("cp1252"),
     "semicolons": "sep=;\n" + table(delimiter=";"),
     "a title and empty rows": 'My "ops, v2\n,,,\n' + CLEAN.replace("\n", "\n\n,,,\n"),
@@ -111,9 +111,22 @@ def test_a_file_as_people_save_it_gives_the_same_cases(tmp_path, form):
     assert essence(load(write(tmp_path, SAVED[form]))) == WANTED
 
 
-def test_each_line_of_joined_files_is_read_in_its_own_encoding(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["ÄÖÜßéñ", "µ×²™°", "模型", "✓→😀", "€…€"])  # noqa: RUF001
+def test_unicode_is_never_taken_for_windows_1252(tmp_path, name, encoding):
+    text = f"{name}\n" + table([HEADERS, ("relu", name, ROWS[0][2], 1)])
+    assert load(write(tmp_path, text.encode(encoding)))[0].models == (name,)
+
+
+def test_a_file_that_is_not_all_utf8_is_read_as_windows_1252_with_a_warning(tmp_path, caplog):
     joined = CLEAN.encode() + table([("relu", "Zoo/naïve", ROWS[0][2], 1)]).encode("cp1252")
-    assert load(write(tmp_path, joined))[0].models == ("Zoo/café", "Zoo/naïve")
+    assert "Zoo/naïve" in load(write(tmp_path, joined))[0].models
+    assert "rows.txt is not UTF-8, so all of it was read as Windows-1252" in caplog.text
+
+
+def test_the_nearest_partition_folder_wins_and_its_value_stays_text(tmp_path):
+    write(tmp_path, FRAME.drop(columns="model").to_csv(), "model=outer/day=1/model=007/0.csv")
+    assert [case.models for case in load(tmp_path)] == [("007",)] * 3
 
 
 @pytest.mark.parametrize("kind", ["parquet", "csv", "arrow"])
@@ -172,7 +185,8 @@ def test_operator_logs_are_read_from_a_folder_or_a_glob_and_named_after_their_fi
         ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         *((SAVED[form] * 2, "files joined") for form in ("Parquet", "Arrow stream", "Arrow file, lz4")),
         (CLEAN.encode() + CLEAN.encode("utf-16"), "line 5: it is not text"),
-        (CLEAN.encode().replace(b"Zoo/c", b"Zo\xf6/c"), "line 2: it mixes UTF-8"),
+        (CLEAN.encode("utf-16-le"), "UTF-16 with a byte order mark"),
+        (CLEAN.encode().replace(b"Zoo/c", b"Zo\x81/c"), "it is not text in UTF-8"),
         (table(ROWS) + CLEAN, "line 1: this row has no header"),
         ('{"op": ["relu", "neg"], "args": ["((), {})"]}', "do not have the same rows"),
         ('{"op": "relu", "models": []}', "it needs"),

@@ -1,12 +1,19 @@
 """The file formats of a suite. Each is known by its content, whatever the file is called, and yields records."""
 
+import logging
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from orchestrator.suites.formats import columnar, encodings, json_text, line_text, traces
+import charset_normalizer
+
+from orchestrator.suites.formats import columnar, json_text, line_text, traces
+from orchestrator.suites.formats.child import ChildParser
 from orchestrator.suites.formats.columns import FormatError, Record
 from orchestrator.suites.formats.limits import MAX_BYTES, Budget
+
+log = logging.getLogger(__name__)
 
 _PACKED = {
     rb"PK\x03\x04": "a zip archive or an Excel workbook",
@@ -20,10 +27,12 @@ _PACKED = {
     rb"(?s).{257}ustar(\x00|  \x00)": "a tar archive",
 }
 _POINTER = b"version https://git-lfs."
+_SMALL_JSON = 4 << 20  # Parsed, JSON takes up to 30 times its size. Up to this size, it needs no child process.
+_NOT_TEXT = "it is not text in UTF-8, Windows-1252 or UTF-16 with a byte order mark, nor Parquet or Arrow"
 
 
-def records(file: Path, budget: Budget, from_folders: dict[str, str | None]) -> Iterator[Record]:
-    """Charges the whole file to the budget at once, and makes its records only as they are asked for.
+def records(file: Path, budget: Budget, from_folders: dict[str, str | None], child: ChildParser) -> Iterator[Record]:
+    """Returns the records of a file, lazily. The whole file is charged to the budget before this returns.
 
     `from_folders` has the fields that a partitioned dataset keeps in the names of its folders.
     """
@@ -35,18 +44,40 @@ def records(file: Path, budget: Budget, from_folders: dict[str, str | None]) -> 
         data = head + source.read(MAX_BYTES + 1 - len(head))  # A pipe or a device has no size to ask for.
     budget.require_room(len(data))
     if data.startswith(columnar.PARQUET):
-        return columnar.parquet_records(data, budget, from_folders)
+        return child.records(partial(columnar.parquet_records, data, from_folders), budget)
     if data.startswith((columnar.ARROW_FILE, columnar.ARROW_STREAM)):
-        return columnar.arrow_records(data, budget, from_folders)
+        return child.records(partial(columnar.arrow_records, data, from_folders), budget)
     for magic, what in _PACKED.items():
         if re.match(magic, data):
             raise FormatError(f"it is {what}; unpack it, or save it as CSV")
     if data.startswith(_POINTER):
         raise FormatError("it is a Git LFS pointer, not the file itself; run git lfs pull")
-    budget.spend(size=len(data))
-    data = encodings.normalized(data)
-    if re.match(rb"\s*+(\{|\[\s*+[\[{\]])", data):
-        json_text.charge(data, budget)
-        return json_text.records(encodings.as_utf8(data, file), from_folders)
-    line_text.charge(data, budget)
-    return line_text.records(encodings.as_utf8(data, file), from_folders, file)
+    text = _decode(data, file)
+    if not re.match(r"\s*+(\{|\[\s*+[\[{\]])", text):
+        budget.spend(size=len(data), rows=text.count("\n"))
+        return line_text.records(text, from_folders, file)
+    json_lines = text.count("}\n")
+    if len(data) <= _SMALL_JSON:
+        budget.spend(size=len(data), rows=json_lines)
+        return json_text.records(text, from_folders)
+    budget.require_room(rows=json_lines)  # sooner than the child would
+    return child.records(partial(json_text.records, text, from_folders), budget)
+
+
+def _decode(data: bytes, file: Path) -> str:
+    """Returns the text of a file, with a line feed alone at the end of each line."""
+    # With no sample to score, the first encoding that fits wins. Scores would take some UTF-8 for Windows-1252.
+    match = charset_normalizer.from_bytes(
+        data, cp_isolation=["utf_8", "utf_16", "cp1252"], steps=1, chunk_size=0, preemptive_behaviour=False
+    ).best()
+    if match is None:
+        raise FormatError(_NOT_TEXT)
+    text = str(match)
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise FormatError(f"{_NOT_TEXT}: it has a zero byte; save it as UTF-8", f"line {line}")
+    if match.encoding == "cp1252":
+        log.warning(
+            "%s is not UTF-8, so all of it was read as Windows-1252; if names look wrong, save it as UTF-8", file
+        )
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")

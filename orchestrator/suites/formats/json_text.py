@@ -6,31 +6,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from orchestrator.suites.formats.columns import REQUIRED, REQUIRED_IN_WORDS, FormatError, Record, field_of, positions
-from orchestrator.suites.formats.limits import MAX_JSON_VALUES, MAX_LINE_BYTES, Budget, TooLarge
 
 _NOT_BLANK = re.compile(r"\S")
 
 
-def charge(data: bytes, budget: Budget) -> None:
-    """Each object counts as a row. Values count too, since the three bytes of `[],` take twenty times that parsed."""
-    if data.count(b"\n") > 2 * MAX_JSON_VALUES:  # Indenting gives a value two lines at most.
-        raise TooLarge(f"it is past the limit of {2 * MAX_JSON_VALUES:,} lines")
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in data else data
-    values, in_string = 0, False
-    for start in range(0, len(unescaped), MAX_LINE_BYTES):
-        parts = unescaped[start : start + MAX_LINE_BYTES].split(b'"')
-        if in_string and len(parts[0]) == MAX_LINE_BYTES:
-            raise FormatError(f"it has a string past the limit of {MAX_LINE_BYTES >> 20} MB")
-        between_strings = b"".join(parts[in_string::2])
-        in_string ^= len(parts) % 2 == 0
-        budget.spend(rows=between_strings.count(b"{"))
-        values += sum(map(between_strings.count, (b",", b"[", b"{")))
-        if values > MAX_JSON_VALUES:
-            raise TooLarge(f"it is past the limit of {MAX_JSON_VALUES:,} JSON values")
-
-
-def records(data: bytes, from_folders: dict[str, str | None]) -> Iterator[Record]:
-    for line, document in _documents(data.decode()):
+def records(text: str, from_folders: dict[str, str | None]) -> Iterator[Record]:
+    for line, document in _documents(text):
         if _is_record(document):
             yield _record(document, f"line {line}", from_folders)
             continue

@@ -1,4 +1,4 @@
-"""How large a suite may be. A small file can stand for gigabytes, so sizes are charged before anything is expanded."""
+"""How large a suite may be."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ MAX_BYTES = 128 << 20
 MAX_ROWS = 1_000_000
 MAX_FILES = 100_000
 MAX_LINE_BYTES = 1 << 20
-MAX_JSON_VALUES = 5_000_000  # in one file, at up to 200 bytes of memory each
+MAX_MEMORY = 1 << 30  # for the child process that parses Parquet, Arrow and large JSON
 # A trace is streamed, so only its distinct calls count towards the limits above.
 MAX_TRACE_EVENTS = 50_000_000  # operator calls and kernels in one trace, at about 100 bytes of memory each
 MAX_DISTINCT_EVENTS = 200_000  # by name and arguments; a training step has a few hundred

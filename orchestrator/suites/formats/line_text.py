@@ -1,7 +1,6 @@
 """The formats that are read a line at a time: delimited tables, operator logs, and text copied from a page."""
 
 import csv
-import io
 import itertools
 import re
 from collections.abc import Collection, Iterator
@@ -11,7 +10,7 @@ from typing import NamedTuple
 from orchestrator.notation import MAX_CHARACTERS
 from orchestrator.redaction import redact
 from orchestrator.suites.formats.columns import REQUIRED, REQUIRED_IN_WORDS, FormatError, Record, field_of, positions
-from orchestrator.suites.formats.limits import MAX_LINE_BYTES, Budget
+from orchestrator.suites.formats.limits import MAX_LINE_BYTES
 
 _TITLE_LINES = 50
 _MAX_HEADER_CHARACTERS = 5000
@@ -25,37 +24,29 @@ class TextLine(NamedTuple):
     text: str
 
 
-def records(data: bytes, from_folders: dict[str, str | None], file: Path) -> Iterator[Record]:
-    if _starts_a_line(rb"(?i:cnt)[ \t]*+:", data):
-        return _log(_lines(data), from_folders.get("model") or _model_of_log(file))
-    filled = (line for line in _lines(data) if line.text.strip())
+def records(text: str, from_folders: dict[str, str | None], file: Path) -> Iterator[Record]:
+    if _starts_a_line(r"(?i:cnt)[ \t]*+:", text):
+        return _log(_lines(text), from_folders.get("model") or _model_of_log(file))
+    filled = (line for line in _lines(text) if line.text.strip())
     if any(_delimiter(line.text, from_folders) for line in itertools.islice(filled, _TITLE_LINES)):
-        return _tables(_lines(data), from_folders)
-    if _starts_a_line(rb"\(\(", data):
-        return _pasted(_lines(data))
-    if _starts_a_line(rb'\[?\{?[ \t]*+"\w++"[ \t]*+:', data):
+        return _tables(_lines(text), from_folders)
+    if _starts_a_line(r"\(\(", text):
+        return _pasted(_lines(text))
+    if _starts_a_line(r'\[?\{?[ \t]*+"\w++"[ \t]*+:', text):
         raise FormatError("it looks like JSON, with other text before it", "line 1")
-    raise FormatError(f"no header names the columns {REQUIRED_IN_WORDS}" if data.strip() else "it is empty")
+    raise FormatError(f"no header names the columns {REQUIRED_IN_WORDS}" if text.strip() else "it is empty")
 
 
-def _starts_a_line(pattern: bytes, data: bytes) -> bool:
-    # Searching for the line feed is many times faster than trying ^ at every byte.
-    return bool(re.match(rb"[ \t]*+" + pattern, data) or re.search(rb"\n[ \t]*+" + pattern, data))
+def _starts_a_line(pattern: str, text: str) -> bool:
+    # Searching for the line feed is many times faster than trying ^ at every character.
+    return bool(re.match(r"[ \t]*+" + pattern, text) or re.search(r"\n[ \t]*+" + pattern, text))
 
 
-def charge(data: bytes, budget: Budget) -> None:
-    """Each line counts as a row, and none may be too long."""
-    budget.spend(rows=data.count(b"\n"))
-    start = 0
-    while len(data) - start > MAX_LINE_BYTES:
-        if (end := data.rfind(b"\n", start, start + MAX_LINE_BYTES + 1)) < 0:
-            line = data.count(b"\n", 0, start) + 1
-            raise FormatError(f"it is past the limit of {MAX_LINE_BYTES >> 20} MB for a line", f"line {line}")
-        start = end + 1
-
-
-def _lines(data: bytes) -> Iterator[TextLine]:
-    return (TextLine(number, line.decode()) for number, line in enumerate(io.BytesIO(data), 1))
+def _lines(text: str) -> Iterator[TextLine]:
+    for number, line in enumerate(re.finditer(r".+\n?|\n", text), 1):
+        if len(line[0]) > MAX_LINE_BYTES:
+            raise FormatError(f"it is past the limit of {MAX_LINE_BYTES >> 20} MB for a line", f"line {number}")
+        yield TextLine(number, line[0])
 
 
 def _delimiter(line: str, known: Collection[str]) -> str | None:
