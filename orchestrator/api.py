@@ -167,7 +167,7 @@ def _run(candidate: Kernel, reference: Reference, arguments: Arguments, seed: in
 
 @lru_cache(maxsize=4)
 def _engine(device: torch.device, settings: _Settings) -> Engine:
-    """An engine that times measures its card's rates as it starts, so it is kept."""
+    """An engine that times measures its GPU's rates as it starts, so it is kept."""
     config = MeasureConfig(timing=settings.timing, tolerance=settings.tolerance, cache=settings.cache)
     validate_measure(config)
     with keeping_random_state():

@@ -191,7 +191,7 @@ class Measurement:
     stop_reason: Annotated[str | None, "Why sampling stopped: `precise`, `budget`, `max_samples` or `no_kernel`"] = None
     bytes: Annotated[
         int | None,
-        "Bytes that the operator must read and write. What a stride, a crop or an index passes over is left out",
+        "Bytes that the operator must read and write. What a stride, a crop or an index skips is left out",
     ] = None
     flops: Annotated[int | None, "Floating-point operations, for matrix products, convolutions and attention"] = None
     peak_memory_bytes: Annotated[int | None, "Peak GPU memory allocated while checking and timing the case, bytes"] = (

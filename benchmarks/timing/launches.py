@@ -67,7 +67,7 @@ def main():
     parser.add_argument("rows")
     parser.add_argument("lake")
     parser.add_argument("--cases", type=int, help="a random sample of this size, in place of all the rows")
-    parser.add_argument("--peak", type=float, default=H100_TB_PER_S, help="the card's bandwidth in TB/s")
+    parser.add_argument("--peak", type=float, default=H100_TB_PER_S, help="the GPU's bandwidth in TB/s")
     args = parser.parse_args()
     cases = corpus_cases(args.rows)
     rows = write_suite(f"{args.lake}/sample.csv", sample(cases, args.cases)) if args.cases else args.rows

@@ -24,7 +24,7 @@ from orchestrator.errors import UserError, describe
 from orchestrator.platform import checks
 from orchestrator.platform.cores import usable_cores
 from orchestrator.platform.findings import Severity, require
-from orchestrator.platform.gpus import GpuInfo, all_cards, hides_every_gpu, visible_cards
+from orchestrator.platform.gpus import GpuInfo, all_gpus, hides_every_gpu, visible_gpus
 from orchestrator.platform.ray_version import check_ray
 
 log = logging.getLogger(__name__)
@@ -109,30 +109,30 @@ def _embed(
     if config.simulate:
         stack.enter_context(_environment(CUDA_VISIBLE_DEVICES=None))  # Ray refuses more GPUs than it lists
         _start_embedded(stack, config.gpus, config.gpu_type)
-    elif cards := visible_cards():
-        taken = _take_cards(config, cards, patience, model, stack)
+    elif gpus := visible_gpus():
+        taken = _take_gpus(config, gpus, patience, model, stack)
         _start_embedded(stack, len(taken))
         return ResourceRequest(len(taken), True, None, False, False)
     else:  # Ray would count a GPU for each word of CUDA_VISIBLE_DEVICES, even one that names none.
-        _start_embedded(stack, gpus=0 if hides_every_gpu() or all_cards() else None)
+        _start_embedded(stack, gpus=0 if hides_every_gpu() or all_gpus() else None)
     return waiting.pool_in_embedded_ray(config)
 
 
-def _take_cards(
+def _take_gpus(
     config: ClusterConfig,
-    cards: list[GpuInfo],
+    gpus: list[GpuInfo],
     patience: waiting.Deadline,
     model: str | None,
     stack: contextlib.ExitStack,
 ) -> list[GpuInfo]:
-    """Ray and its workers see only the cards that this command holds."""
+    """Ray and its workers see only the GPUs that this command holds."""
     require(checks.check_driver())
-    taken = waiting.claim_here(config, cards, patience, model)
+    taken = waiting.claim_here(config, gpus, patience, model)
     stack.push(taken.locks)
-    stack.enter_context(_environment(CUDA_VISIBLE_DEVICES=",".join(card.uuid for card in taken.cards)))
-    if (cores := checks.check_cores(len(taken.cards), "cuda")).level is not Severity.OK:
+    stack.enter_context(_environment(CUDA_VISIBLE_DEVICES=",".join(gpu.uuid for gpu in taken.gpus)))
+    if (cores := checks.check_cores(len(taken.gpus), "cuda")).level is not Severity.OK:
         log.warning("%s", cores)
-    return taken.cards
+    return taken.gpus
 
 
 def _start_embedded(stack: contextlib.ExitStack, gpus: int | None, gpu_type: str | None = None) -> None:

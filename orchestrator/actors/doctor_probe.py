@@ -70,7 +70,7 @@ class DoctorProbe:
             broken = SetupFinding("GPU", Severity.FAULT, f"{which} fails with PyTorch eager ({problem})", cure)
             return Examination(self._host, [checks.explain_cuda_error(problem) or broken], goes_on=False)
         works = SetupFinding("GPU", Severity.OK, f"{which}, {torch.cuda.get_device_name()}, runs PyTorch eager")
-        return Examination(self._host, [works, *_card_state(which), _cupti(self._measure)])
+        return Examination(self._host, [works, *_gpu_state(which), _cupti(self._measure)])
 
     def backend(self) -> Examination:
         from orchestrator.engine.runner import CaseRunner
@@ -119,7 +119,7 @@ def examine(
     return found
 
 
-def _card_state(which: str) -> list[SetupFinding]:
+def _gpu_state(which: str) -> list[SetupFinding]:
     import torch
 
     from orchestrator.engine.timing.gpu import Gpu

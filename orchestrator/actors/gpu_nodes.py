@@ -1,11 +1,11 @@
-"""The cluster's nodes that have GPUs. Ray's name for a model leaves out its size, so each is asked for its cards."""
+"""The cluster's nodes that have GPUs. Ray's name for a model leaves out its size, so each is asked for its GPUs."""
 
 import contextlib
 from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.platform.gpu_models import GpuModel, size_in
-from orchestrator.platform.gpus import all_cards, visible_cards
+from orchestrator.platform.gpus import all_gpus, visible_gpus
 
 TYPE_PREFIX = "accelerator_type:"
 
@@ -16,7 +16,7 @@ class GpuNode:
     types: tuple[str, ...]  # Every name that Ray has for its GPUs, shortest first, such as A100 and A100-80G.
     gpus: int
     free: int
-    cards: tuple[GpuModel, ...] = ()  # Empty where the node was not asked, or cannot tell.
+    models: tuple[GpuModel, ...] = ()  # Empty where the node was not asked, or cannot tell.
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class GpuChoice:
     memory_gb: int | None = None
     model: GpuModel | None = None
 
-    def fits(self, card: GpuModel) -> bool:
-        return card.has_size(self.memory_gb) and (self.model is None or self.model.same_as(card))
+    def fits(self, gpu: GpuModel) -> bool:
+        return gpu.has_size(self.memory_gb) and (self.model is None or self.model.same_as(gpu))
 
     def has_type(self, node: GpuNode) -> bool:
         return self.gpu_type is None or self.gpu_type in node.types
@@ -36,9 +36,9 @@ class GpuChoice:
     def count_on(self, node: GpuNode) -> int:
         if not self.has_type(node):
             return 0
-        if node.cards:
-            fitting = sum(map(self.fits, node.cards))
-            return node.gpus if fitting == len(node.cards) else min(fitting, node.gpus)
+        if node.models:
+            fitting = sum(map(self.fits, node.models))
+            return node.gpus if fitting == len(node.models) else min(fitting, node.gpus)
         sizes = set(map(size_in, node.types)) - {None}
         return 0 if self.memory_gb and sizes and self.memory_gb not in sizes else node.gpus
 
@@ -46,17 +46,17 @@ class GpuChoice:
         return sum(min(self.count_on(node), node.free) for node in nodes)
 
     def node_selector(self, nodes: list[GpuNode]) -> dict[str, str]:
-        """Keeps Ray off the nodes that have the right type and the wrong cards. It still allows nodes yet to join."""
+        """Keeps Ray off the nodes that have the right type and the wrong GPUs. It still allows nodes yet to join."""
         avoided = sorted(node.id for node in nodes if self.has_type(node) and not self.count_on(node))
         return {"ray.io/node-id": f"!in({','.join(avoided)})"} if avoided else {}
 
 
 class Survey:
-    """Remembers what each node said of its cards. With `asks` false, it knows only what Ray does."""
+    """Remembers what each node said of its GPUs. With `asks` false, it knows only what Ray does."""
 
     def __init__(self, asks: bool) -> None:
         self._asks = asks
-        self._cards: dict[str, tuple[GpuModel, ...]] = {}
+        self._models: dict[str, tuple[GpuModel, ...]] = {}
         self._unanswered: dict[str, Any] = {}
 
     def nodes(self, wait_s: float = 0.0) -> list[GpuNode]:
@@ -68,15 +68,15 @@ class Survey:
         if not self._asks:
             return nodes
         for node in nodes:
-            if node.id not in self._cards and node.id not in self._unanswered:
-                self._unanswered[node.id] = _ask_for_cards(node.id)
+            if node.id not in self._models and node.id not in self._unanswered:
+                self._unanswered[node.id] = _ask_for_models(node.id)
         calls = list(self._unanswered.values())
         ready = ray.wait(calls, num_returns=len(calls), timeout=wait_s)[0] if calls else []
         for node_id in [node_id for node_id, call in self._unanswered.items() if call in ready]:
-            self._cards[node_id] = ()
+            self._models[node_id] = ()
             with contextlib.suppress(RayError):  # A worker there will say what is wrong.
-                self._cards[node_id] = ray.get(self._unanswered.pop(node_id))
-        return [replace(node, cards=self._cards[node.id]) for node in nodes if node.id in self._cards]
+                self._models[node_id] = ray.get(self._unanswered.pop(node_id))
+        return [replace(node, models=self._models[node.id]) for node in nodes if node.id in self._models]
 
     @property
     def complete(self) -> bool:
@@ -96,14 +96,14 @@ def _nodes_known_to_ray() -> list[GpuNode]:
     return found
 
 
-def _ask_for_cards(node_id: str) -> Any:
+def _ask_for_models(node_id: str) -> Any:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     there = NodeAffinitySchedulingStrategy(node_id, soft=False)
-    return ray.remote(_cards_here).options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote()
+    return ray.remote(_models_here).options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote()
 
 
-def _cards_here() -> tuple[GpuModel, ...]:
+def _models_here() -> tuple[GpuModel, ...]:
     # Ray can be set to hide every GPU from a task that asked for none.
-    return tuple(card.model for card in visible_cards() or all_cards())
+    return tuple(gpu.model for gpu in visible_gpus() or all_gpus())

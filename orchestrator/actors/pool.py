@@ -225,7 +225,7 @@ class Pool:
     def _pass_over(self, slot: WorkerSlot, place: Place) -> None:
         if self._placement.avoids(place.node):
             self.replace(slot.number)  # Its next worker goes to another node.
-        else:  # Its node has cards of both kinds, and Ray would offer this one again.
+        else:  # Its node has GPUs of both kinds, and Ray would offer this one again.
             slot.expect(Phase.PARKED)
             self._add(1)
 

@@ -20,7 +20,7 @@ from orchestrator.platform.gpus import GpuInfo
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.25
-_SURVEY_S = 20.0  # A node that has not named its cards by then is frozen, and the run starts without it.
+_SURVEY_S = 20.0  # A node that has not named its GPUs by then is frozen, and the run starts without it.
 _OTHER_WAYS = "cluster.address=HOST:PORT for another cluster, or cluster.simulate=true to try the pool on CPU"
 
 
@@ -44,17 +44,15 @@ class Deadline:
             raise UserError("The command was interrupted while it waited for its GPUs.", Exit.INTERRUPTED)
 
 
-def claim_here(config: ClusterConfig, cards: list[GpuInfo], patience: Deadline, preferred: str | None) -> GpuClaim:
+def claim_here(config: ClusterConfig, gpus: list[GpuInfo], patience: Deadline, preferred: str | None) -> GpuClaim:
     """The GPUs of this machine that embedded Ray is given."""
-    fitting = [
-        card for card in cards if card.model.is_type(config.gpu_type) and card.model.has_size(config.gpu_memory_gb)
-    ]
-    models = [card.model for card in fitting]
-    has = f"{_needs(config)} This machine has {listed([card.model for card in cards])}"
+    fitting = [gpu for gpu in gpus if gpu.model.is_type(config.gpu_type) and gpu.model.has_size(config.gpu_memory_gb)]
+    models = [gpu.model for gpu in fitting]
+    has = f"{_needs(config)} This machine has {listed([gpu.model for gpu in gpus])}"
     if max((sum(map(model.same_as, models)) for model in models), default=0) < (config.gpus or 1):
         one_model = ", and a run takes one model" if len(distinct(models)) > 1 else ""
         raise UserError(f"{has}{one_model}. Use cluster=local to run on what is there, {_OTHER_WAYS}.")
-    while not (taken := claim(fitting, config.gpus, config.share_gpus, preferred)).cards:
+    while not (taken := claim(fitting, config.gpus, config.share_gpus, preferred)).gpus:
         if not patience.wait(why := f"{has}, and others are using {taken.left_alone}."):
             fewer = "cluster=local takes those that are free. " if len(taken.busy) < len(fitting) else ""
             raise UserError(
@@ -63,7 +61,7 @@ def claim_here(config: ClusterConfig, cards: list[GpuInfo], patience: Deadline, 
             )
     if taken.busy:
         log.info("Left alone, since others are using them: %s.", taken.left_alone)
-    _tell_of_choice(taken.cards[0].model, models)
+    _tell_of_choice(taken.gpus[0].model, models)
     return taken
 
 
@@ -85,7 +83,7 @@ def wait_for_pool(config: ClusterConfig, patience: Deadline, preferred: str | No
             nodes = request.counted_as_free(survey.nodes())
     if choice.model:
         open_choice = replace(choice, model=None)
-        _tell_of_choice(choice.model, _cards_for(open_choice, nodes))
+        _tell_of_choice(choice.model, _models_for(open_choice, nodes))
     return _demand(config, choice, nodes, survey)
 
 
@@ -107,7 +105,7 @@ def choose(config: ClusterConfig, nodes: list[GpuNode], preferred: str | None) -
     choice = GpuChoice(config.gpu_type, config.gpu_memory_gb)
     if not config.gpu_type:
         choice = replace(choice, gpu_type=_common_type([node for node in nodes if choice.count_on(node)]))
-    models = distinct(_cards_for(choice, nodes))
+    models = distinct(_models_for(choice, nodes))
     models = [model for model in models if model.name == preferred] or models
     choices = [replace(choice, model=model) for model in models] or [choice]
     enough = (one for one in choices if one.free_among(nodes) >= (config.gpus or 1))
@@ -159,8 +157,8 @@ def _demand(config: ClusterConfig, choice: GpuChoice, nodes: list[GpuNode], surv
     )
 
 
-def _cards_for(choice: GpuChoice, nodes: list[GpuNode]) -> list[GpuModel]:
-    return [card for node in nodes if choice.has_type(node) for card in node.cards if choice.fits(card)]
+def _models_for(choice: GpuChoice, nodes: list[GpuNode]) -> list[GpuModel]:
+    return [gpu for node in nodes if choice.has_type(node) for gpu in node.models if choice.fits(gpu)]
 
 
 def _common_type(nodes: list[GpuNode]) -> str | None:
@@ -176,7 +174,7 @@ def _common_type(nodes: list[GpuNode]) -> str | None:
 def _tell_of_choice(chosen: GpuModel, models: list[GpuModel]) -> None:
     if others := [model for model in models if not chosen.same_as(model)]:
         advice = "cluster.gpu_memory_gb and cluster.gpu_type pick another"
-        log.info("A run takes one model, so this one takes %s and passes over %s. %s.", chosen, listed(others), advice)
+        log.info("A run takes one model, so this one takes %s and skips %s. %s.", chosen, listed(others), advice)
 
 
 def _needs(config: ClusterConfig, gpu_type: str | None = None) -> str:
@@ -187,7 +185,7 @@ def _needs(config: ClusterConfig, gpu_type: str | None = None) -> str:
 def _inventory(nodes: list[GpuNode]) -> str:
     counts: Counter[str] = Counter()
     for node in nodes:
-        sizes = "/".join(f"{model.memory_bytes / 2**30:.0f}" for model in distinct(list(node.cards)))
+        sizes = "/".join(f"{model.memory_bytes / 2**30:.0f}" for model in distinct(list(node.models)))
         counts[("/".join(node.types) or "GPU") + (f" ({sizes} GiB)" if sizes else "")] += node.gpus
     return " and ".join(f"{count} x {kind}" for kind, count in counts.items()) or "no GPU"
 

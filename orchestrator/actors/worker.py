@@ -121,7 +121,7 @@ class Worker:
             return Refusal(job.code.with_user_paths(str(error)))
         except OSError as error:
             return _no_room(error)
-        except (RuntimeError, MemoryError) as error:  # The card failed, or has no memory left for this process.
+        except (RuntimeError, MemoryError) as error:  # The GPU failed, or has no memory left for this process.
             return Refusal(f"fails with PyTorch eager ({describe(error)})", bad_gpu=True)
 
     def _start(self, job: Job) -> Environment | Refusal:
@@ -256,4 +256,4 @@ def _require_sanitizer(device: str) -> None:
 
 
 def _no_debugger(*args: object, **kwargs: object) -> None:
-    print("breakpoint() was passed over, since a worker has no terminal. It stops under `orchestrator debug CASE`.")
+    print("breakpoint() was skipped, since a worker has no terminal. It stops under `orchestrator debug CASE`.")

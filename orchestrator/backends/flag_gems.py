@@ -81,7 +81,7 @@ def _keep_tuning_apart() -> None:
         return
     import triton
 
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")  # The MIG slices of a card may report one UUID.
-    card = visible if visible.startswith("MIG-") else torch.cuda.get_device_properties(0).uuid
-    file = Path(os.environ["TRITON_CACHE_DIR"], f"flag_gems-{card}-triton-{triton.__version__}.db").absolute()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")  # The MIG slices of a GPU may report one UUID.
+    uuid = visible if visible.startswith("MIG-") else torch.cuda.get_device_properties(0).uuid
+    file = Path(os.environ["TRITON_CACHE_DIR"], f"flag_gems-{uuid}-triton-{triton.__version__}.db").absolute()
     os.environ["FLAGGEMS_DB_URL"] = f"sqlite:///{file}"

@@ -12,24 +12,24 @@ from orchestrator.records import FAILURES
 MAX_CASES = 60
 
 
-def as_data(contest: Leaderboard) -> dict[str, Any]:
+def as_data(leaderboard: Leaderboard) -> dict[str, Any]:
     cases = [
         vars(case)
         | {"axes": case_axes(case.op, case.args), "entries": {label: vars(one) for label, one in case.entries.items()}}
-        for case in contest.cases
+        for case in leaderboard.cases
     ]
     return {
-        "runs": {label: run.id for label, run in contest.runs.items()},
-        "operators": contest.operators,
-        "families": contest.families,
-        "wins": contest.wins(),
-        "call_wins": contest.wins(from_python=True),
-        "caveats": contest.caveats,
+        "runs": {label: run.id for label, run in leaderboard.runs.items()},
+        "operators": leaderboard.operators,
+        "families": leaderboard.families,
+        "wins": leaderboard.wins(),
+        "call_wins": leaderboard.wins(from_python=True),
+        "caveats": leaderboard.caveats,
         "cases": cases,
     }
 
 
-def show_as_csv(contest: Leaderboard) -> None:
+def show_as_csv(leaderboard: Leaderboard) -> None:
     """A row for each case and entrant."""
 
     def result(label: str, winners: list[str]) -> str | None:
@@ -50,49 +50,49 @@ def show_as_csv(contest: Leaderboard) -> None:
             *(case.case_id, case.op, case.args, case_axes(case.op, case.args), label),
             *(result(label, case.winners), result(label, case.call_winners), *vars(entry).values()),
         )
-        for case in contest.cases
+        for case in leaderboard.cases
         for label, entry in case.entries.items()
     )
     show_csv(headers, rows)
 
 
-def show(contest: Leaderboard, every_case: bool) -> None:
-    say(contest.opening)
-    for label, settings in contest.settings.items():
+def show(leaderboard: Leaderboard, every_case: bool) -> None:
+    say(leaderboard.opening)
+    for label, settings in leaderboard.settings.items():
         if settings:
             say(f"  {label}: {settings}", "dim")
     say()
-    if every_case or len(contest.cases) <= MAX_CASES:
-        _show_cases(contest)
-    _show_groups(contest, "operator", {short_op(group["op"]): group for group in contest.operators})
-    if len(contest.families) > 1:
-        _show_groups(contest, "family", {group["family"]: group for group in contest.families})
-    if any(group["call_speedup"] for group in contest.operators):
+    if every_case or len(leaderboard.cases) <= MAX_CASES:
+        _show_cases(leaderboard)
+    _show_groups(leaderboard, "operator", {short_op(group["op"]): group for group in leaderboard.operators})
+    if len(leaderboard.families) > 1:
+        _show_groups(leaderboard, "family", {group["family"]: group for group in leaderboard.families})
+    if any(group["call_speedup"] for group in leaderboard.operators):
         say("Each cell is the speedup on the device, then called from Python. The best is the device's.")
-    if contest.operators:
+    if leaderboard.operators:
         say(
             "Speedups over eager are geometric means, over the cases that every backend with a figure in the row timed."
         )
-    for caveat in contest.caveats:
+    for caveat in leaderboard.caveats:
         say(caveat, "yellow")
-    for where, wins in (("on the device", contest.wins()), ("from Python", contest.wins(from_python=True))):
+    for where, wins in (("on the device", leaderboard.wins()), ("from Python", leaderboard.wins(from_python=True))):
         if wins:
             say(f"Cases won {where}: {', '.join(f'{label} ({count:,})' for label, count in wins.items())}.", "bold")
-    if not every_case and len(contest.cases) > MAX_CASES:
+    if not every_case and len(leaderboard.cases) > MAX_CASES:
         say("--cases lists the winner of each case.")
 
 
-def _show_cases(contest: Leaderboard) -> None:
-    has_calls = bool(contest.wins(from_python=True))
+def _show_cases(leaderboard: Leaderboard) -> None:
+    has_calls = bool(leaderboard.wins(from_python=True))
 
     def cells(case: CaseRanking) -> list[Any]:
-        entries = (_entry(case.entries.get(label), label in case.winners) for label in contest.entrants)
+        entries = (_entry(case.entries.get(label), label in case.winners) for label in leaderboard.entrants)
         winners = [spell_winners(case.winners), *[spell_winners(case.call_winners)] * has_calls]
         return [f"{short_op(case.op)} {short_args(case_args(case.op, case.args))}", *entries, *winners]
 
-    if contest.cases:
-        headers = ["case", *contest.entrants, "winner", *["from Python"] * has_calls]
-        show_table(headers, map(cells, contest.cases), (0, *range(len(contest.entrants) + 1, len(headers))))
+    if leaderboard.cases:
+        headers = ["case", *leaderboard.entrants, "winner", *["from Python"] * has_calls]
+        show_table(headers, map(cells, leaderboard.cases), (0, *range(len(leaderboard.entrants) + 1, len(headers))))
         say()
 
 
@@ -104,8 +104,8 @@ def _entry(entry: LeaderboardEntry | None, won: bool) -> tuple[str, str]:
     return ", ".join(f"{amount(value)} {unit}" for value, unit in figures if value) + flags, "bold" * won
 
 
-def _show_groups(contest: Leaderboard, title: str, groups: dict[str, Group]) -> None:
-    labels = list(contest.runs)
+def _show_groups(leaderboard: Leaderboard, title: str, groups: dict[str, Group]) -> None:
+    labels = list(leaderboard.runs)
     rows = [
         (name, group["cases"], *(_speedups(group, label) for label in labels), best_of(group))
         for name, group in groups.items()

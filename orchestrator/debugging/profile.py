@@ -32,7 +32,7 @@ _METRICS = {
 
 @dataclass(frozen=True)
 class ProfiledKernel:
-    """A kernel, or a copy or a fill, which has no grid. The shares are of what the card can do."""
+    """A kernel, or a copy or a fill, which has no grid. The shares are of what the GPU can do."""
 
     side: Side
     name: str

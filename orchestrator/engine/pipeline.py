@@ -53,10 +53,10 @@ class Result:
     facts: ReferenceFacts | None = None
     timing: Timing | None = None
     capturable: bool | None = None
-    card: GpuState | None = None
-    floor_us: float = 0.0  # The least time in which the card could do the case's work.
+    gpu_state: GpuState | None = None
+    floor_us: float = 0.0  # The least time in which the GPU could do the case's work.
     counted_floor_us: float = 0.0  # The same from `facts`, which for a problem may count more than a kernel needs.
-    least_sustained_us: float = 0.0  # Under this time, the card could not keep up its pace beyond a burst.
+    least_sustained_us: float = 0.0  # Under this time, the GPU could not keep up its pace beyond a burst.
     peak_memory_bytes: int | None = None
 
     @property
@@ -67,9 +67,9 @@ class Result:
             Flag.NO_KERNEL: timing and not timing.device.speedup,
             Flag.NO_GRAPH: timing and timing.wants_graph and not timing.in_graph,
             Flag.NOISY: timing and (timing.device.is_noisy or timing.call.is_noisy),
-            Flag.THROTTLED: self.card and self.card.throttled,
+            Flag.THROTTLED: self.gpu_state and self.gpu_state.throttled,
             Flag.BOOST_CLOCKS: self._under(self.least_sustained_us),
-            Flag.SHARED: self.card and self.card.shared,
+            Flag.SHARED: self.gpu_state and self.gpu_state.shared,
             Flag.BELOW_FLOOR: below_floor,
             Flag.OVERCOUNTED: not below_floor and (under or self._under(self.counted_floor_us)),
         }
@@ -254,7 +254,7 @@ class Engine:
             result,
             timing=timing,
             capturable=timing.capturable,
-            card=self.gpu.state(),
+            gpu_state=self.gpu.state(),
             floor_us=self.gpu.floor_us(cost.least_bytes, cost.least_flops, cache),
             counted_floor_us=self.gpu.floor_us(cost.bytes, cost.flops, cache),
             least_sustained_us=self.gpu.least_sustained_us(cost.least_flops),

@@ -167,7 +167,7 @@ def as_row(case: Case, result: Result) -> Measurement:
     """Turns a result into a row. A field of its verdict, timing or GPU state fills the column of the same name."""
     verdict = result.verdict
     columns: dict[str, Any] = {}
-    for part in (verdict, result.timing, result.card):
+    for part in (verdict, result.timing, result.gpu_state):
         if part:
             columns |= {name: value for name, value in vars(part).items() if name in Measurement.__slots__}
     columns.update(

@@ -60,7 +60,7 @@ class Origin(Enum):
 class Draw:
     """Fills a call's tensors in place. Whatever a recipe leaves unfilled gets `default`.
 
-    A target is a parameter's name or a tensor. One that is None, or is not a tensor, is passed over.
+    A target is a parameter's name or a tensor. One that is None, or is not a tensor, is skipped.
     """
 
     def __init__(

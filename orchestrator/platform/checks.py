@@ -20,8 +20,8 @@ _MIN_FILES = 500
 _CUDA_SET_UP_ERRORS = {
     "driver on your system is too old": "Update the driver, or install a PyTorch built for an older CUDA",
     "driver version is insufficient": "Update the driver, or install a PyTorch built for an older CUDA",
-    "no kernel image is available": "This PyTorch was not built for the card: install a build that lists it",
-    "unsupported toolchain": "Update the driver, or install a PyTorch that was built for the card",
+    "no kernel image is available": "This PyTorch was not built for the GPU: install a build that lists it",
+    "unsupported toolchain": "Update the driver, or install a PyTorch that was built for the GPU",
     "system not yet initialized": "Start nvidia-fabricmanager, in the driver's version",
     "unsupported display driver": "The driver's library and its kernel module differ: restart the machine",
     "forward compatibility was attempted": "Take cuda-compat out of LD_LIBRARY_PATH",
@@ -113,7 +113,7 @@ def check_space(folder: str | Path, variable: str = "TMPDIR") -> SetupFinding:
 
 
 def check_temporary_space() -> SetupFinding:
-    """Python passes over a TMPDIR that is full, without a word, and Ray and the compilers do not."""
+    """Python skips a TMPDIR that is full, without a word, and Ray and the compilers do not."""
     given = os.environ.get("TMPDIR")
     return check_space(given if given and Path(given).is_dir() else "/tmp")
 

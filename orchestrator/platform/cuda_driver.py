@@ -55,14 +55,14 @@ def peak_gb_per_s(device_index: int) -> float:
 
 
 def persisting_l2_bytes() -> int:
-    """How much of L2 is set aside for persisting lines. It is 0 on a card that has none."""
+    """How much of L2 is set aside for persisting lines. It is 0 on a GPU that has none."""
     size = ctypes.c_size_t()
     _library().cuCtxGetLimit(ctypes.byref(size), _PERSISTING_L2_BYTES)
     return size.value
 
 
 def release_persisting_l2(stream: int, set_aside_bytes: int) -> None:
-    """Undoes whatever pinned data in L2. Errors are passed over, since they mean that the card cannot pin any."""
+    """Undoes whatever pinned data in L2. Errors are skipped, since they mean that the GPU cannot pin any."""
     library = _library()
     library.cuStreamSetAttribute(ctypes.c_void_p(stream), _ACCESS_POLICY_WINDOW, _NO_WINDOW)
     library.cuCtxResetPersistingL2Cache()

@@ -1,4 +1,4 @@
-"""GPU models: which cards count as the same, and which of them a config asks for."""
+"""GPU models: which GPUs count as the same, and which of them a config asks for."""
 
 import re
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class GpuModel:
         return self.name == other.name and min(sizes) >= 0.9 * max(sizes)
 
     def has_size(self, gb: int | None) -> bool:
-        """`gb` is the size that a card is sold as. The driver reports up to a tenth less."""
+        """`gb` is the size that a GPU is sold as. The driver reports up to a tenth less."""
         return gb is None or 0.89 * gb <= self.memory_bytes / 2**30 <= 1.02 * gb
 
     def is_type(self, gpu_type: str | None) -> bool:

@@ -23,9 +23,9 @@ class GpuInfo:
     model: GpuModel
 
 
-def visible_cards() -> list[GpuInfo]:
+def visible_gpus() -> list[GpuInfo]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [] if hides_every_gpu() else _narrowed(all_cards(), visible)
+    return [] if hides_every_gpu() else _narrowed(all_gpus(), visible)
 
 
 def hides_every_gpu() -> bool:
@@ -33,12 +33,12 @@ def hides_every_gpu() -> bool:
     return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
 
 
-def all_cards() -> list[GpuInfo]:
-    """In the order of nvidia-smi. A card that does not answer is left out."""
+def all_gpus() -> list[GpuInfo]:
+    """In the order of nvidia-smi. A GPU that does not answer is left out."""
     if not nvml.start():
         return []
     count = nvml.ask(pynvml.nvmlDeviceGetCount) or 0
-    return [card for index in range(count) for card in _cards_at(index)]
+    return [gpu for index in range(count) for gpu in _gpus_at(index)]
 
 
 def label_of(selector: str) -> str:
@@ -46,9 +46,9 @@ def label_of(selector: str) -> str:
     return f"GPU {selector}" if selector.isdecimal() else selector
 
 
-def other_user(card: GpuInfo) -> str | None:
-    """Who else is computing on a card. This process and those that started it, such as a notebook, are only waiting."""
-    if not (handle := nvml.handle_of(card.uuid)):
+def other_user(gpu: GpuInfo) -> str | None:
+    """Who else is computing on a GPU. This process and those that started it, such as a notebook, are only waiting."""
+    if not (handle := nvml.handle_of(gpu.uuid)):
         return None
     if processes := nvml.computing(handle):
         ours = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
@@ -60,39 +60,39 @@ def other_user(card: GpuInfo) -> str | None:
     return f"a hidden process that holds {used / 2**30:.0f} GiB" if used > _IDLE_BYTES else None
 
 
-def _cards_at(index: int) -> Iterator[GpuInfo]:
+def _gpus_at(index: int) -> Iterator[GpuInfo]:
     whole = nvml.ask(lambda: pynvml.nvmlDeviceGetHandleByIndex(index))
     handles = [whole]
     if whole and nvml.ask(lambda: pynvml.nvmlDeviceGetMigMode(whole)[0]):
         places = nvml.ask(lambda: pynvml.nvmlDeviceGetMaxMigDeviceCount(whole)) or 0
         handles = [_slice(whole, place) for place in range(places)]
-    yield from filter(None, (_card(index, handle) for handle in handles if handle))
+    yield from filter(None, (_gpu(index, handle) for handle in handles if handle))
 
 
 def _slice(whole: Any, index: int) -> Any:
     return nvml.ask(lambda: pynvml.nvmlDeviceGetMigDeviceHandleByIndex(whole, index))
 
 
-def _card(number: int, handle: Any) -> GpuInfo | None:
+def _gpu(number: int, handle: Any) -> GpuInfo | None:
     uuid = nvml.ask(lambda: pynvml.nvmlDeviceGetUUID(handle))
     name = nvml.ask(lambda: pynvml.nvmlDeviceGetName(handle))
-    # A card that shares the host's memory reports none of its own.
+    # A GPU that shares the host's memory reports none of its own.
     memory = nvml.ask(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).total) or psutil.virtual_memory().total
     return GpuInfo(number, uuid, GpuModel(name, memory)) if uuid and name else None
 
 
-def _narrowed(cards: list[GpuInfo], visible: str | None) -> list[GpuInfo]:
+def _narrowed(gpus: list[GpuInfo], visible: str | None) -> list[GpuInfo]:
     """As CUDA reads the variable: numbers, or the starts of UUIDs, up to the first that names nothing."""
     if visible is None:
-        return cards
+        return gpus
     found: list[GpuInfo] = []
     for position, word in enumerate(word.strip() for word in visible.split(",")):
         if not word.isdecimal():
-            named = [card for card in cards if len(word) > 4 and card.uuid.startswith(word)]
-        elif uuid := cards and cuda_driver.uuid_of(position):  # Only CUDA knows how it numbers them.
-            named = [card for card in cards if card.uuid.endswith(uuid)]
+            named = [gpu for gpu in gpus if len(word) > 4 and gpu.uuid.startswith(word)]
+        elif uuid := gpus and cuda_driver.uuid_of(position):  # Only CUDA knows how it numbers them.
+            named = [gpu for gpu in gpus if gpu.uuid.endswith(uuid)]
         else:  # If CUDA cannot start, a worker will say why.
-            named = [card for card in cards if card.number == int(word)]
+            named = [gpu for gpu in gpus if gpu.number == int(word)]
         if len(named) != 1 or named[0] in found:
             break
         found += named

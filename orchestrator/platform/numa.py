@@ -6,7 +6,7 @@ import pynvml
 
 from orchestrator.platform import nvml
 from orchestrator.platform.cores import pin_to
-from orchestrator.platform.gpus import GpuInfo, all_cards, visible_cards
+from orchestrator.platform.gpus import GpuInfo, all_gpus, visible_gpus
 
 _MASK_WORDS = 64  # Of 64 cores each.
 
@@ -16,16 +16,16 @@ def stay_near_gpu() -> None:
 
     It is left alone where the command may use too few of those cores for the GPUs that share them.
     """
-    if len(cards := visible_cards()) != 1:
+    if len(gpus := visible_gpus()) != 1:
         return
-    near, allowed = _cores_near(cards[0]), os.sched_getaffinity(0)
-    neighbours = sum(_cores_near(card) == near for card in all_cards())
+    near, allowed = _cores_near(gpus[0]), os.sched_getaffinity(0)
+    neighbours = sum(_cores_near(gpu) == near for gpu in all_gpus())
     if neighbours < len(near & allowed) < len(allowed):
         pin_to(near & allowed)
 
 
-def _cores_near(card: GpuInfo) -> set[int]:
-    handle = nvml.whole_card(nvml.handle_of(card.uuid))
+def _cores_near(gpu: GpuInfo) -> set[int]:
+    handle = nvml.whole_gpu(nvml.handle_of(gpu.uuid))
     scope = pynvml.NVML_AFFINITY_SCOPE_NODE
     mask = nvml.ask(lambda: pynvml.nvmlDeviceGetCpuAffinityWithinScope(handle, _MASK_WORDS, scope)) or ()
     return {64 * at + bit for at, word in enumerate(mask) if word for bit in range(64) if word >> bit & 1}

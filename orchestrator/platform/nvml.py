@@ -37,8 +37,8 @@ def handle_of(uuid: str) -> Any:
     return ask(lambda: pynvml.nvmlInit() or pynvml.nvmlDeviceGetHandleByUUID(uuid))
 
 
-def whole_card(handle: Any) -> Any:
-    """A MIG slice has no clocks of its own. Those of the card that it is cut from apply."""
+def whole_gpu(handle: Any) -> Any:
+    """A MIG slice has no clocks of its own. Those of the GPU that it is cut from apply."""
     if ask(lambda: pynvml.nvmlDeviceIsMigDeviceHandle(handle)):
         return ask(lambda: pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)) or handle
     return handle
@@ -52,5 +52,5 @@ def throttled(handle: Any) -> bool:
 
 
 def computing(handle: Any) -> list[int]:
-    """The processes that have a CUDA context on a card. A container may show the host's ids for them, or none."""
+    """The processes that have a CUDA context on a GPU. A container may show the host's ids for them, or none."""
     return [process.pid for process in ask(lambda: pynvml.nvmlDeviceGetComputeRunningProcesses(handle)) or ()]

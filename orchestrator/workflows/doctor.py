@@ -17,7 +17,7 @@ from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
 from orchestrator.platform import checks
 from orchestrator.platform.findings import SetupFinding, Severity
-from orchestrator.platform.gpus import visible_cards
+from orchestrator.platform.gpus import visible_gpus
 from orchestrator.platform.ray_version import check_ray
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ def _this_machine(config: Config) -> list[SetupFinding]:
     """What embedded Ray needs before it starts."""
     found = [checks.check_temporary_space()]
     try:
-        if config.cluster.device != "cpu" and not config.cluster.simulate and visible_cards():
+        if config.cluster.device != "cpu" and not config.cluster.simulate and visible_gpus():
             found.append(checks.check_driver())
     except UserError as error:
         found.append(SetupFinding.of("driver", error))

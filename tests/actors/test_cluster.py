@@ -54,10 +54,10 @@ def test_a_cluster_on_another_ray_gets_the_command_that_matches_it(monkeypatch):
     assert "Run pip install ray==2.12.0" in clusters._why_not_attached(mismatch.value)
 
 
-def test_a_sweep_asks_for_its_pool_waits_for_it_and_keeps_to_one_size_of_card(tmp_path, here, monkeypatch):
+def test_a_sweep_asks_for_its_pool_waits_for_it_and_keeps_to_one_size_of_gpu(tmp_path, here, monkeypatch):
     import ray
 
-    def cards_here():
+    def models_here():
         mine = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
         return (A100_80 if "accelerator_type:A100-80G" in mine["Resources"] else A100_40,) * int(
             mine["Resources"]["GPU"]
@@ -72,7 +72,7 @@ def test_a_sweep_asks_for_its_pool_waits_for_it_and_keeps_to_one_size_of_card(tm
         if asked_for() == [[{"GPU": 1, "accelerator_type:A100": 0.001}] * 2] and not large:
             large.append(cluster.add(2, "A100", "A100-80G"))
 
-    monkeypatch.setattr(gpu_nodes, "_cards_here", cards_here)
+    monkeypatch.setattr(gpu_nodes, "_models_here", models_here)
     note = f"open('{tmp_path}/on-' + ray.get_runtime_context().get_node_id(), 'w').close()"
     job = *kernels(tmp_path, "import ray", neg=f"{note}\nreturn -x"), *suite(tmp_path, vectors("neg", range(1, 40)))
     with nodes() as cluster:

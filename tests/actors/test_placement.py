@@ -1,4 +1,4 @@
-"""Which of a cluster's cards a run takes. The nodes are records, and Ray does not run."""
+"""Which of a cluster's GPUs a run takes. The nodes are records, and Ray does not run."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -51,12 +51,12 @@ def test_a_size_settles_which_type_is_meant_and_otherwise_the_user_has_to():
         choose(ClusterConfig(), [SMALL, HOPPER], None)
 
 
-def test_a_node_that_cannot_name_its_cards_is_judged_by_its_types():
-    nodes = [replace(LARGE, cards=())]
+def test_a_node_that_cannot_name_its_gpus_is_judged_by_its_types():
+    nodes = [replace(LARGE, models=())]
     assert [choose(ClusterConfig(gpu_memory_gb=gb), nodes, None).free_among(nodes) for gb in (40, 80)] == [0, 4]
 
 
-def test_a_node_of_other_cards_that_joins_during_a_run_is_passed_over():
+def test_a_node_of_other_gpus_that_joins_during_a_run_is_skipped():
     nodes = [LARGE]
     workers = placement(nodes, A100_80)
     assert workers.admits("large", started_on(A100_80)) and "label_selector" not in workers.options()
@@ -66,12 +66,12 @@ def test_a_node_of_other_cards_that_joins_during_a_run_is_passed_over():
     assert workers.free_gpus() == 4
 
 
-def test_on_a_node_of_both_kinds_each_card_is_judged_as_its_worker_starts():
+def test_on_a_node_of_both_kinds_each_gpu_is_judged_as_its_worker_starts():
     workers = placement([BOTH], A100_80)
     assert [workers.admits("both", started_on(model)) for model in (A100_40, A100_80)] == [False, True]
     assert not workers.avoids("both")
 
 
 def test_without_nvml_the_first_worker_sets_the_model():
-    workers = placement([replace(BOTH, cards=())], None)
+    workers = placement([replace(BOTH, models=())], None)
     assert [workers.admits("both", started_on(model)) for model in (A100_40, A100_80, A100_40)] == [True, False, True]

@@ -31,7 +31,7 @@ def add(lake, backend, candidate_us, reference_us=100.0, **more):
         ({"candidate_us": 1.0, "status": "incorrect"}, ["a"]),
         ({"candidate_us": 40.0}, ["b"]),
     ],
-    ids=["slower", "within noise", "on a faster card", "wrong", "faster"],
+    ids=["slower", "within noise", "on a faster GPU", "wrong", "faster"],
 )
 def test_only_a_clear_lead_of_a_right_kernel_wins(lake, in_process, second, winners):
     found = json.loads(in_process("report", add(lake, "a", 50.0), add(lake, "b", **second), "--json", lake.uri)[1])

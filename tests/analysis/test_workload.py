@@ -25,7 +25,7 @@ def lake(tmp_path):
 
 
 def call(number, op, reference_us, candidate_us=None, calls=2, megabytes=30, **more):
-    """30 MB take 10 µs at the synthetic card's copy rate."""
+    """30 MB take 10 µs at the synthetic GPU's copy rate."""
     times = {"reference_us": reference_us, "candidate_us": candidate_us or reference_us}
     facts = {"bytes": int(megabytes * 1e6), "flops": None, "models": ["net"], "calls": calls}
     status = {"status": "passed" if candidate_us else "unsupported"}

@@ -123,7 +123,7 @@ def test_a_users_problem_of_the_same_name_is_not_served():
     assert served == [PROBLEM_KERNELS["swiglu"], None]
 
 
-def test_every_kernel_builds_for_both_cards_and_moves_16_bytes_at_a_time():
+def test_every_kernel_builds_for_both_gpus_and_moves_16_bytes_at_a_time():
     builds = compiled("compile_fused.py", 80, 90)
     assert {capability: len(kernels) for capability, kernels in builds.items()} == {"80": 9, "90": 9}
     for kernels in builds.values():

@@ -55,7 +55,7 @@ def test_a_failed_row_keeps_its_traceback_and_prints_and_names_the_users_file(sw
     file = folder / "kernels/abs__default/abs__default_implementation_v1.py"
     assert f" at {file}:" in raised["reason"]
     assert f'File "{file}"' in raised["traceback"] and "return x[500]" in raised["traceback"]
-    assert all(text in raised["printed"] for text in ("saw ", "in C", "breakpoint() was passed over"))
+    assert all(text in raised["printed"] for text in ("saw ", "in C", "breakpoint() was skipped"))
     assert (crashed["printed"], "sin__default_implementation_v1.py" in crashed["traceback"]) == (
         "about to crash\n",
         True,

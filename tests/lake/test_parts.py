@@ -1,4 +1,4 @@
-"""A file that is doubled, misnamed or misplaced is never counted or passed over in silence."""
+"""A file that is doubled, misnamed or misplaced is never counted or skipped in silence."""
 
 import json
 import shutil

@@ -16,7 +16,7 @@ SLICE = GpuModel("NVIDIA A100-SXM4-40GB MIG 3g.20gb", 19968 << 20)
 
 
 @dataclass
-class FakeCard:
+class FakeGpu:
     model: GpuModel = A100_80
     computing: list = field(default_factory=list)
     drawing: list = field(default_factory=list)
@@ -38,36 +38,36 @@ def fail(code):
     return function
 
 
-def install(monkeypatch, cards, driver=(13, 0), torch_cuda="13.0"):
-    """A handle is the card itself. As in NVML, a slice cannot be asked for clocks."""
-    by_uuid = {one.uuid: one for card in cards for one in (card, *card.slices)}
+def install(monkeypatch, gpus, driver=(13, 0), torch_cuda="13.0"):
+    """A handle is the GPU itself. As in NVML, a slice cannot be asked for clocks."""
+    by_uuid = {one.uuid: one for gpu in gpus for one in (gpu, *gpu.slices)}
 
     def of_whole(answer):
-        return lambda card, *_: fail(pynvml.NVML_ERROR_INVALID_ARGUMENT)() if card.model is SLICE else answer(card)
+        return lambda gpu, *_: fail(pynvml.NVML_ERROR_INVALID_ARGUMENT)() if gpu.model is SLICE else answer(gpu)
 
     functions = {
         "Init": lambda: None,
-        "DeviceGetCount": lambda: len(cards),
-        "DeviceGetHandleByIndex": cards.__getitem__,
+        "DeviceGetCount": lambda: len(gpus),
+        "DeviceGetHandleByIndex": gpus.__getitem__,
         "DeviceGetHandleByUUID": lambda uuid: by_uuid.get(uuid) or fail(pynvml.NVML_ERROR_NOT_FOUND)(),
-        "DeviceGetUUID": lambda card: card.uuid,
-        "DeviceGetName": lambda card: card.model.name,
-        "DeviceGetMemoryInfo": lambda card, *_: SimpleNamespace(total=card.model.memory_bytes, used=card.used),
-        "DeviceGetComputeRunningProcesses": lambda card: [SimpleNamespace(pid=pid) for pid in card.computing],
-        "DeviceGetGraphicsRunningProcesses": lambda card: card.drawing,
-        "DeviceGetMigMode": lambda card: [int(bool(card.slices))] * 2,
-        "DeviceGetMaxMigDeviceCount": lambda card: 7,
-        "DeviceGetMigDeviceHandleByIndex": lambda card, at: (
-            card.slices[at] if at < len(card.slices) else fail(pynvml.NVML_ERROR_NOT_FOUND)()
+        "DeviceGetUUID": lambda gpu: gpu.uuid,
+        "DeviceGetName": lambda gpu: gpu.model.name,
+        "DeviceGetMemoryInfo": lambda gpu, *_: SimpleNamespace(total=gpu.model.memory_bytes, used=gpu.used),
+        "DeviceGetComputeRunningProcesses": lambda gpu: [SimpleNamespace(pid=pid) for pid in gpu.computing],
+        "DeviceGetGraphicsRunningProcesses": lambda gpu: gpu.drawing,
+        "DeviceGetMigMode": lambda gpu: [int(bool(gpu.slices))] * 2,
+        "DeviceGetMaxMigDeviceCount": lambda gpu: 7,
+        "DeviceGetMigDeviceHandleByIndex": lambda gpu, at: (
+            gpu.slices[at] if at < len(gpu.slices) else fail(pynvml.NVML_ERROR_NOT_FOUND)()
         ),
-        "DeviceIsMigDeviceHandle": lambda card: card.model is SLICE,
-        "DeviceGetDeviceHandleFromMigDeviceHandle": lambda part: next(card for card in cards if part in card.slices),
-        "DeviceGetCpuAffinityWithinScope": of_whole(lambda card: [card.cores % 2**64, card.cores >> 64]),
-        "DeviceGetPowerUsage": of_whole(lambda card: 251_500),
-        "DeviceGetEnforcedPowerLimit": of_whole(lambda card: 400_000),
-        "DeviceGetClockInfo": of_whole(lambda card: 1410),
-        "DeviceGetCurrentClocksEventReasons": of_whole(lambda card: card.reasons),
-        "DeviceGetCurrentClocksThrottleReasons": of_whole(lambda card: card.reasons),
+        "DeviceIsMigDeviceHandle": lambda gpu: gpu.model is SLICE,
+        "DeviceGetDeviceHandleFromMigDeviceHandle": lambda part: next(gpu for gpu in gpus if part in gpu.slices),
+        "DeviceGetCpuAffinityWithinScope": of_whole(lambda gpu: [gpu.cores % 2**64, gpu.cores >> 64]),
+        "DeviceGetPowerUsage": of_whole(lambda gpu: 251_500),
+        "DeviceGetEnforcedPowerLimit": of_whole(lambda gpu: 400_000),
+        "DeviceGetClockInfo": of_whole(lambda gpu: 1410),
+        "DeviceGetCurrentClocksEventReasons": of_whole(lambda gpu: gpu.reasons),
+        "DeviceGetCurrentClocksThrottleReasons": of_whole(lambda gpu: gpu.reasons),
     }
     for name, function in functions.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", function, raising=False)
@@ -76,4 +76,4 @@ def install(monkeypatch, cards, driver=(13, 0), torch_cuda="13.0"):
     monkeypatch.setattr(cuda_driver, "version", lambda: driver)
     monkeypatch.setattr(cuda_driver, "uuid_of", lambda index: None)
     monkeypatch.setattr(checks, "_torch_build", lambda: ("2.14.1", torch_cuda))
-    return cards
+    return gpus

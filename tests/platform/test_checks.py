@@ -20,7 +20,7 @@ from orchestrator.platform import checks, cores
 from orchestrator.platform.findings import SetupFinding, Severity
 from orchestrator.platform.ray_version import TRIED, check_ray
 from orchestrator.workflows import doctor
-from tests.platform.stand_ins import FakeCard, install
+from tests.platform.stand_ins import FakeGpu, install
 
 
 def leave_room(monkeypatch, folder, megabytes, files=10**6):
@@ -57,7 +57,7 @@ def test_torchs_build_is_read_without_importing_it(monkeypatch):
 @pytest.mark.parametrize(
     ("error", "check", "cure"),
     [
-        ("CUDA error: no kernel image is available for execution on the device", "driver", "not built for the card"),
+        ("CUDA error: no kernel image is available for execution on the device", "driver", "not built for the GPU"),
         ("Error 802: system not yet initialized", "driver", "nvidia-fabricmanager"),
         ("CUDA error: uncorrectable ECC error encountered", "GPU", "would retire it"),
     ],
@@ -165,7 +165,7 @@ def test_a_finding_is_told_once_with_its_hosts_and_versions_are_compared():
 
 
 def test_doctor_tells_every_fault_once_without_starting_ray(in_process, monkeypatch):
-    install(monkeypatch, [FakeCard() for _ in range(8)], driver=(12, 2))
+    install(monkeypatch, [FakeGpu() for _ in range(8)], driver=(12, 2))
     code, printed, _ = in_process("doctor", "cluster=8xA100", "lake.uri=/dev/null/lake", "--json")
     report = json.loads(printed)
     faults = [finding for finding in report["findings"] if finding["level"] == "fault"]

@@ -14,15 +14,15 @@ from orchestrator.engine.timing import cupti
 from orchestrator.engine.timing.cupti import Activity, Cupti, CuptiError
 from orchestrator.engine.timing.gpu import GpuMonitor, GpuState, nvml_uuid
 from orchestrator.platform import cuda_driver
-from tests.platform.stand_ins import A100_40, SLICE, FakeCard, fail, install
+from tests.platform.stand_ins import A100_40, SLICE, FakeGpu, fail, install
 
 POWER_CAP = 0x4
 
 
 @pytest.mark.parametrize("visible", ["its UUID", "0"])
 def test_a_mig_slice_keeps_its_flags(monkeypatch, visible):
-    part = FakeCard(SLICE, computing=[1, 2])
-    (whole,) = install(monkeypatch, [FakeCard(A100_40, slices=[FakeCard(SLICE), part], reasons=POWER_CAP)])
+    part = FakeGpu(SLICE, computing=[1, 2])
+    (whole,) = install(monkeypatch, [FakeGpu(A100_40, slices=[FakeGpu(SLICE), part], reasons=POWER_CAP)])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible.replace("its UUID", part.uuid))
     monkeypatch.setattr(cuda_driver, "uuid_of", lambda index: part.suffix)
     assert (uuid := nvml_uuid(0, SLICE.name, whole.suffix)) == part.uuid
@@ -33,11 +33,11 @@ def test_a_mig_slice_keeps_its_flags(monkeypatch, visible):
     "gone", ["nvmlDeviceGetCurrentClocksThrottleReasons", "nvmlDeviceGetCurrentClocksEventReasons"]
 )
 def test_throttling_is_seen_through_whichever_call_exists(monkeypatch, gone):
-    (card,) = install(monkeypatch, [FakeCard(reasons=POWER_CAP)])
+    (gpu,) = install(monkeypatch, [FakeGpu(reasons=POWER_CAP)])
     monkeypatch.setattr(pynvml, gone, fail(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND))
-    assert GpuMonitor(card.uuid).state().throttled
+    assert GpuMonitor(gpu.uuid).state().throttled
     monkeypatch.delattr(pynvml, gone)
-    assert GpuMonitor(card.uuid).state().throttled
+    assert GpuMonitor(gpu.uuid).state().throttled
 
 
 @pytest.mark.parametrize("tail", ["", " (deleted)"])

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from orchestrator.platform import cores, numa
-from tests.platform.stand_ins import FakeCard, install
+from tests.platform.stand_ins import FakeGpu, install
 
 SOCKETS = 2**64 - 1, (2**64 - 1) << 64
 
@@ -22,8 +22,8 @@ SOCKETS = 2**64 - 1, (2**64 - 1) << 64
     ],
 )
 def test_every_thread_is_pinned_where_there_is_room(monkeypatch, gpu, allowed, pinned):
-    cards = install(monkeypatch, [FakeCard(cores=SOCKETS[number // 4]) for number in range(8)])
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", cards[gpu].uuid)
+    gpus = install(monkeypatch, [FakeGpu(cores=SOCKETS[number // 4]) for number in range(8)])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus[gpu].uuid)
     by_thread = {}
     monkeypatch.setattr(os, "sched_getaffinity", lambda thread: by_thread.get(thread or os.getpid(), set(allowed)))
     monkeypatch.setattr(os, "sched_setaffinity", by_thread.__setitem__)

@@ -21,7 +21,7 @@ _CPU_LEAD_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class BurstShape:
-    """It follows from the case and the card alone, so that two runs time a case alike."""
+    """It follows from the case and the GPU alone, so that two runs time a case alike."""
 
     lead: int  # These calls are not timed. They leave output in L2 for the first timed call to write back.
     counted: int
@@ -59,7 +59,7 @@ def cold_shape(footprint_bytes: int) -> BurstShape:
 
 
 def warm_shape(footprint_bytes: int, l2_bytes: int) -> BurstShape:
-    """As many calls as fit in a third of L2, since a card with two partitions keeps a line in both."""
+    """As many calls as fit in a third of L2, since a GPU with two partitions keeps a line in both."""
     return BurstShape(0, min(max(l2_bytes // 3 // max(footprint_bytes, 1), 1), _MAX_COUNTED))
 
 

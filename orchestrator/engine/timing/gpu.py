@@ -1,4 +1,4 @@
-"""What the card is, what it can do, and what state it is in. NVML is only ever read."""
+"""What the GPU is, what it can do, and what state it is in. NVML is only ever read."""
 
 import os
 import time
@@ -26,13 +26,13 @@ class GpuState:
     power_w: float | None
     power_limit_w: float | None
     throttled: bool
-    shared: bool  # Another process is on the card.
+    shared: bool  # Another process is on the GPU.
 
 
 class GpuMonitor:
     def __init__(self, uuid: str) -> None:
         self._handle = nvml.handle_of(uuid)
-        self._card = self._handle and nvml.whole_card(self._handle)
+        self._whole_gpu = self._handle and nvml.whole_gpu(self._handle)
         self._polled = float("-inf")
         self._state: GpuState | None = None
 
@@ -40,11 +40,11 @@ class GpuMonitor:
         """As it was at most a moment ago, or None without NVML."""
         if self._handle and time.monotonic() - self._polled > _POLL_S:
             self._state = GpuState(
-                nvml.ask(lambda: pynvml.nvmlDeviceGetClockInfo(self._card, pynvml.NVML_CLOCK_SM)),
-                nvml.ask(lambda: pynvml.nvmlDeviceGetClockInfo(self._card, pynvml.NVML_CLOCK_MEM)),
-                nvml.ask(lambda: pynvml.nvmlDeviceGetPowerUsage(self._card) / 1e3),
-                nvml.ask(lambda: pynvml.nvmlDeviceGetEnforcedPowerLimit(self._card) / 1e3),
-                nvml.throttled(self._card),
+                nvml.ask(lambda: pynvml.nvmlDeviceGetClockInfo(self._whole_gpu, pynvml.NVML_CLOCK_SM)),
+                nvml.ask(lambda: pynvml.nvmlDeviceGetClockInfo(self._whole_gpu, pynvml.NVML_CLOCK_MEM)),
+                nvml.ask(lambda: pynvml.nvmlDeviceGetPowerUsage(self._whole_gpu) / 1e3),
+                nvml.ask(lambda: pynvml.nvmlDeviceGetEnforcedPowerLimit(self._whole_gpu) / 1e3),
+                nvml.throttled(self._whole_gpu),
                 len(nvml.computing(self._handle)) > 1,
             )
             self._polled = time.monotonic()
@@ -70,7 +70,7 @@ class Gpu:
         return self._monitor.state()
 
     def floor_us(self, bytes_moved: int, flops: int | None, cache: CacheMode) -> float:
-        """The least time in which this card could do a case's work."""
+        """The least time in which this GPU could do a case's work."""
         assert self.copy_gb_per_s and self.matmul_tflops
         if cache is CacheMode.STEADY:
             memory_us = bytes_moved / self._peak_gb_per_s / 1e3
@@ -104,7 +104,7 @@ class Gpu:
 
 
 def nvml_uuid(index: int | None, name: str, uuid: str) -> str:
-    """What NVML calls a device. For a MIG slice, `uuid` from PyTorch may be that of the whole card."""
+    """What NVML calls a device. For a MIG slice, `uuid` from PyTorch may be that of the whole GPU."""
     if " MIG " not in name:
         return f"GPU-{uuid}"
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")

@@ -1,4 +1,4 @@
-"""Reductions and scans that multiply, exponentiate or pass over NaN, and operators that divide by a row's length."""
+"""Reductions and scans that multiply, exponentiate or skip NaN, and operators that divide by a row's length."""
 
 import math
 

@@ -222,7 +222,7 @@ def test_a_view_launches_nothing_and_earns_no_speedup_on_the_device(cache):
 
 
 @pytest.mark.gpu
-def test_a_time_that_the_card_cannot_reach_earns_nothing(monkeypatch):
+def test_a_time_that_the_gpu_cannot_reach_earns_nothing(monkeypatch):
     """Eager is slowed to stay above a floor that is raised, since no right kernel is under the real one."""
     from orchestrator import benchmark
     from orchestrator.engine.timing.gpu import Gpu

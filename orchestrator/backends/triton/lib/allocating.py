@@ -42,7 +42,7 @@ def _broadcast_strides(tensor: Tensor, shape: Ints) -> Ints:
 
 
 def _innermost_first(shape: Ints, all_strides: list[Ints]) -> list[int]:
-    """An insertion sort that passes over pairs which no tensor orders. `sorted` would settle those differently."""
+    """An insertion sort that skips pairs which no tensor orders. `sorted` would settle those differently."""
 
     def lies_outside(dim: int, other: int) -> bool | None:
         for strides in all_strides:

@@ -1,4 +1,4 @@
-"""Which of this machine's GPUs embedded Ray is given. Neither the cards nor Ray are real."""
+"""Which of this machine's GPUs embedded Ray is given. Neither the GPUs nor Ray are real."""
 
 import contextlib
 import os
@@ -11,8 +11,8 @@ from orchestrator.config import ClusterConfig
 from orchestrator.errors import Exit, UserError
 from orchestrator.platform import cuda_driver
 from orchestrator.platform.gpu_models import GpuModel
-from orchestrator.platform.gpus import all_cards
-from tests.platform.stand_ins import A100_40, A100_80, H100, SLICE, FakeCard, fail, install
+from orchestrator.platform.gpus import all_gpus
+from tests.platform.stand_ins import A100_40, A100_80, H100, SLICE, FakeGpu, fail, install
 
 STRANGER = 2**22 + 1  # No process has this id.
 
@@ -37,12 +37,12 @@ def take(monkeypatch):
 
 
 def numbers(uuids):
-    by_uuid = {card.uuid: card.number for card in all_cards()}
+    by_uuid = {gpu.uuid: gpu.number for gpu in all_gpus()}
     return [by_uuid[uuid] for uuid in uuids]
 
 
 def test_gpus_that_somebody_trains_on_are_left_alone(take, monkeypatch):
-    install(monkeypatch, [FakeCard(computing=[STRANGER] * (index % 2)) for index in range(8)])
+    install(monkeypatch, [FakeGpu(computing=[STRANGER] * (index % 2)) for index in range(8)])
     with pytest.raises(UserError, match=rf"needs 8 x A100.* others are using GPU 1 \(process {STRANGER}\), GPU 3"):
         take(gpus=8, gpu_type="A100")
     assert numbers(take()) == [0, 2, 4, 6]
@@ -50,7 +50,7 @@ def test_gpus_that_somebody_trains_on_are_left_alone(take, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("card", "free"),
+    ("gpu", "free"),
     [
         ({"used": 30 << 30}, False),  # by a process in another container
         ({"used": 600 << 20}, True),
@@ -58,13 +58,13 @@ def test_gpus_that_somebody_trains_on_are_left_alone(take, monkeypatch):
         ({"used": 2 << 30, "computing": [os.getppid()]}, True),
     ],
 )
-def test_what_counts_as_in_use(take, monkeypatch, card, free):
-    install(monkeypatch, [FakeCard(**card), FakeCard()])
+def test_what_counts_as_in_use(take, monkeypatch, gpu, free):
+    install(monkeypatch, [FakeGpu(**gpu), FakeGpu()])
     assert numbers(take()) == [0, 1][not free :]
 
 
 def test_two_commands_never_take_the_same_gpu_and_neither_falls_back_to_the_cpu(take, monkeypatch):
-    install(monkeypatch, [FakeCard() for _ in range(4)])
+    install(monkeypatch, [FakeGpu() for _ in range(4)])
     assert numbers(take(gpus=1)) == [0]
     with pytest.raises(UserError, match="another orchestrator command"):
         take(gpus=4)
@@ -76,15 +76,15 @@ def test_two_commands_never_take_the_same_gpu_and_neither_falls_back_to_the_cpu(
 
 
 def test_a_command_waits_for_a_gpu_and_can_be_interrupted(take, monkeypatch):
-    (card,) = install(monkeypatch, [FakeCard(computing=[STRANGER])])
+    (gpu,) = install(monkeypatch, [FakeGpu(computing=[STRANGER])])
     with pytest.raises(UserError) as stopped:
         take(wait_s=600, interrupted=lambda: True)
     assert stopped.value.code is Exit.INTERRUPTED
-    assert numbers(take(wait_s=600, interrupted=card.computing.clear)) == [0]
+    assert numbers(take(wait_s=600, interrupted=gpu.computing.clear)) == [0]
 
 
 def test_a_run_takes_one_model_and_can_pick_it(take, monkeypatch):
-    small, large, other, hopper = install(monkeypatch, [FakeCard(m) for m in (A100_40, A100_80, A100_40, H100)])
+    small, large, other, hopper = install(monkeypatch, [FakeGpu(m) for m in (A100_40, A100_80, A100_40, H100)])
     for settings, expected in [
         ({"gpu_type": "A100"}, [large]),
         ({"gpus": 2}, [small, other]),
@@ -93,7 +93,7 @@ def test_a_run_takes_one_model_and_can_pick_it(take, monkeypatch):
         ({"gpu_type": "H100"}, [hopper]),
         ({"model": A100_40.name}, [small, other]),
     ]:
-        assert take(**settings) == [card.uuid for card in expected]
+        assert take(**settings) == [gpu.uuid for gpu in expected]
         take.end_all()
     with pytest.raises(UserError, match=r"2 x NVIDIA A100-SXM4-40GB \(40 GiB\), and a run takes one model"):
         take(gpus=3, gpu_type="A100", wait_s=600)
@@ -110,21 +110,21 @@ def test_a_run_takes_one_model_and_can_pick_it(take, monkeypatch):
         ("NVIDIA GeForce RTX 4090", 24564, "GeForce-RTX-4090", 24, "RTX-4080", 32),
     ],
 )
-def test_a_card_answers_to_its_type_and_to_the_size_it_is_sold_as(name, mib, gpu_type, gb, not_type, not_gb):
+def test_a_gpu_answers_to_its_type_and_to_the_size_it_is_sold_as(name, mib, gpu_type, gb, not_type, not_gb):
     model = GpuModel(name, mib << 20)
     assert model.is_type(gpu_type) and model.has_size(gb)
     assert not model.is_type(not_type) and not model.has_size(not_gb)
 
 
 def test_only_visible_devices_are_taken(take, monkeypatch):
-    cards = install(monkeypatch, [FakeCard() for _ in range(8)])
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"7, {cards[2].uuid[:12]},-1,3")
+    gpus = install(monkeypatch, [FakeGpu() for _ in range(8)])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"7, {gpus[2].uuid[:12]},-1,3")
     assert numbers(take()) == [7, 2]
 
 
 @pytest.mark.parametrize("visible", ["", "-1", "9"])
 def test_hidden_gpus_are_not_given_to_ray(monkeypatch, visible):
-    install(monkeypatch, [FakeCard()])
+    install(monkeypatch, [FakeGpu()])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     given = []
     monkeypatch.setattr(cluster, "_start_embedded", lambda stack, gpus: given.append(gpus))
@@ -134,27 +134,27 @@ def test_hidden_gpus_are_not_given_to_ray(monkeypatch, visible):
 
 
 @pytest.mark.parametrize("second", [H100, A100_80], ids=["different", "identical"])
-def test_cuda_is_asked_how_it_numbers_the_cards(take, monkeypatch, second):
-    _, fast = install(monkeypatch, [FakeCard(A100_80), FakeCard(second)])
+def test_cuda_is_asked_how_it_numbers_the_gpus(take, monkeypatch, second):
+    _, fast = install(monkeypatch, [FakeGpu(A100_80), FakeGpu(second)])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setattr(cuda_driver, "uuid_of", [fast.suffix].__getitem__)
     assert take() == [fast.uuid]
 
 
 def test_each_mig_slice_is_a_gpu(take, monkeypatch):
-    slices = [FakeCard(SLICE), FakeCard(SLICE, computing=[STRANGER]), FakeCard(SLICE)]
-    install(monkeypatch, [FakeCard(A100_40, slices=slices)])
+    slices = [FakeGpu(SLICE), FakeGpu(SLICE, computing=[STRANGER]), FakeGpu(SLICE)]
+    install(monkeypatch, [FakeGpu(A100_40, slices=slices)])
     assert take() == [slices[0].uuid, slices[2].uuid]
 
 
 def test_an_old_driver_is_refused_before_any_worker_starts(take, monkeypatch):
-    install(monkeypatch, [FakeCard() for _ in range(8)], driver=(12, 4))
+    install(monkeypatch, [FakeGpu() for _ in range(8)], driver=(12, 4))
     with pytest.raises(UserError, match=r"supports CUDA 12\.4.* built for 13\.0.* 580 or later.* built for CUDA 12"):
         take()
 
 
 def test_a_broken_driver_is_not_taken_for_a_machine_without_gpus(take, monkeypatch):
-    install(monkeypatch, [FakeCard()])
+    install(monkeypatch, [FakeGpu()])
     monkeypatch.setattr(pynvml, "nvmlInit", fail(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH))
     with pytest.raises(UserError, match="restart the machine"):
         take()
