@@ -75,7 +75,7 @@ class Side(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class SuiteRow:
     """One line of a suite, with the id of its case."""
 
     case_id: str

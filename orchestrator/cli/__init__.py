@@ -44,7 +44,7 @@ def _run_verb(argv: list[str]) -> int:
         if verb == "run" and argv and argv[0].isidentifier():
             hint = suggestion(argv[0], VERBS) or f" The commands are {', '.join(VERBS)}; settings are KEY=VALUE."
             raise UserError(f"'{argv[0]}' is not a command.{hint}")
-        # The others make hundreds of thousands of small objects and no cycles, so collecting only slows them.
+        # A verb that runs no sweep and no script makes many small objects and no cycles, so collecting only slows it.
         if verb not in ("run", "bisect", "capture"):
             gc.disable()
         return import_module(f"orchestrator.cli.{verb}").main(rest)

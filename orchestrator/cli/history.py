@@ -17,7 +17,7 @@ from orchestrator.lake.names import RunName
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store
-from orchestrator.records import Row
+from orchestrator.records import SuiteRow
 from orchestrator.suites import selection
 
 _EXAMPLES = """examples:
@@ -72,7 +72,7 @@ def _filters(config: Config, overrides: list[str]) -> dict[str, str]:
     return config.tags | {key: value for key, value in known.items() if key in given}
 
 
-def _selected(reader: Reader, series: list[list[Run]], operators: OperatorsConfig) -> list[list[Row]]:
+def _selected(reader: Reader, series: list[list[Run]], operators: OperatorsConfig) -> list[list[SuiteRow]]:
     """Each series' cases that pass the filters. A filter is an error only if it matches nothing in any series."""
     plans = []
     for found in series:

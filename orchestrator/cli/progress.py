@@ -51,7 +51,7 @@ class Display(Messages):
         elif time.monotonic() - self._printed > _LINE_EVERY_S or statuses.total() == self._total:
             self._printed = time.monotonic()
             line = self._line(statuses, left_s)
-            if line != self._last_line or statuses.total() < self._total:  # An inquiry can outlast the last case.
+            if line != self._last_line or statuses.total() < self._total:  # A triage can outlast the last case.
                 print(line, file=sys.stderr, flush=True)
             self._last_line = line
 

@@ -9,7 +9,7 @@ from orchestrator.errors import message_of
 
 OWN_CONTEXT_BYTES = 2 << 30  # A process's CUDA context and libraries lie outside PyTorch's allocator, and under this.
 # The CUDA runtime, cuBLAS, cuDNN and Triton's launcher raise a plain RuntimeError, which only their words identify.
-_CUDA_ALLOCATION_FAILED = re.compile(r"(?i:cuda).*out of memory|_ALLOC_FAILED|cudaErrorMemoryAllocation")
+_CUDA_ALLOCATION_FAILED = re.compile(r"(?:(?i:cuda).*|^|: )out of memory|_ALLOC_FAILED|cudaErrorMemoryAllocation")
 _REQUEST = re.compile(r"Tried to allocate (?:more than )?(\d+(?:\.\d+)?) ?([KMGTPE]?)")
 
 
@@ -24,7 +24,7 @@ def classify(error: BaseException) -> OutOfMemory | None:
     """The cause, if `error` is an allocation that failed. Call this once, where the error is caught."""
     message = message_of(error)
     by_type = isinstance(error, torch.OutOfMemoryError) or type(error).__name__ == "OutOfMemoryError"  # CuPy's too.
-    from_cuda = isinstance(error, RuntimeError) and _CUDA_ALLOCATION_FAILED.search(message)
+    from_cuda = isinstance(error, RuntimeError | MemoryError) and _CUDA_ALLOCATION_FAILED.search(message)
     if not (by_type or from_cuda):
         return None
     if not (request := _REQUEST.search(message)):

@@ -226,7 +226,7 @@ class Engine:
         footprint = operands.prepared.input_bytes + sum(facts.created_bytes)
         kernels = {Side.REFERENCE: operands.prepared.call.op, Side.CANDIDATE: candidate}
 
-        def match_for(shape: BurstShape) -> TimedPair:
+        def pair_for(shape: BurstShape) -> TimedPair:
             checks.clear()
             self._times_timed[seed] += 1
             values_seed = rounds.seed_of(seed, self._times_timed[seed])
@@ -234,7 +234,7 @@ class Engine:
             checks.append(TimedOutputs(rotation, facts, self._config.tolerance))
             return TimedPair(kernels, shape, rotation, checks[0], guard.running, guard.announce)
 
-        workload = TimedCase(match_for, facts.cost.bytes, footprint, facts.cost.flops, seed, Incorrect)
+        workload = TimedCase(pair_for, facts.cost.bytes, footprint, facts.cost.flops, seed, Incorrect)
         try:
             if not (self.gpu and self._gpu_timing):
                 return replace(result, timing=time_on_cpu(workload, self._config)) if self._config.timing else result

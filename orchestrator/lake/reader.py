@@ -20,7 +20,7 @@ from orchestrator.lake.scan import PartVanished, read_parts
 from orchestrator.lake.schema import SCHEMAS
 from orchestrator.lake.store import Store
 from orchestrator.lake.upgrade import columns_to_read, upgrade_rows
-from orchestrator.records import Row, Status
+from orchestrator.records import Status, SuiteRow
 
 _STAMP = len("r20261225-041500")
 _FIRST_BATCH, _LARGEST_BATCH = 4, 64
@@ -147,9 +147,9 @@ class Reader:
     def has(self, table: str, run: Run) -> bool:
         return bool(self.catalog.of_run(table, run.id))
 
-    def plan(self, run: Run) -> list[Row]:
-        columns = self.read("cases", [run.id], list(Row.__slots__)).to_pydict()
-        return [Row(*values) for values in zip(*columns.values(), strict=True)]
+    def plan(self, run: Run) -> list[SuiteRow]:
+        columns = self.read("cases", [run.id], list(SuiteRow.__slots__)).to_pydict()
+        return [SuiteRow(*values) for values in zip(*columns.values(), strict=True)]
 
     @cached_property
     def _being_written(self) -> set[str]:

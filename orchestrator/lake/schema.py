@@ -35,6 +35,7 @@ def _columns_of_measurement() -> dict[str, tuple[pa.DataType, str]]:
         kind, meaning = get_args(field.type)
         if isinstance(kind, UnionType):
             (kind,) = set(get_args(kind)) - {NoneType}
+        assert kind in _ARROW_TYPES, f"the column {field.name} is {kind}, which _ARROW_TYPES lacks"
         columns[field.name] = (_ARROW_TYPES[kind], meaning)
     return columns
 

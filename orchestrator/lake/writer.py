@@ -19,7 +19,7 @@ from orchestrator.lake import schema
 from orchestrator.lake.lease import EXPIRY_S, Lease, LeaseLost
 from orchestrator.lake.redaction import redact_table
 from orchestrator.lake.store import Store, folder
-from orchestrator.records import Row
+from orchestrator.records import SuiteRow
 
 log = logging.getLogger(__name__)
 
@@ -63,8 +63,8 @@ class Writer:
         self._thread = threading.Thread(target=self._keep_flushing, name="lake-writer", daemon=True)
         self._thread.start()
 
-    def plan(self, rows: list[Row]) -> None:
-        columns = {name: [getattr(row, name) for row in rows] for name in Row.__slots__}
+    def plan(self, rows: list[SuiteRow]) -> None:
+        columns = {name: [getattr(row, name) for row in rows] for name in SuiteRow.__slots__}
         columns |= {"run_id": [self.run_id] * len(rows), "schema_version": [schema.SCHEMA_VERSION] * len(rows)}
         self._publish("cases", pa.table(columns, schema.SCHEMAS["cases"]))
 

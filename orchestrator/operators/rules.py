@@ -53,7 +53,8 @@ class FusedSpec:
 class Rule:
     check: Check = Check.SUMMED
     fill: Recipe | None = None
-    users_recipe: bool = False  # Only the recipe knows what its values must obey, so timed calls run it again.
+    redraws: bool = False  # Only the recipe knows what its values must obey, so timed calls run it again.
+    users_recipe: bool = False  # An error in the recipe is then the reference's, and not the checker's.
     large: float = 8.0  # the gain of the large round
     specials: Sequence[float] = ()  # planted in the special round; with none, there is no such round
     # Its rounds beyond the large, small and special ones. A call in f16 has no tiny round, nor as a rule a huge one.
@@ -102,6 +103,7 @@ _RECIPES: dict[str, dict[str, Any]] = {}  # users' changes, laid over the rules
 def define(names: str, check: Check, fill: Recipe | None = None, **fields: Any) -> None:
     """Give aten operators a rule. A name covers every overload and the in-place form, unless they have their own."""
     for name in names.split():
+        assert name not in _RULES, f"{name} has a rule already"
         _RULES[name] = Rule(check, fill, **fields)
 
 
@@ -128,7 +130,7 @@ def recipe(op: str, *, check: str | None = None, mutates: Collection[str] = ()) 
     """
 
     def register(fill: Recipe) -> Recipe:
-        changes: dict[str, Any] = {"fill": fill, "users_recipe": True, **_GENERAL}
+        changes: dict[str, Any] = {"fill": fill, "redraws": True, "users_recipe": True, **_GENERAL}
         if check:
             changes["check"] = Check(check)
         if mutates:

@@ -9,7 +9,7 @@ from orchestrator.records import FAILURES, Case, Measurement, Status
 
 class BlameLedger:
     def __init__(self, cases: int) -> None:
-        self.remaining = cases  # Those that have no row, or are under inquiry.
+        self.remaining = cases  # Those that have no row, or are under triage.
         self._failing: set[str] = set()  # The operators that have a failing row.
         self._scapegoats: dict[str, Case] = {}  # By operator.
         self._aged: set[str] = set()  # The ids of the scapegoats that `age` has seen.

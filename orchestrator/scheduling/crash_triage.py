@@ -1,6 +1,6 @@
 """Finds what killed a worker: a case, a kernel that damages its process, eager, the GPU, or nothing of ours.
 
-The case that was running is only a suspect, since an earlier one may have damaged the process. An inquiry is a
+The case that was running is only a suspect, since an earlier one may have damaged the process. A triage is a
 generator that yields trials for fresh workers, is sent the result of each, and returns its conclusion. It is pure.
 """
 

@@ -1,6 +1,6 @@
 """Finds the cases after which another fails, when it failed in a sweep and then passed in its second measurement.
 
-Kernels that share a cache or a workspace can each be right alone. Like an inquiry into a crash, this is a pure
+Kernels that share a cache or a workspace can each be right alone. Like the triage of a crash, this is a pure
 generator that yields trials for fresh workers.
 """
 

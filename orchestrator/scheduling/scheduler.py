@@ -1,8 +1,8 @@
 """Who runs what, and which rows may be stored. A pure state machine: no clock, no Ray.
 
-Each death of a worker opens an inquiry (inquiry.py), whose trials go to fresh workers before any other work. Rows that
-an inquiry may yet overrule are withheld: that of the case in question, and one of each operator (tally.py).
-In a second measurement, a case that passes after having failed opens one too (order_triage.py).
+Each death of a worker starts a triage (crash_triage.py), whose trials go to fresh workers before any other work. Rows
+that it may yet overrule are withheld: that of the case in question, and one of each operator (blame.py).
+In a second measurement, a case that passes after having failed starts one too (order_triage.py).
 """
 
 from collections import Counter
@@ -17,7 +17,7 @@ from orchestrator.sharding import Backlog
 
 GIVE_UP_AFTER = 3  # Deaths blamed on one operator, before its other cases are skipped.
 RETIRE_AFTER = 3  # Times that eager, with no candidate in its process, died on one GPU and then ran on another.
-_SIGNALS_BEFORE_INQUIRY = 3  # At one case, since a kernel may be signalling itself.
+_SIGNALS_BEFORE_TRIAGE = 3  # At one case, since a kernel may be signalling itself.
 _TIMEOUTS_BEFORE_BLAME = 3  # Of one operator's kernel, none of which a replay brought back.
 
 
@@ -33,11 +33,11 @@ class Restart:
 
 
 @dataclass(eq=False)
-class _OpenInquiry:
+class _OpenTriage:
     subject: Death | EarlierFailure
     steps: Generator[Trial, TrialResult, Conclusion | str | None]
     trial: Trial
-    inquiry: CrashTriage | None = None  # Only a death has one.
+    triage: CrashTriage | None = None  # Only a death has one.
     running: bool = False
     status: str | None = None  # Of the case's own row, once it has one.
     alone: bool = True  # No other was open when it began. A host that stalls times out all of its workers at once.
@@ -55,18 +55,18 @@ class _Worker:
     shard: list[Case] = field(default_factory=list)
     earlier: list[Case] = field(default_factory=list)  # The cases whose kernels it has run.
     ops: set[str] = field(default_factory=set)  # Their operators.
-    serves: _OpenInquiry | None = None
-    to_come: list[Case] = field(default_factory=list)  # The rest of that inquiry's trial.
+    serves: _OpenTriage | None = None
+    to_come: list[Case] = field(default_factory=list)  # The rest of that triage's trial.
 
 
 class Scheduler:
     def __init__(self, cases: Iterable[Case], earlier_failures: Iterable[EarlierFailure] = ()) -> None:
         self.notes: list[str] = []  # Deaths that no row tells of.
         self._backlog = Backlog(cases)
-        self._tally = BlameLedger(len(self._backlog))
+        self._ledger = BlameLedger(len(self._backlog))
         self._workers: dict[int, _Worker] = {}
-        self._inquiries: list[_OpenInquiry] = []
-        self._convictions: list[tuple[_OpenInquiry, Conclusion]] = []  # Those that wait for a row to go on.
+        self._triages: list[_OpenTriage] = []
+        self._convictions: list[tuple[_OpenTriage, Conclusion]] = []  # Those that wait for a row to go on.
         self._deaths: Counter[str] = Counter()  # By case id.
         self._signals: Counter[str] = Counter()  # By case id.
         self._timeouts: Counter[str] = Counter()  # By operator.
@@ -81,27 +81,27 @@ class Scheduler:
 
     @property
     def remaining(self) -> int:
-        """How many cases have no row, or are under inquiry."""
-        return self._tally.remaining
+        """How many cases have no row, or are under triage."""
+        return self._ledger.remaining
 
     @property
     def bad_gpus(self) -> set[str]:
         return {gpu for gpu, strikes in self._strikes.items() if strikes >= RETIRE_AFTER}
 
     @property
-    def under_inquiry(self) -> set[str]:
+    def under_triage(self) -> set[str]:
         """Case ids. A run that stops now leaves these without a row."""
-        return {found.case.id for found in (*self._inquiries, *(found for found, _ in self._convictions))}
+        return {found.case.id for found in (*self._triages, *(found for found, _ in self._convictions))}
 
     @property
     def withheld(self) -> set[str]:
         """The ids of the cases whose rows, if they have any, must not be stored yet."""
-        return self.under_inquiry | self._tally.withheld
+        return self.under_triage | self._ledger.withheld
 
     def age(self) -> None:
-        """Releases the operators' rows that were already withheld at the last call, unless an inquiry is open."""
-        if not self.under_inquiry:
-            self._tally.age()
+        """Releases the operators' rows that were already withheld at the last call, unless a triage is open."""
+        if not self.under_triage:
+            self._ledger.age()
 
     def idle(self) -> list[int]:
         """Fresh workers come first, so that a trial does not cost a restart while one of them is free."""
@@ -174,23 +174,23 @@ class Scheduler:
 
     def stop(self) -> None:
         """The run ends early. What is known by now becomes rows."""
-        for found in list(self._inquiries):
-            if found.inquiry and (conclusion := found.inquiry.cut_short()):
-                self._inquiries.remove(found)
+        for found in list(self._triages):
+            if found.triage and (conclusion := found.triage.cut_short()):
+                self._triages.remove(found)
                 self._conclude(found, conclusion)
         self._place_convictions(wait=False)
 
     def take_verdicts(self) -> list[Measurement]:
         """Rows that come from no worker. Each takes the place of its case's withheld row, if there is one."""
-        return self._tally.take_verdicts()
+        return self._ledger.take_verdicts()
 
     def _restart(self, slot: int) -> Restart:
         del self._workers[slot]
         return Restart()
 
     def _doubted_gpus(self) -> set[str]:
-        inquiries = (found.inquiry for found in self._inquiries if found.inquiry)
-        return {inquiry.doubted_gpu for inquiry in inquiries if inquiry.doubted_gpu}
+        triages = (found.triage for found in self._triages if found.triage)
+        return {triage.doubted_gpu for triage in triages if triage.doubted_gpu}
 
     def _has_better_gpu(self, expecting: bool) -> bool:
         return expecting or not all(worker.slow for worker in self._workers.values())
@@ -198,18 +198,18 @@ class Scheduler:
     def _count_or_replay(self, case: Case, status: str) -> None:
         failure = self._to_replay.get(case.id)
         if not failure or status != Status.PASSED or case.op in self._replayed:
-            self._tally.count(case, status)
+            self._ledger.count(case, status)
             return
         self._replayed.add(case.op)
         steps = find_needed_cases(failure)
-        self._inquiries.append(_OpenInquiry(failure, steps, next(steps), status=status))
+        self._triages.append(_OpenTriage(failure, steps, next(steps), status=status))
 
-    def _trial_for(self, gpu: str, expecting: bool) -> _OpenInquiry | None:
-        if not self._inquiries:
+    def _trial_for(self, gpu: str, expecting: bool) -> _OpenTriage | None:
+        if not self._triages:
             return None
         present = {worker.gpu for worker in self._workers.values()}
-        for found in list(self._inquiries):
-            while found in self._inquiries and not found.running:
+        for found in list(self._triages):
+            while found in self._triages and not found.running:
                 allowed = {one for one in present if found.trial.only_on in (None, one) and one != found.trial.not_on}
                 if allowed or expecting:
                     trusted = allowed - self._doubted_gpus() - set(self._strikes)
@@ -232,16 +232,16 @@ class Scheduler:
         if not fault.outside:
             return fault
         self._signals[fault.case_id] += 1
-        return replace(fault, explained=False) if self._signals[fault.case_id] >= _SIGNALS_BEFORE_INQUIRY else None
+        return replace(fault, explained=False) if self._signals[fault.case_id] >= _SIGNALS_BEFORE_TRIAGE else None
 
     def _finish_shard(self, worker: _Worker, rest: list[Case], fault: Fault | None) -> None:
         op = rest[0].op if rest else None
         if fault:
             at = [case.id for case in rest].index(fault.case_id)
             # A crash takes the rows of the cases before it too, so those run again.
-            inquiry = CrashTriage(Death(rest[at], fault, worker.gpu, (*worker.earlier, *rest[:at])), self._convicted)
-            steps = inquiry.steps()
-            self._inquiries.append(_OpenInquiry(inquiry.death, steps, next(steps), inquiry, alone=not self._inquiries))
+            triage = CrashTriage(Death(rest[at], fault, worker.gpu, (*worker.earlier, *rest[:at])), self._convicted)
+            steps = triage.steps()
+            self._triages.append(_OpenTriage(triage.death, steps, next(steps), triage, alone=not self._triages))
             rest = rest[:at] + rest[at + 1 :]
         self._backlog.put_back(rest)
         if op:
@@ -256,19 +256,19 @@ class Scheduler:
         if result.fault or worn_out or not rest:  # Otherwise it was ended from outside, and is run again.
             self._advance(found, result)
 
-    def _advance(self, found: _OpenInquiry, result: TrialResult) -> None:
+    def _advance(self, found: _OpenTriage, result: TrialResult) -> None:
         try:
             found.trial = found.steps.send(result)
         except StopIteration as end:
-            self._inquiries.remove(found)
+            self._triages.remove(found)
             if isinstance(found.subject, Death):
                 self._conclude(found, end.value)
             elif end.value:
                 self._decide(found.case, found.subject.status, end.value, flags=[Flag.INTERMITTENT])
             else:
-                self._tally.count(found.case, found.status)
+                self._ledger.count(found.case, found.status)
 
-    def _conclude(self, found: _OpenInquiry, conclusion: Conclusion) -> None:
+    def _conclude(self, found: _OpenTriage, conclusion: Conclusion) -> None:
         death = found.subject
         assert isinstance(death, Death)
         if conclusion.cause is Cause.UNKNOWN:
@@ -276,7 +276,7 @@ class Scheduler:
         match conclusion.cause:
             case Cause.GPU | Cause.UNKNOWN:
                 self._strikes.update([death.gpu] * (conclusion.cause is Cause.GPU))
-                self._tally.count(death.case, found.status)
+                self._ledger.count(death.case, found.status)
             case Cause.EAGER:
                 by_checker = conclusion.fault and conclusion.fault.raised
                 status = Status.CHECK_FAILED if by_checker else Status.REFERENCE_FAILED
@@ -291,7 +291,7 @@ class Scheduler:
             self._blamed[conclusion.op] += 1
             self._give_up_if_hopeless(conclusion.op)
 
-    def _unexplained(self, found: _OpenInquiry, death: Death) -> Conclusion:
+    def _unexplained(self, found: _OpenTriage, death: Death) -> Conclusion:
         fault, op = death.fault, death.case.op
         if fault.status is Status.TIMEOUT and fault.side is Side.CANDIDATE and found.alone and not fault.outside:
             self._timeouts[op] += 1
@@ -310,30 +310,28 @@ class Scheduler:
             op, fault = conclusion.op, conclusion.fault
             assert op and fault
             own = found.case.op == op and found.status not in FAILURES
-            has_row_to_blame = self._tally.has_failure(op) or self._tally.has_scapegoat(op)
+            has_row_to_blame = self._ledger.has_failure(op) or self._ledger.has_scapegoat(op)
             if wait and not (own or has_row_to_blame) and self._has_cases_to_come(op):
                 continue
             self._convictions.remove((found, conclusion))
             if own or not (has_row_to_blame or found.status in FAILURES):
                 self._decide(found.case, fault.status, conclusion.reason, fault, [Flag.INTERMITTENT])
                 continue
-            if scapegoat := self._tally.take_scapegoat(op):
+            if scapegoat := self._ledger.take_scapegoat(op):
                 self._decide(scapegoat, fault.status, conclusion.reason, fault, [Flag.INTERMITTENT])
             else:
                 self.notes.append(conclusion.reason)
-            self._tally.count(found.case, found.status)
+            self._ledger.count(found.case, found.status)
 
     def _has_cases_to_come(self, op: str) -> bool:
         running = (worker.shard[0] for worker in self._workers.values() if worker.shard and not worker.serves)
-        return self._backlog.has(op) or any(
-            case.op == op for case in (*running, *(one.case for one in self._inquiries))
-        )
+        return self._backlog.has(op) or any(case.op == op for case in (*running, *(one.case for one in self._triages)))
 
     def _give_up_if_hopeless(self, op: str) -> None:
         if self._blamed[op] < GIVE_UP_AFTER:
             return
-        waiting = [one for one in self._inquiries if one.case.op == op and not one.running and not one.status]
-        self._inquiries = [one for one in self._inquiries if one not in waiting]
+        waiting = [one for one in self._triages if one.case.op == op and not one.running and not one.status]
+        self._triages = [one for one in self._triages if one not in waiting]
         for case in [one.case for one in waiting] + self._backlog.drop(op):
             self._decide(case, Status.SKIPPED, f"not run: {GIVE_UP_AFTER} other cases of this operator crashed or hung")
 
@@ -343,4 +341,4 @@ class Scheduler:
         traceback, printed = (fault.traceback, fault.printed) if fault else (None, None)
         attempts = self._deaths[case.id] + (Flag.INTERMITTENT in flags)
         row = Measurement(case, status, reason, traceback, printed, flags=list(flags), attempts=attempts)
-        self._tally.add_verdict(row)
+        self._ledger.add_verdict(row)

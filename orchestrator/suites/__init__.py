@@ -6,7 +6,7 @@ from pathlib import Path
 from orchestrator.config import OperatorsConfig, SuiteConfig, require_choice
 from orchestrator.errors import UserError
 from orchestrator.operators.families import family
-from orchestrator.records import Case, Row
+from orchestrator.records import Case, SuiteRow
 from orchestrator.suites import edge, hub, names, opinfo, problems, readers, selection
 
 _SHIPPED = {"sample": "sample.csv", "edge": "sample.csv", "modern": "modern.csv"}
@@ -15,12 +15,12 @@ _FETCHED = {"backendbench": hub.fetch, "opinfo": opinfo.fetch}
 
 @dataclass(frozen=True)
 class SweepPlan:
-    rows: list[Row]
+    rows: list[SuiteRow]
     cases: list[Case]
 
     @classmethod
-    def of(cls, rows: list[Row]) -> "SweepPlan":
-        by_case: dict[str, list[Row]] = {}
+    def of(cls, rows: list[SuiteRow]) -> "SweepPlan":
+        by_case: dict[str, list[SuiteRow]] = {}
         for row in rows:
             by_case.setdefault(row.case_id, []).append(row)
         return cls(rows, [_merge(equal) for equal in by_case.values()])
@@ -51,7 +51,7 @@ def _source(suite: SuiteConfig) -> str:
     return suite.path or str(Path(__file__).with_name(_SHIPPED[suite.name]))
 
 
-def _merge(rows: list[Row]) -> Case:
+def _merge(rows: list[SuiteRow]) -> Case:
     first = rows[0]
     models = tuple(sorted({row.model for row in rows if row.model}))
     counts = [row.calls for row in rows if row.calls is not None]

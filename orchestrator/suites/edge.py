@@ -13,7 +13,7 @@ from typing import Any
 from orchestrator import notation
 from orchestrator.notation import Arguments, Symbol, TensorSpec, tensors_in
 from orchestrator.operators.families import family, short_name
-from orchestrator.records import Row
+from orchestrator.records import SuiteRow
 
 _SEEDS = 2  # cases taken from each operator, of different forms where it has them
 _SEED_ELEMENTS = 2**15  # the size that they are picked to be near: several blocks, and quick even on CPU
@@ -31,21 +31,21 @@ _BATCHED_FAMILIES = {"convolution", "pool"}
 _LAYOUT_FIXED = ("_cudnn_rnn", "as_strided", "_unsafe_view", "view", "native_group_norm", "_scaled_dot_product")
 
 
-def derive(rows: list[Row]) -> list[Row]:
-    by_op: dict[str, dict[str, Row]] = defaultdict(dict)
+def derive(rows: list[SuiteRow]) -> list[SuiteRow]:
+    by_op: dict[str, dict[str, SuiteRow]] = defaultdict(dict)
     for row in rows:
         by_op[row.op][row.case_id] = row
-    derived: dict[str, Row] = {}
+    derived: dict[str, SuiteRow] = {}
     for op, cases in by_op.items():
         for number, seed in enumerate(_seeds(cases)):
             for kind, arguments in _variants(op, seed, huge=number == 0):
                 case_id = notation.case_id(op, arguments)
                 if case_id not in cases:
-                    derived.setdefault(case_id, Row(case_id, op, notation.spell(arguments), f"edge/{kind}", 1))
+                    derived.setdefault(case_id, SuiteRow(case_id, op, notation.spell(arguments), f"edge/{kind}", 1))
     return list(derived.values())
 
 
-def _seeds(cases: dict[str, Row]) -> list[Arguments]:
+def _seeds(cases: dict[str, SuiteRow]) -> list[Arguments]:
     parsed = [notation.parse(cases[case_id].args) for case_id in sorted(cases)]
     parsed = _changed(parsed, TensorSpec, lambda spec: replace(spec, data=None))
     by_form: dict[str, Arguments] = {}

@@ -13,7 +13,7 @@ from orchestrator import notation
 from orchestrator.errors import UserError
 from orchestrator.operators.problems import files, naming
 from orchestrator.operators.problems.files import ProblemFile
-from orchestrator.records import Row
+from orchestrator.records import SuiteRow
 from orchestrator.redaction import shorten
 
 log = logging.getLogger(__name__)
@@ -22,10 +22,10 @@ LOAD_TIMEOUT_S = 60.0  # For one file.
 _PLANNER = "from orchestrator.operators.problems.planning import main; main({})"
 
 
-def rows_under(path: str | None, include: Sequence[str] = ()) -> list[Row]:
+def rows_under(path: str | None, include: Sequence[str] = ()) -> list[SuiteRow]:
     """A case that cannot be planned is kept, with the reason in its arguments, so that every run has a row for it."""
     found = _narrowed(files.under(path), include)
-    rows: dict[str, Row] = {}
+    rows: dict[str, SuiteRow] = {}
     homes: dict[str | None, tuple[Path, list[str]]] = {}
     for file, planned in zip(found, _planned(found), strict=True):
         for name in dict.fromkeys(naming.problem_name(op) for op, _, _ in planned):
@@ -39,7 +39,7 @@ def rows_under(path: str | None, include: Sequence[str] = ()) -> list[Row]:
                 log.warning("%s in %s is broken: %s", name, file.path, why)
             for op, args, _ in own:
                 case_id = notation.case_id(op, notation.parse(args))
-                rows[case_id] = Row(case_id, op, args, None, 1)
+                rows[case_id] = SuiteRow(case_id, op, args, None, 1)
     return list(rows.values())
 
 

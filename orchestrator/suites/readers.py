@@ -11,7 +11,7 @@ from typing import Any
 
 from orchestrator import notation
 from orchestrator.errors import UserError
-from orchestrator.records import Row
+from orchestrator.records import SuiteRow
 from orchestrator.redaction import redact
 from orchestrator.suites import files, formats, names
 from orchestrator.suites.formats.child import ChildParser
@@ -29,7 +29,7 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}([,.' ])\d{3}(\1\d{3})*")
 
 @dataclass
 class Suite:
-    rows: list[Row] = field(default_factory=list)
+    rows: list[SuiteRow] = field(default_factory=list)
     first_seen: dict[str, str] = field(default_factory=dict)  # where each operator first occurs
 
 
@@ -121,15 +121,15 @@ def _problem(file: Path, error: Exception) -> str:
     return f"{file}: {error.strerror if isinstance(error, OSError) else 'there is not enough memory to read it'}"
 
 
-def _rows(record: Record, ids: dict[tuple[str, str], str]) -> list[Row]:
+def _rows(record: Record, ids: dict[tuple[str, str], str]) -> list[SuiteRow]:
     op, args = key = names.qualified(_text(record.op, "operator")), _text(record.args, "args")
     if key not in ids:
         ids[key] = notation.case_id(op, notation.parse(args))
     models, calls = _models(record.model), _count(record.count)
     if len(models) <= 1:
-        return [Row(ids[key], op, args, models[0] if models else None, calls)]
+        return [SuiteRow(ids[key], op, args, models[0] if models else None, calls)]
     # The count is the models' total, and how it divides among them is not known.
-    return [Row(ids[key], op, args, None, calls), *(Row(ids[key], op, args, model, None) for model in models)]
+    return [SuiteRow(ids[key], op, args, None, calls), *(SuiteRow(ids[key], op, args, model, None) for model in models)]
 
 
 def _text(value: Any, what: str) -> str:

@@ -10,10 +10,10 @@ from orchestrator.config import OperatorsConfig, require_choice
 from orchestrator.errors import UserError, suggestion
 from orchestrator.operators.families import FAMILIES, family, short_name
 from orchestrator.operators.problems.naming import problem_name
-from orchestrator.records import Case, Row
+from orchestrator.records import Case, SuiteRow
 
 
-def by_name(rows: list[Row], config: OperatorsConfig) -> list[Row]:
+def by_name(rows: list[SuiteRow], config: OperatorsConfig) -> list[SuiteRow]:
     ops, models = {row.op for row in rows}, {row.model or "" for row in rows}
     kept = set(ops)
     if config.family:
@@ -30,7 +30,7 @@ def by_name(rows: list[Row], config: OperatorsConfig) -> list[Row]:
     return _some([row for row in rows if row.op in kept and (row.model or "") in models])
 
 
-def by_case(rows: list[Row], config: OperatorsConfig) -> list[Row]:
+def by_case(rows: list[SuiteRow], config: OperatorsConfig) -> list[SuiteRow]:
     if config.cases:
         wanted = set(config.cases)
         rows = [row for row in rows if row.case_id in wanted]
@@ -75,7 +75,7 @@ def _matching(key: str, globs: list[str], names: set[str], spellings: Callable[[
     return matched
 
 
-def _some(rows: list[Row]) -> list[Row]:
+def _some(rows: list[SuiteRow]) -> list[SuiteRow]:
     if not rows:
         raise UserError("Together, the operators filters leave no case. `plan` shows what a selection holds.")
     return rows

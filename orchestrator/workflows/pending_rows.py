@@ -1,4 +1,4 @@
-"""Rows on their way from the workers to the lake. A few wait here, for as long as an inquiry could overrule them."""
+"""Rows on their way from the workers to the lake. A few wait here, for as long as a triage could overrule them."""
 
 from collections import Counter
 from collections.abc import Callable, Set

@@ -170,7 +170,7 @@ class Sweep:
             code = Exit.INTERRUPTED if self.interrupted() else Exit.INCOMPLETE if stopped else Exit.CLEAN
             self._scheduler.stop()
             self._settle()
-            if undecided := self._scheduler.under_inquiry:
+            if undecided := self._scheduler.under_triage:
                 self._note(f"stopped before it was known what killed a worker in case {', '.join(sorted(undecided))}")
             self._rows.close(undecided)
             self.writer.flush()

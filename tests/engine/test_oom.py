@@ -49,6 +49,8 @@ def raising(error):
         (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2048.00 GiB."), 70, 70, True, "error"),
         (ValueError("no"), 70, 70, True, "error"),
         (MENTION, 70, 70, True, "error"),
+        (RuntimeError("out of memory"), 70, 70, True, "skipped"),
+        (MemoryError("cuMemAlloc failed: out of memory"), 70, 70, True, "skipped"),
         (ValueError(f"OutOfMemoryError: {MODEST}"), 70, 70, True, "error"),
     ],
 )

@@ -137,10 +137,10 @@ def test_a_gpu_that_fails_with_eager_is_retired_and_no_case_is_blamed(workers, b
 
 
 @pytest.mark.parametrize(("explained", "rows"), [(True, [Status.CRASHED]), (False, [])])
-def test_a_run_that_stops_during_an_inquiry_keeps_a_crash_and_leaves_a_doubt_to_its_resumption(explained, rows):
+def test_a_run_that_stops_during_a_triage_keeps_a_crash_and_leaves_a_doubt_to_its_resumption(explained, rows):
     scheduler = Scheduler(cases(9))
     scheduler.join(0, "gpu0")
     scheduler.finish(0, [], crash(scheduler.assign(0).cases[0], explained=explained))
     scheduler.stop()
     assert [row.status for row in scheduler.take_verdicts()] == rows
-    assert (scheduler.remaining, len(scheduler.under_inquiry)) == (9 - len(rows), 1 - len(rows))
+    assert (scheduler.remaining, len(scheduler.under_triage)) == (9 - len(rows), 1 - len(rows))

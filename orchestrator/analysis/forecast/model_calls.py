@@ -8,7 +8,7 @@ from orchestrator.analysis.commands import eager_command
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
 from orchestrator.operators.families import family, short_name
-from orchestrator.records import Row
+from orchestrator.records import SuiteRow
 
 _CAPTURE = "python -m orchestrator capture --out calls.csv YOUR_SCRIPT.py"
 _NOT_WHOLE_MODELS = {
@@ -28,7 +28,7 @@ class MissingFigure:
 
 @dataclass(frozen=True)
 class ModelCalls:
-    rows: list[Row]  # One for each case.
+    rows: list[SuiteRow]  # One for each case.
     gap: MissingFigure | None  # Why these may not be all of the model's calls.
 
     @property
@@ -63,7 +63,7 @@ def _reconciled(ours: ModelCalls, theirs: ModelCalls, lender: Run, fills_in: boo
 
 
 def _planned(reader: Reader, run: Run) -> dict[str, ModelCalls]:
-    by_model: dict[str, list[Row]] = defaultdict(list)
+    by_model: dict[str, list[SuiteRow]] = defaultdict(list)
     for row in reader.plan(run):
         if row.model:
             by_model[row.model].append(row)
@@ -76,7 +76,7 @@ def _planned(reader: Reader, run: Run) -> dict[str, ModelCalls]:
     }
 
 
-def _merged(rows: list[Row]) -> list[Row]:
+def _merged(rows: list[SuiteRow]) -> list[SuiteRow]:
     calls: Counter[str] = Counter()
     for row in rows:
         calls[row.case_id] += 1 if row.calls is None else row.calls
@@ -84,7 +84,7 @@ def _merged(rows: list[Row]) -> list[Row]:
     return [row if row.calls == calls[case] else replace(row, calls=calls[case]) for case, row in by_case.items()]
 
 
-def _suite_gap(reader: Reader, run: Run, models: dict[str, list[Row]]) -> MissingFigure | None:
+def _suite_gap(reader: Reader, run: Run, models: dict[str, list[SuiteRow]]) -> MissingFigure | None:
     if reason := _NOT_WHOLE_MODELS.get(run.config["suite"]["name"]):
         return MissingFigure(reason, _CAPTURE)
     if run.parent_id:

@@ -16,7 +16,7 @@ from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
 from orchestrator.notation import DTYPES
 from orchestrator.operators.families import family
-from orchestrator.records import FAILURES, Row
+from orchestrator.records import FAILURES, SuiteRow
 
 _MAX_UNKNOWN = 0.02  # Of a model's time, with every untimed call taken to be as slow as its slowest.
 _UNBOUNDED = (
@@ -115,12 +115,12 @@ class Models:
         reason = "There is no figure from Python, since the run of eager that lends its times did not time launches."
         return replace(figures, reason=reason, command=eager_command(self._runs[0], self._reader.store))
 
-    def _times(self, row: Row) -> routing.CallTimes:
+    def _times(self, row: SuiteRow) -> routing.CallTimes:
         """The few calls that have no time still cost the host what any call of a model does."""
         call = self._eager.calls.get(row.case_id)
         return call.times if call else routing.CallTimes(0.0, 0.0)
 
-    def _gap_in_times(self, model: ModelCalls, untimed: list[Row], known_us: float) -> MissingFigure | None:
+    def _gap_in_times(self, model: ModelCalls, untimed: list[SuiteRow], known_us: float) -> MissingFigure | None:
         if not any(run.timed for run in self._runs):
             return MissingFigure("This run timed nothing.", timed_command(self._runs[0], self._reader.store))
         if not (known_us and any(row.calls and row.case_id in self._kernel_us for row in model.rows)):
@@ -133,7 +133,7 @@ class Models:
         reason = "Calls that may take much of the time were not timed."
         return MissingFigure(reason, eager_command(self._runs[0], self._reader.store))
 
-    def _charge_us(self, model: ModelCalls, untimed: list[Row]) -> float:
+    def _charge_us(self, model: ModelCalls, untimed: list[SuiteRow]) -> float:
         """Each is charged the time of the model's slowest call, and more in proportion if it is larger than that."""
         if any(family(row.op) in _UNBOUNDED for row in untimed):
             return math.inf
@@ -143,7 +143,7 @@ class Models:
         return sum(sizes) * slowest.time_us
 
 
-def _input_bytes(row: Row) -> int:
+def _input_bytes(row: SuiteRow) -> int:
     return sum(math.prod(tensor.shape) * DTYPES[tensor.dtype][1] for tensor in tensors_of(row.args))
 
 

@@ -14,7 +14,7 @@ from orchestrator.analysis.regression import changepoints, noise, shifts, verdic
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.results import WATCHED, WatchedTime
 from orchestrator.lake.runs import Run
-from orchestrator.records import FAILURES, Row, Status
+from orchestrator.records import FAILURES, Status, SuiteRow
 
 _AROUND = 10  # a step's size is taken from this many runs on each side, at most
 _PASSED, _FAILED, _UNMEASURED = 1, 2, 3  # and 0 for a case that a run did not plan
@@ -27,7 +27,7 @@ class Step:
     before: Run  # the last run at the old level
     after: Run  # the first at the new one
     cases: int
-    case: Row | None = None  # set if the step is one case's
+    case: SuiteRow | None = None  # set if the step is one case's
     time: str | None = None  # the watched time that moved
     change: float | None = None  # of the candidate's time
     reference_change: float | None = None
@@ -43,7 +43,7 @@ class _Series:
     times: dict[str, NDArray[np.float32]]  # logarithms, by column; NaN for none
 
 
-def find_steps(reader: Reader, runs: list[Run], rows: list[Row], by_case: bool) -> list[Step]:
+def find_steps(reader: Reader, runs: list[Run], rows: list[SuiteRow], by_case: bool) -> list[Step]:
     """`runs` are one series, oldest first, and `rows` has each case once."""
     series = _read(reader, runs, [row.case_id for row in rows])
     groups: dict[str, list[int]] = {}

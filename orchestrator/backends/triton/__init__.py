@@ -1,4 +1,4 @@
-"""The built-in Triton kernels, a file for each family."""
+"""The built-in Triton kernels, a file for each kind of operator."""
 
 import importlib
 import pkgutil
@@ -13,7 +13,7 @@ from orchestrator.backends.triton.lib.common import KERNELS
 from orchestrator.operators.problems.problem import ProblemOp
 from orchestrator.platform.torch_compat import OpOverload
 
-for _module in pkgutil.walk_packages(__path__, f"{__name__}."):  # Importing a family's file registers its kernels.
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):  # Importing a file registers its kernels.
     importlib.import_module(_module.name)
 
 

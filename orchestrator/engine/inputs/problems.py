@@ -111,7 +111,8 @@ def _parameters(names: Sequence[str], count: int, written: Collection[str] = ())
 
 def _observed_call(op: ProblemOp, instance: Instance, args: list[Any], device: torch.device) -> Call:
     """Runs the reference on drawn inputs, and gives the case's call with a `ProblemOperator`."""
-    rule = replace(general_rule(fill=partial(fill, instance)), users_recipe=bool(instance.own_inputs))
+    has_own_inputs = bool(instance.own_inputs)
+    rule = replace(general_rule(fill=partial(fill, instance)), redraws=has_own_inputs, users_recipe=has_own_inputs)
     unobserved = FunctionOperator(instance.reference, str(op), _parameters(instance.parameters, len(args)), rule)
     operands = Operands.allocate(prepare_call(Call(unobserved, args, {}), device), device)
     operands.fill(first_round(0, str(op)))

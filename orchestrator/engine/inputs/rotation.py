@@ -115,7 +115,7 @@ def has_structure(operands: Operands) -> bool:
     whole = any(not _is_float(slot) for slot in operands.slots)
     if any(is_narrow(torch_value(slot.spec.dtype)) for slot in operands.slots):  # These cannot be scaled in place.
         return True
-    return operands.prepared.rule.users_recipe or (whole and Origin.DERIVED in operands.origins)
+    return operands.prepared.rule.redraws or (whole and Origin.DERIVED in operands.origins)
 
 
 def variable_inputs(operands: Operands) -> list[tuple[OperandSlot, bool]]:

@@ -116,8 +116,8 @@ class BurstTimer(Protocol):
 class DirectTimer:
     """A timer that knows each sample as its burst ends."""
 
-    def __init__(self, match: TimedPair) -> None:
-        self._match = match
+    def __init__(self, pair: TimedPair) -> None:
+        self._pair = pair
         self._samples: list[float | None] = []
 
     def collect(self) -> list[float | None]:
@@ -127,7 +127,7 @@ class DirectTimer:
 
 class WallTimer(DirectTimer):
     def time(self, side: Side) -> None:
-        with self._match.running(side):
-            results, host_us = self._match.launch(side)
+        with self._pair.running(side):
+            results, host_us = self._pair.launch(side)
         self._samples.append(host_us)
-        self._match.outputs.keep(side, results)
+        self._pair.outputs.keep(side, results)

@@ -99,18 +99,18 @@ class Tracer:
 class TracedTimer:
     """Use it inside the tracer's session."""
 
-    def __init__(self, match: TimedPair, tracer: Tracer, host_us: dict[Side, float]) -> None:
-        self._match, self._tracer, self._host_us = match, tracer, dict(host_us)
+    def __init__(self, pair: TimedPair, tracer: Tracer, host_us: dict[Side, float]) -> None:
+        self._pair, self._tracer, self._host_us = pair, tracer, dict(host_us)
         self._first = set(Side)
 
     def time(self, side: Side) -> None:
-        with self._match.running(side):
+        with self._pair.running(side):
             # A lone call under tracing takes the host longer than one in a burst, until it has been measured.
             expected_us = self._host_us[side] * (3 if side in self._first else 1) + 10
-            results, self._host_us[side] = self._match.launch(side, partial(self._tracer.arm, expected_us))
+            results, self._host_us[side] = self._pair.launch(side, partial(self._tracer.arm, expected_us))
             self._tracer.end()
         self._first.discard(side)
-        self._match.outputs.keep(side, results)
+        self._pair.outputs.keep(side, results)
 
     def collect(self) -> list[float | None]:
         return self._tracer.collect()

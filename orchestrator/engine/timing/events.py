@@ -40,9 +40,9 @@ class QueuedTimer(DirectTimer):
     _MARGIN = 1.5  # The GPU is held for this many times as long as the launches are expected to take.
 
     def __init__(
-        self, match: TimedPair, lead_in: LeadIn, set_cache: Callable[[], None], host_us: Mapping[Side, float]
+        self, pair: TimedPair, lead_in: LeadIn, set_cache: Callable[[], None], host_us: Mapping[Side, float]
     ) -> None:
-        super().__init__(match)
+        super().__init__(pair)
         self._lead_in, self._set_cache, self._stopwatch = lead_in, set_cache, Stopwatch()
         self._expected_us = dict(host_us)
 
@@ -51,17 +51,17 @@ class QueuedTimer(DirectTimer):
 
     def _burst(self, side: Side, warm_ups: int = 0) -> tuple[float, float]:
         """The host's time and the device's, for each counted call."""
-        match = self._match
-        with match.running(side):
+        pair = self._pair
+        with pair.running(side):
             wait_for_gpu()
             self._lead_in.unpin()
-            match.warm_up(side, warm_ups)
+            pair.warm_up(side, warm_ups)
             self._set_cache()
-            self._lead_in.hold(self._MARGIN * (self._expected_us.get(side, 0.0) * match.shape.calls + 40))
-            results, host_us = match.launch(side, self._stopwatch.start)
+            self._lead_in.hold(self._MARGIN * (self._expected_us.get(side, 0.0) * pair.shape.calls + 40))
+            results, host_us = pair.launch(side, self._stopwatch.start)
             self._stopwatch.stop()
-            device_us = self._stopwatch.read_us() / match.shape.counted
-        match.outputs.keep(side, results)
+            device_us = self._stopwatch.read_us() / pair.shape.counted
+        pair.outputs.keep(side, results)
         return host_us, device_us
 
 
@@ -71,8 +71,8 @@ class CallTimer(QueuedTimer):
     _MARGIN = 1.0  # If the GPU starts early and has to wait, it only keeps the host's pace.
     _WARM_CALLS = 12  # The first calls after other work find the CPU's caches cold, which those of a loop do not.
 
-    def __init__(self, match: TimedPair, lead_in: LeadIn) -> None:
-        super().__init__(match, lead_in, lead_in.flush, {})
+    def __init__(self, pair: TimedPair, lead_in: LeadIn) -> None:
+        super().__init__(pair, lead_in, lead_in.flush, {})
         self._host_us: dict[Side, list[float]] = {side: [] for side in Side}
         self._near_host_bound: set[Side] = set()  # The others need no warm calls, and no head start on the device.
 
@@ -80,7 +80,7 @@ class CallTimer(QueuedTimer):
         return {side: median(samples) for side, samples in self._host_us.items()}
 
     def time(self, side: Side) -> None:
-        lead = self._match.shape.lead
+        lead = self._pair.shape.lead
         host_us, device_us = self._burst(side, self._WARM_CALLS - lead if lead and side in self._near_host_bound else 0)
         self._host_us[side].append(host_us)
         if min(self._host_us[side]) > 0.5 * device_us:

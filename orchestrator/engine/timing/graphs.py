@@ -129,25 +129,25 @@ class _CapturedBurst:
 class GraphTimer(DirectTimer):
     """Both sides' outputs take the same memory in turn, since where data lies moves a short kernel's time."""
 
-    def __init__(self, match: TimedPair, recorder: GraphRecorder, set_cache: Callable[[], None]) -> None:
-        super().__init__(match)
+    def __init__(self, pair: TimedPair, recorder: GraphRecorder, set_cache: Callable[[], None]) -> None:
+        super().__init__(pair)
         self._recorder, self._set_cache, self._stopwatch = recorder, set_cache, Stopwatch()
         self._bursts: dict[Side, _CapturedBurst] = {}
         self.left_work_behind = False  # Whether the candidate forked another stream off, and never waited for it.
 
     def capture(self, side: Side) -> bool | None:
         """Says whether the side's calls can be captured. That is not known if the graph's memory ran out."""
-        match, results = self._match, list[Any]()
+        pair, results = self._pair, list[Any]()
 
         def run(calls: list[Call]) -> None:
-            results.extend(call.run(match.kernels[side]) for call in calls)
+            results.extend(call.run(pair.kernels[side]) for call in calls)
 
-        calls = match.rotation.calls()
-        with match.running(side):
+        calls = pair.rotation.calls()
+        with pair.running(side):
             try:
-                lead = self._recorder.capture(partial(run, calls[: match.shape.lead])) if match.shape.lead else None
-                counted = self._recorder.capture(partial(run, calls[match.shape.lead :]))
-                keep = self._recorder.capture(partial(match.outputs.keep, side, results))
+                lead = self._recorder.capture(partial(run, calls[: pair.shape.lead])) if pair.shape.lead else None
+                counted = self._recorder.capture(partial(run, calls[pair.shape.lead :]))
+                keep = self._recorder.capture(partial(pair.outputs.keep, side, results))
             except NotCapturable as error:
                 self.left_work_behind = side is Side.CANDIDATE and error.unjoined
                 return None if isinstance(error.cause, oom.OutOfMemory) else False
@@ -164,17 +164,17 @@ class GraphTimer(DirectTimer):
         burst, recorder = self._bursts[side], self._recorder
         recorder.instantiate_anew(burst.lead, burst.counted)
         torch_compat.wait_for_gpu()
-        self._match.announce(side)
+        self._pair.announce(side)
         recorder.lead_in.unpin()
         self._set_cache()
         if burst.counted:
             total_us = recorder.replay_us(burst.lead, burst.counted, self._stopwatch) - recorder.overhead_us
-            self._samples.append(max(total_us / self._match.shape.counted, _MIN_US))
+            self._samples.append(max(total_us / self._pair.shape.counted, _MIN_US))
         else:
             self._samples.append(None)
             if burst.lead:
                 burst.lead.replay()
-        self._match.announce(Side.REFERENCE)
+        self._pair.announce(Side.REFERENCE)
         if burst.keep:
             burst.keep.replay()
 

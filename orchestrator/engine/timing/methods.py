@@ -43,12 +43,12 @@ class Timing:
 class TimedCase:
     """A case, as far as timing has to know it."""
 
-    match_for: Callable[[BurstShape], TimedPair]
+    pair_for: Callable[[BurstShape], TimedPair]
     moved_bytes: int
     footprint_bytes: int  # Of one call's inputs and outputs.
     flops: int | None
     seed: int
-    wrong_output: type[Exception]  # What the check of a match raises.
+    wrong_output: type[Exception]  # What the check of the timed outputs raises.
 
 
 def rule_for_bursts(config: MeasureConfig, shape: BurstShape) -> StoppingRule:
@@ -70,11 +70,11 @@ def _least_bursts(config: MeasureConfig) -> int:
 
 def time_on_cpu(workload: TimedCase, config: MeasureConfig) -> Timing:
     """A call's time is all the time there is, so both figures come from the same samples."""
-    match = workload.match_for(bursts.cpu_shape(workload.footprint_bytes))
-    timer = WallTimer(match)
-    run_pair(match, timer, list(Side))  # The first burst of each side pays for fresh memory.
+    pair = workload.pair_for(bursts.cpu_shape(workload.footprint_bytes))
+    timer = WallTimer(pair)
+    run_pair(pair, timer, list(Side))  # The first burst of each side pays for fresh memory.
     timer.collect()
-    samples, stop_reason = sample(match, timer, StoppingRule.of(config, config.min_samples), workload.seed)
+    samples, stop_reason = sample(pair, timer, StoppingRule.of(config, config.min_samples), workload.seed)
     return Timing("wall", stop_reason, samples, samples)
 
 
@@ -95,51 +95,49 @@ class GpuTiming:
 
     def time(self, workload: TimedCase) -> Timing:
         shape = bursts.steady_shape(workload.moved_bytes, workload.footprint_bytes, workload.flops, self._l2_bytes)
-        match = workload.match_for(shape)
-        calls = CallTimer(match, self._lead_in)
-        call, _ = sample(match, calls, rule_for_calls(self._config), workload.seed)
+        pair = workload.pair_for(shape)
+        calls = CallTimer(pair, self._lead_in)
+        call, _ = sample(pair, calls, rule_for_calls(self._config), workload.seed)
         timing = Timing("burst", "", call, call, self.cache, calls.host_us())
         if self.cache is CacheMode.STEADY:
-            return self._in_bursts(workload, match, timing, self._lead_in.flush)
-        del match, calls  # Another rotation needs the room.
+            return self._in_bursts(workload, pair, timing, self._lead_in.flush)
+        del pair, calls  # Another rotation needs the room.
         if self.cache is CacheMode.COLD:
             return replace(self._cold(workload, timing), capturable=self.can_capture(workload))
-        match = workload.match_for(bursts.warm_shape(workload.footprint_bytes, self._l2_bytes))
-        run_pair(match, CallTimer(match, self._lead_in), list(Side))  # The check makes its buffers outside a capture.
-        return self._in_bursts(workload, match, timing, partial(_read_into_cache, match))
+        pair = workload.pair_for(bursts.warm_shape(workload.footprint_bytes, self._l2_bytes))
+        run_pair(pair, CallTimer(pair, self._lead_in), list(Side))  # The check makes its buffers outside a capture.
+        return self._in_bursts(workload, pair, timing, partial(_read_into_cache, pair))
 
     def can_capture(self, workload: TimedCase) -> bool | None:
         """Whether the candidate can be captured in a graph, and replays rightly on new values.
 
         It is not known where the reference cannot be captured.
         """
-        match = workload.match_for(bursts.SINGLE_CALL)
-        run_pair(match, WallTimer(match), list(Side))
-        timer = GraphTimer(match, self.graphs, lambda: None)
+        pair = workload.pair_for(bursts.SINGLE_CALL)
+        run_pair(pair, WallTimer(pair), list(Side))
+        timer = GraphTimer(pair, self.graphs, lambda: None)
         if not (captured := self._capture(workload, timer)):
             return captured
         try:
-            run_pair(match, timer, list(Side))
+            run_pair(pair, timer, list(Side))
         except workload.wrong_output:
             return False
         return True
 
-    def _in_bursts(
-        self, workload: TimedCase, match: TimedPair, timing: Timing, set_cache: Callable[[], None]
-    ) -> Timing:
+    def _in_bursts(self, workload: TimedCase, pair: TimedPair, timing: Timing, set_cache: Callable[[], None]) -> Timing:
         """Both sides are timed in graphs, or neither is."""
-        rule = rule_for_bursts(self._config, match.shape)
-        timer = GraphTimer(match, self.graphs, set_cache)
+        rule = rule_for_bursts(self._config, pair.shape)
+        timer = GraphTimer(pair, self.graphs, set_cache)
         if capturable := self._capture(workload, timer):
             try:
-                device, stop_reason = sample(match, timer, rule, workload.seed)
+                device, stop_reason = sample(pair, timer, rule, workload.seed)
                 timing = replace(timing, reference_kernels=timer.kernel_names(Side.REFERENCE))
                 return replace(timing, device=device, stop_reason=stop_reason, capturable=True, in_graph=True)
             except workload.wrong_output:  # It does part of its work on the host, which a replay leaves out.
                 capturable = False
         del timer
-        queued = QueuedTimer(match, self._lead_in, set_cache, timing.host_us)
-        device, stop_reason = sample(match, queued, rule, workload.seed)
+        queued = QueuedTimer(pair, self._lead_in, set_cache, timing.host_us)
+        device, stop_reason = sample(pair, queued, rule, workload.seed)
         return replace(timing, device=device, stop_reason=stop_reason, capturable=capturable)
 
     def _capture(self, workload: TimedCase, timer: GraphTimer) -> bool | None:
@@ -153,16 +151,16 @@ class GpuTiming:
     def _cold(self, workload: TimedCase, timing: Timing) -> Timing:
         rule, host_us = StoppingRule.of(self._config, self._config.min_samples), dict(timing.host_us)
         if self._tracer:
-            match = workload.match_for(bursts.cold_shape(workload.footprint_bytes))
+            pair = workload.pair_for(bursts.cold_shape(workload.footprint_bytes))
             try:
                 with self._tracer.session():
-                    device, stop_reason = sample(match, TracedTimer(match, self._tracer, host_us), rule, workload.seed)
+                    device, stop_reason = sample(pair, TracedTimer(pair, self._tracer, host_us), rule, workload.seed)
                 return replace(timing, timer="cupti", device=device, stop_reason=stop_reason)
             except TimerFailed:  # The candidate may run a profiler of its own.
                 pass
-        match = workload.match_for(bursts.SINGLE_CALL)
-        queued = QueuedTimer(match, self._lead_in, self._lead_in.flush, host_us)
-        device, stop_reason = sample(match, queued, rule, workload.seed)
+        pair = workload.pair_for(bursts.SINGLE_CALL)
+        queued = QueuedTimer(pair, self._lead_in, self._lead_in.flush, host_us)
+        device, stop_reason = sample(pair, queued, rule, workload.seed)
         return replace(timing, timer="events", device=device, stop_reason=stop_reason)
 
 
@@ -172,7 +170,7 @@ def _recorder_on(device: torch.device, stream: torch.cuda.Stream) -> GraphRecord
     return GraphRecorder(device, stream, LeadIn(device))
 
 
-def _read_into_cache(match: TimedPair) -> None:
-    for buffer in (match.rotation.frozen, match.rotation.writable):
+def _read_into_cache(pair: TimedPair) -> None:
+    for buffer in (pair.rotation.frozen, pair.rotation.writable):
         if buffer.numel():
             buffer.sum()

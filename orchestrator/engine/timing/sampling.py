@@ -75,7 +75,7 @@ class StoppingRule:
         return "budget"
 
 
-def sample(match: TimedPair, timer: BurstTimer, rule: StoppingRule, seed: int) -> tuple[Samples, str]:
+def sample(pair: TimedPair, timer: BurstTimer, rule: StoppingRule, seed: int) -> tuple[Samples, str]:
     """Gives the samples, and why it stopped."""
     shuffler, sides = random.Random(seed), list(Side)
     times: dict[Side, list[float | None]] = {side: [] for side in Side}
@@ -86,7 +86,7 @@ def sample(match: TimedPair, timer: BurstTimer, rule: StoppingRule, seed: int) -
         while pairs < target and not (pairs >= fewest and spent_ms > 10 * rule.budget_ms):
             if pairs % 2 or shuffler.random() < 0.5:  # Of every two pairs, each side goes first in one.
                 sides.reverse()
-            run_pair(match, timer, sides)
+            run_pair(pair, timer, sides)
             spent_ms = (time.perf_counter() - started) * 1e3
             order += sides
             pairs += 1
@@ -99,11 +99,11 @@ def sample(match: TimedPair, timer: BurstTimer, rule: StoppingRule, seed: int) -
         target = min(rule.most_pairs, pairs + max(2, pairs // 4 * 2))
 
 
-def run_pair(match: TimedPair, timer: BurstTimer, sides: list[Side]) -> None:
+def run_pair(pair: TimedPair, timer: BurstTimer, sides: list[Side]) -> None:
     """Both sides run on the same new values, in the same buffers."""
-    match.rotation.refresh()
-    match.outputs.begin()
+    pair.rotation.refresh()
+    pair.outputs.begin()
     for side in sides:
-        match.rotation.restore()
+        pair.rotation.restore()
         timer.time(side)
-    match.outputs.verify()
+    pair.outputs.verify()

@@ -1,4 +1,4 @@
-"""Every built-in rule. Importing a family's module defines its rules."""
+"""Every built-in rule. Importing a module defines its rules."""
 
 from orchestrator.operators.recipes import (  # noqa: F401
     attention,

@@ -98,12 +98,12 @@ define("argsort", Check.TIES, _ordered, observe=_order, **_SELECTING)
 define("cummax cummin", Check.TIES, _ordered, observe=_running, **_SELECTING)
 define("kthvalue median.dim nanmedian.dim", Check.TIES, _ordered, observe=arg_extreme, **_SELECTING)
 define("aminmax msort median.default nanmedian.default", Check.EXACT, _ordered, **_SELECTING)
-define("mode", Check.TIES, _mode, observe=arg_extreme, rounds=always(), users_recipe=True)
+define("mode", Check.TIES, _mode, observe=arg_extreme, rounds=always(), redraws=True)
 define(
     "searchsorted bucketize",
     Check.EXACT,
     _search,
     large=1024,
     rounds=always(*RANGE, Round.TIED, Round.INFINITE),
-    users_recipe=True,
+    redraws=True,
 )

@@ -52,7 +52,7 @@ def _zero_row(draw: Draw) -> None:
 
 
 _EDGES = (Round.INFINITE, Round.DEGENERATE)
-extend("prod cumprod", Check.SUMMED, _product, _EDGES, specials=NAN, users_recipe=True)
+extend("prod cumprod", Check.SUMMED, _product, _EDGES, specials=NAN, redraws=True)
 extend("logsumexp logcumsumexp _logcumsumexp", Check.SUMMED, _log_sum, _EDGES, large=100, specials=NON_FINITE)
 extend("nansum nanmean", Check.SUMMED, _skipping_nan, _EDGES, large=64, specials=NAN)
 extend("count_nonzero", Check.EXACT, _zero_row, [Round.DEGENERATE], specials=NON_FINITE)

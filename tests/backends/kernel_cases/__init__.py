@@ -1,4 +1,4 @@
-"""Small cases that between them reach every path of the built-in kernels, in a module for each family."""
+"""Small cases that between them reach every path of the built-in kernels, in a module for each kind of operator."""
 
 import importlib
 import pkgutil

@@ -16,7 +16,10 @@ Translator = Callable[..., tuple[Any, ...]]
 
 
 def elementwise(*ops: str, types: TypeRule = floats_only, in_place: bool = True) -> Callable[[Translator], Translator]:
-    """For a function of aten's arguments that gives `apply`'s. With `in_place`, it serves the forms like `add_` too."""
+    """Decorates a function that takes the operator's arguments, and returns a Triton formula followed by its inputs.
+
+    With `in_place`, it serves the forms like `add_` too.
+    """
 
     def register(translate: Translator) -> Translator:
         @functools.wraps(translate)
@@ -42,7 +45,7 @@ def elementwise(*ops: str, types: TypeRule = floats_only, in_place: bool = True)
 
 
 def simple(*ops: str, types: TypeRule = floats_only, in_place: bool = True) -> Callable[[Any], Any]:
-    """For a Triton function that takes aten's arguments as they are."""
+    """Decorates a Triton formula of the operator's arguments. If the schema has defaults, use `elementwise` instead."""
 
     def register(function: Any) -> Any:
         elementwise(*ops, types=types, in_place=in_place)(lambda *args, **kwargs: (function, *args, *kwargs.values()))
