@@ -118,10 +118,15 @@ def test_unicode_is_never_taken_for_windows_1252(tmp_path, name, encoding):
     assert load(write(tmp_path, text.encode(encoding)))[0].models == (name,)
 
 
-def test_a_file_that_is_not_all_utf8_is_read_as_windows_1252_with_a_warning(tmp_path, caplog):
+def test_joined_files_of_two_encodings_are_refused_and_never_garbled(tmp_path):
     joined = CLEAN.encode() + table([("relu", "Zoo/naïve", ROWS[0][2], 1)]).encode("cp1252")
-    assert "Zoo/naïve" in load(write(tmp_path, joined))[0].models
-    assert "rows.txt is not UTF-8, so all of it was read as Windows-1252" in caplog.text
+    with pytest.raises(UserError, match="line 2: it mixes UTF-8"):
+        load(write(tmp_path, joined))
+
+
+def test_a_windows_file_gets_no_warning(tmp_path, caplog):
+    assert load(write(tmp_path, SAVED["Windows-1252"]))[0].models == ("Zoo/café",)
+    assert not caplog.text
 
 
 def test_the_nearest_partition_folder_wins_and_its_value_stays_text(tmp_path):
@@ -186,6 +191,7 @@ def test_operator_logs_are_read_from_a_folder_or_a_glob_and_named_after_their_fi
         *((SAVED[form] * 2, "files joined") for form in ("Parquet", "Arrow stream", "Arrow file, lz4")),
         (CLEAN.encode() + CLEAN.encode("utf-16"), "line 5: it is not text"),
         (CLEAN.encode("utf-16-le"), "UTF-16 with a byte order mark"),
+        (CLEAN.encode().replace(b"Zoo/c", b"Zo\xf6/c"), "line 2: it mixes UTF-8"),
         (CLEAN.encode().replace(b"Zoo/c", b"Zo\x81/c"), "it is not text in UTF-8"),
         (table(ROWS) + CLEAN, "line 1: this row has no header"),
         ('{"op": ["relu", "neg"], "args": ["((), {})"]}', "do not have the same rows"),

@@ -1,6 +1,5 @@
 """The file formats of a suite. Each is known by its content, whatever the file is called, and yields records."""
 
-import logging
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -12,8 +11,6 @@ from orchestrator.suites.formats import columnar, json_text, line_text, traces
 from orchestrator.suites.formats.child import ChildParser
 from orchestrator.suites.formats.columns import FormatError, Record
 from orchestrator.suites.formats.limits import MAX_BYTES, Budget
-
-log = logging.getLogger(__name__)
 
 _PACKED = {
     rb"PK\x03\x04": "a zip archive or an Excel workbook",
@@ -28,6 +25,7 @@ _PACKED = {
 }
 _POINTER = b"version https://git-lfs."
 _SMALL_JSON = 4 << 20  # Parsed, JSON takes up to 30 times its size. Up to this size, it needs no child process.
+_UTF8_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 _NOT_TEXT = "it is not text in UTF-8, Windows-1252 or UTF-16 with a byte order mark, nor Parquet or Arrow"
 
 
@@ -52,7 +50,7 @@ def records(file: Path, budget: Budget, from_folders: dict[str, str | None], chi
             raise FormatError(f"it is {what}; unpack it, or save it as CSV")
     if data.startswith(_POINTER):
         raise FormatError("it is a Git LFS pointer, not the file itself; run git lfs pull")
-    text = _decode(data, file)
+    text = _decode(data)
     if not re.match(r"\s*+(\{|\[\s*+[\[{\]])", text):
         budget.spend(size=len(data), rows=text.count("\n"))
         return line_text.records(text, from_folders, file)
@@ -64,7 +62,7 @@ def records(file: Path, budget: Budget, from_folders: dict[str, str | None], chi
     return child.records(partial(json_text.records, text, from_folders), budget)
 
 
-def _decode(data: bytes, file: Path) -> str:
+def _decode(data: bytes) -> str:
     """Returns the text of a file, with a line feed alone at the end of each line."""
     # With no sample to score, the first encoding that fits wins. Scores would take some UTF-8 for Windows-1252.
     match = charset_normalizer.from_bytes(
@@ -76,8 +74,7 @@ def _decode(data: bytes, file: Path) -> str:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise FormatError(f"{_NOT_TEXT}: it has a zero byte; save it as UTF-8", f"line {line}")
-    if match.encoding == "cp1252":
-        log.warning(
-            "%s is not UTF-8, so all of it was read as Windows-1252; if names look wrong, save it as UTF-8", file
-        )
+    if match.encoding == "cp1252" and (garbled := _UTF8_CHARACTER.search(data)):
+        line = data.count(b"\n", 0, garbled.start()) + 1
+        raise FormatError("it mixes UTF-8 with another encoding; save it as UTF-8", f"line {line}")
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
