@@ -124,8 +124,10 @@ class Router:
                 got = call.run(route.kernel or self._interceptor.eager)
         except Unsupported:
             return self._miss(Miss.DECLINED, text), call.run(self._interceptor.eager)
+        except Busy:
+            raise
         except Exception as error:
-            if isinstance(error, Busy) or self._verify or self._eligibility.written:  # It may have written a part.
+            if self._verify or self._eligibility.written:  # It may have written a part.
                 raise
             log.warning("%s%s stays eager: its kernel raised %s", self.name, text, describe(error))
             return self._miss(Miss.RAISED, text), wanted

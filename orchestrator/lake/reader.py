@@ -70,8 +70,9 @@ class Reader:
         return (run for run in self.newest_first(before) if not run.parent_id)
 
     def later_than(self, run: Run) -> list[Run]:
-        """Oldest first."""
-        return list(itertools.takewhile(lambda other: other.id != run.id, self.newest_first()))[::-1]
+        """The runs that started after this one, oldest first."""
+        later = itertools.takewhile(lambda other: start_order(other) > start_order(run), self.newest_first())
+        return list(later)[::-1]
 
     def run_ids(self, table: str = "runs") -> list[str]:
         """Of the runs that have parts in a table."""

@@ -4,7 +4,6 @@ Stored levels list what they are based on. Every other run is added to them, so 
 with another, or because its clock was wrong.
 """
 
-import itertools
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
@@ -36,7 +35,7 @@ class History:
         if reader.has("levels", run):
             unseen = set(reader.run_ids()) - self._based_on(run)
         else:
-            unseen = set() if judging else _later_than(reader, run)
+            unseen = set() if judging else {other.id for other in reader.later_than(run)}
         self._hidden = {run.id, *unseen, *hidden}
 
     def trunk(self) -> str | None:
@@ -120,7 +119,7 @@ class History:
             return None
         hidden = self._hidden | {run.id for run in since}
         if first and found.branch != branch:
-            hidden |= _later_than(self.reader, first)
+            hidden |= {other.id for other in self.reader.later_than(first)}
         return History(self.reader, self.run, judging=True, hidden=hidden), found
 
     def _sweeps(self) -> Iterator[Run]:
@@ -132,11 +131,6 @@ class History:
 
     def _based_on(self, stored: Run) -> frozenset[str]:
         return read_based_on(self.reader, stored, self.acceptances)
-
-
-def _later_than(reader: Reader, run: Run) -> set[str]:
-    later = itertools.takewhile(lambda other: start_order(other) > start_order(run), reader.newest_first())
-    return {other.id for other in later}
 
 
 def _same_mode(run: Run, like: Run) -> bool:

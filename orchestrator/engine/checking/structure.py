@@ -11,6 +11,7 @@ from torch import Tensor
 from orchestrator.engine.checking.verdict import Incorrect
 from orchestrator.engine.inputs.operands import Operands, OperandSlot
 from orchestrator.errors import describe
+from orchestrator.notation import span_of
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import overlaps
 from orchestrator.operators.rules import Check
@@ -120,7 +121,7 @@ def _defect(tensor: Tensor) -> str | None:
     if tensor.layout is not torch.strided or tensor.is_meta or not (span := tensor.numel()):
         return None
     if not tensor.is_contiguous():
-        span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        span = span_of(tensor.shape, tensor.stride())
     needed = (tensor.storage_offset() + span) * tensor.itemsize
     try:
         held = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
