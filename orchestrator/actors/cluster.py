@@ -53,13 +53,13 @@ def connect(
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # or under `uv run`, Ray builds a new environment for workers
     os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # the pool reports the deaths of workers, with their causes
-    patience = waiting.Deadline(config.wait_s, interrupted)
+    deadline = waiting.Deadline(config.wait_s, interrupted)
     with contextlib.ExitStack() as stack:
         if address := address_of(config):
             _attach(address, stack)
-            demand = None if config.device == "cpu" else waiting.wait_for_pool(config, patience, model)
+            demand = None if config.device == "cpu" else waiting.wait_for_pool(config, deadline, model)
         else:
-            demand = _embed(config, patience, model, stack)
+            demand = _embed(config, deadline, model, stack)
         yield demand or ResourceRequest(
             config.cpu_workers or min(usable_cores(), _MAX_CPU_WORKERS), False, None, False, False
         )
@@ -99,7 +99,7 @@ def import_offline_ray() -> Any:
 
 
 def _embed(
-    config: ClusterConfig, patience: waiting.Deadline, model: str | None, stack: contextlib.ExitStack
+    config: ClusterConfig, deadline: waiting.Deadline, model: str | None, stack: contextlib.ExitStack
 ) -> ResourceRequest | None:
     """Returns None for a run on the CPU."""
     require(check_ray(embedded=True), checks.check_temporary_space())
@@ -110,7 +110,7 @@ def _embed(
         stack.enter_context(_environment(CUDA_VISIBLE_DEVICES=None))  # Ray refuses more GPUs than it lists
         _start_embedded(stack, config.gpus, config.gpu_type)
     elif gpus := visible_gpus():
-        taken = _take_gpus(config, gpus, patience, model, stack)
+        taken = _take_gpus(config, gpus, deadline, model, stack)
         _start_embedded(stack, len(taken))
         return ResourceRequest(len(taken), True, None, False, False)
     else:  # Ray would count a GPU for each word of CUDA_VISIBLE_DEVICES, even one that names none.
@@ -121,13 +121,13 @@ def _embed(
 def _take_gpus(
     config: ClusterConfig,
     gpus: list[GpuInfo],
-    patience: waiting.Deadline,
+    deadline: waiting.Deadline,
     model: str | None,
     stack: contextlib.ExitStack,
 ) -> list[GpuInfo]:
     """Ray and its workers see only the GPUs that this command holds."""
     require(checks.check_driver())
-    taken = waiting.claim_here(config, gpus, patience, model)
+    taken = waiting.claim_here(config, gpus, deadline, model)
     stack.push(taken.locks)
     stack.enter_context(_environment(CUDA_VISIBLE_DEVICES=",".join(gpu.uuid for gpu in taken.gpus)))
     if (cores := checks.check_cores(len(taken.gpus), "cuda")).level is not Severity.OK:

@@ -182,7 +182,7 @@ class Pool:
             case Refusal():
                 self._failed_to_start(slot, answer.message)
             case Environment() if slot.place and not self._placement.admits(slot.place.node, answer):
-                self._pass_over(slot, slot.place)
+                self._skip_gpu(slot, slot.place)
             case Environment():
                 self._failed_starts[slot.gpu], slot.joined = 0, True
                 self._proven.add(slot.gpu)
@@ -222,7 +222,7 @@ class Pool:
                 raise UserError(f"Ray cannot start a worker. {needs} {error}")
             self.replace(slot.number)
 
-    def _pass_over(self, slot: WorkerSlot, place: Place) -> None:
+    def _skip_gpu(self, slot: WorkerSlot, place: Place) -> None:
         if self._placement.avoids(place.node):
             self.replace(slot.number)  # Its next worker goes to another node.
         else:  # Its node has GPUs of both kinds, and Ray would offer this one again.

@@ -44,7 +44,7 @@ class Deadline:
             raise UserError("The command was interrupted while it waited for its GPUs.", Exit.INTERRUPTED)
 
 
-def claim_here(config: ClusterConfig, gpus: list[GpuInfo], patience: Deadline, preferred: str | None) -> GpuClaim:
+def claim_here(config: ClusterConfig, gpus: list[GpuInfo], deadline: Deadline, preferred: str | None) -> GpuClaim:
     """The GPUs of this machine that embedded Ray is given."""
     fitting = [gpu for gpu in gpus if gpu.model.is_type(config.gpu_type) and gpu.model.has_size(config.gpu_memory_gb)]
     models = [gpu.model for gpu in fitting]
@@ -53,7 +53,7 @@ def claim_here(config: ClusterConfig, gpus: list[GpuInfo], patience: Deadline, p
         one_model = ", and a run takes one model" if len(distinct(models)) > 1 else ""
         raise UserError(f"{has}{one_model}. Use cluster=local to run on what is there, {_OTHER_WAYS}.")
     while not (taken := claim(fitting, config.gpus, config.share_gpus, preferred)).gpus:
-        if not patience.wait(why := f"{has}, and others are using {taken.left_alone}."):
+        if not deadline.wait(why := f"{has}, and others are using {taken.left_alone}."):
             fewer = "cluster=local takes those that are free. " if len(taken.busy) < len(fitting) else ""
             raise UserError(
                 f"{why} {fewer}Raise cluster.wait_s to wait longer. cluster.share_gpus=true runs beside other "
@@ -65,17 +65,17 @@ def claim_here(config: ClusterConfig, gpus: list[GpuInfo], patience: Deadline, p
     return taken
 
 
-def wait_for_pool(config: ClusterConfig, patience: Deadline, preferred: str | None) -> ResourceRequest:
+def wait_for_pool(config: ClusterConfig, deadline: Deadline, preferred: str | None) -> ResourceRequest:
     """On an attached cluster. `preferred` is the name of the model to take, if the cluster has it."""
     survey = Survey(asks=not config.simulate or bool(config.gpu_memory_gb))
     nodes, wanted, surveyed_by = survey.nodes(), config.gpus or 1, time.monotonic() + _SURVEY_S
     while not survey.complete and time.monotonic() < surveyed_by:
-        patience.check()
+        deadline.check()
         nodes = survey.nodes(_POLL_S)
     with contextlib.closing(PoolRequest(wanted)) as request:
         while (choice := choose(config, nodes, preferred)).free_among(nodes) < wanted:
             request.make(choice, nodes)
-            if not patience.wait(why := _shortage(config, choice, nodes, "The cluster")):
+            if not deadline.wait(why := _shortage(config, choice, nodes, "The cluster")):
                 raise UserError(
                     f"{why} Use {_instead(choice, nodes)} to run on what is there, a cluster.wait_s above "
                     f"{config.wait_s:g} to wait longer, {_OTHER_WAYS}."

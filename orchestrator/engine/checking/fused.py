@@ -38,8 +38,8 @@ class FusedComparison(ValueComparison):
         self._spec = rule.fused
         self._actual: Results = {}
         if isinstance(self._spec.tolerance, str):
-            stated, asked = Tolerance.parse(self._spec.tolerance), self._allowance
-            self._allowance = Tolerance(max(stated.multiple, asked.multiple), stated.tf32 or asked.tf32)
+            stated, asked = Tolerance.parse(self._spec.tolerance), self._tolerance
+            self._tolerance = Tolerance(max(stated.multiple, asked.multiple), stated.tf32 or asked.tf32)
 
     def _doubts(self, actual: Results) -> Doubts:
         doubts = super()._doubts(actual)
@@ -100,7 +100,7 @@ class FusedComparison(ValueComparison):
         allowed = max(EAGER_MULTIPLE * eagers, info.eps * max(size(truth, got.dtype)[0], info.tiny))
         if error <= allowed or self._is_within_stated(label, got):
             return
-        if error <= allowed * self._allowance.multiple:
+        if error <= allowed * self._tolerance.multiple:
             self.tolerated = True
             return
         wrong = WrongOutput(label, got, eager, truth, compare(got, truth, Check.SUMMED, eager))

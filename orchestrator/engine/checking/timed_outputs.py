@@ -39,8 +39,8 @@ class _Kept:
 
 
 class TimedOutputs:
-    def __init__(self, rotation: Rotation, facts: ReferenceFacts, allowance: str) -> None:
-        self._rotation, self._check, self._allowance = rotation, facts.check, allowance
+    def __init__(self, rotation: Rotation, facts: ReferenceFacts, tolerance: str) -> None:
+        self._rotation, self._check, self._tolerance = rotation, facts.check, tolerance
         self._kinds = facts.output_kinds
         self._rule = rotation.prepared.rule
         self._ignored = structure.ignored_outputs(rotation.operands(0), rotation.calls()[0])
@@ -52,7 +52,7 @@ class TimedOutputs:
         free = self._rule.any_shape(rotation.calls()[0]) if self._rule.any_shape else ()
         self._of_any_shape = {f"output {at}" for at in free}  # The rule's `observe` judges these.
         self._statistics = {f"output {at}" for at in self._rule.statistics}
-        self.tolerated = False  # Whether a call passed only thanks to the allowance.
+        self.tolerated = False  # Whether a call passed only thanks to the tolerance.
         self.evidence: Evidence | None = None  # Of the call that was wrong.
 
     def begin(self) -> None:
@@ -192,7 +192,7 @@ class TimedOutputs:
         expected = next(observed)
         with structure.reading("the result"):
             actual = next(observed)
-        comparison = comparison_for(expected, self._rule, lambda: self._rotation.pristine(at), self._allowance)
+        comparison = comparison_for(expected, self._rule, lambda: self._rotation.pristine(at), self._tolerance)
         try:
             comparison.require(actual)
         except Incorrect:

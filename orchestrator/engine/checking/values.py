@@ -46,7 +46,7 @@ class ValueComparison:
     ) -> None:
         self._expected, self._check, self._pristine = expected, _BOUNDS.get(rule.check, rule.check), pristine
         self._rule, self._truth = rule, dict(expected)
-        self._allowance, self._reruns = Tolerance.parse(tolerance), Reruns(expected, pristine)
+        self._tolerance, self._reruns = Tolerance.parse(tolerance), Reruns(expected, pristine)
         self.max_abs = self.max_rel = 0.0
         self._differing: list[str] = []  # The outputs that are not eager's, bit for bit.
         self.tolerated = False  # Whether the result passed only thanks to `tolerance`.
@@ -79,7 +79,7 @@ class ValueComparison:
         for label in suspects if wide else ():
             if not truncation.is_truncated(actual[label], wide[label]):
                 continue
-            if self._allowance.multiple > 1:
+            if self._tolerance.multiple > 1:
                 self.tolerated = True
                 continue
             got, rounded = actual[label], wide[label].to(actual[label].dtype)
@@ -135,9 +135,9 @@ class ValueComparison:
         for more in self._honest_errors(list(doubts), truth, dtype):
             if not (doubts := remaining(doubts, more)):
                 return doubts
-        if self._allowance != Tolerance():
-            more = self._tf32_errors(list(doubts), truth) if self._allowance.tf32 else {}
-            doubts = remaining(doubts, more, self._allowance.multiple)
+        if self._tolerance != Tolerance():
+            more = self._tf32_errors(list(doubts), truth) if self._tolerance.tf32 else {}
+            doubts = remaining(doubts, more, self._tolerance.multiple)
             self.tolerated = not doubts
         return doubts
 
