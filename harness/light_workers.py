@@ -1,6 +1,6 @@
-"""Real Ray workers without PyTorch, for tests of the pool, the scheduler and the lake, which start dozens of them.
+"""Real engine processes without PyTorch, for tests of the pool, the scheduler and the lake, which start dozens of them.
 
-Such a worker starts in a third of the time. Only the engine is a stand-in. It has `neg`, `abs` and `clone`, on vectors,
+Their fork server starts at once. Only the runner is a stand-in. It has `neg`, `abs` and `clone`, on vectors,
 through REFERENCES, which a plugin may change. `python -m harness.light_workers ARGS` is the command line with them.
 """
 
@@ -10,7 +10,8 @@ from types import ModuleType, SimpleNamespace
 
 import psutil
 
-from orchestrator.actors.cluster import import_offline_ray
+from orchestrator.actors import engine_process, fork_server
+from orchestrator.platform.gpu_lease import LEASE, Access
 from orchestrator.records import Environment, Measurement, Side, Status
 
 REFERENCES = {
@@ -47,6 +48,7 @@ class LightRunner:
         versions = dict.fromkeys(["orchestrator", "python", "torch", "triton", "cudnn", "driver"])
         return Environment(socket.gethostname(), self._device, self.backend.digest(), versions, {})
 
+    @LEASE.hold(Access.SHARED)
     def measure(self, case):
         self._announce(Side.REFERENCE)
         if case.op not in self._kernels:
@@ -54,12 +56,13 @@ class LightRunner:
         if not (kernel := self._kernels[case.op]):
             return Measurement(case, Status.UNSUPPORTED, "no kernel")
         x = _operand(case)
-        for _ in range(_ROUNDS):
+        for number in range(_ROUNDS):
             self._announce(Side.REFERENCE)
             expected = REFERENCES[case.op](x)
             self._announce(Side.CANDIDATE)
-            if kernel(x) != expected:
-                return Measurement(case, Status.INCORRECT, "wrong")
+            with LEASE.hold(Access.EXCLUSIVE if number == _ROUNDS - 1 else Access.SHARED):  # As if it were timed.
+                if kernel(x) != expected:
+                    return Measurement(case, Status.INCORRECT, "wrong")
         return Measurement(case, Status.PASSED)
 
     def measure_eager(self, case):
@@ -72,26 +75,40 @@ class LightRunner:
         return psutil.Process().memory_info().rss
 
 
+def preload(device):
+    """This and `serve` stand in for those of `engine_process`."""
+    engine_process.readiness.self_test = lambda device: None
+    share = SimpleNamespace(begin=lambda alone: None, end=lambda: False, release=lambda: None)
+    sys.modules["orchestrator.engine.runner"] = SimpleNamespace(CaseRunner=LightRunner)
+    sys.modules["orchestrator.engine.checking.guard"] = SimpleNamespace(Hooks=lambda announce: announce)
+    sys.modules["orchestrator.engine.checking.verdict"] = SimpleNamespace(ProcessDamaged=SystemError)
+    sys.modules["orchestrator.engine.sharing"] = SimpleNamespace(
+        join_lease=lambda folder, device, report: LEASE.join(folder, lambda: None, report),
+        MemoryShare=lambda runner, has_neighbours: share,
+    )
+    sys.modules["torch"] = ModuleType("torch")
+    import hydra.utils  # noqa: F401
+
+
+serve = engine_process.serve
+
+
 def lighten(setattr=setattr):
-    """Makes this process's sweeps use light workers, and shortens the lake's waits."""
+    """Makes this process's sweeps use light engine processes, and shortens the lake's waits."""
+    from orchestrator.actors.cluster import import_offline_ray
+
     import_offline_ray()
     from orchestrator.actors import pool, worker
     from orchestrator.lake import writer
     from orchestrator.workflows import sweep
 
     class Worker(worker.Worker):
-        def start(self, job, slot):
-            from harness.light_workers import LightRunner  # by name, so that plugins share its REFERENCES
-
-            worker.readiness.self_test = lambda device: None
-            sys.modules["orchestrator.engine.runner"] = SimpleNamespace(CaseRunner=LightRunner)
-            sys.modules["orchestrator.engine.checking.guard"] = SimpleNamespace(Hooks=lambda announce: announce)
-            sys.modules["orchestrator.engine.checking.verdict"] = SimpleNamespace(ProcessDamaged=SystemError)
-            sys.modules["torch"] = ModuleType("torch")
-            sys.meta_path.insert(0, _NoPandas)
-            return super().start(job, slot)
+        def place(self, *arguments):
+            worker.fork_server.ENGINE = "harness.light_workers"
+            return super().place(*arguments)
 
     setattr(pool, "Worker", Worker)
+    setattr(fork_server, "ENGINE", "harness.light_workers")
     setattr(sweep, "WITHHOLD_S", 2.0)
     setattr(writer, "FLUSH_S", 0.3)
     setattr(writer, "RETRY_DELAYS_S", (0.1, 0.2))

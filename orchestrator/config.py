@@ -33,6 +33,7 @@ class ClusterConfig:
     gpu_memory_gb: int | None = None  # the GPU's size as it is sold, such as 80; null takes any one size
     # Let embedded Ray take GPUs that other programs are using.
     share_gpus: bool = field(default_factory=lambda: os.environ.get("ORCHESTRATOR_SHARE_GPUS") in ("1", "true"))
+    engines: int | None = None  # engine processes on each GPU; null suits its cores, its memory and the sweep's size
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,7 @@ def _validate(config: Config) -> None:
         "cluster.gpus": cluster.gpus,
         "cluster.gpu_memory_gb": cluster.gpu_memory_gb,
         "cluster.cpu_workers": cluster.cpu_workers,
+        "cluster.engines": cluster.engines,
         "cluster.wait_s": cluster.wait_s,
         "operators.top": config.operators.top,
         "measure.timeout_s": measure.timeout_s,

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 from orchestrator.records import Case
 
@@ -35,19 +35,29 @@ class Backlog:
     def has(self, op: str) -> bool:
         return bool(self._by_op[op])
 
-    def take(self, workers: int) -> list[Case]:
-        """The next shard, or an empty list. Shards shrink toward the tail, so that workers finish together."""
+    def take(self, workers: int, last_op: str | None = None, busy_ops: Set[str] = frozenset()) -> list[Case]:
+        """The next shard, or an empty list. Shards shrink toward the tail, so that workers finish together.
+
+        A worker keeps to its last operator, and then takes one that no other is on. So few of them load and compile
+        the same kernels, and work for the host is mixed with work for the GPU.
+        """
+        if not (waiting := self._queue_for(last_op, busy_ops)):
+            return []
         # The more workers there are, the more the many small calls of a long run's tail would queue up at the driver.
         smallest = min(workers // 4, self._total // (16 * workers))
         size = min(MAX_SHARD, max(smallest, math.ceil(self._count / (3 * workers))))
-        for waiting in self._by_op.values():
-            if waiting:
-                # Or one worker would hand the same slow cases back, slice after slice, while the others ran dry.
-                size = math.ceil(size / slowness(waiting[0]))
-                shard = [waiting.popleft() for _ in range(min(size, len(waiting)))]
-                self._count -= len(shard)
-                return shard
-        return []
+        # Or one worker would hand the same slow cases back, slice after slice, while the others ran dry.
+        size = math.ceil(size / slowness(waiting[0]))
+        shard = [waiting.popleft() for _ in range(min(size, len(waiting)))]
+        self._count -= len(shard)
+        return shard
+
+    def _queue_for(self, last_op: str | None, busy_ops: Set[str]) -> deque[Case] | None:
+        if own := self._by_op.get(last_op or ""):
+            return own
+        queues = {op: waiting for op, waiting in self._by_op.items() if waiting}
+        most_work = max(queues.values(), key=lambda waiting: len(waiting) * slowness(waiting[0]), default=None)
+        return next((waiting for op, waiting in queues.items() if op not in busy_ops), most_work)
 
     def put_back(self, cases: list[Case]) -> None:
         for case in reversed(cases):

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from orchestrator.actors import waiting
+from orchestrator.actors import fork_server, waiting
 from orchestrator.actors.descendants import kill_descendants
 from orchestrator.actors.gpu_nodes import TYPE_PREFIX
 from orchestrator.actors.placement import ResourceRequest
@@ -104,17 +104,17 @@ def _embed(
     """Returns None for a run on the CPU."""
     require(check_ray(embedded=True), checks.check_temporary_space())
     if config.device == "cpu":
-        _start_embedded(stack, gpus=0)
+        _start_embedded(stack, "cpu", gpus=0)
         return None
     if config.simulate:
         stack.enter_context(_environment(CUDA_VISIBLE_DEVICES=None))  # Ray refuses more GPUs than it lists
-        _start_embedded(stack, config.gpus, config.gpu_type)
+        _start_embedded(stack, "cpu", config.gpus, config.gpu_type)
     elif gpus := visible_gpus():
         taken = _take_gpus(config, gpus, deadline, model, stack)
-        _start_embedded(stack, len(taken))
+        _start_embedded(stack, "cuda", len(taken))
         return ResourceRequest(len(taken), True, None, False, False)
     else:  # Ray would count a GPU for each word of CUDA_VISIBLE_DEVICES, even one that names none.
-        _start_embedded(stack, gpus=0 if hides_every_gpu() or all_gpus() else None)
+        _start_embedded(stack, None, gpus=0 if hides_every_gpu() or all_gpus() else None)
     return waiting.pool_in_embedded_ray(config)
 
 
@@ -135,8 +135,13 @@ def _take_gpus(
     return taken.gpus
 
 
-def _start_embedded(stack: contextlib.ExitStack, gpus: int | None, gpu_type: str | None = None) -> None:
-    """With `gpus` None, Ray counts them itself."""
+def _start_embedded(
+    stack: contextlib.ExitStack, device: str | None, gpus: int | None, gpu_type: str | None = None
+) -> None:
+    """With `gpus` None, Ray counts them itself. Where the `device` is known, PyTorch is imported while Ray starts."""
+    if device:
+        server = stack.enter_context(contextlib.closing(fork_server.ForkServer(device)))
+        stack.enter_context(_environment(**{fork_server.SHARED_SERVER: str(server.folder)}))
     # A token for this run alone; otherwise Ray leaves one in the home folder.
     stack.enter_context(_environment(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=_TOKEN))
     ray = import_offline_ray()

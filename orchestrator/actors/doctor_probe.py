@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
-from orchestrator.actors import readiness
+from orchestrator.actors import capacity, readiness
 from orchestrator.actors.placement import Placement, ResourceRequest
 from orchestrator.backends.loading.source_bundle import SourceBundle, backend_name
 from orchestrator.config import MeasureConfig
@@ -54,7 +54,7 @@ class DoctorProbe:
             set_environment(self._device)
         except UserError as error:
             return Examination(self._host, [SetupFinding.of("space", error)], goes_on=False)
-        found = [*readiness.space(), readiness.cores(self._workers, self._device)]
+        found = [*readiness.space(), capacity.cores(self._workers, self._device)]
         if self._device == "cuda":
             found.append(checks.check_driver())
         return Examination(self._host, found, goes_on=all(finding.level is not Severity.FAULT for finding in found))

@@ -1,266 +1,295 @@
-"""Keeps a worker on each GPU, hands out shards, and turns whatever Ray reports into a few events."""
+"""Keeps a worker on each GPU from run to run, has them start engine processes, and turns their answers into events."""
 
 import contextlib
+import itertools
 import logging
-import socket
 import time
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.actors import chunked_args, flight_recorder
-from orchestrator.actors.events import Answered, Joined
+from orchestrator.actors import chunked_args
+from orchestrator.actors.capacity import MAX_ENGINES
+from orchestrator.actors.messages import Answered, Job, Joined, Place, Refusal
 from orchestrator.actors.placement import Placement, ResourceRequest
-from orchestrator.actors.slot import Phase, WorkerSlot
-from orchestrator.actors.spares import Spares
-from orchestrator.actors.worker import SLICE_S, Job, Place, Refusal, Reply, Worker
-from orchestrator.errors import UserError, describe
+from orchestrator.actors.slot import EngineSlot, Phase, WorkerSlot
+from orchestrator.actors.worker import START_S, Reply, Worker
+from orchestrator.errors import UserError
+from orchestrator.lake.schema import Stamp
 from orchestrator.records import Environment, Fault, Side, Status
 from orchestrator.scheduling.scheduler import Shard
 
 log = logging.getLogger(__name__)
 
-START_S = 300.0  # to import torch and the backend, which from a cold network disk can take minutes
-EXAMINE_S = 30.0  # a node that cannot run a tiny task in this time counts as lost
+SILENT_S = 30.0  # A worker that answers nothing for this long, not even a ping, counts as lost.
 _PLACED_WITHIN_S = 15.0
 _GROW_EVERY_S = 2.0
-_FAILED_STARTS = 3  # In a row on one GPU, before it is retired. A death that may have come from outside counts half.
+_FAILED_STARTS = 3  # In a row in one slot, before it is given up. A death that may have come from outside counts half.
 _FAILED_LOADS = 10  # In a row on a GPU that has loaded the same backend before.
 _STALL_S = 5.0  # A longer gap between two polls means that the driver was suspended, and perhaps the workers with it.
 
+Event = Joined | Answered
+
+
+@dataclass
+class _OpenJob:
+    id: int
+    parts: list[Any]
+    engines: int  # The most that are worth starting on one GPU.
+    retired: set[str] = field(default_factory=set)  # GPUs.
+    proven: set[str] = field(default_factory=set)  # The GPUs on which an engine process has started.
+
 
 class Pool:
-    def __init__(self, demand: ResourceRequest, job: Job, spares: Spares | None = None) -> None:
-        self._spares = spares or Spares()
-        self.notes: list[str] = []  # what an operator of the cluster should hear of
-        self._demand, self._timeout_s = demand, job.measure.timeout_s
-        self._job_parts = chunked_args.parts_of(job)
-        # With Ray's own restarts and retries, a crashing case would run again behind the scheduler's back.
+    """It serves one job at a time, between `begin` and `end`. A slot is a place for one engine process."""
+
+    def __init__(self, request: ResourceRequest, engines: int | None = None) -> None:
+        """`engines` is the number of processes on each GPU, if the workers are not to choose it."""
+        self.notes: list[str] = []  # What an operator of the cluster should hear of the present job.
+        self._request, self._engines, self._placement = request, engines, Placement(request)
+        # With Ray's own restarts and retries, a case would run again behind the scheduler's back.
         self._actor_class = ray.remote(max_restarts=0, max_task_retries=0)(Worker)
-        self._placement = Placement(demand)
-        self._examine = ray.remote(num_cpus=0, max_retries=0)(flight_recorder.examine)
-        self._slots: list[WorkerSlot] = []
-        self._names: dict[str, str] = {}  # of the GPUs seen, for messages
-        self._retired: set[str] = set()
-        self._failed_starts: defaultdict[str, float] = defaultdict(float)
-        self._proven: set[str] = set()  # The GPUs on which a worker has started.
-        self._cleaning: list[Any] = []
+        self._threads = 2 * max(engines or 0, MAX_ENGINES) + 2  # A job's calls may outlast the next one's start.
+        self._workers: list[WorkerSlot] = []
+        self._job: _OpenJob | None = None
+        self._numbers = itertools.count()
+        self._failures: Counter[str] = Counter()  # Of workers that were lost before a row came from them, by GPU.
+        self._ending: list[Any] = []
         self._grown = self._polled = time.monotonic()
-        self._add(demand.workers)
+        self._add(request.workers)
 
     @property
     def starting(self) -> bool:
-        return any(slot.phase in (Phase.STARTING, Phase.EXAMINING) and not slot.joined for slot in self._slots)
+        return any(engine.phase is Phase.STARTING for _, engine in self._slots())
 
     @property
     def placing(self) -> bool:
-        return any(slot.phase is Phase.PLACING for slot in self._slots)
+        return not all(worker.place for worker in self._workers)
 
     @property
     def expecting(self) -> bool:
-        """Whether a fresh worker is on its way. One that has long waited for a GPU is not."""
+        """Whether a fresh engine process is on its way. One whose worker has long waited for a GPU is not."""
         recent = time.monotonic() - _PLACED_WITHIN_S
-        return any(
-            slot.phase in (Phase.STARTING, Phase.EXAMINING) or (slot.phase is Phase.PLACING and slot.since > recent)
-            for slot in self._slots
-        )
+        return self.starting or any(not worker.place and worker.heard > recent for worker in self._workers)
 
     @property
     def busy(self) -> bool:
-        return any(slot.phase is Phase.RUNNING for slot in self._slots)
+        return any(engine.phase is Phase.RUNNING for _, engine in self._slots())
 
     @property
     def alive(self) -> bool:
-        return any(slot.phase not in (Phase.PLACING, Phase.PARKED) for slot in self._slots)
+        return any(worker.engines for worker in self._workers)
 
-    def send(self, number: int, shard: Shard) -> None:
-        slot = self._slots[number]
-        # A shard's last case may start at the end of the slice, and still gets its full time.
-        allowed_s = self._timeout_s + SLICE_S * (len(shard.cases) > 1)
-        slot.expect(Phase.RUNNING, slot.actor.run.remote(shard), allowed_s)
+    def begin(self, stamp: Stamp, job: Job, engines: int) -> None:
+        """Starts fresh processes for a job: up to `engines` on each GPU."""
+        self._job = _OpenJob(next(self._numbers), chunked_args.parts_of((stamp, job)), self._engines or engines)
+        self.notes = []
+        for worker in self._workers:
+            self._open(worker)
 
-    def replace(self, number: int) -> None:
-        slot = self._slots[number]
-        ray.kill(slot.actor)
-        if slot.place:
-            self._cleaning.append(self._on_node(slot.place, None, None))
-        self._spawn(slot)
+    def end(self) -> None:
+        """Discards the job's processes, without waiting for that."""
+        assert self._job
+        self._ending = [worker.actor.end.remote(self._job.id) for worker in self._workers if worker.received]
+        self._job = None
+        for worker in self._workers:
+            worker.engines, worker.received = [], []
+
+    def close(self) -> None:
+        """Ends this pool's actors, and nobody else's."""
+        with contextlib.suppress(RayError):
+            ray.wait(self._ending, num_returns=len(self._ending), timeout=3)
+        for worker in self._workers:
+            ray.kill(worker.actor)
+
+    def send(self, slot: int, shard: Shard) -> None:
+        worker, engine = self._find(slot)
+        engine.phase, engine.shard, engine.call = Phase.RUNNING, shard, worker.actor.run.remote(slot, shard)
+
+    def replace(self, slot: int) -> None:
+        self._start(*self._find(slot))
 
     def retire(self, gpu: str, why: str) -> list[int]:
-        """Stop using a GPU. Returns the slot that loses its worker, if one does."""
-        if gpu in self._retired:
+        """Stops using a GPU for this job. Returns the slots that go with it."""
+        assert self._job
+        holders = [worker for worker in self._workers if worker.place and worker.gpu == gpu]
+        if gpu in self._job.retired or not holders:
             return []
-        self._retired.add(gpu)
-        holders = [slot for slot in self._slots if slot.place and slot.gpu == gpu]
-        self._note(f"retired {self._names[gpu]}: it {why}")
-        for slot in holders:
-            self.replace(slot.number)  # the replacement parks itself there
-        return [slot.number for slot in holders]
+        self._job.retired.add(gpu)
+        self._note(f"retired {holders[0].name}: it {why}")
+        return [engine.number for worker in holders for engine in self._vacate(worker)]
 
-    def poll(self, timeout_s: float) -> Iterator[Joined | Answered]:
-        calls = {slot.call: slot for slot in self._slots if slot.call is not None}
+    def poll(self, timeout_s: float) -> Iterator[Event]:
+        calls = [worker.call for worker in self._workers if worker.call]
+        calls += [engine.call for _, engine in self._slots() if engine.call]
         if calls:
-            ray.wait(list(calls), timeout=timeout_s)
+            ray.wait(calls, timeout=timeout_s)
         else:
             time.sleep(timeout_s)
-        now = time.monotonic()  # read first, so that a stalled driver never takes an answer for a timeout
-        if (gap_s := now - self._polled) > _STALL_S:
-            for slot in self._slots:
-                slot.deadline += gap_s
-        self._polled = now
-        ready = set(ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]) if calls else set()
-        for call, slot in calls.items():
-            if slot.call is not call:
-                continue
-            if call in ready:
-                yield from self._answered(slot)
-            elif now > slot.deadline:
-                yield from self._lost(slot, None)
+        now = time.monotonic()  # It is read first, so that a stalled driver never takes an answer for silence.
+        stalled_s, self._polled = now - self._polled, now
+        ready = set(ray.wait(calls, num_returns=len(calls), timeout=0)[0]) if calls else set()
+        for worker in list(self._workers):
+            worker.heard += stalled_s if stalled_s > _STALL_S else 0
+            try:
+                yield from self._hear(worker, ready, now)
+            except RayError as error:
+                yield from self._lost(worker, error)
         # While a worker is being replaced its own GPU looks free.
-        if self._demand.grows and now - self._grown > _GROW_EVERY_S and not (self.placing or self.expecting):
+        if self._request.grows and now - self._grown > _GROW_EVERY_S and not self.placing:
             self._grown = now
             self._add(self._placement.free_gpus())
 
-    def close(self) -> None:
-        """Ends this run's actors, and nobody else's."""
-        idle = [slot for slot in self._slots if slot.phase in (Phase.IDLE, Phase.PARKED)]
-        kept = self._spares.keep([slot.actor for slot in idle if slot.phase is Phase.IDLE])
-        idle = [slot for slot in idle if slot.actor not in kept]
-        stops = [slot.actor.stop.remote() for slot in idle]
-        for slot in self._slots:
-            if slot not in idle and slot.actor not in kept:
-                ray.kill(slot.actor)
-                if slot.place and slot.phase is not Phase.EXAMINING:
-                    self._cleaning.append(self._on_node(slot.place, None, None))
-        if waiting := stops + self._cleaning + [slot.call for slot in self._slots if slot.phase is Phase.EXAMINING]:
-            with contextlib.suppress(RayError):
-                ray.wait(waiting, num_returns=len(waiting), timeout=3)
-        for slot in idle:
-            ray.kill(slot.actor)
+    def _hear(self, worker: WorkerSlot, ready: set[Any], now: float) -> Iterator[Event]:
+        for engine in list(worker.engines):
+            if engine in worker.engines and engine.call in ready:
+                answer, engine.call, worker.heard = ray.get(engine.call), None, now
+                if engine.phase is Phase.STARTING:
+                    yield from self._started(worker, engine, answer)
+                else:
+                    yield self._answered(worker, engine, answer)
+        if worker.call in ready:
+            answer, worker.call, worker.heard = ray.get(worker.call), None, now
+            if isinstance(answer, Refusal):
+                self._spawn(worker)
+                raise UserError(answer.message)
+            if isinstance(answer, Place):
+                worker.place = answer
+                self._open(worker)
+        elif worker.place and now - worker.heard > SILENT_S:
+            yield from self._lost(worker, None)
+        elif not worker.call and now - worker.heard > SILENT_S / 6:
+            worker.call = worker.actor.ping.remote()
 
-    def close_without_ray(self) -> None:
-        """Ends this machine's workers. Those elsewhere end by themselves, once this process or their raylet has."""
-        folders = [slot.place.folder for slot in self._slots if slot.place and slot.place.host == socket.gethostname()]
-        for folder in folders:
-            flight_recorder.kill_worker(folder)
-        flight_recorder.clean_up(*folders)
+    def _slots(self) -> Iterator[tuple[WorkerSlot, EngineSlot]]:
+        return ((worker, engine) for worker in self._workers for engine in worker.engines)
+
+    def _find(self, slot: int) -> tuple[WorkerSlot, EngineSlot]:
+        return next((worker, engine) for worker, engine in self._slots() if engine.number == slot)
 
     def _add(self, count: int) -> None:
         for _ in range(count):
-            self._slots.append(WorkerSlot(len(self._slots)))
-            self._spawn(self._slots[-1])
+            self._workers.append(WorkerSlot(len(self._workers)))
+            self._spawn(self._workers[-1])
 
-    def _spawn(self, slot: WorkerSlot) -> None:
-        spare = self._spares.take()
-        slot.actor = spare or self._actor_class.options(**self._placement.options()).remote()
-        slot.place, slot.joined, slot.fresh = None, False, spare is None
-        slot.expect(Phase.PLACING, slot.actor.place.remote())
+    def _spawn(self, worker: WorkerSlot) -> None:
+        if worker.actor:
+            ray.kill(worker.actor)
+        options = self._placement.options() | {"max_concurrency": self._threads}
+        worker.actor = self._actor_class.options(**options).remote(worker.number)
+        worker.call = worker.actor.place.remote(self._request.device, self._request.workers, self._engines)
+        worker.place, worker.engines, worker.received, worker.heard = None, [], [], time.monotonic()
 
-    def _answered(self, slot: WorkerSlot) -> Iterator[Joined | Answered]:
-        try:
-            answer = ray.get(slot.call)
-        except RayError as error:
-            yield from self._lost(slot, error)
+    def _open(self, worker: WorkerSlot) -> None:
+        """Gives a worker the job, and has it start the job's processes."""
+        job = self._job
+        if not (job and worker.place) or worker.unwanted or worker.gpu in job.retired:
             return
+        worker.received = [worker.actor.receive.remote(job.id, at, part) for at, part in enumerate(job.parts)]
+        worker.engines = [EngineSlot(next(self._numbers)) for _ in range(min(job.engines, worker.place.engines))]
+        for engine in worker.engines:
+            self._start(worker, engine)
+
+    def _start(self, worker: WorkerSlot, engine: EngineSlot) -> None:
+        assert self._job
+        engine.phase, engine.shard = Phase.STARTING, None
+        engine.call = worker.actor.start.remote(engine.number, self._job.id, len(worker.engines), *worker.received)
+
+    def _vacate(self, worker: WorkerSlot) -> list[EngineSlot]:
+        """The worker keeps its GPU, and does nothing with it."""
+        assert self._job
+        engines, worker.engines = worker.engines, []
+        worker.actor.end.remote(self._job.id)
+        return engines
+
+    def _started(self, worker: WorkerSlot, engine: EngineSlot, answer: object) -> Iterator[Event]:
+        assert self._job and worker.place
         match answer:
-            case Place():
-                slot.place = answer
-                self._names[slot.gpu] = slot.name
-                if slot.gpu in self._retired:
-                    slot.expect(Phase.PARKED)
-                else:
-                    for part in self._job_parts[:-1]:
-                        slot.actor.receive.remote(part)
-                    call = slot.actor.receive_and_start.remote(self._job_parts[-1], slot.number)
-                    slot.expect(Phase.STARTING, call, START_S)
+            case Environment() if not self._placement.admits(worker.place.node, answer):
+                self._skip_gpu(worker, worker.place)
+            case Environment():
+                engine.phase, engine.failed_starts = Phase.IDLE, 0
+                self._job.proven.add(worker.gpu)
+                yield Joined(engine.number, worker.gpu, answer)
             case Refusal(bad_gpu=False):
                 raise UserError(answer.message)
             case Refusal():
-                self._failed_to_start(slot, answer.message)
-            case Environment() if slot.place and not self._placement.admits(slot.place.node, answer):
-                self._skip_gpu(slot, slot.place)
-            case Environment():
-                self._failed_starts[slot.gpu], slot.joined = 0, True
-                self._proven.add(slot.gpu)
-                slot.expect(Phase.IDLE)
-                yield Joined(slot.number, slot.gpu, answer, slot.fresh)
-            case Reply():
-                stays = not (answer.fault or answer.worn_out)
-                slot.expect(Phase.IDLE) if stays else self.replace(slot.number)
-                yield Answered(slot.number, answer.table, answer.fault, stays)
-            case _ if not slot.joined:  # From here on it is the examination's: a fault, or None if nothing was running.
-                self._died_starting(slot, answer)
-            case _:
-                ray.kill(slot.actor)
-                self._spawn(slot)
-                yield Answered(slot.number, None, answer, stays=False)
+                self._failed_to_start(worker, engine, answer.message)
+            case Fault():
+                self._died_starting(worker, engine, answer)
+            case _:  # It was ended to make room for another's case.
+                self._start(worker, engine)
 
-    def _lost(self, slot: WorkerSlot, error: RayError | None) -> Iterator[Answered]:
-        """A call failed, or with no error, ran out of time."""
-        if isinstance(error, RayTaskError) and slot.phase in (Phase.PLACING, Phase.STARTING):
-            raise error  # The worker is alive, no kernel has run in it, and our own code raised.
-        if slot.phase in (Phase.RUNNING, Phase.STARTING):
-            assert slot.place
-            allowed_s = self._timeout_s if slot.joined else START_S
-            # Only a node that answers can accuse a case. If it is dead or frozen, nobody is blamed.
-            slot.expect(
-                Phase.EXAMINING, self._on_node(slot.place, None if error else allowed_s, _cause(error)), EXAMINE_S
-            )
-        elif slot.phase is Phase.EXAMINING:
-            self._note(f"lost {slot.name}: its node died or froze, and its cases were queued again")
-            ray.kill(slot.actor)
-            self._spawn(slot)
-            yield Answered(slot.number, None, None, stays=False)
-        else:
-            self._failed_starts[""] += 1
-            if self._failed_starts[""] > _FAILED_STARTS * len(self._slots) and not self._names:
-                needs = "Every node needs this package, and room in its temporary folder."
-                raise UserError(f"Ray cannot start a worker. {needs} {error}")
-            self.replace(slot.number)
+    def _answered(self, worker: WorkerSlot, engine: EngineSlot, reply: Reply | None) -> Answered:
+        self._failures.pop(worker.gpu, None)
+        engine.phase, engine.shard = Phase.IDLE, None
+        if not (reply and reply.stays):
+            self._start(worker, engine)
+        if not reply:
+            return Answered(engine.number, None, None, stays=False)
+        return Answered(engine.number, reply.table, reply.fault, reply.stays)
 
-    def _skip_gpu(self, slot: WorkerSlot, place: Place) -> None:
+    def _lost(self, worker: WorkerSlot, error: RayError | None) -> Iterator[Event]:
+        """A worker has died, or with no error, has gone silent."""
+        if isinstance(error, RayTaskError):
+            raise error  # It runs no kernel, so our own code raised.
+        place, engines = worker.place, worker.engines
+        if place:
+            self._note(f"lost {worker.name}: its worker or its node died or froze, and its cases were queued again")
+        self._failures[where := worker.gpu if place else ""] += 1
+        if not where and self._failures[where] > _FAILED_STARTS * len(self._workers) and not self.alive:
+            needs = "Every node needs this package, and room in its temporary folder."
+            raise UserError(f"Ray cannot start a worker. {needs} {error}")
+        if place and self._job and self._failures[where] >= _FAILED_LOADS and self.starting:
+            self.retire(where, "loses its worker again and again")
+        self._spawn(worker)
+        node_lives = place and error and any(node["Alive"] and node["NodeID"] == place.node for node in ray.nodes())
+        for engine in engines:
+            fault = _suspicion(engine.shard, error) if engine.shard and node_lives else None
+            yield Answered(engine.number, None, fault, stays=False)
+
+    def _skip_gpu(self, worker: WorkerSlot, place: Place) -> None:
         if self._placement.avoids(place.node):
-            self.replace(slot.number)  # Its next worker goes to another node.
+            self._spawn(worker)  # It goes to another node.
         else:  # Its node has GPUs of both kinds, and Ray would offer this one again.
-            slot.expect(Phase.PARKED)
+            worker.unwanted = True
+            self._vacate(worker)
             self._add(1)
 
-    def _died_starting(self, slot: WorkerSlot, fault: Fault | None) -> None:
-        hung = fault is not None and fault.status is Status.TIMEOUT
-        weight = 1 if fault and fault.explained else 0.5
+    def _died_starting(self, worker: WorkerSlot, engine: EngineSlot, fault: Fault) -> None:
+        assert self._job
+        hung, weight, proven = fault.status is Status.TIMEOUT, 1 if fault.explained else 0.5, self._job.proven
         # A death in the backend's code tells against a GPU only if that code loads on others, and never has there.
-        if not (fault and fault.side is Side.CANDIDATE) or (self._proven and slot.gpu not in self._proven):
-            verb = "hangs" if hung else "kills"
-            self._failed_to_start(slot, f"{verb} a worker as it starts", weight)
+        if fault.side is Side.REFERENCE or (proven and worker.gpu not in proven):
+            self._failed_to_start(worker, engine, f"{'hangs' if hung else 'kills'} a worker as it starts", weight)
             return
-        self._failed_starts[slot.gpu] += weight
-        everywhere = min(self._failed_starts[gpu] for gpu in self._names) >= _FAILED_STARTS
-        if everywhere or self._failed_starts[slot.gpu] >= _FAILED_LOADS:
+        engine.failed_starts += weight
+        everywhere = all(other.failed_starts >= _FAILED_STARTS for _, other in self._slots())
+        if everywhere or engine.failed_starts >= _FAILED_LOADS:
             detail = f"did not finish within {START_S:g} s" if hung else fault.detail
             raise UserError(f"The backend or a plugin cannot be used: as it was loaded, it {detail}.")
-        self.replace(slot.number)
+        self._start(worker, engine)
 
-    def _failed_to_start(self, slot: WorkerSlot, why: str, weight: float = 1) -> None:
-        self._failed_starts[slot.gpu] += weight
-        if self._failed_starts[slot.gpu] >= _FAILED_STARTS:
-            self.retire(slot.gpu, why)
+    def _failed_to_start(self, worker: WorkerSlot, engine: EngineSlot, why: str, weight: float = 1) -> None:
+        engine.failed_starts += weight
+        if engine.failed_starts < _FAILED_STARTS:
+            self._start(worker, engine)
+        elif len(worker.engines) > 1:  # The GPU may have room for the others.
+            worker.engines.remove(engine)
         else:
-            self.replace(slot.number)
-
-    def _on_node(self, place: Place, timeout_s: float | None, cause: str | None) -> Any:
-        strategy = NodeAffinitySchedulingStrategy(place.node, soft=False)
-        return self._examine.options(scheduling_strategy=strategy).remote(place.folder, timeout_s, cause)
+            self.retire(worker.gpu, why)
 
     def _note(self, note: str) -> None:
         log.warning("%s", note)
         self.notes.append(note)
 
 
-def _cause(error: RayError | None) -> str | None:
-    if isinstance(error, RayTaskError):
-        return f"broke the worker, which raised {describe(error.cause)}"
-    return "exhausted the node's memory, and Ray killed the worker" if isinstance(error, OutOfMemoryError) else None
+def _suspicion(shard: Shard, error: RayError | None) -> Fault:
+    """A worker runs no kernel, so its death is put down to outside causes, unless it keeps coming with one case."""
+    memory = "exhausted the node's memory, and Ray killed the worker"
+    detail = memory if isinstance(error, OutOfMemoryError) else "ended the worker that had started its process"
+    return Fault(shard.cases[0].id, Side.CANDIDATE, Status.CRASHED, detail, explained=False, outside=True)

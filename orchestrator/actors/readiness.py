@@ -1,14 +1,11 @@
-"""The quick form of `doctor`, which a worker runs on its own node as it starts.
+"""The quick form of `doctor`, which an engine process runs on its own node as it starts.
 
 A fault in the set-up is one error that ends the sweep. Left alone, it would be blamed on every GPU or every kernel.
 """
 
-import math
 import os
 import socket
 from dataclasses import replace
-
-import ray
 
 from orchestrator.backends import Backend, uses_triton
 from orchestrator.backends.loading.source_bundle import SourceBundle
@@ -45,10 +42,6 @@ def require_compiler(code: SourceBundle, backend: Backend, device: str) -> None:
         _require_here(compiler(device))
 
 
-def short_of_cores(workers: int, device: str) -> bool:
-    return cores(workers, device).level is not Severity.OK
-
-
 def space() -> list[SetupFinding]:
     found = [checks.check_temporary_space()]
     if (cache := checks.check_space(os.environ["TRITON_CACHE_DIR"], "TRITON_CACHE_DIR")).level is not found[0].level:
@@ -75,16 +68,6 @@ def compiler(device: str) -> SetupFinding:
         cure = "See that the compiler works and has the C library's headers (apt install build-essential)"
         return SetupFinding("compiler", Severity.FAULT, f"Triton cannot build its helper ({describe(error)})", cure)
     return found
-
-
-def cores(workers: int, device: str) -> SetupFinding:
-    """`workers` is the size of the whole pool, of which this node has a part."""
-    nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-    if ray.get_gpu_ids():
-        here = min(workers, int(nodes.get(ray.get_runtime_context().get_node_id(), {}).get("GPU", 1)))
-    else:
-        here = math.ceil(workers / max(len(nodes), 1))
-    return checks.check_cores(here, device)
 
 
 def _require_here(*findings: SetupFinding) -> None:

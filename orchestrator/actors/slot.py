@@ -1,38 +1,42 @@
-"""One place in the pool: the worker that fills it now, and the answer that is awaited from it."""
+"""The driver's record of each worker, and of each place for an engine process on it."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from orchestrator.actors.worker import Place
+from orchestrator.actors.messages import Place
 from orchestrator.platform.gpus import label_of
+from orchestrator.scheduling.scheduler import Shard
 
 
 class Phase(Enum):
-    PLACING = auto()  # waits for a GPU, for as long as that takes
     STARTING = auto()
     IDLE = auto()
     RUNNING = auto()
-    EXAMINING = auto()  # the worker is dead, and its node is being asked why
-    PARKED = auto()  # holds a retired or unwanted GPU, so that Ray does not offer it again
 
 
-@dataclass
+@dataclass(eq=False)
+class EngineSlot:
+    number: int  # No two in a pool's life have the same.
+    phase: Phase = Phase.STARTING
+    call: Any = None
+    shard: Shard | None = None
+    failed_starts: float = 0.0  # In a row.
+
+
+@dataclass(eq=False)
 class WorkerSlot:
+    """Without a `place`, it is waiting for a GPU. With no engines, it only holds one, so that Ray offers it no more."""
+
     number: int
     actor: Any = None
-    phase: Phase = Phase.PLACING
-    call: Any = None
-    since: float = 0.0
-    deadline: float = float("inf")
     place: Place | None = None
-    joined: bool = False
-    fresh: bool = True
-
-    def expect(self, phase: Phase, call: Any = None, within_s: float = float("inf")) -> None:
-        self.phase, self.call, self.since = phase, call, time.monotonic()
-        self.deadline = self.since + within_s
+    call: Any = None  # For its place, or a ping.
+    heard: float = field(default_factory=time.monotonic)  # When it was made, or last answered.
+    unwanted: bool = False  # Its GPU is of another model than the pool's.
+    received: list[Any] = field(default_factory=list)  # The calls that brought it the job.
+    engines: list[EngineSlot] = field(default_factory=list)
 
     @property
     def gpu(self) -> str:

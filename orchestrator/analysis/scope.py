@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 _FLAG_MEANINGS: dict[str, str] = {
     Flag.ADAPTED: "The case could not run as recorded, and was changed.",
-    Flag.BELOW_FLOOR: "The candidate was faster than the GPU can be, so it gets no speedup.",
+    Flag.BELOW_FLOOR: "The candidate was timed as faster than the GPU can be, so it gets no speedup.",
     Flag.BOOST_CLOCKS: "So near the GPU's peak FLOP rate that a sustained load would be slower, at the power limit.",
     Flag.BOUNDS_UNCHECKED: "The kernel could not be run with guard pages around all its tensors.",
     Flag.CALLS_REFERENCE: "The candidate called the very operator that it stands in for.",

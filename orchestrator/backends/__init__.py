@@ -37,7 +37,7 @@ def uses_triton(backend: Backend, sources: Iterable[bytes]) -> bool:
     """Whether any of a backend's kernels may be Triton's. `sources` are its own files, if it is not installed."""
     if hasattr(backend, "uses_triton"):
         return bool(backend.uses_triton)
-    return "triton.language" in sys.modules or any(b"triton" in source for source in sources)
+    return "triton" in vars(sys.modules[type(backend).__module__]) or any(b"triton" in source for source in sources)
 
 
 def runs_triton(backend: Backend, kernel: Callable[..., Any]) -> bool:

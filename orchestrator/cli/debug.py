@@ -183,7 +183,7 @@ def _show(result: "Result") -> None:
             say(detail.rstrip() + "\n")
     if result.flags:
         say(f"Flags: {', '.join(result.flags)}", "dim")
-    if result.timing and result.earns_speedup:
+    if result.timing and verdict.passed:
         figures = {"On the device": result.timing.device, "Called from Python": result.timing.call}
         for name, samples in figures.items() if result.timing.cache else [("On the CPU", result.timing.call)]:
             if speedup := samples.speedup:

@@ -30,7 +30,7 @@ def separate_runs(jobs: Iterable[SweepRequest]) -> list[SweepRequest]:
     for places in _grouped(backend_name(request.config.backend) for request in requests):
         for at, request in zip(places, _told_apart([requests[at] for at in places]), strict=True):
             requests[at] = request
-    return _sharing_workers(requests)
+    return requests
 
 
 def asks_for_all(request: SweepRequest) -> bool:
@@ -140,22 +140,6 @@ def _with(request: SweepRequest, key: str, text: str) -> SweepRequest:
         code=replace(request.code, backend=backend),
         command=[*kept, f"{prefix}backend.{key}={value}"],
     )
-
-
-def _sharing_workers(requests: list[SweepRequest]) -> list[SweepRequest]:
-    """Only variants of the same files share workers. A run that repeats another is meant to be independent of it."""
-    shared = list(requests)
-    for places in _grouped(_apart_from_arguments(request) for request in requests):
-        arguments = {repr(sorted((requests[at].config.backend | {"name": None}).items())) for at in places}
-        if len(arguments) == len(places) > 1 and requests[places[0]].code.can_reload:
-            for at in places:
-                shared[at] = replace(requests[at], worker_group=places[0])
-    return shared
-
-
-def _apart_from_arguments(request: SweepRequest) -> tuple[object, ...]:
-    code = request.code
-    return repr(replace(request.config, backend={}, tags={})), code.backend["_target_"], *sorted(code.files.items())
 
 
 def _grouped(keys: Iterable[object]) -> list[list[int]]:

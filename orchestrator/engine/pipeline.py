@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import psutil
 import torch
@@ -15,7 +16,7 @@ from orchestrator.engine.checking import interpreter, settings
 from orchestrator.engine.checking.checker import CaseChecker
 from orchestrator.engine.checking.guard import NO_HOOKS, CandidateGuard, Hooks
 from orchestrator.engine.checking.reference import ReferenceFacts
-from orchestrator.engine.checking.safety import conduct_check_on
+from orchestrator.engine.checking.safety import safety_check_on
 from orchestrator.engine.checking.timed_outputs import TimedOutputs
 from orchestrator.engine.checking.verdict import (
     BLAME_REFERENCE,
@@ -29,13 +30,16 @@ from orchestrator.engine.checking.verdict import (
 from orchestrator.engine.inputs import rounds
 from orchestrator.engine.inputs.memory_estimate import growth_of, returns_to_host
 from orchestrator.engine.inputs.operands import Operands
+from orchestrator.engine.inputs.pages import GpuMemory
 from orchestrator.engine.inputs.prepared_call import PreparedCall
 from orchestrator.engine.inputs.rotation import Rotation
-from orchestrator.engine.timing.bursts import LONE_CALL_BYTES, BurstShape, TimedPair
+from orchestrator.engine.timing.bursts import LONE_CALL_BYTES, BurstShape, TimedPair, batch_pairs
 from orchestrator.engine.timing.gpu import Gpu, GpuState
 from orchestrator.engine.timing.methods import GpuTiming, TimedCase, Timing, time_on_cpu
+from orchestrator.operators.families import family
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.rules import Rule
+from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.records import Flag, Side, Status
 
 # Host memory is not guarded by an exception, so a case needs room for both sides, their outputs and a wide reference.
@@ -75,9 +79,16 @@ class Result:
         }
         return [*([Flag.ADAPTED] if self.adaptation else []), *self.verdict.flags, *filter(raised.get, raised)]
 
-    @property
-    def earns_speedup(self) -> bool:
-        return self.verdict.passed and Flag.BELOW_FLOOR not in self.flags
+    def failed_if_below_floor(self) -> "Result":
+        """A time that the GPU cannot reach means that some of the candidate's work escaped the timer."""
+        if Flag.BELOW_FLOOR not in self.flags:
+            return self
+        assert self.timing
+        reason = (
+            f"the candidate was timed at {self.timing.device.candidate_us:,.1f} us, and this GPU needs at least "
+            f"{self.floor_us:,.1f} us for the case. Some of its work is skipped, or runs where its caller does not wait"
+        )
+        return replace(self, verdict=replace(self.verdict, status=Status.INCORRECT, reason=reason))
 
     def _under(self, floor_us: float) -> set[Side]:
         samples = self.timing.device if self.timing else None
@@ -95,8 +106,8 @@ class Engine:
         self._times_timed: Counter[int] = Counter()  # By seed, so that timing a case again repeats no values.
         with self._scope():
             self.gpu = Gpu(device, timing=config.timing) if device.type == "cuda" else None
-            self._conduct = conduct_check_on(device)
-            self._gpu_timing = GpuTiming(device, self._conduct.stream, config) if self._conduct.stream else None
+            self._safety = safety_check_on(device)
+            self._gpu_timing = GpuTiming(device, self._safety.stream, config) if self._safety.stream else None
 
     @contextlib.contextmanager
     def guarded(self, guard: CandidateGuard | None = None) -> Iterator[CandidateGuard]:
@@ -138,10 +149,12 @@ class Engine:
                     return Result(self._unless_crowded_out(Verdict().ended_by(error), prepared, held))
             with BLAME_REFERENCE:
                 operands = Operands.allocate(prepared, self.device)
+            planning_us = self._plan_reference(operands)
             checker = CaseChecker(guard, operands, candidate, interpreted, self._config.tolerance)
             first = rounds.first_round(seed, case_id, given)
             checker.check_round(first)
             assert checker.facts
+            checker.facts = replace(checker.facts, first_call_us=checker.facts.first_call_us + planning_us)
             for later_round in rounds.later_rounds(prepared, checker.facts.output_elements, seed, case_id, first):
                 if not (checker.verdict.passed and checker.check_round(later_round).passed):
                     break
@@ -149,7 +162,7 @@ class Engine:
             result = Result(checker.conclude(), prepared.adaptation, checker.facts)
             if result.verdict.passed:
                 operands.fill(first)
-                result = replace(result, verdict=self._conduct.run(checker, operands, candidate))
+                result = replace(result, verdict=self._safety.run(checker, operands, candidate))
             if result.verdict.passed and Flag.INTERPRETED not in result.verdict.flags:
                 checker.release()
                 result = self._timed(result, guard, operands, candidate, rounds.seed_of(seed, case_id))
@@ -211,13 +224,30 @@ class Engine:
                 with contextlib.suppress(RuntimeError):  # After a fault on the GPU, that fault is the error to report.
                     torch.cuda.set_device(before)
 
+    def cached_bytes(self) -> int:
+        """GPU memory that is kept for later cases."""
+        fenced = self._safety.memory
+        return self.gpu.cached_bytes() + fenced.mapped_bytes if self.gpu and isinstance(fenced, GpuMemory) else 0
+
+    def release_memory(self) -> None:
+        if self._gpu_timing and isinstance(self._safety.memory, GpuMemory):
+            self._gpu_timing.graphs.renew_pool()
+            torch.cuda.empty_cache()
+            self._safety.memory.release(kept_bytes=0)
+
     def _start_case(self) -> None:
-        if self.gpu and self._gpu_timing:
+        if self.gpu:
             # What is cached for graphs and for another stream cannot serve anything else, however much is needed.
             if self.gpu.cached_bytes() > self.gpu.memory_bytes / 3:
-                self._gpu_timing.graphs.renew_pool()
-                torch.cuda.empty_cache()
+                self.release_memory()
             self.gpu.reset_peak_memory()
+
+    def _plan_reference(self, operands: Operands) -> float:
+        """Has cuDNN plan a convolution outside the lease, as that can take a second. Gives the microseconds."""
+        call, started = operands.bind(), LEASE.clock()
+        if self._gpu_timing and LEASE.processes() > 1 and family(call.operator.name) == "convolution":
+            self._gpu_timing.graphs.rehearse(partial(call.run, call.op))
+        return (LEASE.clock() - started) * 1e6
 
     def _timed(self, result: Result, guard: CandidateGuard, operands: Operands, candidate: Kernel, seed: int) -> Result:
         """Without timing, a GPU still tells whether the candidate can be captured in a graph."""
@@ -232,15 +262,16 @@ class Engine:
             values_seed = rounds.seed_of(seed, self._times_timed[seed])
             rotation = Rotation(operands, shape.calls, values_seed, own_memory=footprint <= LONE_CALL_BYTES)
             checks.append(TimedOutputs(rotation, facts, self._config.tolerance))
-            return TimedPair(kernels, shape, rotation, checks[0], guard.running, guard.announce)
+            batch = batch_pairs(shape, footprint) if self.gpu else 1
+            return TimedPair(kernels, shape, rotation, checks[0], guard.running, guard.announce, batch)
 
-        workload = TimedCase(pair_for, facts.cost.bytes, footprint, facts.cost.flops, seed, Incorrect)
+        case = TimedCase(pair_for, facts.cost.bytes, footprint, facts.cost.flops, seed, Incorrect)
         try:
             if not (self.gpu and self._gpu_timing):
-                return replace(result, timing=time_on_cpu(workload, self._config)) if self._config.timing else result
+                return replace(result, timing=time_on_cpu(case, self._config)) if self._config.timing else result
             if not self._config.timing:
-                return replace(result, capturable=self._gpu_timing.can_capture(workload))
-            timing = self._gpu_timing.time(workload)
+                return replace(result, capturable=self._gpu_timing.can_capture(case))
+            timing = self._gpu_timing.time(case)
         except ENDINGS as error:
             verdict = result.verdict.ended_by(error, "in a timed call" if self._config.timing else "when called again")
             if self._hooks.keep_evidence and (evidence := checks[0].evidence):
@@ -258,7 +289,7 @@ class Engine:
             floor_us=self.gpu.floor_us(cost.least_bytes, cost.least_flops, cache),
             counted_floor_us=self.gpu.floor_us(cost.bytes, cost.flops, cache),
             least_sustained_us=self.gpu.least_sustained_us(cost.least_flops),
-        )
+        ).failed_if_below_floor()
 
     def _unless_crowded_out(self, verdict: Verdict, prepared: PreparedCall, held: int) -> Verdict:
         """A candidate is not to blame for finding no memory where the check and the reference need `held` bytes."""

@@ -1,9 +1,8 @@
-"""Runs a backend's kernels on recorded cases, through the engine. A worker has one of these, and so has `debug`."""
+"""Runs a backend's kernels on recorded cases, through the engine. An engine process has one, and so has `debug`."""
 
 import hashlib
 import platform
 import socket
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -30,7 +29,8 @@ from orchestrator.operators.operator import Kernel
 from orchestrator.operators.recipes.sequence import NeedsGpu
 from orchestrator.operators.rules import Check
 from orchestrator.platform import triton_compat
-from orchestrator.records import FAILURES, Case, Environment, Measurement, Side, Status
+from orchestrator.platform.gpu_lease import LEASE, Access
+from orchestrator.records import FAILURES, Case, Environment, Flag, Measurement, Side, Status
 
 
 class CaseRunner:
@@ -44,14 +44,14 @@ class CaseRunner:
         hooks: Hooks = NO_HOOKS,
     ) -> None:
         self.device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
-        self._engine = Engine(self.device, config, memory_share, hooks)
+        self.engine = Engine(self.device, config, memory_share, hooks)
         self._config, self._seed = config, seed
         self._process = psutil.Process()
         self._memory_at_start = self._gpu_memory()
         self._kernels: dict[str, Kernel | Verdict] = {}  # An operator with no usable kernel has its cases' verdict.
         self._undone: dict[str, list[str]] = {}  # The settings that each operator's import changed.
         try:
-            with self._engine.guarded() as self._guard, self._guard.candidate(importing=True):
+            with self.engine.guarded() as self._guard, self._guard.candidate(importing=True):
                 self.backend = load_backend()
                 self._digest = str(self.backend.digest())
         except (Skipped, triton_compat.TritonChanged) as error:
@@ -61,7 +61,7 @@ class CaseRunner:
         self._undone_for_all = list(self._guard.settings_undone)
 
     def environment(self) -> Environment:
-        gpu = self._engine.gpu
+        gpu = self.engine.gpu
         versions = {
             "orchestrator": f"{orchestrator.__version__}+{_source_digest()}",
             "python": platform.python_version(),
@@ -81,7 +81,8 @@ class CaseRunner:
 
         It raises `ProcessDamaged` when the process cannot go on.
         """
-        with self._engine.guarded(self._guard) as guard:
+        self._last = Verdict()
+        with LEASE.hold(Access.SHARED), self.engine.guarded(self._guard) as guard:
             guard.announce(Side.REFERENCE)
             try:
                 require_planned(case)
@@ -96,8 +97,9 @@ class CaseRunner:
                 return Result(Verdict(Status.SKIPPED, str(error)))
             except Exception as error:  # The row names no operator, or its arguments do not fit the operator.
                 return Result(Verdict(Status.REFERENCE_FAILED, describe(error)))
-            interpreted = not (self._engine.gpu or eager_only) and runs_triton(self.backend, kernel)
-            result = self._engine.run(guard, prepared, kernel, case.id, self._seed, interpreted)
+            interpreted = not (self.engine.gpu or eager_only) and runs_triton(self.backend, kernel)
+            result = self.engine.run(guard, prepared, kernel, case.id, self._seed, interpreted)
+        self._last = result.verdict
         result = replace(result, verdict=self._allowing_for_others(result.verdict, prepared.input_bytes))
         if result.verdict.status in FAILURES and (undone := self._undone.get(op)):
             reason = f"{result.verdict.reason}. Importing it changed {', '.join(undone)}, which was put back"
@@ -106,10 +108,10 @@ class CaseRunner:
 
     def measure(self, case: Case) -> Measurement:
         """The case's row."""
-        measured_at, started = datetime.now(UTC), time.perf_counter()
+        measured_at, started = datetime.now(UTC), LEASE.clock()
         row = as_row(case, self.run(case))
         rss = self._process.memory_info().rss
-        return replace(row, measured_at=measured_at, worker_rss_bytes=rss, wall_s=time.perf_counter() - started)
+        return replace(row, measured_at=measured_at, worker_rss_bytes=rss, wall_s=LEASE.clock() - started)
 
     def measure_eager(self, case: Case) -> Measurement:
         """All that `measure` does, with no kernel imported or called."""
@@ -120,18 +122,20 @@ class CaseRunner:
         found = self._kernels.get(current_name(case.op))
         return None if isinstance(found, Verdict) else found
 
-    @property
-    def settings_undone(self) -> list[str]:
-        """Those that the backend's imports changed."""
-        return self._guard.settings_undone
+    def wanted_memory(self, was_refused: bool, gpu_is_full: bool) -> bool:
+        """Whether more free memory might have changed the last case. Not every library says why it failed."""
+        verdict, gpu = self._last, self.engine.gpu
+        if gpu and isinstance(verdict.cause, oom.OutOfMemory):
+            return verdict.cause.requested_bytes <= gpu.memory_bytes
+        return was_refused or (gpu_is_full and (Flag.BOUNDS_UNCHECKED in verdict.flags or not verdict.passed))
 
     def held_bytes(self) -> int:
         """Between cases: the GPU and host memory that has not been given back."""
-        gpu = self._engine.gpu
+        gpu = self.engine.gpu
         return (gpu.allocated_bytes() if gpu else 0) + self._process.memory_info().rss
 
     def _gpu_memory(self) -> oom.GpuMemoryUse | None:
-        if not self._engine.gpu:
+        if not self.engine.gpu:
             return None
         free, total = torch.cuda.mem_get_info(self.device)
         return oom.GpuMemoryUse(total, free, torch.cuda.memory_reserved(self.device))
@@ -140,7 +144,7 @@ class CaseRunner:
         """Skips a case that ran out of memory beside other processes: that says nothing of its kernel or its size."""
         if not isinstance(verdict.cause, oom.OutOfMemory) or not (memory := self._gpu_memory()):
             return verdict
-        state = self._engine.gpu and self._engine.gpu.state()
+        state = self.engine.gpu and self.engine.gpu.state()
         others = oom.held_by_others(memory, self._memory_at_start or memory, bool(state and state.shared))
         if not (others and oom.could_fit_alone(verdict.cause, input_bytes, memory)):
             return verdict
@@ -193,9 +197,9 @@ def as_row(case: Case, result: Result) -> Measurement:
             reference_host_us=timing.host_us.get(Side.REFERENCE),
             candidate_host_us=timing.host_us.get(Side.CANDIDATE),
         )
-        if result.earns_speedup and (speedup := timing.device.speedup):
+        if verdict.passed and (speedup := timing.device.speedup):
             columns.update(speedup=speedup.value, speedup_low=speedup.low, speedup_high=speedup.high)
-        if result.earns_speedup and (call := timing.call.speedup):
+        if verdict.passed and (call := timing.call.speedup):
             columns.update(call_speedup=call.value, call_speedup_low=call.low, call_speedup_high=call.high)
     return Measurement(case, **columns)
 

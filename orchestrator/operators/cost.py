@@ -11,6 +11,7 @@ from orchestrator.operators.call import Call
 from orchestrator.operators.rules import Check, Rule
 
 _IN_PLACE_BY_INDEX = re.compile(r"_?(scatter(_add|_reduce)?|index_(add|copy|reduce|put(_impl)?))_")
+_STOPS_EARLY = ("any", "all", "equal")
 
 
 def distinct_bytes(tensor: Tensor) -> int:
@@ -33,6 +34,22 @@ def bytes_moved(call: Call, rule: Rule, created: list[Tensor], written: Collecti
             total += min(size, output) if name in rule.gathered else size
         if name in written:
             total += size
+    return total
+
+
+def avoidable_bytes(call: Call, rule: Rule, written: Collection[str]) -> int:
+    """At most this many of `bytes_moved` can be skipped by a kernel that looks at its values.
+
+    It need not store what is unchanged, read what a mask leaves out or an index repeats, or go on once `any` is true.
+    Of a custom operator nothing is known, but that it writes its results.
+    """
+    tensors = list(call.leaves(Tensor))
+    masked = any(tensor.dtype is torch.bool for _, tensor in tensors)
+    selective = masked or rule.general or call.operator.base_name in _STOPS_EARLY
+    total = 0
+    for name, tensor in tensors:
+        skips_read = name not in rule.unread and (selective or name in rule.gathered)
+        total += distinct_bytes(tensor) * (skips_read + (name in written))
     return total
 
 

@@ -37,13 +37,12 @@ class Cost:
 
     bytes: int
     flops: int | None
-    # False where a kernel could do with less, so that the count gives no floor on its time.
-    bytes_are_least: bool = True
-    flops_are_least: bool = True
+    avoidable_bytes: int = 0  # Those that a kernel might skip, and that give no floor on its time.
+    flops_are_least: bool = True  # False where a kernel could do with fewer.
 
     @property
     def least_bytes(self) -> int:
-        return self.bytes if self.bytes_are_least else 0
+        return max(self.bytes - self.avoidable_bytes, 0)
 
     @property
     def least_flops(self) -> int | None:

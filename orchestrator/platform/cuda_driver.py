@@ -2,12 +2,15 @@
 
 import ctypes
 import uuid
+from collections.abc import Set
 from functools import cache
 
 _MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS = 36, 37  # CUdevice_attribute
 _PERSISTING_L2_BYTES = 6  # CUlimit
 _ACCESS_POLICY_WINDOW = 1  # CUstreamAttrID
 _KERNEL_NODE = 0  # CUgraphNodeType
+_PROGRAMMATIC_EDGE = 1  # CUgraphDependencyType
+_INSTANCE_FLAGS = 1 | 8  # As PyTorch gives them: free a replay's allocations at the next, and heed priorities.
 _NO_WINDOW = ctypes.create_string_buffer(64)  # A CUstreamAttrValue of zeros.
 
 
@@ -70,25 +73,74 @@ def release_persisting_l2(stream: int, set_aside_bytes: int) -> None:
         library.cuCtxSetLimit(_PERSISTING_L2_BYTES, ctypes.c_size_t(set_aside_bytes))
 
 
-def upload_graph(instance: int, stream: int) -> None:
-    """Otherwise its first launch does that, and takes longer than the others."""
-    call("cuGraphUpload", ctypes.c_void_p(instance), ctypes.c_void_p(stream))
+def forbid_persisting_l2() -> None:
+    """Sets none of L2 aside, so that no kernel can keep lines there until it has asked the driver for room."""
+    _library().cuCtxSetLimit(_PERSISTING_L2_BYTES, ctypes.c_size_t(0))
+
+
+def create_and_destroy_context(device_index: int) -> None:
+    """Makes this process's times independent of which other processes come and go.
+
+    On an H100, each kernel of a graph takes 0.37 µs less from the moment that any later context is created on the GPU.
+    """
+    context = ctypes.c_void_p()
+    if not _library().cuCtxCreate_v2(ctypes.byref(context), 0, device_index):
+        call("cuCtxDestroy_v2", context)
+
+
+class GraphInstance:
+    """One of several executable forms of a graph. PyTorch keeps only one."""
+
+    def __init__(self, graph: int, stream: int) -> None:
+        self._handle, self._stream = ctypes.c_void_p(), ctypes.c_void_p(stream)
+        flags = ctypes.c_uint64(_INSTANCE_FLAGS)
+        call("cuGraphInstantiateWithFlags", ctypes.byref(self._handle), ctypes.c_void_p(graph), flags)
+        call("cuGraphUpload", self._handle, self._stream)  # Otherwise its launch would, and take longer.
+
+    def launch(self) -> None:
+        call("cuGraphLaunch", self._handle, self._stream)
+
+    def __del__(self) -> None:
+        if self._handle:
+            _library().cuGraphExecDestroy(self._handle)
+
+
+def _capture_of(stream: int) -> tuple[ctypes.c_void_p, list[int]]:
+    status, graph, count = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_size_t()
+    last = ctypes.POINTER(ctypes.c_void_p)()
+    found = map(ctypes.byref, (graph, last, count))
+    call("cuStreamGetCaptureInfo_v2", ctypes.c_void_p(stream), ctypes.byref(status), None, *found)
+    return graph, last[: count.value] if count.value else []
 
 
 def captured_nodes(stream: int) -> int:
     """How many nodes the graph that a stream is capturing has so far."""
-    status, graph, count = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_size_t()
-    call(
-        "cuStreamGetCaptureInfo_v2",
-        ctypes.c_void_p(stream),
-        ctypes.byref(status),
-        None,
-        ctypes.byref(graph),
-        None,
-        None,
-    )
-    call("cuGraphGetNodes", graph, None, ctypes.byref(count))
+    count = ctypes.c_size_t()
+    call("cuGraphGetNodes", _capture_of(stream)[0], None, ctypes.byref(count))
     return count.value
+
+
+def last_captured_nodes(stream: int) -> list[int]:
+    """The nodes that the next one captured on a stream will follow."""
+    return _capture_of(stream)[1]
+
+
+def forbid_early_launches(graph: int, after: Set[int]) -> None:
+    """Makes whatever follows these nodes wait for their end, even a programmatic dependent launch."""
+    if not hasattr(_library(), "cuGraphGetEdges_v2"):  # Before CUDA 12.3 a graph has no such edges.
+        return
+    handle, count = ctypes.c_void_p(graph), ctypes.c_size_t()
+    call("cuGraphGetEdges_v2", handle, None, None, None, ctypes.byref(count))
+    if not count.value:
+        return
+    sources, targets = (ctypes.c_void_p * count.value)(), (ctypes.c_void_p * count.value)()
+    kinds = (ctypes.c_uint8 * 8 * count.value)()  # CUgraphEdgeData, whose third byte is the type.
+    call("cuGraphGetEdges_v2", handle, sources, targets, kinds, ctypes.byref(count))
+    for source, target, kind in zip(sources, targets, kinds, strict=True):
+        if kind[2] == _PROGRAMMATIC_EDGE and source in after:
+            ends = [ctypes.byref(ctypes.c_void_p(node)) for node in (source, target)]
+            call("cuGraphRemoveDependencies_v2", handle, *ends, kind, ctypes.c_size_t(1))
+            call("cuGraphAddDependencies_v2", handle, *ends, None, ctypes.c_size_t(1))
 
 
 def kernel_names(graph: int) -> list[str] | None:

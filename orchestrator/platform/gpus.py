@@ -60,6 +60,17 @@ def other_user(gpu: GpuInfo) -> str | None:
     return f"a hidden process that holds {used / 2**30:.0f} GiB" if used > _IDLE_BYTES else None
 
 
+def allows_several_processes(gpu: GpuInfo) -> bool:
+    """Clusters often set a GPU's compute mode to allow only one."""
+    handle = nvml.whole_gpu(nvml.handle_of(gpu.uuid))
+    return not nvml.ask(lambda: pynvml.nvmlDeviceGetComputeMode(handle))
+
+
+def free_bytes(gpu: GpuInfo) -> int:
+    """It is 0 where NVML cannot tell."""
+    return nvml.ask(lambda: pynvml.nvmlDeviceGetMemoryInfo(nvml.handle_of(gpu.uuid)).free) or 0
+
+
 def _gpus_at(index: int) -> Iterator[GpuInfo]:
     whole = nvml.ask(lambda: pynvml.nvmlDeviceGetHandleByIndex(index))
     handles = [whole]

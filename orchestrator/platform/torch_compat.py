@@ -19,6 +19,8 @@ from torch.utils._pytree import tree_leaves
 
 __all__ = ["OpOverload", "OpOverloadPacket", "tree_leaves"]
 
+COMPILERS = (("torch._dynamo.convert_frame", "_compile"),)  # All of `torch.compile`'s work is inside this function.
+
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema

@@ -15,6 +15,8 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 INTERPRETER = "triton.runtime.interpreter"
+# The functions, each with its module, that compile a kernel and its launcher.
+COMPILERS = (("triton.compiler", "compile"), ("triton.runtime.build", "_build"))
 
 # Triton's words, and a file of its own, by which an error is known to come from the lack of a GPU.
 NO_DRIVER = "0 active drivers"
@@ -152,34 +154,6 @@ def facts_of(compiled: Any) -> BuildFacts:
         parameter_types=tuple(compiled.src.signature.values()),
         boxes=tuple((box["block_size"], box["swizzle"]) for box in facts.tensordesc_meta or () if box),
     )
-
-
-def compile_without_launching(claim: Callable[[str], bool]) -> None:
-    """From now on, a launch in this process only compiles. A build is skipped unless `claim` accepts its key."""
-    import triton.compiler
-    from triton.runtime import Autotuner, JITFunction
-
-    def compile_unless_claimed(source: Any, **settings: Any) -> Any:
-        return build(source, **settings) if claim(f"{source.hash()} {settings}") else None
-
-    def compile_only(self: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
-        if compiled := launch(self, *args, warmup=True, **kwargs):
-            compiled.run  # noqa: B018 - Reading it builds the kernel's launcher, which is cached too.
-        return compiled
-
-    def compile_each_config(self: Any, *args: Any, **kwargs: Any) -> None:
-        self.nargs = dict(zip(self.arg_names, args, strict=False))
-        for config in self.prune_configs(kwargs):
-            with contextlib.suppress(Exception):  # A config may need more shared memory than the GPU has.
-                self.fn.run(*args, **kwargs, **config.all_kwargs())
-
-    def refuse_to_time(*args: Any, **kwargs: Any) -> None:
-        raise RuntimeError("a tuner of its own must not store the times of kernels that never ran")
-
-    triton.knobs.runtime.launch_enter_hook.add(lambda metadata: None)  # With a hook, planned launches step aside.
-    launch, build = JITFunction.run, triton.compiler.compile
-    triton.compiler.compile = compile_unless_claimed
-    JITFunction.run, Autotuner.run, Autotuner._bench = compile_only, compile_each_config, refuse_to_time
 
 
 # Watching the interpreter. Each context manager does nothing unless the interpreter has been imported.

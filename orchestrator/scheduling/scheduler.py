@@ -6,7 +6,7 @@ In a second measurement, a case that passes after having failed starts one too (
 """
 
 from collections import Counter
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from orchestrator.records import FAILURES, Case, Fault, Flag, Measurement, Side, Status
@@ -55,12 +55,23 @@ class _Worker:
     shard: list[Case] = field(default_factory=list)
     earlier: list[Case] = field(default_factory=list)  # The cases whose kernels it has run.
     ops: set[str] = field(default_factory=set)  # Their operators.
+    last_op: str | None = None
+    candidate: str | None = None  # The one that it has been given cases of.
     serves: _OpenTriage | None = None
     to_come: list[Case] = field(default_factory=list)  # The rest of that triage's trial.
 
 
 class Scheduler:
-    def __init__(self, cases: Iterable[Case], earlier_failures: Iterable[EarlierFailure] = ()) -> None:
+    """A worker here is one engine process, in a slot of the pool."""
+
+    def __init__(
+        self,
+        cases: Iterable[Case],
+        earlier_failures: Iterable[EarlierFailure] = (),
+        candidate_of: Callable[[str], str] = lambda op: "",
+    ) -> None:
+        """No worker is given operators for which `candidate_of` differs."""
+        self._candidate_of = candidate_of
         self.notes: list[str] = []  # Deaths that no row tells of.
         self._backlog = Backlog(cases)
         self._ledger = BlameLedger(len(self._backlog))
@@ -108,8 +119,8 @@ class Scheduler:
         slots = [slot for slot, worker in self._workers.items() if not worker.shard]
         return sorted(slots, key=lambda slot: not self._workers[slot].fresh)
 
-    def join(self, slot: int, gpu: str, fresh: bool = True, slow: bool = False) -> None:
-        self._workers[slot] = _Worker(gpu, fresh, slow)
+    def join(self, slot: int, gpu: str, slow: bool = False) -> None:
+        self._workers[slot] = _Worker(gpu, slow=slow)
 
     def assign(self, slot: int, expecting: bool = False) -> Shard | Restart | None:
         """Chooses an idle worker's next work, if it has any. `expecting` says that a fresh worker is about to join."""
@@ -117,16 +128,20 @@ class Scheduler:
         if not worker.serves and (waiting := self._trial_for(worker.gpu, expecting)):
             if worker.fresh:
                 worker.serves, worker.to_come, waiting.running = waiting, list(waiting.trial.cases), True
+                worker.candidate = self._candidate_of(waiting.case.op)
             elif not expecting:
                 return self._restart(slot)
         if worker.serves:
             worker.shard = worker.to_come
         elif worker.gpu not in self._doubted_gpus() and not (worker.slow and self._has_better_gpu(expecting)):
-            shard = self._backlog.take(len(self._workers))
-            if shard and (worker.ops & self._convicted) - {shard[0].op}:  # Its process may be damaged.
-                self._backlog.put_back(shard)
+            busy_ops = {other.shard[0].op for other in self._workers.values() if other.shard}
+            worker.shard = self._backlog.take(len(self._workers), worker.last_op, busy_ops)
+            if worker.shard and not self._may_run(worker, worker.shard[0].op):
+                self._backlog.put_back(worker.shard)
                 return self._restart(slot)
-            worker.shard = shard
+            if worker.shard:
+                worker.last_op = worker.shard[0].op
+                worker.candidate = self._candidate_of(worker.last_op)
         if not worker.shard:
             return None
         attempts = {case.id: self._deaths[case.id] + 1 for case in worker.shard if case.id in self._deaths}
@@ -183,6 +198,10 @@ class Scheduler:
     def take_verdicts(self) -> list[Measurement]:
         """Rows that come from no worker. Each takes the place of its case's withheld row, if there is one."""
         return self._ledger.take_verdicts()
+
+    def _may_run(self, worker: _Worker, op: str) -> bool:
+        may_be_damaged = bool((worker.ops & self._convicted) - {op})
+        return not may_be_damaged and worker.candidate in (None, self._candidate_of(op))
 
     def _restart(self, slot: int) -> Restart:
         del self._workers[slot]

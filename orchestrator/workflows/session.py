@@ -1,13 +1,12 @@
-"""Runs sweeps for one command: connects to Ray once, holds each run's lease, and notices an interrupt."""
+"""Runs sweeps for one command: starts Ray and the pool once, holds each run's lease, and notices an interrupt."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from orchestrator.actors import cluster
 from orchestrator.actors.ray_thread import RayLost, RayThread
-from orchestrator.actors.spares import Spares
 from orchestrator.config import ClusterConfig
 from orchestrator.errors import Exit, UserError, describe
 from orchestrator.lake.reader import Reader
@@ -15,6 +14,9 @@ from orchestrator.lake.store import Store
 from orchestrator.lake.writer import Writer, new_run_id
 from orchestrator.workflows.stopping import PROCESS, Interrupt, Stop, enforce_limit
 from orchestrator.workflows.sweep import Progress, Sweep, SweepRequest
+
+if TYPE_CHECKING:
+    from orchestrator.actors.pool import Pool
 
 _SHUTDOWN_S = 10.0
 
@@ -36,7 +38,7 @@ class Session:
         self._interrupt = Interrupt()
         self._connected: tuple[ClusterConfig, cluster.ResourceRequest] | None = None
         self._ray: RayThread | None = None
-        self._spares = Spares()
+        self._pool: Pool | None = None
         self._latest: Sweep | None = None
 
     @classmethod
@@ -67,7 +69,7 @@ class Session:
         return self._ray.lost if self._ray else None
 
     def sweep(self, request: SweepRequest) -> Swept:
-        """Measure a request's cases into its lake. The workers are fresh, unless it is in a `worker_group`."""
+        """Measure a request's cases into its lake. The pool is the session's, and its engine processes are fresh."""
         resumed = request.resumed
         run_id = resumed.id if resumed else new_run_id()
         with contextlib.closing(Writer(request.store, run_id, resuming=bool(resumed))) as writer:
@@ -80,9 +82,8 @@ class Session:
             assert self._ray
             self._latest = sweep = Sweep(request, writer, self.display, lambda: self.interrupted, done)
             with contextlib.closing(self.display), self._explaining_loss():
-                group = None if request.parent_id else request.worker_group  # A second measurement shares nothing.
-                self._ray.call(lambda: self._spares.begin(group))
-                return Swept(run_id, sweep.run(demand, self._ray, None if group is None else self._spares))
+                self._pool = self._pool or self._ray.call(lambda: _new_pool(demand, request.config.cluster))
+                return Swept(run_id, sweep.run(self._pool, demand, self._ray))
 
     def connect(self, config: ClusterConfig, model: str | None = None) -> cluster.ResourceRequest:
         """Where several GPU models would do, it takes `model`."""
@@ -135,7 +136,7 @@ class Session:
             raise UserError(f"{error}, so no case was run. {advice}.") from None
 
     def _disconnect(self) -> None:
-        self._connected = None
+        self._connected, pool, self._pool = None, self._pool, None
         if not (ray := self._ray):
             return
         trouble = ray.health.trouble
@@ -143,12 +144,19 @@ class Session:
         if trouble or (self.interrupted and PROCESS.is_ours and ray.health.embedded):
             ray.give_up(trouble or "Ray was stopped")  # The same signal may be ending it at this moment.
         with contextlib.suppress(RayLost):
-            ray.call(self._spares.release, _SHUTDOWN_S)
+            if pool:
+                ray.call(pool.close, _SHUTDOWN_S)
             ray.call(ray.connection.close, _SHUTDOWN_S)
         ray.close()
         cluster.remove_embedded()
         PROCESS.has_lost_ray |= bool(ray.lost)
         self._ray = ray if ray.lost else None
+
+
+def _new_pool(demand: cluster.ResourceRequest, config: ClusterConfig) -> "Pool":
+    from orchestrator.actors.pool import Pool  # It imports Ray, which has to wait until `cluster` has set that up.
+
+    return Pool(demand, config.engines)
 
 
 def _statuses(reader: Reader, run_id: str) -> dict[str, str]:

@@ -1,26 +1,28 @@
 """The driver: a plan goes in, shards go to the pool, and rows go to the lake."""
 
+import contextlib
 import json
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from orchestrator.actors import cluster
-from orchestrator.actors.events import Answered, Joined
+from orchestrator.actors.messages import Answered, Job, Joined
 from orchestrator.actors.ray_thread import RayLost, RayThread
-from orchestrator.actors.spares import Spares
 from orchestrator.backends.loading.source_bundle import SourceBundle, backend_name
-from orchestrator.config import Config
+from orchestrator.config import SELF_CONTAINED_BACKENDS, Config
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake.redaction import redact
 from orchestrator.lake.runs import Conditions, Run
 from orchestrator.lake.schema import Stamp, measurement_table
 from orchestrator.lake.store import Store
 from orchestrator.lake.writer import Writer
+from orchestrator.operators.problems.naming import problem_name
 from orchestrator.records import METHOD_VERSION, Environment
 from orchestrator.scheduling.order_triage import EarlierFailure
 from orchestrator.scheduling.scheduler import Restart, Scheduler, Shard
@@ -29,9 +31,13 @@ from orchestrator.suites import SweepPlan
 from orchestrator.suites.selection import small_cases_of_each_operator
 from orchestrator.workflows.pending_rows import RowBuffer
 
+if TYPE_CHECKING:
+    from orchestrator.actors.pool import Pool
+
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.2
+_CASES_PER_ENGINE = 16  # Fewer would not repay the start of one more process on a GPU.
 _QUIET_START_S = 20.0
 WITHHOLD_S = 5.0  # An operator's latest passing row waits for one or two of these, in case its worker dies.
 _DRAIN_S = 3.0  # after an interrupt, workers get a little over their time slice to hand in what they have
@@ -61,7 +67,6 @@ class SweepRequest:
     choose_baseline: Callable[[Conditions], str] | None = None
     # On each GPU model, the mode that the baseline was timed in.
     cache_by_gpu: Mapping[str, str] = field(default_factory=dict)
-    worker_group: int | None = None  # Runs of one group, which are variants of the same code, may share workers.
     # For a second measurement: the UUIDs of the GPUs to keep off, and the failures to replay if they now pass.
     slow_gpus: frozenset[str] = frozenset()
     earlier_failures: Sequence[EarlierFailure] = ()
@@ -82,26 +87,22 @@ class Sweep:
         self.begun = False  # The run is in the lake, and so can be resumed.
         self.complete = False
 
-    def run(self, demand: cluster.ResourceRequest, ray_thread: RayThread, spares: Spares | None = None) -> Exit:
+    def run(self, pool: "Pool", demand: cluster.ResourceRequest, ray_thread: RayThread) -> Exit:
         """Says whether the run is complete. What its rows amount to is for the analysis to say."""
-        from orchestrator.actors.pool import Pool  # imports Ray, which has to wait until `cluster` has set it up
-        from orchestrator.actors.worker import Job
-
-        self._ray = ray_thread
+        self._pool, self._ray = pool, ray_thread
         self._began = self._aged = time.monotonic()
         self._rows = RowBuffer(self.writer.add, Counter(self.done.values()))
         missing = [case for case in self.plan.cases if case.id not in self.done]
-        self._scheduler = Scheduler(missing, self.request.earlier_failures)
+        self._scheduler = Scheduler(missing, self.request.earlier_failures, self._candidate_of)
         self._stamp = Stamp(self.writer.run_id, backend_name(self.config.backend), demand.simulated)
         self._environment: Environment | None = None
         self._uuids: dict[str, str] = {}
         self._workers = demand.workers
         measure = self.config.worker_measure
-        job = Job(self._stamp, self.request.code, measure, self.config.seed, demand.device, demand.workers)
-        waiting = missing if demand.device == "cuda" else []
         sanitized = small_cases_of_each_operator(self.plan.cases, measure.sanitize)
-        job = replace(job, cases=waiting, sanitized=sanitized, cache_by_gpu=self.request.cache_by_gpu)
-        self._pool = self._ray.call(lambda: Pool(demand, job, spares) if spares else Pool(demand, job))
+        job = Job(self.request.code, measure, self.config.seed, sanitized, self.request.cache_by_gpu)
+        engines = max(1, math.ceil(len(missing) / _CASES_PER_ENGINE / demand.workers))
+        self._ray.call(lambda: pool.begin(self._stamp, job, engines))
         try:
             if not self._assemble():
                 return Exit.INTERRUPTED
@@ -109,16 +110,13 @@ class Sweep:
             self._time_left = TimeLeft(missing, time.monotonic())
             return self._measure()
         finally:
-            self._close_pool()
+            with contextlib.suppress(RayLost):
+                self._ray.call(pool.end)
 
-    def _close_pool(self) -> None:
-        if self.interrupted() and self._ray.health.embedded:  # Ray would first start a process to clean up in.
-            self._pool.close_without_ray()
-            return
-        try:
-            self._ray.call(self._pool.close)
-        except RayLost:
-            self._pool.close_without_ray()
+    def _candidate_of(self, op: str) -> str:
+        """A user's solution to each problem is a candidate of its own. The kernels of all other operators are one."""
+        is_ours = self.config.backend["_target_"] in SELF_CONTAINED_BACKENDS
+        return "" if is_ours else problem_name(op) or ""
 
     def _assemble(self) -> bool:
         """Wait for the workers, so that a pool that cannot serve is refused before anything is written."""
@@ -128,7 +126,7 @@ class Sweep:
                 return False
             self._poll()
             if not told and time.monotonic() - self._began > _QUIET_START_S:
-                log.info("The workers are still starting. Kernels that are new to a node are compiled first.")
+                log.info("The workers are still starting.")
                 told = True
             if self._pool.starting:
                 patience = time.monotonic() + self.config.cluster.wait_s
@@ -235,7 +233,7 @@ class Sweep:
             if isinstance(event, Joined):
                 self._admit(event.gpu, event.environment)
                 slow = event.environment.gpu_uuid in self.request.slow_gpus
-                self._scheduler.join(event.slot, event.gpu, event.fresh, slow)
+                self._scheduler.join(event.slot, event.gpu, slow)
 
     def _take(self, answer: Answered) -> None:
         if answer.slot not in self._scheduler:  # Its node was lost before it had started.

@@ -12,7 +12,6 @@ import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from orchestrator.backends import Backend
@@ -20,7 +19,6 @@ from orchestrator.backends.loading import folder_layout, variants
 from orchestrator.backends.loading.extensions import manage_builds, register_sources
 from orchestrator.backends.loading.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.loading.fresh_import import user_modules
-from orchestrator.backends.loading.kernel_package import NEVER_HELPERS
 from orchestrator.backends.loading.loaded_files import changes
 from orchestrator.backends.loading.misnamed import naming_mistakes
 from orchestrator.backends.loading.parameters import parameters_in
@@ -56,11 +54,6 @@ class SourceBundle:
         return "+" + hashlib.sha256(repr(modules).encode()).hexdigest()[:8] if modules else ""
 
     @property
-    def can_reload(self) -> bool:
-        """Whether `unload` removes all of the backend's own code, so that a later `load` starts from nothing."""
-        return bool(self._reloaded_places())
-
-    @property
     def is_self_contained(self) -> bool:
         """Whether the digest is known to cover everything that the kernels load."""
         return self.backend["_target_"] in SELF_CONTAINED_BACKENDS and not self.plugins and not self.problems
@@ -74,41 +67,10 @@ class SourceBundle:
 
     def load(self, folder: Path) -> Backend:
         """On a worker: unpack into a folder of its own, import the plugins and build the backend."""
-        # A worker that serves another variant has the problems already, and their files may not bear a second run.
-        has_problems = (folder / "problems").is_dir()
         self._unpack(folder)
         sys.path.insert(0, str(folder / "modules"))  # for the processes that a kernel starts
         self._prepare_process()
-        return self._build({name: folder / name for name in self.origins}, has_problems)
-
-    def loaded_files(self) -> list[Path]:
-        """After `load`: the backend's own files that have been imported. Plugins and problems are not among them."""
-        return sorted(set(self._loaded_modules().values()))
-
-    def own_module_names(self) -> set[str]:
-        """What those files may call each other."""
-        places = tuple(self._reloaded_places())
-        sources = [name for name in self.files if name.startswith(places) and name.endswith(".py")]
-        names = {part for name in sources for part in name.removesuffix(".py").split("/")[1:]}
-        return names - NEVER_HELPERS - sys.stdlib_module_names  # Where a name could mean either, it is the library's.
-
-    def unload(self) -> None:
-        for name in self._loaded_modules():
-            del sys.modules[name]
-
-    def _reloaded_places(self) -> list[str]:
-        top = self.backend["_target_"].partition(".")[0]
-        if any(plugin.partition(".")[0] == top for plugin in self.plugins):  # A plugin can be imported only once.
-            return []
-        return [name for name in self.origins if name in ("kernels", f"modules/{top}", f"modules/{top}.py")]
-
-    def _loaded_modules(self) -> dict[str, Path]:
-        assert self._unpacked_in
-        folders = self._unpacked_in, self._unpacked_in.resolve()
-        places = tuple(f"{folder / place}/" for folder in folders for place in self._reloaded_places())
-        modules = {name: vars(module) for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)}
-        files = {name: f"{names.get('__file__')}/" for name, names in modules.items()}
-        return {name: Path(file) for name, file in files.items() if file.startswith(places)}
+        return self._build({name: folder / name for name in self.origins})
 
     def load_in_place(self) -> Backend:
         """The same backend and plugins from the user's own files, so that tracebacks and debuggers show those."""
@@ -140,14 +102,14 @@ class SourceBundle:
             manage_builds()
         speed_up_interpreter()
 
-    def _build(self, places: dict[str, Path], has_problems: bool = False) -> Backend:
+    def _build(self, places: dict[str, Path]) -> Backend:
         for name, place in places.items():
             if name.startswith("modules/"):
                 user_modules.add(place.name.partition(".")[0], place, self.module_digest)
         register_sources({place: self.origins[name] for name, place in places.items()})
         for plugin in self.plugins:
             importlib.import_module(plugin)
-        if self.problems and not has_problems:
+        if self.problems:
             from orchestrator.operators.problems import catalog
 
             top = next(name for name in places if name.startswith("problems/"))

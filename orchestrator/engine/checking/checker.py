@@ -1,7 +1,6 @@
 """The check of one case: in each round both sides run on the same values, and all that they did is compared."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -32,6 +31,7 @@ from orchestrator.engine.inputs.rounds import InputRound
 from orchestrator.operators.call import Call, flatten, mapped
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.rules import Check
+from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.records import Flag
 
 _KEEP_COPY_BYTES = 2**28  # The reference's copy of larger inputs is let go in each round, to make room.
@@ -63,6 +63,7 @@ class CaseChecker:
         self._interpreter = interpreter.InterpreterMonitor() if on_cpu else None
 
     def check_round(self, round: InputRound) -> Verdict:
+        LEASE.checkpoint()
         # Once eager has run on the row, a built-in recipe has no excuse for failing.
         rule = self._operands.prepared.rule
         with BLAME_REFERENCE if self.facts is None or rule.users_recipe else contextlib.nullcontext():
@@ -194,11 +195,11 @@ class CaseChecker:
         poison_free_memory(self.facts.created_bytes, self._guard.device)
         monitor = FirstCallMonitor(self.facts.created_elements)
         self._guard.synchronize()
-        started = time.perf_counter()
+        started = LEASE.clock()
         with monitor:
             result = call.run(self._candidate)
         self._guard.synchronize()
-        self._record(first_call_us=(time.perf_counter() - started) * 1e6)
+        self._record(first_call_us=(LEASE.clock() - started) * 1e6)
         monitor.require_guards_intact()
         if self._candidate is not call.op:
             self._note_interpreter()

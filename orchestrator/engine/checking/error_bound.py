@@ -52,10 +52,21 @@ def real(tensor: Tensor) -> Tensor:
 
 
 def identical(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(*_as_bits(first, second))
+
+
+def same_bits(first: Tensor, second: Tensor) -> Tensor:
+    """`identical` as a tensor, which waits for nothing."""
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return first.new_zeros((), dtype=torch.bool)
+    return torch.eq(*_as_bits(first, second)).all()
+
+
+def _as_bits(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     bits = _BITS[first.element_size()]
     if first.numel() > _MANY and first.shape == second.shape and _lies_in_words(first) and _lies_in_words(second):
         first, second, bits = first.view(-1), second.view(-1), torch.int64
-    return torch.equal(first.view(bits), second.view(bits))
+    return first.view(bits), second.view(bits)
 
 
 def _lies_in_words(tensor: Tensor) -> bool:

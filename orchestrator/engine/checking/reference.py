@@ -1,6 +1,5 @@
 """What the reference's first call tells of a case."""
 
-import time
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,6 +14,7 @@ from orchestrator.engine.inputs.operands import Operands
 from orchestrator.operators import cost
 from orchestrator.operators.operator import Cost
 from orchestrator.operators.rules import Check
+from orchestrator.platform.gpu_lease import LEASE
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,11 @@ def first_call(guard: CandidateGuard, operands: Operands) -> tuple[FinishedCall,
     prepared, call = operands.prepared, operands.bind()
     state = random_state(guard.device) if call.operator.may_be_random else None
     guard.synchronize()
-    started = time.perf_counter()
+    started = LEASE.clock()
     with BLAME_REFERENCE:
         finished = FinishedCall(operands, call, call.run(call.op))
         guard.synchronize()
-    first_call_us = (time.perf_counter() - started) * 1e6
+    first_call_us = (LEASE.clock() - started) * 1e6
     # Attention is tagged as random, and draws numbers only when it has dropout.
     drew = state is not None and not torch.equal(state, random_state(guard.device))
     check = Check.RANDOM if drew else prepared.rule.check

@@ -29,7 +29,7 @@ _EAGER_REPEATS = 3
 class SafetyCheck:
     def __init__(self, device: torch.device) -> None:
         on_gpu = device.type == "cuda"
-        self._memory = GpuMemory(device) if on_gpu else HostMemory()
+        self.memory = GpuMemory(device) if on_gpu else HostMemory()
         # Its priority lets a read of the outputs overtake work that was left on another stream.
         self.stream = torch.cuda.Stream(device, priority=-1) if on_gpu else None
 
@@ -40,7 +40,7 @@ class SafetyCheck:
         if facts.is_view:
             return checker.verdict
         try:
-            if not bounds.require_in_bounds(self._memory, operands, candidate, checker.candidate_running):
+            if not bounds.require_in_bounds(self.memory, operands, candidate, checker.candidate_running):
                 checker.flag(Flag.BOUNDS_UNCHECKED)
             if Flag.INTERPRETED in checker.verdict.flags:  # The interpreter always repeats, whatever a GPU would do.
                 return checker.verdict
@@ -66,7 +66,7 @@ class SafetyCheck:
 
 
 @cache
-def conduct_check_on(device: torch.device) -> SafetyCheck:
+def safety_check_on(device: torch.device) -> SafetyCheck:
     """A process has one for each device, since it keeps memory mapped."""
     return SafetyCheck(device)
 

@@ -1,12 +1,15 @@
 """Checks the output of every timed call against the reference's on the same values.
 
 Each call is screened on a random sample of its elements. The whole check, with its wider reference, then judges the
-calls that the screen doubts, and one picked at random.
+calls that the screen doubts, and one picked at random. While bursts are timed their outputs are only copied aside,
+which waits for nothing. They are judged after the batch.
 """
 
 import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,23 +22,43 @@ from orchestrator.engine.checking.structure import FinishedCall
 from orchestrator.engine.checking.verdict import Evidence, Incorrect
 from orchestrator.engine.inputs.prepared_call import torch_value
 from orchestrator.engine.inputs.rotation import Rotation
+from orchestrator.operators.call import mapped
 from orchestrator.operators.narrow import as_bytes
 from orchestrator.operators.rules import Check
 from orchestrator.platform import torch_compat
+from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.records import Side
 
 _SCREENED_ELEMENTS = 2**20  # Of one output, over all the calls of a burst.
 _SMALL_ELEMENTS = 2**21
+_READ_ONLY = "read-only inputs"  # A label beside those of the outputs.
+
+
+@dataclass
+class _Results:
+    """One side's results of a burst, by label, where the calls left them."""
+
+    forms: dict[str, list[tuple[Any, ...]]] = field(default_factory=dict)  # All but the values, for each call.
+    alike: dict[str, list[Tensor]] = field(default_factory=dict)  # Tensors of one shape and dtype.
+    others: dict[str, list[Any]] = field(default_factory=dict)
+    created: list[list[Tensor]] = field(default_factory=list)  # Those of `alike` that are not inputs.
 
 
 @dataclass
 class _Kept:
-    """One side's results of a burst."""
+    """A copy of them."""
 
-    forms: dict[str, list[tuple[Any, ...]]] = field(default_factory=dict)  # All but the values, by label and call.
+    forms: dict[str, list[tuple[Any, ...]]] = field(default_factory=dict)
     stacked: dict[str, Tensor] = field(default_factory=dict)  # By label, each [calls, *shape].
     others: dict[str, list[Any]] = field(default_factory=dict)  # Numbers, and tensors that cannot be stacked.
     written: Tensor | None = None  # The buffer of writable inputs.
+
+
+@dataclass
+class _KeptPair:
+    values: int = 0  # The rotation's number for the inputs.
+    fingerprints: list[Tensor] = field(default_factory=list)  # Of the read-only inputs, before and after.
+    sides: dict[Side, _Kept] = field(default_factory=lambda: {side: _Kept() for side in Side})
 
 
 class TimedOutputs:
@@ -44,11 +67,12 @@ class TimedOutputs:
         self._kinds = facts.output_kinds
         self._rule = rotation.prepared.rule
         self._ignored = structure.ignored_outputs(rotation.operands(0), rotation.calls()[0])
-        self._kept = {side: _Kept() for side in Side}
+        self._pairs: list[_KeptPair] = []  # Their buffers serve batch after batch.
+        self._unverified = 0
+        self._pair = _KeptPair()  # The one that is being filled, or judged.
         self._bounds: dict[str, error_bound.Bound] = {}
         self._random = random.SystemRandom()  # A candidate cannot know which elements and calls are looked at.
         self._checked_whole = False
-        self._fingerprint: Tensor | None = None
         free = self._rule.any_shape(rotation.calls()[0]) if self._rule.any_shape else ()
         self._of_any_shape = {f"output {at}" for at in free}  # The rule's `observe` judges these.
         self._statistics = {f"output {at}" for at in self._rule.statistics}
@@ -56,48 +80,91 @@ class TimedOutputs:
         self.evidence: Evidence | None = None  # Of the call that was wrong.
 
     def begin(self) -> None:
-        """Call this once the inputs have their new values."""
-        self._fingerprint = self._rotation.frozen.sum()
+        """Starts a pair. Call this once the inputs have their new values."""
+        if self._unverified == len(self._pairs):
+            self._pairs.append(_KeptPair())
+        self._pair = self._pairs[self._unverified]
+        self._pair.values, self._pair.fingerprints = self._rotation.number, [self._rotation.frozen.sum()]
+
+    def end(self) -> None:
+        """Call this once both sides have run."""
+        self._pair.fingerprints.append(self._rotation.frozen.sum())
+        self._unverified += 1
 
     def keep(self, side: Side, results: list[Any]) -> None:
-        """Copies a burst's results aside, and spoils the originals, whose memory the other side is about to get.
+        """Copies a burst's results aside, and spoils the originals, whose memory the other side is about to get."""
+        self._copy(side, self._sorted(side, results, lambda tensor: tensor))
 
-        This waits for nothing, so it can be captured in a graph once it has run outside.
-        """
-        kept = self._kept[side]
+    def keeper(self, side: Side, results: list[Any]) -> Callable[[], None]:
+        """`keep` for each replay of the graph that made these results. It leaves their memory to the graph's pool."""
+        return partial(self._copy, side, self._sorted(side, results, _borrowed))
+
+    def _sorted(self, side: Side, results: list[Any], refer: Callable[[Tensor], Tensor]) -> _Results:
         if side is Side.CANDIDATE:
             outputs = structure.candidate_outputs(results, self._kinds, self._ignored)
         else:
             outputs = [structure.outputs(result, self._ignored) for result in results]
-        kept.forms, kept.others = {}, {}
-        copied: list[list[Tensor]] = []  # They are spoilt only at the end, since two outputs may be one tensor.
+        found = _Results()
         for label in outputs[0]:
-            parts: list[Any] = [found.get(label) for found in outputs]
-            # Such an output need not be new.
-            if (label in self._of_any_shape or not self._rule.aliasing_matters) and self._is_an_input(parts[0]):
-                parts = [part.clone() if self._is_an_input(part) else part for part in parts]
-            forms = kept.forms[label] = [self._form(label, part) for part in parts]
-            if len(set(forms)) == 1 and len(forms[0]) > 1 and not self._is_an_input(parts[0]):
-                kept.stacked[label] = _stacked(parts, kept.stacked.get(label))
-                copied.append(parts)
+            parts: list[Any] = [one.get(label) for one in outputs]
+            inputs = list(map(self._is_an_input, parts))
+            may_be_input = label in self._of_any_shape or not self._rule.aliasing_matters
+            aliases = [is_input and not may_be_input for is_input in inputs]
+            forms = found.forms[label] = [self._form(label, *part) for part in zip(parts, aliases, strict=True)]
+            if aliases[0]:
+                continue
+            if len(set(forms)) == 1 and len(forms[0]) > 1:
+                found.alike[label] = list(map(refer, parts))
+                found.created.append([part for part, old in zip(found.alike[label], inputs, strict=True) if not old])
             else:  # Shapes can depend on the values, as those of `nonzero` do.
-                kept.stacked.pop(label, None)
-                if not self._is_an_input(parts[0]):
-                    kept.others[label] = parts
-        for parts in copied:
+                found.others[label] = parts
+        return found
+
+    def _copy(self, side: Side, results: _Results) -> None:
+        kept = self._kept[side]
+        kept.forms = results.forms
+        kept.stacked = {label: _stacked(parts, kept.stacked.get(label)) for label, parts in results.alike.items()}
+        kept.others = mapped(results.others, Tensor, Tensor.clone)
+        for parts in filter(None, results.created):  # Only now, since two outputs may be one tensor.
             _spoil(list(map(as_bytes, parts)))
         if self._rotation.writable.numel():
             kept.written = torch.empty_like(self._rotation.writable) if kept.written is None else kept.written
             kept.written.copy_(self._rotation.writable)
 
+    @property
+    def _kept(self) -> dict[Side, _Kept]:
+        return self._pair.sides
+
     def verify(self) -> None:
-        """Call this once both sides have run. It raises `Incorrect`."""
-        assert self._fingerprint is not None
-        if not torch.equal(self._fingerprint, self._rotation.frozen.sum()):
+        """Judges the pairs that have ended since the last call, with one wait for the GPU. It raises `Incorrect`."""
+        pairs, self._unverified = self._pairs[: self._unverified], 0
+        agreements = []
+        for self._pair in pairs:
+            LEASE.checkpoint()
+            agreements.append(self._agreement())
+        flags = [flag.to(self._rotation.frozen.device) for agreement in agreements for flag in agreement.values()]
+        agrees = iter(torch.stack(flags).tolist())
+        for self._pair, agreement in zip(pairs, agreements, strict=True):
+            LEASE.checkpoint()
+            self._judge([label for label in agreement if not next(agrees)])
+
+    def _agreement(self) -> dict[str, Tensor]:
+        """Whether the read-only inputs are as they were, and each output that has to be right is eager's to the bit."""
+        found = {_READ_ONLY: torch.eq(*self._pair.fingerprints)}
+        if self._check not in (Check.UNINITIALISED, Check.RANDOM) and not self._malformed():
+            wanted, got = (self._tensors(side) for side in Side)
+            found |= {label: error_bound.same_bits(wanted[label], got[label]) for label in wanted}
+        return found
+
+    def _malformed(self) -> list[str]:
+        wanted, got = (self._kept[side].forms for side in Side)
+        return [label for label in wanted if label not in self._of_any_shape and got.get(label) != wanted[label]]
+
+    def _judge(self, differing: list[str]) -> None:
+        if _READ_ONLY in differing:
             raise Incorrect("the candidate changed a read-only input, or wrote beside one")
-        for label, forms in self._kept[Side.REFERENCE].forms.items():
-            if label not in self._of_any_shape and self._kept[Side.CANDIDATE].forms.get(label) != forms:
-                raise Incorrect(f"{label} has another type, shape, dtype or memory than eager's")
+        if malformed := self._malformed():
+            raise Incorrect(f"{malformed[0]} has another type, shape, dtype or memory than eager's")
         if self._check is Check.UNINITIALISED:
             return
         wanted, got = (self._tensors(side) for side in Side)
@@ -109,7 +176,6 @@ class TimedOutputs:
             return
         for at in self._calls_whose_others_differ():
             self._check_whole(at)
-        differing = [label for label in wanted if not _are_identical(wanted[label], got[label])]
         # The screen cannot judge indices among ties, so where there are any, each burst has a call checked whole.
         if differing and (self._rule.observe or not self._checked_whole):
             self._check_whole(self._random.randrange(len(self._rotation)))
@@ -117,11 +183,11 @@ class TimedOutputs:
             if label not in self._of_any_shape and (wanted[label].is_floating_point() or not self._rule.observe):
                 self._screen(label, *self._sample(wanted[label], got[label]))
 
-    def _form(self, label: str, value: Any) -> tuple[Any, ...]:
+    def _form(self, label: str, value: Any, is_alias: bool) -> tuple[Any, ...]:
         if not isinstance(value, Tensor) or value.layout is not torch.strided:
             return (type(value),)
         is_statistic = label in self._statistics and value.is_cpu
-        place = value.data_ptr() if self._is_an_input(value) else None
+        place = value.data_ptr() if is_alias else None
         return type(value), value.device, None if is_statistic else value.dtype, value.shape, place
 
     def _is_an_input(self, value: Any) -> bool:
@@ -187,6 +253,7 @@ class TimedOutputs:
 
     def _check_whole(self, at: int) -> None:
         self._checked_whole = True
+        self._rotation.load(self._pair.values)
         sides = [self._finished(side, at) for side in Side]
         observed = (values.observed(one.operands, one.call, one.result) for one in sides)
         expected = next(observed)
@@ -214,8 +281,13 @@ class TimedOutputs:
         return FinishedCall(operands, call, {label: found[label] for label in wanted.forms if label in found})
 
 
-def _are_identical(first: Tensor, second: Tensor) -> bool:
-    return first.dtype == second.dtype and error_bound.identical(first, second)
+def _borrowed(tensor: Tensor) -> Tensor:
+    """The same elements, in a tensor that does not keep their memory from being used again."""
+    storage = tensor.untyped_storage()
+    if not (tensor.is_cuda and tensor.numel()) or tensor.is_conj() or tensor.is_neg():
+        return tensor
+    storage = torch_compat.storage_at(storage.data_ptr(), storage.nbytes(), tensor.device)
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _spoil(parts: list[Tensor]) -> None:

@@ -13,7 +13,7 @@ from torch import UntypedStorage
 from orchestrator.platform import cuda_driver, torch_compat
 
 _FENCE_BYTES = 2 << 20  # This is also the size of a GPU's pages.
-_KEPT_BYTES = 4 << 30  # Mapping takes a millisecond, so this much GPU memory stays mapped from case to case.
+_KEPT_BYTES = 2 << 30  # Mapping takes a millisecond, so this much GPU memory stays mapped from case to case.
 
 
 class FencedMemory(Protocol):
@@ -115,7 +115,7 @@ class GpuMemory:
         self.device = device
         self._free: dict[int, list[_Region]] = defaultdict(list)
         self._used: list[_Region] = []
-        self._mapped_bytes = 0
+        self.mapped_bytes = 0
 
     def place(self, name: str, size: int, at_end: bool, alignment: int) -> UntypedStorage:
         # Sizes go up in powers of two, and above 256 MiB in steps of that, so that regions can be used again.
@@ -130,13 +130,13 @@ class GpuMemory:
     def trespass(self) -> None:
         return None
 
-    def release(self) -> None:
+    def release(self, kept_bytes: int = _KEPT_BYTES) -> None:
         """The GPU must be idle."""
         while self._used:
             region = self._used.pop()
             self._free[region.size].append(region)
         for size in sorted(self._free, reverse=True):
-            while self._free[size] and self._mapped_bytes > _KEPT_BYTES:
+            while self._free[size] and self.mapped_bytes > kept_bytes:
                 self._unmap(self._free[size].pop())
 
     def _map(self, size: int) -> _Region:
@@ -153,10 +153,10 @@ class GpuMemory:
             )
         finally:
             cuda_driver.call("cuMemRelease", handle)  # The memory lasts until it is unmapped.
-        self._mapped_bytes += size
+        self.mapped_bytes += size
         return _Region(address.value, size)
 
     def _unmap(self, region: _Region) -> None:
         cuda_driver.call("cuMemUnmap", _U64(region.address), _U64(region.size))
         cuda_driver.call("cuMemAddressFree", _U64(region.address - _FENCE_BYTES), _U64(region.size + 2 * _FENCE_BYTES))
-        self._mapped_bytes -= region.size
+        self.mapped_bytes -= region.size

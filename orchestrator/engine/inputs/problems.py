@@ -184,7 +184,7 @@ def _cost(instance: Instance, seen: Observation, call: Call, written: set[str], 
     return Cost(
         bytes=moved if stated_bytes is None else stated_bytes,
         flops=seen.flops or None if stated_flops is None else stated_flops,
-        bytes_are_least=stated_bytes is not None or not may_need_less,
+        avoidable_bytes=moved if stated_bytes is None and may_need_less else 0,
         flops_are_least=stated_flops is not None,
     )
 

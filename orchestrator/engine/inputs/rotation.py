@@ -11,6 +11,7 @@ from orchestrator.engine.inputs.rounds import InputRound, seed_of
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Origin, Round
 from orchestrator.operators.narrow import is_narrow
+from orchestrator.platform.gpu_lease import LEASE
 
 _MAX_SHIFT = 4096  # In elements.
 
@@ -31,17 +32,20 @@ class Rotation:
 
     def __init__(self, operands: Operands, copies: int, seed: int, own_memory: bool = True) -> None:
         """`operands` hold the first round's values. Without `own_memory`, they serve as the only copy."""
-        self.prepared, self.slots, self._seed, self._refreshes = operands.prepared, operands.slots, seed, 0
+        self.prepared, self.slots, self._seed = operands.prepared, operands.slots, seed
+        self.number = 0  # Of the values that the copies hold. Each refresh brings the next.
+        self._latest = 0
+        self._drawn: dict[int, tuple[Tensor, Tensor]] = {}  # Both buffers, by number.
         self.frozen = operands.frozen.repeat(copies, 1) if own_memory else operands.frozen[None]
         self.writable = operands.writable.repeat(copies, 1) if own_memory else operands.writable[None]
         self._before = self.writable.clone()  # What the writable inputs hold before each side's calls.
         self._copies = [self.operands(at) for at in range(copies)]
         self._calls: list[Call] = []
         self._addresses = [range(one.data_ptr(), one.data_ptr() + one.nbytes) for one in (self.frozen, self.writable)]
-        self._generator = torch.Generator(self.frozen.device).manual_seed(seed)
+        self._generator = torch.Generator(self.frozen.device)
         drawn = None not in operands.origins and not self.prepared.has_values
-        self._redraws = drawn and (has_structure(operands) or not own_memory)
-        varies = own_memory and not self._redraws
+        self.redraws = drawn and (has_structure(operands) or not own_memory)
+        varies = own_memory and not self.redraws
         self._varied = [self._vary(operands, *found) for found in (variable_inputs(operands) if varies else ())]
 
     def __len__(self) -> int:
@@ -64,14 +68,40 @@ class Rotation:
     def holds(self, address: int) -> bool:
         return address in self._addresses[0] or address in self._addresses[1]
 
+    def draw_ahead(self, refreshes: int) -> None:
+        """Runs the recipe for the next refreshes, if it takes one, so that each of them is only a copy."""
+        self._drawn.clear()
+        for number in range(self._latest + 1, self._latest + 1 + refreshes) if self.redraws else ():
+            self.load(number)
+            if refreshes > 1:
+                self._drawn[number] = self.frozen.clone(), self._before.clone()
+
     def refresh(self) -> None:
         """Gives every copy new values. Call `restore` before each side runs on them."""
-        self._refreshes += 1
-        if self._redraws:
-            for at, copy in enumerate(self._copies):
-                copy.fill(InputRound(Round.ORDINARY, 0, seed_of(self._seed, self._refreshes, at)))
-            if self._before.numel():
-                self._before.copy_(self.writable)
+        self._latest += 1
+        self.load(self._latest)
+
+    def load(self, number: int) -> None:
+        """Gives every copy the values that have this number."""
+        if number == self.number:
+            return
+        self.number = number
+        if number in self._drawn:
+            for buffer, values in zip((self.frozen, self._before), self._drawn[number], strict=True):
+                buffer.copy_(values)
+        elif self.redraws:
+            self._redraw()
+        else:
+            self._vary_all()
+
+    def _redraw(self) -> None:
+        for at, copy in enumerate(self._copies):
+            LEASE.checkpoint()
+            copy.fill(InputRound(Round.ORDINARY, 0, seed_of(self._seed, self.number, at)))
+        self._before.copy_(self.writable)
+
+    def _vary_all(self) -> None:
+        self._generator.manual_seed(self._seed + self.number)
         factors: dict[torch.dtype, Tensor] = {}
         for varied in self._varied:
             if not varied.scaled and len(varied.source) < 2 * _MAX_SHIFT:  # Its shifts would soon come round again.
@@ -98,7 +128,7 @@ class Rotation:
         source, targets, copies = varied.source, varied.targets, len(self)
         reach = min(_MAX_SHIFT, len(source) // 2)
         step = int(reach > copies)
-        first = (self._seed + self._refreshes * (copies if step else 1)) % (reach + 1 - copies * step)
+        first = (self._seed + self.number * (copies if step else 1)) % (reach + 1 - copies * step)
         body = source.as_strided((copies, len(source) - reach), (step, 1), int(source.storage_offset()) + first)
         for values, target in (
             (body, targets[:, : len(source) - reach]),

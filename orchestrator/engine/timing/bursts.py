@@ -9,12 +9,14 @@ from typing import Any, Protocol
 
 from orchestrator.engine.inputs.rotation import Rotation
 from orchestrator.operators.operator import Kernel
+from orchestrator.platform.gpu_lease import Access
 from orchestrator.records import Side
 
 _MAX_LEAD, _MAX_COUNTED = 4, 12
 _ROTATION_BYTES = 600 << 20  # More would take longer to fill and to compare than to time.
 LONE_CALL_BYTES = 1536 << 20  # What such a call leaves unwritten in L2 is about 2% of its traffic.
 _BURST_FLOPS = 2e11  # An H100 needs about half a millisecond for these.
+_BATCH_BYTES, _MAX_BATCH = 4 << 30, 8
 _CPU_CACHE_BYTES = 256 << 10
 _CPU_LEAD_BYTES = 4 << 20
 
@@ -69,9 +71,16 @@ def cpu_shape(footprint_bytes: int) -> BurstShape:
     return BurstShape(int(footprint_bytes < _CPU_LEAD_BYTES), counted)
 
 
+def batch_pairs(shape: BurstShape, footprint_bytes: int) -> int:
+    """How many pairs a GPU takes before their outputs are checked. Until then it has to keep them all."""
+    return min(max(_BATCH_BYTES // max(2 * shape.calls * footprint_bytes, 1), 1), _MAX_BATCH)
+
+
 class OutputCheck(Protocol):
     def begin(self) -> None: ...
     def keep(self, side: Side, results: list[Any]) -> None: ...
+    def keeper(self, side: Side, results: list[Any]) -> Callable[[], None]: ...
+    def end(self) -> None: ...
     def verify(self) -> None: ...
 
 
@@ -85,13 +94,18 @@ class TimedPair:
     outputs: OutputCheck
     running: Callable[[Side], contextlib.AbstractContextManager[None]]  # It goes around a side's Python code.
     announce: Callable[[Side], None]
+    batch_pairs: int = 1
 
-    def warm_up(self, side: Side, calls: int) -> None:
-        """Calls on the first copy, whose own call is a lead and is not timed."""
+    def warm_up(self, side: Side, calls: int) -> float:
+        """Makes calls on the first copy, whose own call is not timed. Gives the host's microseconds for each."""
+        if not calls:
+            return 0.0
+        started = time.perf_counter()
         for _ in range(calls):
             self.rotation.calls()[0].run(self.kernels[side])
-        if calls:
-            self.rotation.restore()
+        host_us = (time.perf_counter() - started) * 1e6 / calls
+        self.rotation.restore()
+        return host_us
 
     def launch(self, side: Side, after_lead: Callable[[], object] = lambda: None) -> tuple[list[Any], float]:
         """Makes the calls. Gives their results, and the host's time for each counted one, in microseconds."""
@@ -105,27 +119,29 @@ class TimedPair:
         return results, (time.perf_counter() - started) * 1e6 / len(counted)
 
 
-class BurstTimer(Protocol):
-    def time(self, side: Side) -> None:
-        """Runs a burst of one side, and hands its results to the check."""
+class BurstTimer:
+    """Takes samples. Unless a subclass says otherwise, it needs the GPU alone and knows each as its burst ends."""
 
-    def collect(self) -> list[float | None]:
-        """Microseconds for each call, for each burst since the last collection. None is one that launched nothing."""
-
-
-class DirectTimer:
-    """A timer that knows each sample as its burst ends."""
+    access = Access.EXCLUSIVE
 
     def __init__(self, pair: TimedPair) -> None:
         self._pair = pair
         self._samples: list[float | None] = []
 
+    def prepare(self, pairs: int) -> None:
+        """Does the work for the next pairs that needs no lease of its own."""
+
+    def time(self, side: Side) -> None:
+        """Runs a burst of one side, and hands its results to the check."""
+        raise NotImplementedError
+
     def collect(self) -> list[float | None]:
+        """Microseconds for each call, for each burst since the last collection. None is one that launched nothing."""
         samples, self._samples = self._samples, []
         return samples
 
 
-class WallTimer(DirectTimer):
+class WallTimer(BurstTimer):
     def time(self, side: Side) -> None:
         with self._pair.running(side):
             results, host_us = self._pair.launch(side)

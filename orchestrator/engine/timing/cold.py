@@ -7,9 +7,10 @@ from functools import partial
 
 import torch
 
-from orchestrator.engine.timing.bursts import TimedPair
+from orchestrator.engine.timing.bursts import BurstTimer, TimedPair
 from orchestrator.engine.timing.cupti import Activity, Cupti, CuptiError
 from orchestrator.engine.timing.lead_in import LeadIn, elapsed_us
+from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.platform.torch_compat import spin, wait_for_gpu
 from orchestrator.records import Side
 
@@ -33,7 +34,7 @@ class Tracer:
             raise CuptiError("CUPTI does not report kernels; another profiler may be attached")
         self._marker_name, self._spin_name = (record.name for record in records)
         self._tracing_us = 0.0
-        self._tracing_us = self._cost_of_tracing()
+        self._tracing_us = LEASE.calibrated("tracing", self._cost_of_tracing)
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
@@ -96,11 +97,12 @@ class Tracer:
         return min(max((traced(51) - traced(1) - untraced[1] + untraced[0]) / 50, 0.0), 0.5)
 
 
-class TracedTimer:
+class TracedTimer(BurstTimer):
     """Use it inside the tracer's session."""
 
     def __init__(self, pair: TimedPair, tracer: Tracer, host_us: dict[Side, float]) -> None:
-        self._pair, self._tracer, self._host_us = pair, tracer, dict(host_us)
+        super().__init__(pair)
+        self._tracer, self._host_us = tracer, dict(host_us)
         self._first = set(Side)
 
     def time(self, side: Side) -> None:

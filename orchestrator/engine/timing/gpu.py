@@ -9,6 +9,7 @@ import torch
 
 from orchestrator.engine.timing.lead_in import elapsed_us
 from orchestrator.platform import cuda_driver, nvml
+from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.records import CacheMode
 
 _POLL_S = 0.1  # NVML's own readings change about this often, and asking costs more than a short case
@@ -26,7 +27,7 @@ class GpuState:
     power_w: float | None
     power_limit_w: float | None
     throttled: bool
-    shared: bool  # Another process is on the GPU.
+    shared: bool  # A process from outside the pool is on the GPU.
 
 
 class GpuMonitor:
@@ -39,13 +40,14 @@ class GpuMonitor:
     def state(self) -> GpuState | None:
         """As it was at most a moment ago, or None without NVML."""
         if self._handle and time.monotonic() - self._polled > _POLL_S:
+            ours = LEASE.processes()  # One may end or start while NVML is asked, so they are counted twice.
             self._state = GpuState(
                 nvml.ask(lambda: pynvml.nvmlDeviceGetClockInfo(self._whole_gpu, pynvml.NVML_CLOCK_SM)),
                 nvml.ask(lambda: pynvml.nvmlDeviceGetClockInfo(self._whole_gpu, pynvml.NVML_CLOCK_MEM)),
                 nvml.ask(lambda: pynvml.nvmlDeviceGetPowerUsage(self._whole_gpu) / 1e3),
                 nvml.ask(lambda: pynvml.nvmlDeviceGetEnforcedPowerLimit(self._whole_gpu) / 1e3),
                 nvml.throttled(self._whole_gpu),
-                len(nvml.computing(self._handle)) > 1,
+                len(nvml.computing(self._handle)) > max(ours, LEASE.processes()),
             )
             self._polled = time.monotonic()
         return self._state
@@ -62,7 +64,8 @@ class Gpu:
         self.copy_gb_per_s: float | None = None
         self.matmul_tflops: float | None = None
         if timing:
-            self.copy_gb_per_s, self.matmul_tflops = _rates(device)
+            cuda_driver.create_and_destroy_context(device.index)
+            self.copy_gb_per_s, self.matmul_tflops = LEASE.calibrated("rates", lambda: _rates(device))
             # A driver that tells nothing of the bus, or too little, must not make honest times look impossible.
             self._peak_gb_per_s = max(cuda_driver.peak_gb_per_s(device.index), 1.05 * self.copy_gb_per_s)
 
@@ -88,6 +91,14 @@ class Gpu:
         """What the allocator holds and nobody uses."""
         statistics = torch.cuda.memory_stats_as_nested_dict(self._device)
         return statistics["reserved_bytes"]["all"]["current"] - statistics["allocated_bytes"]["all"]["current"]
+
+    def free_bytes(self) -> int:
+        """What no process holds."""
+        return torch.cuda.mem_get_info(self._device)[0]
+
+    def refused_allocations(self) -> int:
+        """So far, including those that a library recovered from, as cuDNN does by taking a slower algorithm."""
+        return torch.cuda.memory_stats_as_nested_dict(self._device)["num_ooms"]
 
     def allocated_bytes(self) -> int:
         return self._allocated("current")

@@ -2,7 +2,8 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -11,16 +12,18 @@ import torch
 from torch.cuda import CUDAGraph
 
 from orchestrator.engine import oom
-from orchestrator.engine.timing.bursts import DirectTimer, TimedPair
+from orchestrator.engine.timing.bursts import BurstTimer, TimedPair
 from orchestrator.engine.timing.events import Stopwatch
 from orchestrator.engine.timing.lead_in import LeadIn
 from orchestrator.engine.timing.statistics import centre
 from orchestrator.errors import describe, message_of
 from orchestrator.operators.call import Call
 from orchestrator.platform import cuda_driver, torch_compat
+from orchestrator.platform.gpu_lease import LEASE, Access
 from orchestrator.records import Side
 
-_HOLD_US = 50.0  # With the flush before it, this outlasts the launch of two graphs.
+_HOLD_US = 30.0  # With the flush before it, this outlasts the launch of two graphs.
+_QUICK_US = 5000.0  # A longer burst is always waited for, so that a timeout is put down to the right side.
 _MIN_US = 0.5  # No kernel in a graph takes less.
 _MAX_NAME = 240  # Templates make a kernel's name run to thousands of characters.
 
@@ -41,52 +44,58 @@ class GraphRecorder:
         self._device, self._stream, self.lead_in = device, stream, lead_in
         self._scrap = torch.zeros(1, device=device)
         self.renew_pool()
-        self.overhead_us = self._overhead_of_a_replay()
+        self.overhead_us = LEASE.calibrated("replay", self._overhead_of_a_replay)
 
     def renew_pool(self) -> None:
         """Lets the memory of earlier graphs be freed. A pool lasts as long as a graph in it does, so one is kept."""
         self._pool = torch.cuda.graph_pool_handle()
-        self._keeper = self.capture(self._scrap.zero_)
+        self._keeper = self.capture([self._scrap.zero_])
 
-    def capture(self, work: Callable[[], object]) -> CUDAGraph | None:
-        """Captures the work in a graph. It gives None if the work launches nothing."""
+    def capture(self, calls: Sequence[Callable[[], object]]) -> CUDAGraph | None:
+        """Captures the calls in a graph, where none overlaps the one before. It gives None if they launch nothing."""
+        LEASE.checkpoint()
+        last_nodes: set[int] = set()
         graph, nodes = CUDAGraph(keep_graph=True), 0
         # The one that is raised leaves the list. In a variable it would make a cycle with this frame.
         problems: list[NotCapturable] = []
         with torch.cuda.stream(self._stream), warnings.catch_warnings(action="ignore"):  # Empty graphs are warned of.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
-                work()
+                for call in calls:
+                    call()
+                    last_nodes.update(cuda_driver.last_captured_nodes(self._stream.cuda_stream))
                 nodes = cuda_driver.captured_nodes(self._stream.cuda_stream)
             except Exception as error:
                 problems.append(NotCapturable(error))
             finally:
-                ended = self._end(graph, problems)
+                ended = self._end(graph, last_nodes, problems)
         if not ended:
             self.renew_pool()  # A capture that ends well also takes PyTorch's generators out of their capturing state.
         if problems:
             raise problems.pop(0)
         return graph if nodes else None
 
-    def instantiate_anew(self, *graphs: CUDAGraph | None) -> None:
-        """Each instance of a graph is a little faster or slower than the next, however often it is replayed.
+    def rehearse(self, call: Callable[[], object]) -> None:
+        """Has a call do its planning and compiling outside the lease, in a capture that is thrown away."""
+        with contextlib.suppress(NotCapturable):
+            self.capture([LEASE.hold(Access.NONE)(call)])
 
-        With a new one for each sample, that is noise which averages out, and not a bias.
-        """
-        for graph in filter(None, graphs):
-            graph.instantiate()
-            cuda_driver.upload_graph(graph.raw_cuda_graph_exec(), torch_compat.current_stream_handle(self._device))
-
-    def replay_us(self, lead: CUDAGraph | None, counted: CUDAGraph, stopwatch: Stopwatch) -> float:
+    def launch(self, lead: CUDAGraph | None, counted: cuda_driver.GraphInstance, stopwatch: Stopwatch) -> None:
         self.lead_in.hold(_HOLD_US)
         if lead:
             lead.replay()
         stopwatch.start()
-        counted.replay()
+        counted.launch()
         stopwatch.stop()
-        return stopwatch.read_us()
 
-    def _end(self, graph: CUDAGraph, problems: list[NotCapturable]) -> bool:
+    def instance_of(self, graph: CUDAGraph) -> cuda_driver.GraphInstance:
+        """Each instance of a graph is a little faster or slower than the next, however often it is replayed.
+
+        With a new one for each sample, that is noise which averages out, and not a bias.
+        """
+        return cuda_driver.GraphInstance(graph.raw_cuda_graph(), torch_compat.current_stream_handle(self._device))
+
+    def _end(self, graph: CUDAGraph, last_nodes: set[int], problems: list[NotCapturable]) -> bool:
         """Ends a capture, and says whether that went well. If not, it adds the error to `problems`."""
         try:
             graph.capture_end()
@@ -96,6 +105,7 @@ class GraphRecorder:
             problems.append(NotCapturable(error))
             return False
         try:
+            cuda_driver.forbid_early_launches(graph.raw_cuda_graph(), last_nodes)
             graph.instantiate()
         except RuntimeError as error:
             problems.append(NotCapturable(error))
@@ -105,16 +115,15 @@ class GraphRecorder:
     def _overhead_of_a_replay(self) -> float:
         """What the events and the start of a graph add, found as the time that a graph of no kernels would take."""
 
-        def spin_often(kernels: int) -> None:
-            for _ in range(kernels):
-                torch_compat.spin(2000)
-
         def one_sample(graph: CUDAGraph | None) -> float:
             assert graph
-            self.instantiate_anew(self._keeper, graph)
-            return self.replay_us(self._keeper, graph, stopwatch)
+            instance = self.instance_of(graph)
+            self.lead_in.flush()
+            self.launch(self._keeper, instance, stopwatch)
+            return stopwatch.read_us()
 
-        stopwatch, graphs = Stopwatch(), [self.capture(partial(spin_often, kernels)) for kernels in (2, 12)]
+        stopwatch = Stopwatch()
+        graphs = [self.capture([partial(torch_compat.spin, 2000)] * kernels) for kernels in (2, 12)]
         times = [centre([one_sample(graph) for _ in range(128)]) for graph in graphs]
         return max(times[0] - 2 * (times[1] - times[0]) / 10, 0.0)
 
@@ -123,36 +132,46 @@ class GraphRecorder:
 class _CapturedBurst:
     lead: CUDAGraph | None
     counted: CUDAGraph | None
-    keep: CUDAGraph | None  # It hands the results to the check.
+    keep: Callable[[], None]  # It hands the results of a replay to the check.
+    instances: deque[cuda_driver.GraphInstance]  # Of `counted`, for the samples to come.
 
 
-class GraphTimer(DirectTimer):
-    """Both sides' outputs take the same memory in turn, since where data lies moves a short kernel's time."""
+class GraphTimer(BurstTimer):
+    """Queues bursts without waiting for them, so that the GPU goes from one to the next.
+
+    Both sides' outputs take the same memory in turn, since where data lies moves a short kernel's time.
+    """
 
     def __init__(self, pair: TimedPair, recorder: GraphRecorder, set_cache: Callable[[], None]) -> None:
         super().__init__(pair)
-        self._recorder, self._set_cache, self._stopwatch = recorder, set_cache, Stopwatch()
+        self._recorder, self._set_cache = recorder, set_cache
         self._bursts: dict[Side, _CapturedBurst] = {}
+        self._quick: set[Side] = set()  # Those whose bursts are known to end, and soon.
+        self._queued: list[Stopwatch | None] = []
+        self._used: list[cuda_driver.GraphInstance] = []  # Destroying one takes time, so it waits for the batch's end.
         self.left_work_behind = False  # Whether the candidate forked another stream off, and never waited for it.
 
     def capture(self, side: Side) -> bool | None:
         """Says whether the side's calls can be captured. That is not known if the graph's memory ran out."""
         pair, results = self._pair, list[Any]()
 
-        def run(calls: list[Call]) -> None:
-            results.extend(call.run(pair.kernels[side]) for call in calls)
+        def run(call: Call) -> None:
+            results.append(call.run(pair.kernels[side]))
 
-        calls = pair.rotation.calls()
+        calls = [partial(run, call) for call in pair.rotation.calls()]
         with pair.running(side):
             try:
-                lead = self._recorder.capture(partial(run, calls[: pair.shape.lead])) if pair.shape.lead else None
-                counted = self._recorder.capture(partial(run, calls[pair.shape.lead :]))
-                keep = self._recorder.capture(partial(pair.outputs.keep, side, results))
+                lead = self._recorder.capture(calls[: pair.shape.lead]) if pair.shape.lead else None
+                counted = self._recorder.capture(calls[pair.shape.lead :])
             except NotCapturable as error:
                 self.left_work_behind = side is Side.CANDIDATE and error.unjoined
                 return None if isinstance(error.cause, oom.OutOfMemory) else False
-        self._bursts[side] = _CapturedBurst(lead, counted, keep)
+        self._bursts[side] = _CapturedBurst(lead, counted, pair.outputs.keeper(side, results), deque())
         return True
+
+    def launches(self, side: Side) -> bool:
+        """Whether a captured side put any work on the stream."""
+        return self._bursts[side].counted is not None
 
     def kernel_names(self, side: Side) -> list[str] | None:
         """The distinct kernels of a captured side. They show when cuDNN or cuBLAS has made another choice."""
@@ -160,23 +179,37 @@ class GraphTimer(DirectTimer):
         names = cuda_driver.kernel_names(graph.raw_cuda_graph()) if graph else []
         return names and sorted(set(map(_readable, names)))
 
+    def prepare(self, pairs: int) -> None:
+        self._used.clear()
+        for burst in self._bursts.values():
+            while burst.counted and len(burst.instances) < pairs:
+                LEASE.checkpoint()
+                burst.instances.append(self._recorder.instance_of(burst.counted))
+
     def time(self, side: Side) -> None:
         burst, recorder = self._bursts[side], self._recorder
-        recorder.instantiate_anew(burst.lead, burst.counted)
-        torch_compat.wait_for_gpu()
-        self._pair.announce(side)
-        recorder.lead_in.unpin()
+        if not self._queued or (side is Side.CANDIDATE and recorder.lead_in.can_pin):
+            torch_compat.wait_for_gpu()
+            recorder.lead_in.unpin()
+        self._pair.announce(Side.CANDIDATE if side in self._quick else side)  # Its bursts may still be queued.
+        stopwatch = Stopwatch() if burst.counted else None
         self._set_cache()
-        if burst.counted:
-            total_us = recorder.replay_us(burst.lead, burst.counted, self._stopwatch) - recorder.overhead_us
-            self._samples.append(max(total_us / self._pair.shape.counted, _MIN_US))
-        else:
-            self._samples.append(None)
-            if burst.lead:
-                burst.lead.replay()
+        if stopwatch:
+            self._used.append(burst.instances.popleft())
+            recorder.launch(burst.lead, self._used[-1], stopwatch)
+        elif burst.lead:
+            burst.lead.replay()
+        self._queued.append(stopwatch)
+        burst.keep()
+        if stopwatch and side not in self._quick and stopwatch.read_us() < _QUICK_US:
+            self._quick.add(side)
+
+    def collect(self) -> list[float | None]:
+        torch_compat.wait_for_gpu()
         self._pair.announce(Side.REFERENCE)
-        if burst.keep:
-            burst.keep.replay()
+        queued, self._queued = self._queued, []
+        overhead_us, calls = self._recorder.overhead_us, self._pair.shape.counted
+        return [max((watch.elapsed_us() - overhead_us) / calls, _MIN_US) if watch else None for watch in queued]
 
 
 @cache

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from orchestrator.platform import cuda_driver, torch_compat
+from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.platform.torch_compat import spin
 
 
@@ -16,8 +17,16 @@ class LeadIn:
         self._buffer = torch.ones(2 * properties.L2_cache_size // 4096, 1024, device=device)
         self._sums = self._buffer.sum(1)
         self._set_aside_bytes = cuda_driver.persisting_l2_bytes()
-        self._cycles_per_us = 1e6 / min(elapsed_us(lambda: spin(1_000_000)) for _ in range(3))
-        self.flush_us = min(elapsed_us(self.flush) for _ in range(3))
+        self._cycles_per_us, self.flush_us = LEASE.calibrated("lead_in", self._calibrate)
+
+    def _calibrate(self) -> tuple[float, float]:
+        cycles_per_us = 1e6 / min(elapsed_us(lambda: spin(1_000_000)) for _ in range(3))
+        return cycles_per_us, min(elapsed_us(self.flush) for _ in range(3))
+
+    @property
+    def can_pin(self) -> bool:
+        """Whether a kernel can keep lines in L2 without first running code on the host."""
+        return bool(self._set_aside_bytes)
 
     def unpin(self) -> None:
         """A flush does not evict the lines that a kernel has asked L2 to keep. The GPU must be idle."""

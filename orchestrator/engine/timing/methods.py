@@ -13,7 +13,7 @@ from orchestrator.engine.timing.cold import TracedTimer, Tracer
 from orchestrator.engine.timing.events import CallTimer, QueuedTimer
 from orchestrator.engine.timing.graphs import GraphRecorder, GraphTimer
 from orchestrator.engine.timing.lead_in import LeadIn
-from orchestrator.engine.timing.sampling import Samples, StoppingRule, run_pair, sample
+from orchestrator.engine.timing.sampling import Samples, StoppingRule, run_untimed_pair, sample
 from orchestrator.errors import TimerFailed, UserError
 from orchestrator.records import CacheMode, Side
 
@@ -51,12 +51,6 @@ class TimedCase:
     wrong_output: type[Exception]  # What the check of the timed outputs raises.
 
 
-def rule_for_bursts(config: MeasureConfig, shape: BurstShape) -> StoppingRule:
-    """The short calls of a small case are the noisiest, and get twice the time."""
-    rule = StoppingRule.of(config, _least_bursts(config))
-    return replace(rule, budget_ms=2 * rule.budget_ms) if shape.is_full else rule
-
-
 def rule_for_calls(config: MeasureConfig) -> StoppingRule:
     """Where the device sets the pace, the fewest pairs do. A host is far noisier, and usually needs the most."""
     precision_pct, budget_ms = _HOST_NOISE * config.precision_pct, _CALL_BUDGETS * config.budget_ms
@@ -68,13 +62,12 @@ def _least_bursts(config: MeasureConfig) -> int:
     return min(config.min_samples, max(_MIN_BURSTS, config.min_samples // 2))
 
 
-def time_on_cpu(workload: TimedCase, config: MeasureConfig) -> Timing:
+def time_on_cpu(case: TimedCase, config: MeasureConfig) -> Timing:
     """A call's time is all the time there is, so both figures come from the same samples."""
-    pair = workload.pair_for(bursts.cpu_shape(workload.footprint_bytes))
+    pair = case.pair_for(bursts.cpu_shape(case.footprint_bytes))
     timer = WallTimer(pair)
-    run_pair(pair, timer, list(Side))  # The first burst of each side pays for fresh memory.
-    timer.collect()
-    samples, stop_reason = sample(pair, timer, StoppingRule.of(config, config.min_samples), workload.seed)
+    run_untimed_pair(pair, timer)  # The first burst of each side pays for fresh memory.
+    samples, stop_reason = sample(pair, timer, StoppingRule.of(config, config.min_samples), case.seed)
     return Timing("wall", stop_reason, samples, samples)
 
 
@@ -93,75 +86,88 @@ class GpuTiming:
                 if config.timer == "cupti":
                     raise UserError(f"measure.timer=cupti cannot be used: {error}.") from None
 
-    def time(self, workload: TimedCase) -> Timing:
-        shape = bursts.steady_shape(workload.moved_bytes, workload.footprint_bytes, workload.flops, self._l2_bytes)
-        pair = workload.pair_for(shape)
-        calls = CallTimer(pair, self._lead_in)
-        call, _ = sample(pair, calls, rule_for_calls(self._config), workload.seed)
+    def time(self, case: TimedCase) -> Timing:
+        shape = bursts.steady_shape(case.moved_bytes, case.footprint_bytes, case.flops, self._l2_bytes)
+        pair = case.pair_for(shape)
+        calls = CallTimer(pair, self._lead_in, probing=shape.is_full)
+        if shape.is_full:
+            run_untimed_pair(pair, calls)
+        call, _ = sample(pair, calls, rule_for_calls(self._config), case.seed)
         timing = Timing("burst", "", call, call, self.cache, calls.host_us())
         if self.cache is CacheMode.STEADY:
-            return self._in_bursts(workload, pair, timing, self._lead_in.flush)
+            return self._in_bursts(case, pair, timing, self._lead_in.flush)
         del pair, calls  # Another rotation needs the room.
         if self.cache is CacheMode.COLD:
-            return replace(self._cold(workload, timing), capturable=self.can_capture(workload))
-        pair = workload.pair_for(bursts.warm_shape(workload.footprint_bytes, self._l2_bytes))
-        run_pair(pair, CallTimer(pair, self._lead_in), list(Side))  # The check makes its buffers outside a capture.
-        return self._in_bursts(workload, pair, timing, partial(_read_into_cache, pair))
+            return replace(self._cold(case, timing), capturable=self.can_capture(case))
+        pair = case.pair_for(bursts.warm_shape(case.footprint_bytes, self._l2_bytes))
+        return self._in_bursts(case, pair, timing, partial(_read_into_cache, pair))
 
-    def can_capture(self, workload: TimedCase) -> bool | None:
+    def can_capture(self, case: TimedCase) -> bool | None:
         """Whether the candidate can be captured in a graph, and replays rightly on new values.
 
         It is not known where the reference cannot be captured.
         """
-        pair = workload.pair_for(bursts.SINGLE_CALL)
-        run_pair(pair, WallTimer(pair), list(Side))
+        pair = case.pair_for(bursts.SINGLE_CALL)
+        run_untimed_pair(pair, WallTimer(pair))
         timer = GraphTimer(pair, self.graphs, lambda: None)
-        if not (captured := self._capture(workload, timer)):
+        if not (captured := self._capture(case, timer)):
             return captured
         try:
-            run_pair(pair, timer, list(Side))
-        except workload.wrong_output:
+            run_untimed_pair(pair, timer)
+        except case.wrong_output:
+            _require_own_stream(case, timer)
             return False
         return True
 
-    def _in_bursts(self, workload: TimedCase, pair: TimedPair, timing: Timing, set_cache: Callable[[], None]) -> Timing:
+    def _in_bursts(self, case: TimedCase, pair: TimedPair, timing: Timing, set_cache: Callable[[], None]) -> Timing:
         """Both sides are timed in graphs, or neither is."""
-        rule = rule_for_bursts(self._config, pair.shape)
+        rule = StoppingRule.of(self._config, _least_bursts(self._config))
         timer = GraphTimer(pair, self.graphs, set_cache)
-        if capturable := self._capture(workload, timer):
+        if capturable := self._capture(case, timer):
             try:
-                device, stop_reason = sample(pair, timer, rule, workload.seed)
+                device, stop_reason = sample(pair, timer, rule, case.seed)
                 timing = replace(timing, reference_kernels=timer.kernel_names(Side.REFERENCE))
                 return replace(timing, device=device, stop_reason=stop_reason, capturable=True, in_graph=True)
-            except workload.wrong_output:  # It does part of its work on the host, which a replay leaves out.
+            except case.wrong_output:  # It does part of its work on the host, which a replay leaves out.
+                _require_own_stream(case, timer)
                 capturable = False
         del timer
         queued = QueuedTimer(pair, self._lead_in, set_cache, timing.host_us)
-        device, stop_reason = sample(pair, queued, rule, workload.seed)
+        device, stop_reason = sample(pair, queued, rule, case.seed)
         return replace(timing, device=device, stop_reason=stop_reason, capturable=capturable)
 
-    def _capture(self, workload: TimedCase, timer: GraphTimer) -> bool | None:
+    def _capture(self, case: TimedCase, timer: GraphTimer) -> bool | None:
         reference, candidate = (timer.capture(side) for side in Side)
         if timer.left_work_behind:  # A short kernel can win this race every time that it is checked.
-            raise workload.wrong_output(
+            raise case.wrong_output(
                 "the candidate leaves work on a stream that is not the default, and its caller's never waits for it"
             )
         return candidate and (reference or None)
 
-    def _cold(self, workload: TimedCase, timing: Timing) -> Timing:
+    def _cold(self, case: TimedCase, timing: Timing) -> Timing:
         rule, host_us = StoppingRule.of(self._config, self._config.min_samples), dict(timing.host_us)
         if self._tracer:
-            pair = workload.pair_for(bursts.cold_shape(workload.footprint_bytes))
+            pair = case.pair_for(bursts.cold_shape(case.footprint_bytes))
             try:
                 with self._tracer.session():
-                    device, stop_reason = sample(pair, TracedTimer(pair, self._tracer, host_us), rule, workload.seed)
+                    device, stop_reason = sample(pair, TracedTimer(pair, self._tracer, host_us), rule, case.seed)
                 return replace(timing, timer="cupti", device=device, stop_reason=stop_reason)
             except TimerFailed:  # The candidate may run a profiler of its own.
                 pass
-        pair = workload.pair_for(bursts.SINGLE_CALL)
+        pair = case.pair_for(bursts.SINGLE_CALL)
         queued = QueuedTimer(pair, self._lead_in, self._lead_in.flush, host_us)
-        device, stop_reason = sample(pair, queued, rule, workload.seed)
+        device, stop_reason = sample(pair, queued, rule, case.seed)
         return replace(timing, timer="events", device=device, stop_reason=stop_reason)
+
+
+def _require_own_stream(case: TimedCase, timer: GraphTimer) -> None:
+    """For a candidate that was right from Python and is wrong in a replay. Waiting for the host ends a capture, so if
+    it was captured and left the graph empty, it launched its work on a stream that is not tied to its caller's.
+    """
+    if timer.launches(Side.REFERENCE) and not timer.launches(Side.CANDIDATE):
+        raise case.wrong_output(
+            "the candidate launches on a stream that is not its caller's, and neither waits for the other"
+        )
 
 
 @cache

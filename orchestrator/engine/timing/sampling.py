@@ -2,12 +2,12 @@
 
 import math
 import random
-import time
 from dataclasses import dataclass
 
 from orchestrator.config import MeasureConfig
 from orchestrator.engine.timing import statistics
 from orchestrator.engine.timing.bursts import BurstTimer, TimedPair
+from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.records import NOISY_RATIO, Side
 
 _SLOW_PAIRS = 3  # A kernel that takes milliseconds varies little, and gets this many once far past the budget.
@@ -76,34 +76,73 @@ class StoppingRule:
 
 
 def sample(pair: TimedPair, timer: BurstTimer, rule: StoppingRule, seed: int) -> tuple[Samples, str]:
-    """Gives the samples, and why it stopped."""
-    shuffler, sides = random.Random(seed), list(Side)
-    times: dict[Side, list[float | None]] = {side: [] for side in Side}
-    pairs, target, spent_ms, started = 0, rule.least_pairs, 0.0, time.perf_counter()
-    while True:
-        order: list[Side] = []
-        fewest = max(_SLOW_PAIRS, pairs + 1)
-        while pairs < target and not (pairs >= fewest and spent_ms > 10 * rule.budget_ms):
-            if pairs % 2 or shuffler.random() < 0.5:  # Of every two pairs, each side goes first in one.
-                sides.reverse()
-            run_pair(pair, timer, sides)
-            spent_ms = (time.perf_counter() - started) * 1e3
-            order += sides
-            pairs += 1
-        for side, microseconds in zip(order, timer.collect(), strict=True):
-            times[side].append(microseconds)
-        reference, candidate = (() if None in times[side] else tuple(filter(None, times[side])) for side in Side)
-        samples = Samples(reference, candidate)
-        if reason := rule.reason(samples, spent_ms):
-            return samples, reason
-        target = min(rule.most_pairs, pairs + max(2, pairs // 4 * 2))
+    """Gives the samples, and why it stopped.
+
+    Pairs are taken in batches. Only a batch itself holds the timer's lease: its inputs are made ready before it, and
+    its outputs are checked after it.
+    """
+    sampler = _Sampler(pair, timer, rule, seed)
+    while not sampler.reason:
+        # Values that a recipe has to draw are too slow to make in case they are needed.
+        wanted = sampler.target if pair.rotation.redraws else rule.most_pairs
+        batch = min(pair.batch_pairs, wanted - sampler.pairs)
+        pair.rotation.draw_ahead(batch)
+        timer.prepare(batch)
+        with LEASE.hold(timer.access):
+            sampler.take(batch)
+        pair.outputs.verify()
+    return sampler.samples, sampler.reason
+
+
+class _Sampler:
+    def __init__(self, pair: TimedPair, timer: BurstTimer, rule: StoppingRule, seed: int) -> None:
+        self._pair, self._timer, self._rule, self._shuffler = pair, timer, rule, random.Random(seed)
+        self._sides, self._started = list(Side), LEASE.clock()
+        self._uncollected: list[Side] = []
+        self._times: dict[Side, list[float | None]] = {side: [] for side in Side}
+        self.pairs, self.target = 0, rule.least_pairs  # The rule is next asked after `target` pairs.
+        self.samples, self.reason = Samples((), ()), ""
+
+    def take(self, batch: int) -> None:
+        """Takes that many pairs, or fewer if the rule says to stop."""
+        for _ in range(batch):
+            if self.pairs % 2 or self._shuffler.random() < 0.5:  # Of every two pairs, each side goes first in one.
+                self._sides.reverse()
+            run_pair(self._pair, self._timer, self._sides)
+            self._uncollected += self._sides
+            self.pairs += 1
+            is_slow = self.pairs >= _SLOW_PAIRS and self._spent_ms() > 10 * self._rule.budget_ms
+            if self.pairs >= self.target or is_slow:
+                self._ask_rule()
+            if self.reason:
+                return
+
+    def _spent_ms(self) -> float:
+        return (LEASE.clock() - self._started) * 1e3
+
+    def _ask_rule(self) -> None:
+        for side, microseconds in zip(self._uncollected, self._timer.collect(), strict=True):
+            self._times[side].append(microseconds)
+        self._uncollected.clear()
+        self.samples = Samples(*(() if None in times else tuple(filter(None, times)) for times in self._times.values()))
+        self.reason = self._rule.reason(self.samples, self._spent_ms()) or ""
+        self.target = min(self._rule.most_pairs, self.pairs + max(2, self.pairs // 4 * 2))
 
 
 def run_pair(pair: TimedPair, timer: BurstTimer, sides: list[Side]) -> None:
-    """Both sides run on the same new values, in the same buffers."""
+    """Runs both sides on the same new values, in the same buffers. `pair.outputs.verify` has to follow."""
     pair.rotation.refresh()
     pair.outputs.begin()
     for side in sides:
         pair.rotation.restore()
         timer.time(side)
+    pair.outputs.end()
+
+
+def run_untimed_pair(pair: TimedPair, timer: BurstTimer) -> list[float | None]:
+    """Runs and checks one pair beside whatever else is on the GPU, which may add to the times that it gives."""
+    timer.prepare(1)
+    run_pair(pair, timer, list(Side))
+    times = timer.collect()
     pair.outputs.verify()
+    return times

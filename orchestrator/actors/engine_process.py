@@ -1,0 +1,204 @@
+"""The inside of an engine process: it loads one job's candidate, measures its tasks, and is discarded."""
+
+import contextlib
+import gc
+import importlib
+import os
+import socket
+import sys
+import tempfile
+import traceback
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from orchestrator.actors import readiness
+from orchestrator.actors.flight_recorder import FlightRecorder
+from orchestrator.actors.messages import Job, Place, Refusal, Task, TaskResult
+from orchestrator.backends import Backend
+from orchestrator.backends.loading.loaded_files import LoadWatcher
+from orchestrator.config import MeasureConfig
+from orchestrator.errors import UserError, describe
+from orchestrator.platform import cuda_driver
+from orchestrator.platform.environment import set_environment
+from orchestrator.platform.gpu_lease import LEASE, Access
+from orchestrator.platform.numa import stay_near_gpu
+from orchestrator.records import FAILURES, Case, Environment, Fault, Flag, Measurement, Side, Status
+from orchestrator.redaction import redact
+
+RELEASE_MEMORY = "release memory"  # What an engine process is sent, in place of a task, to make room for another's.
+_LEAK_BYTES = 2 << 30  # Held between cases, beyond what was held at the start.
+
+
+@dataclass(frozen=True)
+class EngineStart:
+    """The first message to an engine process. It takes on its worker's surroundings, which the fork server lacks."""
+
+    job: Job
+    place: Place
+    folder: Path  # Its own, inside the one that holds the GPU's lease.
+    has_neighbours: bool
+    environment: dict[str, str]
+    path: list[str]
+    cwd: Path
+
+
+def preload(device: str) -> None:
+    """Imports, in the fork server, what every engine process needs. Nothing here may start CUDA or a thread."""
+    set_environment(device)
+    for module in ("orchestrator.engine.runner", "orchestrator.engine.sharing", "hydra.utils"):
+        importlib.import_module(module)
+    if device == "cuda":
+        importlib.import_module("triton")
+
+
+def serve(worker: Connection) -> None:
+    engine = EngineProcess(worker.recv())
+    worker.send(engine.start())
+    while message := worker.recv():
+        worker.send(engine.release_memory() if message == RELEASE_MEMORY else engine.run(message))
+
+
+class EngineProcess:
+    def __init__(self, start: EngineStart) -> None:
+        self._job, self._place, self._folder = start.job, start.place, start.folder
+        self._has_neighbours = start.has_neighbours
+        self._watcher: LoadWatcher | None = None  # Only once the process has loaded a user's code.
+        os.environ.clear()
+        os.environ.update(start.environment)
+        sys.path[:], tempfile.tempdir, sys.breakpointhook = start.path, None, _no_debugger
+        os.chdir(start.cwd)
+        self._recorder = FlightRecorder(start.folder)
+        with contextlib.suppress(OSError):  # When the host's memory runs out, the system is to end this process first.
+            Path("/proc/self/oom_score_adj").write_text("1000")
+
+    def start(self) -> Environment | Refusal:
+        try:
+            return self._start()
+        except UserError as error:
+            return Refusal(self._job.code.with_user_paths(str(error)))
+        except OSError as error:
+            return no_room(error)
+        except (RuntimeError, MemoryError) as error:  # The GPU failed, or has no memory left for this process.
+            return Refusal(f"fails with PyTorch eager ({describe(error)})", bad_gpu=True)
+        except Exception as error:
+            return Refusal(f"A worker on {socket.gethostname()} cannot start: {describe(error)}.")
+
+    def _start(self) -> Environment | Refusal:
+        job, device = self._job, self._place.device
+        set_environment(device)
+        readiness.require_node(device)
+        if device == "cuda":
+            stay_near_gpu()
+        from orchestrator.engine import sharing
+        from orchestrator.engine.checking.guard import Hooks
+        from orchestrator.engine.runner import CaseRunner
+
+        sharing.join_lease(self._folder.parent, device, self._recorder.hold)
+        with LEASE.hold(Access.SHARED):
+            if problem := readiness.self_test(device):
+                readiness.require_no_set_up_fault(problem)
+                return Refusal(f"fails with PyTorch eager ({problem})", bad_gpu=True)
+            if device == "cuda":
+                cuda_driver.forbid_persisting_l2()
+            job.code.require_checked_files(self._folder)
+            measure, hooks = _measure_here(job, device), Hooks(self._recorder.enter)
+            self._runner = CaseRunner(self._load, device, measure, job.seed, self._place.memory_share, hooks)
+            self._memory = sharing.MemoryShare(self._runner, self._has_neighbours)
+        readiness.require_compiler(job.code, self._runner.backend, device)
+        if job.sanitized:
+            _require_sanitizer(device)
+        gc.freeze()
+        self._held = self._runner.held_bytes()
+        found = self._runner.environment()
+        return replace(found, backend_digest=found.backend_digest + job.code.module_digest)
+
+    def _load(self) -> Backend:
+        code = self._job.code
+        if not code.is_self_contained:
+            self._watcher = LoadWatcher()
+            self._watcher.start(self._folder, [code.backend["_target_"], *code.plugins])
+        self._recorder.enter(Side.CANDIDATE)
+        return code.load(self._folder)
+
+    def run(self, task: Task) -> TaskResult:
+        from orchestrator.engine.checking.verdict import ProcessDamaged
+
+        case = task.case
+        self._recorder.begin()
+        try:
+            self._memory.begin(task.alone)
+            row = self._runner.measure_eager(case) if task.eager_only else self._measure(case)
+            short_of_memory = self._memory.end()
+        except ProcessDamaged as error:
+            return TaskResult(fault=self._fault(case, str(error)))
+        except BaseException as error:  # The engine catches what a sound process raises.
+            detail = f"broke the worker, which raised {describe(error)}"
+            return TaskResult(fault=self._fault(case, detail, traceback.format_exc()))
+        if row.status in (*FAILURES, Status.CHECK_FAILED):
+            texts = {"reason": row.reason, "traceback": row.traceback, "printed": self._recorder.printed()}
+            row = replace(row, **{column: self._readable(text) for column, text in texts.items()})  # type: ignore[arg-type]
+        if self._watcher:
+            row = replace(row, loaded_files=self._watcher.record() or None)
+        self._recorder.enter(Side.REFERENCE)
+        return TaskResult(row, worn_out=self._has_leaked(), short_of_memory=short_of_memory)
+
+    def release_memory(self) -> TaskResult:
+        self._memory.release()
+        return TaskResult()
+
+    def _has_leaked(self) -> bool:
+        if self._runner.held_bytes() <= self._held + _LEAK_BYTES:
+            return False
+        gc.collect()
+        return self._runner.held_bytes() > self._held + _LEAK_BYTES
+
+    def _measure(self, case: Case) -> Measurement:
+        row = self._runner.measure(case)
+        if self._place.few_cores and row.timer:
+            row = replace(row, flags=[*row.flags, Flag.FEW_CORES])
+        return self._sanitized(row) if row.status is Status.PASSED and case.id in self._job.sanitized else row
+
+    def _fault(self, case: Case, detail: str, trace: str | None = None) -> Fault:
+        texts = self._readable(trace), self._readable(self._recorder.printed())
+        return Fault(case.id, self._recorder.side, Status.CRASHED, detail, True, *texts, raised=trace is not None)
+
+    def _sanitized(self, row: Measurement) -> Measurement:
+        from orchestrator.debugging import sanitizer
+
+        job = self._job
+        try:  # Half of the time limit is left for the case itself.
+            with LEASE.hold(Access.EXCLUSIVE):  # Its process would make a neighbour's rows look `shared`.
+                found = sanitizer.sanitize(job.code, [row.case], job.seed, job.measure.timeout_s / 2, in_place=False)
+        except UserError as error:  # The case has passed the check, and the tool's trouble is not the kernel's.
+            return replace(row, flags=[*row.flags, Flag.NOT_SANITIZED], printed=self._readable(str(error)))
+        row = replace(row, findings=[str(self._readable(str(finding))) for finding in found])
+        return row.as_incorrect(sanitizer.reason(found)) if found else row
+
+    def _readable(self, text: str | None) -> str | None:
+        """With the user's own paths in place of this process's, and without secrets that only this node knows."""
+        return text and redact(self._job.code.with_user_paths(text))
+
+
+def no_room(error: OSError) -> Refusal:
+    return Refusal(
+        f"A worker on {socket.gethostname()} cannot start: {describe(error)}. "
+        "If its temporary folder is full or cannot be written, make room there or set TMPDIR."
+    )
+
+
+def _measure_here(job: Job, device: str) -> MeasureConfig:
+    import torch
+
+    adopted = job.cache_by_gpu.get(torch.cuda.get_device_name()) if device == "cuda" else None
+    return replace(job.measure, cache=adopted) if adopted else job.measure
+
+
+def _require_sanitizer(device: str) -> None:
+    from orchestrator.debugging import sanitizer
+
+    sanitizer.require_tool(device)
+
+
+def _no_debugger(*args: object, **kwargs: object) -> None:
+    print("breakpoint() was skipped, since a worker has no terminal. It stops under `orchestrator debug CASE`.")

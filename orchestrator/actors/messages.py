@@ -1,0 +1,82 @@
+"""What the driver, the workers and their engine processes say to each other. It imports neither Ray nor torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from orchestrator.backends.loading.source_bundle import SourceBundle
+from orchestrator.config import MeasureConfig
+from orchestrator.records import Case, Environment, Fault, Measurement
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class Job:
+    """A candidate's code, and the settings to measure it with. An engine process serves one job."""
+
+    code: SourceBundle
+    measure: MeasureConfig
+    seed: int
+    sanitized: frozenset[str] = frozenset()  # The ids of the cases that also run under compute-sanitizer.
+    cache_by_gpu: Mapping[str, str] = field(default_factory=dict)  # The mode of the baseline on each GPU model.
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a worker runs, and what it has there."""
+
+    node: str
+    host: str
+    gpu: str | None  # Ray's index on that node.
+    device: str
+    engines: int  # How many engine processes it has cores and memory for.
+    memory_share: float  # Of the host's memory.
+    few_cores: bool
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why a worker or an engine process cannot start."""
+
+    message: str
+    bad_gpu: bool = False  # Otherwise it is the user's set-up, and no other will do better.
+
+
+@dataclass(frozen=True)
+class Task:
+    """One case, for an engine process."""
+
+    case: Case
+    eager_only: bool = False  # Eager takes the candidate's place.
+    alone: bool = False  # It may use all of the GPU's memory.
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    """With neither a row nor a fault, the process was ended for a reason of the pool's own."""
+
+    row: Measurement | None = None
+    fault: Fault | None = None
+    worn_out: bool = False  # The process is sound, but holds so much memory that later cases would suffer.
+    short_of_memory: bool = False  # The row might be another if the GPU had had more memory free.
+
+
+@dataclass(frozen=True)
+class Joined:
+    """An engine process is ready for shards."""
+
+    slot: int
+    gpu: str
+    environment: Environment
+
+
+@dataclass(frozen=True)
+class Answered:
+    """A shard has ended: with rows, or with a fault, or both. Unless `stays`, its engine process is gone."""
+
+    slot: int
+    table: "pa.Table | None"
+    fault: Fault | None
+    stays: bool

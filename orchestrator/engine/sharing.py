@@ -1,0 +1,80 @@
+"""What an engine process does to share a GPU with others: it takes part in the lease, and limits its memory."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from orchestrator.backends.loading.after_import import after_import
+from orchestrator.engine.runner import CaseRunner
+from orchestrator.platform import torch_compat, triton_compat
+from orchestrator.platform.gpu_lease import LEASE, Access
+
+_SHARE = 0.5  # Of the GPU's memory: the most that one case takes beside others.
+_FULL = 0.1  # With less than this share free after a case, an allocation during it may have failed.
+_KEPT_BYTES = 1 << 30  # Once half of the GPU is in use, a process that has cached more gives it back.
+
+
+def join_lease(folder: Path, device: str, report: Callable[[Access | None], None]) -> None:
+    """From now on compilers run outside the lease, and an autotuner has the GPU alone. Call it before any guard."""
+    LEASE.join(folder, _drain if device == "cuda" else lambda: None, report)
+    if device != "cuda":
+        return
+    for module, function in (*triton_compat.COMPILERS, *torch_compat.COMPILERS):
+        after_import(module, functools.partial(_run_outside_lease, function))
+    synchronize = torch.cuda.synchronize
+
+    @functools.wraps(synchronize)
+    def synchronize_alone(*args: Any, **kwargs: Any) -> None:
+        """Whatever times kernels, to choose among them, starts with this. The next checkpoint shares the GPU again."""
+        LEASE.until_checkpoint(Access.EXCLUSIVE)
+        synchronize(*args, **kwargs)
+
+    torch.cuda.synchronize = synchronize_alone
+
+
+def _drain() -> None:
+    try:
+        if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+            torch_compat.wait_for_gpu()
+    except RuntimeError:  # A fault on the GPU fails every later call too, and the guard reports it.
+        pass
+
+
+def _run_outside_lease(name: str, module: ModuleType) -> None:
+    if function := getattr(module, name, None):  # Without it a sweep is slower, and no less right.
+        setattr(module, name, LEASE.hold(Access.NONE)(function))
+
+
+class MemoryShare:
+    """Keeps one process from starving the others of GPU memory, and says when a case has had too little."""
+
+    def __init__(self, runner: CaseRunner, has_neighbours: bool) -> None:
+        self._runner, self._gpu = runner, runner.engine.gpu if has_neighbours else None
+        if runner.engine.gpu:
+            self._whole = torch.cuda.get_per_process_memory_fraction()  # A plugin may have lowered it.
+
+    def begin(self, alone: bool) -> None:
+        if self._gpu:
+            torch.cuda.set_per_process_memory_fraction(self._whole if alone else _SHARE * self._whole)
+            self._refused = self._gpu.refused_allocations()
+            if alone:
+                self.release()
+
+    def end(self) -> bool:
+        """Whether the case might have gone otherwise with more memory."""
+        if not (gpu := self._gpu):
+            return False
+        free = gpu.free_bytes()
+        was_refused, is_full = gpu.refused_allocations() > self._refused, free < _FULL * gpu.memory_bytes
+        is_short = self._runner.wanted_memory(was_refused, is_full)
+        if free < _SHARE * self._whole * gpu.memory_bytes and self._runner.engine.cached_bytes() > _KEPT_BYTES:
+            self.release()
+        return is_short
+
+    def release(self) -> None:
+        with LEASE.hold(Access.SHARED):
+            self._runner.engine.release_memory()
