@@ -45,6 +45,8 @@ from orchestrator.records import Flag, Side, Status
 # Host memory is not guarded by an exception, so a case needs room for both sides, their outputs and a wide reference.
 _CPU_COPIES = 10
 _CROWDED_SHARE = 1 / 3  # Of a GPU. The check holds up to three times what one call of each side takes.
+# The operators of these families set up nothing on the GPU in their first call, so a discarded capture can make it.
+_PLANNED_AHEAD = ("convolution", "matmul", "norm", "softmax", "activation", "pool", "pointwise", "reduction")
 _WORKING_BYTES = 16  # For each element that a problem holds as it runs: on both sides, and in f64.
 
 
@@ -243,9 +245,9 @@ class Engine:
             self.gpu.reset_peak_memory()
 
     def _plan_reference(self, operands: Operands) -> float:
-        """Has cuDNN plan a convolution outside the lease, as that can take a second. Gives the microseconds."""
+        """Has eager plan and load its kernels outside the lease, as that can take a second. Gives the microseconds."""
         call, started = operands.bind(), LEASE.clock()
-        if self._gpu_timing and LEASE.processes() > 1 and family(call.operator.name) == "convolution":
+        if self._gpu_timing and LEASE.processes() > 1 and family(call.operator.name) in _PLANNED_AHEAD:
             self._gpu_timing.graphs.rehearse(partial(call.run, call.op))
         return (LEASE.clock() - started) * 1e6
 

@@ -15,7 +15,7 @@ from orchestrator.platform.gpu_lease import LEASE, Access
 
 _SHARE = 0.5  # Of the GPU's memory: the most that one case takes beside others.
 _FULL = 0.1  # With less than this share free after a case, an allocation during it may have failed.
-_KEPT_BYTES = 1 << 30  # Once half of the GPU is in use, a process that has cached more gives it back.
+_CROWDED, _KEPT_BYTES = 0.25, 1 << 30  # With less than this share free, a process that has cached more gives it back.
 
 
 def join_lease(folder: Path, device: str, report: Callable[[Access | None], None]) -> None:
@@ -71,7 +71,7 @@ class MemoryShare:
         free = gpu.free_bytes()
         was_refused, is_full = gpu.refused_allocations() > self._refused, free < _FULL * gpu.memory_bytes
         is_short = self._runner.wanted_memory(was_refused, is_full)
-        if free < _SHARE * self._whole * gpu.memory_bytes and self._runner.engine.cached_bytes() > _KEPT_BYTES:
+        if free < _CROWDED * gpu.memory_bytes and self._runner.engine.cached_bytes() > _KEPT_BYTES:
             self.release()
         return is_short
 

@@ -78,6 +78,7 @@ def forbid_persisting_l2() -> None:
     _library().cuCtxSetLimit(_PERSISTING_L2_BYTES, ctypes.c_size_t(0))
 
 
+@cache
 def create_and_destroy_context(device_index: int) -> None:
     """Makes this process's times independent of which other processes come and go.
 
@@ -113,11 +114,15 @@ def _capture_of(stream: int) -> tuple[ctypes.c_void_p, list[int]]:
     return graph, last[: count.value] if count.value else []
 
 
+def count_nodes(graph: int) -> int:
+    count = ctypes.c_size_t()
+    call("cuGraphGetNodes", ctypes.c_void_p(graph), None, ctypes.byref(count))
+    return count.value
+
+
 def captured_nodes(stream: int) -> int:
     """How many nodes the graph that a stream is capturing has so far."""
-    count = ctypes.c_size_t()
-    call("cuGraphGetNodes", _capture_of(stream)[0], None, ctypes.byref(count))
-    return count.value
+    return count_nodes(_capture_of(stream)[0].value or 0)
 
 
 def last_captured_nodes(stream: int) -> list[int]:

@@ -23,7 +23,7 @@ from orchestrator.engine.checking.verdict import Evidence, Incorrect
 from orchestrator.engine.inputs.prepared_call import torch_value
 from orchestrator.engine.inputs.rotation import Rotation
 from orchestrator.operators.call import mapped
-from orchestrator.operators.narrow import as_bytes
+from orchestrator.operators.narrow import as_bytes, is_narrow
 from orchestrator.operators.rules import Check
 from orchestrator.platform import torch_compat
 from orchestrator.platform.gpu_lease import LEASE
@@ -41,7 +41,7 @@ class _Results:
     forms: dict[str, list[tuple[Any, ...]]] = field(default_factory=dict)  # All but the values, for each call.
     alike: dict[str, list[Tensor]] = field(default_factory=dict)  # Tensors of one shape and dtype.
     others: dict[str, list[Any]] = field(default_factory=dict)
-    created: list[list[Tensor]] = field(default_factory=list)  # Those of `alike` that are not inputs.
+    spoilers: list[Callable[[], None]] = field(default_factory=list)  # For those of `alike` that are not inputs.
 
 
 @dataclass
@@ -115,7 +115,8 @@ class TimedOutputs:
                 continue
             if len(set(forms)) == 1 and len(forms[0]) > 1:
                 found.alike[label] = list(map(refer, parts))
-                found.created.append([part for part, old in zip(found.alike[label], inputs, strict=True) if not old])
+                if created := [part for part, old in zip(found.alike[label], inputs, strict=True) if not old]:
+                    found.spoilers.append(_spoiler(created))
             else:  # Shapes can depend on the values, as those of `nonzero` do.
                 found.others[label] = parts
         return found
@@ -125,8 +126,8 @@ class TimedOutputs:
         kept.forms = results.forms
         kept.stacked = {label: _stacked(parts, kept.stacked.get(label)) for label, parts in results.alike.items()}
         kept.others = mapped(results.others, Tensor, Tensor.clone)
-        for parts in filter(None, results.created):  # Only now, since two outputs may be one tensor.
-            _spoil(list(map(as_bytes, parts)))
+        for spoil in results.spoilers:  # Only now, since two outputs may be one tensor.
+            spoil()
         if self._rotation.writable.numel():
             kept.written = torch.empty_like(self._rotation.writable) if kept.written is None else kept.written
             kept.written.copy_(self._rotation.writable)
@@ -290,18 +291,21 @@ def _borrowed(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def _spoil(parts: list[Tensor]) -> None:
-    """The parts have one shape and dtype. Small ones take less time than their launches, so they share one."""
+def _spoiler(tensors: list[Tensor]) -> Callable[[], None]:
+    """The tensors have one shape and dtype. Small ones take less time than their launches, so they share one."""
+    parts = list(map(as_bytes, tensors))
     first = parts[0]
-    if any(map(Tensor.is_inference, parts)) and not torch.is_inference_mode_enabled():  # Only that mode may write them.
-        with torch.inference_mode():
-            return _spoil(parts)
     small = first.is_floating_point() and first.numel() < _SMALL_ELEMENTS
-    if small and all(map(Tensor.is_contiguous, parts)) and not any(map(Tensor.is_neg, parts)):
-        torch_compat.add_to_each(parts, math.nan)
-        return
-    for part in parts:
-        part.fill_(math.nan if part.is_floating_point() or part.is_complex() else 99)
+    together = small and all(map(Tensor.is_contiguous, parts)) and not any(map(Tensor.is_neg, parts))
+
+    def spoil() -> None:
+        if together:
+            torch_compat.add_to_each(parts, math.nan)
+            return
+        for part in parts:
+            part.fill_(math.nan if first.is_floating_point() or first.is_complex() else 99)
+
+    return torch.inference_mode()(spoil) if any(map(Tensor.is_inference, parts)) else spoil  # Only it may write those.
 
 
 def _stacked(parts: list[Tensor], earlier: Tensor | None) -> Tensor:
@@ -309,7 +313,7 @@ def _stacked(parts: list[Tensor], earlier: Tensor | None) -> Tensor:
     first = parts[0]
     if earlier is None or (earlier.shape[1:], earlier.dtype) != (first.shape, first.dtype):
         earlier = first.new_empty(len(parts), *first.shape)
-    torch.stack(list(map(as_bytes, parts)), out=as_bytes(earlier))
+    torch.stack(list(map(as_bytes, parts)) if is_narrow(first.dtype) else parts, out=as_bytes(earlier))
     return earlier
 
 

@@ -96,16 +96,12 @@ class TimedPair:
     announce: Callable[[Side], None]
     batch_pairs: int = 1
 
-    def warm_up(self, side: Side, calls: int) -> float:
-        """Makes calls on the first copy, whose own call is not timed. Gives the host's microseconds for each."""
-        if not calls:
-            return 0.0
-        started = time.perf_counter()
+    def warm_up(self, side: Side, calls: int) -> None:
+        """Calls on the first copy, whose own call is a lead and is not timed."""
         for _ in range(calls):
             self.rotation.calls()[0].run(self.kernels[side])
-        host_us = (time.perf_counter() - started) * 1e6 / calls
-        self.rotation.restore()
-        return host_us
+        if calls:
+            self.rotation.restore()
 
     def launch(self, side: Side, after_lead: Callable[[], object] = lambda: None) -> tuple[list[Any], float]:
         """Makes the calls. Gives their results, and the host's time for each counted one, in microseconds."""

@@ -1,7 +1,8 @@
 """Bursts launched from Python, and timed between two CUDA events with no tracing."""
 
+import itertools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import median
 
 import torch
@@ -15,7 +16,6 @@ from orchestrator.records import Side
 _IDLE_SYNC_US = 25.0  # Waiting for an idle device takes less than this.
 _MARGIN = 1.5  # The GPU is held for this many times as long as the launches are expected to take.
 _WARM_CALLS = 12  # The first calls after other work find the CPU's caches cold, which those of a loop do not.
-_HOST_BOUND = 0.7  # Under this share of the host's time, the device's does not set the pace.
 
 
 class Stopwatch:
@@ -61,10 +61,10 @@ class QueuedTimer(BurstTimer):
         with pair.running(side):
             wait_for_gpu()
             self._lead_in.unpin()
-            expected_us = pair.warm_up(side, warm_ups) or self._expected_us.get(side, 0.0)
+            pair.warm_up(side, warm_ups)
             self._set_cache()
             if queued:
-                self._lead_in.hold(_MARGIN * (expected_us * pair.shape.calls + 40))
+                self._lead_in.hold(_MARGIN * (self._expected_us[side] * pair.shape.calls + 40))
             results, host_us = pair.launch(side, self._stopwatch.start)
             self._stopwatch.stop()
             device_us = self._stopwatch.read_us() / pair.shape.counted
@@ -73,42 +73,30 @@ class QueuedTimer(BurstTimer):
 
 
 class CallTimer(QueuedTimer):
-    """The pace of calls made back to back from Python. The slower of the host and the device sets it.
+    """The pace of calls made back to back from Python. The slower of the host and the device sets it."""
 
-    With `probing`, the first pair only finds out which that is. Other work on the GPU can only add to the device's
-    time. So if the host is the slower all the same, the rest need no more than the host's clock and a shared GPU.
-    """
-
-    def __init__(self, pair: TimedPair, lead_in: LeadIn, probing: bool) -> None:
+    def __init__(self, pair: TimedPair, lead_in: LeadIn) -> None:
         super().__init__(pair, lead_in, lead_in.flush, {})
         self._host_us: dict[Side, list[float]] = {side: [] for side in Side}
-        self._to_probe = set(Side) if probing else set()
-        self._near_host_bound: set[Side] = set()  # The others need no warm calls.
-        self._host_bound: dict[Side, float] = {}  # Each with the most that the device takes.
+        self._paces_us: dict[Side, list[float]] = {side: [] for side in Side}
+        self._device_us: dict[Side, Iterator[float]] = {}
 
     def host_us(self) -> dict[Side, float]:
         return {side: median(samples) for side, samples in self._host_us.items()}
 
-    def time(self, side: Side) -> None:
-        lead, probing = self._pair.shape.lead, side in self._to_probe
-        warm_ups = _WARM_CALLS - lead if lead and (probing or side in self._near_host_bound) else 0
-        if self.access is Access.SHARED:
-            host_us, device_us = self._launch_only(side, warm_ups), self._host_bound[side]
-        else:
-            host_us, device_us = self._burst(side, probing, warm_ups)
-        self._samples.append(max(host_us, device_us))
-        self._host_us[side].append(host_us)
-        if min(self._host_us[side]) > 0.5 * device_us:
-            self._near_host_bound.add(side)
-        if probing and device_us < _HOST_BOUND * host_us:
-            self._host_bound[side] = device_us
-        self._to_probe.discard(side)
-        if len(self._host_bound) == len(Side):
-            self.access = Access.SHARED
+    def excess(self, side: Side, device_us: float) -> float:
+        """How many times as long as the host, or as `device_us`, the least disturbed burst so far has taken."""
+        bursts = zip(self._host_us[side], self._paces_us[side], strict=True)
+        return min(pace_us / max(host_us, device_us) for host_us, pace_us in bursts)
 
-    def _launch_only(self, side: Side, warm_ups: int) -> float:
-        with self._pair.running(side):
-            self._pair.warm_up(side, warm_ups)
-            results, host_us = self._pair.launch(side)
-        self._pair.outputs.keep(side, results)
-        return host_us
+    def time_host_only(self, device_us: Mapping[Side, Sequence[float]]) -> None:
+        """Takes the device's part from these samples. The rest can then be timed on a shared GPU."""
+        self.access, self._device_us = Access.SHARED, {side: itertools.cycle(device_us[side]) for side in Side}
+
+    def time(self, side: Side) -> None:
+        lead, hosts, paces = self._pair.shape.lead, self._host_us[side], self._paces_us[side]
+        is_near_host_bound = min(hosts) > 0.5 * min(paces) if hosts else self._pair.shape.is_full
+        host_us, pace_us = self._burst(side, False, _WARM_CALLS - lead if lead and is_near_host_bound else 0)
+        hosts.append(host_us)
+        paces.append(pace_us)
+        self._samples.append(max(host_us, next(self._device_us[side]) if self._device_us else pace_us))

@@ -64,7 +64,6 @@ class Gpu:
         self.copy_gb_per_s: float | None = None
         self.matmul_tflops: float | None = None
         if timing:
-            cuda_driver.create_and_destroy_context(device.index)
             self.copy_gb_per_s, self.matmul_tflops = LEASE.calibrated("rates", lambda: _rates(device))
             # A driver that tells nothing of the bus, or too little, must not make honest times look impossible.
             self._peak_gb_per_s = max(cuda_driver.peak_gb_per_s(device.index), 1.05 * self.copy_gb_per_s)

@@ -41,10 +41,11 @@ class GraphRecorder:
     """Captures on one stream, into one pool of memory that is kept from case to case."""
 
     def __init__(self, device: torch.device, stream: torch.cuda.Stream, lead_in: LeadIn) -> None:
-        self._device, self._stream, self.lead_in = device, stream, lead_in
+        self.device, self._stream, self.lead_in = device, stream, lead_in
         self._scrap = torch.zeros(1, device=device)
         self.renew_pool()
-        self.overhead_us = LEASE.calibrated("replay", self._overhead_of_a_replay)
+        cuda_driver.create_and_destroy_context(device.index)
+        self.overhead_us, self.stream_gap_us = LEASE.calibrated("graphs", self._calibrate)
 
     def renew_pool(self) -> None:
         """Lets the memory of earlier graphs be freed. A pool lasts as long as a graph in it does, so one is kept."""
@@ -93,7 +94,7 @@ class GraphRecorder:
 
         With a new one for each sample, that is noise which averages out, and not a bias.
         """
-        return cuda_driver.GraphInstance(graph.raw_cuda_graph(), torch_compat.current_stream_handle(self._device))
+        return cuda_driver.GraphInstance(graph.raw_cuda_graph(), torch_compat.current_stream_handle(self.device))
 
     def _end(self, graph: CUDAGraph, last_nodes: set[int], problems: list[NotCapturable]) -> bool:
         """Ends a capture, and says whether that went well. If not, it adds the error to `problems`."""
@@ -101,7 +102,7 @@ class GraphRecorder:
             graph.capture_end()
         except RuntimeError as error:
             with contextlib.suppress(RuntimeError):  # Some versions have done it already.
-                torch_compat.stop_allocating_from(self._device, self._pool)
+                torch_compat.stop_allocating_from(self.device, self._pool)
             problems.append(NotCapturable(error))
             return False
         try:
@@ -112,8 +113,18 @@ class GraphRecorder:
             return False
         return True
 
-    def _overhead_of_a_replay(self) -> float:
-        """What the events and the start of a graph add, found as the time that a graph of no kernels would take."""
+    def _calibrate(self) -> tuple[float, float]:
+        """What the events and the start of a graph add, found as the time that a graph of no kernels would take. And
+        how much longer the gap between two kernels is on a stream than in a graph.
+        """
+
+        def on_stream(kernels: int) -> float:
+            self.lead_in.hold(_HOLD_US * (kernels + 2))
+            stopwatch.start()
+            for _ in range(kernels):
+                torch_compat.spin(2000)
+            stopwatch.stop()
+            return stopwatch.read_us()
 
         def one_sample(graph: CUDAGraph | None) -> float:
             assert graph
@@ -124,8 +135,10 @@ class GraphRecorder:
 
         stopwatch = Stopwatch()
         graphs = [self.capture([partial(torch_compat.spin, 2000)] * kernels) for kernels in (2, 12)]
-        times = [centre([one_sample(graph) for _ in range(128)]) for graph in graphs]
-        return max(times[0] - 2 * (times[1] - times[0]) / 10, 0.0)
+        few, many = (centre([one_sample(graph) for _ in range(128)]) for graph in graphs)
+        few_on_stream, many_on_stream = (centre([on_stream(kernels) for _ in range(16)]) for kernels in (2, 12))
+        kernel_us, kernel_on_stream_us = (many - few) / 10, (many_on_stream - few_on_stream) / 10
+        return max(few - 2 * kernel_us, 0.0), max(kernel_on_stream_us - kernel_us, 0.0)
 
 
 @dataclass(frozen=True)
@@ -169,9 +182,10 @@ class GraphTimer(BurstTimer):
         self._bursts[side] = _CapturedBurst(lead, counted, pair.outputs.keeper(side, results), deque())
         return True
 
-    def launches(self, side: Side) -> bool:
-        """Whether a captured side put any work on the stream."""
-        return self._bursts[side].counted is not None
+    def launches(self, side: Side) -> float:
+        """The kernels, copies and fills of one captured call."""
+        graph = self._bursts[side].counted
+        return cuda_driver.count_nodes(graph.raw_cuda_graph()) / self._pair.shape.counted if graph else 0.0
 
     def kernel_names(self, side: Side) -> list[str] | None:
         """The distinct kernels of a captured side. They show when cuDNN or cuBLAS has made another choice."""
@@ -181,6 +195,7 @@ class GraphTimer(BurstTimer):
 
     def prepare(self, pairs: int) -> None:
         self._used.clear()
+        self._stopwatches = _stopwatches(torch_compat.current_stream_handle(self._recorder.device), 2 * pairs)
         for burst in self._bursts.values():
             while burst.counted and len(burst.instances) < pairs:
                 LEASE.checkpoint()
@@ -192,7 +207,7 @@ class GraphTimer(BurstTimer):
             torch_compat.wait_for_gpu()
             recorder.lead_in.unpin()
         self._pair.announce(Side.CANDIDATE if side in self._quick else side)  # Its bursts may still be queued.
-        stopwatch = Stopwatch() if burst.counted else None
+        stopwatch = self._stopwatches[len(self._used)] if burst.counted else None
         self._set_cache()
         if stopwatch:
             self._used.append(burst.instances.popleft())
@@ -210,6 +225,12 @@ class GraphTimer(BurstTimer):
         queued, self._queued = self._queued, []
         overhead_us, calls = self._recorder.overhead_us, self._pair.shape.counted
         return [max((watch.elapsed_us() - overhead_us) / calls, _MIN_US) if watch else None for watch in queued]
+
+
+@cache
+def _stopwatches(stream: int, count: int) -> list[Stopwatch]:
+    """For the current stream. They serve case after case, since making one takes longer than a short burst."""
+    return [Stopwatch() for _ in range(count)]
 
 
 @cache

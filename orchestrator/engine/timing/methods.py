@@ -13,12 +13,16 @@ from orchestrator.engine.timing.cold import TracedTimer, Tracer
 from orchestrator.engine.timing.events import CallTimer, QueuedTimer
 from orchestrator.engine.timing.graphs import GraphRecorder, GraphTimer
 from orchestrator.engine.timing.lead_in import LeadIn
-from orchestrator.engine.timing.sampling import Samples, StoppingRule, run_untimed_pair, sample
+from orchestrator.engine.timing.sampling import Samples, StoppingRule, run_untimed_pairs, sample
+from orchestrator.engine.timing.statistics import centre
 from orchestrator.errors import TimerFailed, UserError
 from orchestrator.records import CacheMode, Side
 
 _MIN_BURSTS = 4  # The fewest of which the slowest and the fastest can be left out.
 _HOST_NOISE = 8  # The time from Python may have an interval this many times as wide as the device's.
+_PROBES = 2  # Pairs from Python that come before the graphs. With a single one, a stall would often mislead.
+_DEVICE_BOUND = 0.5  # Under this share of the device's time, the host's does not set the pace.
+_AGREEMENT = 1.25  # Calls from Python that always take this many times as long as their graph predicts do other work.
 _CALL_BUDGETS = 3  # A pair of bursts from Python takes about this many times as long as one from graphs.
 
 
@@ -66,7 +70,7 @@ def time_on_cpu(case: TimedCase, config: MeasureConfig) -> Timing:
     """A call's time is all the time there is, so both figures come from the same samples."""
     pair = case.pair_for(bursts.cpu_shape(case.footprint_bytes))
     timer = WallTimer(pair)
-    run_untimed_pair(pair, timer)  # The first burst of each side pays for fresh memory.
+    run_untimed_pairs(pair, timer)  # The first burst of each side pays for fresh memory.
     samples, stop_reason = sample(pair, timer, StoppingRule.of(config, config.min_samples), case.seed)
     return Timing("wall", stop_reason, samples, samples)
 
@@ -87,20 +91,37 @@ class GpuTiming:
                     raise UserError(f"measure.timer=cupti cannot be used: {error}.") from None
 
     def time(self, case: TimedCase) -> Timing:
-        shape = bursts.steady_shape(case.moved_bytes, case.footprint_bytes, case.flops, self._l2_bytes)
-        pair = case.pair_for(shape)
-        calls = CallTimer(pair, self._lead_in, probing=shape.is_full)
-        if shape.is_full:
-            run_untimed_pair(pair, calls)
-        call, _ = sample(pair, calls, rule_for_calls(self._config), case.seed)
-        timing = Timing("burst", "", call, call, self.cache, calls.host_us())
+        pair = case.pair_for(bursts.steady_shape(case.moved_bytes, case.footprint_bytes, case.flops, self._l2_bytes))
+        calls = CallTimer(pair, self._lead_in)
         if self.cache is CacheMode.STEADY:
-            return self._in_bursts(case, pair, timing, self._lead_in.flush)
+            run_untimed_pairs(pair, calls, _PROBES)
+            timing, launches = self._in_bursts(case, pair, calls.host_us(), self._lead_in.flush)
+            return replace(timing, call=self._from_python(case, pair, calls, timing, launches), host_us=calls.host_us())
+        call, host_us = sample(pair, calls, rule_for_calls(self._config), case.seed)[0], calls.host_us()
         del pair, calls  # Another rotation needs the room.
         if self.cache is CacheMode.COLD:
-            return replace(self._cold(case, timing), capturable=self.can_capture(case))
-        pair = case.pair_for(bursts.warm_shape(case.footprint_bytes, self._l2_bytes))
-        return self._in_bursts(case, pair, timing, partial(_read_into_cache, pair))
+            timing = replace(self._cold(case, host_us), capturable=self.can_capture(case))
+        else:
+            pair = case.pair_for(bursts.warm_shape(case.footprint_bytes, self._l2_bytes))
+            timing, _ = self._in_bursts(case, pair, host_us, partial(_read_into_cache, pair))
+        return replace(timing, call=call, host_us=host_us)
+
+    def _from_python(
+        self, case: TimedCase, pair: TimedPair, calls: CallTimer, timing: Timing, launches: Mapping[Side, float]
+    ) -> Samples:
+        """The pace of calls from Python, with the GPU held alone only if their graphs do not give the device's part.
+
+        That part is a graph's time, and for each kernel, the wider gap that a stream leaves.
+        """
+        if timing.in_graph:
+            graphs = {Side.REFERENCE: timing.device.reference, Side.CANDIDATE: timing.device.candidate}
+            gap_us = self.graphs.stream_gap_us
+            device_us = {side: tuple(us + launches[side] * gap_us for us in graphs[side] or [0.0]) for side in Side}
+            if all(calls.excess(side, centre(device_us[side])) < _AGREEMENT for side in Side):
+                if all(us < _DEVICE_BOUND * centre(device_us[side]) for side, us in calls.host_us().items()):
+                    return Samples(*device_us.values())
+                calls.time_host_only(device_us)
+        return sample(pair, calls, rule_for_calls(self._config), case.seed)[0]
 
     def can_capture(self, case: TimedCase) -> bool | None:
         """Whether the candidate can be captured in a graph, and replays rightly on new values.
@@ -108,33 +129,35 @@ class GpuTiming:
         It is not known where the reference cannot be captured.
         """
         pair = case.pair_for(bursts.SINGLE_CALL)
-        run_untimed_pair(pair, WallTimer(pair))
+        run_untimed_pairs(pair, WallTimer(pair))
         timer = GraphTimer(pair, self.graphs, lambda: None)
         if not (captured := self._capture(case, timer)):
             return captured
         try:
-            run_untimed_pair(pair, timer)
+            run_untimed_pairs(pair, timer)
         except case.wrong_output:
             _require_own_stream(case, timer)
             return False
         return True
 
-    def _in_bursts(self, case: TimedCase, pair: TimedPair, timing: Timing, set_cache: Callable[[], None]) -> Timing:
-        """Both sides are timed in graphs, or neither is."""
+    def _in_bursts(
+        self, case: TimedCase, pair: TimedPair, host_us: Mapping[Side, float], set_cache: Callable[[], None]
+    ) -> tuple[Timing, dict[Side, float]]:
+        """The device's time, and how many kernels a call launches. Both sides are timed in graphs, or neither is."""
         rule = StoppingRule.of(self._config, _least_bursts(self._config))
         timer = GraphTimer(pair, self.graphs, set_cache)
         if capturable := self._capture(case, timer):
             try:
                 device, stop_reason = sample(pair, timer, rule, case.seed)
+                timing = Timing("burst", stop_reason, device, device, self.cache, capturable=True, in_graph=True)
                 timing = replace(timing, reference_kernels=timer.kernel_names(Side.REFERENCE))
-                return replace(timing, device=device, stop_reason=stop_reason, capturable=True, in_graph=True)
+                return timing, {side: timer.launches(side) for side in Side}
             except case.wrong_output:  # It does part of its work on the host, which a replay leaves out.
                 _require_own_stream(case, timer)
                 capturable = False
         del timer
-        queued = QueuedTimer(pair, self._lead_in, set_cache, timing.host_us)
-        device, stop_reason = sample(pair, queued, rule, case.seed)
-        return replace(timing, device=device, stop_reason=stop_reason, capturable=capturable)
+        device, stop_reason = sample(pair, QueuedTimer(pair, self._lead_in, set_cache, host_us), rule, case.seed)
+        return Timing("burst", stop_reason, device, device, self.cache, capturable=capturable), {}
 
     def _capture(self, case: TimedCase, timer: GraphTimer) -> bool | None:
         reference, candidate = (timer.capture(side) for side in Side)
@@ -144,20 +167,20 @@ class GpuTiming:
             )
         return candidate and (reference or None)
 
-    def _cold(self, case: TimedCase, timing: Timing) -> Timing:
-        rule, host_us = StoppingRule.of(self._config, self._config.min_samples), dict(timing.host_us)
+    def _cold(self, case: TimedCase, host_us: dict[Side, float]) -> Timing:
+        rule = StoppingRule.of(self._config, self._config.min_samples)
         if self._tracer:
             pair = case.pair_for(bursts.cold_shape(case.footprint_bytes))
             try:
                 with self._tracer.session():
                     device, stop_reason = sample(pair, TracedTimer(pair, self._tracer, host_us), rule, case.seed)
-                return replace(timing, timer="cupti", device=device, stop_reason=stop_reason)
+                return Timing("cupti", stop_reason, device, device, self.cache)
             except TimerFailed:  # The candidate may run a profiler of its own.
                 pass
         pair = case.pair_for(bursts.SINGLE_CALL)
         queued = QueuedTimer(pair, self._lead_in, self._lead_in.flush, host_us)
         device, stop_reason = sample(pair, queued, rule, case.seed)
-        return replace(timing, timer="events", device=device, stop_reason=stop_reason)
+        return Timing("events", stop_reason, device, device, self.cache)
 
 
 def _require_own_stream(case: TimedCase, timer: GraphTimer) -> None:

@@ -97,7 +97,8 @@ def sample(pair: TimedPair, timer: BurstTimer, rule: StoppingRule, seed: int) ->
 class _Sampler:
     def __init__(self, pair: TimedPair, timer: BurstTimer, rule: StoppingRule, seed: int) -> None:
         self._pair, self._timer, self._rule, self._shuffler = pair, timer, rule, random.Random(seed)
-        self._sides, self._started = list(Side), LEASE.clock()
+        self._sides = list(Side)
+        self._started = self._paused = 0.0  # The budget is for time in batches alone.
         self._uncollected: list[Side] = []
         self._times: dict[Side, list[float | None]] = {side: [] for side in Side}
         self.pairs, self.target = 0, rule.least_pairs  # The rule is next asked after `target` pairs.
@@ -105,6 +106,7 @@ class _Sampler:
 
     def take(self, batch: int) -> None:
         """Takes that many pairs, or fewer if the rule says to stop."""
+        self._started += LEASE.clock() - self._paused
         for _ in range(batch):
             if self.pairs % 2 or self._shuffler.random() < 0.5:  # Of every two pairs, each side goes first in one.
                 self._sides.reverse()
@@ -116,14 +118,19 @@ class _Sampler:
                 self._ask_rule()
             if self.reason:
                 return
+        self._collect()
+        self._paused = LEASE.clock()
 
     def _spent_ms(self) -> float:
         return (LEASE.clock() - self._started) * 1e3
 
-    def _ask_rule(self) -> None:
+    def _collect(self) -> None:
         for side, microseconds in zip(self._uncollected, self._timer.collect(), strict=True):
             self._times[side].append(microseconds)
         self._uncollected.clear()
+
+    def _ask_rule(self) -> None:
+        self._collect()
         self.samples = Samples(*(() if None in times else tuple(filter(None, times)) for times in self._times.values()))
         self.reason = self._rule.reason(self.samples, self._spent_ms()) or ""
         self.target = min(self._rule.most_pairs, self.pairs + max(2, self.pairs // 4 * 2))
@@ -139,10 +146,10 @@ def run_pair(pair: TimedPair, timer: BurstTimer, sides: list[Side]) -> None:
     pair.outputs.end()
 
 
-def run_untimed_pair(pair: TimedPair, timer: BurstTimer) -> list[float | None]:
-    """Runs and checks one pair beside whatever else is on the GPU, which may add to the times that it gives."""
-    timer.prepare(1)
-    run_pair(pair, timer, list(Side))
-    times = timer.collect()
-    pair.outputs.verify()
-    return times
+def run_untimed_pairs(pair: TimedPair, timer: BurstTimer, count: int = 1) -> None:
+    """Runs and checks pairs beside whatever else is on the GPU."""
+    for number in range(count):
+        timer.prepare(1)
+        run_pair(pair, timer, list(reversed(Side) if number % 2 else Side))
+        timer.collect()
+        pair.outputs.verify()

@@ -91,7 +91,7 @@ def test_calls_from_python_are_sampled_longer_where_the_host_is_noisy(times, pai
     script, taken = itertools.cycle(times), []
     timer = Mock(time=lambda side: taken.append(next(script)))
     timer.collect = lambda: [taken.pop(0) for _ in range(len(taken))]
-    samples, _ = sample(Mock(), timer, methods.rule_for_calls(MeasureConfig(budget_ms=1e6)), 0)
+    samples, _ = sample(Mock(batch_pairs=3), timer, methods.rule_for_calls(MeasureConfig(budget_ms=1e6)), 0)
     assert len(samples.candidate) == pairs
 
 
