@@ -1,5 +1,7 @@
 """The problems that this process may run. It has none until a run with `suite=problems` gives it files."""
 
+import contextlib
+import importlib
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -48,7 +50,12 @@ def find(op: str) -> ProblemOp:
 def _problems_of(file: ProblemFile) -> list[Problem] | str:
     if file.path not in _loaded:
         try:
-            _loaded[file.path] = load(file)
+            _loaded[file.path] = problems = load(file)
+            for name in sorted(files.imported_in_functions(file.path)):
+                with contextlib.suppress(Exception):  # The function that needs it will say what is wrong.
+                    module = importlib.import_module(name)
+                    for problem in problems:
+                        problem.libraries += (module,)
         except (Exception, SystemExit) as error:
             _loaded[file.path] = describe(error)
     return _loaded[file.path]

@@ -151,8 +151,16 @@ def _nodes(path: Path) -> list[ast.AST]:
         return []
 
 
-def _imported_names(path: Path) -> Iterator[str]:
-    nodes = _nodes(path)
+def imported_in_functions(path: Path) -> set[str]:
+    """The modules that a file, or a helper beside it, imports only once one of its functions is called."""
+    functions = [node for file in (path, *_helpers(path)) for node in _nodes(file) if isinstance(node, ast.FunctionDef)]
+    return set(_modules_in([node for function in functions for node in ast.walk(function)]))
+
+
+def _modules_in(nodes: list[ast.AST]) -> list[str]:
     modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    modules += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-    yield from {module.partition(".")[0] for module in modules} - {"orchestrator", "torch", "triton"}
+    return modules + [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+
+
+def _imported_names(path: Path) -> Iterator[str]:
+    yield from {module.partition(".")[0] for module in _modules_in(_nodes(path))} - {"orchestrator", "torch", "triton"}

@@ -8,6 +8,7 @@ from types import ModuleType
 
 from orchestrator.operators.problems.slicing import STANDARD_PACKAGES
 
+PREFIX = "_problems_"  # Of the names of these modules.
 _numbers = itertools.count(1)
 
 
@@ -38,7 +39,7 @@ def run_source(source: str, shown_as: str) -> ModuleType:
 
 
 def _run(source: str | bytes, file: str) -> ModuleType:
-    module = ModuleType(f"_problems_{next(_numbers)}")
+    module = ModuleType(f"{PREFIX}{next(_numbers)}")
     module.__file__ = file
     sys.modules[module.__name__] = module
     exec(compile(source, file, "exec", dont_inherit=True), vars(module))

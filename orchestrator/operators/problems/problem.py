@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -57,6 +58,8 @@ class KernelFactory:
 class Problem(ABC):
     name: str
     has_backward = False
+    # What its functions import as they run. They are imported ahead, so that no solution can patch them unseen.
+    libraries: tuple[ModuleType, ...] = ()
 
     @abstractmethod
     def points(self) -> list[Point]: ...
