@@ -8,10 +8,10 @@ import pytest
 from orchestrator.actors import flight_recorder, reuse
 from orchestrator.backends.loading import loaded_files
 from orchestrator.engine import pipeline
-from orchestrator.engine.checking import tampering, tracebacks
+from orchestrator.engine.checking import tracebacks
 
 
-@pytest.mark.parametrize("name", [*tampering._OUR_MODULES, *loaded_files._LOADERS, *reuse._BUILDERS])
+@pytest.mark.parametrize("name", [*loaded_files._LOADERS, *reuse._BUILDERS])
 def test_a_named_module_exists(name):
     """A prefix that ends in a dot stands for the modules of a package."""
     spec = find_spec(name.removesuffix("."))

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
-from types import ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -78,6 +78,12 @@ _handle_hidden_from_dynamo = torch._disable_dynamo(_handle)
 def active_modes() -> int:
     """How many dispatch modes and function modes are entered on this thread."""
     return torch._C._len_torch_dispatch_stack() + torch._C._len_torch_function_stack()
+
+
+def active_observers() -> int:
+    """The same, with the profiler and the hooks on saved tensors, which also take part in every call."""
+    saving = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return active_modes() + torch._C._autograd._profiler_enabled() + bool(saving)
 
 
 def chosen_default_device() -> torch.device | None:
@@ -157,10 +163,54 @@ def _convolutions_use_tf32() -> bool:
     return get_fp32_precision("cuda", "conv") == "tf32"
 
 
-def functions_that_timing_trusts() -> list[tuple[Any, str]]:
-    """The private functions behind `wait_for_gpu` and `spin`, each as its owner and its name."""
-    in_c = ["_cuda_synchronize", "_cuda_sleep"] if torch.backends.cuda.is_built() else []
-    return [(torch.cuda, "_sleep"), *((torch._C, name) for name in in_c)]
+# A pattern for the modules that change their own functions as they work, and the operators that users define.
+SELF_PATCHING = (
+    r"torch\.(_dynamo|_inductor|_functorch|_export|_subclasses|_higher_order_ops|_guards|_logging|compiler|export|fx"
+    r"|testing|optim|(_C\._)?distributed\w*|onnx|ao|package|profiler|utils\.cpp_extension|ops\.(?!aten\b|prims\b)\w+)"
+)
+FORWARDING_MODULE = "torch._VF"  # `nn.functional` calls through it, and it finds every function through one attribute.
+dict_version: Callable[[Any], int] = torch._C._dynamo.guards.dict_version
+
+
+def is_patch_of_dynamo(name: str, new: Any) -> bool:
+    """Whether it is one of the wrappers that Dynamo puts around PyTorch's functions as it starts."""
+    names = "__init__", "__setstate__", "manual_seed", "trace", "trace_module", "_get_trace_graph"
+    maker = new.__globals__.get("__name__", "") if type(new) is FunctionType else ""
+    return name in names and maker.startswith(("torch._dynamo.", "torch._compile"))
+
+
+def global_module_hooks() -> list[dict[int, Any]]:
+    """The live tables behind `register_module_forward_hook` and its like."""
+    found = vars(torch.nn.modules.module).items()
+    return [table for name, table in found if name.startswith("_global_") and isinstance(table, dict)]
+
+
+def renew_cached_op(owner: Any, name: str, op: Any) -> bool:
+    """Whether `op` is what `torch.ops` caches as `owner.name` on first use. If so, it is rid of any patch."""
+    if isinstance(owner, OpOverloadPacket) and issubclass(type(op), OpOverload):
+        if (op._schema.name, op._overloadname) != (owner._qualified_op_name, name):
+            return False
+        if not _runs_its_schema(op):  # A sound one is left alone, since its `_op` gives it its hash.
+            op._op = torch._C._get_operation_overload(op._schema.name, op._schema.overload_name)[0]
+        return True
+    if type(op) is not OpOverloadPacket or f"torch.ops.{op}" != f"{getattr(owner, '__name__', '')}.{name}":
+        return False
+    if type(op._op) is not BuiltinFunctionType or op._op.__name__ != name:
+        torch._ops._refresh_packet(op)
+    for key in op._overload_names:
+        if (key := key or "default") in vars(op) and not renew_cached_op(op, key, vars(op)[key]):
+            delattr(op, key)
+    return True
+
+
+def _runs_its_schema(op: OpOverload) -> bool:
+    """The function in C++ tells which operator it is for only in an error."""
+    try:
+        if type(op._op) is BuiltinFunctionType:
+            op._op(no_such_argument=None)
+    except Exception as error:
+        return str(op._schema) in str(error)
+    return False
 
 
 def wait_for_gpu() -> None:

@@ -110,8 +110,14 @@ def test_the_older_cudnn_switch_can_be_read_whatever_the_newer_ones_say():
     assert found[0] is found[1]
 
 
-def test_the_functions_that_timing_trusts_exist():
-    assert all(callable(getattr(owner, name)) for owner, name in torch_compat.functions_that_timing_trusts())
+def test_a_global_hook_is_in_one_of_the_tables():
+    with torch.nn.modules.module.register_module_forward_hook(print):
+        assert [hook for table in torch_compat.global_module_hooks() for hook in table.values()] == [print]
+
+
+def test_hooks_on_saved_tensors_are_observers():
+    with torch.autograd.graph.save_on_cpu():
+        assert torch_compat.active_observers() == 1
 
 
 def test_dynamo_and_inductor_have_what_the_inductor_backend_uses():
