@@ -105,7 +105,11 @@ class Engine:
         A guard remembers the process as it was when it was made. Pass an earlier one to hold the process to that.
         """
         with self._scope():
-            yield guard or CandidateGuard(self.device, self._hooks)
+            guard = guard or CandidateGuard(self.device, self._hooks)
+            try:
+                yield guard
+            finally:
+                guard.tampering.end_case()
 
     def run(
         self,
@@ -130,6 +134,7 @@ class Engine:
             if prepared.call.operator.is_pending:
                 with BLAME_REFERENCE:
                     prepared = prepared.completed()
+                    guard.tampering.watch_instance(prepared.call.operator)
                 held = self.gpu.peak_memory_bytes() if self.gpu else 0
                 try:
                     with guard.candidate(importing=True):
@@ -153,6 +158,8 @@ class Engine:
             if result.verdict.passed and Flag.INTERPRETED not in result.verdict.flags:
                 checker.release()
                 result = self._timed(result, guard, operands, candidate, rounds.seed_of(seed, case_id))
+            if result.verdict.passed and (late := guard.tampering.late_change()):
+                result = Result(result.verdict.ended_by(late), prepared.adaptation, checker.facts)
             held = max(held, 2 * (prepared.input_bytes + sum(checker.facts.created_bytes)))
             verdict = self._unless_crowded_out(_with_output_names(result.verdict, prepared.rule), prepared, held)
             return replace(

@@ -86,6 +86,7 @@ class CaseRunner:
             try:
                 require_planned(case)
                 op = current_name(case.op)
+                guard.tampering.watch(subject_of(op))
                 kernel = subject_of(op) if eager_only else self._kernel(op)
                 if isinstance(kernel, Verdict):
                     return Result(kernel)

@@ -41,7 +41,7 @@ class CandidateGuard:
     def __init__(self, device: torch.device, hooks: Hooks = NO_HOOKS) -> None:
         self.device, self.hooks, self.announce = device, hooks, hooks.announce
         self.settings_undone: list[str] = []  # Those that imports have changed, in order.
-        self._tampering = TamperDetector(device)
+        self.tampering = TamperDetector(device, debugging=hooks.keep_evidence)
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
@@ -60,6 +60,8 @@ class CandidateGuard:
 
         Many modules change settings as they are imported, so with `importing` those are put back without complaint.
         """
+        restore_functions = self.tampering.restore_functions  # The block may replace this very method.
+        self.tampering.before_candidate()
         self.announce(Side.CANDIDATE)
         # The exception is kept in a list that is emptied as it is raised. A variable would make a cycle with this
         # frame, and keep the case's tensors alive.
@@ -73,9 +75,9 @@ class CandidateGuard:
             if isinstance(error, KeyboardInterrupt | BdbQuit) and signal.getsignal(signal.SIGINT) is not signal.SIG_DFL:
                 raise KeyboardInterrupt from None
             problems.append(self._blame(error, "would not import" if importing else "raised"))
-        tampered = self._tampering.restore_functions()
+        tampered = restore_functions(importing)
         self.require_working_gpu()  # This also waits for every stream, and brings out faults that come late.
-        changed = self._tampering.restore_settings()
+        changed = self.tampering.restore_settings()
         self.announce(Side.REFERENCE)
         if importing:
             self.settings_undone += changed
