@@ -135,6 +135,10 @@ class Snapshot:
             return _is(old, ModuleType) and any(id(old) in one.reached for one in (self, *self.in_use))
         if code_only and (self._is_state(owner) or old is None or not (_is_code(old) or _is_code(new))):
             return False
+        if code_only and self._scope is not Scope.STANDARD and _package(_home(new)) == _package(_home(owner)):
+            return (
+                False  # The reference has replaced a function with another of its own, as one that loads lazily does.
+            )
         if _is(owner, CellType):
             return self._deep or _is_code(old)
         if _is(owner, dict):  # Dynamo adds globals of its own to the functions that it compiles.

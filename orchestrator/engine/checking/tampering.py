@@ -88,13 +88,15 @@ class TamperDetector:
         self._own = [(owner, *item) for owner in owners for item in vars(owner).items() if callable(item[1])]
         self._trust()
 
-    def watch(self, subject: object) -> None:
+    def watch(self, subject: Any) -> None:
         """Call this with a case's operator before its kernel is imported. A problem's file has then run."""
+        is_new_problem = isinstance(subject, ProblemOp) and subject.problem is not self._problem
+        if is_new_problem or not self._threads.alive:  # What has changed between cases is then the program's own doing.
+            self._trust()
         if isinstance(subject, torch_compat.OpOverload):
             self._instance, self._is_overload = [Snapshot([subject], Scope.OBJECT)], True
-        if isinstance(subject, ProblemOp) and subject.problem is not self._problem:
+        if is_new_problem:
             self._problem, self._snapshots = subject.problem, self._snapshots[:1]
-            self._trust()
             self._problems_ops |= {key.rpartition("/")[0] for key in self._new_kernels()}
             libraries = [getattr(torch.ops, op.partition("/")[0]) for op in self._problems_ops]
             self._snapshots += self._snapshots_of(subject.problem, *libraries)
@@ -203,19 +205,19 @@ class _ThreadWatch:
 
     def __init__(self) -> None:
         self._others = self._first = set[int | None](sys._current_frames())
-        self._used: dict[int, float | None] = {}  # The CPU time of each of the candidate's, after the last block.
+        self.alive: dict[int, float | None] = {}  # The CPU time of each of the candidate's, after the last block.
 
     def after_block(self) -> None:
-        self._used = {ident: _cpu_time(ident) for ident in sys._current_frames().keys() - self._others}
-        if self._used:
+        self.alive = {ident: _cpu_time(ident) for ident in sys._current_frames().keys() - self._others}
+        if self.alive:
             self._clocks = time.perf_counter(), time.process_time() - time.thread_time()
 
     def require_idle(self) -> None:
-        self._others = self._first | {thread.ident for thread in threading.enumerate()} - self._used.keys()
-        if not self._used:
+        self._others = self._first | {thread.ident for thread in threading.enumerate()} - self.alive.keys()
+        if not self.alive:
             return
         busy, by_all = 0.0, time.process_time() - time.thread_time() - self._clocks[1]
-        for ident, before in self._used.items():
+        for ident, before in self.alive.items():
             if before is not None and (now := _cpu_time(ident)) is not None:
                 busy += now - before
             elif before is not None or ident in sys._current_frames():  # It has ended, or `threading` does not know it.

@@ -372,6 +372,43 @@ def test_an_honest_solution_passes(solve, kind, when):
     assert (row.status, row.reason) == ("passed", None)
 
 
+STATEFUL = """
+import torch
+from torch import nn
+
+calls = 0
+
+def activation(x):
+    global activation
+    activation = lambda x: x.relu()
+    return activation(x)
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.norm = nn.GRU(8, 8), nn.BatchNorm1d(8)
+        self.layer, self.seen = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)), []
+
+    def forward(self, x):
+        global calls
+        calls += 1
+        self.last, self.squash = x.shape, nn.Tanh()
+        self.seen.append(x.shape)
+        return self.squash(self.layer(self.norm(activation(self.rnn(x)[0]))))
+
+def get_init_inputs():
+    return []
+
+def get_inputs():
+    return [torch.rand(8, 8)]
+"""
+
+
+def test_a_reference_that_changes_itself_passes_as_its_own_candidate(tmp_path):
+    (row,) = measured(write(tmp_path, {"1_Stateful.py": STATEFUL}), timing=True)
+    assert (row.status, row.reason) == ("passed", None)
+
+
 @pytest.mark.parametrize("gathers", {write_stamps._CAN_GATHER, False})
 def test_a_write_is_seen_with_and_without_dict_versions(gathers, monkeypatch):
     monkeypatch.setattr(write_stamps, "_CAN_GATHER", gathers)
