@@ -29,6 +29,12 @@ def always(*rounds: Round) -> Rounds:
     return lambda call: rounds
 
 
+IGNORING = always(*RANGE, Round.IRRELEVANT)  # The rounds of an operator that must not look at some elements.
+# Fields of the rules of operators that do no arithmetic, and so have one answer for large and non-finite values.
+MOVES: dict[str, Any] = {"large": 4096.0, "specials": NON_FINITE}
+SELECTS: dict[str, Any] = {"large": 1024, "specials": NON_FINITE}
+
+
 class Check(StrEnum):
     EXACT = "exact"  # moves or selects values, and rounds nothing
     POINTWISE = "pointwise"  # a few roundings, relative to each element

@@ -1,6 +1,8 @@
 """Fused attention, in its CPU, flash, efficient and cuDNN forms."""
 
 import math
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -165,25 +167,9 @@ def _backward_formula(call: Call) -> tuple[Tensor, ...]:
     return tuple(map(torch.stack, zip(*grads, strict=True)))
 
 
+_FORWARD: dict[str, Any] = {"formula": _forward_formula, "ignored": _unspecified, "observe": _with_logsumexp}
 for _kind in ("flash_attention", "efficient_attention", "cudnn_attention", "flash_attention_for_cpu"):
     _name, _rounds = f"_scaled_dot_product_{_kind}", always(*RANGE, Round.LOGITS)
-    define(
-        _name,
-        Check.SUMMED,
-        _attention_forward,
-        rounds=_rounds,
-        ignored=_unspecified,
-        observe=_with_logsumexp,
-        formula=_forward_formula,
-        misreads_wide=_kind == "cudnn_attention",
-        flops=_attention_flops,
-    )
-    define(
-        f"{_name}_backward",
-        Check.SUMMED,
-        _attention_backward,
-        rounds=_rounds,
-        formula=_backward_formula,
-        misreads_wide=_kind == "cudnn_attention",
-        flops=_attention_flops,
-    )
+    _define = partial(define, rounds=_rounds, misreads_wide=_kind == "cudnn_attention", flops=_attention_flops)
+    _define(_name, Check.SUMMED, _attention_forward, **_FORWARD)
+    _define(f"{_name}_backward", Check.SUMMED, _attention_backward, formula=_backward_formula)

@@ -8,7 +8,7 @@ from torch import Tensor
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round, overlaps
 from orchestrator.operators.recipes.pointwise import signed, truth_values
-from orchestrator.operators.rules import NAN, NON_FINITE, RANGE, Check, always, define
+from orchestrator.operators.rules import IGNORING, MOVES, NAN, RANGE, Check, always, define
 from orchestrator.platform.torch_compat import raw_indices_and_values
 
 
@@ -271,37 +271,32 @@ def _some_zeros(draw: Draw) -> None:
     truth_values(draw, draw["self"])
 
 
-_MOVES = {"large": 4096.0, "specials": NON_FINITE}
-define("embedding", Check.EXACT, _embedding, gathered=["weight"], **_MOVES)
+define("embedding", Check.EXACT, _embedding, gathered=["weight"], **MOVES)
 define("embedding_dense_backward", Check.SUMMED, _embedding_backward, rounds=_with_padding)
-_IGNORING = always(*RANGE, Round.IRRELEVANT)
 define(
     "_embedding_bag",
     Check.SUMMED,
     _bags,
-    rounds=_IGNORING,
+    rounds=IGNORING,
     ignored=_unused_by_backward,
     any_shape=lambda call: [1, 2, 3],
     observe=_bag_results,
 )
-define("_embedding_bag_forward_only", Check.SUMMED, _bags, rounds=_IGNORING, ignored=lambda call: [1, 2, 3])
+define("_embedding_bag_forward_only", Check.SUMMED, _bags, rounds=IGNORING, ignored=lambda call: [1, 2, 3])
 define("_embedding_bag_backward _embedding_bag_dense_backward", Check.SUMMED, _bags_backward)
-define("_embedding_bag_per_sample_weights_backward", Check.SUMMED, _bags, rounds=_IGNORING, unread=["offsets"])
-define("gather index_select", Check.EXACT, _along_dim, gathered=["self"], **_MOVES)
-define("index", Check.EXACT, _advanced, gathered=["self"], **_MOVES)
+define("_embedding_bag_per_sample_weights_backward", Check.SUMMED, _bags, rounds=IGNORING, unread=["offsets"])
+define("gather index_select", Check.EXACT, _along_dim, gathered=["self"], **MOVES)
+define("index", Check.EXACT, _advanced, gathered=["self"], **MOVES)
 define(
-    "scatter_add index_add scatter.reduce scatter.value_reduce",
-    Check.SUMMED,
-    _along_dim,
-    rounds=_destination_rounds,
+    "scatter_add index_add scatter.reduce scatter.value_reduce", Check.SUMMED, _along_dim, rounds=_destination_rounds
 )
 define("scatter_reduce", Check.SUMMED, _reducing, specials=NAN, rounds=_destination_rounds)
 define("index_reduce", Check.SUMMED, _reducing, specials=NAN, rounds=_reducing_rounds)
-define("take", Check.EXACT, _take, gathered=["self"], **_MOVES)
-define("take_along_dim", Check.EXACT, _take_along, gathered=["self"], **_MOVES)
-define("masked_scatter", Check.EXACT, _masked_scatter, **_MOVES)
-define("masked_select", Check.EXACT, signed, **_MOVES)
-define("scatter index_copy index_fill", Check.EXACT, _overwriting, rounds=_IGNORING, **_MOVES)
+define("take", Check.EXACT, _take, gathered=["self"], **MOVES)
+define("take_along_dim", Check.EXACT, _take_along, gathered=["self"], **MOVES)
+define("masked_scatter", Check.EXACT, _masked_scatter, **MOVES)
+define("masked_select", Check.EXACT, signed, **MOVES)
+define("scatter index_copy index_fill", Check.EXACT, _overwriting, rounds=IGNORING, **MOVES)
 define("index_put _index_put_impl _unsafe_index_put", Check.SUMMED, _advanced, rounds=_destination_rounds)
 define("nonzero", Check.EXACT, _some_zeros, rounds=always(Round.TINY))
 define(

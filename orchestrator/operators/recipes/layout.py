@@ -5,7 +5,7 @@ from torch import Tensor
 
 from orchestrator.operators.draw import Draw, Round
 from orchestrator.operators.recipes.pointwise import signed
-from orchestrator.operators.rules import NON_FINITE, RANGE, Check, always, define
+from orchestrator.operators.rules import IGNORING, MOVES, Check, always, define
 
 
 def _convert(draw: Draw) -> None:
@@ -51,34 +51,27 @@ def _probabilities(draw: Draw) -> None:
         draw.uniform(tensor, 0.1, 0.9)
 
 
-_MOVES = {"large": 4096.0, "specials": NON_FINITE}
-_IGNORING = always(*RANGE, Round.IRRELEVANT)
-define("constant_pad_nd", Check.EXACT, signed, gathered=["self"], **_MOVES)  # Negative padding crops.
+define("constant_pad_nd", Check.EXACT, signed, gathered=["self"], **MOVES)  # Negative padding crops.
 define(
     "clone lift_fresh_copy cat stack repeat roll flip reflection_pad2d replication_pad2d "
-    "slice_backward select_backward im2col",
-    Check.EXACT,
-    signed,
-    **_MOVES,
-)
-define(
+    "slice_backward select_backward im2col "
     "pad reflection_pad1d reflection_pad3d replication_pad1d replication_pad3d pixel_shuffle pixel_unshuffle "
     "channel_shuffle rot90 tile diag_embed slice_scatter select_scatter diagonal_scatter",
     Check.EXACT,
     signed,
-    **_MOVES,
+    **MOVES,
 )
-define("_to_copy", Check.EXACT, _convert, **_MOVES)
-define("tril triu", Check.EXACT, _triangle, rounds=_IGNORING, **_MOVES)
-define("copy", Check.EXACT, _convert, rounds=_IGNORING, unread=["self"], **_MOVES)
-define("fill", Check.EXACT, _fill, rounds=_IGNORING, unread=["self"])
+define("_to_copy", Check.EXACT, _convert, **MOVES)
+define("tril triu", Check.EXACT, _triangle, rounds=IGNORING, **MOVES)
+define("copy", Check.EXACT, _convert, rounds=IGNORING, unread=["self"], **MOVES)
+define("fill", Check.EXACT, _fill, rounds=IGNORING, unread=["self"])
 define("col2im unfold_backward", Check.SUMMED, signed, large=64)
 define(
-    "reflection_pad2d_backward replication_pad2d_backward",
+    "reflection_pad2d_backward replication_pad2d_backward avg_pool2d_backward _adaptive_avg_pool2d_backward",
     Check.SUMMED,
     self_unread,
     large=64,
-    rounds=_IGNORING,
+    rounds=IGNORING,
     unread=["self"],
 )
 define(

@@ -289,20 +289,18 @@ def _elu_backward(draw: Draw) -> None:
 _LARGE = 32.0  # reaches past 88, where exp overflows f32
 _SELECTS = always(*RANGE, Round.IRRELEVANT)
 _GATE: dict[str, Any] = {"large": _LARGE, "compares": True, "rounds": _SELECTS}
+_COMPARISON: dict[str, Any] = {"large": 1024, "specials": NON_FINITE, "compares": True}
 _ACTIVATION: dict[str, Any] = {"large": _LARGE, "f16_reach": 2.0**13}
 # Near zero these are constant, or their common formulas subtract from 1 and err as much as a trip through f16 would.
 _NEVER_TINY: dict[str, Any] = _ACTIVATION | {"rounds": always(Round.HUGE)}
 
 # Infinities are planted only where the answer is no matter of formula: gelu(-inf) is NaN as -inf * 0, but tends to 0.
 define("relu abs neg sgn sign", Check.EXACT, branching(), large=_LARGE, specials=NON_FINITE)
-define("clamp clamp_min clamp_max", Check.EXACT, _tied, large=1024, specials=NON_FINITE, compares=True)
-define("hardtanh threshold", Check.EXACT, _tied, large=1024, specials=NON_FINITE, compares=True)
+define("clamp clamp_min clamp_max hardtanh threshold", Check.EXACT, _tied, **_COMPARISON)
 define("threshold_backward", Check.EXACT, _gated, specials=NON_FINITE, **_GATE)
 # PyTorch's own kernels for it disagree about NaN.
 define("hardtanh_backward", Check.EXACT, _gated, specials=(math.inf, -math.inf), **_GATE)
-define(
-    "eq ne lt le gt ge maximum minimum fmax fmin", Check.EXACT, _tied, large=1024, specials=NON_FINITE, compares=True
-)
+define("eq ne lt le gt ge maximum minimum fmax fmin", Check.EXACT, _tied, **_COMPARISON)
 define("where masked_fill", Check.EXACT, _selecting, large=1024, specials=NON_FINITE, rounds=_SELECTS)
 define("bitwise_and bitwise_or bitwise_xor bitwise_not", Check.EXACT, signed)
 define("logical_and logical_or logical_xor logical_not", Check.EXACT, _logical, rounds=always(Round.TINY))

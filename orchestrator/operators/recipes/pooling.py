@@ -8,10 +8,18 @@ from torch import Tensor
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round
 from orchestrator.operators.operator import parameters_of
-from orchestrator.operators.recipes.layout import self_unread
 from orchestrator.operators.recipes.pointwise import signed
 from orchestrator.operators.recipes.reduction import picked
-from orchestrator.operators.rules import HALVES, NAN, NON_FINITE, RANGE, Check, always, define, extend, retype
+from orchestrator.operators.rules import (
+    HALVES,
+    MOVES,
+    NAN,
+    SELECTS,
+    Check,
+    define,
+    extend,
+    retype,
+)
 
 _WINDOW = ("kernel_size", "stride", "padding", "dilation")
 
@@ -22,12 +30,6 @@ def _max_pool(draw: Draw) -> None:
     signed(draw)
     if draw.round is Round.SPECIAL and draw["self"].is_floating_point() and draw["self"].shape[:-2].numel() > 1:
         draw["self"][(-1,) * (draw["self"].dim() - 2)].fill_(-math.inf)  # so that a finite start would
-
-
-def _max_pool_backward(draw: Draw) -> None:
-    signed(draw)
-    window = [draw[name] for name in (*_WINDOW, "ceil_mode")]
-    draw.assign("indices", torch.ops.aten.max_pool2d_with_indices(draw["self"], *window)[1])
 
 
 def _in_window(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
@@ -79,19 +81,18 @@ def _half_grid(call: Call, device: torch.device) -> str | None:
     return None
 
 
-define("max_pool2d_with_indices", Check.TIES, _max_pool, large=1024, specials=NON_FINITE, observe=_in_window)
-define("max_pool2d_with_indices_backward", Check.SUMMED, _max_pool_backward, large=64, unread=["self"])
-define("max_pool1d max_pool2d max_pool3d", Check.EXACT, _max_pool, large=1024, specials=NON_FINITE)
+define("max_pool2d_with_indices", Check.TIES, _max_pool, observe=_in_window, **SELECTS)
+define("max_pool1d max_pool2d max_pool3d", Check.EXACT, _max_pool, **SELECTS)
 define(
     "max_pool1d_with_indices max_pool3d_with_indices adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d",
     Check.TIES,
     _max_pool,
-    large=1024,
-    specials=NON_FINITE,
     observe=_in_plane,
+    **SELECTS,
 )
 define(
-    "max_pool3d_with_indices_backward adaptive_max_pool2d_backward adaptive_max_pool3d_backward",
+    "max_pool2d_with_indices_backward max_pool3d_with_indices_backward "
+    "adaptive_max_pool2d_backward adaptive_max_pool3d_backward",
     Check.SUMMED,
     _indices_of_maxima,
     large=64,
@@ -105,21 +106,12 @@ extend(
 )
 define("avg_pool2d _adaptive_avg_pool2d", Check.SUMMED, signed, large=4096)
 define(
-    "avg_pool2d_backward _adaptive_avg_pool2d_backward",
-    Check.SUMMED,
-    self_unread,
-    large=64,
-    rounds=always(*RANGE, Round.IRRELEVANT),
-    unread=["self"],
-)
-define(
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d "
     "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
     Check.EXACT,
     signed,
-    large=4096,
-    specials=NON_FINITE,
     gathered=["self", "input"],
+    **MOVES,
 )
 define("upsample_bilinear2d upsample_bicubic2d", Check.SUMMED)
 define("upsample_nearest2d_backward upsample_bilinear2d_backward upsample_bicubic2d_backward", Check.SUMMED)

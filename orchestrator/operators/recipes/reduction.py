@@ -9,7 +9,7 @@ from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.draw import Draw, Round
 from orchestrator.operators.magnitudes import offset_groups
 from orchestrator.operators.recipes.pointwise import signed
-from orchestrator.operators.rules import NAN, NON_FINITE, RANGE, Check, always, define
+from orchestrator.operators.rules import NAN, RANGE, SELECTS, Check, always, define
 
 
 def _reduced_dims(call: Call) -> list[int]:
@@ -143,15 +143,7 @@ define(
     rounds=always(*RANGE, Round.OFFSET, Round.ZERO),
 )
 define("norm linalg_vector_norm", Check.SUMMED, _mean, large=100, specials=NAN, rounds=_norm_rounds)
-define("max min amax amin", Check.EXACT, extreme, large=1024, specials=NON_FINITE)
-define("max.dim min.dim", Check.TIES, extreme, large=1024, specials=NON_FINITE, observe=arg_extreme)
-define(
-    "argmax argmin",
-    Check.TIES,
-    _tied_extreme,
-    large=1024,
-    specials=NON_FINITE,
-    observe=_first_extreme,
-    rounds=always(*RANGE, Round.TIED),
-)
+define("max min amax amin", Check.EXACT, extreme, **SELECTS)
+define("max.dim min.dim", Check.TIES, extreme, observe=arg_extreme, **SELECTS)
+define("argmax argmin", Check.TIES, _tied_extreme, observe=_first_extreme, rounds=always(*RANGE, Round.TIED), **SELECTS)
 define("any all", Check.EXACT, _rare, more_rounds=True, rounds=always(Round.TINY))

@@ -1,7 +1,6 @@
 """Sorting, order statistics, running extremes and searches. They only select, so NaN and infinities have one answer."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from orchestrator.operators.draw import Draw, Round
 from orchestrator.operators.recipes.pointwise import signed
 from orchestrator.operators.recipes.reduction import arg_extreme, extreme, picked
 from orchestrator.operators.recipes.slices import empty_out, fill_last_rows
-from orchestrator.operators.rules import NON_FINITE, RANGE, Check, always, define
+from orchestrator.operators.rules import RANGE, SELECTS, Check, always, define
 
 
 def _loser(call: Call) -> float:
@@ -88,11 +87,7 @@ def _running(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
     return {"output 0": values} | picked(torch.atleast_1d(call["self"]), call["dim"], indices) | seen
 
 
-_SELECTING: dict[str, Any] = {
-    "large": 1024,
-    "specials": NON_FINITE,
-    "rounds": always(*RANGE, Round.TIED, Round.INFINITE, Round.DEGENERATE),
-}
+_SELECTING = SELECTS | {"rounds": always(*RANGE, Round.TIED, Round.INFINITE, Round.DEGENERATE)}
 define("topk sort", Check.TIES, _ordered, observe=_ranked, **_SELECTING)
 define("argsort", Check.TIES, _ordered, observe=_order, **_SELECTING)
 define("cummax cummin", Check.TIES, _ordered, observe=_running, **_SELECTING)

@@ -143,9 +143,7 @@ define(
     _nll_loss,
     rounds=_LOSS_ROUNDS,
     gathered=["self"],
-    ignored=lambda call: (
-        [] if call["reduction"] else [1]
-    ),  # without a reduction, the total weight may be left unwritten
+    ignored=lambda call: [] if call["reduction"] else [1],  # Without a reduction, nothing writes the total weight.
 )
 define("nll_loss_backward nll_loss2d_backward", Check.POINTWISE, _nll_loss, rounds=_LOSS_ROUNDS, unread=["self"])
 define("mse_loss", Check.SUMMED, _mse_loss, rounds=always(*RANGE, Round.OFFSET))
