@@ -10,7 +10,7 @@ import hashlib
 import math
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -136,6 +136,17 @@ def tensors_in(value: Any) -> Iterator[TensorSpec]:
             yield from tensors_in(item)
 
 
+def mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Copies nested lists, tuples and dicts, with `change` applied to each value of a kind."""
+    # This is no closure, since one that calls itself is a reference cycle, and keeps tensors until a collection.
+    if isinstance(value, kind):
+        return change(value)
+    container = type(value)
+    if container is list or container is tuple:
+        return container([mapped(item, kind, change) for item in value])
+    return {key: mapped(item, kind, change) for key, item in value.items()} if container is dict else value
+
+
 def short_dtype(torch_name: str) -> str | None:
     return _SHORT.get(torch_name.removeprefix("torch."))
 
@@ -257,10 +268,8 @@ def _constant(value: Any) -> Any:
 def _tensor(node: ast.Call, depth: int) -> TensorSpec:
     names = ["shape", "dtype", "stride"][: len(node.args)] + [str(keyword.arg) for keyword in node.keywords]
     nodes = [*node.args, *(keyword.value for keyword in node.keywords)]
-    if not (
-        len(nodes) == len(set(names))
-        and {"shape", "dtype"} <= set(names) <= {"shape", "dtype", "stride", "offset", "data"}
-    ):
+    is_repeated = len(nodes) != len(set(names))
+    if is_repeated or not {"shape", "dtype"} <= set(names) <= {"shape", "dtype", "stride", "offset", "data"}:
         raise NotationError("a tensor is T(shape, dtype), with an optional stride=(...), offset=N and data=BASE64")
     given = {name: _value(item, depth + 1) for name, item in zip(names, nodes, strict=True)}
     shape, dtype, stride, offset = given["shape"], given["dtype"], given.get("stride"), given.get("offset", 0)

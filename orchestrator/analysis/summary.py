@@ -29,6 +29,8 @@ _FIGURES = f"""count(*) AS cases, {_COUNTS}, count(*) FILTER ({_FAILED}) AS fail
     exp(avg(ln(call_speedup)) FILTER (speedup IS NOT NULL)) AS call_speedup,
     sum(least_us) FILTER (NOT above_roofline) / sum(candidate_us) FILTER (NOT above_roofline) AS roofline,
     count(*) FILTER (above_roofline) AS above_roofline"""
+_NOT_MEASURED = """SELECT status, op, count(*) AS cases, min(reason) AS reason FROM m
+    WHERE status IN ('skipped', 'reference_failed', 'check_failed') GROUP BY ALL ORDER BY status, cases DESC, op"""
 # A case that beats the roofline by far has a wrong count or a wrong time. It would hide how slow the others are.
 _ROWS = f"CREATE TEMP VIEW m AS SELECT *, least_us > {HIGHEST_SHARE} * candidate_us AS above_roofline FROM measured"
 _COLUMNS = ["case_id", "op", "args", "family", "status", "reason", "flags", "speedup", "candidate_us", "bytes", "flops"]
@@ -74,11 +76,7 @@ class Summary:
 
     @property
     def caveats(self) -> list[str]:
-        """Where `passed`, or a time, means less than usual."""
-        return [*self.checking_caveats, *self.timing_caveats]
-
-    @property
-    def checking_caveats(self) -> list[str]:
+        """Says where `passed`, or a time, means less than usual."""
         found = []
         if broken := self.statuses.get(Status.CHECK_FAILED):
             found.append(
@@ -94,18 +92,9 @@ class Summary:
             found.append(f"{counted(weak, 'case')} passed a weak check. {WEAK_ADVICE}")
         if unsanitized := self.flags.get(Flag.NOT_SANITIZED):
             found.append(f"compute-sanitizer could not run on {counted(unsanitized, 'case')}. `printed` says why.")
-        return found
-
-    @property
-    def timing_caveats(self) -> list[str]:
-        found = []
         if self.timed_by_events:
-            asked = self.run.traits.timer == "events"
-            why = (
-                ""
-                if asked
-                else " CUPTI was missing or in use by a profiler: `python -m orchestrator doctor` checks it."
-            )
+            hint = " CUPTI was missing or in use by a profiler: `python -m orchestrator doctor` checks it."
+            why = "" if self.run.traits.timer == "events" else hint
             found.append(
                 f"{counted(self.timed_by_events, 'case')} had the weaker timer, CUDA events, which reads high on short "
                 f"kernels and so pulls their speedups towards 1.{why}"
@@ -146,22 +135,18 @@ def summarise(reader: Reader, run: Run) -> Summary:
     def counts(values: str) -> dict[str, int]:
         return dict(db.sql(f"SELECT value, count(*) FROM ({values}) AS found(value) GROUP BY 1 ORDER BY 1").fetchall())
 
+    def rows(sql: str) -> list[Figures]:
+        return db.sql(sql).to_arrow_table().to_pylist()
+
     statuses = counts("SELECT status FROM m")
     return Summary(
         run,
         reader.state(run),
-        connection.rows(db, f"SELECT {_FIGURES} FROM m")[0],
-        connection.rows(db, f"SELECT family, {_FIGURES} FROM m GROUP BY family ORDER BY family"),
-        connection.rows(db, f"SELECT op, {_FIGURES} FROM m GROUP BY op ORDER BY op"),
-        connection.rows(
-            db, f"SELECT case_id, op, args, status, reason FROM m WHERE {_FAILED} ORDER BY op, length(args), 1"
-        ),
-        connection.rows(
-            db,
-            """SELECT status, op, count(*) AS cases, min(reason) AS reason FROM m
-            WHERE status IN ('skipped', 'reference_failed', 'check_failed')
-            GROUP BY ALL ORDER BY status, cases DESC, op""",
-        ),
+        total=rows(f"SELECT {_FIGURES} FROM m")[0],
+        families=rows(f"SELECT family, {_FIGURES} FROM m GROUP BY family ORDER BY family"),
+        operators=rows(f"SELECT op, {_FIGURES} FROM m GROUP BY op ORDER BY op"),
+        failures=rows(f"SELECT case_id, op, args, status, reason FROM m WHERE {_FAILED} ORDER BY op, length(args), 1"),
+        not_measured=rows(_NOT_MEASURED),
         flags=counts("SELECT unnest(flags) FROM m"),
         statuses={status: statuses[status] for status in (*map(str, Status), *statuses) if status in statuses},
         untimed=counts("SELECT unnest(flags) FROM m WHERE status = 'passed' AND speedup IS NULL"),

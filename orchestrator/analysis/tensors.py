@@ -15,16 +15,16 @@ class Tensor(NamedTuple):
 
 
 def tensors_of(args: str) -> list[Tensor]:
-    """Arguments are stored as they were recorded. The usual spelling is read ten times faster than it is parsed."""
-    found = _PLAIN_TENSOR.findall(args)
-    if len(found) == len(re.findall(r"\bT\s*\(", args)) and all(dtype in notation.DTYPES for _, dtype in found):
-        return [_plain_tensor(*groups) for groups in found]
+    """Lists the tensors in a case's stored arguments. It finds none in a notation that a later version wrote."""
+    return tensors_if_readable(args) or []
+
+
+@lru_cache(maxsize=1 << 16)  # Runs repeat the same cases.
+def tensors_if_readable(args: str) -> list[Tensor] | None:
+    found = _PLAIN_TENSOR.findall(args)  # The usual spelling is read ten times faster than it is parsed.
+    if found and len(found) == len(re.findall(r"\bT\s*\(", args)) and all(one[1] in notation.DTYPES for one in found):
+        return [Tensor(tuple(map(int, shape.replace(",", " ").split())), dtype) for shape, dtype in found]
     try:
         return [Tensor(spec.shape, spec.dtype) for spec in notation.tensors_in(notation.parse(args))]
-    except notation.NotationError:  # A later version wrote it.
-        return []
-
-
-@lru_cache(maxsize=4096)
-def _plain_tensor(shape: str, dtype: str) -> Tensor:
-    return Tensor(tuple(map(int, shape.replace(",", " ").split())), dtype)
+    except notation.NotationError:
+        return None

@@ -35,11 +35,8 @@ def main(argv: list[str]) -> Exit:
     tested = [asdict(one.commit) | {"state": str(one.state), "why": one.why} for one in found.tested]
     if args.json:
         cases = {name: [case._asdict() for case in getattr(found, name)] for name in ("explained", "unexplained")}
-        answer = {
-            "commit": found.candidates[0].id if certain else None,
-            "candidates": list(map(asdict, found.candidates)),
-        }
-        show_json(answer | cases | {"tested": tested})
+        commit = found.candidates[0].id if certain else None
+        show_json({"commit": commit, "candidates": list(map(asdict, found.candidates)), **cases, "tested": tested})
     elif args.csv:
         rows = [row | {"first_bad": certain and row["id"] == found.candidates[0].id} for row in tested]
         show_csv(list(rows[0]), (row.values() for row in rows))

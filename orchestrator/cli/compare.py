@@ -45,14 +45,11 @@ def main(argv: list[str]) -> Exit:
 
 
 def show(comparison: Comparison, store: Store, just_ended: bool = True) -> None:
-    """`debug` finds a run that has just ended unaided, and has to be told of any other."""
+    """Prints a comparison. Its `debug` commands name their run, unless that has `just_ended`."""
     resting = f", mostly as of {comparison.base.id}" if comparison.baseline.accepted else ""
     say(comparison.title + resting, "bold")
     say(comparison.overall)
-    for key, (before, after) in comparison.changes.items():
-        say(f"  {key}: {before} -> {after}")
-    if not comparison.changes:
-        say("  same kernels, software, settings and tags")
+    show_changes(comparison.changes)
     say()
     for key, rows in (("op", moved(comparison.operators)), ("model", moved(comparison.models))):
         if rows:
@@ -70,8 +67,13 @@ def show(comparison: Comparison, store: Store, just_ended: bool = True) -> None:
     say(comparison.headline, "bold")
 
 
+def show_changes(changes: dict[str, tuple[object, object]]) -> None:
+    lines = [f"  {key}: {before} -> {after}" for key, (before, after) in changes.items()]
+    say("\n".join(lines) or "  same kernels, software, settings and tags")
+
+
 def show_cases(cases: list[CaseChange], style: str, store: Store | None = None, run: Run | None = None) -> None:
-    """With the lake that they are in, new failures get a command to debug them."""
+    """Prints the first few cases. Given the lake that they are in, it adds a command to debug each new failure."""
     for case in cases[:_MAX_CASES]:
         say(f"{label(case).replace('_', ' ')}: {short_op(case.op)} {short_args(case.args)}", style)
         say(f"  {case.case_id}: {explanation(case)}")

@@ -235,9 +235,8 @@ def _require_known(override: str, config_dir: str | None) -> None:
     elif not (key.startswith(("backend.", "tags.", "hydra.", "hydra/")) or (config_dir and options(key, config_dir))):
         known = [*flattened(asdict(Config())), *GROUPS]
         if key not in known:
-            hint = next(
-                (f" Did you mean {name}?" for name in known if name.endswith(f".{key}")), suggestion(key, known)
-            )
+            meant = next((name for name in known if name.endswith(f".{key}")), key)
+            hint = suggestion(meant, known)
             raise UserError(f"There is no setting '{key}'.{hint or ' --cfg job lists them all.'}")
 
 

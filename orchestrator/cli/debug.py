@@ -142,24 +142,16 @@ def _profile(code: SourceBundle, case: Case, kernel: "Kernel", seed: int) -> Non
 
     launches = profile(code, case, kernel, seed)
     headers = ["side", "kernel", "us", "grid", "block", "registers", "shared bytes", "memory", "compute", "occupancy"]
-    rows = [
-        (
-            launch.side,
-            launch.name.removeprefix("void ")[:70],
-            f"{launch.microseconds:,.1f}",
-            *("x".join(map(str, sizes or ())) for sizes in (launch.grid, launch.block)),
-            launch.registers,
-            launch.shared_bytes,
-            *(
-                pct if pct is None else f"{pct:.0f}%"
-                for pct in (launch.memory_pct, launch.compute_pct, launch.occupancy_pct)
-            ),
+    rows = []
+    for launch in launches:
+        sizes = ["x".join(map(str, dims or ())) for dims in (launch.grid, launch.block)]
+        shares = launch.memory_pct, launch.compute_pct, launch.occupancy_pct
+        row = [launch.side, launch.name.removeprefix("void ")[:70], f"{launch.microseconds:,.1f}", *sizes]
+        rows.append(
+            [*row, launch.registers, launch.shared_bytes, *(f"{pct:.0f}%" for pct in shares if pct is not None)]
         )
-        for launch in launches
-    ]
-    shown = len(headers) if any(launch.memory_pct is not None for launch in launches) else -3
     say()
-    show_table(headers[:shown], [row[:shown] for row in rows], text_columns=(0, 1))
+    show_table(headers[: max(map(len, rows), default=-3)], rows, text_columns=(0, 1))
 
 
 def _finish(session: "DebugSession", repro: Path | None, timeout_s: float, result: "Result") -> Exit:

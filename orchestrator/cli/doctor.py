@@ -25,7 +25,7 @@ def main(argv: list[str]) -> Exit:
     if args.json:
         terminal.show_json({"ready": ready, "findings": [asdict(finding) for finding in findings]})
     elif args.csv:
-        terminal.show_csv(list(asdict(findings[0])), [asdict(finding).values() for finding in findings])
+        terminal.show_records(list(map(asdict, findings)), as_json=False)
     else:
         _show(findings)
     return Exit.CLEAN if ready else Exit.USAGE
@@ -36,8 +36,7 @@ def _show(findings: list[SetupFinding]) -> None:
         terminal.say(f"{finding.level:<9}{finding.check:<10}{finding.found}.", _STYLES[finding.level])
         if finding.cure:
             terminal.say(f"{'':<19}{finding.cure}.")
-    faults, warnings = (
-        sum(finding.level is level for finding in findings) for level in (Severity.FAULT, Severity.WARNING)
-    )
+    levels = [finding.level for finding in findings]
+    faults, warnings = levels.count(Severity.FAULT), levels.count(Severity.WARNING)
     verdict = f"Not ready: {counted(faults, 'fault')}" if faults else "Ready for a sweep"
     terminal.say(f"\n{verdict}{', with ' + counted(warnings, 'warning') if warnings else ''}.", "bold")

@@ -9,7 +9,8 @@ from orchestrator.analysis.regression.steps import Step, find_steps
 from orchestrator.backends.loading.source_bundle import backend_name
 from orchestrator.cli import composition
 from orchestrator.cli.arguments import Parser, positive
-from orchestrator.cli.terminal import say, show_csv, show_json, show_table
+from orchestrator.cli.compare import show_changes
+from orchestrator.cli.terminal import say, show_records, show_table
 from orchestrator.config import Config, OperatorsConfig
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake import lookup
@@ -54,11 +55,8 @@ def main(argv: list[str]) -> Exit:
         for one, rows in zip(series, _selected(reader, series, config.operators), strict=True)
         if rows
     ]
-    data = [_as_data(step) for _, steps in found for step in steps]
-    if args.json:
-        show_json(data)
-    elif args.csv:
-        show_csv(_FIELDS, (row.values() for row in data))
+    if args.json or args.csv:
+        show_records([_as_data(step) for _, steps in found for step in steps], args.json, _FIELDS)
     else:
         for one, steps in found:
             _show(one, steps)
@@ -87,17 +85,10 @@ def _selected(reader: Reader, series: list[list[Run]], operators: OperatorsConfi
 def _as_data(step: Step) -> dict[str, Any]:
     before, after, case = step.before, step.after, step.case
     changes = {key: {"before": old, "after": new} for key, (old, new) in differences_between(before, after).items()}
-    values: list[Any] = [
-        after.backend,
-        after.gpu_name,
-        after.branch,
-        step.op,
-        case and case.case_id,
-        case and case.args,
-    ]
-    values += [step.kind, step.cases, step.time, step.change, step.reference_change, before.id, after.id]
-    sides = [after.started_at, changes, before.tags, after.tags, before.versions, after.versions]
-    return dict(zip(_FIELDS, [*values, *sides], strict=True))
+    subject = after.backend, after.gpu_name, after.branch, step.op, case and case.case_id, case and case.args
+    figures = step.kind, step.cases, step.time, step.change, step.reference_change
+    runs = before.id, after.id, after.started_at, changes, before.tags, after.tags, before.versions, after.versions
+    return dict(zip(_FIELDS, [*subject, *figures, *runs], strict=True))
 
 
 def _show(series: list[Run], steps: list[Step]) -> None:
@@ -111,11 +102,7 @@ def _show(series: list[Run], steps: list[Step]) -> None:
         together = sorted(group, key=lambda step: (step.change is not None, -abs(step.change or 0)))
         before, after = together[0].before, together[0].after
         say(f"First in {after.id}, after {before.id}")
-        changes = differences_between(before, after)
-        for key, (old, new) in changes.items():
-            say(f"  {key}: {old} -> {new}")
-        if not changes:
-            say("  same kernels, software, settings and tags")
+        show_changes(differences_between(before, after))
         show_table(["operator", "step", "cases", "time", "eager"], map(_cells, together), (0, 1))
         say()
 

@@ -10,7 +10,7 @@ from datetime import UTC, date, datetime, time, timedelta
 from orchestrator.analysis.formatting import counted
 from orchestrator.analysis.regression.retention import BASELINE_REASONS, PruneDecision, choose
 from orchestrator.cli.arguments import Parser, ReadingParser
-from orchestrator.cli.terminal import complain, say, show_csv, show_json, show_table
+from orchestrator.cli.terminal import complain, say, show_json, show_records, show_table
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake.compaction import compact
 from orchestrator.lake.lease import upkeep_lease
@@ -46,11 +46,9 @@ def _compact(argv: list[str]) -> Exit:
     if args.json:
         show_json(asdict(done))
     else:
-        merged = (
-            f"Compacted {counted(len(done.runs), 'run')}: {done.parts_before:,} parts are now {done.parts_after:,}."
-        )
-        left = f" Left {counted(len(done.unfinished), 'unfinished run')} alone." * bool(done.unfinished)
-        say((merged if done.runs else "Nothing was compacted.") + left)
+        parts = f"{done.parts_before:,} parts are now {done.parts_after:,}"
+        merged = f"Compacted {counted(len(done.runs), 'run')}: {parts}." if done.runs else "Nothing was compacted."
+        say(merged + (f" Left {counted(len(done.unfinished), 'unfinished run')} alone." if done.unfinished else ""))
     return Exit.USAGE if done.problems else Exit.CLEAN
 
 
@@ -144,10 +142,8 @@ def _show(choices: list[PruneDecision], args: argparse.Namespace) -> None:
         [run.id, run.started_at, run.backend, run.gpu_name, run.parent_id, run.tags, "keep" if why else "remove", why]
         for run, why in ((choice.run, choice.kept_because) for choice in choices)
     ]
-    if args.json:
-        show_json([dict(zip(_FIELDS, row, strict=True)) for row in rows])
-    elif args.csv:
-        show_csv(_FIELDS, rows)
+    if args.json or args.csv:
+        show_records([dict(zip(_FIELDS, row, strict=True)) for row in rows], args.json, _FIELDS)
     elif choices:
         show_table(["run", "backend", "device", "tags", "action"], map(_cells, choices), range(5))
 

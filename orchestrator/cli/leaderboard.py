@@ -30,21 +30,13 @@ def as_data(leaderboard: Leaderboard) -> dict[str, Any]:
 
 
 def show_as_csv(leaderboard: Leaderboard) -> None:
-    """A row for each case and entrant."""
+    """Prints a row for each case and entrant."""
 
     def result(label: str, winners: list[str]) -> str | None:
         return None if label not in winners else "tied" if len(winners) > 1 else "won"
 
-    headers = [
-        "case_id",
-        "op",
-        "args",
-        "axes",
-        "entrant",
-        "result",
-        "call_result",
-        *(one.name for one in fields(LeaderboardEntry)),
-    ]
+    headers = ["case_id", "op", "args", "axes", "entrant", "result", "call_result"]
+    headers += [one.name for one in fields(LeaderboardEntry)]
     rows = (
         (
             *(case.case_id, case.op, case.args, case_axes(case.op, case.args), label),

@@ -101,17 +101,11 @@ def _show(summary: Summary, workload: ModelImpact, gpus: list[GpuSpeed], store: 
     say()
     speedups = speedup_columns(summary.has_call_times)
     if len(summary.families) > 1:
-        rows = [
-            (
-                row["family"],
-                f"{row['cases']:,}",
-                share(row["coverage"]),
-                share(row["pass_rate"]),
-                *(times(row[key]) for key in speedups.values()),
-                of_roofline(row["roofline"], row["above_roofline"]),
-            )
-            for row in summary.families
-        ]
+        rows = []
+        for row in summary.families:
+            counts = f"{row['cases']:,}", share(row["coverage"]), share(row["pass_rate"])
+            speeds = (times(row[key]) for key in speedups.values())
+            rows.append((row["family"], *counts, *speeds, of_roofline(row["roofline"], row["above_roofline"])))
         show_table(["family", "cases", "coverage", "pass rate", *speedups, "of roofline"], rows)
         if summary.roofline_note:
             say(summary.roofline_note, "dim")
@@ -158,16 +152,11 @@ def _show_models(workload: ModelImpact) -> None:
     models = workload.forecasts
     figures = {"from Python": "from_python", "in a graph": "in_graph"}
     figures = {title: name for title, name in figures.items() if any(getattr(one, name) for one in models)}
-    rows: list[tuple[Any, ...]] = [
-        (
-            one.model,
-            amount(one.eager_ms),
-            share(one.covered),
-            *(_from_python(one) if name == "from_python" else times(one.in_graph) for name in figures.values()),
-            (f"{one.failed:,} failing" if one.failed else "", "red"),
-        )
-        for one in models
-    ]
+    rows: list[tuple[Any, ...]] = []
+    for one in models:
+        forecasts = (_from_python(one) if name == "from_python" else times(one.in_graph) for name in figures.values())
+        failing = f"{one.failed:,} failing" if one.failed else ""
+        rows.append((one.model, amount(one.eager_ms), share(one.covered), *forecasts, (failing, "red")))
     if len(rows) > _MAX_MODELS:
         rows[_MAX_MODELS // 2 : -_MAX_MODELS // 2] = [(f"... {len(rows) - _MAX_MODELS} more, in --json",)]
     if rows:
@@ -182,17 +171,11 @@ def _show_models(workload: ModelImpact) -> None:
 def _show_advice(workload: ModelImpact) -> None:
     kernels, slow = workload.ranked_kernels[:_MAX_ADVICE], workload.furthest_from_roofline[:_MAX_ADVICE]
     if kernels:
-        rows = [
-            (
-                short_op(one.op) + (f" ({one.failed:,} failing)" if one.failed else ""),
-                f"{one.calls:,}",
-                one.models or "",
-                amount(one.eager_ms),
-                share(one.share),
-                amount(one.saving_ms) or "unknown",
-            )
-            for one in kernels
-        ]
+        rows = []
+        for one in kernels:
+            name = short_op(one.op) + (f" ({one.failed:,} failing)" if one.failed else "")
+            figures = amount(one.eager_ms), share(one.share), amount(one.saving_ms) or "unknown"
+            rows.append((name, f"{one.calls:,}", one.models or "", *figures))
         show_table(["kernel to write next", "calls", "models", "eager ms", "of eager time", "could save, ms"], rows)
         if all(one.saving_ms is None for one in kernels):
             say(BY_EAGER_TIME, "dim")
@@ -203,7 +186,8 @@ def _show_advice(workload: ModelImpact) -> None:
     if slow:
         cells = [(short_op(one.op), f"{one.calls:,}", *map(amount, (one.candidate_ms, one.saving_ms))) for one in slow]
         show_table(["furthest from the roofline", "calls", "takes, ms", "could save, ms"], cells)
-    notes = [SAVING] * bool(slow or any(one.saving_ms for one in kernels)) + list(filter(None, [workload.credit]))
+    has_savings = slow or any(one.saving_ms for one in kernels)
+    notes = list(filter(None, [SAVING if has_savings else None, workload.credit]))
     for note in notes:
         say(note, "dim")
     if notes:

@@ -24,11 +24,8 @@ def main(argv: list[str]) -> Exit:
     if not chosen:
         raise UserError(f"The lake at {reader.store.shown} has no run that fits {filters}.", Exit.NOTHING)
     runs = [run | {"tags": dict(run["tags"])} for run in listing(reader, chosen[::-1]).to_pylist()]
-    if args.json:
-        terminal.show_json(runs)
-        return Exit.CLEAN
-    if args.csv:
-        terminal.show_csv(list(runs[0]), (run.values() for run in runs))
+    if args.json or args.csv:
+        terminal.show_records(runs, args.json)
         return Exit.CLEAN
     rows = [
         (

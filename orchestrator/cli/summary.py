@@ -52,47 +52,40 @@ def show(summary: Summary, store: Store, just_ended: bool = True) -> None:
 
 def _operators(summary: Summary) -> None:
     statuses = [status for status in Status if summary.total[status]]
-    timed = bool(summary.total["timed"])
+    figures = ["speedup", "range"] if summary.total["timed"] else []
+    if summary.has_call_times:
+        figures = ["on device", "range", "from Python"]
     # A backend that covers a few operators of a large suite should not have them lost among the rest.
     covered = [row for row in summary.operators if row["unsupported"] < row["cases"]]
     rows: list[dict[str, Any]] = summary.operators
     if len(rows) - len(covered) > _MAX_NOTES:
         rest = {"op": f"({len(rows) - len(covered)} other operators)", "timed": 0}
-        rows = [
-            *covered,
-            dict.fromkeys(statuses, 0) | rest | {"unsupported": sum(r["cases"] for r in rows if r not in covered)},
-        ]
+        unsupported = sum(row["cases"] for row in rows if row not in covered)
+        rows = [*covered, dict.fromkeys(statuses, 0) | rest | {"unsupported": unsupported}]
 
     def cells(row: dict[str, Any]) -> list[Any]:
         counts = [
             (f"{row[status]:,}" if row[status] else "", "red" if status in FAILURES else "") for status in statuses
         ]
-        speeds = (
-            [times(row["speedup"]), f"{row['min_speedup']:.2f} - {row['max_speedup']:.2f}"]
-            if row["timed"]
-            else ["", ""]
-        )
-        call = [times(row.get("call_speedup"))] if summary.has_call_times else []
-        return [short_op(row["op"]), *counts, *(speeds if timed else []), *call]
+        spread = f"{row['min_speedup']:.2f} - {row['max_speedup']:.2f}" if row["timed"] else ""
+        speeds = [times(row.get("speedup")), spread, times(row.get("call_speedup"))]
+        return [short_op(row["op"]), *counts, *speeds[: len(figures)]]
 
     if rows:
-        figures = ["on device", "range", "from Python"] if summary.has_call_times else ["speedup", "range"] * timed
         show_table(["operator", *statuses, *figures], map(cells, rows))
         say()
 
 
 def _failures(summary: Summary, store: Store, just_ended: bool) -> None:
-    """Each failing operator gets a line before any gets a second. `debug` finds a run that just ended unaided."""
+    """Prints the first few failures. Each failing operator gets a line before any gets a second."""
     seen: Counter[str] = Counter()
     ranked = []
     for failure in summary.failures:
         seen[failure["op"]] += 1
         ranked.append((seen[failure["op"]], failure))
     for _, failure in sorted(ranked, key=lambda pair: pair[0])[:_MAX_FAILURES]:
-        say(
-            f"{failure['status']}: {short_op(failure['op'])} {short_args(case_args(failure['op'], failure['args']))}",
-            "red",
-        )
+        args = short_args(case_args(failure["op"], failure["args"]))
+        say(f"{failure['status']}: {short_op(failure['op'])} {args}", "red")
         say(f"  {failure['reason']}")
         case_id = failure["case_id"]
         say(f"  debug: {debug_command(None if just_ended else summary.run, case_id, store)}", "dim")

@@ -4,7 +4,7 @@ import csv
 import json
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
 from decimal import Decimal
 from typing import Any
@@ -57,11 +57,19 @@ def show_csv(headers: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
     csv.writer(sys.stdout, lineterminator="\n").writerows([cell(value) for value in row] for row in (headers, *rows))
 
 
+def show_records(records: Sequence[Mapping[str, Any]], as_json: bool, headers: Sequence[str] = ()) -> None:
+    """Prints records as JSON or as CSV. `headers` is needed only if there may be no records."""
+    if as_json:
+        show_json(records)
+    else:
+        show_csv(headers or list(records[0]), (record.values() for record in records))
+
+
 def show_json(value: Any) -> None:
     def spell(other: Any) -> Any:
-        return (
-            float(other) if isinstance(other, Decimal) else other.isoformat() if isinstance(other, date) else str(other)
-        )
+        if isinstance(other, Decimal):
+            return float(other)
+        return other.isoformat() if isinstance(other, date) else str(other)
 
     value = redact_data(value)
     try:

@@ -19,6 +19,7 @@ from omegaconf.grammar_parser import parse as parse_interpolations
 from orchestrator.cli.arguments import storable
 from orchestrator.config import Config
 from orchestrator.errors import UserError
+from orchestrator.notation import mapped
 
 
 def _setting_types(schema: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -135,17 +136,9 @@ def _is_interpolation(text: str) -> bool:
 
 def verbatim(value: Any) -> Any:
     """Marks all text in `value` as final. OmegaConf looks for `${...}` and `???` in a str, but not in a UserString."""
-    return _convert_leaves(value, str, UserString)
+    return mapped(value, str, UserString)
 
 
 def plain(value: Any) -> Any:
     """Undoes `verbatim`."""
-    return _convert_leaves(value, UserString, str)
-
-
-def _convert_leaves(value: Any, old: type, new: type) -> Any:
-    if isinstance(value, dict):
-        return {key: _convert_leaves(item, old, new) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_convert_leaves(item, old, new) for item in value]
-    return new(value) if isinstance(value, old) else value
+    return mapped(value, UserString, str)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.notation import mapped
 from orchestrator.operators.operator import Kernel, Operator
 
 
@@ -60,17 +61,6 @@ _CONTAINERS = (list, tuple, dict)
 def _contents(container: Any) -> list[Any]:
     items = container.values() if type(container) is dict else container
     return [leaf for item in items for leaf in (_contents(item) if type(item) in _CONTAINERS else (item,))]
-
-
-def mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """A copy of nested lists, tuples and dicts, with `change` applied to each value of a kind."""
-    # This is no closure, since one that calls itself is a reference cycle, and keeps tensors until a collection.
-    if isinstance(value, kind):
-        return change(value)
-    container = type(value)
-    if container is list or container is tuple:
-        return container([mapped(item, kind, change) for item in value])
-    return {key: mapped(item, kind, change) for key, item in value.items()} if container is dict else value
 
 
 def flatten(value: Any) -> list[Any]:

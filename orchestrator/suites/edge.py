@@ -6,12 +6,11 @@ one operator to the next, so they change only where those ties are known here.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from orchestrator import notation
-from orchestrator.notation import Arguments, Symbol, TensorSpec, tensors_in
+from orchestrator.notation import Arguments, Symbol, TensorSpec, mapped, tensors_in
 from orchestrator.operators.families import family, short_name
 from orchestrator.records import SuiteRow
 
@@ -47,11 +46,12 @@ def derive(rows: list[SuiteRow]) -> list[SuiteRow]:
 
 def _seeds(cases: dict[str, SuiteRow]) -> list[Arguments]:
     parsed = [notation.parse(cases[case_id].args) for case_id in sorted(cases)]
-    parsed = _changed(parsed, TensorSpec, lambda spec: replace(spec, data=None))
+    parsed = mapped(parsed, TensorSpec, lambda spec: replace(spec, data=None))
     by_form: dict[str, Arguments] = {}
     for arguments in sorted(parsed, key=lambda found: abs(math.log((_largest(found) + 0.01) / _SEED_ELEMENTS))):
-        form = _changed(arguments, TensorSpec, lambda spec: TensorSpec((1,) * len(spec.shape), spec.dtype))
-        by_form.setdefault(notation.spell(_changed(_changed(form, int, lambda _: 0), float, lambda _: 0.0)), arguments)
+        form = mapped(arguments, TensorSpec, lambda spec: TensorSpec((1,) * len(spec.shape), spec.dtype))
+        form = mapped(mapped(form, float, lambda _: 0.0), int, lambda number: number if type(number) is bool else 0)
+        by_form.setdefault(notation.spell(form), arguments)
     return list(by_form.values())[:_SEEDS]
 
 
@@ -64,10 +64,10 @@ def _variants(op: str, seed: Arguments, huge: bool) -> Iterator[tuple[str, Argum
         if name not in ("_embedding_bag_per_sample_weights_backward",):  # CUDA has no bf16 kernel to compare with
             yield "bf16", _as_dtype(seed, "bf16")
     if family(op) != "convolution":  # cuDNN itself faults on some misaligned inputs
-        yield "unaligned", _changed(seed, TensorSpec, lambda spec: replace(spec, offset=1))
+        yield "unaligned", mapped(seed, TensorSpec, lambda spec: replace(spec, offset=1))
     if not name.startswith(_LAYOUT_FIXED):
-        yield "transposed", _changed(seed, TensorSpec, _transposed)
-        yield "gaps", _changed(seed, TensorSpec, _with_gaps)
+        yield "transposed", mapped(seed, TensorSpec, _transposed)
+        yield "gaps", mapped(seed, TensorSpec, _with_gaps)
     sizes = sorted({size for spec in tensors_in(seed) for size in spec.shape if size != 1})
     if name in _FREE_OPERATORS | _LISTED or (family(op) in _FREE_FAMILIES and name not in _BOUND_OPERATORS):
         listed = name in _LISTED
@@ -76,33 +76,17 @@ def _variants(op: str, seed: Arguments, huge: bool) -> Iterator[tuple[str, Argum
         if huge and sizes and name not in ("cat", "stack", "unbind", "cumsum") and (grown := _grown(op, seed, listed)):
             yield "huge", grown
     elif family(op) in _BATCHED_FAMILIES and not (name.startswith("upsample") and name.endswith("backward")):
-        for kind, batch in (("odd", 3), ("tiny", 1)):
-            yield (
-                kind,
-                _rebatched(
-                    seed, batch, activations=2 if name == "convolution_backward" else 1 if name == "convolution" else 9
-                ),
-            )
+        activations = {"convolution": 1, "convolution_backward": 2}.get(name, len(seed[0]))
+        yield "odd", _rebatched(seed, 3, activations)
+        yield "tiny", _rebatched(seed, 1, activations)
     elif name == "slice_backward":
         grad, shape, dim = seed[0][:3]
         free = [at for at in range(len(shape)) if at != dim % len(shape)]
         growth = {at: shape[at] * (_PAST_32_BITS // max(math.prod(shape), 1) + 1) for at in free[:1]}
-        for kind, new in (
-            ("odd", {at: shape[at] | 1 for at in free}),
-            ("tiny", dict.fromkeys(free, 1)),
-            ("huge", growth),
-        ):
-            if kind != "huge" or huge:
-                small, large = ([new.get(at, size) for at, size in enumerate(found)] for found in (grad.shape, shape))
-                yield kind, ([TensorSpec(tuple(small), grad.dtype), large, *seed[0][2:]], seed[1])
-
-
-def _changed(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    if type(value) is kind:
-        return change(value)
-    if isinstance(value, dict):
-        return {key: _changed(item, kind, change) for key, item in value.items()}
-    return type(value)(_changed(item, kind, change) for item in value) if isinstance(value, list | tuple) else value
+        changes = {"odd": {at: shape[at] | 1 for at in free}, "tiny": dict.fromkeys(free, 1)}
+        for kind, new in (changes | {"huge": growth} if huge else changes).items():
+            small, large = ([new.get(at, size) for at, size in enumerate(found)] for found in (grad.shape, shape))
+            yield kind, ([TensorSpec(tuple(small), grad.dtype), large, *seed[0][2:]], seed[1])
 
 
 def _largest(arguments: Arguments) -> int:
@@ -110,10 +94,10 @@ def _largest(arguments: Arguments) -> int:
 
 
 def _as_dtype(seed: Arguments, dtype: str) -> Arguments:
-    """The case's main float type changes. f32 statistics beside half inputs stay."""
+    """Changes the case's main float type. f32 statistics beside half inputs stay."""
     old = "f16" if any(spec.dtype == "f16" for spec in tensors_in(seed)) else "f32"
-    retyped = _changed(seed, TensorSpec, lambda spec: replace(spec, dtype=dtype) if spec.dtype == old else spec)
-    return _changed(retyped, Symbol, lambda symbol: Symbol(dtype) if symbol.name == old else symbol)
+    retyped = mapped(seed, TensorSpec, lambda spec: replace(spec, dtype=dtype) if spec.dtype == old else spec)
+    return mapped(retyped, Symbol, lambda symbol: Symbol(dtype) if symbol.name == old else symbol)
 
 
 def _is_statistic(spec: TensorSpec) -> bool:
@@ -135,23 +119,21 @@ def _with_gaps(spec: TensorSpec) -> TensorSpec:
 
 
 def _resized(seed: Arguments, new: dict[int, int], listed: bool) -> Arguments:
-    positional, keywords = _changed(
+    positional, keywords = mapped(
         seed, TensorSpec, lambda spec: TensorSpec(tuple(new.get(size, size) for size in spec.shape), spec.dtype)
     )
     if listed:
-        positional = [_changed(arg, int, lambda n: new.get(n, n)) if type(arg) is list else arg for arg in positional]
+        for arg in positional:
+            if type(arg) is list:
+                arg[:] = [new.get(size, size) if type(size) is int else size for size in arg]
     return positional, keywords
 
 
 def _grown(op: str, seed: Arguments, listed: bool) -> Arguments | None:
     """Grow the first size that occurs once in the largest tensor, until that tensor has over 2^31 elements."""
     largest = max(tensors_in(seed), key=lambda spec: spec.numel)
-    if (
-        largest.dtype != "f16"
-        or not largest.numel
-        or family(op) in ("matmul", "index")
-        or short_name(op).startswith("nll_loss")
-    ):
+    can_grow = family(op) not in ("matmul", "index") and not short_name(op).startswith("nll_loss")
+    if not (can_grow and largest.dtype == "f16" and largest.numel):
         return None
     for size in largest.shape:
         if size > 1 and all(spec.shape.count(size) <= 1 for spec in tensors_in(seed)):
@@ -160,7 +142,7 @@ def _grown(op: str, seed: Arguments, listed: bool) -> Arguments | None:
 
 
 def _rebatched(seed: Arguments, batch: int, activations: int) -> Arguments:
-    """Of the first `activations` arguments; a convolution's weights come after them."""
+    """Changes the batch of the first `activations` arguments. A convolution's weights come after them."""
     positional, keywords = seed
     return [
         TensorSpec((batch, *arg.shape[1:]), arg.dtype) if isinstance(arg, TensorSpec) and at < activations else arg

@@ -130,7 +130,7 @@ def test_eager_fills_in_what_filters_left_out_and_shows_that_another_suite_is_a_
 
 def test_only_runs_that_lent_a_time_are_credited_and_a_killed_one_hides_none(lake):
     eager(lake, [call(5, "neg", 1)])
-    assert (weighed(lake).eager_run, weighed(lake).credit) == (None, None)
+    assert (weighed(lake).eager_runs, weighed(lake).credit) == ([], None)
     whole = eager(lake)
     eager(lake, [*NET, call(2, "neg", 1)], written=0)
     assert weighed(lake).eager_runs == [whole]

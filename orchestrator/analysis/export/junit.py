@@ -10,11 +10,12 @@ from orchestrator.analysis.formatting import printable, short_args
 from orchestrator.analysis.regression.compare import CaseChange, Comparison
 from orchestrator.analysis.regression.verdicts import ChangeKind
 from orchestrator.errors import Exit
-from orchestrator.lake.results import Results
-from orchestrator.records import Status
+from orchestrator.lake.results import CaseResult, Results
+from orchestrator.records import FAILURES, Status
 
 _UNDECIDED = (ChangeKind.INCONCLUSIVE, ChangeKind.MISSING, ChangeKind.NOT_COMPARABLE)
 _ELEMENTS: dict[str, str | None] = {Status.PASSED: None, Status.CHECK_FAILED: "error"}
+_ELEMENTS |= dict.fromkeys(FAILURES, "failure")
 
 
 class JUnitCase(NamedTuple):
@@ -22,6 +23,10 @@ class JUnitCase(NamedTuple):
     name: str
     element: str | None  # failure, error or skipped; None is a pass
     message: str
+
+    @classmethod
+    def of(cls, case: CaseChange | CaseResult, element: str | None, message: str) -> "JUnitCase":
+        return cls(case.op, f"{case.case_id} {short_args(case.args)}", element, message)
 
 
 @dataclass(frozen=True)
@@ -34,25 +39,15 @@ def of_comparison(comparison: Comparison) -> Report:
     def element(case: CaseChange) -> str | None:
         return "failure" if case.alarm else "skipped" if case.still_failing or case.verdict in _UNDECIDED else None
 
-    entries = [
-        JUnitCase(
-            case.op, f"{case.case_id} {short_args(case.args)}", element(case), f"{label(case)}: {explanation(case)}"
-        )
-        for case in comparison.cases
-    ]
+    entries = [JUnitCase.of(case, element(case), f"{label(case)}: {explanation(case)}") for case in comparison.cases]
     return Report(comparison.title, entries + _whole(comparison.exit_code, [comparison.headline, *comparison.notes]))
 
 
 def of_sweep(title: str, code: Exit, messages: list[str], results: Results) -> Report:
-    """Of a sweep that was not compared with anything."""
+    """Reports a sweep that was not compared with anything."""
     entries = [
-        JUnitCase(
-            found.op,
-            f"{found.case_id} {short_args(found.args)}",
-            "failure" if found.failed else _ELEMENTS.get(found.status, "skipped"),
-            f"{found.status}: {found.reason}",
-        )
-        for found in results.values()
+        JUnitCase.of(one, _ELEMENTS.get(one.status, "skipped"), f"{one.status}: {one.reason}")
+        for one in results.values()
     ]
     return Report(title, entries + _whole(code, messages))
 

@@ -94,9 +94,8 @@ class Advice:
         """Of every case that can be timed on this device, or None if some of those were not."""
         known, beyond = self._eager.calls, self._eager.beyond_eager
         rows = [row for row in self._rows if row["case_id"] in known or not launches_nothing(row["op"])]
-        if len(self._rows) < self._run.planned or any(
-            row["case_id"] not in known and row["case_id"] not in beyond for row in rows
-        ):
+        untimed = {row["case_id"] for row in rows} - known.keys() - beyond
+        if untimed or len(self._rows) < self._run.planned:
             return None
         return _ms(row["calls"] * known[row["case_id"]].time_us for row in rows if row["case_id"] in known)
 

@@ -56,9 +56,8 @@ def _reconciled(ours: ModelCalls, theirs: ModelCalls, lender: Run, fills_in: boo
     if fills_in and ours.gap and ours.case_ids <= theirs.case_ids:
         return theirs
     if not ours.gap and ours.case_ids < theirs.case_ids:
-        return replace(
-            ours, gap=MissingFigure(f"This suite holds only part of the calls that {lender.suite} lists for a model.")
-        )
+        gap = MissingFigure(f"This suite holds only part of the calls that {lender.suite} lists for a model.")
+        return replace(ours, gap=gap)
     return ours
 
 

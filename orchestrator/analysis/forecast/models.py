@@ -19,13 +19,8 @@ from orchestrator.operators.families import family
 from orchestrator.records import FAILURES, SuiteRow
 
 _MAX_UNKNOWN = 0.02  # Of a model's time, with every untimed call taken to be as slow as its slowest.
-_UNBOUNDED = (
-    "convolution",
-    "matmul",
-    "attention",
-    "sequence",
-    "other",
-)  # Their inputs' size does not bound their time.
+# The families whose time the size of their inputs does not bound.
+_UNBOUNDED = ("convolution", "matmul", "attention", "sequence", "other")
 
 
 @dataclass(frozen=True)
@@ -100,9 +95,8 @@ class Models:
         pace = routing.pace_of(step, self._measured) if self._measured else routing.USUAL_HOST
         whole_us = self._measured.whole_us if self._measured else 0.0
         in_graph, from_python = (routing.forecast(step, chosen, pace, whole_us) for chosen in self._routings)
-        slow, quick = (
-            routing.forecast(step, self._routings[1], end) for end in (routing.SLOW_HOST, routing.QUICK_HOST)
-        )
+        slow = routing.forecast(step, self._routings[1], routing.SLOW_HOST)
+        quick = routing.forecast(step, self._routings[1], routing.QUICK_HOST)
         figures = replace(figures, in_graph=in_graph, from_python=from_python, on_slow_host=slow, on_quick_host=quick)
         if not self._runs[0].gpu_name:
             return replace(figures, reason="There is no figure in a graph, since this run had no GPU.")

@@ -244,5 +244,6 @@ def _within_the_hosts_slack(routing: Routing, demands: Sequence[CaseUsage]) -> R
     for key in sorted(extra_us, key=lambda key: -changes[key].device_us / extra_us[key]):
         without = device_us - calls[key] * changes[key].device_us, host_us - calls[key] * extra_us[key]
         if max(without) < max(device_us, host_us):
-            (device_us, host_us), _ = without, winners.pop(key)
+            device_us, host_us = without
+            del winners[key]
     return replace(routing, winners=winners)

@@ -28,7 +28,6 @@ BY_EAGER_TIME = "They are ranked by eager's time, since there is no roofline to 
 class ModelImpact:
     models: list[ModelFigures]
     next_kernels: list[NextKernel]
-    eager_run: str | None  # The first of `eager_runs`.
     eager_runs: list[str]  # Those that lent a time for a case that this run did not time, the most generous first.
     furthest_from_roofline: list[SlowKernel]
     unranked: MissingFigure | None  # What `next_kernels` leaves out for lack of times.
@@ -66,9 +65,7 @@ def model_impact(reader: Reader, run: Run) -> ModelImpact:
     lent = Counter(call.run_id for call in eager.calls.values() if call.run_id != run.id)
     lenders = [run_id for run_id, _ in lent.most_common()]
     unranked = _unranked(reader, run, next_kernels)
-    return ModelImpact(
-        models, next_kernels, next(iter(lenders), None), lenders, advice.furthest_from_roofline(), unranked
-    )
+    return ModelImpact(models, next_kernels, lenders, advice.furthest_from_roofline(), unranked)
 
 
 def _unranked(reader: Reader, run: Run, kernels: list[NextKernel]) -> MissingFigure | None:
@@ -76,9 +73,8 @@ def _unranked(reader: Reader, run: Run, kernels: list[NextKernel]) -> MissingFig
     if not untimed:
         return None
     what = f"{counted(sum(untimed), 'case')} with no passing kernel, in {counted(len(untimed), 'operator')}"
-    outcome = (
-        "The ranking is not whole" if any(one.eager_ms for one in kernels) else "The kernel to write next is not known"
-    )
+    is_partial = any(one.eager_ms for one in kernels)
+    outcome = "The ranking is not whole" if is_partial else "The kernel to write next is not known"
     return MissingFigure(f"{outcome}: there is no time for {what}.", eager_command(run, reader.store))
 
 

@@ -47,6 +47,11 @@ class CaseRanking:
     winners: list[str]  # On the device, the fastest first. Several are a tie.
     call_winners: list[str]  # Likewise from Python, if every entrant was timed so.
 
+    @property
+    def timed(self) -> set[str]:
+        """The entrants that have a time."""
+        return {label for label, entry in self.entries.items() if entry.time_us}
+
 
 class _Time(NamedTuple):
     us: float
@@ -99,10 +104,8 @@ def _entry(row: dict[str, Any], on_gpus: bool) -> LeaderboardEntry:
         return LeaderboardEntry(*verdict)
     time_us, call_speedup = row["candidate_us"], row["call_speedup"] if on_gpus else None
     call_us = row["candidate_call_us"] if call_speedup else None
-    achieved = rates(row["bytes"], row["flops"], time_us)
-    return LeaderboardEntry(
-        *verdict, time_us, achieved["gb_per_s"], achieved["tflop_per_s"], row["speedup"], call_us, call_speedup
-    )
+    gb_per_s, tflop_per_s = rates(row["bytes"], row["flops"], time_us).values()
+    return LeaderboardEntry(*verdict, time_us, gb_per_s, tflop_per_s, row["speedup"], call_us, call_speedup)
 
 
 def _time(row: dict[str, Any], time: str, speedup: str) -> _Time:

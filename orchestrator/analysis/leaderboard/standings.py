@@ -59,11 +59,8 @@ class Leaderboard:
 
     @property
     def opening(self) -> str:
-        timed = [
-            [label for label in self.summaries if label in case.entries and case.entries[label].time_us]
-            for case in self.cases
-        ]
-        by_all, by_none = sum(len(labels) == len(self.summaries) for labels in timed), timed.count([])
+        timed = [self.summaries.keys() & case.timed for case in self.cases]
+        by_all, by_none = sum(len(labels) == len(self.summaries) for labels in timed), timed.count(set())
         devices = " and ".join(dict.fromkeys(run.gpu_name or "a CPU" for run in self.runs.values()))
         sentences = [
             f"These {len(self.summaries)} runs on {devices} checked {counted(len(self.cases), 'case')}: "
@@ -90,14 +87,10 @@ class Leaderboard:
         return [group for group in groups if group["timed"] or any(group["failed"].values())]
 
     def _group(self, cases: list[CaseRanking]) -> Group:
-        """Means are over the cases that all of its entrants timed. An entrant is a run that timed any of them."""
+        """Works out a group's figures, over the cases that were timed by every run that timed any of them."""
         entries = {label: [case.entries.get(label) for case in cases] for label in self.summaries}
-        timed = {label: found for label, found in entries.items() if any(one and one.time_us for one in found)}
-        shared = [
-            case
-            for case in cases
-            if timed and all(label in case.entries and case.entries[label].time_us for label in timed)
-        ]
+        timed = [label for label in self.summaries if any(label in case.timed for case in cases)]
+        shared = [case for case in cases if timed and case.timed.issuperset(timed)]
 
         def means(name: str) -> dict[str, float]:
             values = {label: [getattr(case.entries[label], name) for case in shared] for label in timed}
@@ -106,13 +99,8 @@ class Leaderboard:
         failed = {label: sum(bool(one and one.status in FAILURES) for one in found) for label, found in entries.items()}
         figures = {name: means(name) for name in ("speedup", "call_speedup", "time_us")}
         paces = {label: 1 / time_us for label, time_us in figures["time_us"].items()}
-        best = self._best(
-            {
-                label: score
-                for label, score in (paces if self.across_gpus else figures["speedup"]).items()
-                if not failed[label]
-            }
-        )
+        scores = paces if self.across_gpus else figures["speedup"]
+        best = self._best({label: score for label, score in scores.items() if not failed[label]})
         if best and shared:  # A run that no case could tell from its winner has not lost, whatever the means say.
             unbeaten = [label for label in shared[0].winners if all(label in case.winners for case in shared)]
             best += [label for label in unbeaten if label not in best and not failed.get(label)]

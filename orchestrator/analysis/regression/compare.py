@@ -105,9 +105,7 @@ class Comparison:
     @property
     def unconfirmed(self) -> bool:
         """Whether some alarm still awaits a second measurement."""
-        return any(
-            case.finding.alarm and case.finding.suspect and not case.again for case in self.judgement.cases.values()
-        )
+        return any(found.alarm and found.suspect for found in self.judgement.measured_once.values())
 
     @cached_property
     def changes(self) -> dict[str, tuple[Any, Any]]:
@@ -115,17 +113,9 @@ class Comparison:
 
     @cached_property
     def cases(self) -> list[CaseChange]:
-        """Worst first."""
-        return sorted(
-            map(_change, self.judgement.cases.values()),
-            key=lambda case: (
-                not case.alarm,
-                RANK[ChangeKind(case.verdict)],
-                -abs(case.change or 0),
-                case.op,
-                case.case_id,
-            ),
-        )
+        """Each case's change, worst first."""
+        cases = sorted(map(_change, self.judgement.cases.values()), key=lambda case: (case.op, case.case_id))
+        return sorted(cases, key=lambda case: (not case.alarm, RANK[ChangeKind(case.verdict)], -abs(case.change or 0)))
 
     @cached_property
     def operators(self) -> list[RollUp]:
@@ -160,12 +150,9 @@ class Comparison:
         return sum(not finding.blind and finding.verdict not in unpaired for finding in findings)
 
     def worth_measuring_again(self, gains: bool) -> set[str]:
-        waiting = ((case_id, case.finding) for case_id, case in self.judgement.cases.items() if not case.again)
-        return {
-            case_id
-            for case_id, found in waiting
-            if found.suspect or (gains and found.gain and found.side == "candidate")
-        }
+        once = self.judgement.measured_once.items()
+        suspects = {case_id for case_id, found in once if found.suspect}
+        return suspects | {case_id for case_id, found in once if gains and found.gain and found.side == "candidate"}
 
     @cached_property
     def exit_code(self) -> Exit:
@@ -231,7 +218,7 @@ def comparer(reader: Reader, base: Run | Baseline, new: Run) -> Callable[[Reader
     def comparison(now: Reader) -> Comparison:
         children = second_measurements(now, new)
         judgement = judge.judgement(results_on(gpus, now, children))
-        waiting = any(case.finding.suspect and not case.again for case in judgement.cases.values())
+        waiting = any(found.suspect for found in judgement.measured_once.values())
         stopped = [child for child in children[-1:] if waiting and not child.complete]
         found = [*baseline.notes, *_shift_notes(judgement.shifts), *changed_kernel_notes(now, judgement), *notes]
         found += [f"Run {child.id}, which was to measure the suspects again, is unfinished." for child in stopped]

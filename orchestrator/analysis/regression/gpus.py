@@ -15,12 +15,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from orchestrator.analysis.noisy import noisy_rows
 from orchestrator.analysis.regression import noise
 from orchestrator.analysis.regression.noise import Floats
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.results import SLOW_GPU, Results
 from orchestrator.lake.runs import Run
-from orchestrator.records import Flag
 
 Groups = NDArray[np.intp]  # a number for each case, from 0, with none left out
 
@@ -125,11 +125,8 @@ def _references(reader: Reader, run: Run, base: Run | None) -> list[Run]:
 
 def _timed_rows(reader: Reader, run: Run) -> pa.Table:
     rows = reader.read("measurements", [run.id], _COLUMNS).combine_chunks()
-    steady = np.ones(len(rows), bool)
-    noisy = pc.equal(pc.list_flatten(rows["flags"]), Flag.NOISY.value)
-    steady[pc.list_parent_indices(rows["flags"]).filter(noisy).to_numpy()] = False
     timed = (pc.field("reference_us") > 0) & (pc.field("candidate_us") > 0) & pc.field("gpu_uuid").is_valid()
-    return rows.filter(steady).filter(timed)
+    return rows.filter(pc.invert(noisy_rows(rows))).filter(timed)
 
 
 def _estimates(new: pa.Table, old: pa.Table, run: Run, earlier: Run) -> dict[str, _Estimate]:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import Counter
+import statistics
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -63,6 +63,11 @@ class Judgement:
     cases: dict[str, JudgedCase]
     shifts: list[OperatorShift]
     overall: Overall
+
+    @property
+    def measured_once(self) -> dict[str, CaseFinding]:
+        """The findings on the cases that have no second measurement."""
+        return {case_id: case.finding for case_id, case in self.cases.items() if not case.again}
 
 
 class RunJudge:
@@ -153,9 +158,7 @@ class _PairedTimes:
         self._ids = [case_id for case_id, result in new.items() if self._paired(result)]
         self._place = {case_id: place for place, case_id in enumerate(self._ids)}
         self._ops, self._operator = np.unique([new[case_id].op for case_id in self._ids], return_inverse=True)
-        self._timer = (
-            Counter(new[case_id].timer or "" for case_id in self._ids).most_common(1)[0][0] if self._ids else ""
-        )
+        self._timer = statistics.mode([new[case_id].timer or "" for case_id in self._ids] or [""])
         self._changes = self._changes_in(new, self._ids)
         self._deviation = noise.pooled(self._changes.reference, self._changes.reference_us, self._timer)
         self._host_change = 0.0
@@ -235,9 +238,8 @@ class _PairedTimes:
         steady, found = self._steady(self._new, self._ids), {}
         for number, op in enumerate(self._ops.tolist()):
             members = np.flatnonzero(self._operator == number)
-            if shift := shifts.find(
-                self._changes.of(members), self._deviation[members], steady[members], self._background
-            ):
+            changes = self._changes.of(members)
+            if shift := shifts.find(changes, self._deviation[members], steady[members], self._background):
                 found[op] = shift
         return found
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Set
 from datetime import datetime
+from statistics import median_high
 
 from orchestrator.analysis.regression.judging import JudgedCase, Judgement
 from orchestrator.analysis.regression.noise import MAX_LUCK
@@ -185,13 +186,9 @@ def _samples(level: AcceptedLevel, at: int) -> list[CaseTimes]:
 
 
 def _median(samples: list[CaseTimes]) -> CaseTimes | None:
+    """Takes the median of each time and of the speedup, or the worse of the two in the middle."""
     if not samples:
         return None
-    middle = len(samples) // 2
-    by_speedup = sorted(samples, key=lambda times: -times.speedup)[middle]
-    return CaseTimes(
-        sorted(times.reference_us for times in samples)[middle],
-        sorted(times.candidate_us for times in samples)[middle],
-        by_speedup.speedup,
-        by_speedup.speedup_high,
-    )
+    by_speedup = sorted(samples, key=lambda times: -times.speedup)[len(samples) // 2]
+    reference_us, candidate_us, *_ = map(median_high, zip(*samples, strict=True))
+    return by_speedup._replace(reference_us=reference_us, candidate_us=candidate_us)

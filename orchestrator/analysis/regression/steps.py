@@ -71,9 +71,8 @@ def _read(reader: Reader, runs: list[Run], case_ids: list[str]) -> _Series:
         table = reader.read("measurements", [run.id], ["case_id", "status", "timer", *columns])
         table = table.filter(pc.is_in(table["case_id"], wanted))
         where = place[run.parent_id or run.id], pc.index_in(table["case_id"], wanted).to_numpy()
-        passed, failed = (
-            pc.is_in(table["status"], pa.array(found)).to_numpy() for found in ([Status.PASSED], FAILURES)
-        )
+        passed = pc.is_in(table["status"], pa.array([Status.PASSED])).to_numpy()
+        failed = pc.is_in(table["status"], pa.array(FAILURES)).to_numpy()
         statuses[where] = np.select([passed, failed], [_PASSED, _FAILED], _UNMEASURED)
         names += [name for name in table["timer"].drop_null().unique().to_pylist() if name not in names]
         timers[where] = pc.index_in(table["timer"], pa.array(names, pa.string())).fill_null(-1).to_numpy()

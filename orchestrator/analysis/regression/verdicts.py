@@ -112,10 +112,8 @@ def confirm(first: CaseFinding, second: CaseFinding, measured: CaseResult, again
         return replace(second, note=f"when measured again, {second.note}", suspect=False)
     if not (first.suspect or first.gain):
         return first
-    if (
-        first.verdict is ChangeKind.SLOWER and again.noisy and second.suspect
-    ):  # A noisy time that agrees refutes nothing.
-        return replace(first, suspect=False)
+    if first.verdict is ChangeKind.SLOWER and again.noisy and second.suspect:
+        return replace(first, suspect=False)  # A noisy time that agrees refutes nothing.
     if second.verdict is (ChangeKind.FASTER if first.gain else ChangeKind.SLOWER):
         side = first.side if first.gain and first.side == "both" else second.side
         return replace(second, side=side, note="confirmed", suspect=False)
@@ -145,7 +143,8 @@ def _by_time(base: CaseResult, new: CaseResult, at: int, bounds: Callable[[int, 
     before, after = base.times[at], new.times[at]
     assert before and after
     near = math.sqrt(1 + WATCHED[at].controlled.share)
-    if 1 / near < after.candidate_us / before.candidate_us < near > after.reference_us / before.reference_us:
+    candidate_is_near = 1 / near < after.candidate_us / before.candidate_us < near
+    if candidate_is_near and after.reference_us / before.reference_us < near:
         return _SAME  # most cases, and far under every floor
     disturbed, noisy = base.disturbances | new.disturbances, base.noisy or new.noisy
     limits = _ANY_CHANGE if noisy else bounds(at, new.case_id)
@@ -154,9 +153,8 @@ def _by_time(base: CaseResult, new: CaseResult, at: int, bounds: Callable[[int, 
     if slower:
         return CaseFinding(ChangeKind.SLOWER, "both" if len(slower) == 2 else slower[0], suspect=True, watched=at)
     if candidate == (-1, True):
-        return CaseFinding(
-            ChangeKind.FASTER, "both" if reference.direction == -1 else "candidate", gain=True, watched=at
-        )
+        side = "both" if reference.direction == -1 else "candidate"
+        return CaseFinding(ChangeKind.FASTER, side, gain=True, watched=at)
     maybe_slower = 1 in (candidate.direction, reference.direction)
     if maybe_slower or candidate.direction:
         states = sorted("slow" if flag == SLOW_GPU else flag for flag in disturbed)

@@ -32,7 +32,8 @@ def answer(reader: Reader, text: str, only: Run | None = None) -> pa.Table:
     words = set(re.findall(r"\w+", _TEXTS_AND_COMMENTS.sub(" ", text).lower()))
     _mention_misspelt_operator(text, words & set(tables))
     try:
-        rows = connection.arrow(connection.connect(**tables), text)
+        relation = connection.connect(**tables).sql(text)  # A statement, such as COPY, gives None.
+        rows = pa.table({}) if relation is None else relation.to_arrow_table()
         if not reader.pruned_since:
             return rows
     except (duckdb.Error, pa.ArrowException, OSError, UnicodeError) as error:

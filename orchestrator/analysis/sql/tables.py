@@ -1,19 +1,18 @@
 """The tables that `query` offers. Each is read as DuckDB asks for it: only the runs and columns that the SQL needs."""
 
-import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import date
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
 from pyarrow import fs
 
-from orchestrator import notation
 from orchestrator.analysis.formatting import short_op
+from orchestrator.analysis.tensors import tensors_if_readable, tensors_of
 from orchestrator.errors import UserError
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
@@ -29,7 +28,6 @@ _OF_THE_RUN = {
 _OF_THE_ARGUMENTS = {"dtype": pa.string(), "shapes": pa.list_(pa.list_(pa.int64()))}
 _RESULTS_ADDS = {"recorded_op": pa.string(), **_OF_THE_ARGUMENTS, **_OF_THE_RUN}
 _ON_FINISH = ("outcome", "statuses", "wall_s", "notes")
-_PLAIN_TENSOR = re.compile(r"T\(\[([\d, ]*)\], (\w+)[,)]")
 
 
 @dataclass(frozen=True)
@@ -103,8 +101,8 @@ class ResultsView(StoredTable):
         rows = super()._rows(run_ids, list(dict.fromkeys([*columns, "op", *["args"] * parsed])))
         added = {"recorded_op": rows["op"], "op": _mapped(rows["op"], short_op, pa.string())}
         if parsed:
-            added["dtype"] = _mapped(rows["args"], lambda args: _tensors(args).dtype, _RESULTS_ADDS["dtype"])
-            added["shapes"] = _mapped(rows["args"], lambda args: _tensors(args).shapes, _RESULTS_ADDS["shapes"])
+            added["dtype"] = _mapped(rows["args"], _dtype, _RESULTS_ADDS["dtype"])
+            added["shapes"] = _mapped(rows["args"], _shapes, _RESULTS_ADDS["shapes"])
         if of_the_run := [name for name in _OF_THE_RUN if name in columns]:
             runs = self._reader.load(run_ids)
             places = pc.index_in(rows["run_id"], pa.array([run.id for run in runs], pa.string()))
@@ -114,21 +112,13 @@ class ResultsView(StoredTable):
         return pa.table({name: rows[name] for name in rows.column_names} | added)
 
 
-class _Tensors(NamedTuple):
-    dtype: str | None
-    shapes: list[tuple[int, ...]] | None
+def _dtype(args: str) -> str | None:
+    return next((tensor.dtype for tensor in tensors_of(args)), None)
 
 
-@functools.lru_cache(maxsize=1 << 16)  # Runs repeat the same cases.
-def _tensors(args: str) -> _Tensors:
-    plain = _PLAIN_TENSOR.findall(args)
-    if plain and len(plain) == args.count("T(") and plain[0][1] in notation.DTYPES:  # far quicker than parsing
-        return _Tensors(plain[0][1], [tuple(map(int, sizes.replace(",", " ").split())) for sizes, _ in plain])
-    try:
-        specs = list(notation.tensors_in(notation.parse(args)))
-    except notation.NotationError:  # A later version may know more of the notation.
-        return _Tensors(None, None)
-    return _Tensors(specs[0].dtype if specs else None, [spec.shape for spec in specs])
+def _shapes(args: str) -> list[tuple[int, ...]] | None:
+    tensors = tensors_if_readable(args)
+    return None if tensors is None else [tensor.shape for tensor in tensors]
 
 
 def _mapped(column: pa.ChunkedArray, function: Callable[[str], Any], kind: pa.DataType) -> pa.ChunkedArray:

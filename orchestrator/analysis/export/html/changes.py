@@ -4,12 +4,8 @@ from orchestrator.analysis.export.html.plot import AMBER, GREEN, GREY, RED, Axis
 from orchestrator.analysis.export.html.table import Fields
 from orchestrator.analysis.regression.verdicts import ChangeKind
 
-_COLOURS = {
-    ChangeKind.SAME: GREY,
-    ChangeKind.INCONCLUSIVE: AMBER,
-    ChangeKind.FASTER: GREEN,
-    ChangeKind.SLOWER: RED,
-}  # last on top
+# The last is drawn on top.
+_COLOURS = {ChangeKind.SAME: GREY, ChangeKind.INCONCLUSIVE: AMBER, ChangeKind.FASTER: GREEN, ChangeKind.SLOWER: RED}
 
 
 def plots(cases: list[Fields]) -> list[Plot]:

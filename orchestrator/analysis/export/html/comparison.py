@@ -68,19 +68,13 @@ def _titled_runs(reader: Reader, comparison: Comparison) -> dict[str, Run]:
 
 
 def _roll_up(names: Column, rows: list[Fields]) -> Table | None:
-    counts = [
-        table.number(
-            verdict.replace("_", " "),
-            rows,
-            verdict,
-            "nonzero",
-            tone,
-            [f"{link}&status={verdict}" for link in names.links],
-        )
-        for verdict, tone in _TONES.items()
-    ]
+    """Tabulates each operator's or model's count of each verdict, and the change in each side's time."""
+    counts = []
+    for verdict, tone in _TONES.items():
+        links = [f"{link}&status={verdict}" for link in names.links]
+        counts.append(table.number(verdict.replace("_", " "), rows, verdict, "nonzero", tone, links))
     sides = {"eager time": "reference_change", "candidate time": "change"}
-    return table.table([names, *counts, *(table.number(title, rows, key, "percent") for title, key in sides.items())])
+    return table.table(names, *counts, *(table.number(title, rows, key, "percent") for title, key in sides.items()))
 
 
 def _cases(rows: list[Fields]) -> CaseTable | None:

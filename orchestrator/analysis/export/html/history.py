@@ -13,7 +13,7 @@ _MAX_LABELS = 5
 def as_table(trend: Trend) -> table.Table | None:
     rows = [vars(point) for point in reversed(trend.points)]
     runs = [row["run"] for row in rows]
-    columns = [
+    return table.table(
         table.text("run", (run.id for run in runs)),
         table.text("kernel digest", (run.backend_digest for run in runs)),
         table.text("tags", (", ".join(f"{k}={v}" for k, v in run.tags.items()) for run in runs)),
@@ -21,8 +21,8 @@ def as_table(trend: Trend) -> table.Table | None:
         table.number("failed", rows, "failed", "nonzero", "bad"),
         table.number("time against this run", rows, "candidate", "percent"),
         table.number("speedup", rows, "speedup", "times"),
-    ]
-    return table.table(columns, page_size=5)
+        page_size=5,
+    )
 
 
 def plots(trend: Trend) -> list[Plot]:

@@ -50,11 +50,9 @@ def _operators(leaderboard: Leaderboard) -> Table | None:
         columns += [
             table.number(label, rows, "speedup", "times"),
             table.number(f"{label} from Python", rows, "call_speedup", "times"),
-            table.number(
-                f"{label} failed", rows, "failed", "nonzero", "bad", [f"{link}&status=failed" for link in names.links]
-            ),
+            table.failed(names, rows, f"{label} failed"),
         ]
-    return table.table([*columns, table.text("best", map(best_of, groups))])
+    return table.table(*columns, table.text("best", map(best_of, groups)))
 
 
 def _cases(leaderboard: Leaderboard, rows: list[Fields]) -> CaseTable | None:
@@ -65,6 +63,5 @@ def _cases(leaderboard: Leaderboard, rows: list[Fields]) -> CaseTable | None:
         for label in leaderboard.entrants
     ]
     failed = (any(entry.status in FAILURES for entry in case.entries.values()) for case in leaderboard.cases)
-    return case_table(
-        rows, table.label("winner", winners, dict.fromkeys(leaderboard.entrants, "good")), numbers, {"failed": failed}
-    )
+    labels = table.label("winner", winners, dict.fromkeys(leaderboard.entrants, "good"))
+    return case_table(rows, labels, numbers, {"failed": failed})

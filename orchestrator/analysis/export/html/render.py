@@ -7,6 +7,7 @@ import hashlib
 import importlib.util
 import json
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from orchestrator.analysis.export.html import units
 from orchestrator.analysis.export.html.plot import Plot
 from orchestrator.analysis.export.html.table import cases_link
 from orchestrator.analysis.formatting import counted, printable, share, times
@@ -46,7 +46,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"share": share, "times": times, "whole": units.whole, "moment": units.moment}
+    environment.filters |= {"share": share, "times": times, "whole": "{:,.0f}".format, "moment": _moment}
     environment.filters |= {"packed": _packed, "counted": counted, "flag_meaning": flag_meaning}
     environment.globals["cases_link"] = cases_link
     environment.policies |= {"json.dumps_function": _json, "json.dumps_kwargs": {}}
@@ -55,6 +55,10 @@ def _environment() -> jinja2.Environment:
 
 def _shown(value: object) -> str:
     return value if isinstance(value, Markup) else "" if value is None else printable(value)
+
+
+def _moment(when: datetime) -> str:
+    return f"{when.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
 
 
 def _json(data: object) -> str:

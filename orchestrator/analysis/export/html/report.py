@@ -1,5 +1,6 @@
 """The page of one run."""
 
+import math
 from collections.abc import Sequence
 
 from orchestrator.analysis.export.html import activity, history, roofline, speedups, table
@@ -70,17 +71,10 @@ def report_page(reader: Reader, summary: Summary, workload: ModelImpact, notices
 
 
 def _rows(cases: list[Fields]) -> list[Fields]:
-    """Failures first, then the lowest speedups. `at` is a row's place, by which a plot's dot finds it."""
+    """Sorts failures first, then the lowest speedups. `at` is a row's place, by which a plot's dot finds it."""
     rank = {status: at for at, status in enumerate(_TONES)}
-    cases.sort(
-        key=lambda row: (
-            rank.get(row["status"], len(rank)),
-            not row["speedup"],
-            row["speedup"] or 0,
-            row["op"],
-            row["case_id"],
-        )
-    )
+    cases.sort(key=lambda row: (row["speedup"] or math.inf, row["op"], row["case_id"]))
+    cases.sort(key=lambda row: rank.get(row["status"], len(rank)))
     for at, row in enumerate(cases):
         row |= {"at": at, "note": "; ".join(filter(None, (row["reason"], row["adaptation"])))}
         row |= rates(row["bytes"], row["flops"], row["candidate_us"] if row["speedup"] else None)
@@ -89,28 +83,26 @@ def _rows(cases: list[Fields]) -> list[Fields]:
 
 def _operators(operators: list[Fields], has_call_times: bool) -> Table | None:
     rows = sorted(operators, key=lambda row: (-row["failed"], -(row["speedup"] or 0), -row["passed"], -row["cases"]))
-    columns = [
+    return table.table(
         table.operators(rows),
         table.number("cases", rows, "cases", "whole"),
-        table.number("failed", rows, "failed", "nonzero", "bad", table.operators(rows, status="failed").links),
+        table.failed(table.operators(rows), rows),
         table.number("coverage", rows, "coverage", "share"),
         table.number("of roofline", rows, "roofline", "share"),
         table.number("cases above it", rows, "above_roofline", "nonzero"),
         table.number("slowest", rows, "min_speedup", "times"),
         table.number("fastest", rows, "max_speedup", "times"),
         *_speedups(rows, has_call_times),
-    ]
-    return table.table(columns)
+    )
 
 
 def _models(rows: list[Fields]) -> Table | None:
     """A sum over part of a model would pass for its time, so one that has no forecast shows none."""
     rows = [row if row["covered"] else row | {"eager_ms": None} for row in rows]
-    names = table.models(rows)
-    columns = [
-        names,
+    return table.table(
+        table.models(rows),
         table.number("cases", rows, "cases", "whole"),
-        table.number("failed", rows, "failed", "nonzero", "bad", [f"{link}&status=failed" for link in names.links]),
+        table.failed(table.models(rows), rows),
         table.number("eager ms", rows, "eager_ms", "amount"),
         table.number("covered", rows, "covered", "share"),
         table.number("from Python", rows, "from_python", "times"),
@@ -118,31 +110,28 @@ def _models(rows: list[Fields]) -> Table | None:
         table.number("on a quick host", rows, "on_quick_host", "times"),
         table.number("in a graph", rows, "in_graph", "times"),
         table.text("why there is no figure", (None if row["covered"] else row["reason"] for row in rows)),
-    ]
-    return table.table(columns)
+    )
 
 
 def _next_kernels(rows: list[Fields]) -> Table | None:
-    columns = [
+    return table.table(
         table.operators(rows),
         table.number("calls", rows, "calls", "whole"),
         table.number("models", rows, "models", "nonzero"),
-        table.number("failed", rows, "failed", "nonzero", "bad", table.operators(rows, status="failed").links),
+        table.failed(table.operators(rows), rows),
         table.number("eager ms", rows, "eager_ms", "amount"),
         table.number("of eager time", rows, "share", "share"),
         table.number("could save, ms", rows, "saving_ms", "amount"),
-    ]
-    return table.table(columns)
+    )
 
 
 def _slow_kernels(rows: list[Fields]) -> Table | None:
-    columns = [
+    return table.table(
         table.operators(rows, status="timed"),
         table.number("calls", rows, "calls", "whole"),
         table.number("takes, ms", rows, "candidate_ms", "amount"),
         table.number("could save, ms", rows, "saving_ms", "amount"),
-    ]
-    return table.table(columns)
+    )
 
 
 def _cases(rows: list[Fields], has_call_times: bool) -> CaseTable | None:

@@ -7,11 +7,12 @@ from orchestrator.analysis.export.html.table import Fields
 from orchestrator.analysis.formatting import printable, short_op, times
 
 _MAX_OPERATORS = 24
+_ABOVE_IS_FASTER = "Above the line, the candidate is faster."
 _SPEEDUP = Axis("speedup over eager", "times", log=True, includes=[1])
 
 
 def plots(operators: list[Fields], timed: list[Fields], has_call_times: bool) -> list[Plot]:
-    """With call times, a menu chooses between the two speedups."""
+    """Plots speedups by operator and by size. With call times, a menu chooses between the two speedups."""
     if not timed:
         return []
     keys = {"on the device": "speedup", "called from Python": "call_speedup"} if has_call_times else {"": "speedup"}
@@ -19,18 +20,8 @@ def plots(operators: list[Fields], timed: list[Fields], has_call_times: bool) ->
     height = max(320, 70 + 19 * min(len(ranked), _MAX_OPERATORS))
     by_time = {name: [_by_time([row for row in timed if row[key]], key)] for name, key in keys.items()}
     eager_time = Axis("eager's time", "duration", log=True)
-    return [
-        _by_operator(ranked, timed, keys, height),
-        Plot(
-            "By size of case",
-            "Above the line, the candidate is faster.",
-            eager_time,
-            _SPEEDUP,
-            by_time,
-            height,
-            y_rules=[1],
-        ),
-    ]
+    by_size = Plot("By size of case", _ABOVE_IS_FASTER, eager_time, _SPEEDUP, by_time, height, y_rules=[1])
+    return [_by_operator(ranked, timed, keys, height), by_size]
 
 
 def _by_operator(ranked: list[Fields], timed: list[Fields], keys: dict[str, str], height: int) -> Plot:
@@ -51,10 +42,8 @@ def _lanes(operators: list[Fields], cases: list[Fields], lanes: dict[str, int], 
     operators, cases = ([row for row in rows if row[key]] for rows in (operators, cases))
     jitter = random.Random(0)
     y = [round(lanes[row["op"]] + jitter.uniform(-0.25, 0.25), 2) for row in cases]
-    means, labels = (
-        rounded(row[key] for row in operators),
-        [f"{short_op(row['op'])}: {times(row[key])}" for row in operators],
-    )
+    means = rounded(row[key] for row in operators)
+    labels = [f"{short_op(row['op'])}: {times(row[key])}" for row in operators]
     return [
         Marks("dots", "case", BLUE, rounded(row[key] for row in cases), y, [row["at"] for row in cases]),
         Marks("ticks", "geometric mean", INK, means, [lanes[row["op"]] for row in operators], labels=labels),

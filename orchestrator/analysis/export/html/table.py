@@ -35,8 +35,8 @@ class Table:
     page_size: int
 
 
-def table(columns: Sequence[Column], page_size: int = 10) -> Table | None:
-    """Leaves out the columns with nothing in them, and is None if that leaves none."""
+def table(*columns: Column, page_size: int = 10) -> Table | None:
+    """Makes a table of the columns that have something in them. It is None if none has."""
     filled = [column for column in columns if not column.is_blank]
     return Table(filled, page_size) if filled else None
 
@@ -59,17 +59,21 @@ def models(rows: Sequence[Fields]) -> Column:
     return text("model", (row["model"] for row in rows), [cases_link(model=row["model"]) for row in rows])
 
 
+def failed(names: Column, rows: Sequence[Fields], title: str = "failed") -> Column:
+    """Counts the failures beside a column of operators or models. Each count links to its failing cases."""
+    return number(title, rows, "failed", "nonzero", "bad", [f"{link}&status=failed" for link in names.links])
+
+
 def gpus(found: Sequence[GpuSpeed]) -> Table | None:
     rows = [gpu.as_changes() for gpu in found]
-    columns = [
+    return table(
         text("GPU", (gpu.uuid for gpu in found)),
         text("host", (gpu.host for gpu in found)),
         label("state", ["slow" if gpu.slow else "" for gpu in found], {"slow": "bad"}),
         number("cases timed", rows, "cases", "whole"),
         number("against the other GPUs", rows, "against_pool", "percent"),
         number("against its own past", rows, "against_past", "percent"),
-    ]
-    return table(columns)
+    )
 
 
 def number(

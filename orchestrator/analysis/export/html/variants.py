@@ -58,10 +58,8 @@ def _along(op: str, axis: str, points: list[_Point], colours: dict[str, str]) ->
         x = Axis(printable(axis), log=min(values) > 0, ticks=sorted(set(values)))
     else:
         names = list(dict.fromkeys(map(str, values)))
-        x, values = (
-            Axis(printable(axis), names=dict(enumerate(map(printable, names)))),
-            [names.index(str(value)) for value in values],
-        )
+        x = Axis(printable(axis), names=dict(enumerate(map(printable, names))))
+        values = [names.index(str(value)) for value in values]
     slices = defaultdict(list)
     for value, point in zip(values, points, strict=True):
         others = {name: held for name, held in point.axes.items() if name != axis}
