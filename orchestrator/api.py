@@ -32,13 +32,6 @@ _BENCHMARK_COLUMNS = (
 _ONE_AT_A_TIME = threading.RLock()  # The settings and generators that a check saves belong to the whole process.
 
 
-@dataclass(frozen=True)
-class _Settings:
-    timing: bool
-    tolerance: str
-    cache: str = "auto"
-
-
 @dataclass(frozen=True, repr=False, eq=False)
 class CheckResult:
     """What `check` found. It is true only if the candidate passed.
@@ -97,7 +90,8 @@ def check(
     and strides serve for the rest. `device` is by default theirs, or else a GPU if there is one.
     `tolerance` is as `measure.tolerance`.
     """
-    result = _run(candidate, reference, Arguments.of(args, kwargs, device), seed, _Settings(False, tolerance))
+    config = MeasureConfig(timing=False, tolerance=tolerance)
+    result = _run(candidate, reference, Arguments.of(args, kwargs, device), seed, config)
     verdict, evidence = result.verdict, result.verdict.evidence
     call = evidence.inputs.bind() if evidence else None
     return CheckResult(
@@ -135,16 +129,14 @@ def benchmark(
     if not (isinstance(candidates, Mapping) and candidates):
         raise UserError('candidates must name at least one kernel, as in {"v1": kernel}.')
     arguments, columns = Arguments.of(args, kwargs, device), _BENCHMARK_COLUMNS.split()
-    rows = []
+    config, rows = MeasureConfig(tolerance=tolerance, cache=cache), []
     for name, candidate in candidates.items():
-        row = as_row(
-            Case("", "", "", ""), _run(candidate, reference, arguments, seed, _Settings(True, tolerance, cache))
-        )
+        row = as_row(Case("", "", "", ""), _run(candidate, reference, arguments, seed, config))
         rows.append({"name": str(name)} | {column: getattr(row, column) for column in columns})
     return pa.Table.from_pylist(rows, pa.schema([("name", pa.string()), *map(SCHEMAS["measurements"].field, columns)]))
 
 
-def _run(candidate: Kernel, reference: Reference, arguments: Arguments, seed: int, settings: _Settings) -> Result:
+def _run(candidate: Kernel, reference: Reference, arguments: Arguments, seed: int, config: MeasureConfig) -> Result:
     if not callable(candidate):
         raise UserError(f"The candidate is a {type(candidate).__name__}, and has to be a function.")
     device = arguments.device
@@ -152,7 +144,7 @@ def _run(candidate: Kernel, reference: Reference, arguments: Arguments, seed: in
         raise UserError("Call this outside the apply block. Inside it, the reference would be the routed kernels.")
     if device.type == "cuda":
         torch.cuda.init()
-    with _ONE_AT_A_TIME, keeping_random_state(), (engine := _engine(device, settings)).guarded() as guard:
+    with _ONE_AT_A_TIME, keeping_random_state(), (engine := _engine(device, config)).guarded() as guard:
         try:
             prepared, case_id = arguments.prepare(reference, seed, engine.require_room)
         except (NeedsGpu, Skipped) as error:
@@ -166,9 +158,8 @@ def _run(candidate: Kernel, reference: Reference, arguments: Arguments, seed: in
 
 
 @lru_cache(maxsize=4)
-def _engine(device: torch.device, settings: _Settings) -> Engine:
-    """An engine that times measures its GPU's rates as it starts, so it is kept."""
-    config = MeasureConfig(timing=settings.timing, tolerance=settings.tolerance, cache=settings.cache)
+def _engine(device: torch.device, config: MeasureConfig) -> Engine:
+    """Starts an engine and keeps it, since one that times measures its GPU's rates as it starts."""
     validate_measure(config)
     with keeping_random_state():
-        return Engine(device, config, hooks=Hooks(keep_evidence=not settings.timing))
+        return Engine(device, config, hooks=Hooks(keep_evidence=not config.timing))

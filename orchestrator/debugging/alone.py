@@ -91,12 +91,11 @@ def _name_sources(named: set[str]) -> None:
 
 
 def _first_inputs(case: Case, seed: int) -> list[torch.Tensor]:
-    """The bytes behind each tensor, on the host."""
+    """Draws a case's first inputs, and returns the bytes behind each tensor, on the host."""
     with settings.pinned():
         operands = Operands.allocate(prepare(case, _GPU).completed(), _GPU)
         operands.fill(first_round(seed, case.id))
-    buffers = {False: operands.frozen.view(torch.uint8), True: operands.writable.view(torch.uint8)}
-    return [buffers[slot.writable][slot.start : slot.stop].cpu() for slot in operands.slots]
+    return [operands.bytes_of(slot).cpu() for slot in operands.slots]
 
 
 def _call(prepared: PreparedCall, memory: list[torch.Tensor]) -> Call:

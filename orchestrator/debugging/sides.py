@@ -9,6 +9,7 @@ from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.debugging.script_secrets import settings_source
 from orchestrator.engine.checking import settings
 from orchestrator.engine.inputs.prepare import prepare, subject_of
+from orchestrator.notation import mapped
 from orchestrator.operators.operator import Kernel
 from orchestrator.records import Case
 
@@ -32,9 +33,7 @@ def load(
     problems: list[str],
 ) -> tuple[Kernel, Kernel]:
     """From the user's own files, as they are now."""
-    code = SourceBundle(
-        backend, plugins, origins={name: Path(path) for name, path in origins.items()}, problems=problems
-    )
+    code = SourceBundle(backend, plugins, origins=mapped(origins, str, Path), problems=problems)
     with settings.pinned():
         kernel: Any = code.load_in_place().kernel(subject_of(op))
         prepared = prepare(Case("", op, args, ""), torch.empty(0, device=device).device).completed()

@@ -86,10 +86,7 @@ class Applied:
         for route in self._routes():
             if route.miss and route.args and route.calls:
                 calls[route.op, route.args] += route.calls
-        try:
-            write_rows(path, ((op, model or path.stem, args, count) for (op, args), count in sorted(calls.items())))
-        except OSError as error:
-            raise UserError(f"Cannot write {out}: {error.strerror}.") from None
+        write_rows(path, ((op, model or path.stem, args, count) for (op, args), count in sorted(calls.items())))
         return len(calls)
 
     def time_step(self, step: Callable[[], Any], model: str | None = None) -> StepTimes:

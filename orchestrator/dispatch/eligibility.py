@@ -7,6 +7,7 @@ fast_path.cpp decides nothing. It caches the router's decisions, under a key tha
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 from enum import StrEnum
 from functools import cache
 from typing import Any, NamedTuple
@@ -135,9 +136,9 @@ def arguments_of_row(offer: Offer) -> Arguments:
 
 
 def arguments_of_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-    """An eligible call in the notation. None if that has no words for it, as for a rare dtype."""
+    """Puts an eligible call into the notation. It is None if that has no words for it, as for a rare dtype."""
     try:
-        return specs.described(args, _spec_of), {name: specs.described(one, _spec_of) for name, one in kwargs.items()}
+        return specs.described_call(args, kwargs, _spec_of)
     except ValueError:
         return None
 
@@ -157,8 +158,7 @@ def _spec_of(tensor: Tensor) -> TensorSpec:
     offset, rest = divmod(tensor.data_ptr() % _ALIGNMENT, tensor.itemsize)
     if rest:
         raise ValueError("its elements are not aligned")
-    spec = specs.spec_of(tensor)
-    return TensorSpec(spec.shape, spec.dtype, spec.stride, offset)
+    return replace(specs.spec_of(tensor), offset=offset)
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:

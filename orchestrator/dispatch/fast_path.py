@@ -85,9 +85,8 @@ class FastPath:
         route = library.new_route(self._handle)
         library.run_on_gpu(route, device.index)
         for made in plan.allocations:
-            library.add_allocation(
-                route, len(made.shape), *_arrays(made.shape, made.strides), _DTYPE_NUMBERS[made.dtype]
-            )
+            layout = _arrays(made.shape, made.strides)
+            library.add_allocation(route, len(made.shape), *layout, _DTYPE_NUMBERS[made.dtype])
         for launch in launches:
             library.add_launch(
                 route, launch.function, *launch.grid, launch.threads, launch.shared_bytes, launch.overlaps

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.notation import span_of
-from orchestrator.operators.call import Call, mapped
+from orchestrator.notation import mapped, span_of
+from orchestrator.operators.call import Call
 from orchestrator.operators.operator import Kernel
 from orchestrator.platform import torch_compat
 

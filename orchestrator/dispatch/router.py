@@ -179,9 +179,8 @@ class Router:
         return route
 
     def _miss(self, reason: Miss, args: str | None = None) -> Route:
-        return self._to_eager.get((reason, args)) or self._to_eager.setdefault(
-            (reason, args), Route(self.name, args, reason)
-        )
+        key = reason, args
+        return self._to_eager.get(key) or self._to_eager.setdefault(key, Route(self.name, args, reason))
 
     def _why_no_winner(self, arguments: notation.Arguments | None) -> Miss:
         if not arguments:

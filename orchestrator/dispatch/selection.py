@@ -70,7 +70,8 @@ class Selection:
         self.device, self._runs = _on_this_device(named)
         if graph and self._runs and self.device.type != "cuda":
             raise UserError(f"graph=True needs a run that was measured on a GPU, and {self._runs[0].id} was not.")
-        self._loaded = {run.id: load(self._reader, run) for run in self._runs if not _is_eager(run)}
+        with_kernels = [run for run in self._runs if run.config["backend"]["_target_"] != EAGER_BACKEND]
+        self._loaded = {run.id: load(self._reader, run) for run in with_kernels}
         self._tolerances = {run.id: run.traits.tolerance for run in self._runs}
         failures = {run.id: known_failures(self._reader, run, list(self._reader.runs.values())) for run in self._runs}
         offers, self._demands = read_offers(self._reader, self._runs, failures)
@@ -133,10 +134,6 @@ class Selection:
                 return None
             self._kernels[run_id, name] = self._loaded[run_id].kernel(overload)
         return self._kernels[run_id, name]
-
-
-def _is_eager(run: Run) -> bool:
-    return bool(run.config["backend"]["_target_"] == EAGER_BACKEND)
 
 
 def _require_operators(run: Run) -> None:

@@ -156,9 +156,8 @@ def _merged(store: Store, table: str, parts: list[Part]) -> pa.Table | None:
             raise UserError(
                 f"{part.path} in {store.shown} holds rows that are not its run's. Rename it or move it out."
             )
-    distinct = scan.distinct_rows(
-        store, table, parts, rows, [at for at, one in enumerate(stored) for _ in range(len(one))]
-    )
+    sources = [at for at, one in enumerate(stored) for _ in range(len(one))]
+    distinct = scan.distinct_rows(store, table, parts, rows, sources)
     if len(parts) == 1 and len(distinct) == len(rows):
         return None
     return distinct.combine_chunks().replace_schema_metadata({scan.REPLACES: json.dumps(sorted(replaced))})

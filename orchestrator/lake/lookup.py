@@ -113,9 +113,8 @@ def baseline_modes(reader: Reader, name: RunName, needs: Needs, branch: str | No
     for gpu in {run.gpu_name for run in usable if run.gpu_name}:
         if name.word == ACCEPTED:
             branches = {name.filters["branch"]} if name.filters else {*TRUNKS, branch, None}
-            ours = [
-                run for run in usable if (run.gpu_name, run.backend) == (gpu, needs.backend) and run.branch in branches
-            ]
+            alike = [run for run in usable if (run.gpu_name, run.backend) == (gpu, needs.backend)]
+            ours = [run for run in alike if run.branch in branches]
             # The mode changes only with a judged run. Otherwise any rerun by hand would discard the levels.
             judged = [run for run in ours if reader.has("levels", run)]
             found = judged[:1] or [run for run in ours if run.conditions.cache == CacheMode.COLD]

@@ -163,11 +163,8 @@ class Reader:
     def _load_from_index(self, run_ids: list[str]) -> None:
         for run_id in run_ids:
             parts = self.catalog.of_run("runs", run_id)
-            if (
-                len(parts) == 1
-                and run_id not in self._runs
-                and (events := self._index.get(sized(self.store, parts[0])))
-            ):
+            is_wanted = len(parts) == 1 and run_id not in self._runs
+            if is_wanted and (events := self._index.get(sized(self.store, parts[0]))):
                 self._runs[run_id] = Run(events)
 
     def _read(self, table: str, run_ids: list[str] | None, columns: list[str] | None = None) -> pa.Table:

@@ -158,9 +158,8 @@ def _counted_once(store: Store, table: str, parts: list[Part]) -> pa.Table:
 
 def _scan(store: Store, table: str, parts: list[Part], columns: list[str]) -> pa.Table:
     fragments = [_fragment(store, part, pc.field(_SOURCE) == at) for at, part in enumerate(parts)]
-    dataset = ds.FileSystemDataset(
-        fragments, SCHEMAS[table].append(pa.field(_SOURCE, pa.int64())), _FORMAT, store.filesystem
-    )
+    schema = SCHEMAS[table].append(pa.field(_SOURCE, pa.int64()))
+    dataset = ds.FileSystemDataset(fragments, schema, _FORMAT, store.filesystem)
     # On S3, reading across a gap between two columns is quicker than another request.
     gaps = pa.CacheOptions() if store.local else pa.CacheOptions(hole_size_limit=1 << 20)
     options = ds.ParquetFragmentScanOptions(page_checksum_verification=True, cache_options=gaps)

@@ -76,9 +76,7 @@ class Draw:
     ) -> None:
         """`focus` is the place, among the call's tensors, of the only one that a general round changes."""
         self.call, self.round, self.gain = call, round, gain
-        self.reach = (
-            reach  # A power of two in the huge and tiny rounds, and otherwise 1. Unlike `gain`, it ignores f16.
-        )
+        self.reach = reach  # A power of two in the huge and tiny rounds, else 1. Unlike `gain`, it ignores f16.
         self.guessed_integers = False  # Whether `default` had to fill integers, whose valid range it cannot know.
         self.number = number  # of rounds before this one
         self.random = random.Random(seed)
@@ -285,10 +283,9 @@ def _fits(value: float, dtype: torch.dtype) -> bool:
 
 def overlaps(tensor: Tensor) -> bool:
     """Whether two of its elements may share memory."""
+    dims = [(step, size) for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
     reach = 1
-    for step, size in sorted(
-        (step, size) for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1
-    ):
+    for step, size in sorted(dims):
         if step < reach:
             return True
         reach += step * (size - 1)

@@ -95,9 +95,8 @@ class _Trace(torch_compat.OperatorObserver):
     def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         self.names.add(torch_compat.base_name(op).removesuffix("_"))
-        if (
-            not op.is_view and torch_compat.base_name(op) != "empty"
-        ):  # `F.batch_norm` makes a buffer that it never uses.
+        # `F.batch_norm` makes a buffer that it never uses.
+        if not op.is_view and torch_compat.base_name(op) != "empty":
             self._count += 1
             self._last = Call(aten_operator(op), list(args), kwargs), result
         return result
@@ -130,22 +129,9 @@ def _borrowed_rule(only: _OnlyCall, names: list[str]) -> Rule:
             rule.fill(inner)
             draw.guessed_integers |= inner.guessed_integers
 
-    borrowed = replace(
-        rule,
-        fill=fill,
-        adapt=None,
-        mutates=None,
-        formula=None,
-        rounds=translated(rule.rounds),
-        scratch=renamed(rule.scratch),
-        unread=renamed(rule.unread),
-        gathered=renamed(rule.gathered),
-        flops=translated(rule.flops),
-        ignored=translated(rule.ignored),
-        any_shape=translated(rule.any_shape),
-        observe=translated(rule.observe),
-        operator_call=only.within,
-    )
+    fields: dict[str, Any] = {name: renamed(getattr(rule, name)) for name in ("scratch", "unread", "gathered")}
+    fields |= {name: translated(getattr(rule, name)) for name in ("rounds", "flops", "ignored", "any_shape", "observe")}
+    borrowed = replace(rule, fill=fill, adapt=None, mutates=None, formula=None, operator_call=only.within, **fields)
     if only.returned_whole:
         return borrowed
     check = Check.EXACT if rule.check is Check.TIES else rule.check

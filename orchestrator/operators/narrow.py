@@ -10,6 +10,11 @@ def is_narrow(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize == 1
 
 
+def is_inexact(dtype: torch.dtype) -> bool:
+    """Whether it is a float or complex type that PyTorch can compute with."""
+    return (dtype.is_floating_point and not is_narrow(dtype)) or dtype.is_complex
+
+
 def as_bytes(tensor: Tensor) -> Tensor:
     """A view that can be copied, stacked and filled. Any other tensor is returned as it is."""
     return tensor.view(torch.uint8) if is_narrow(tensor.dtype) else tensor

@@ -26,7 +26,7 @@ def on_meta(spec: TensorSpec) -> torch.Tensor:
 
 
 def described(value: Any, describe_tensor: Callable[[torch.Tensor], TensorSpec] = spec_of) -> Any:
-    """Raises ValueError for what the notation cannot say."""
+    """Puts an argument into the notation's terms. Raises ValueError for what the notation cannot say."""
     if isinstance(value, torch.Tensor):
         return describe_tensor(value)
     if isinstance(value, list | tuple):
@@ -39,6 +39,12 @@ def described(value: Any, describe_tensor: Callable[[torch.Tensor], TensorSpec] 
         return "cpu" if value.type == "cpu" and torch.cuda.is_initialized() else "cuda"
     if isinstance(value, torch.Generator):
         return None
-    if value is None or type(value) in (bool, int, float, complex, str):
+    if value is None or type(value) in (bool, int, float, complex, str, TensorSpec, Symbol):
         return value
     raise ValueError(f"{value!r} cannot be written as a row")
+
+
+def described_call(
+    args: Any, kwargs: dict[str, Any], describe_tensor: Callable[[torch.Tensor], TensorSpec] = spec_of
+) -> notation.Arguments:
+    return described(args, describe_tensor), {name: described(one, describe_tensor) for name, one in kwargs.items()}

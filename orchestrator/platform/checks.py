@@ -32,11 +32,8 @@ _CUDA_SET_UP_ERRORS = {
 def check_driver() -> SetupFinding:
     torch, built_for = _torch_build()
     if not built_for:
-        return SetupFinding(
-            "driver",
-            Severity.FAULT,
-            f"torch {torch} is a build without CUDA",
-            "Install one with it, or use cluster=cpu",
+        return SetupFinding.of(
+            "driver", f"torch {torch} is a build without CUDA", "Install one with it, or use cluster=cpu"
         )
     if not (offered := cuda_driver.version()):
         cure = "Install the driver, give the container its GPUs (docker run --gpus all), or use cluster=cpu"
@@ -88,9 +85,8 @@ def check_cores(workers: int, device: str) -> SetupFinding:
         cure += ", with --cpus-per-gpu=2"
     if workers > cores:
         cure += f", or lower cluster.{'gpus' if device == 'cuda' else 'cpu_workers'}"
-    return SetupFinding(
-        "cores", Severity.WARNING, f"Only {found}, so waits for the CPU may count as a kernel's time", cure
-    )
+    found = f"Only {found}, so waits for the CPU may count as a kernel's time"
+    return SetupFinding("cores", Severity.WARNING, found, cure)
 
 
 def check_space(folder: str | Path, variable: str = "TMPDIR") -> SetupFinding:
@@ -100,9 +96,7 @@ def check_space(folder: str | Path, variable: str = "TMPDIR") -> SetupFinding:
         space = os.statvfs(folder)
         write_a_byte(folder)  # A quota does not show in the free space.
     except OSError as error:
-        return SetupFinding(
-            "space", Severity.FAULT, f"The temporary folder {folder} cannot be written: {error.strerror}", cure
-        )
+        return SetupFinding.of("space", f"The temporary folder {folder} cannot be written: {error.strerror}", cure)
     free = space.f_bavail * space.f_frsize
     found = f"The temporary folder {folder} has {f'{free >> 30} GB' if free >> 30 else f'{free >> 20} MB'} free"
     if space.f_files and space.f_favail < _MIN_FILES:

@@ -78,15 +78,8 @@ def upload_graph(instance: int, stream: int) -> None:
 def captured_nodes(stream: int) -> int:
     """How many nodes the graph that a stream is capturing has so far."""
     status, graph, count = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_size_t()
-    call(
-        "cuStreamGetCaptureInfo_v2",
-        ctypes.c_void_p(stream),
-        ctypes.byref(status),
-        None,
-        ctypes.byref(graph),
-        None,
-        None,
-    )
+    outputs = ctypes.byref(status), None, ctypes.byref(graph), None, None
+    call("cuStreamGetCaptureInfo_v2", ctypes.c_void_p(stream), *outputs)
     call("cuGraphGetNodes", graph, None, ctypes.byref(count))
     return count.value
 

@@ -13,9 +13,7 @@ from orchestrator import notation
 from orchestrator.errors import Exit, UserError
 from orchestrator.platform.paths import user_path
 from orchestrator.platform.torch_compat import dynamo_is_loaded
-from orchestrator.suites.recorder import CallRecorder, row_of
-
-__all__ = ["capture", "row_of", "write_rows"]
+from orchestrator.suites.recorder import CallRecorder
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +21,13 @@ _CURE = "only operators can be rows, and torch.library.custom_op makes one of a 
 
 
 def write_rows(path: Path, rows: Iterable[tuple[str, str, str, int]]) -> None:
-    """Each row is an operator, a model, arguments and a count."""
-    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-        writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",", lineterminator="\n")
-        writer.writerows([("operator name", "used in model", "args", "count"), *rows])
+    """Writes a suite as CSV. Each row is an operator, a model, arguments and a count."""
+    try:
+        with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+            writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",", lineterminator="\n")
+            writer.writerows([("operator name", "used in model", "args", "count"), *rows])
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 @contextlib.contextmanager
@@ -52,10 +53,7 @@ def capture(out: str | os.PathLike[str], model: str | None = None) -> Iterator[N
         _drop_unreadable_rows(recorder)
         _tell_what_is_missing(recorder)
         if calls := recorder.calls:
-            try:
-                write_rows(path, ((op, model or path.stem, args, n) for (op, args), n in sorted(calls.items())))
-            except OSError as error:
-                raise UserError(f"Cannot write {out}: {error.strerror}.") from None
+            write_rows(path, ((op, model or path.stem, args, n) for (op, args), n in sorted(calls.items())))
             log.info("wrote %d cases, from %d calls, to %s", len(calls), calls.total(), out)
     if not calls:
         raise UserError(f"No operator was called that a row can hold, so {out} was not written.", Exit.NOTHING)

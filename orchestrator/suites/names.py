@@ -34,10 +34,7 @@ def problem(op: str) -> str | None:
         return f"there is no operator {op}. Did you mean {twin}?" if meant and twin in aten_operators() else None
     if op in aten_operators() or not aten_operators():
         return None
-    overloads = sorted(
-        name for name in aten_operators() if name.startswith(f"aten.{packet}.") and not name.endswith("out")
-    )
-    hint = (
-        f" It needs one of these overloads: {', '.join(overloads)}." if overloads else suggestion(op, aten_operators())
-    )
-    return f"PyTorch has no operator {op}.{hint or ' operators.exclude leaves it out.'}"
+    overloads = [name for name in aten_operators() if name.startswith(f"aten.{packet}.") and not name.endswith("out")]
+    if overloads:
+        return f"PyTorch has no operator {op}. It needs one of these overloads: {', '.join(sorted(overloads))}."
+    return f"PyTorch has no operator {op}.{suggestion(op, aten_operators()) or ' operators.exclude leaves it out.'}"

@@ -134,10 +134,10 @@ def _rows(record: Record, ids: dict[tuple[str, str], str]) -> list[SuiteRow]:
 
 def _text(value: Any, what: str) -> str:
     value = value.decode() if isinstance(value, bytes) else value  # Older writers do not mark Parquet's text as such.
-    if not isinstance(value, str) or not value.strip():
-        raise ValueError(
-            f"the {what} is missing" if value is None or isinstance(value, str) else f"the {what} is not text"
-        )
+    if not isinstance(value, str | None):
+        raise ValueError(f"the {what} is not text")
+    if not (value and value.strip()):
+        raise ValueError(f"the {what} is missing")
     if len(value) > notation.MAX_CHARACTERS:
         raise ValueError(f"the {what} has {len(value):,} characters; the limit is {notation.MAX_CHARACTERS:,}")
     return (value if value.isascii() else value.encode(errors="replace").decode().translate(_TYPOGRAPHY)).strip()

@@ -11,7 +11,7 @@ from torch import DispatchKey, Tensor
 from orchestrator import notation
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.permitted import refusal
-from orchestrator.operators.specs import described, spec_of
+from orchestrator.operators.specs import described_call, spec_of
 from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name, tree_leaves
 from orchestrator.suites.foreign_kernels import TritonLaunches, UnexplainedWrites
 
@@ -31,16 +31,6 @@ _KEYS_OF_KERNELS = (
 class RecordedCall(NamedTuple):
     op: str
     args: str  # in the notation's canonical spelling
-
-
-def row_of(
-    op: OpOverload, args: Any, kwargs: dict[str, Any], describe_tensor: Callable[[Tensor], TensorSpec] = spec_of
-) -> RecordedCall:
-    """A real call as a suite has it. Raises ValueError, with the cause, for one that no suite may hold."""
-    if why := refusal(str(op)):
-        raise ValueError(why)
-    keywords = {key: described(value, describe_tensor) for key, value in kwargs.items()}
-    return RecordedCall(str(op), notation.spell((described(args, describe_tensor), keywords)))
 
 
 class CallRecorder(OperatorObserver):
@@ -90,7 +80,10 @@ class CallRecorder(OperatorObserver):
 
     def _record(self, op: OpOverload, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         try:  # before the call, which may change its arguments
-            call, why_not = row_of(op, args, kwargs, self._describe_tensor), ""
+            if why := refusal(str(op)):
+                raise ValueError(why)
+            arguments = described_call(args, kwargs, self._describe_tensor)
+            call, why_not = RecordedCall(str(op), notation.spell(arguments)), ""
         except ValueError as error:
             call, why_not = None, str(error)
         result = self._run(op, args, kwargs)

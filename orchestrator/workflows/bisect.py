@@ -186,9 +186,8 @@ class _Tester:
             config = replace(config, backend=config.backend | {"path": str(kernels)})
         try:
             with contextlib.nullcontext() if folder else _first_on_path(kernels.parent):
-                return replace(
-                    self._request, config=config, code=collect_sources(config.backend, config.plugins, config.suite)
-                )
+                code = collect_sources(config.backend, config.plugins, config.suite)
+                return replace(self._request, config=config, code=code)
         except UserError as error:
             raise CannotRun(str(error)) from None
 

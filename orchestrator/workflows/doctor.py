@@ -65,9 +65,7 @@ def check_lake(uri: str) -> SetupFinding:
         except UserError as missing:
             return SetupFinding.of("lake", missing)
         cure += "" if store.local else ", or check the credentials"
-        return SetupFinding(
-            "lake", Severity.FAULT, f"The lake at {shown} cannot be used: {error.strerror or error}", cure
-        )
+        return SetupFinding.of("lake", f"The lake at {shown} cannot be used: {error.strerror or error}", cure)
     if store.local and "/working_dir_files/" in store.root:
         return SetupFinding(
             "lake", Severity.WARNING, f"{shown} is in a Ray job's folder, which goes when the job ends", cure
@@ -103,20 +101,22 @@ def _without_a_pool(config: Config) -> list[SetupFinding]:
 
 
 def _on_the_pool(config: Config, code: SourceBundle | None) -> list[SetupFinding]:
-    with cluster.connect(config.cluster) as demand:
-        from orchestrator.actors.doctor_probe import (
-            examine,  # imports Ray, which has to wait until `cluster` has set it up
+    with cluster.connect(config.cluster) as request:
+        from orchestrator.actors.doctor_probe import examine  # It imports Ray, which `cluster` must set up first.
+
+        examinations = examine(request, code, config.worker_measure, config.cluster.wait_s)
+    return [_pool(config, request), *merged(examinations), *differing_versions(examinations)]
+
+
+def _pool(config: Config, request: ResourceRequest) -> SetupFinding:
+    if request.gpus:
+        kind = (
+            f"simulated {request.gpu_type or 'GPU'}"
+            if request.simulated
+            else request.model or request.gpu_type or "GPU"
         )
-
-        examinations = examine(demand, code, config.worker_measure, config.cluster.wait_s)
-    return [_pool(config, demand), *merged(examinations), *differing_versions(examinations)]
-
-
-def _pool(config: Config, demand: ResourceRequest) -> SetupFinding:
-    if demand.gpus:
-        kind = f"simulated {demand.gpu_type or 'GPU'}" if demand.simulated else demand.model or demand.gpu_type or "GPU"
-        return SetupFinding("pool", Severity.OK, f"{demand.workers} x {kind}")
-    workers = counted(demand.workers, "CPU worker")
+        return SetupFinding("pool", Severity.OK, f"{request.workers} x {kind}")
+    workers = counted(request.workers, "CPU worker")
     if config.cluster.device == "cpu":
         return SetupFinding("pool", Severity.OK, workers)
     found = f"No GPU is visible, so a sweep gets {workers}. There, Triton kernels are checked and not timed"
@@ -142,7 +142,5 @@ def differing_versions(examinations: list["Examination"]) -> list[SetupFinding]:
     for name in reported[0].versions if reported else ():
         if len(seen := {one.versions[name]: one.host for one in reported}) > 1:
             each = ", ".join(f"{version} on {host}" for version, host in seen.items())
-            found.append(
-                SetupFinding("pool", Severity.FAULT, f"The nodes differ in {name}: {each}", "Install the same on all")
-            )
+            found.append(SetupFinding.of("pool", f"The nodes differ in {name}: {each}", "Install the same on all"))
     return found

@@ -112,9 +112,8 @@ def _new_paths(before: list[str]) -> dict[Hashable, _Change]:
 
 def _new_variables(before: dict[str, str]) -> dict[Hashable, _Change]:
     """Puts back the environment variables that have changed."""
-    changed = {
-        name: os.environ.get(name) for name in {*before, *os.environ} if os.environ.get(name) != before.get(name)
-    }
+    now = {name: os.environ.get(name) for name in {*before, *os.environ}}
+    changed = {name: value for name, value in now.items() if value != before.get(name)}
     for name in changed:
         _set_variable(name, before.get(name))
     return {("variable", name, value): partial(_variable, name, value) for name, value in changed.items()}

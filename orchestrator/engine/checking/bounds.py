@@ -40,7 +40,7 @@ def require_in_bounds(
             memory.release()
             return False
         try:
-            with triton_compat.watching_accesses(placer.padding.see), running(), placer:
+            with triton_compat.watching_accesses(placer.see_access), running(), placer:
                 call.run(candidate)
         except (CandidateError, Unsupported):
             # It may refuse such memory, which cannot be resized. That is no fault, but a trespass before it still is.
@@ -48,31 +48,12 @@ def require_in_bounds(
         except ProcessDamaged as error:
             where = "past the end" if at_end else "before the start"
             raise ProcessDamaged(f"made an out-of-bounds access, {where} of a tensor, and so {error}") from None
-        trespass = memory.trespass() or placer.padding.trespass
+        trespass = memory.trespass() or placer.trespass
         memory.release()
         if trespass:
             raise Incorrect(f"the candidate made an out-of-bounds access, {trespass}")
         complete = complete and placer.fenced_all
     return complete
-
-
-class _Padding:
-    """The bytes that alignment leaves between a tensor and its fence. Only Triton's interpreter shows their use."""
-
-    def __init__(self) -> None:
-        self.trespass: str | None = None
-        self._gaps: list[tuple[str, int, int]] = []
-
-    def add(self, name: str, storage: UntypedStorage, alignment: int) -> None:
-        end = storage.data_ptr() + storage.nbytes()
-        if end % alignment:
-            self._gaps.append((name, end, end + -end % alignment))
-
-    def see(self, addresses: Any, active: Any) -> None:
-        """Notes an interpreted load or store that reaches into the padding."""
-        for name, start, stop in self._gaps:
-            if ((addresses >= start) & (addresses < stop) & active).any():
-                self.trespass = f"past the end of {name}"
 
 
 class _Placer(OperatorObserver):
@@ -82,18 +63,28 @@ class _Placer(OperatorObserver):
         super().__init__()
         self._memory, self._at_end, self._alignment = memory, at_end, alignment
         self._allocations = 0
-        self.padding = _Padding()
+        # The bytes that alignment leaves between a tensor and its fence. Only Triton's interpreter shows their use.
+        self._padding: list[tuple[str, int, int]] = []
+        self.trespass: str | None = None
         self.fenced_all = True
 
     def _place(self, name: str, size: int) -> UntypedStorage:
         storage = self._memory.place(name, size, self._at_end, self._alignment)
-        self.padding.add(name, storage, self._alignment)
+        end = storage.data_ptr() + storage.nbytes()
+        if end % self._alignment:
+            self._padding.append((name, end, end + -end % self._alignment))
         return storage
 
+    def see_access(self, addresses: Any, active: Any) -> None:
+        """Notes an interpreted load or store that reaches into the padding."""
+        for name, start, stop in self._padding:
+            if ((addresses >= start) & (addresses < stop) & active).any():
+                self.trespass = f"past the end of {name}"
+
     def input(self, operands: Operands, slot: OperandSlot) -> Tensor:
-        spec, source = slot.spec, operands.writable if slot.writable else operands.frozen
+        spec, source = slot.spec, operands.bytes_of(slot)
         storage = self._place(f"input '{slot.name}'", slot.stop - slot.start)
-        source.new_empty(0, dtype=torch.uint8).set_(storage).copy_(source.view(torch.uint8)[slot.start : slot.stop])
+        source.new_empty(0).set_(storage).copy_(source)
         return source.new_empty(0, dtype=torch_value(spec.dtype)).set_(storage, spec.offset, spec.shape, spec.strides)
 
     def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:

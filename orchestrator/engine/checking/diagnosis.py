@@ -34,10 +34,8 @@ def explain(wrong: WrongOutput, run: Callable[[Emulation], Tensor | None]) -> st
     if not wrong.got.is_floating_point():
         return None
     got, truth = _sample(wrong.got), _sample(wrong.truth)
-    lost_range = (
-        not (got - truth).nan_to_num(0.0, 0.0, 0.0).norm() < _MAX_ERROR * truth.nan_to_num(0.0, 0.0, 0.0).norm()
-    )
-    if lost_range or not torch.equal(got.isfinite(), truth.isfinite()):
+    error, size = (values.nan_to_num(0.0, 0.0, 0.0).norm() for values in (got - truth, truth))
+    if not (error < _MAX_ERROR * size and torch.equal(got.isfinite(), truth.isfinite())):
         return _explain_range(wrong, run)
     for suspect in _suspects(wrong.got.dtype):
         if (emulated := run(suspect.emulation)) is not None and _errs_alike(wrong, emulated):

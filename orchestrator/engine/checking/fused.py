@@ -70,11 +70,8 @@ class FusedComparison(ValueComparison):
                 self._require_near_on_the_whole(label, actual[label])
                 if self._slack[label] > _VACUOUS * size(self._truth[label], actual[label].dtype)[1]:
                     self.vacuous.add(label)
-        return {
-            label: doubt
-            for label, doubt in (quantised | remaining).items()
-            if not self._is_within_stated(label, actual[label])
-        }
+        doubts = quantised | remaining
+        return {label: doubt for label, doubt in doubts.items() if not self._is_within_stated(label, actual[label])}
 
     def _honest_errors(self, labels: list[str], truth: Results, dtype: torch.dtype) -> Iterator[Slack]:
         """The later ones rerun the reference, and a plainly wrong kernel should not be skipped for want of room."""

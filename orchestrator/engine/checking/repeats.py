@@ -33,11 +33,8 @@ class Answer:
     host_us: float
 
     def is_identical_to(self, other: "Answer") -> bool:
-        pairs = zip([*self.outputs, self.written], [*other.outputs, other.written], strict=False)
-        return len(self.outputs) == len(other.outputs) and all(
-            (a.shape, a.dtype) == (b.shape, b.dtype) and error_bound.identical(*map(error_bound.real, (a, b)))
-            for a, b in pairs
-        )
+        ours, theirs = [*self.outputs, self.written], [*other.outputs, other.written]
+        return len(ours) == len(theirs) and all(map(_are_identical, ours, theirs))
 
 
 def plain_answer(operands: Operands, kernel: Kernel, running: Running, facts: ReferenceFacts) -> Answer:
@@ -76,7 +73,7 @@ def answer_on_stream(
         outputs = _created(operands, result, facts)
         seen, written = [output.clone() for output in outputs], operands.writable.clone()
     for output, early in zip(outputs, seen, strict=True):
-        if not error_bound.identical(*map(error_bound.real, (output, early))):
+        if not _are_identical(output, early):
             with torch.inference_mode(output.is_inference()), torch.no_grad():
                 output.copy_(early)
     operands.writable.copy_(values.writable)
@@ -86,8 +83,10 @@ def answer_on_stream(
 def _created(operands: Operands, result: Any, facts: ReferenceFacts) -> list[Tensor]:
     ignored = structure.ignored_outputs(operands, operands.bind())
     found = structure.repeated_outputs(result, facts.output_kinds, ignored)
-    return [
-        one
-        for one in found.values()
-        if isinstance(one, Tensor) and one.layout is torch.strided and not operands.locate(one)
-    ]
+    dense = [one for one in found.values() if isinstance(one, Tensor) and one.layout is torch.strided]
+    return [one for one in dense if not operands.locate(one)]
+
+
+def _are_identical(one: Tensor, other: Tensor) -> bool:
+    is_alike = (one.shape, one.dtype) == (other.shape, other.dtype)
+    return is_alike and error_bound.identical(error_bound.real(one), error_bound.real(other))

@@ -12,7 +12,7 @@ from orchestrator.engine.checking import error_bound, structure
 from orchestrator.engine.checking.emulation import NotEmulated
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.operators.call import Call
-from orchestrator.operators.narrow import is_narrow
+from orchestrator.operators.narrow import is_inexact, is_narrow
 
 Results = dict[str, Tensor]
 
@@ -77,7 +77,7 @@ class Reruns:
         operands, seeds = self._pristine(), random.Random(seed)
 
         def change(tensor: Tensor) -> Tensor:
-            if not _is_float(tensor):
+            if not is_inexact(tensor.dtype):
                 return tensor
             moved = _nudged(tensor, tensor.dtype, torch.finfo(tensor.dtype).eps, seeds)
             return moved.where(tensor.isfinite(), tensor)  # A nudge would turn a mask's -inf into NaN.
@@ -94,9 +94,8 @@ class Reruns:
 
     def _run(self, operands: Operands, call: Call, compute: Callable[[Call], Any]) -> Results:
         try:
-            found = observed(
-                operands, call, structure.outputs(compute(call), structure.ignored_outputs(operands, call))
-            )
+            outputs = structure.outputs(compute(call), structure.ignored_outputs(operands, call))
+            found = observed(operands, call, outputs)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError, ValueError, AssertionError, NotEmulated):
@@ -109,12 +108,8 @@ def _eager(call: Call) -> Any:
     return call.run(call.op)
 
 
-def _is_float(tensor: Tensor) -> bool:
-    return (tensor.is_floating_point() and not is_narrow(tensor.dtype)) or tensor.is_complex()
-
-
 def _nudged(tensor: Tensor, dtype: torch.dtype, nudge: float, seeds: random.Random) -> Tensor:
-    if not _is_float(tensor):
+    if not is_inexact(tensor.dtype):
         return tensor
     moved = tensor.to(dtype, copy=True)
     if nudge:

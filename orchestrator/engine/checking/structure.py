@@ -236,17 +236,14 @@ def require_untouched(reference: Operands, candidate: Operands, writable: bool) 
     wanted, got = (side.writable if writable else side.frozen for side in (reference, candidate))
     if not wanted.numel() or torch.equal(wanted, got):
         return
-    words = wanted != got
-    word = int(words.view(torch.uint8).argmax())
-    first = 8 * word + int(
-        (wanted[word : word + 1].view(torch.uint8) != got[word : word + 1].view(torch.uint8)).byte().argmax()
-    )
+    word = int((wanted != got).view(torch.uint8).argmax())
+    old, new = (side[word : word + 1].view(torch.uint8) for side in (wanted, got))
+    first = 8 * word + int((old != new).byte().argmax())
     slots = [slot for slot in reference.slots if slot.writable == writable]
     slot = min(slots, key=lambda slot: max(slot.start - first, first - slot.stop + 1))
     if not slot.start <= first < slot.stop:
-        raise Incorrect(
-            f"the candidate wrote out of bounds, {'before' if first < slot.start else 'past'} input '{slot.name}'"
-        )
+        where = "before" if first < slot.start else "past"
+        raise Incorrect(f"the candidate wrote out of bounds, {where} input '{slot.name}'")
     what = "wrote between the elements of" if writable else "changed the read-only"
     element = (first - slot.start) // slot.spec.itemsize
     raise Incorrect(f"the candidate {what} input '{slot.name}', first at element {element} of its storage")

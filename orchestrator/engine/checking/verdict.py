@@ -24,9 +24,8 @@ class WrongOutput:
     difference: error_bound.Difference
 
     def __str__(self) -> str:
-        return (
-            f"{self.label}: {self.difference.count:,} of {self.got.numel():,} elements wrong; {self.difference.worst}"
-        )
+        found = self.difference
+        return f"{self.label}: {found.count:,} of {self.got.numel():,} elements wrong; {found.worst}"
 
     def mask(self) -> Tensor:
         """True where an element is wrong."""

@@ -13,10 +13,10 @@ from orchestrator.engine.inputs.prepare import prepare
 from orchestrator.engine.inputs.prepared_call import PreparedCall, prepare_call, torch_value, with_torch_values
 from orchestrator.engine.inputs.rounds import first_round
 from orchestrator.errors import UserError, describe
-from orchestrator.notation import Symbol, TensorSpec
+from orchestrator.notation import Symbol, TensorSpec, mapped
 from orchestrator.operators import specs
 from orchestrator.operators.aten import find_operator
-from orchestrator.operators.call import Call, mapped
+from orchestrator.operators.call import Call
 from orchestrator.operators.families import family
 from orchestrator.operators.function import FunctionOperator
 from orchestrator.operators.migration import current_name
@@ -45,9 +45,8 @@ class Arguments:
         elif isinstance(args, tuple | list):
             positional, keywords = list(args), {}
         else:
-            raise UserError(
-                f"args is a {type(args).__name__}. Give a tuple, such as (x,), or a string in the notation."
-            )
+            kind = type(args).__name__
+            raise UserError(f"args is a {kind}. Give a tuple, such as (x,), or a string in the notation.")
         given: list[Tensor] = []
 
         def spec_of(tensor: Tensor) -> TensorSpec:
@@ -57,9 +56,8 @@ class Arguments:
         try:
             positional, keywords = mapped((positional, keywords | dict(kwargs or {})), Tensor, spec_of)
         except ValueError as error:
-            raise UserError(
-                f"An argument cannot be checked: {str(error).replace('written as a row', 'drawn')}."
-            ) from None
+            why = str(error).replace("written as a row", "drawn")
+            raise UserError(f"An argument cannot be checked: {why}.") from None
         if given and isinstance(args, str):
             raise UserError("With args in the notation, write the tensors of kwargs there too.")
         return cls(positional, keywords, tuple(given), _device_of(given, device))
@@ -88,13 +86,8 @@ class Arguments:
         return prepare_call(replace(call, operator=operator), self.device), operator.name
 
     def _case(self, op: str) -> Case:
-        def in_notation(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return list(map(in_notation, value))
-            return value if isinstance(value, TensorSpec | Symbol) else specs.described(value)
-
         try:
-            arguments = in_notation(self.positional), {key: in_notation(one) for key, one in self.keywords.items()}
+            arguments = specs.described_call(self.positional, self.keywords)
         except ValueError as error:
             raise UserError(f"{error}. To pass it all the same, give the reference as a function.") from None
         return Case(notation.case_id(op, arguments), op, notation.spell(arguments), family(op))

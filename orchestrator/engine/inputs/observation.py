@@ -61,13 +61,12 @@ class _Tally(torch_compat.OperatorObserver):
 
 
 def changed_inputs(before: Operands, after: Operands) -> set[str]:
-    """A write may change no value, and a Triton kernel moves no version counter, so both are looked at."""
-    old, new = (operands.frozen.view(torch.uint8) for operands in (before, after))
+    """Names the inputs whose values or version counters changed. A write may change only one of the two."""
     fresh, used = ([torch_compat.version_of(one) for _, one in side.bind().leaves(Tensor)] for side in (before, after))
     return {
         slot.name
         for slot, was, now in zip(after.slots, fresh, used, strict=True)
-        if was != now or not torch.equal(old[slot.start : slot.stop], new[slot.start : slot.stop])
+        if was != now or not torch.equal(before.bytes_of(slot), after.bytes_of(slot))
     }
 
 

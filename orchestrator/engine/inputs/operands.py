@@ -86,6 +86,10 @@ class Operands:
         remaining = iter(tensors)
         return self.prepared.call.map(TensorSpec, lambda _: next(remaining))
 
+    def bytes_of(self, slot: OperandSlot) -> Tensor:
+        """Views the memory behind one input, gaps included."""
+        return (self.writable if slot.writable else self.frozen).view(torch.uint8)[slot.start : slot.stop]
+
     def tensor(self, slot: OperandSlot) -> Tensor:
         # A storage of its own keeps the tensor's storage offset as recorded, and its neighbours out of reach.
         buffer, spec = self.writable if slot.writable else self.frozen, slot.spec
@@ -123,9 +127,8 @@ class Operands:
             self.guessed_integers = rule.general and draw.guessed_integers and not self._was_given
         for slot in given:
             if slot.spec.data:
-                buffer = (self.writable if slot.writable else self.frozen).view(torch.uint8)
                 values = torch.frombuffer(bytearray(slot.spec.data), dtype=torch.uint8)
-                buffer[slot.stop - len(values) : slot.stop] = values
+                self.bytes_of(slot)[-len(values) :] = values
 
 
 def poison_free_memory(sizes: Sequence[int], device: torch.device) -> None:

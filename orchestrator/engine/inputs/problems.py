@@ -19,9 +19,9 @@ from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepared_call import PreparedCall, prepare_call, torch_value
 from orchestrator.engine.inputs.problem_values import fill
 from orchestrator.engine.inputs.rounds import first_round
-from orchestrator.notation import Symbol, TensorSpec
+from orchestrator.notation import Symbol, TensorSpec, mapped
 from orchestrator.operators import cost, specs
-from orchestrator.operators.call import Call, mapped
+from orchestrator.operators.call import Call
 from orchestrator.operators.draw import GENERAL_ROUNDS, Round
 from orchestrator.operators.function import COARSE_NEAR_ZERO, FunctionOperator, require_comparable
 from orchestrator.operators.narrow import is_narrow
@@ -190,16 +190,11 @@ def _cost(instance: Instance, seen: Observation, call: Call, written: set[str], 
 
 
 def _fused_spec(instance: Instance, seen: Observation, call: Call, backward: bool) -> FusedSpec:
-    return FusedSpec(
-        tolerance=instance.tolerance,
-        rounds_to_integers=bool(seen.operators & _ROUNDING),
-        narrow_outputs={
-            "output" if seen.is_lone and not backward else f"output {at}": output.dtype
-            for at, output in enumerate(seen.outputs)
-            if isinstance(output, Tensor) and is_narrow(output.dtype)
-        }
-        | {f"input '{name}' after the call": one.dtype for name, one in call.leaves(Tensor) if is_narrow(one.dtype)},
-    )
+    labels = ["output"] if seen.is_lone and not backward else [f"output {at}" for at in range(len(seen.outputs))]
+    results = [*zip(labels, seen.outputs, strict=True)]
+    results += [(f"input '{name}' after the call", tensor) for name, tensor in call.leaves(Tensor)]
+    narrow = {label: one.dtype for label, one in results if isinstance(one, Tensor) and is_narrow(one.dtype)}
+    return FusedSpec(instance.tolerance, bool(seen.operators & _ROUNDING), narrow)
 
 
 def _rounds(instance: Instance, seen: Observation) -> Any:

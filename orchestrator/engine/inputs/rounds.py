@@ -11,6 +11,7 @@ from orchestrator.notation import TensorSpec
 from orchestrator.operators import magnitudes
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import GENERAL_ROUNDS, TINY_TENSOR, Draw, Round
+from orchestrator.operators.narrow import is_inexact
 from orchestrator.operators.rules import RANGE, Check
 
 # With only a few elements a wrong kernel can be right by luck, so such cases get more rounds.
@@ -92,7 +93,7 @@ def later_rounds(
 def _rounds_of_rule(prepared: PreparedCall, few_outputs: bool) -> list[tuple[Round, int | None]]:
     """Each kind that the rule asks for and the call's dtypes allow, with its focus."""
     specs = [spec for _, spec in prepared.call.leaves(TensorSpec)]
-    floats = [at for at, spec in enumerate(specs) if spec.numel and _is_float(torch_value(spec.dtype))]
+    floats = [at for at, spec in enumerate(specs) if spec.numel and is_inexact(torch_value(spec.dtype))]
     if not floats:
         return []
     kinds = [kind for kind in prepared.rule.rounds(prepared.call) if kind not in RANGE or _reach(prepared, kind)]
@@ -106,16 +107,11 @@ def _rounds_of_rule(prepared: PreparedCall, few_outputs: bool) -> list[tuple[Rou
     return [(kind, at) for kind in kinds for at in (sorted(largest) if kind in GENERAL_ROUNDS else [None])]
 
 
-def _is_float(dtype: torch.dtype) -> bool:
-    """Floats of one byte are left out, since they have no room for huge or tiny values."""
-    return (dtype.is_floating_point and dtype.itemsize > 1) or dtype.is_complex
-
-
 def _narrowest_float(prepared: PreparedCall) -> torch.dtype | None:
     """Of the call's tensors and dtype arguments, the type with the least range. Results may have to fit it."""
     dtypes = [torch_value(spec.dtype) for _, spec in prepared.call.leaves(TensorSpec)]
     dtypes += [dtype for _, dtype in prepared.call.leaves(torch.dtype)]
-    return min(filter(_is_float, dtypes), key=lambda dtype: torch.finfo(dtype).max, default=None)
+    return min(filter(is_inexact, dtypes), key=lambda dtype: torch.finfo(dtype).max, default=None)
 
 
 def _reach(prepared: PreparedCall, kind: Round) -> float | None:

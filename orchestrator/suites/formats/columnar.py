@@ -25,7 +25,7 @@ def parquet_records(data: bytes, from_folders: dict[str, str | None]) -> Iterato
         file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)
         headers = _headers(file.schema_arrow, from_folders)
         table = file.read(list(headers.values()), use_threads=False)
-        yield from _records(table, headers, _class_names(file.schema_arrow), from_folders)
+        yield from _records(table, headers, from_folders)
 
 
 def arrow_records(data: bytes, from_folders: dict[str, str | None]) -> Iterator[Record]:
@@ -37,7 +37,7 @@ def arrow_records(data: bytes, from_folders: dict[str, str | None]) -> Iterator[
         table = open_reader(source, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
         if is_stream and source.tell() < len(data):
             raise FormatError(_JOINED.format("Arrow"))
-        yield from _records(table, _headers(table.schema, from_folders), _class_names(table.schema), from_folders)
+        yield from _records(table, _headers(table.schema, from_folders), from_folders)
 
 
 @contextlib.contextmanager
@@ -71,13 +71,9 @@ def _class_names(schema: pa.Schema) -> dict[str, dict[int, str]]:
         return {}
 
 
-def _records(
-    table: pa.Table,
-    headers: dict[str, str],
-    class_names: dict[str, dict[int, str]],
-    from_folders: dict[str, str | None],
-) -> Iterator[Record]:
+def _records(table: pa.Table, headers: dict[str, str], from_folders: dict[str, str | None]) -> Iterator[Record]:
     Budget().require_room(rows=table.num_rows)  # sooner than counting the records
+    class_names = _class_names(table.schema)
     columns = [_values(table[header], class_names.get(name)) for name, header in headers.items()]
     for number, row in enumerate(zip(*columns, strict=True), 1):
         yield Record(f"row {number}", **(from_folders | dict(zip(headers, row, strict=True))))

@@ -39,23 +39,21 @@ class FormatError(Exception):
 
 @lru_cache(maxsize=1024)
 def field_of(header: str) -> str | None:
-    """The field of `Record` that a column holds."""
+    """Finds the field of `Record` that a column holds."""
     return _FIELD_OF.get(re.sub("[^a-z]+", "", header[:200].lower()))
 
 
 def positions(headers: Iterable[str], where: str, known: Collection[str]) -> dict[str, int]:
-    """The position of each field. Those that are `known` from elsewhere may be absent."""
+    """Finds the position of each field. Those that are `known` from elsewhere may be absent."""
     headers = list(headers)
     found: dict[str, int] = {}
     for at, header in enumerate(headers):
         if (name := field_of(header)) in found:
-            raise FormatError(
-                f"both '{headers[found[name]]}' and '{header}' could be the {name} column; remove one", where
-            )
+            first = headers[found[name]]
+            raise FormatError(f"both '{first}' and '{header}' could be the {name} column; remove one", where)
         if name:
             found[name] = at
     if not REQUIRED.issubset([*found, *known]):
-        raise FormatError(
-            f"it needs {REQUIRED_IN_WORDS}, and has {redact(', '.join(headers[:50]))[:200] or 'nothing'}", where
-        )
+        present = redact(", ".join(headers[:50]))[:200] or "nothing"
+        raise FormatError(f"it needs {REQUIRED_IN_WORDS}, and has {present}", where)
     return found

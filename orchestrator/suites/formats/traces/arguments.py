@@ -9,12 +9,11 @@ from orchestrator.suites.formats.traces.events import Event, GpuWork, MissingArg
 from orchestrator.suites.formats.traces.overloads import Overload, bare_type
 
 # A trace has these as the numbers of PyTorch's C++ enums.
+_DTYPES = dict(enumerate(("u8", "i8", "i16", "i32", "i64", "f16", "f32", "f64", "c32", "c64", "c128", "b8")))
+_DTYPES |= {15: "bf16", 23: "f8e5m2", 24: "f8e4m3fn", 25: "f8e5m2fnuz", 26: "f8e4m3fnuz", 27: "u16", 28: "u32"}
+_DTYPES |= {29: "u64", 44: "f8e8m0fnu", 45: "f4e2m1fnx2"}
 _ENUMS = {
-    "ScalarTypeType": dict(
-        enumerate(("u8", "i8", "i16", "i32", "i64", "f16", "f32", "f64", "c32", "c64", "c128", "b8"))
-    )
-    | {15: "bf16", 23: "f8e5m2", 24: "f8e4m3fn", 25: "f8e5m2fnuz", 26: "f8e4m3fnuz", 27: "u16", 28: "u32", 29: "u64"}
-    | {44: "f8e8m0fnu", 45: "f4e2m1fnx2"},
+    "ScalarTypeType": _DTYPES,
     "LayoutType": {0: "strided"},
     "MemoryFormatType": dict(enumerate(("contiguous_format", "preserve_format", "channels_last", "channels_last_3d"))),
 }
@@ -71,9 +70,7 @@ class Speller:
             return self._for_blank(argument)
         if isinstance(value, tuple) and self.list_dtypes and self.list_dtypes[at]:
             self.assumed.add("a profiler trace has no dtype for a list of tensors, so it is that of nearby calls")
-            return tuple(
-                replace(one, dtype=self.list_dtypes[at]) if isinstance(one, TensorSpec) else one for one in value
-            )
+            return notation.mapped(value, TensorSpec, lambda spec: replace(spec, dtype=self.list_dtypes[at]))
         if self._is_wrapped_number(value, argument):
             self.assumed.add("no trace has the number in a call such as x * 0.5, so 1.5, 3 or True stands in for it")
             return _STAND_INS[value.dtype]
@@ -96,11 +93,10 @@ class Speller:
             return self._device()
         if kind == "ListType" and argument.real_type.kind() != "OptionalType":
             raise ValueError(f"a profiler trace omits lists of indices. {_ET_HAS_IT} them")
-        if kind == "TensorType" and "_backward." in self.overload.name:
-            return (
-                MissingArgument.UNDEFINED_TENSOR
-            )  # as autograd saves an absent tensor. It is spelled out, unlike a default.
-        return None if argument.real_type.kind() == "OptionalType" else MissingArgument.UNDEFINED_TENSOR
+        # Autograd saves an absent tensor as an undefined one, which is spelled out, unlike a default.
+        is_saved = kind == "TensorType" and "_backward." in self.overload.name
+        is_none = argument.real_type.kind() == "OptionalType" and not is_saved
+        return None if is_none else MissingArgument.UNDEFINED_TENSOR
 
     def _string(self, argument: Any) -> Any:
         told = [text for work, text in _STRINGS.items() if work in self.work]
@@ -108,10 +104,9 @@ class Speller:
             return told[0]
         if not argument.has_default_value():
             raise ValueError(f"a profiler trace omits strings, such as {argument.name}. {_ET_HAS_IT} them")
-        self.assumed.add(
-            f"a profiler trace omits strings, so {argument.name} is taken to be {argument.default_value!r}"
-        )
-        return argument.default_value
+        default = argument.default_value
+        self.assumed.add(f"a profiler trace omits strings, so {argument.name} is taken to be {default!r}")
+        return default
 
     def _device(self) -> str | None:
         """PyTorch names the device when it makes a tensor from nothing, and wherever it names the layout."""

@@ -3,6 +3,7 @@
 import enum
 from array import array
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -93,16 +94,14 @@ class CallTree:
     _numbers: dict[str, int] = field(default_factory=dict)
     _budget: Budget = field(default_factory=Budget)
 
-    def number_of(self, key: str) -> int | None:
-        """The index in `events` of the event that was added under `key`."""
-        return self._numbers.get(key)
-
-    def add_event(self, key: str, event: Event) -> int:
-        self._budget.spend(size=4 * len(key))  # about what it takes once it is parsed
-        if len(self.events) == MAX_DISTINCT_EVENTS:
-            raise TooLarge(f"it is past the limit of {MAX_DISTINCT_EVENTS:,} distinct events; profile fewer steps")
-        self._numbers[key] = len(self.events)
-        self.events.append(event)
+    def number_of(self, key: str, make_event: Callable[[], Event]) -> int:
+        """Finds the index in `events` of the event with this key. A new one is made and added."""
+        if key not in self._numbers:
+            self._budget.spend(size=4 * len(key))  # about what it takes once it is parsed
+            if len(self.events) == MAX_DISTINCT_EVENTS:
+                raise TooLarge(f"it is past the limit of {MAX_DISTINCT_EVENTS:,} distinct events; profile fewer steps")
+            self.events.append(make_event())
+            self._numbers[key] = len(self.events) - 1
         return self._numbers[key]
 
 

@@ -3,6 +3,7 @@
 import re
 from array import array
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,7 @@ def call_tree(items: Iterable[Any]) -> CallTree:
             if "ctrl_deps" not in item and "parent" in item:
                 raise FormatError("it is an execution trace of PyTorch 2.2 or earlier; record it with a later one")
             event = _event(item)
-            number = tree.number_of(key := repr(event))
-            number = tree.add_event(key, event) if number is None else number
+            number = tree.number_of(repr(event), partial(_event, item))
             nodes.extend((item["id"], item["ctrl_deps"], number, _work(item) if event.schema else 0))
         except MALFORMED as error:
             raise FormatError(f"it is not a node of an execution trace: {error!r}", f"node {at}") from None
@@ -67,11 +67,8 @@ def _input(kind: str, value: Any, shape: list[Any], strides: list[Any] | None) -
         return tensor(shape, kind[len("Tensor(") : -1], strides, offset % max(16 // (itemsize or 16), 1))
     if kind.startswith("GenericList["):
         kinds = _ITEM_TYPE.findall(kind[len("GenericList[") : -1])
-        return (
-            _inputs(kinds, value, shape, strides)
-            if len(kinds) == len(value) == len(shape)
-            else MissingArgument.LONG_LIST
-        )
+        is_whole = len(kinds) == len(value) == len(shape)
+        return _inputs(kinds, value, shape, strides) if is_whole else MissingArgument.LONG_LIST
     return None if kind in ("None", "Generator") else MissingArgument.UNREADABLE
 
 

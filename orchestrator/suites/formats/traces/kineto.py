@@ -3,7 +3,7 @@
 import re
 from array import array
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -56,9 +56,8 @@ def call_tree(items: Iterable[Any]) -> CallTree:
             else:
                 continue
         except MALFORMED as error:
-            raise FormatError(
-                f"it is not an event as PyTorch's profiler writes them: {error!r}", f"event {at}"
-            ) from None
+            why = f"it is not an event as PyTorch's profiler writes them: {error!r}"
+            raise FormatError(why, f"event {at}") from None
         require_room(len(spans) // 5 + len(launches) // 3)
     starts, ends, thread_of, external_id, event_of = np.frombuffer(spans, np.int64).reshape(-1, 5).T
     order = np.lexsort((-ends, starts))
@@ -100,9 +99,7 @@ def _work(kernel: str) -> int:
 
 def _event_number(tree: CallTree, name: str, args: dict[str, Any]) -> int:
     recorded = [args.get(field) for field in _INPUT_FIELDS] if name.count("::") == 1 else []
-    key = name + repr(recorded)
-    number = tree.number_of(key)
-    return tree.add_event(key, _event(name, *recorded)) if number is None else number
+    return tree.number_of(name + repr(recorded), partial(_event, name, *recorded))
 
 
 def _event(name: str, types: Any = None, dims: Any = None, strides: Any = None, values: Any = None) -> Event:

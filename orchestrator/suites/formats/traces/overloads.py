@@ -90,9 +90,7 @@ def _role(op: OpOverload) -> Role:
 
 def _cost(schema: torch.FunctionSchema, inputs: tuple[Any, ...]) -> int:
     """How badly the inputs fit the schema: 0 if exactly."""
-    if len(schema.arguments) != len(inputs):
-        return _NO_FIT
-    if "Dimname" in str(schema):  # Traces give named dimensions as blanks.
+    if len(schema.arguments) != len(inputs) or "Dimname" in str(schema):  # Traces give named dimensions as blanks.
         return _NO_FIT
     return sum(_misfit(value, argument.real_type) for value, argument in zip(inputs, schema.arguments, strict=True))
 
@@ -110,10 +108,9 @@ def _misfit(value: Any, wanted: Any) -> int:
     if isinstance(value, TensorSpec) or value in (MissingArgument.UNDEFINED_TENSOR, MissingArgument.ODD_TENSOR):
         return 0 if kind == "TensorType" else _NO_FIT
     if isinstance(value, tuple) or value is MissingArgument.LONG_LIST:
-        first = value[:1] if isinstance(value, tuple) else ()
-        return (
-            sum(_misfit(item, bare_type(wanted).getElementType()) for item in first) if kind == "ListType" else _NO_FIT
-        )
+        if kind != "ListType":
+            return _NO_FIT
+        return _misfit(value[0], bare_type(wanted).getElementType()) if isinstance(value, tuple) and value else 0
     if isinstance(value, str):
         return 0 if kind in ("StringType", "DeviceObjType") else _NO_FIT
     fitting = _NUMBER_KINDS.get(kind, ())

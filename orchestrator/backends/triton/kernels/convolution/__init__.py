@@ -72,9 +72,8 @@ def _require_operands(image: Tensor, weight: Tensor, other: Tensor | None) -> No
 def _windows(weight: Tensor, stride: list[int], padding: list[int], dilation: list[int]) -> Windows:
     """One number in a list stands for both axes. A sequence is a plane of one row."""
     across = ConvWindow(weight.shape[-1], stride[-1], padding[-1], dilation[-1])
-    return ConvWindow(weight.shape[2], stride[0], padding[0], dilation[0]) if weight.dim() == 4 else ConvWindow(
-        1
-    ), across
+    down = ConvWindow(weight.shape[2], stride[0], padding[0], dilation[0]) if weight.dim() == 4 else ConvWindow(1)
+    return down, across
 
 
 def _method(weight: Tensor, windows: Windows, groups: int) -> ModuleType:
