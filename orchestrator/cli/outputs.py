@@ -95,7 +95,7 @@ def _as_data(outcome: "Outcome") -> dict[str, Any]:
 
 def _page(outcome: "Outcome") -> str:
     from orchestrator.analysis.export import html
-    from orchestrator.analysis.forecast.workload import model_impact
+    from orchestrator.analysis.forecast.impact import model_impact
 
     reader, summary = Reader(outcome.store), outcome.summary
     if outcome.comparison:

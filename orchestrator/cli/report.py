@@ -5,9 +5,9 @@ import logging
 from dataclasses import asdict
 from typing import Any
 
+from orchestrator.analysis.forecast.impact import BY_EAGER_TIME, FORECAST, SAVING, ModelImpact, model_impact
 from orchestrator.analysis.forecast.model_calls import MissingFigure
 from orchestrator.analysis.forecast.models import ModelFigures
-from orchestrator.analysis.forecast.workload import BY_EAGER_TIME, FORECAST, SAVING, ModelImpact, model_impact
 from orchestrator.analysis.formatting import amount, of_roofline, percent, share, short_op, speedup_columns, times
 from orchestrator.analysis.leaderboard.standings import build_leaderboard
 from orchestrator.analysis.regression.gpus import GpuSpeed, measure_gpus, warnings
@@ -63,18 +63,18 @@ def _several(reader: Reader, runs: list[Run], args: argparse.Namespace) -> Exit:
 
 
 def _one(reader: Reader, run: Run, args: argparse.Namespace) -> Exit:
-    summary, workload = summarise(reader, run), model_impact(reader, run)
+    summary, impact = summarise(reader, run), model_impact(reader, run)
     if args.html:
         from orchestrator.analysis.export.html import report_page
 
-        write_output(args.html, report_page(reader, summary, workload))
+        write_output(args.html, report_page(reader, summary, impact))
     if args.json:
-        show_json(_as_data(summary, workload) | {"gpus": [asdict(gpu) for gpu in measure_gpus(reader, run)]})
+        show_json(_as_data(summary, impact) | {"gpus": [asdict(gpu) for gpu in measure_gpus(reader, run)]})
     elif args.csv:
         headers = ["op", *summary.total]
         show_csv(headers, ([row[name] for name in headers] for row in summary.operators))
     elif args.html != "-":
-        _show(summary, workload, measure_gpus(reader, run), reader.store)
+        _show(summary, impact, measure_gpus(reader, run), reader.store)
     return _state(reader, summary)
 
 
@@ -88,15 +88,15 @@ def _state(reader: Reader, summary: Summary) -> Exit:
     return Exit.INCOMPLETE
 
 
-def _as_data(summary: Summary, workload: ModelImpact) -> dict[str, Any]:
+def _as_data(summary: Summary, impact: ModelImpact) -> dict[str, Any]:
     run = summary.run
     about = {name: run.start[name] for name in ("run_id", "backend", "backend_digest", "gpu_name", "suite")}
     figures = ("state", "total", "scores", "families", "operators", "failures", "not_measured", "flags")
     about |= {"tags": run.tags, "measured": what_was_measured(summary), "caveats": summary.caveats}
-    return about | {name: getattr(summary, name) for name in figures} | asdict(workload)
+    return about | {name: getattr(summary, name) for name in figures} | asdict(impact)
 
 
-def _show(summary: Summary, workload: ModelImpact, gpus: list[GpuSpeed], store: Store) -> None:
+def _show(summary: Summary, impact: ModelImpact, gpus: list[GpuSpeed], store: Store) -> None:
     say(what_was_measured(summary))
     say()
     speedups = speedup_columns(summary.has_call_times)
@@ -111,8 +111,8 @@ def _show(summary: Summary, workload: ModelImpact, gpus: list[GpuSpeed], store: 
             say(summary.roofline_note, "dim")
         say()
     _show_gpus(gpus)
-    _show_models(workload)
-    _show_advice(workload)
+    _show_models(impact)
+    _show_advice(impact)
     summary_view.show(summary, store, just_ended=False)
     total, scores = summary.total, summary.scores
     if total["coverage"]:
@@ -148,8 +148,8 @@ def _from_python(model: ModelFigures) -> str:
     return times(model.from_python) + (f" ({low:.2f} to {high:.2f})" if high > 1.03 * low else "")
 
 
-def _show_models(workload: ModelImpact) -> None:
-    models = workload.forecasts
+def _show_models(impact: ModelImpact) -> None:
+    models = impact.forecasts
     figures = {"from Python": "from_python", "in a graph": "in_graph"}
     figures = {title: name for title, name in figures.items() if any(getattr(one, name) for one in models)}
     rows: list[tuple[Any, ...]] = []
@@ -162,14 +162,14 @@ def _show_models(workload: ModelImpact) -> None:
     if rows:
         show_table(["model", "eager ms", "covered", *figures, ""], rows)
         say(FORECAST, "dim")
-    for gap in workload.model_gaps:
+    for gap in impact.model_gaps:
         _show_gap(gap)
-    if workload.models:
+    if impact.models:
         say()
 
 
-def _show_advice(workload: ModelImpact) -> None:
-    kernels, slow = workload.ranked_kernels[:_MAX_ADVICE], workload.furthest_from_roofline[:_MAX_ADVICE]
+def _show_advice(impact: ModelImpact) -> None:
+    kernels, slow = impact.ranked_kernels[:_MAX_ADVICE], impact.furthest_from_roofline[:_MAX_ADVICE]
     if kernels:
         rows = []
         for one in kernels:
@@ -179,15 +179,15 @@ def _show_advice(workload: ModelImpact) -> None:
         show_table(["kernel to write next", "calls", "models", "eager ms", "of eager time", "could save, ms"], rows)
         if all(one.saving_ms is None for one in kernels):
             say(BY_EAGER_TIME, "dim")
-    if workload.unranked:
-        _show_gap(workload.unranked)
-    if kernels or workload.unranked:
+    if impact.unranked:
+        _show_gap(impact.unranked)
+    if kernels or impact.unranked:
         say()
     if slow:
         cells = [(short_op(one.op), f"{one.calls:,}", *map(amount, (one.candidate_ms, one.saving_ms))) for one in slow]
         show_table(["furthest from the roofline", "calls", "takes, ms", "could save, ms"], cells)
     has_savings = slow or any(one.saving_ms for one in kernels)
-    notes = list(filter(None, [SAVING if has_savings else None, workload.credit]))
+    notes = list(filter(None, [SAVING if has_savings else None, impact.credit]))
     for note in notes:
         say(note, "dim")
     if notes:

@@ -74,10 +74,10 @@ class Selection:
         self._loaded = {run.id: load(self._reader, run) for run in with_kernels}
         self._tolerances = {run.id: run.traits.tolerance for run in self._runs}
         failures = {run.id: known_failures(self._reader, run, list(self._reader.runs.values())) for run in self._runs}
-        offers, self._demands = read_offers(self._reader, self._runs, failures)
+        offers, self._usages = read_offers(self._reader, self._runs, failures)
         self._offers = [offer for offer in offers if offer.run_id in self._loaded]
         self.has_offers = bool(self._offers)
-        self.measured = frozenset(demand.case_id for demand in self._demands)
+        self.measured = frozenset(usage.case_id for usage in self._usages)
         self._kernels: dict[tuple[str, str], Kernel | None] = {}
         self._routings: dict[tuple[_EntrySettings, bool], Routing] = {}
         for run in self._runs:
@@ -99,7 +99,7 @@ class Selection:
         """Under PyTorch's settings as they are now."""
         key = _EntrySettings.now(self.device), fast_path
         if key not in self._routings:
-            self._routings[key] = choose(filter(key[0].suit, self._offers), self._demands, self.graph, fast_path)
+            self._routings[key] = choose(filter(key[0].suit, self._offers), self._usages, self.graph, fast_path)
         return self._routings[key]
 
     def winners(self, routing: Routing) -> dict[str, list[Winner]]:

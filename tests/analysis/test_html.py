@@ -11,7 +11,7 @@ import pytest
 from harness.helpers import ROOT
 from harness.lakes import Synthetic, cases, config, config_of, problem_cases
 from orchestrator.analysis.export.html import activity, comparison_page, report_page
-from orchestrator.analysis.forecast.workload import model_impact
+from orchestrator.analysis.forecast.impact import model_impact
 from orchestrator.analysis.regression.compare import compare
 from orchestrator.analysis.regression.trend import trend
 from orchestrator.analysis.scope import flag_meaning, what_was_measured

@@ -85,10 +85,10 @@ class Models:
 
     @cached_property
     def _routings(self) -> list[routing.Routing]:
-        offers, demands = routing.read_offers(self._reader, self._runs)
+        offers, usages = routing.read_offers(self._reader, self._runs)
         eager_runs = {run.id for run in self._runs if run.backend == "eager"}  # Their wins over eager are noise.
         offers = [offer for offer in offers if offer.run_id not in eager_runs]
-        return [routing.choose(offers, demands, graph) for graph in (True, False)]
+        return [routing.choose(offers, usages, graph) for graph in (True, False)]
 
     def _with_forecasts(self, figures: ModelFigures, model: ModelCalls) -> ModelFigures:
         step = [routing.CaseUsage(row.case_id, row.op, row.calls or 0, self._times(row)) for row in model.rows]

@@ -134,24 +134,24 @@ def read_offers(
 
     `failures` is by run. Without it, only the failures of these runs themselves count.
     """
-    offers, demands = [], dict[str, CaseUsage]()
+    offers, usages = [], dict[str, CaseUsage]()
     for run in runs:
         known = failures[run.id] if failures else known_failures(reader, run, runs)
         planned = run.traits.plans_launches
         for row in reader.read("measurements", [run.id], _COLUMNS).to_pylist():
             case_id, op, flags = row["case_id"], row["op"], frozenset(row["flags"] or ())
             eager = times_of(row, "reference") if row["reference_us"] or row["reference_call_us"] else None
-            if eager or case_id not in demands:
-                demands[case_id] = CaseUsage(case_id, op, row["calls"] or 1, eager)
+            if eager or case_id not in usages:
+                usages[case_id] = CaseUsage(case_id, op, row["calls"] or 1, eager)
             trusted = not (flags & _UNTRUSTED or row["check"] in _UNROUTED_CHECKS or op == _UNCHECKED_OUTPUT)
             if eager and row["speedup"] and trusted and not known.rule_out(op, case_id, row["measured_at"]):
                 case, kernel = (case_id, op, row["args"], row["family"]), times_of(row, "candidate")
-                conduct = row["capturable"], row["repeatable"], planned
-                offers.append(Offer(run.id, *case, eager, kernel, *conduct))
-    return offers, list(demands.values())
+                facts = row["capturable"], row["repeatable"], planned
+                offers.append(Offer(run.id, *case, eager, kernel, *facts))
+    return offers, list(usages.values())
 
 
-def choose(offers: Iterable[Offer], demands: Sequence[CaseUsage], graph: bool, fast_path: bool = True) -> Routing:
+def choose(offers: Iterable[Offer], usages: Sequence[CaseUsage], graph: bool, fast_path: bool = True) -> Routing:
     """The best kernel for each case, as far as the whole step gains by it. Without a GPU there is no fast path."""
     best: dict[str, Offer] = {}
     for offer in offers:
@@ -161,11 +161,11 @@ def choose(offers: Iterable[Offer], demands: Sequence[CaseUsage], graph: bool, f
             rival and _merit(rival, graph, fast_path) >= _merit(offer, graph, fast_path)
         ):
             best[offer.case_id] = offer
-    routing = _without_losing_operators(Routing(graph, fast_path, best), demands)
+    routing = _without_losing_operators(Routing(graph, fast_path, best), usages)
     if graph:
         return routing
-    routing = _without_losing_operators(_within_the_hosts_slack(routing, demands), demands)
-    return routing if (forecast(demands, routing) or 1.0) > 1 - _HARMLESS else replace(routing, winners={})
+    routing = _without_losing_operators(_within_the_hosts_slack(routing, usages), usages)
+    return routing if (forecast(usages, routing) or 1.0) > 1 - _HARMLESS else replace(routing, winners={})
 
 
 def forecast(
@@ -175,7 +175,7 @@ def forecast(
 
     In a graph, a step may be known to take `whole_us` in eager. What differs from its calls' sum holds for both sides.
     """
-    if not routing.graph and any(demand.eager and demand.eager.host_us is None for demand in step):
+    if not routing.graph and any(usage.eager and usage.eager.host_us is None for usage in step):
         return None
     before, after = (_totals(step, chosen, pace) for chosen in (replace(routing, winners={}), routing))
     if routing.graph:
@@ -212,33 +212,33 @@ def _merit(offer: Offer, graph: bool, fast_path: bool) -> float:
 def _totals(step: Sequence[CaseUsage], routing: Routing, pace: float = SLOW_HOST) -> tuple[float, float]:
     """The device's time for a step, and the host's."""
     operators, device_us, host_us = routing.operators, 0.0, 0.0
-    for demand in step:
-        eager, winner = demand.eager or CallTimes(0.0, 0.0), routing.winners.get(demand.case_id)
-        missed = CallTimes(0.0, routing.miss_us if demand.op in operators else 0.0)
+    for usage in step:
+        eager, winner = usage.eager or CallTimes(0.0, 0.0), routing.winners.get(usage.case_id)
+        missed = CallTimes(0.0, routing.miss_us if usage.op in operators else 0.0)
         change = winner.changes(routing.graph, routing.fast_path) if winner else missed
-        device_us += demand.calls * (eager.device_us + change.device_us)
-        around_us = pace * (FRAMEWORK_US + (VIEWS_US if family(demand.op) == "matmul" else 0.0))
-        host_us += demand.calls * ((eager.host_us or 0.0) + around_us + (change.host_us or 0.0))
+        device_us += usage.calls * (eager.device_us + change.device_us)
+        around_us = pace * (FRAMEWORK_US + (VIEWS_US if family(usage.op) == "matmul" else 0.0))
+        host_us += usage.calls * ((eager.host_us or 0.0) + around_us + (change.host_us or 0.0))
     return device_us, host_us
 
 
-def _without_losing_operators(routing: Routing, demands: Sequence[CaseUsage]) -> Routing:
+def _without_losing_operators(routing: Routing, usages: Sequence[CaseUsage]) -> Routing:
     """An operator has to gain more on its winning cases than its other cases pay."""
     balance_us: dict[str, float] = defaultdict(float)
-    for demand in demands:
-        winner = routing.winners.get(demand.case_id)
+    for usage in usages:
+        winner = routing.winners.get(usage.case_id)
         gain_us = winner.saving_us(routing.graph, routing.fast_path) if winner else -routing.miss_us
-        balance_us[demand.op] += demand.calls * gain_us
+        balance_us[usage.op] += usage.calls * gain_us
     return replace(routing, winners={key: one for key, one in routing.winners.items() if balance_us[one.op] > 0})
 
 
-def _within_the_hosts_slack(routing: Routing, demands: Sequence[CaseUsage]) -> Routing:
+def _within_the_hosts_slack(routing: Routing, usages: Sequence[CaseUsage]) -> Routing:
     """Where the host sets a step's pace, a kernel that is slower to launch loses, however fast it runs.
 
     Those that save least for their cost are dropped first.
     """
-    (device_us, host_us), winners = _totals(demands, routing), dict(routing.winners)
-    calls = {demand.case_id: demand.calls for demand in demands}
+    (device_us, host_us), winners = _totals(usages, routing), dict(routing.winners)
+    calls = {usage.case_id: usage.calls for usage in usages}
     changes = {key: one.changes(routing.graph, routing.fast_path) for key, one in winners.items()}
     extra_us = {key: extra for key, one in changes.items() if (extra := (one.host_us or 0.0) - routing.miss_us) > 0}
     for key in sorted(extra_us, key=lambda key: -changes[key].device_us / extra_us[key]):

@@ -7,7 +7,7 @@ from orchestrator.analysis.export.html import activity, history, roofline, speed
 from orchestrator.analysis.export.html.case_table import CaseTable, case_table, details
 from orchestrator.analysis.export.html.render import render
 from orchestrator.analysis.export.html.table import Column, Fields, Table
-from orchestrator.analysis.forecast.workload import BY_EAGER_TIME, FORECAST, SAVING, ModelImpact
+from orchestrator.analysis.forecast.impact import BY_EAGER_TIME, FORECAST, SAVING, ModelImpact
 from orchestrator.analysis.formatting import TWO_SPEEDUPS, speedup_columns
 from orchestrator.analysis.noisy import read_usable
 from orchestrator.analysis.regression.gpus import measure_gpus, warnings
@@ -36,7 +36,7 @@ def notice_page(headline: str, notes: list[str]) -> str:
     return render("notice.html", headline=headline, notes=notes)
 
 
-def report_page(reader: Reader, summary: Summary, workload: ModelImpact, notices: Sequence[str] = ()) -> str:
+def report_page(reader: Reader, summary: Summary, impact: ModelImpact, notices: Sequence[str] = ()) -> str:
     run = summary.run
     cases = _rows(read_usable(reader, [run.id], _COLUMNS).to_pylist())
     timed = [row for row in cases if row["speedup"]]
@@ -48,7 +48,7 @@ def report_page(reader: Reader, summary: Summary, workload: ModelImpact, notices
         notices=[*notices, *summary.caveats, *warnings(gpus)],
         words={"two_speedups": TWO_SPEEDUPS, "forecast": FORECAST, "saving": SAVING, "by_eager_time": BY_EAGER_TIME},
         summary=summary,
-        workload=workload,
+        impact=impact,
         trend=earlier,
         failures=FAILURES,
         plots={
@@ -61,9 +61,9 @@ def report_page(reader: Reader, summary: Summary, workload: ModelImpact, notices
             "operators": _operators(summary.operators, summary.has_call_times),
             "gpus": table.gpus(gpus),
             "history": history.as_table(earlier),
-            "models": _models([vars(model) for model in workload.models]),
-            "next": _next_kernels([vars(kernel) for kernel in workload.ranked_kernels]),
-            "slow": _slow_kernels([vars(kernel) for kernel in workload.furthest_from_roofline]),
+            "models": _models([vars(model) for model in impact.models]),
+            "next": _next_kernels([vars(kernel) for kernel in impact.ranked_kernels]),
+            "slow": _slow_kernels([vars(kernel) for kernel in impact.furthest_from_roofline]),
             "cases": _cases(cases, summary.has_call_times),
         },
         details=details(reader, {"": run}, cases),

@@ -9,8 +9,8 @@ from harness.helpers import ROOT
 from harness.lakes import Synthetic, cases, config, config_of
 from orchestrator import UserError
 from orchestrator.analysis.forecast import routing
+from orchestrator.analysis.forecast.impact import model_impact
 from orchestrator.analysis.forecast.models import figures_of
-from orchestrator.analysis.forecast.workload import model_impact
 from orchestrator.analysis.tensors import tensors_of
 from orchestrator.lake import schema
 
