@@ -10,7 +10,7 @@ import hashlib
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -118,6 +118,11 @@ Arguments = tuple[list[Any], dict[str, Any]]
 def span_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     """How many elements lie from a tensor's first to its last, gaps included."""
     return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) if all(shape) else 0
+
+
+def index_at(position: int, shape: Sequence[int]) -> tuple[int, ...]:
+    """Turns an element's position in row-major order into its index along each dimension."""
+    return tuple(position // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape))
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

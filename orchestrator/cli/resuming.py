@@ -10,7 +10,7 @@ from orchestrator.errors import UserError
 from orchestrator.lake import trust
 from orchestrator.lake.lookup import to_resume
 from orchestrator.lake.reader import Reader
-from orchestrator.lake.redaction import MARK, lost_a_secret, redact_setting
+from orchestrator.lake.redaction import MARK, lost_a_secret, redact_setting, require_secrets
 from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store
 from orchestrator.suites import SweepPlan
@@ -31,7 +31,8 @@ def load(overrides: list[str], config_dir: str | None) -> tuple[Config, Run, Swe
     if not stored["cluster"]["simulate"]:
         stored["cluster"]["gpus"] = None  # what is left can run on however many there are now
     config, given_keys = composition.laid_over(stored, overrides, config_dir)
-    _require_secrets(run, config)
+    used = {key: value for key, value in flattened(asdict(config)).items() if not key.startswith(_ONLY_RECORDED)}
+    require_secrets(run.id, used, "To resume it, give each such setting again, in full.", prefix="")
     if changed := differences(_fixed(asdict(composition.resolve([], None, stored))), _fixed(asdict(config))):
         raise UserError(f"Run {run.id} cannot be resumed with other settings: {changed}.")
     trust.require_named(run, asdict(config), given_keys)
@@ -42,16 +43,6 @@ def load(overrides: list[str], config_dir: str | None) -> tuple[Config, Run, Swe
         why = f"case {lost[0]} had a secret in its arguments, which the lake does not keep"
         raise UserError(f"Run {run.id} cannot be resumed: {why}.")
     return config, run, plan
-
-
-def _require_secrets(run: Run, config: Config) -> None:
-    """The lake has only a mark where a secret was, and a run must not go on with that in its place."""
-    settings = flattened(asdict(config)).items()
-    if lost := [key for key, value in settings if lost_a_secret(key, value) and not key.startswith(_ONLY_RECORDED)]:
-        raise UserError(
-            f"Run {run.id} had a secret in {', '.join(lost)}, which the lake does not keep. "
-            f"To resume it, give {'each' if len(lost) > 1 else 'that setting'} again, in full."
-        )
 
 
 def _fixed(config: dict[str, Any]) -> dict[str, Any]:

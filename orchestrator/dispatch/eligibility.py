@@ -18,10 +18,11 @@ from torch.autograd.forward_ad import unpack_dual
 
 from orchestrator import notation
 from orchestrator.analysis.forecast.routing import Offer
-from orchestrator.notation import Arguments, TensorSpec, span_of
+from orchestrator.notation import Arguments, TensorSpec
 from orchestrator.operators import specs
 from orchestrator.operators.aten import AtenOperator
 from orchestrator.operators.call import Call, flatten
+from orchestrator.operators.draw import span
 from orchestrator.operators.migration import current_arguments
 from orchestrator.platform import torch_compat
 
@@ -163,7 +164,7 @@ def _spec_of(tensor: Tensor) -> TensorSpec:
 
 def _extent(tensor: Tensor) -> tuple[int, int]:
     start = tensor.data_ptr()
-    return start, start + span_of(tensor.shape, tensor.stride()) * tensor.itemsize
+    return start, start + span(tensor) * tensor.itemsize
 
 
 def _is_differentiated(tensor: Tensor) -> bool:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.notation import mapped, span_of
+from orchestrator.notation import mapped
 from orchestrator.operators.call import Call
+from orchestrator.operators.draw import span
 from orchestrator.operators.operator import Kernel
 from orchestrator.platform import torch_compat
 
@@ -53,6 +54,5 @@ def _is_written_argument(output: Any, call: Call) -> bool:
 
 
 def _copy_of(tensor: Tensor) -> Tensor:
-    """With the same strides, even where they leave gaps or overlap."""
-    whole = tensor.as_strided((span_of(tensor.shape, tensor.stride()),), (1,))
-    return whole.clone().as_strided(tensor.shape, tensor.stride())
+    """Copies a tensor with the same strides, even where they leave gaps or overlap."""
+    return tensor.as_strided((span(tensor),), (1,)).clone().as_strided(tensor.shape, tensor.stride())

@@ -47,9 +47,9 @@ def lost_a_secret(key: str, stored: Any) -> bool:
     return bool(NAMED_MARK.search(text)) or redact_setting(key, refilled) != refilled
 
 
-def require_secrets(run_id: str, backend: dict[str, Any], cure: str) -> None:
-    """Before a backend is built from a run's stored settings, so that it never gets a mark for a password."""
-    if lost := [f"backend.{key}" for key, value in backend.items() if lost_a_secret(key, value)]:
+def require_secrets(run_id: str, settings: dict[str, Any], cure: str, prefix: str = "backend.") -> None:
+    """Refuses stored settings that have lost a secret, so that nothing is given a mark for a password."""
+    if lost := [prefix + key for key, value in settings.items() if lost_a_secret(prefix + key, value)]:
         raise UserError(f"Run {run_id} had a secret in {', '.join(lost)}, which the lake does not keep. {cure}")
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from orchestrator.records import FAILURES, VERDICTS, Flag, Status
 
@@ -123,3 +124,8 @@ def _times(table: pa.Table, watched: WatchedTime) -> list[CaseTimes | None]:
         CaseTimes(eager, kernel, speedup, high or speedup) if speedup and watched.is_taken_by(timer) else None
         for eager, kernel, speedup, high, timer in rows
     ]
+
+
+def for_cases(table: pa.Table, case_ids: pa.Array | pa.ChunkedArray) -> pa.Table:
+    """Takes a table's row for each of these cases, in their order. A case that it lacks gets a row of nulls."""
+    return table.take(pc.index_in(case_ids, table["case_id"].combine_chunks()))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.notation import span_of
+from orchestrator.notation import index_at, span_of
 from orchestrator.operators import narrow
 from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.magnitudes import far_from_zero
@@ -170,7 +170,7 @@ class Draw:
     def assign(self, target: Target, values: Tensor) -> None:
         """Copy values in, keeping the tensor's strides. Where elements share memory, the first one's value stays."""
         for tensor in self._resolve(target):
-            if id(tensor) not in self._origins and _span(tensor) != tensor.numel():
+            if id(tensor) not in self._origins and span(tensor) != tensor.numel():
                 self.integers(tensor, 0, 2)  # the gaps
             self._origins[id(tensor)] = Origin.DERIVED
             if tensor.numel():
@@ -292,21 +292,18 @@ def overlaps(tensor: Tensor) -> bool:
     return False
 
 
-def _span(tensor: Tensor) -> int:
+def span(tensor: Tensor) -> int:
+    """Counts the elements of storage from a tensor's first to its last, gaps included."""
     return tensor.numel() if tensor.is_contiguous() else span_of(tensor.shape, tensor.stride())
 
 
 def _storage(tensor: Tensor) -> Tensor:
     """All that lies between a tensor's first and last elements, as a vector of real numbers."""
-    flat = tensor.as_strided((_span(tensor),), (1,))
+    flat = tensor.as_strided((span(tensor),), (1,))
     return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
 
 
 def _offset(tensor: Tensor, position: int) -> int:
     if tensor.is_contiguous():
         return position
-    offset = 0
-    for size, step in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
-        position, index = divmod(position, size)
-        offset += index * step
-    return offset
+    return sum(index * step for index, step in zip(index_at(position, tensor.shape), tensor.stride(), strict=True))

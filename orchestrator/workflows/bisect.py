@@ -2,10 +2,9 @@
 
 import contextlib
 import importlib
-import sys
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from orchestrator.analysis.formatting import counted
 from orchestrator.analysis.regression import symptoms
 from orchestrator.analysis.regression.compare import CaseChange, Comparison
 from orchestrator.analysis.regression.symptoms import State, Symptom
+from orchestrator.backends.loading.import_hooks import on_sys_path
 from orchestrator.backends.loading.source_bundle import collect_sources
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake.reader import Reader
@@ -184,8 +184,9 @@ class _Tester:
         folder = "kernels" in self._request.code.origins
         if folder:
             config = replace(config, backend=config.backend | {"path": str(kernels)})
+        importlib.invalidate_caches()  # The checkout has just changed.
         try:
-            with contextlib.nullcontext() if folder else _first_on_path(kernels.parent):
+            with contextlib.nullcontext() if folder else on_sys_path(str(kernels.parent), is_first=True):
                 code = collect_sources(config.backend, config.plugins, config.suite)
                 return replace(self._request, config=config, code=code)
         except UserError as error:
@@ -211,13 +212,3 @@ class _Tester:
         self.tested.append(found)
         self._session.display.tell(f"{state}: {found.commit}" + (f" ({why})" if why else ""))
         return state
-
-
-@contextlib.contextmanager
-def _first_on_path(folder: Path) -> Iterator[None]:
-    sys.path.insert(0, str(folder))
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))

@@ -15,13 +15,14 @@ from orchestrator.backends.loading.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.triton import TritonBackend
 from orchestrator.backends.triton.launch import cache
 from orchestrator.backends.triton.launch.driver_launch import _parameters
-from orchestrator.backends.triton.launch.plan import Buffer, Descriptor, NoPlan, Pointer, make_plan, span
+from orchestrator.backends.triton.launch.plan import Buffer, Descriptor, NoPlan, Pointer, make_plan
 from orchestrator.backends.triton.launch.replay import Launcher, Runtime, replay_of
 from orchestrator.backends.triton.lib import common
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepare import prepare
 from orchestrator.engine.inputs.rounds import first_round
 from orchestrator.operators.call import flatten
+from orchestrator.operators.draw import span
 from orchestrator.platform import cuda_driver, torch_compat
 from tests.backends.kernel_cases import CASES
 from tests.backends.kernel_cases.matmul import LARGE_CASES

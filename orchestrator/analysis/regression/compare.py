@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from orchestrator.analysis.formatting import counted, percent, short_op
 from orchestrator.analysis.regression import noise
@@ -23,7 +22,7 @@ from orchestrator.errors import Exit
 from orchestrator.lake.levels import AcceptedLevel
 from orchestrator.lake.lookup import noise_history, second_measurements
 from orchestrator.lake.reader import Reader
-from orchestrator.lake.results import WATCHED, Results, WatchedTime
+from orchestrator.lake.results import WATCHED, Results, WatchedTime, for_cases
 from orchestrator.lake.runs import Run
 from orchestrator.records import Status
 
@@ -248,8 +247,7 @@ def _past_noise(
     candidate, reference = np.full((2, len(history), len(ids)), np.nan)
     wanted = pa.array(ids, pa.string())
     for at, run in enumerate(history):
-        table = reader.read("measurements", [run.id], ["case_id", watched.candidate, watched.reference])
-        table = table.take(pc.index_in(wanted, table["case_id"]))
+        table = for_cases(reader.read("measurements", [run.id], ["case_id", *watched.columns[:2]]), wanted)
         candidate[at], reference[at] = table[watched.candidate].to_numpy(), table[watched.reference].to_numpy()
     code = [(run.backend_digest, run.versions) for run in history]
     changed = np.array([first != second for first, second in itertools.pairwise(code)], bool)

@@ -19,7 +19,7 @@ from orchestrator.analysis.noisy import noisy_rows
 from orchestrator.analysis.regression import noise
 from orchestrator.analysis.regression.noise import Floats
 from orchestrator.lake.reader import Reader
-from orchestrator.lake.results import SLOW_GPU, Results
+from orchestrator.lake.results import SLOW_GPU, Results, for_cases
 from orchestrator.lake.runs import Run
 
 Groups = NDArray[np.intp]  # a number for each case, from 0, with none left out
@@ -131,7 +131,7 @@ def _timed_rows(reader: Reader, run: Run) -> pa.Table:
 
 def _estimates(new: pa.Table, old: pa.Table, run: Run, earlier: Run) -> dict[str, _Estimate]:
     """What one earlier run says of each GPU of a run, by UUID."""
-    old = old.take(pc.index_in(new["case_id"], old["case_id"].combine_chunks()))
+    old = for_cases(old, new["case_id"])
     paired = pc.fill_null(pc.equal(new["timer"], old["timer"]), False)
     new, old = new.filter(paired), old.filter(paired)
     # With one GPU, nothing shows what a change of software did.

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from orchestrator.analysis.noisy import read_usable
 from orchestrator.lake.lookup import earlier_alike
 from orchestrator.lake.reader import Reader
+from orchestrator.lake.results import for_cases
 from orchestrator.lake.runs import Run
 from orchestrator.records import FAILURES
 
@@ -41,16 +42,12 @@ class Trend:
 def trend(reader: Reader, run: Run) -> Trend:
     earlier = earlier_alike(reader, run, _MAX_EARLIER)
     latest = read_usable(reader, [run.id], _COLUMNS)
-    tables = {other.id: _aligned(read_usable(reader, [other.id], _COLUMNS), latest) for other in earlier}
+    tables = {other.id: for_cases(read_usable(reader, [other.id], _COLUMNS), latest["case_id"]) for other in earlier}
     paired = {run_id: _timed_alike(table, latest) for run_id, table in tables.items()}
     common = _common(list(paired.values()), _timed_alike(latest, latest))
     points = [_point(other, tables[other.id], latest, common) for other in earlier]
     points = [point for point in points if point.shared]
     return Trend(int(common.sum()), [*points, _point(run, latest, latest, common)] if points else [])
-
-
-def _aligned(table: pa.Table, latest: pa.Table) -> pa.Table:
-    return table.take(pc.index_in(latest["case_id"], table["case_id"].combine_chunks()))
 
 
 def _timed_alike(table: pa.Table, latest: pa.Table) -> Mask:

@@ -107,7 +107,7 @@ def _new_paths(before: list[str]) -> dict[Hashable, _Change]:
             is_behind_all = False
         elif not is_installed(str(entry)):
             (last if is_behind_all else first).append(sys.path.pop(at))
-    return {("path", entry): partial(_on_sys_path, entry, entry in first) for entry in [*first, *reversed(last)]}
+    return {("path", entry): partial(on_sys_path, entry, entry in first) for entry in [*first, *reversed(last)]}
 
 
 def _new_variables(before: dict[str, str]) -> dict[Hashable, _Change]:
@@ -120,7 +120,7 @@ def _new_variables(before: dict[str, str]) -> dict[Hashable, _Change]:
 
 
 @contextlib.contextmanager
-def _on_sys_path(entry: str, is_first: bool) -> Iterator[None]:
+def on_sys_path(entry: str, is_first: bool) -> Iterator[None]:
     sys.path.insert(0 if is_first else len(sys.path), entry)
     try:
         yield

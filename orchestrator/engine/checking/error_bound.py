@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from orchestrator.notation import index_at
 from orchestrator.operators import narrow
 from orchestrator.operators.rules import Check
 
@@ -87,7 +88,7 @@ def compare(
                 ratio, multiple * float((error / bound).nan_to_num_(math.inf, math.inf).masked_fill_(good, 0).max())
             )
             excess = (error - bound).nan_to_num_(math.inf).clamp_(min=0).masked_fill_(good, -1)
-            at = _unravel(int(excess.argmax()), excess.shape)
+            at = index_at(int(excess.argmax()), excess.shape)
             if float(excess[at]) > worst_excess:
                 worst_excess = float(excess[at])
                 where = [start + index for start, index in zip(origin, at, strict=True)]
@@ -189,10 +190,6 @@ def _chunks(tensors: list[Tensor], origin: list[int] | None = None) -> Iterator[
     for start in range(0, shape[dim], step):
         block = [tensor.narrow(dim, start, min(step, shape[dim] - start)) for tensor in tensors]
         yield from _chunks(block, [*origin[:dim], origin[dim] + start, *origin[dim + 1 :]])
-
-
-def _unravel(position: int, shape: torch.Size) -> tuple[int, ...]:
-    return tuple(position // math.prod(shape[dim + 1 :]) % length for dim, length in enumerate(shape))
 
 
 def _show(element: Tensor) -> str:

@@ -11,9 +11,8 @@ from torch import Tensor
 from orchestrator.engine.checking.verdict import Incorrect
 from orchestrator.engine.inputs.operands import Operands, OperandSlot
 from orchestrator.errors import describe
-from orchestrator.notation import span_of
 from orchestrator.operators.call import Call
-from orchestrator.operators.draw import overlaps
+from orchestrator.operators.draw import overlaps, span
 from orchestrator.operators.rules import Check
 
 
@@ -118,11 +117,9 @@ def _defect(tensor: Tensor) -> str | None:
     """Why a tensor's elements cannot be read, if they cannot."""
     if tensor.is_nested:
         return "is a nested tensor"
-    if tensor.layout is not torch.strided or tensor.is_meta or not (span := tensor.numel()):
+    if tensor.layout is not torch.strided or tensor.is_meta or not tensor.numel():
         return None
-    if not tensor.is_contiguous():
-        span = span_of(tensor.shape, tensor.stride())
-    needed = (tensor.storage_offset() + span) * tensor.itemsize
+    needed = (tensor.storage_offset() + span(tensor)) * tensor.itemsize
     try:
         held = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
     except RuntimeError:  # It only wraps another tensor, as those of vmap do.

@@ -7,14 +7,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.engine.checking import diagnosis, emulation, error_bound, truncation
-from orchestrator.engine.checking.error_bound import (
-    EAGER_MULTIPLE,
-    Difference,
-    compare,
-    identical,
-    largest_difference,
-    size,
-)
+from orchestrator.engine.checking.error_bound import EAGER_MULTIPLE, Difference, compare, identical, size
 from orchestrator.engine.checking.reruns import Reruns, Results, observed
 from orchestrator.engine.checking.verdict import Incorrect, WrongOutput
 from orchestrator.engine.inputs.operands import Operands
@@ -169,7 +162,7 @@ class ValueComparison:
         for seed in range(_NUDGES):
             rounding = torch.finfo(torch.float32).eps
             if moved := self._reruns.wide(wide, rounding, seed) if wide else self._reruns.last_bit_changed(seed):
-                changes.append({label: _ROUNDINGS * largest_difference(moved[label], truth[label]) for label in labels})
+                changes.append({at: _ROUNDINGS * error_bound.largest_difference(moved[at], truth[at]) for at in labels})
         return _largest(changes)
 
     def _tf32_errors(self, labels: list[str], truth: Results) -> Slack:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from orchestrator.engine.inputs.operands import Operands, OperandSlot
 from orchestrator.engine.inputs.rotation import has_structure, variable_inputs
+from orchestrator.notation import index_at
 from orchestrator.operators.draw import Origin
 from orchestrator.operators.rules import Check
 
@@ -30,7 +31,7 @@ def edit_few_elements(operands: Operands, seed: int) -> bool:
     # Both signs move a maximum and a minimum, and their numbers differ so that they do not cancel in a sum.
     values = [high] if count < _SHORT else [high, high, low]
     for place, value in zip(chance.sample(places, len(values)), values, strict=True):
-        at = tuple(place // math.prod(tensor.shape[dim + 1 :]) % size for dim, size in enumerate(tensor.shape))
+        at = index_at(place, tensor.shape)
         tensor[at] = low if tensor[at] == value else value
     return True
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from orchestrator.notation import index_at
 from orchestrator.operators.call import flatten
 from orchestrator.operators.draw import Draw, overlaps
 
@@ -18,10 +19,6 @@ def _rows(tensor: Tensor, dims: int | Sequence[int] | None) -> tuple[Tensor, Seq
     return rows, rows.shape[: -len(along)]
 
 
-def _row(rows: Tensor, shape: Sequence[int], at: int) -> Tensor:
-    return rows[tuple(at // math.prod(shape[dim + 1 :]) % length for dim, length in enumerate(shape))]
-
-
 def _can_fill(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.numel() > 0 and not overlaps(tensor)
 
@@ -31,12 +28,13 @@ def fill_last_rows(tensor: Tensor, dims: int | Sequence[int] | None, values: Seq
     rows, shape = _rows(tensor, dims)
     count = math.prod(shape) if _can_fill(tensor) else 0
     for at, value in zip(range(count - 1, spare - 1, -1), values, strict=False):
-        _row(rows, shape, at).fill_(value)
+        rows[index_at(at, shape)].fill_(value)
 
 
 def empty_out(draw: Draw, value: float) -> None:
     """The last row of `self` has nothing but the value, and the first has one other element, at its end."""
     source, dims = draw["self"], draw.call.get("dim")
     if _can_fill(source):
-        draw.put(_row(*_rows(source, dims), 0).fill_(value), {-1: 0.5})
+        rows, shape = _rows(source, dims)
+        draw.put(rows[index_at(0, shape)].fill_(value), {-1: 0.5})
         fill_last_rows(source, dims, [value], spare=0)

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from orchestrator.backends.triton.launch.plan import span
 from orchestrator.errors import Unsupported
-from orchestrator.operators.draw import overlaps
+from orchestrator.operators.draw import overlaps, span
 
 Kernel = Callable[..., Any]
 

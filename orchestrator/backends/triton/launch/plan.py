@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from orchestrator.notation import span_of
+from orchestrator.operators.draw import span
 from orchestrator.platform import triton_compat
 
 Path = tuple[int | str, ...]  # To an argument by position or name, and then into lists.
@@ -122,10 +122,6 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from tensors_in(item)
-
-
-def span(tensor: Tensor) -> int:
-    return span_of(tensor.shape, tensor.stride())
 
 
 class _Buffers:

@@ -17,8 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from orchestrator.backends.triton.launch.plan import span
 from orchestrator.backends.triton.lib.common import cdiv
+from orchestrator.operators.draw import span
 
 MAX_NARROW = 2**31 - 2**20  # elements that 32-bit offsets serve, with room for a block past the end
 

@@ -94,6 +94,11 @@ class CallTree:
     _numbers: dict[str, int] = field(default_factory=dict)
     _budget: Budget = field(default_factory=Budget)
 
+    def require_room(self, events: int) -> None:
+        if events > MAX_TRACE_EVENTS:
+            limit = f"{MAX_TRACE_EVENTS:,} operator calls and kernels"
+            raise TooLarge(f"it is past the limit of {limit}; profile fewer steps")
+
     def number_of(self, key: str, make_event: Callable[[], Event]) -> int:
         """Finds the index in `events` of the event with this key. A new one is made and added."""
         if key not in self._numbers:
@@ -103,11 +108,6 @@ class CallTree:
             self.events.append(make_event())
             self._numbers[key] = len(self.events) - 1
         return self._numbers[key]
-
-
-def require_room(events: int) -> None:
-    if events > MAX_TRACE_EVENTS:
-        raise TooLarge(f"it is past the limit of {MAX_TRACE_EVENTS:,} operator calls and kernels; profile fewer steps")
 
 
 def tensor(shape: list[int], cpp_type: str, strides: list[int] | None, offset: int = 0) -> TensorSpec | MissingArgument:

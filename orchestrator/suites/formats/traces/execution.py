@@ -9,15 +9,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.suites.formats.columns import FormatError
-from orchestrator.suites.formats.traces.events import (
-    MALFORMED,
-    CallTree,
-    Event,
-    GpuWork,
-    MissingArgument,
-    require_room,
-    tensor,
-)
+from orchestrator.suites.formats.traces.events import MALFORMED, CallTree, Event, GpuWork, MissingArgument, tensor
 
 _PLAIN = {"Int": int, "Double": float, "Bool": bool, "String": str, "Device": str}
 _ITEM_TYPE = re.compile(r"GenericList\[[^\]]*\]|[^,]+")
@@ -35,7 +27,7 @@ def call_tree(items: Iterable[Any]) -> CallTree:
             nodes.extend((item["id"], item["ctrl_deps"], number, _work(item) if event.schema else 0))
         except MALFORMED as error:
             raise FormatError(f"it is not a node of an execution trace: {error!r}", f"node {at}") from None
-        require_room(at)
+        tree.require_room(at)
     table = np.frombuffer(nodes, np.int64).reshape(-1, 4)
     ids, parent_ids, event_of, work_of = table[np.argsort(table[:, 0])].T.copy()  # Ids are given out as nodes start.
     has_parent = np.isin(parent_ids, ids) & (parent_ids < ids)

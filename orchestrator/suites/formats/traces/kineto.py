@@ -9,15 +9,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.suites.formats.columns import FormatError
-from orchestrator.suites.formats.traces.events import (
-    MALFORMED,
-    CallTree,
-    Event,
-    GpuWork,
-    MissingArgument,
-    require_room,
-    tensor,
-)
+from orchestrator.suites.formats.traces.events import MALFORMED, CallTree, Event, GpuWork, MissingArgument, tensor
 
 _HOST_CATEGORIES = ("cpu_op", "user_annotation")
 _GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
@@ -58,7 +50,7 @@ def call_tree(items: Iterable[Any]) -> CallTree:
         except MALFORMED as error:
             why = f"it is not an event as PyTorch's profiler writes them: {error!r}"
             raise FormatError(why, f"event {at}") from None
-        require_room(len(spans) // 5 + len(launches) // 3)
+        tree.require_room(len(spans) // 5 + len(launches) // 3)
     starts, ends, thread_of, external_id, event_of = np.frombuffer(spans, np.int64).reshape(-1, 5).T
     order = np.lexsort((-ends, starts))
     tree.event_of = event_of[order].data
