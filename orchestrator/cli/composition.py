@@ -160,7 +160,7 @@ def _sets_text(override: str) -> bool:
 
 
 def resolve_only(overrides: list[str], config_dir: str | None, groups: tuple[str, ...]) -> Config:
-    """For a verb that some groups of settings mean nothing to. It refuses those, where ignoring them would mislead."""
+    """Makes the config of a verb that takes only some groups of settings, and refuses the others."""
     (overrides,) = expand(overrides, multirun=False)
     for override in overrides:
         if key_of(override).partition(".")[0] not in groups:

@@ -64,7 +64,7 @@ def main(argv: list[str]) -> Exit:
 
 
 def _filters(config: Config, overrides: list[str]) -> dict[str, str]:
-    """Only the settings that were typed narrow the runs; the defaults do not."""
+    """Turns the settings that were typed into filters on runs. The defaults narrow nothing."""
     given = {composition.key_of(override).partition(".")[0] for override in overrides}
     known = {"backend": backend_name(config.backend), "suite": config.suite.path or config.suite.name}
     return config.tags | {key: value for key, value in known.items() if key in given}

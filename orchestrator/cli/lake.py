@@ -127,7 +127,7 @@ def _sweep_named(reader: Reader, name: str) -> Run:
 
 
 def _spared(reader: Reader, word: str) -> Callable[[Run], bool]:
-    """A mistyped --keep would delete what it was meant to save, so it has to fit some run."""
+    """Makes the test for one --keep. It has to fit some run, or a typo would delete what it was meant to save."""
     if not _FILTER.match(word):
         run_id = _sweep_named(reader, word).id
         return lambda run: run.id == run_id

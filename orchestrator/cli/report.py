@@ -143,7 +143,7 @@ def _show_gpus(gpus: list[GpuSpeed]) -> None:
 
 
 def _from_python(model: ModelFigures) -> str:
-    """With its range, where the host's pace matters."""
+    """Writes a model's speedup from Python, with its range where the host's pace matters."""
     low, high = sorted((model.on_slow_host or 0.0, model.on_quick_host or 0.0))
     return times(model.from_python) + (f" ({low:.2f} to {high:.2f})" if high > 1.03 * low else "")
 

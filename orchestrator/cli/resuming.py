@@ -46,6 +46,6 @@ def load(overrides: list[str], config_dir: str | None) -> tuple[Config, Run, Swe
 
 
 def _fixed(config: dict[str, Any]) -> dict[str, Any]:
-    """Without secrets, since a password may have changed. Older runs have no mark where one was."""
+    """Lists the settings that may not change. Secrets may, and older runs have no mark where one was."""
     flat = flattened(json.loads(json.dumps(redact_setting("", config)).replace(f"://{MARK}@", "://")))
     return {key: value for key, value in flat.items() if key == "cluster.simulate" or not key.startswith(_FREE)}

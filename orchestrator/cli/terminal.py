@@ -45,7 +45,7 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], text_colum
 
 
 def show_csv(headers: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
-    """A list or a mapping is written as JSON. A quote goes before any text that a spreadsheet would run."""
+    """Prints CSV, with lists and mappings as JSON. A quote goes before any text that a spreadsheet would run."""
 
     def cell(value: Any) -> Any:
         if isinstance(value, list | tuple | dict):

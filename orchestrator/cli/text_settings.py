@@ -51,7 +51,7 @@ def is_set_after_hydra(key: str) -> bool:
 
 
 def may_hold_commas(key: str) -> bool:
-    """Without --multirun, a comma in these is part of the value."""
+    """Whether a comma in this setting is part of its value, unless there is --multirun."""
     return key in _PLACES or key in _LISTS or is_label(key)
 
 
@@ -122,7 +122,7 @@ def _items(value: str) -> Any:
 
 
 def _is_interpolation(text: str) -> bool:
-    """`${oc.env:USER}` and `run-${seed}` are. `${HOME}`, and a sentence that mentions either, are not."""
+    """Whether a label is interpolated: `run-${seed}` is, and `${HOME}` or a whole sentence is not."""
     names = set(re.findall(r"\$\{(\w*)", text))
     around = text[: text.find("${")] + text[text.rfind("}") :]
     if not names or not names <= _INTERPOLATED or re.search(r"\s", around):

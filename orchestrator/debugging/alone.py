@@ -84,7 +84,7 @@ def main(folder: str) -> None:
 
 
 def _name_sources(named: set[str]) -> None:
-    """A tool knows a Triton kernel's file by its name alone. Triton has read each such file through `linecache`."""
+    """Prints the paths that Triton has read through `linecache`, since a tool knows only their names."""
     for file in linecache.cache.keys() - named:
         print(SOURCE + file, flush=True)
         named.add(file)
@@ -99,7 +99,7 @@ def _first_inputs(case: Case, seed: int) -> list[torch.Tensor]:
 
 
 def _call(prepared: PreparedCall, memory: list[torch.Tensor]) -> Call:
-    """Each tensor is an allocation of its own, so that a tool knows its bounds."""
+    """Builds the call with each tensor in an allocation of its own, so that a tool knows its bounds."""
     remaining = iter(memory)
 
     def tensor(spec: TensorSpec) -> torch.Tensor:

@@ -106,7 +106,7 @@ class Eligibility:
         return None
 
     def _all_on_the_device(self, devices: list[torch.device]) -> bool:
-        """It must also be the current GPU, since kernels launch there, and `cuda` without an index means that."""
+        """Whether all are our device. It must be the current GPU too, since kernels launch there."""
         ours = self._device
         if ours.type == "cuda" and torch_compat.current_gpu() != ours.index:
             return False
@@ -155,7 +155,7 @@ def ordinary_dispatch_keys() -> frozenset[int]:
 
 
 def _spec_of(tensor: Tensor) -> TensorSpec:
-    """A row's offset counts from an aligned address, and a program's storage may start anywhere."""
+    """Describes a tensor with its offset from an aligned address, since its storage may start anywhere."""
     offset, rest = divmod(tensor.data_ptr() % _ALIGNMENT, tensor.itemsize)
     if rest:
         raise ValueError("its elements are not aligned")

@@ -62,14 +62,14 @@ class FastPath:
         self._library.forget(self._handle)
 
     def remember(self, route: CachedRoute | None) -> None:
-        """For calls like the one that this thread has in the router. With None they keep coming to the router."""
+        """Stores the route for calls like this thread's current one. With None they keep coming to the router."""
         self._library.remember(self._handle, route and route.handle)
 
     def route_to_eager(self) -> CachedRoute:
         return CachedRoute(self._library, self._library.new_route(self._handle))
 
     def route_to_plan(self, plan: "LaunchPlan", device: torch.device) -> CachedRoute | None:
-        """None if only Python can run it. The caller must keep the plan, and with it the compiled kernels."""
+        """Makes a route, or None if only Python can run the plan. The caller must keep the plan alive."""
         from orchestrator.backends.triton.launch.driver_launch import driver_launch
         from orchestrator.backends.triton.launch.plan import NoPlan
 

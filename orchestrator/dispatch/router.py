@@ -138,7 +138,7 @@ class Router:
         return route, got
 
     def _route_to(self, winner: Winner, text: str | None, call: Call) -> Route:
-        """A kernel's `for_layout` may give a launch plan, which calls no operator, and which the fast path can run."""
+        """Makes a winner's route. Its `for_layout` may give a launch plan, which the fast path can run."""
         for_layout = getattr(winner.kernel, "for_layout", None)
         kernel = call.run(self._as_in_a_sweep(for_layout)) if for_layout else winner.kernel
         plan = getattr(kernel, "plan", None) if for_layout else None

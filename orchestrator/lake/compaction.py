@@ -138,7 +138,7 @@ def _index_events(reader: Reader) -> None:
 
 
 def _may_shrink(table: str, parts: list[Part]) -> bool:
-    """A lone part can still hold a row twice, if it was merged by hand."""
+    """Whether merging could remove anything. A lone part can hold a row twice, if it was merged by hand."""
     return len(parts) > 1 or (table not in scan.REPEATS_WITHIN_A_PART and any(not part.is_merged for part in parts))
 
 

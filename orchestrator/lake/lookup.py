@@ -27,7 +27,7 @@ def earlier_alike(reader: Reader, run: Run, count: int) -> list[Run]:
 
 
 def same_series(first: Run, second: Run) -> bool:
-    """Software versions are left out, so that an upgrade shows as a change."""
+    """Whether two runs have one backend and comparable times. Software may differ, so an upgrade shows."""
     return first.backend == second.backend and not first.conditions.mismatch(second.conditions)
 
 
@@ -49,7 +49,7 @@ def noise_history(reader: Reader, run: Run, branch: str | None, count: int) -> l
 
 
 def to_resume(reader: Reader, text: str) -> Run:
-    """For `resume=`, `latest` skips runs that are complete or still being written."""
+    """Finds the run for `resume=`, where `latest` skips runs that are complete or still being written."""
     name, newest = RunName.parse(text), reader.find(text)
     if name.word != LATEST:
         return newest

@@ -75,7 +75,7 @@ class Reader:
         return list(later)[::-1]
 
     def run_ids(self, table: str = "runs") -> list[str]:
-        """Of the runs that have parts in a table."""
+        """Lists the ids of the runs that have parts in a table."""
         if table == "runs":
             return list(self.catalog.run_ids)
         return [one for one in self.catalog.of_table(table) if one not in self.catalog.pruned]
@@ -141,7 +141,7 @@ class Reader:
         return rows
 
     def results(self, runs: Iterable[Run]) -> Results:
-        """Of one run, or of several with the later ones laid over the earlier."""
+        """Reads the results of one run, or of several with the later ones laid over the earlier."""
         tables = (self.read("measurements", [run.id], RESULT_COLUMNS) for run in runs)
         return {result.case_id: result for table in tables for result in typed_results(table)}
 

@@ -54,7 +54,7 @@ def require_secrets(run_id: str, settings: dict[str, Any], cure: str, prefix: st
 
 
 def redact_table(table: pa.Table) -> pa.Table:
-    """Every text of every column, in lists and maps too."""
+    """Takes secrets out of every text of every column, in lists and maps too."""
     for at, field in enumerate(table.schema):
         if _may_hold_a_secret(table.column(at)):
             table = table.set_column(at, field, _redact_column(field, table.column(at)))
@@ -122,7 +122,7 @@ def _redact_text(column: str, text: str) -> str:
 
 
 def _redact_argument(found: re.Match[str]) -> str:
-    """Only a string can be a secret, so shapes and numbers are never changed. To a kernel, `token` is no secret."""
+    """Redacts one string among a case's arguments. To a kernel, `token` is no secret."""
     name, literal = found[1] or "", found[2]
     if name != "token" and is_secret_name(name) and len(literal) > 2:
         return f"'{name}': '{MARK}'"

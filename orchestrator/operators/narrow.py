@@ -21,7 +21,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 def decoded(tensor: Tensor) -> Tensor:
-    """Its values in f32. Pairs gain a last dimension of two."""
+    """Converts to f32. Pairs gain a last dimension of two."""
     if tensor.dtype is not torch.float4_e2m1fn_x2:
         return tensor.float()
     codes = as_bytes(tensor).int()

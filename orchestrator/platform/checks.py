@@ -90,7 +90,7 @@ def check_cores(workers: int, device: str) -> SetupFinding:
 
 
 def check_space(folder: str | Path, variable: str = "TMPDIR") -> SetupFinding:
-    """`variable` is the one that moves the folder."""
+    """Checks that a temporary folder has room. `variable` is the one that moves the folder."""
     cure = f"Make room there, or set {variable} to another folder"
     try:
         space = os.statvfs(folder)

@@ -36,7 +36,7 @@ def version() -> tuple[int, int] | None:
 
 
 def uuid_of(device_index: int) -> str | None:
-    """Without NVML's prefix, GPU- or MIG-. It starts CUDA, but makes no context."""
+    """Reads a GPU's UUID, without NVML's prefix GPU- or MIG-. It starts CUDA, but makes no context."""
     found = ctypes.create_string_buffer(16)
     try:
         call("cuInit", 0)

@@ -13,7 +13,7 @@ _NAME = re.compile(r"\w{1,200}(\.\w{1,200}){0,2}", re.ASCII)
 
 @cache
 def qualified(name: str) -> str:
-    """`torch.ops.aten.relu`, `aten::relu` and `relu` are all `aten.relu.default`."""
+    """Gives the full name: `torch.ops.aten.relu`, `aten::relu` and `relu` are all `aten.relu.default`."""
     plain = name.removeprefix("torch.ops.").replace("::", ".")
     if not _NAME.fullmatch(plain):
         raise ValueError(f"'{redact(name)[:80]}' is not an operator's name, such as aten.add.Tensor")

@@ -48,7 +48,7 @@ class CallRecorder(OperatorObserver):
 
     @property
     def calls(self) -> Counter[RecordedCall]:
-        """A sweep runs every row on one device, so a GPU model's calls on the host would count as its GPU's work."""
+        """The calls to write. A GPU model's calls on the host are left out, since a sweep has only one device."""
         return self._on_accelerator or self._on_host
 
     @property
@@ -105,7 +105,7 @@ class CallRecorder(OperatorObserver):
 
 
 def runs_on_accelerator(op: OpOverload, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
-    """An upload does not count, since its row would be measured as a copy within the device."""
+    """Whether a call works on a GPU. An upload does not count: its row would copy within the device."""
     if base_name(op) == "copy_":
         return not any(tensor.is_cpu for tensor in inputs)
     return not all(tensor.is_cpu for tensor in inputs or outputs)

@@ -47,7 +47,7 @@ class Bisection:
 
 
 def bisect(session: Session, request: SweepRequest, good: str, bad: str) -> Bisection:
-    """Its runs go to a lake of their own, where old kernels cannot become anyone's baseline."""
+    """Finds the first bad commit. Its runs go to a lake of their own, so that none becomes a baseline."""
     with tempfile.TemporaryDirectory(prefix="orchestrator-bisect-") as folder:
         Path(folder, "clone").mkdir()
         checkout = Checkout(_kernels(request), Path(folder, "clone"))

@@ -53,7 +53,7 @@ def of_sweep(title: str, code: Exit, messages: list[str], results: Results) -> R
 
 
 def _whole(code: Exit, messages: list[str]) -> list[JUnitCase]:
-    """Without this, a job that compared or measured nothing would look green."""
+    """Adds an error if the job compared or measured nothing, since it would otherwise look green."""
     decided = code in (Exit.CLEAN, Exit.FAILED, Exit.REGRESSION)
     return [] if decided else [JUnitCase("comparison", "complete", "error", " ".join(messages))]
 

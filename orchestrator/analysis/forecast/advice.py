@@ -91,7 +91,7 @@ class Advice:
         return _Case(calls, row["models"] or [], row["status"] in FAILURES, *totals)
 
     def _whole_eager_ms(self) -> float | None:
-        """Of every case that can be timed on this device, or None if some of those were not."""
+        """Sums eager's time over the cases that can be timed here. It is None if some were not."""
         known, beyond = self._eager.calls, self._eager.beyond_eager
         rows = [row for row in self._rows if row["case_id"] in known or not launches_nothing(row["op"])]
         untimed = {row["case_id"] for row in rows} - known.keys() - beyond

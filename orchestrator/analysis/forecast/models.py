@@ -58,7 +58,7 @@ class Models:
                 self._failed.add(case_id)
 
     def ranked(self) -> list[ModelFigures]:
-        """Those that gain most come first."""
+        """Works out each model's figures. Those that gain most come first."""
         self._eager.borrow({row.case_id for model in self.calls.values() for row in model.rows})
         found = map(self.figures, self.calls)
         return sorted(found, key=lambda one: (-(one.from_python or 0), -(one.in_graph or 0), -one.failed, one.model))
@@ -128,7 +128,7 @@ class Models:
         return MissingFigure(reason, eager_command(self._runs[0], self._reader.store))
 
     def _charge_us(self, model: ModelCalls, untimed: list[SuiteRow]) -> float:
-        """Each is charged the time of the model's slowest call, and more in proportion if it is larger than that."""
+        """Estimates untimed calls: each as the model's slowest call, or in proportion if it is larger."""
         if any(family(row.op) in _UNBOUNDED for row in untimed):
             return math.inf
         timed = (self._eager.calls[case_id] for case_id in model.case_ids & self._eager.calls.keys())
@@ -144,7 +144,7 @@ def _input_bytes(row: SuiteRow) -> int:
 def figures_of(
     reader: Reader, runs: Sequence[Run], model: str | None = None, measured: routing.MeasuredStep | None = None
 ) -> ModelFigures:
-    """Of one model of some runs. It need not be named if they have no other."""
+    """Works out the figures of one model of some runs. It need not be named if they have no other."""
     eager = EagerTimes(reader, runs)
     models = Models(reader, runs, eager, measured)
     names = sorted(models.calls)

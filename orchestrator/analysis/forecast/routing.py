@@ -74,7 +74,7 @@ class Offer:
         return CallTimes(device_us, self.kernel.host_us + PYTHON_US - eager_us)
 
     def saving_us(self, graph: bool, fast_path: bool) -> float:
-        """For calls made back to back, whose pace the slower of host and device sets. Zero unless it is clear.
+        """The time saved by each of many calls, paced by the slower of host and device. Zero unless clear.
 
         A kernel that is only cheaper to launch saves nothing, since it would slow a busy GPU down.
         """
@@ -223,7 +223,7 @@ def _totals(step: Sequence[CaseUsage], routing: Routing, pace: float = SLOW_HOST
 
 
 def _without_losing_operators(routing: Routing, usages: Sequence[CaseUsage]) -> Routing:
-    """An operator has to gain more on its winning cases than its other cases pay."""
+    """Drops each operator that gains less on its winning cases than its other cases pay."""
     balance_us: dict[str, float] = defaultdict(float)
     for usage in usages:
         winner = routing.winners.get(usage.case_id)
@@ -233,7 +233,7 @@ def _without_losing_operators(routing: Routing, usages: Sequence[CaseUsage]) -> 
 
 
 def _within_the_hosts_slack(routing: Routing, usages: Sequence[CaseUsage]) -> Routing:
-    """Where the host sets a step's pace, a kernel that is slower to launch loses, however fast it runs.
+    """Drops kernels that are slower to launch, for as long as the host sets the step's pace.
 
     Those that save least for their cost are dropped first.
     """

@@ -60,7 +60,7 @@ class _Time(NamedTuple):
 
 
 def rank_cases(reader: Reader, runs: Mapping[str, Run]) -> list[CaseRanking]:
-    """Of some labelled runs, for each case that any of them passed or failed."""
+    """Ranks some labelled runs on each case that any of them passed or failed."""
     by_case: dict[str, dict[str, dict[str, Any]]] = {}
     for label, run in runs.items():
         for row in read_usable(reader, [run.id], _COLUMNS).to_pylist():
@@ -88,7 +88,7 @@ def _rank_case(rows: dict[str, dict[str, Any]], gpus: set[str | None]) -> CaseRa
 
 
 def _eager_row(rows: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
-    """Every run times eager beside its kernel, so eager competes without a run of its own."""
+    """Makes eager's row from the times that every run takes of it, so that it needs no run of its own."""
     timed = [row for row in rows.values() if row["speedup"]]
     if not timed:
         return None

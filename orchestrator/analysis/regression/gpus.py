@@ -147,7 +147,7 @@ def _estimates(new: pa.Table, old: pa.Table, run: Run, earlier: Run) -> dict[str
 
 
 def _by_one_side(new: pa.Table, old: pa.Table, side: str, floor: float) -> dict[str, _Estimate]:
-    """`new` and `old` have the same cases in the same order."""
+    """Estimates each GPU from one side's times. `new` and `old` have the same cases in the same order."""
     (uuids, now), (old_uuids, then), (_, op) = map(_numbered, (new["gpu_uuid"], old["gpu_uuid"], new["op"]))
     change = np.log(new[side].to_numpy() / old[side].to_numpy())
     slowness, old_slowness = _fit(change, now, then, op)

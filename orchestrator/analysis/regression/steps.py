@@ -44,7 +44,7 @@ class _Series:
 
 
 def find_steps(reader: Reader, runs: list[Run], rows: list[SuiteRow], by_case: bool) -> list[Step]:
-    """`runs` are one series, oldest first, and `rows` has each case once."""
+    """Finds the steps in a series. `runs` are oldest first, and `rows` has each case once."""
     series = _read(reader, runs, [row.case_id for row in rows])
     groups: dict[str, list[int]] = {}
     for at, row in enumerate(rows):
@@ -60,7 +60,7 @@ def find_steps(reader: Reader, runs: list[Run], rows: list[SuiteRow], by_case: b
 
 
 def _read(reader: Reader, runs: list[Run], case_ids: list[str]) -> _Series:
-    """A case's second measurement takes the place of its first, so a fluke that did not repeat is no step."""
+    """Reads a series. A second measurement replaces the first, so a fluke that did not repeat is no step."""
     columns = [column for watched in WATCHED for column in (watched.candidate, watched.reference)]
     wanted, shape = pa.array(case_ids, pa.string()), (len(runs), len(case_ids))
     statuses, times = np.zeros(shape, np.int8), {column: np.full(shape, np.nan, np.float32) for column in columns}
@@ -137,7 +137,7 @@ def _time_steps(series: _Series, op: str, members: list[int], watched: WatchedTi
 def _kind(
     change: float, eager_change: float, typical_us: float, cases: int, watched: WatchedTime, timer: str
 ) -> str | None:
-    """None for a step that is under the floors of the regression rule."""
+    """Names the kind of a step. It is None for one that is under the floors of the regression rule."""
     controlled, uncontrolled = verdicts.floors(watched, timer)
     if cases >= shifts.MIN_CASES and timer != "wall":
         floors = [math.log1p(share) for share in watched.operator_shares]

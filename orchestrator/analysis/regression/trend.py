@@ -56,7 +56,7 @@ def _timed_alike(table: pa.Table, latest: pa.Table) -> Mask:
 
 
 def _common(paired: list[Mask], timed: Mask) -> Mask:
-    """A rerun of a few cases would shrink the trend to those. So no run may cut it below half of the best overlap."""
+    """Finds the cases that the runs share. No run, such as a small rerun, may cut them below half the best overlap."""
     largest_first = sorted(paired, key=lambda mask: -mask.sum())
     least = max(1, largest_first[0].sum() / 2) if paired else 1
     for mask in largest_first:

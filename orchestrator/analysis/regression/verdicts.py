@@ -69,7 +69,7 @@ _ANY_CHANGE = Bounds(1.0, math.inf, math.inf, math.inf)  # what chance can do to
 def judge(
     base: CaseResult | None, new: CaseResult | None, pairing: Pairing, bounds: Callable[[int, str], Bounds]
 ) -> CaseFinding:
-    """`bounds` gives the noise of a watched time of a case."""
+    """Gives the finding on a case from its two results. `bounds` gives the noise of one of its watched times."""
     if not new:
         return CaseFinding(ChangeKind.MISSING)
     if new.failed and not (base and base.failed):

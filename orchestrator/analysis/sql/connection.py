@@ -10,18 +10,18 @@ _SETTINGS: dict[str, Any] = {"autoinstall_known_extensions": False, "temp_direct
 
 
 def connect(**tables: Any) -> duckdb.DuckDBPyConnection:
-    """A database of its own, since a user's SQL may change it."""
+    """Opens a database of its own, since a user's SQL may change it."""
     return _with_tables(duckdb.connect(config=_SETTINGS), tables)
 
 
 def connect_to_read(**tables: Any) -> duckdb.DuckDBPyConnection:
-    """For our own SQL, which takes less time than opening a database. Only the connection is new."""
+    """Connects to the shared database, for our own SQL, which takes less time than opening one."""
     return _with_tables(_shared_database().cursor(), tables)
 
 
 @functools.cache
 def _shared_database() -> duckdb.DuckDBPyConnection:
-    """It starts no thread, which a fork of this process would lack."""
+    """Opens the shared database. It starts no thread, which a fork of this process would lack."""
     return duckdb.connect(config=_SETTINGS | {"threads": 1})
 
 

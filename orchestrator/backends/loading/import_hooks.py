@@ -36,7 +36,7 @@ class ImportHooks:
         self._open = contextlib.ExitStack()
 
     def manage_user_code(self) -> None:
-        """For a backend with files of the user's, which may hold modules and build extensions."""
+        """Adds the hooks for a user's own files, which may hold modules and build extensions."""
         self._changes |= {"builders": builders_wrapped, user_modules: partial(on_meta_path, user_modules)}
 
     def installed(self) -> AbstractContextManager[None]:

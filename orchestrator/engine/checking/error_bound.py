@@ -161,7 +161,7 @@ def largest_difference(first: Tensor, second: Tensor) -> float:
 
 
 def rms_difference(first: Tensor, second: Tensor) -> float:
-    """An element where either is not finite counts as equal."""
+    """The root mean square of the differences. An element where either is not finite counts as equal."""
     gaps = ((_widened(one, other) - other).nan_to_num_(0.0, 0.0, 0.0) for _, (one, other) in _chunks([first, second]))
     squares = sum(float(torch.linalg.vector_norm(gap, dtype=torch.float64)) ** 2 for gap in gaps)
     return math.sqrt(squares / max(first.numel(), 1))

@@ -120,7 +120,7 @@ class FusedComparison(ValueComparison):
 
 
 def _is_a_step_apart(got: Tensor, eager: Tensor, wide: Tensor, step: Bound) -> bool:
-    """A value on the edge between two steps may go either way. Few are, unless eager too rounds coarsely before."""
+    """Whether quantised values are at most a step off, and about as seldom as eager's are."""
     near_zero = torch.finfo(torch.bfloat16).eps * size(wide, torch.float32)[0]
     if error_bound.out_of_bounds(got, wide, eager, Bound(step.relative, max(step.absolute, near_zero))).any():
         return False

@@ -49,7 +49,7 @@ class Reruns:
         return self._run(operands, operands.bind(), emulation)
 
     def wide(self, dtype: torch.dtype, nudge: float = 0.0, seed: int = 0) -> Results:
-        """In a wider precision, with each input moved at random by about `nudge` times its size."""
+        """Reruns in a wider precision, with each input moved at random by about `nudge` times its size."""
         operands = self._pristine()
         rule = operands.prepared.rule
         if not rule.widens or any(t.dtype is torch.float64 for t in self._expected.values()):
@@ -73,7 +73,7 @@ class Reruns:
         return found if nudge or self._is_near_eager(found) else {}
 
     def last_bit_changed(self, seed: int) -> Results:
-        """In the inputs' own precision, with each moved at random by about one rounding."""
+        """Reruns in the inputs' own precision, with each moved at random by about one rounding."""
         operands, seeds = self._pristine(), random.Random(seed)
 
         def change(tensor: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ class Reruns:
         return self._run(operands, operands.bind().map(Tensor, change), _eager)
 
     def _is_near_eager(self, found: Results) -> bool:
-        """If a formula and eager meant different things, the gap would count as eager's error, and excuse any."""
+        """Whether a formula agrees with eager. Otherwise the gap would count as eager's error, and excuse any."""
         return all(
             error_bound.largest_difference(self._expected[label], value)
             <= _FORMULA_AGREEMENT * error_bound.size(value, value.dtype)[1]

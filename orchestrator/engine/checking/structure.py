@@ -63,7 +63,7 @@ def kinds_of(found: Mapping[str, Any]) -> dict[str, OutputKind]:
 
 @contextlib.contextmanager
 def reading(what: str) -> Iterator[None]:
-    """For code that has worked on eager's result, and now gets the candidate's. An error is then the candidate's."""
+    """Blames the candidate for any error, around code that has already worked on eager's result."""
     try:
         yield
     except (Incorrect, torch.OutOfMemoryError):

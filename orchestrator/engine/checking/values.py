@@ -179,5 +179,5 @@ def _largest(slacks: list[Slack]) -> Slack:
 
 
 def _where_meaningful(got: Tensor, wanted: Tensor) -> Tensor:
-    """In a tentative round, eager's own overflow binds no kernel, and integers may be one choice among ties."""
+    """Takes eager's values where a tentative round binds no kernel: its overflows, and integers."""
     return torch.where(wanted.isfinite(), got, wanted) if wanted.is_floating_point() else wanted

@@ -93,7 +93,7 @@ class Arguments:
         return Case(notation.case_id(op, arguments), op, notation.spell(arguments), family(op))
 
     def _operator_name(self, reference: str | OpOverload | OpOverloadPacket) -> str:
-        """A name without an overload means the overload that the arguments fit."""
+        """Finds the operator's full name. A name without an overload means the one that the arguments fit."""
         try:
             name = names.qualified(str(reference))
         except ValueError as error:

@@ -37,7 +37,7 @@ def render(template: str, plots: Mapping[str, Sequence[Plot]] | None = None, **c
 
 @functools.cache
 def _environment() -> jinja2.Environment:
-    """It keeps the templates that it has compiled."""
+    """Makes the one Jinja environment, which keeps the templates that it has compiled."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -66,7 +66,7 @@ def _json(data: object) -> str:
 
 
 def _packed(data: object) -> Markup:
-    """For the data that a page needs only later, which is most of it."""
+    """Compresses the data that a page needs only later, which is most of it."""
     return Markup(base64.b64encode(gzip.compress(_json(data).encode(), 5, mtime=0)).decode())
 
 

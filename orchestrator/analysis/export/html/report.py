@@ -32,7 +32,7 @@ _TONES: dict[str, str] = {
 
 
 def notice_page(headline: str, notes: list[str]) -> str:
-    """In the place of a report, for a sweep that stored no run."""
+    """Renders what stands in the place of a report, for a sweep that stored no run."""
     return render("notice.html", headline=headline, notes=notes)
 
 
@@ -97,7 +97,7 @@ def _operators(operators: list[Fields], has_call_times: bool) -> Table | None:
 
 
 def _models(rows: list[Fields]) -> Table | None:
-    """A sum over part of a model would pass for its time, so one that has no forecast shows none."""
+    """Tabulates the models. One with no forecast shows no time, since a partial sum would pass for it."""
     rows = [row if row["covered"] else row | {"eager_ms": None} for row in rows]
     return table.table(
         table.models(rows),

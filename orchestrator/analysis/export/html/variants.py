@@ -40,7 +40,7 @@ def plots(leaderboard: Leaderboard) -> list[Plot]:
 
 
 def _axes(points: list[_Point]) -> list[str]:
-    """Those with numbers, such as sizes. The others, such as the dtype, serve only if none of those varies."""
+    """Picks the axes to plot along: those with numbers that vary, or else any that vary, such as the dtype."""
     names = dict.fromkeys(name for point in points for name in point.axes)
     varying = [name for name in names if len({repr(point.axes.get(name)) for point in points}) > 1]
     return [name for name in varying if _is_numeric(name, points)] or varying
@@ -51,7 +51,7 @@ def _is_numeric(axis: str, points: list[_Point]) -> bool:
 
 
 def _along(op: str, axis: str, points: list[_Point], colours: dict[str, str]) -> Plot:
-    """A line holds the other axes still, and a menu chooses where. If axes move only together, all points are dots."""
+    """Plots times along one axis. A menu fixes the others; if axes move only together, all points are dots."""
     points = [point for point in points if axis in point.axes]
     values = [point.axes[axis] for point in points]
     if _is_numeric(axis, points):

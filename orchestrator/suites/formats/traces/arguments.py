@@ -47,7 +47,7 @@ class Speller:
     assumed: set[str] = field(default_factory=set)
 
     def spelled(self) -> str:
-        """As PyTorch passes them to Python: keyword-only arguments by name, and without the defaults at the end."""
+        """Spells the arguments as Python gets them: keyword-only ones by name, and no defaults at the end."""
         arguments = self.overload.schema.arguments
         if len(arguments) != len(self.event.inputs or ()):
             raise ValueError(_LEFT_OUT[MissingArgument.UNREADABLE])
@@ -139,7 +139,7 @@ class Speller:
 
 
 def _is_default(argument: Any, value: Any) -> bool:
-    """As in PyTorch, 1.0 is not a default of 1."""
+    """Whether a value is the argument's default. As in PyTorch, 1.0 is not a default of 1."""
     plain = list(value) if isinstance(value, tuple) else value
     return argument.has_default_value() and repr(plain) == repr(argument.default_value)
 

@@ -111,7 +111,7 @@ class CallTree:
 
 
 def tensor(shape: list[int], cpp_type: str, strides: list[int] | None, offset: int = 0) -> TensorSpec | MissingArgument:
-    """`strides` is None in a trace from before PyTorch recorded them."""
+    """Describes a traced tensor. `strides` is None in a trace from before PyTorch recorded them."""
     if not all(type(number) is int for number in (*shape, *(strides or ()), offset)):
         return MissingArgument.ODD_TENSOR
     if (cpp_type and cpp_type not in _DTYPES) or (strides is not None and len(strides) != len(shape)):

@@ -60,7 +60,7 @@ def call_tree(items: Iterable[Any]) -> CallTree:
 
 
 def _parents(starts: Any, ends: Any, threads: Any) -> "array[int]":
-    """An event's parent is the innermost one of its thread that is still open as it starts."""
+    """Finds each event's parent: the innermost one of its thread that is still open as it starts."""
     parents = array("i")
     stacks: dict[int, list[int]] = {}
     for node, (start, thread) in enumerate(zip(starts, threads, strict=True)):

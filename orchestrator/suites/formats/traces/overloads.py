@@ -61,12 +61,12 @@ def overload_of(event: Event) -> Overload:
 
 
 def bare_type(argument_type: Any) -> Any:
-    """`int` for `int?`."""
+    """Strips the optional from a type: `int` for `int?`."""
     return argument_type.getElementType() if argument_type.kind() == "OptionalType" else argument_type
 
 
 def _from_schema(name: str, schema: str) -> Overload:
-    """A custom operator is not registered in this process, but an execution trace has its schema."""
+    """Describes a custom operator, which is not registered here, by the schema in an execution trace."""
     try:
         return Overload(Role.KERNEL, name, torch.parse_schema(schema))
     except (RuntimeError, IndexError):
@@ -75,7 +75,7 @@ def _from_schema(name: str, schema: str) -> Overload:
 
 @cache
 def _overloads(namespace: str, packet: str) -> list[OpOverload]:
-    """Without those that only TorchScript has, such as `aten.add.int`."""
+    """Lists an operator's overloads, without those that only TorchScript has, such as `aten.add.int`."""
     found: Any = getattr(getattr(torch.ops, namespace, None), packet, None)
     ops = [getattr(found, name) for name in found.overloads()] if hasattr(found, "overloads") else []
     return [op for op in ops if namespace != "aten" or str(op) in aten_operators()]
