@@ -113,9 +113,8 @@ def _backward(draw: Draw) -> None:
     draw.assign(grad, standard.mul_(0.5).add_(grad).mul_(min(1, 4000 / terms) * draw.reach))
 
 
-def _unread_by_backward(call: Call) -> list[int]:
-    """Outside training, only CUDA's backward pass reads the saved statistics."""
-    return [] if call["training"] or call["input"].is_cuda else [1, 2]
+def _backward_reads_statistics(call: Call) -> bool:
+    return call["training"] or call["input"].is_cuda
 
 
 def _with_statistics(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
@@ -149,7 +148,7 @@ define(
     large=_LARGE,
     rounds=_rounds,
     mutates=_updated,
-    ignored=_unread_by_backward,
+    ignored=lambda call: [] if _backward_reads_statistics(call) else [1, 2],
     any_shape=lambda call: [] if call["training"] else [1, 2],
     observe=_with_statistics,
     statistics=[1, 2],
