@@ -36,7 +36,7 @@ def version() -> tuple[int, int] | None:
 
 
 def uuid_of(device_index: int) -> str | None:
-    """Reads a GPU's UUID, without NVML's prefix GPU- or MIG-. It starts CUDA, but makes no context."""
+    """Without NVML's prefix, GPU- or MIG-. It starts CUDA, but makes no context."""
     found = ctypes.create_string_buffer(16)
     try:
         call("cuInit", 0)
@@ -78,8 +78,15 @@ def upload_graph(instance: int, stream: int) -> None:
 def captured_nodes(stream: int) -> int:
     """How many nodes the graph that a stream is capturing has so far."""
     status, graph, count = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_size_t()
-    outputs = ctypes.byref(status), None, ctypes.byref(graph), None, None
-    call("cuStreamGetCaptureInfo_v2", ctypes.c_void_p(stream), *outputs)
+    call(
+        "cuStreamGetCaptureInfo_v2",
+        ctypes.c_void_p(stream),
+        ctypes.byref(status),
+        None,
+        ctypes.byref(graph),
+        None,
+        None,
+    )
     call("cuGraphGetNodes", graph, None, ctypes.byref(count))
     return count.value
 
