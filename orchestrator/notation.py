@@ -10,7 +10,7 @@ import hashlib
 import math
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -120,6 +120,11 @@ def span_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) if all(shape) else 0
 
 
+def index_at(position: int, shape: Sequence[int]) -> tuple[int, ...]:
+    """Turns an element's position in row-major order into its index along each dimension."""
+    return tuple(position // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape))
+
+
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     strides, step = [], 1
     for size in reversed(shape):
@@ -134,6 +139,17 @@ def tensors_in(value: Any) -> Iterator[TensorSpec]:
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from tensors_in(item)
+
+
+def mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Copies nested lists, tuples and dicts, with `change` applied to each value of a kind."""
+    # This is no closure, since one that calls itself is a reference cycle, and keeps tensors until a collection.
+    if isinstance(value, kind):
+        return change(value)
+    container = type(value)
+    if container is list or container is tuple:
+        return container([mapped(item, kind, change) for item in value])
+    return {key: mapped(item, kind, change) for key, item in value.items()} if container is dict else value
 
 
 def short_dtype(torch_name: str) -> str | None:
@@ -257,10 +273,8 @@ def _constant(value: Any) -> Any:
 def _tensor(node: ast.Call, depth: int) -> TensorSpec:
     names = ["shape", "dtype", "stride"][: len(node.args)] + [str(keyword.arg) for keyword in node.keywords]
     nodes = [*node.args, *(keyword.value for keyword in node.keywords)]
-    if not (
-        len(nodes) == len(set(names))
-        and {"shape", "dtype"} <= set(names) <= {"shape", "dtype", "stride", "offset", "data"}
-    ):
+    is_repeated = len(nodes) != len(set(names))
+    if is_repeated or not {"shape", "dtype"} <= set(names) <= {"shape", "dtype", "stride", "offset", "data"}:
         raise NotationError("a tensor is T(shape, dtype), with an optional stride=(...), offset=N and data=BASE64")
     given = {name: _value(item, depth + 1) for name, item in zip(names, nodes, strict=True)}
     shape, dtype, stride, offset = given["shape"], given["dtype"], given.get("stride"), given.get("offset", 0)

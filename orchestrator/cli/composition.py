@@ -160,7 +160,7 @@ def _sets_text(override: str) -> bool:
 
 
 def resolve_only(overrides: list[str], config_dir: str | None, groups: tuple[str, ...]) -> Config:
-    """For a verb that some groups of settings mean nothing to. It refuses those, where ignoring them would mislead."""
+    """Makes the config of a verb that takes only some groups of settings, and refuses the others."""
     (overrides,) = expand(overrides, multirun=False)
     for override in overrides:
         if key_of(override).partition(".")[0] not in groups:
@@ -235,9 +235,8 @@ def _require_known(override: str, config_dir: str | None) -> None:
     elif not (key.startswith(("backend.", "tags.", "hydra.", "hydra/")) or (config_dir and options(key, config_dir))):
         known = [*flattened(asdict(Config())), *GROUPS]
         if key not in known:
-            hint = next(
-                (f" Did you mean {name}?" for name in known if name.endswith(f".{key}")), suggestion(key, known)
-            )
+            meant = next((name for name in known if name.endswith(f".{key}")), key)
+            hint = suggestion(meant, known)
             raise UserError(f"There is no setting '{key}'.{hint or ' --cfg job lists them all.'}")
 
 

@@ -19,6 +19,7 @@ from omegaconf.grammar_parser import parse as parse_interpolations
 from orchestrator.cli.arguments import storable
 from orchestrator.config import Config
 from orchestrator.errors import UserError
+from orchestrator.notation import mapped
 
 
 def _setting_types(schema: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -50,7 +51,7 @@ def is_set_after_hydra(key: str) -> bool:
 
 
 def may_hold_commas(key: str) -> bool:
-    """Without --multirun, a comma in these is part of the value."""
+    """Whether a comma in this setting is part of its value, unless there is --multirun."""
     return key in _PLACES or key in _LISTS or is_label(key)
 
 
@@ -121,7 +122,7 @@ def _items(value: str) -> Any:
 
 
 def _is_interpolation(text: str) -> bool:
-    """`${oc.env:USER}` and `run-${seed}` are. `${HOME}`, and a sentence that mentions either, are not."""
+    """Whether a label is interpolated: `run-${seed}` is, and `${HOME}` or a whole sentence is not."""
     names = set(re.findall(r"\$\{(\w*)", text))
     around = text[: text.find("${")] + text[text.rfind("}") :]
     if not names or not names <= _INTERPOLATED or re.search(r"\s", around):
@@ -135,17 +136,9 @@ def _is_interpolation(text: str) -> bool:
 
 def verbatim(value: Any) -> Any:
     """Marks all text in `value` as final. OmegaConf looks for `${...}` and `???` in a str, but not in a UserString."""
-    return _convert_leaves(value, str, UserString)
+    return mapped(value, str, UserString)
 
 
 def plain(value: Any) -> Any:
     """Undoes `verbatim`."""
-    return _convert_leaves(value, UserString, str)
-
-
-def _convert_leaves(value: Any, old: type, new: type) -> Any:
-    if isinstance(value, dict):
-        return {key: _convert_leaves(item, old, new) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_convert_leaves(item, old, new) for item in value]
-    return new(value) if isinstance(value, old) else value
+    return mapped(value, UserString, str)

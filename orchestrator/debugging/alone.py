@@ -84,23 +84,22 @@ def main(folder: str) -> None:
 
 
 def _name_sources(named: set[str]) -> None:
-    """A tool knows a Triton kernel's file by its name alone. Triton has read each such file through `linecache`."""
+    """Prints the paths that Triton has read through `linecache`, since a tool knows only their names."""
     for file in linecache.cache.keys() - named:
         print(SOURCE + file, flush=True)
         named.add(file)
 
 
 def _first_inputs(case: Case, seed: int) -> list[torch.Tensor]:
-    """The bytes behind each tensor, on the host."""
+    """Draws a case's first inputs, and returns the bytes behind each tensor, on the host."""
     with settings.pinned():
         operands = Operands.allocate(prepare(case, _GPU).completed(), _GPU)
         operands.fill(first_round(seed, case.id))
-    buffers = {False: operands.frozen.view(torch.uint8), True: operands.writable.view(torch.uint8)}
-    return [buffers[slot.writable][slot.start : slot.stop].cpu() for slot in operands.slots]
+    return [operands.bytes_of(slot).cpu() for slot in operands.slots]
 
 
 def _call(prepared: PreparedCall, memory: list[torch.Tensor]) -> Call:
-    """Each tensor is an allocation of its own, so that a tool knows its bounds."""
+    """Builds the call with each tensor in an allocation of its own, so that a tool knows its bounds."""
     remaining = iter(memory)
 
     def tensor(spec: TensorSpec) -> torch.Tensor:

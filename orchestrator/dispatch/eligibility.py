@@ -7,6 +7,7 @@ fast_path.cpp decides nothing. It caches the router's decisions, under a key tha
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 from enum import StrEnum
 from functools import cache
 from typing import Any, NamedTuple
@@ -17,10 +18,11 @@ from torch.autograd.forward_ad import unpack_dual
 
 from orchestrator import notation
 from orchestrator.analysis.forecast.routing import Offer
-from orchestrator.notation import Arguments, TensorSpec, span_of
+from orchestrator.notation import Arguments, TensorSpec
 from orchestrator.operators import specs
 from orchestrator.operators.aten import AtenOperator
 from orchestrator.operators.call import Call, flatten
+from orchestrator.operators.draw import span
 from orchestrator.operators.migration import current_arguments
 from orchestrator.platform import torch_compat
 
@@ -104,7 +106,7 @@ class Eligibility:
         return None
 
     def _all_on_the_device(self, devices: list[torch.device]) -> bool:
-        """It must also be the current GPU, since kernels launch there, and `cuda` without an index means that."""
+        """Whether all are our device. It must be the current GPU too, since kernels launch there."""
         ours = self._device
         if ours.type == "cuda" and torch_compat.current_gpu() != ours.index:
             return False
@@ -135,9 +137,9 @@ def arguments_of_row(offer: Offer) -> Arguments:
 
 
 def arguments_of_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-    """An eligible call in the notation. None if that has no words for it, as for a rare dtype."""
+    """Puts an eligible call into the notation. It is None if that has no words for it, as for a rare dtype."""
     try:
-        return specs.described(args, _spec_of), {name: specs.described(one, _spec_of) for name, one in kwargs.items()}
+        return specs.described_call(args, kwargs, _spec_of)
     except ValueError:
         return None
 
@@ -153,17 +155,16 @@ def ordinary_dispatch_keys() -> frozenset[int]:
 
 
 def _spec_of(tensor: Tensor) -> TensorSpec:
-    """A row's offset counts from an aligned address, and a program's storage may start anywhere."""
+    """Describes a tensor with its offset from an aligned address, since its storage may start anywhere."""
     offset, rest = divmod(tensor.data_ptr() % _ALIGNMENT, tensor.itemsize)
     if rest:
         raise ValueError("its elements are not aligned")
-    spec = specs.spec_of(tensor)
-    return TensorSpec(spec.shape, spec.dtype, spec.stride, offset)
+    return replace(specs.spec_of(tensor), offset=offset)
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:
     start = tensor.data_ptr()
-    return start, start + span_of(tensor.shape, tensor.stride()) * tensor.itemsize
+    return start, start + span(tensor) * tensor.itemsize
 
 
 def _is_differentiated(tensor: Tensor) -> bool:

@@ -47,14 +47,14 @@ def lost_a_secret(key: str, stored: Any) -> bool:
     return bool(NAMED_MARK.search(text)) or redact_setting(key, refilled) != refilled
 
 
-def require_secrets(run_id: str, backend: dict[str, Any], cure: str) -> None:
-    """Before a backend is built from a run's stored settings, so that it never gets a mark for a password."""
-    if lost := [f"backend.{key}" for key, value in backend.items() if lost_a_secret(key, value)]:
+def require_secrets(run_id: str, settings: dict[str, Any], cure: str, prefix: str = "backend.") -> None:
+    """Refuses stored settings that have lost a secret, so that nothing is given a mark for a password."""
+    if lost := [prefix + key for key, value in settings.items() if lost_a_secret(prefix + key, value)]:
         raise UserError(f"Run {run_id} had a secret in {', '.join(lost)}, which the lake does not keep. {cure}")
 
 
 def redact_table(table: pa.Table) -> pa.Table:
-    """Every text of every column, in lists and maps too."""
+    """Takes secrets out of every text of every column, in lists and maps too."""
     for at, field in enumerate(table.schema):
         if _may_hold_a_secret(table.column(at)):
             table = table.set_column(at, field, _redact_column(field, table.column(at)))
@@ -122,7 +122,7 @@ def _redact_text(column: str, text: str) -> str:
 
 
 def _redact_argument(found: re.Match[str]) -> str:
-    """Only a string can be a secret, so shapes and numbers are never changed. To a kernel, `token` is no secret."""
+    """Redacts one string among a case's arguments. To a kernel, `token` is no secret."""
     name, literal = found[1] or "", found[2]
     if name != "token" and is_secret_name(name) and len(literal) > 2:
         return f"'{name}': '{MARK}'"

@@ -11,7 +11,7 @@ from torch import DispatchKey, Tensor
 from orchestrator import notation
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.permitted import refusal
-from orchestrator.operators.specs import described, spec_of
+from orchestrator.operators.specs import described_call, spec_of
 from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name, tree_leaves
 from orchestrator.suites.foreign_kernels import TritonLaunches, UnexplainedWrites
 
@@ -33,16 +33,6 @@ class RecordedCall(NamedTuple):
     args: str  # in the notation's canonical spelling
 
 
-def row_of(
-    op: OpOverload, args: Any, kwargs: dict[str, Any], describe_tensor: Callable[[Tensor], TensorSpec] = spec_of
-) -> RecordedCall:
-    """A real call as a suite has it. Raises ValueError, with the cause, for one that no suite may hold."""
-    if why := refusal(str(op)):
-        raise ValueError(why)
-    keywords = {key: described(value, describe_tensor) for key, value in kwargs.items()}
-    return RecordedCall(str(op), notation.spell((described(args, describe_tensor), keywords)))
-
-
 class CallRecorder(OperatorObserver):
     supports_higher_order_operators = True  # Otherwise a model that calls torch.cond or flex_attention would raise.
 
@@ -58,7 +48,7 @@ class CallRecorder(OperatorObserver):
 
     @property
     def calls(self) -> Counter[RecordedCall]:
-        """A sweep runs every row on one device, so a GPU model's calls on the host would count as its GPU's work."""
+        """The calls to write. A GPU model's calls on the host are left out, since a sweep has only one device."""
         return self._on_accelerator or self._on_host
 
     @property
@@ -90,7 +80,10 @@ class CallRecorder(OperatorObserver):
 
     def _record(self, op: OpOverload, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         try:  # before the call, which may change its arguments
-            call, why_not = row_of(op, args, kwargs, self._describe_tensor), ""
+            if why := refusal(str(op)):
+                raise ValueError(why)
+            arguments = described_call(args, kwargs, self._describe_tensor)
+            call, why_not = RecordedCall(str(op), notation.spell(arguments)), ""
         except ValueError as error:
             call, why_not = None, str(error)
         result = self._run(op, args, kwargs)
@@ -112,7 +105,7 @@ class CallRecorder(OperatorObserver):
 
 
 def runs_on_accelerator(op: OpOverload, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
-    """An upload does not count, since its row would be measured as a copy within the device."""
+    """Whether a call works on a GPU. An upload does not count: its row would copy within the device."""
     if base_name(op) == "copy_":
         return not any(tensor.is_cpu for tensor in inputs)
     return not all(tensor.is_cpu for tensor in inputs or outputs)

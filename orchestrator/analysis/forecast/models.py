@@ -19,13 +19,8 @@ from orchestrator.operators.families import family
 from orchestrator.records import FAILURES, SuiteRow
 
 _MAX_UNKNOWN = 0.02  # Of a model's time, with every untimed call taken to be as slow as its slowest.
-_UNBOUNDED = (
-    "convolution",
-    "matmul",
-    "attention",
-    "sequence",
-    "other",
-)  # Their inputs' size does not bound their time.
+# The families whose time the size of their inputs does not bound.
+_UNBOUNDED = ("convolution", "matmul", "attention", "sequence", "other")
 
 
 @dataclass(frozen=True)
@@ -63,7 +58,7 @@ class Models:
                 self._failed.add(case_id)
 
     def ranked(self) -> list[ModelFigures]:
-        """Those that gain most come first."""
+        """Works out each model's figures. Those that gain most come first."""
         self._eager.borrow({row.case_id for model in self.calls.values() for row in model.rows})
         found = map(self.figures, self.calls)
         return sorted(found, key=lambda one: (-(one.from_python or 0), -(one.in_graph or 0), -one.failed, one.model))
@@ -90,19 +85,18 @@ class Models:
 
     @cached_property
     def _routings(self) -> list[routing.Routing]:
-        offers, demands = routing.read_offers(self._reader, self._runs)
+        offers, usages = routing.read_offers(self._reader, self._runs)
         eager_runs = {run.id for run in self._runs if run.backend == "eager"}  # Their wins over eager are noise.
         offers = [offer for offer in offers if offer.run_id not in eager_runs]
-        return [routing.choose(offers, demands, graph) for graph in (True, False)]
+        return [routing.choose(offers, usages, graph) for graph in (True, False)]
 
     def _with_forecasts(self, figures: ModelFigures, model: ModelCalls) -> ModelFigures:
         step = [routing.CaseUsage(row.case_id, row.op, row.calls or 0, self._times(row)) for row in model.rows]
         pace = routing.pace_of(step, self._measured) if self._measured else routing.USUAL_HOST
         whole_us = self._measured.whole_us if self._measured else 0.0
         in_graph, from_python = (routing.forecast(step, chosen, pace, whole_us) for chosen in self._routings)
-        slow, quick = (
-            routing.forecast(step, self._routings[1], end) for end in (routing.SLOW_HOST, routing.QUICK_HOST)
-        )
+        slow = routing.forecast(step, self._routings[1], routing.SLOW_HOST)
+        quick = routing.forecast(step, self._routings[1], routing.QUICK_HOST)
         figures = replace(figures, in_graph=in_graph, from_python=from_python, on_slow_host=slow, on_quick_host=quick)
         if not self._runs[0].gpu_name:
             return replace(figures, reason="There is no figure in a graph, since this run had no GPU.")
@@ -134,7 +128,7 @@ class Models:
         return MissingFigure(reason, eager_command(self._runs[0], self._reader.store))
 
     def _charge_us(self, model: ModelCalls, untimed: list[SuiteRow]) -> float:
-        """Each is charged the time of the model's slowest call, and more in proportion if it is larger than that."""
+        """Estimates untimed calls: each as the model's slowest call, or in proportion if it is larger."""
         if any(family(row.op) in _UNBOUNDED for row in untimed):
             return math.inf
         timed = (self._eager.calls[case_id] for case_id in model.case_ids & self._eager.calls.keys())
@@ -150,7 +144,7 @@ def _input_bytes(row: SuiteRow) -> int:
 def figures_of(
     reader: Reader, runs: Sequence[Run], model: str | None = None, measured: routing.MeasuredStep | None = None
 ) -> ModelFigures:
-    """Of one model of some runs. It need not be named if they have no other."""
+    """Works out the figures of one model of some runs. It need not be named if they have no other."""
     eager = EagerTimes(reader, runs)
     models = Models(reader, runs, eager, measured)
     names = sorted(models.calls)

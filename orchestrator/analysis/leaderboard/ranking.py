@@ -47,6 +47,11 @@ class CaseRanking:
     winners: list[str]  # On the device, the fastest first. Several are a tie.
     call_winners: list[str]  # Likewise from Python, if every entrant was timed so.
 
+    @property
+    def timed(self) -> set[str]:
+        """The entrants that have a time."""
+        return {label for label, entry in self.entries.items() if entry.time_us}
+
 
 class _Time(NamedTuple):
     us: float
@@ -55,7 +60,7 @@ class _Time(NamedTuple):
 
 
 def rank_cases(reader: Reader, runs: Mapping[str, Run]) -> list[CaseRanking]:
-    """Of some labelled runs, for each case that any of them passed or failed."""
+    """Ranks some labelled runs on each case that any of them passed or failed."""
     by_case: dict[str, dict[str, dict[str, Any]]] = {}
     for label, run in runs.items():
         for row in read_usable(reader, [run.id], _COLUMNS).to_pylist():
@@ -83,7 +88,7 @@ def _rank_case(rows: dict[str, dict[str, Any]], gpus: set[str | None]) -> CaseRa
 
 
 def _eager_row(rows: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
-    """Every run times eager beside its kernel, so eager competes without a run of its own."""
+    """Makes eager's row from the times that every run takes of it, so that it needs no run of its own."""
     timed = [row for row in rows.values() if row["speedup"]]
     if not timed:
         return None
@@ -99,10 +104,8 @@ def _entry(row: dict[str, Any], on_gpus: bool) -> LeaderboardEntry:
         return LeaderboardEntry(*verdict)
     time_us, call_speedup = row["candidate_us"], row["call_speedup"] if on_gpus else None
     call_us = row["candidate_call_us"] if call_speedup else None
-    achieved = rates(row["bytes"], row["flops"], time_us)
-    return LeaderboardEntry(
-        *verdict, time_us, achieved["gb_per_s"], achieved["tflop_per_s"], row["speedup"], call_us, call_speedup
-    )
+    gb_per_s, tflop_per_s = rates(row["bytes"], row["flops"], time_us).values()
+    return LeaderboardEntry(*verdict, time_us, gb_per_s, tflop_per_s, row["speedup"], call_us, call_speedup)
 
 
 def _time(row: dict[str, Any], time: str, speedup: str) -> _Time:

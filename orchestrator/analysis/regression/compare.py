@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from orchestrator.analysis.formatting import counted, percent, short_op
 from orchestrator.analysis.regression import noise
@@ -23,7 +22,7 @@ from orchestrator.errors import Exit
 from orchestrator.lake.levels import AcceptedLevel
 from orchestrator.lake.lookup import noise_history, second_measurements
 from orchestrator.lake.reader import Reader
-from orchestrator.lake.results import WATCHED, Results, WatchedTime
+from orchestrator.lake.results import WATCHED, Results, WatchedTime, for_cases
 from orchestrator.lake.runs import Run
 from orchestrator.records import Status
 
@@ -105,9 +104,7 @@ class Comparison:
     @property
     def unconfirmed(self) -> bool:
         """Whether some alarm still awaits a second measurement."""
-        return any(
-            case.finding.alarm and case.finding.suspect and not case.again for case in self.judgement.cases.values()
-        )
+        return any(found.alarm and found.suspect for found in self.judgement.measured_once.values())
 
     @cached_property
     def changes(self) -> dict[str, tuple[Any, Any]]:
@@ -115,17 +112,9 @@ class Comparison:
 
     @cached_property
     def cases(self) -> list[CaseChange]:
-        """Worst first."""
-        return sorted(
-            map(_change, self.judgement.cases.values()),
-            key=lambda case: (
-                not case.alarm,
-                RANK[ChangeKind(case.verdict)],
-                -abs(case.change or 0),
-                case.op,
-                case.case_id,
-            ),
-        )
+        """Each case's change, worst first."""
+        cases = sorted(map(_change, self.judgement.cases.values()), key=lambda case: (case.op, case.case_id))
+        return sorted(cases, key=lambda case: (not case.alarm, RANK[ChangeKind(case.verdict)], -abs(case.change or 0)))
 
     @cached_property
     def operators(self) -> list[RollUp]:
@@ -160,12 +149,9 @@ class Comparison:
         return sum(not finding.blind and finding.verdict not in unpaired for finding in findings)
 
     def worth_measuring_again(self, gains: bool) -> set[str]:
-        waiting = ((case_id, case.finding) for case_id, case in self.judgement.cases.items() if not case.again)
-        return {
-            case_id
-            for case_id, found in waiting
-            if found.suspect or (gains and found.gain and found.side == "candidate")
-        }
+        once = self.judgement.measured_once.items()
+        suspects = {case_id for case_id, found in once if found.suspect}
+        return suspects | {case_id for case_id, found in once if gains and found.gain and found.side == "candidate"}
 
     @cached_property
     def exit_code(self) -> Exit:
@@ -231,7 +217,7 @@ def comparer(reader: Reader, base: Run | Baseline, new: Run) -> Callable[[Reader
     def comparison(now: Reader) -> Comparison:
         children = second_measurements(now, new)
         judgement = judge.judgement(results_on(gpus, now, children))
-        waiting = any(case.finding.suspect and not case.again for case in judgement.cases.values())
+        waiting = any(found.suspect for found in judgement.measured_once.values())
         stopped = [child for child in children[-1:] if waiting and not child.complete]
         found = [*baseline.notes, *_shift_notes(judgement.shifts), *changed_kernel_notes(now, judgement), *notes]
         found += [f"Run {child.id}, which was to measure the suspects again, is unfinished." for child in stopped]
@@ -261,8 +247,7 @@ def _past_noise(
     candidate, reference = np.full((2, len(history), len(ids)), np.nan)
     wanted = pa.array(ids, pa.string())
     for at, run in enumerate(history):
-        table = reader.read("measurements", [run.id], ["case_id", watched.candidate, watched.reference])
-        table = table.take(pc.index_in(wanted, table["case_id"]))
+        table = for_cases(reader.read("measurements", [run.id], ["case_id", *watched.columns[:2]]), wanted)
         candidate[at], reference[at] = table[watched.candidate].to_numpy(), table[watched.reference].to_numpy()
     code = [(run.backend_digest, run.versions) for run in history]
     changed = np.array([first != second for first, second in itertools.pairwise(code)], bool)

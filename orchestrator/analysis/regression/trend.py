@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from orchestrator.analysis.noisy import read_usable
 from orchestrator.lake.lookup import earlier_alike
 from orchestrator.lake.reader import Reader
+from orchestrator.lake.results import for_cases
 from orchestrator.lake.runs import Run
 from orchestrator.records import FAILURES
 
@@ -41,16 +42,12 @@ class Trend:
 def trend(reader: Reader, run: Run) -> Trend:
     earlier = earlier_alike(reader, run, _MAX_EARLIER)
     latest = read_usable(reader, [run.id], _COLUMNS)
-    tables = {other.id: _aligned(read_usable(reader, [other.id], _COLUMNS), latest) for other in earlier}
+    tables = {other.id: for_cases(read_usable(reader, [other.id], _COLUMNS), latest["case_id"]) for other in earlier}
     paired = {run_id: _timed_alike(table, latest) for run_id, table in tables.items()}
     common = _common(list(paired.values()), _timed_alike(latest, latest))
     points = [_point(other, tables[other.id], latest, common) for other in earlier]
     points = [point for point in points if point.shared]
     return Trend(int(common.sum()), [*points, _point(run, latest, latest, common)] if points else [])
-
-
-def _aligned(table: pa.Table, latest: pa.Table) -> pa.Table:
-    return table.take(pc.index_in(latest["case_id"], table["case_id"].combine_chunks()))
 
 
 def _timed_alike(table: pa.Table, latest: pa.Table) -> Mask:
@@ -59,7 +56,7 @@ def _timed_alike(table: pa.Table, latest: pa.Table) -> Mask:
 
 
 def _common(paired: list[Mask], timed: Mask) -> Mask:
-    """A rerun of a few cases would shrink the trend to those. So no run may cut it below half of the best overlap."""
+    """Finds the cases that the runs share. No run, such as a small rerun, may cut them below half the best overlap."""
     largest_first = sorted(paired, key=lambda mask: -mask.sum())
     least = max(1, largest_first[0].sum() / 2) if paired else 1
     for mask in largest_first:

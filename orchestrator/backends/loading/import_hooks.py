@@ -36,7 +36,7 @@ class ImportHooks:
         self._open = contextlib.ExitStack()
 
     def manage_user_code(self) -> None:
-        """For a backend with files of the user's, which may hold modules and build extensions."""
+        """Adds the hooks for a user's own files, which may hold modules and build extensions."""
         self._changes |= {"builders": builders_wrapped, user_modules: partial(on_meta_path, user_modules)}
 
     def installed(self) -> AbstractContextManager[None]:
@@ -107,21 +107,20 @@ def _new_paths(before: list[str]) -> dict[Hashable, _Change]:
             is_behind_all = False
         elif not is_installed(str(entry)):
             (last if is_behind_all else first).append(sys.path.pop(at))
-    return {("path", entry): partial(_on_sys_path, entry, entry in first) for entry in [*first, *reversed(last)]}
+    return {("path", entry): partial(on_sys_path, entry, entry in first) for entry in [*first, *reversed(last)]}
 
 
 def _new_variables(before: dict[str, str]) -> dict[Hashable, _Change]:
     """Puts back the environment variables that have changed."""
-    changed = {
-        name: os.environ.get(name) for name in {*before, *os.environ} if os.environ.get(name) != before.get(name)
-    }
+    now = {name: os.environ.get(name) for name in {*before, *os.environ}}
+    changed = {name: value for name, value in now.items() if value != before.get(name)}
     for name in changed:
         _set_variable(name, before.get(name))
     return {("variable", name, value): partial(_variable, name, value) for name, value in changed.items()}
 
 
 @contextlib.contextmanager
-def _on_sys_path(entry: str, is_first: bool) -> Iterator[None]:
+def on_sys_path(entry: str, is_first: bool) -> Iterator[None]:
     sys.path.insert(0 if is_first else len(sys.path), entry)
     try:
         yield

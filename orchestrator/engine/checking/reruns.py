@@ -12,7 +12,7 @@ from orchestrator.engine.checking import error_bound, structure
 from orchestrator.engine.checking.emulation import NotEmulated
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.operators.call import Call
-from orchestrator.operators.narrow import is_narrow
+from orchestrator.operators.narrow import is_inexact, is_narrow
 
 Results = dict[str, Tensor]
 
@@ -49,7 +49,7 @@ class Reruns:
         return self._run(operands, operands.bind(), emulation)
 
     def wide(self, dtype: torch.dtype, nudge: float = 0.0, seed: int = 0) -> Results:
-        """In a wider precision, with each input moved at random by about `nudge` times its size."""
+        """Reruns in a wider precision, with each input moved at random by about `nudge` times its size."""
         operands = self._pristine()
         rule = operands.prepared.rule
         if not rule.widens or any(t.dtype is torch.float64 for t in self._expected.values()):
@@ -73,11 +73,11 @@ class Reruns:
         return found if nudge or self._is_near_eager(found) else {}
 
     def last_bit_changed(self, seed: int) -> Results:
-        """In the inputs' own precision, with each moved at random by about one rounding."""
+        """Reruns in the inputs' own precision, with each moved at random by about one rounding."""
         operands, seeds = self._pristine(), random.Random(seed)
 
         def change(tensor: Tensor) -> Tensor:
-            if not _is_float(tensor):
+            if not is_inexact(tensor.dtype):
                 return tensor
             moved = _nudged(tensor, tensor.dtype, torch.finfo(tensor.dtype).eps, seeds)
             return moved.where(tensor.isfinite(), tensor)  # A nudge would turn a mask's -inf into NaN.
@@ -85,7 +85,7 @@ class Reruns:
         return self._run(operands, operands.bind().map(Tensor, change), _eager)
 
     def _is_near_eager(self, found: Results) -> bool:
-        """If a formula and eager meant different things, the gap would count as eager's error, and excuse any."""
+        """Whether a formula agrees with eager. Otherwise the gap would count as eager's error, and excuse any."""
         return all(
             error_bound.largest_difference(self._expected[label], value)
             <= _FORMULA_AGREEMENT * error_bound.size(value, value.dtype)[1]
@@ -94,9 +94,8 @@ class Reruns:
 
     def _run(self, operands: Operands, call: Call, compute: Callable[[Call], Any]) -> Results:
         try:
-            found = observed(
-                operands, call, structure.outputs(compute(call), structure.ignored_outputs(operands, call))
-            )
+            outputs = structure.outputs(compute(call), structure.ignored_outputs(operands, call))
+            found = observed(operands, call, outputs)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError, ValueError, AssertionError, NotEmulated):
@@ -109,12 +108,8 @@ def _eager(call: Call) -> Any:
     return call.run(call.op)
 
 
-def _is_float(tensor: Tensor) -> bool:
-    return (tensor.is_floating_point() and not is_narrow(tensor.dtype)) or tensor.is_complex()
-
-
 def _nudged(tensor: Tensor, dtype: torch.dtype, nudge: float, seeds: random.Random) -> Tensor:
-    if not _is_float(tensor):
+    if not is_inexact(tensor.dtype):
         return tensor
     moved = tensor.to(dtype, copy=True)
     if nudge:

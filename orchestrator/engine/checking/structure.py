@@ -11,9 +11,8 @@ from torch import Tensor
 from orchestrator.engine.checking.verdict import Incorrect
 from orchestrator.engine.inputs.operands import Operands, OperandSlot
 from orchestrator.errors import describe
-from orchestrator.notation import span_of
 from orchestrator.operators.call import Call
-from orchestrator.operators.draw import overlaps
+from orchestrator.operators.draw import overlaps, span
 from orchestrator.operators.rules import Check
 
 
@@ -64,7 +63,7 @@ def kinds_of(found: Mapping[str, Any]) -> dict[str, OutputKind]:
 
 @contextlib.contextmanager
 def reading(what: str) -> Iterator[None]:
-    """For code that has worked on eager's result, and now gets the candidate's. An error is then the candidate's."""
+    """Blames the candidate for any error, around code that has already worked on eager's result."""
     try:
         yield
     except (Incorrect, torch.OutOfMemoryError):
@@ -118,11 +117,9 @@ def _defect(tensor: Tensor) -> str | None:
     """Why a tensor's elements cannot be read, if they cannot."""
     if tensor.is_nested:
         return "is a nested tensor"
-    if tensor.layout is not torch.strided or tensor.is_meta or not (span := tensor.numel()):
+    if tensor.layout is not torch.strided or tensor.is_meta or not tensor.numel():
         return None
-    if not tensor.is_contiguous():
-        span = span_of(tensor.shape, tensor.stride())
-    needed = (tensor.storage_offset() + span) * tensor.itemsize
+    needed = (tensor.storage_offset() + span(tensor)) * tensor.itemsize
     try:
         held = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
     except RuntimeError:  # It only wraps another tensor, as those of vmap do.
@@ -236,17 +233,14 @@ def require_untouched(reference: Operands, candidate: Operands, writable: bool) 
     wanted, got = (side.writable if writable else side.frozen for side in (reference, candidate))
     if not wanted.numel() or torch.equal(wanted, got):
         return
-    words = wanted != got
-    word = int(words.view(torch.uint8).argmax())
-    first = 8 * word + int(
-        (wanted[word : word + 1].view(torch.uint8) != got[word : word + 1].view(torch.uint8)).byte().argmax()
-    )
+    word = int((wanted != got).view(torch.uint8).argmax())
+    old, new = (side[word : word + 1].view(torch.uint8) for side in (wanted, got))
+    first = 8 * word + int((old != new).byte().argmax())
     slots = [slot for slot in reference.slots if slot.writable == writable]
     slot = min(slots, key=lambda slot: max(slot.start - first, first - slot.stop + 1))
     if not slot.start <= first < slot.stop:
-        raise Incorrect(
-            f"the candidate wrote out of bounds, {'before' if first < slot.start else 'past'} input '{slot.name}'"
-        )
+        where = "before" if first < slot.start else "past"
+        raise Incorrect(f"the candidate wrote out of bounds, {where} input '{slot.name}'")
     what = "wrote between the elements of" if writable else "changed the read-only"
     element = (first - slot.start) // slot.spec.itemsize
     raise Incorrect(f"the candidate {what} input '{slot.name}', first at element {element} of its storage")

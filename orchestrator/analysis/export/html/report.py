@@ -1,12 +1,13 @@
 """The page of one run."""
 
+import math
 from collections.abc import Sequence
 
 from orchestrator.analysis.export.html import activity, history, roofline, speedups, table
 from orchestrator.analysis.export.html.case_table import CaseTable, case_table, details
 from orchestrator.analysis.export.html.render import render
 from orchestrator.analysis.export.html.table import Column, Fields, Table
-from orchestrator.analysis.forecast.workload import BY_EAGER_TIME, FORECAST, SAVING, ModelImpact
+from orchestrator.analysis.forecast.impact import BY_EAGER_TIME, FORECAST, SAVING, ModelImpact
 from orchestrator.analysis.formatting import TWO_SPEEDUPS, speedup_columns
 from orchestrator.analysis.noisy import read_usable
 from orchestrator.analysis.regression.gpus import measure_gpus, warnings
@@ -31,11 +32,11 @@ _TONES: dict[str, str] = {
 
 
 def notice_page(headline: str, notes: list[str]) -> str:
-    """In the place of a report, for a sweep that stored no run."""
+    """Renders what stands in the place of a report, for a sweep that stored no run."""
     return render("notice.html", headline=headline, notes=notes)
 
 
-def report_page(reader: Reader, summary: Summary, workload: ModelImpact, notices: Sequence[str] = ()) -> str:
+def report_page(reader: Reader, summary: Summary, impact: ModelImpact, notices: Sequence[str] = ()) -> str:
     run = summary.run
     cases = _rows(read_usable(reader, [run.id], _COLUMNS).to_pylist())
     timed = [row for row in cases if row["speedup"]]
@@ -47,7 +48,7 @@ def report_page(reader: Reader, summary: Summary, workload: ModelImpact, notices
         notices=[*notices, *summary.caveats, *warnings(gpus)],
         words={"two_speedups": TWO_SPEEDUPS, "forecast": FORECAST, "saving": SAVING, "by_eager_time": BY_EAGER_TIME},
         summary=summary,
-        workload=workload,
+        impact=impact,
         trend=earlier,
         failures=FAILURES,
         plots={
@@ -60,9 +61,9 @@ def report_page(reader: Reader, summary: Summary, workload: ModelImpact, notices
             "operators": _operators(summary.operators, summary.has_call_times),
             "gpus": table.gpus(gpus),
             "history": history.as_table(earlier),
-            "models": _models([vars(model) for model in workload.models]),
-            "next": _next_kernels([vars(kernel) for kernel in workload.ranked_kernels]),
-            "slow": _slow_kernels([vars(kernel) for kernel in workload.furthest_from_roofline]),
+            "models": _models([vars(model) for model in impact.models]),
+            "next": _next_kernels([vars(kernel) for kernel in impact.ranked_kernels]),
+            "slow": _slow_kernels([vars(kernel) for kernel in impact.furthest_from_roofline]),
             "cases": _cases(cases, summary.has_call_times),
         },
         details=details(reader, {"": run}, cases),
@@ -70,17 +71,10 @@ def report_page(reader: Reader, summary: Summary, workload: ModelImpact, notices
 
 
 def _rows(cases: list[Fields]) -> list[Fields]:
-    """Failures first, then the lowest speedups. `at` is a row's place, by which a plot's dot finds it."""
+    """Sorts failures first, then the lowest speedups. `at` is a row's place, by which a plot's dot finds it."""
     rank = {status: at for at, status in enumerate(_TONES)}
-    cases.sort(
-        key=lambda row: (
-            rank.get(row["status"], len(rank)),
-            not row["speedup"],
-            row["speedup"] or 0,
-            row["op"],
-            row["case_id"],
-        )
-    )
+    cases.sort(key=lambda row: (row["speedup"] or math.inf, row["op"], row["case_id"]))
+    cases.sort(key=lambda row: rank.get(row["status"], len(rank)))
     for at, row in enumerate(cases):
         row |= {"at": at, "note": "; ".join(filter(None, (row["reason"], row["adaptation"])))}
         row |= rates(row["bytes"], row["flops"], row["candidate_us"] if row["speedup"] else None)
@@ -89,28 +83,26 @@ def _rows(cases: list[Fields]) -> list[Fields]:
 
 def _operators(operators: list[Fields], has_call_times: bool) -> Table | None:
     rows = sorted(operators, key=lambda row: (-row["failed"], -(row["speedup"] or 0), -row["passed"], -row["cases"]))
-    columns = [
+    return table.table(
         table.operators(rows),
         table.number("cases", rows, "cases", "whole"),
-        table.number("failed", rows, "failed", "nonzero", "bad", table.operators(rows, status="failed").links),
+        table.failed(table.operators(rows), rows),
         table.number("coverage", rows, "coverage", "share"),
         table.number("of roofline", rows, "roofline", "share"),
         table.number("cases above it", rows, "above_roofline", "nonzero"),
         table.number("slowest", rows, "min_speedup", "times"),
         table.number("fastest", rows, "max_speedup", "times"),
         *_speedups(rows, has_call_times),
-    ]
-    return table.table(columns)
+    )
 
 
 def _models(rows: list[Fields]) -> Table | None:
-    """A sum over part of a model would pass for its time, so one that has no forecast shows none."""
+    """Tabulates the models. One with no forecast shows no time, since a partial sum would pass for it."""
     rows = [row if row["covered"] else row | {"eager_ms": None} for row in rows]
-    names = table.models(rows)
-    columns = [
-        names,
+    return table.table(
+        table.models(rows),
         table.number("cases", rows, "cases", "whole"),
-        table.number("failed", rows, "failed", "nonzero", "bad", [f"{link}&status=failed" for link in names.links]),
+        table.failed(table.models(rows), rows),
         table.number("eager ms", rows, "eager_ms", "amount"),
         table.number("covered", rows, "covered", "share"),
         table.number("from Python", rows, "from_python", "times"),
@@ -118,31 +110,28 @@ def _models(rows: list[Fields]) -> Table | None:
         table.number("on a quick host", rows, "on_quick_host", "times"),
         table.number("in a graph", rows, "in_graph", "times"),
         table.text("why there is no figure", (None if row["covered"] else row["reason"] for row in rows)),
-    ]
-    return table.table(columns)
+    )
 
 
 def _next_kernels(rows: list[Fields]) -> Table | None:
-    columns = [
+    return table.table(
         table.operators(rows),
         table.number("calls", rows, "calls", "whole"),
         table.number("models", rows, "models", "nonzero"),
-        table.number("failed", rows, "failed", "nonzero", "bad", table.operators(rows, status="failed").links),
+        table.failed(table.operators(rows), rows),
         table.number("eager ms", rows, "eager_ms", "amount"),
         table.number("of eager time", rows, "share", "share"),
         table.number("could save, ms", rows, "saving_ms", "amount"),
-    ]
-    return table.table(columns)
+    )
 
 
 def _slow_kernels(rows: list[Fields]) -> Table | None:
-    columns = [
+    return table.table(
         table.operators(rows, status="timed"),
         table.number("calls", rows, "calls", "whole"),
         table.number("takes, ms", rows, "candidate_ms", "amount"),
         table.number("could save, ms", rows, "saving_ms", "amount"),
-    ]
-    return table.table(columns)
+    )
 
 
 def _cases(rows: list[Fields], has_call_times: bool) -> CaseTable | None:

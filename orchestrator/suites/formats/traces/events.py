@@ -3,6 +3,7 @@
 import enum
 from array import array
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -93,26 +94,24 @@ class CallTree:
     _numbers: dict[str, int] = field(default_factory=dict)
     _budget: Budget = field(default_factory=Budget)
 
-    def number_of(self, key: str) -> int | None:
-        """The index in `events` of the event that was added under `key`."""
-        return self._numbers.get(key)
+    def require_room(self, events: int) -> None:
+        if events > MAX_TRACE_EVENTS:
+            limit = f"{MAX_TRACE_EVENTS:,} operator calls and kernels"
+            raise TooLarge(f"it is past the limit of {limit}; profile fewer steps")
 
-    def add_event(self, key: str, event: Event) -> int:
-        self._budget.spend(size=4 * len(key))  # about what it takes once it is parsed
-        if len(self.events) == MAX_DISTINCT_EVENTS:
-            raise TooLarge(f"it is past the limit of {MAX_DISTINCT_EVENTS:,} distinct events; profile fewer steps")
-        self._numbers[key] = len(self.events)
-        self.events.append(event)
+    def number_of(self, key: str, make_event: Callable[[], Event]) -> int:
+        """Finds the index in `events` of the event with this key. A new one is made and added."""
+        if key not in self._numbers:
+            self._budget.spend(size=4 * len(key))  # about what it takes once it is parsed
+            if len(self.events) == MAX_DISTINCT_EVENTS:
+                raise TooLarge(f"it is past the limit of {MAX_DISTINCT_EVENTS:,} distinct events; profile fewer steps")
+            self.events.append(make_event())
+            self._numbers[key] = len(self.events) - 1
         return self._numbers[key]
 
 
-def require_room(events: int) -> None:
-    if events > MAX_TRACE_EVENTS:
-        raise TooLarge(f"it is past the limit of {MAX_TRACE_EVENTS:,} operator calls and kernels; profile fewer steps")
-
-
 def tensor(shape: list[int], cpp_type: str, strides: list[int] | None, offset: int = 0) -> TensorSpec | MissingArgument:
-    """`strides` is None in a trace from before PyTorch recorded them."""
+    """Describes a traced tensor. `strides` is None in a trace from before PyTorch recorded them."""
     if not all(type(number) is int for number in (*shape, *(strides or ()), offset)):
         return MissingArgument.ODD_TENSOR
     if (cpp_type and cpp_type not in _DTYPES) or (strides is not None and len(strides) != len(shape)):

@@ -3,20 +3,13 @@
 import re
 from array import array
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from orchestrator.suites.formats.columns import FormatError
-from orchestrator.suites.formats.traces.events import (
-    MALFORMED,
-    CallTree,
-    Event,
-    GpuWork,
-    MissingArgument,
-    require_room,
-    tensor,
-)
+from orchestrator.suites.formats.traces.events import MALFORMED, CallTree, Event, GpuWork, MissingArgument, tensor
 
 _PLAIN = {"Int": int, "Double": float, "Bool": bool, "String": str, "Device": str}
 _ITEM_TYPE = re.compile(r"GenericList\[[^\]]*\]|[^,]+")
@@ -30,12 +23,11 @@ def call_tree(items: Iterable[Any]) -> CallTree:
             if "ctrl_deps" not in item and "parent" in item:
                 raise FormatError("it is an execution trace of PyTorch 2.2 or earlier; record it with a later one")
             event = _event(item)
-            number = tree.number_of(key := repr(event))
-            number = tree.add_event(key, event) if number is None else number
+            number = tree.number_of(repr(event), partial(_event, item))
             nodes.extend((item["id"], item["ctrl_deps"], number, _work(item) if event.schema else 0))
         except MALFORMED as error:
             raise FormatError(f"it is not a node of an execution trace: {error!r}", f"node {at}") from None
-        require_room(at)
+        tree.require_room(at)
     table = np.frombuffer(nodes, np.int64).reshape(-1, 4)
     ids, parent_ids, event_of, work_of = table[np.argsort(table[:, 0])].T.copy()  # Ids are given out as nodes start.
     has_parent = np.isin(parent_ids, ids) & (parent_ids < ids)
@@ -67,11 +59,8 @@ def _input(kind: str, value: Any, shape: list[Any], strides: list[Any] | None) -
         return tensor(shape, kind[len("Tensor(") : -1], strides, offset % max(16 // (itemsize or 16), 1))
     if kind.startswith("GenericList["):
         kinds = _ITEM_TYPE.findall(kind[len("GenericList[") : -1])
-        return (
-            _inputs(kinds, value, shape, strides)
-            if len(kinds) == len(value) == len(shape)
-            else MissingArgument.LONG_LIST
-        )
+        is_whole = len(kinds) == len(value) == len(shape)
+        return _inputs(kinds, value, shape, strides) if is_whole else MissingArgument.LONG_LIST
     return None if kind in ("None", "Generator") else MissingArgument.UNREADABLE
 
 

@@ -3,21 +3,13 @@
 import re
 from array import array
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from orchestrator.suites.formats.columns import FormatError
-from orchestrator.suites.formats.traces.events import (
-    MALFORMED,
-    CallTree,
-    Event,
-    GpuWork,
-    MissingArgument,
-    require_room,
-    tensor,
-)
+from orchestrator.suites.formats.traces.events import MALFORMED, CallTree, Event, GpuWork, MissingArgument, tensor
 
 _HOST_CATEGORIES = ("cpu_op", "user_annotation")
 _GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
@@ -56,10 +48,9 @@ def call_tree(items: Iterable[Any]) -> CallTree:
             else:
                 continue
         except MALFORMED as error:
-            raise FormatError(
-                f"it is not an event as PyTorch's profiler writes them: {error!r}", f"event {at}"
-            ) from None
-        require_room(len(spans) // 5 + len(launches) // 3)
+            why = f"it is not an event as PyTorch's profiler writes them: {error!r}"
+            raise FormatError(why, f"event {at}") from None
+        tree.require_room(len(spans) // 5 + len(launches) // 3)
     starts, ends, thread_of, external_id, event_of = np.frombuffer(spans, np.int64).reshape(-1, 5).T
     order = np.lexsort((-ends, starts))
     tree.event_of = event_of[order].data
@@ -69,7 +60,7 @@ def call_tree(items: Iterable[Any]) -> CallTree:
 
 
 def _parents(starts: Any, ends: Any, threads: Any) -> "array[int]":
-    """An event's parent is the innermost one of its thread that is still open as it starts."""
+    """Finds each event's parent: the innermost one of its thread that is still open as it starts."""
     parents = array("i")
     stacks: dict[int, list[int]] = {}
     for node, (start, thread) in enumerate(zip(starts, threads, strict=True)):
@@ -100,9 +91,7 @@ def _work(kernel: str) -> int:
 
 def _event_number(tree: CallTree, name: str, args: dict[str, Any]) -> int:
     recorded = [args.get(field) for field in _INPUT_FIELDS] if name.count("::") == 1 else []
-    key = name + repr(recorded)
-    number = tree.number_of(key)
-    return tree.add_event(key, _event(name, *recorded)) if number is None else number
+    return tree.number_of(name + repr(recorded), partial(_event, name, *recorded))
 
 
 def _event(name: str, types: Any = None, dims: Any = None, strides: Any = None, values: Any = None) -> Event:
