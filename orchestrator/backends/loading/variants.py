@@ -9,6 +9,7 @@ from pathlib import Path
 from orchestrator.backends.loading import folder_layout
 from orchestrator.backends.loading.folder_layout import Implementation
 from orchestrator.errors import UserError, suggestion
+from orchestrator.operators.problems import naming
 from orchestrator.operators.problems.files import Format, ProblemFile
 from orchestrator.operators.problems.naming import plain_name, problem_name
 
@@ -53,17 +54,9 @@ def _own_name(implementation: Implementation, aliases: Sequence[str]) -> str:
 def for_operators(root: Path, ops: Iterable[str], problems: Sequence[ProblemFile]) -> list[Variants]:
     """Those of each operator or problem that has any."""
     solutions = folder_layout.solutions(root) if problems else []
-    aliases = {problem.name: _aliases(problem) for problem in problems}
+    aliases = {one.name: naming.aliases(one.path) for one in problems if one.format is Format.KERNELBENCH}
     subjects = [_Subject(op, aliases.get(problem_name(op) or "", ())) for op in sorted(set(ops))]
     return [found for subject in subjects if (found := variants_of(root, subject, solutions))]
-
-
-def _aliases(problem: ProblemFile) -> tuple[str, ...]:
-    if problem.format is not Format.KERNELBENCH:
-        return ()
-    from orchestrator.operators.problems import kernelbench  # It imports torch.
-
-    return kernelbench.aliases(problem.path)
 
 
 def names_in(found: Iterable[Variants]) -> list[str]:

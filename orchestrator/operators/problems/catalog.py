@@ -38,7 +38,7 @@ def find(op: str) -> ProblemOp:
         for problem in found if isinstance(found, list) else ():
             if problem.name == name:
                 is_shipped = file.path.read_bytes() == files.SHIPPED.read_bytes()
-                return ProblemOp(problem, naming.is_backward(op), is_shipped, kernelbench.aliases(file.path))
+                return ProblemOp(problem, naming.is_backward(op), is_shipped, naming.aliases(file.path))
     for file in likely:
         if isinstance(why := _loaded[file.path], str):
             raise BrokenProblem(f"{file.path.name} would not load: {why}")

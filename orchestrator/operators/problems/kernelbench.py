@@ -1,6 +1,5 @@
 """KernelBench's problems: a file with `Model`, `get_init_inputs` and `get_inputs`. A solution defines `ModelNew`."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +9,10 @@ from torch import Tensor, nn
 from orchestrator.operators.function import positional_names
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.problems import digests, modules
-from orchestrator.operators.problems.naming import plain_name
 from orchestrator.operators.problems.problem import Instance, Point, Problem
 from orchestrator.operators.problems.slicing import UserCode
 
 _SEED = 42  # Both models are built from it, which is how they come to have the same weights.
-
-
-def aliases(path: Path) -> tuple[str, ...]:
-    """KernelBench's generators name a solution by the level and the number of its problem."""
-    level, number = re.fullmatch(r"level(\d+)", path.parent.name), re.match(r"\d+", path.name)
-    numbered = [f"level_{level[1]}_problem_{number[0]}"] if level and number else []
-    # Many a problem's own name ends in a word that a solution's file may add, and that is dropped from its name.
-    return *numbered, re.sub(r"_(new|solution|kernel|v\d+)$", "", plain_name(path.stem))
 
 
 class KernelBenchProblem(Problem):

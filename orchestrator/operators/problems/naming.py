@@ -5,6 +5,7 @@ of the problem's function, and the keywords hold its point of the grid. Keywords
 """
 
 import re
+from pathlib import Path
 from typing import Any
 
 from orchestrator import notation
@@ -31,6 +32,14 @@ def is_backward(op: str) -> bool:
 def plain_name(name: str) -> str:
     """Another format's name for a problem, as it can stand in an operator's name and in a folder's."""
     return re.sub(r"\W", "_", name, flags=re.ASCII)
+
+
+def aliases(path: Path) -> tuple[str, ...]:
+    """KernelBench's generators name a solution by the level and the number of its problem."""
+    level, number = re.fullmatch(r"level(\d+)", path.parent.name), re.match(r"\d+", path.name)
+    numbered = [f"level_{level[1]}_problem_{number[0]}"] if level and number else []
+    # Many a problem's own name ends in a word that a solution's file may add, and that is dropped from its name.
+    return *numbered, re.sub(r"_(new|solution|kernel|v\d+)$", "", plain_name(path.stem))
 
 
 def axes_of(op: str, args: str) -> dict[str, Any]:
