@@ -78,6 +78,7 @@ COLUMNS: dict[str, dict[str, tuple[pa.DataType, str]]] = {
         **_CASE,
         "model": (_TEXT, "The model that makes the call"),
         "calls": (_INT, "How often: 1 if the suite has no counts; null if it has only a total, in a row with no model"),
+        "operator_digest": (_TEXT, "Hash of the operator's kernel and all that it may use; null in older runs"),
     },
     "runs": {
         **_EVERY_TABLE,

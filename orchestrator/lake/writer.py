@@ -63,8 +63,9 @@ class Writer:
         self._thread = threading.Thread(target=self._keep_flushing, name="lake-writer", daemon=True)
         self._thread.start()
 
-    def plan(self, rows: list[SuiteRow]) -> None:
+    def plan(self, rows: list[SuiteRow], operator_digests: dict[str, str] | None = None) -> None:
         columns = {name: [getattr(row, name) for row in rows] for name in SuiteRow.__slots__}
+        columns["operator_digest"] = [(operator_digests or {}).get(row.op) for row in rows]
         columns |= {"run_id": [self.run_id] * len(rows), "schema_version": [schema.SCHEMA_VERSION] * len(rows)}
         self._publish("cases", pa.table(columns, schema.SCHEMAS["cases"]))
 

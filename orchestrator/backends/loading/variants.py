@@ -52,11 +52,15 @@ def _own_name(implementation: Implementation, aliases: Sequence[str]) -> str:
 
 
 def for_operators(root: Path, ops: Iterable[str], problems: Sequence[ProblemFile]) -> list[Variants]:
+    return list(by_operator(root, ops, problems).values())
+
+
+def by_operator(root: Path, ops: Iterable[str], problems: Sequence[ProblemFile]) -> dict[str, Variants]:
     """Those of each operator or problem that has any."""
     solutions = folder_layout.solutions(root) if problems else []
     aliases = {one.name: naming.aliases(one.path) for one in problems if one.format is Format.KERNELBENCH}
     subjects = [_Subject(op, aliases.get(problem_name(op) or "", ())) for op in sorted(set(ops))]
-    return [found for subject in subjects if (found := variants_of(root, subject, solutions))]
+    return {subject.op: found for subject in subjects if (found := variants_of(root, subject, solutions))}
 
 
 def names_in(found: Iterable[Variants]) -> list[str]:
