@@ -65,6 +65,8 @@ class SweepRequest:
     # For a second measurement: the UUIDs of the GPUs to keep off, and the failures to replay if they now pass.
     slow_gpus: frozenset[str] = frozenset()
     earlier_failures: Sequence[EarlierFailure] = ()
+    operator_digests: dict[str, str] = field(default_factory=dict)  # stored with the plan
+    unchanged: int = 0  # how many cases `operators.changed_since` has left out of the plan
 
 
 class Sweep:
@@ -141,7 +143,8 @@ class Sweep:
         assert self._environment
         self._stored_config = self._config_as_run(self._environment)
         if not self.resumed:
-            self.writer.plan(self.plan.rows)  # first, so that any run that can be found can be resumed
+            # First, so that any run that can be found can be resumed.
+            self.writer.plan(self.plan.rows, self.request.operator_digests)
         self.writer.event("resume" if self.resumed else "start", self._event())
         self.begun = True
         kind = (
