@@ -50,6 +50,7 @@ class OperatorsConfig:
     models: list[str] = field(default_factory=list)  # globs of models; empty is all
     top: int | None = None  # keep the N largest cases of each operator
     cases: list[str] = field(default_factory=list)  # case ids; empty is all
+    changed_since: str | None = None  # a run; leaves out the cases whose results in it still hold
 
 
 @dataclass(frozen=True)

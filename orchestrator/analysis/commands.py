@@ -8,7 +8,7 @@ from orchestrator.lake.store import Store
 from orchestrator.lake.trust import repeatable_command
 from orchestrator.records import CacheMode
 
-_NEVER_REPEATED = re.compile(r"[+~]*(resume|baseline|lake)\b")
+_NEVER_REPEATED = re.compile(r"[+~]*(resume|baseline|lake|operators\.changed_since)\b")
 _NOT_FOR_EAGER = re.compile(r"[+~]*(backend|tags|measure\.(cache|sanitize))\b")
 _NO_TIMING = re.compile(r"[+~]*(measure=check$|measure\.timing=|cluster\.simulate=)")
 _PART_OF_A_MODEL = re.compile(r"[+~]*operators\b(?!\.models)")

@@ -63,7 +63,7 @@ class Summary:
             return Exit.INCOMPLETE
         if self.statuses.get(Status.CHECK_FAILED):
             return Exit.BUG
-        if not self.total["coverage"]:
+        if not (self.total["coverage"] or self.run.changed_since):  # Some of the cases that it left out had passed.
             return Exit.NOTHING
         return Exit.FAILED if self.total["failed"] else Exit.CLEAN
 

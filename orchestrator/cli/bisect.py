@@ -26,7 +26,7 @@ def main(argv: list[str]) -> Exit:
     parser.add_formats()
     args = parser.parse_intermixed_args(argv)
     (overrides,) = composition.expand(args.overrides, multirun=False)
-    if unwanted := {"resume", "baseline"}.intersection(map(composition.key_of, overrides)):
+    if unwanted := {"resume", "baseline", "operators.changed_since"}.intersection(map(composition.key_of, overrides)):
         raise UserError(f"bisect takes no {min(unwanted)}=. It measures GOOD itself, and judges each commit by that.")
     request = variants.one_run(prepare(overrides, args.config_dir), "bisect")
     with Session.open(Messages()) as session:

@@ -6,7 +6,8 @@ from orchestrator.lake.store import Store
 from orchestrator.lake.trust import repeatable_command
 
 # Overrides that a command to rerun one case leaves out.
-_NOT_RERUN = ("operators.cases=", "operators.top=", "resume=", "baseline=", "lake.uri=", "cluster.gpus=")
+_NOT_RERUN: tuple[str, ...] = ("operators.cases=", "operators.top=", "operators.changed_since=")
+_NOT_RERUN += ("resume=", "baseline=", "lake.uri=", "cluster.gpus=")
 
 
 def how_to_finish(run_id: str, store: Store) -> str:

@@ -166,7 +166,10 @@ def resolve_only(overrides: list[str], config_dir: str | None, groups: tuple[str
         if key_of(override).partition(".")[0] not in groups:
             _require_known(override, config_dir)
             raise UserError(f"'{override}' is not a setting of this command, which takes {', '.join(groups)}.")
-    return resolve(overrides, config_dir)
+    config = resolve(overrides, config_dir)
+    if config.operators.changed_since:
+        raise UserError("operators.changed_since is only for a sweep, and for `plan`.")
+    return config
 
 
 def settle(config: DictConfig, absolute_paths: bool = False) -> Config:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.analysis.export import comparison, junit
 from orchestrator.cli.arguments import write_output
 from orchestrator.cli.terminal import show_json
-from orchestrator.errors import UserError
+from orchestrator.errors import Exit, UserError
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.results import Results
 from orchestrator.platform.paths import user_path
@@ -82,12 +82,15 @@ def _markdown(outcome: "Outcome") -> str:
 def _junit(outcome: "Outcome") -> junit.Report:
     if outcome.comparison:
         return junit.of_comparison(outcome.comparison)
+    if outcome.unchanged and outcome.code is Exit.CLEAN and not outcome.summary:  # Some CI refuses an empty report.
+        return junit.Report(outcome.headline, [junit.JUnitCase("sweep", "unchanged", "skipped", outcome.notes[0])])
     return junit.of_sweep(outcome.run_id or "", outcome.code, [outcome.headline, *outcome.notes], _results(outcome))
 
 
 def _as_data(outcome: "Outcome") -> dict[str, Any]:
     summary = outcome.summary
-    data = {"run_id": summary.run.id if summary else None, "base": None, "notes": outcome.notes}
+    data: dict[str, Any] = {"run_id": summary.run.id if summary else None, "base": None, "notes": outcome.notes}
+    data |= {"changed_since": outcome.changed_since, "unchanged": outcome.unchanged}
     data |= comparison.as_data(outcome.comparison) if outcome.comparison else {}
     figures = {name: getattr(summary, name, None) for name in ("state", "total", "failures")}
     return data | figures | {"exit_code": int(outcome.code), "headline": outcome.headline}

@@ -6,9 +6,12 @@ from dataclasses import asdict
 from orchestrator import suites
 from orchestrator.analysis.formatting import counted
 from orchestrator.backends.loading.source_bundle import backend_name, collect_sources
-from orchestrator.cli import composition, terminal
+from orchestrator.cli import composition, terminal, variants
 from orchestrator.cli.arguments import Parser
 from orchestrator.errors import Exit
+from orchestrator.lake.store import Store
+from orchestrator.workflows.changed_since import only_changed
+from orchestrator.workflows.sweep import SweepRequest
 
 
 def main(argv: list[str]) -> Exit:
@@ -18,8 +21,12 @@ def main(argv: list[str]) -> Exit:
     args = parser.parse_intermixed_args(argv)
     (overrides,) = composition.expand(args.overrides, multirun=False)
     config = composition.resolve(overrides, args.config_dir)
-    collect_sources(config.backend, config.plugins, config.suite)  # so that a plan fails where its sweep would
+    code = collect_sources(config.backend, config.plugins, config.suite)  # so that a plan fails where its sweep would
     plan = suites.load(config.suite, config.operators)
+    if config.operators.changed_since:
+        requests = variants.separate_runs([SweepRequest(config, [], plan, code, Store(config.lake.uri))])
+        kept = {case.id for request in requests for case in only_changed(request).plan.cases}
+        plan = suites.SweepPlan.of([row for row in plan.rows if row.case_id in kept])
     cases, calls = Counter(case.op for case in plan.cases), Counter[str]()
     for case in plan.cases:
         calls[case.op] += case.calls or 0

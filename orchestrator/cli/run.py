@@ -18,7 +18,8 @@ from orchestrator.cli.progress import Display
 from orchestrator.errors import Exit, UserError, combined
 from orchestrator.lake.store import redact
 from orchestrator.workflows.baselines import with_baseline
-from orchestrator.workflows.outcome import Outcome, refused, run_and_judge
+from orchestrator.workflows.changed_since import only_changed
+from orchestrator.workflows.outcome import Outcome, refused, run_and_judge, unchanged_note
 from orchestrator.workflows.session import Session
 from orchestrator.workflows.sweep import SweepRequest
 
@@ -29,6 +30,7 @@ examples:
   python -m orchestrator --multirun backend=triton,eager
   python -m orchestrator backend=directory backend.path=my_kernels backend.variant=all
   python -m orchestrator baseline=accepted --junit results.xml
+  python -m orchestrator operators.changed_since=latest
   python -m orchestrator resume=latest
 """
 
@@ -42,7 +44,8 @@ def main(argv: list[str]) -> Exit:
         return Exit.CLEAN
     outputs = Outputs.of(args)
     prepared = [prepare(overrides, args.config_dir) for overrides in jobs]
-    requests = [with_baseline(request) for request in variants.separate_runs(prepared)]
+    # A baseline is chosen for all of a sweep's cases, so that a run of only the changed ones does not become it.
+    requests = [only_changed(with_baseline(request)) for request in variants.separate_runs(prepared)]
     outcomes = []
     with Session.open(Display(), how_to_finish) as session:
         with contextlib.redirect_stdout(sys.stderr if outputs.takes_stdout else sys.stdout):
@@ -91,6 +94,8 @@ def _show_config(overrides: list[str], args: argparse.Namespace) -> None:
 
 
 def _execute(session: Session, request: SweepRequest, is_only_run: bool) -> Outcome:
+    if note := unchanged_note(request):
+        terminal.say(note)
     try:
         outcome = run_and_judge(session, request, lambda found: summary.show(found, request.store, is_only_run))
     except UserError as error:
@@ -100,7 +105,9 @@ def _execute(session: Session, request: SweepRequest, is_only_run: bool) -> Outc
         terminal.say()
         comparison_view.show(outcome.comparison, request.store, is_only_run)
     elif outcome.lacks_baseline:
-        terminal.say("\n" + " ".join(outcome.notes), "yellow")
+        terminal.say("\n" + outcome.notes[0], "yellow")
+        terminal.say(outcome.headline, "bold")
+    elif not request.plan.cases:
         terminal.say(outcome.headline, "bold")
     if outcome.resumable and outcome.run_id:
         session.display.tell(how_to_finish(outcome.run_id, request.store))

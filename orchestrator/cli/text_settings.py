@@ -32,7 +32,7 @@ def _setting_types(schema: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
 _TYPES = dict(_setting_types(Config))
 _LISTS = {key for key, kind in _TYPES.items() if kind == list[str]}
 _TEXTS = {key for key, kind in _TYPES.items() if kind in (str, str | None)} | {"backend.path", "backend.variant"}
-_PLACES = {"lake.uri", "suite.path", "backend.path", "cluster.address", "resume", "baseline"}
+_PLACES = {"lake.uri", "suite.path", "backend.path", "cluster.address", "resume", "baseline", "operators.changed_since"}
 _INTERPOLATED = {"oc", "now", *(field.name for field in fields(Config))}
 _QUOTED = re.compile(r"'(?:[^'\\]|\\.)*+'" r'|"(?:[^"\\]|\\.)*+"', re.DOTALL)
 

@@ -90,7 +90,7 @@ def baseline_for(reader: Reader, name: RunName, needs: Needs) -> Run | None:
             planned = reader.read("cases", [run.id], ["case_id"])["case_id"].to_pylist()
             fit = _fit(len(needs.case_ids.intersection(planned)), comparable, needs)
             best, best_fit = (run, fit) if fit > best_fit else (best, best_fit)
-        patience -= best_fit[0]
+        patience -= best_fit[0] and not run.changed_since  # Any number of those may follow a whole sweep.
         if best_fit == (True, len(needs.case_ids)) or not patience:
             break
     if best and name.word == PREVIOUS:

@@ -95,6 +95,11 @@ class Run:
         return json.loads(self.start["config"])
 
     @property
+    def changed_since(self) -> str | None:
+        """The run whose results still held for the cases that this one left out, if it left any out."""
+        return self.config.get("operators", {}).get("changed_since")
+
+    @property
     def timed(self) -> bool:
         return self.traits.timed
 

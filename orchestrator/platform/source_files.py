@@ -1,5 +1,6 @@
 """Which of the files in a user's folder are sent to workers, and which of those make up its digest."""
 
+import hashlib
 import os
 import re
 import sysconfig
@@ -32,6 +33,14 @@ def is_library(path: Path) -> bool:
 def installed_name(file: str) -> str | None:
     """The top-level module or package that an installed file belongs to."""
     return found[1] if (found := _INSTALLED.match(file)) else None
+
+
+def engine_digest() -> str:
+    """A hash of the code that makes a measurement, so that two nodes cannot differ under one version number."""
+    package = Path(__file__).parents[1]
+    files = sorted(file for folder in ("engine", "operators") for file in (package / folder).rglob("*.py"))
+    files.append(package / "platform/triton_compat.py")
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]
 
 
 def files_in(source: Path) -> list[Path]:

@@ -23,6 +23,8 @@ class Outcome:
     comparison: Comparison | None = None
     notes: list[str] = field(default_factory=list)
     lacks_baseline: bool = False
+    changed_since: str | None = None  # the run whose results still hold for the cases that were left out
+    unchanged: int = 0  # how many those are
 
     @property
     def resumable(self) -> bool:
@@ -33,7 +35,7 @@ class Outcome:
         if self.comparison:
             return self.comparison.headline
         if not self.summary:
-            return "Nothing was measured."
+            return "Nothing has changed." if self.unchanged and self.code is Exit.CLEAN else "Nothing was measured."
         total = self.summary.total
         counts = (
             f"{total['passed']:,} passed and {total['failed']:,} failed, of {counted(self.summary.run.planned, 'case')}"
@@ -45,6 +47,20 @@ class Outcome:
 
 def run_and_judge(session: Session, request: SweepRequest, show: Callable[[Summary], None]) -> Outcome:
     """`show` gets the sweep's summary as soon as there is one, since judging may take another sweep."""
+    outcome = _judged(session, request, show) if request.plan.cases else Outcome(request.store, Exit.CLEAN)
+    notes = [*outcome.notes, *filter(None, [unchanged_note(request)])]
+    return replace(
+        outcome, notes=notes, changed_since=request.config.operators.changed_since, unchanged=request.unchanged
+    )
+
+
+def unchanged_note(request: SweepRequest) -> str | None:
+    since, total = request.config.operators.changed_since, request.unchanged + len(request.plan.cases)
+    note = f"Left out as unchanged since run {since}: {request.unchanged:,} of {counted(total, 'case')}."
+    return note if request.unchanged else None
+
+
+def _judged(session: Session, request: SweepRequest, show: Callable[[Summary], None]) -> Outcome:
     outcome = _swept(session, request)
     if not outcome.summary:
         return outcome

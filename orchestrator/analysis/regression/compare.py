@@ -181,7 +181,8 @@ class Comparison:
         cases = self.judgement.cases.values()
         blind = sum(case.finding.blind for case in cases)
         with_verdict = sum(bool(case.first and case.first.has_verdict) for case in cases)
-        return Exit.NOTHING if self.compared < max(1, blind, _MIN_COMPARED * with_verdict) else Exit.CLEAN
+        needed = 0 if self.new.changed_since else max(1, _MIN_COMPARED * with_verdict)  # All that changed may be new.
+        return Exit.NOTHING if self.compared < max(blind, needed) else Exit.CLEAN
 
     @property
     def headline(self) -> str:
@@ -217,6 +218,9 @@ def comparer(reader: Reader, base: Run | Baseline, new: Run) -> Callable[[Reader
         pairing, gpus = Pairing(base.conditions.mismatch(new.conditions), same_kernels), measure_gpus(reader, new, base)
         before, after = reader.results([base]), results_on(gpus, reader, [new])
         baseline = Baseline(base.id, base, base.branch, before)
+        if new.changed_since:  # The cases that it left out are not missing.
+            planned = set(reader.read("cases", [new.id], ["case_id"])["case_id"].to_pylist())
+            before = {case_id: result for case_id, result in before.items() if case_id in planned}
     judge = RunJudge(before, after, pairing, partial(_past_noise, reader, new, baseline.branch), baseline.levels)
     notes = warnings(gpus)
     if pairing.mismatch:
@@ -224,7 +228,7 @@ def comparer(reader: Reader, base: Run | Baseline, new: Run) -> Callable[[Reader
         notes.append(f"Times cannot be compared: {pairing.mismatch}. {advice}.")
     notes += [
         f"Run {run.id} is unfinished ({reader.state(run)}): it has {len(results):,} of {run.planned:,} cases."
-        for run, results in ([(new, after)] if baseline.accepted else [(baseline.run, before), (new, after)])
+        for run, results in ([(new, after)] if baseline.accepted else [(baseline.run, baseline.results), (new, after)])
         if len(results) < run.planned
     ]
 
