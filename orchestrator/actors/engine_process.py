@@ -50,6 +50,7 @@ def preload(device: str) -> None:
         importlib.import_module(module)
     if device == "cuda":
         importlib.import_module("triton")
+    sys.modules["orchestrator.engine.checking.tampering"].standard_snapshot()
 
 
 def serve(worker: Connection) -> None:

@@ -241,7 +241,6 @@ class Engine:
     def release_memory(self) -> None:
         if self._gpu_timing and isinstance(self._safety.memory, GpuMemory):
             self._gpu_timing.graphs.renew_pool()
-            torch.cuda.empty_cache()
             self._safety.memory.release(kept_bytes=0)
 
     def _start_case(self) -> None:
@@ -269,7 +268,8 @@ class Engine:
             checks.clear()
             self._times_timed[seed] += 1
             values_seed = rounds.seed_of(seed, self._times_timed[seed])
-            rotation = Rotation(operands, shape.calls, values_seed, own_memory=footprint <= LONE_CALL_BYTES)
+            arena = self._gpu_timing.graphs.arena if self._gpu_timing else None
+            rotation = Rotation(operands, shape.calls, values_seed, footprint <= LONE_CALL_BYTES, arena)
             checks.append(TimedOutputs(rotation, facts, self._config.tolerance))
             batch = batch_pairs(shape, footprint) if self.gpu else 1
             return TimedPair(kernels, shape, rotation, checks[0], guard.running, guard.announce, batch)

@@ -1,20 +1,17 @@
 """Runs a backend's kernels on recorded cases, through the engine. An engine process has one, and so has `debug`."""
 
-import hashlib
 import platform
 import socket
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
 import orchestrator
-from orchestrator import engine, operators
 from orchestrator.backends import Backend, runs_triton
 from orchestrator.config import MeasureConfig
 from orchestrator.engine import oom
@@ -30,6 +27,7 @@ from orchestrator.operators.recipes.sequence import NeedsGpu
 from orchestrator.operators.rules import Check
 from orchestrator.platform import triton_compat
 from orchestrator.platform.gpu_lease import LEASE, Access
+from orchestrator.platform.source_files import engine_digest
 from orchestrator.records import FAILURES, Case, Environment, Flag, Measurement, Side, Status
 
 
@@ -63,7 +61,7 @@ class CaseRunner:
     def environment(self) -> Environment:
         gpu = self.engine.gpu
         versions = {
-            "orchestrator": f"{orchestrator.__version__}+{_source_digest()}",
+            "orchestrator": f"{orchestrator.__version__}+{engine_digest()}",
             "python": platform.python_version(),
             "torch": str(torch.__version__),
             "triton": _installed("triton") or _installed("pytorch-triton"),
@@ -210,11 +208,3 @@ def _installed(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
-
-
-def _source_digest() -> str:
-    """A hash of the code that makes a measurement, so that two nodes cannot differ under one version number."""
-    folders = [*engine.__path__, *operators.__path__]
-    files = sorted(file for folder in folders for file in Path(folder).rglob("*.py"))
-    files.append(Path(triton_compat.__file__))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from orchestrator.engine.checking import interpreter, randomness, reference, structure, values
+from orchestrator.engine.checking import error_bound, interpreter, randomness, reference, structure, values
 from orchestrator.engine.checking.first_call import FirstCallMonitor
 from orchestrator.engine.checking.fused import comparison_for
 from orchestrator.engine.checking.guard import CandidateGuard
@@ -58,6 +58,7 @@ class CaseChecker:
         self._before = operands.writable  # What the writable inputs held when the round began.
         self._reference_operands: Operands | None = None
         self._earlier_outputs: list[StorageWeakRef] = []
+        self._is_exact = True  # Whether the candidate has given eager's very bits so far.
         self._evidence: Evidence | None = None  # Of the round in progress.
         on_cpu = guard.device.type == "cpu" and candidate is not operands.prepared.call.op
         self._interpreter = interpreter.InterpreterMonitor() if on_cpu else None
@@ -123,6 +124,12 @@ class CaseChecker:
             self._evidence = replace(self._evidence, got=result)
         expected, actual = structure.match(wanted, FinishedCall(operands, call, result))
         self._keep(got=result)
+        if self._is_exact and self._weakness.has_seen_enough:
+            if _left_the_same_bits(wanted.operands, operands, expected, actual):
+                self._require_fresh(actual)
+                self._restore()
+                return
+            self._is_exact = False
         structure.require_untouched(wanted.operands, operands, writable=False)
         self._require_fresh(actual)
         written = operands.with_writable(wanted.operands.writable)
@@ -137,6 +144,7 @@ class CaseChecker:
             finally:
                 if first:
                     self._record(max_abs_error=comparison.max_abs, max_rel_error=comparison.max_rel)
+            self._is_exact &= not comparison.max_abs
             self._weakness.add(observed, comparison.vacuous)
             if comparison.tolerated:
                 self.flag(Flag.TOLERATED)
@@ -252,6 +260,21 @@ class CaseChecker:
             if got.shape != wanted.shape:
                 raise Incorrect("output has another shape than eager's when called again")
             randomness.require_same_distribution(wanted, got)
+
+
+def _left_the_same_bits(wanted: Operands, got: Operands, expected: dict[str, Any], actual: dict[str, Any]) -> bool:
+    """In every input and output. This waits for the GPU once, and each wait on a shared GPU costs a context switch."""
+    pairs: list[Any] = [(wanted.frozen, got.frozen)]
+    pairs += [(wanted.writable, got.writable)] if wanted.writable.numel() else []
+    pairs += [(one, actual.get(label)) for label, one in expected.items()]
+    if not all(_is_plain(one, wanted.frozen.device) for pair in pairs for one in pair):
+        return False
+    return bool(torch.stack([error_bound.same_bits(*pair) for pair in pairs]).all())
+
+
+def _is_plain(value: Any, device: torch.device) -> bool:
+    is_dense = isinstance(value, Tensor) and value.layout is torch.strided and value.device == device
+    return is_dense and not (value.is_complex() or value.is_neg())
 
 
 def _copied(result: Any) -> Any:

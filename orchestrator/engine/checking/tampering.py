@@ -80,7 +80,7 @@ class TamperDetector:
         self._kernels, self._problems_ops = set(torch_compat.python_kernels()), set[str]()
         self._hooks = {name: hook for name, hook in _HOOKS.items() if not (debugging and name == "sys.settrace")}
         self._problem: object = None
-        self._snapshots, self._instance = [_standard_snapshot()], list[Snapshot]()
+        self._snapshots, self._instance = [standard_snapshot()], list[Snapshot]()
         self._weights: list[tuple[torch.Tensor, str]] = []
         self._threads = _ThreadWatch()
         self._undone, self._was_called, self._is_overload = list[str](), False, False
@@ -252,7 +252,7 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
 
 
 @functools.cache
-def _standard_snapshot() -> Snapshot:
+def standard_snapshot() -> Snapshot:
     """A process has one, which each detector brings up to date."""
     torch_compat.hide_from_dynamo(_audit)
     sys.addaudithook(_audit)

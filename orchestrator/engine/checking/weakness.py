@@ -15,6 +15,10 @@ class WeaknessDetector:
         self._seen = self._varied = False
         self._first_was_vacuous = False
 
+    @property
+    def has_seen_enough(self) -> bool:
+        return self._varied
+
     def add(self, results: Mapping[str, Tensor], vacuous: Collection[str] = ()) -> None:
         """`vacuous` are the results that are mostly rounding error, so that nearly anything passes for them."""
         self._first_was_vacuous |= bool(vacuous) and not self._seen

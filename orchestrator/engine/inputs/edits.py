@@ -31,8 +31,9 @@ def edit_few_elements(operands: Operands, seed: int) -> bool:
     # Both signs move a maximum and a minimum, and their numbers differ so that they do not cancel in a sum.
     values = [high] if count < _SHORT else [high, high, low]
     for place, value in zip(chance.sample(places, len(values)), values, strict=True):
-        at = index_at(place, tensor.shape)
-        tensor[at] = low if tensor[at] == value else value
+        element = tensor[index_at(place, tensor.shape)]
+        would_stay = element == value
+        element.fill_(value).masked_fill_(would_stay, low)
     return True
 
 
@@ -49,9 +50,8 @@ def _editable(operands: Operands) -> list[OperandSlot]:
 def _replacements(operands: Operands, slot: OperandSlot, tensor: Tensor) -> tuple[float, float]:
     """Noise may get values past its own. Any other input is valid only with values that it already holds."""
     if not tensor.is_floating_point():
-        whole = tensor.long()
-        return int(whole.min()), int(whole.max())
-    low, high = float(tensor.min()), float(tensor.max())
+        return tuple(torch.stack(tensor.long().aminmax()).tolist())
+    low, high = torch.stack(tensor.aminmax()).tolist()
     if operands.origins[operands.slots.index(slot)] is not Origin.NOISE or not math.isfinite(high - low):
         return low, high
     rule, factor = operands.prepared.rule, 1.5

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from orchestrator.engine.inputs.operands import Operands, OperandSlot
 from orchestrator.engine.inputs.prepared_call import torch_value
@@ -30,14 +30,20 @@ class Rotation:
     along their memory and scaled, which takes two launches for all the copies of an input together.
     """
 
-    def __init__(self, operands: Operands, copies: int, seed: int, own_memory: bool = True) -> None:
-        """`operands` hold the first round's values. Without `own_memory`, they serve as the only copy."""
+    def __init__(
+        self, operands: Operands, copies: int, seed: int, own_memory: bool = True, arena: UntypedStorage | None = None
+    ) -> None:
+        """`operands` hold the first round's values. Without `own_memory`, they serve as the only copy.
+
+        The copies lie in `arena` if they fit there.
+        """
         self.prepared, self.slots, self._seed = operands.prepared, operands.slots, seed
         self.number = 0  # Of the values that the copies hold. Each refresh brings the next.
         self._latest = 0
         self._drawn: dict[int, tuple[Tensor, Tensor]] = {}  # Both buffers, by number.
-        self.frozen = operands.frozen.repeat(copies, 1) if own_memory else operands.frozen[None]
-        self.writable = operands.writable.repeat(copies, 1) if own_memory else operands.writable[None]
+        self.frozen, self.writable = operands.frozen[None], operands.writable[None]
+        if own_memory:
+            self.frozen, self.writable = _repeated([operands.frozen, operands.writable], copies, arena)
         self._before = self.writable.clone()  # What the writable inputs hold before each side's calls.
         self._copies = [self.operands(at) for at in range(copies)]
         self._calls: list[Call] = []
@@ -161,6 +167,18 @@ def variable_inputs(operands: Operands) -> list[tuple[OperandSlot, bool]]:
 
 def _is_float(slot: OperandSlot) -> bool:
     return torch_value(slot.spec.dtype).to_real().is_floating_point
+
+
+def _repeated(buffers: list[Tensor], copies: int, arena: UntypedStorage | None) -> list[Tensor]:
+    if arena is None or copies * sum(buffer.nbytes for buffer in buffers) > arena.nbytes():
+        return [buffer.repeat(copies, 1) for buffer in buffers]
+    repeated, start = [], 0
+    for buffer in buffers:
+        stop = start + copies * buffer.nbytes
+        rows = buffer.new_empty(0).set_(arena[start:stop]) if stop > start else buffer.new_empty(0)
+        repeated.append(rows.view(copies, len(buffer)).copy_(buffer))
+        start = stop
+    return repeated
 
 
 def _row(buffer: Tensor, at: int) -> Tensor:

@@ -13,7 +13,7 @@ from torch.cuda import CUDAGraph
 
 from orchestrator.engine import oom
 from orchestrator.engine.timing.bursts import BurstTimer, TimedPair
-from orchestrator.engine.timing.events import Stopwatch
+from orchestrator.engine.timing.events import Stopwatch, stopwatches
 from orchestrator.engine.timing.lead_in import LeadIn
 from orchestrator.engine.timing.statistics import centre
 from orchestrator.errors import describe, message_of
@@ -24,6 +24,7 @@ from orchestrator.records import Side
 
 _HOLD_US = 30.0  # With the flush before it, this outlasts the launch of two graphs.
 _QUICK_US = 5000.0  # A longer burst is always waited for, so that a timeout is put down to the right side.
+_ARENA_BYTES = 768 << 20  # A burst of all but the largest cases fits.
 _MIN_US = 0.5  # No kernel in a graph takes less.
 _MAX_NAME = 240  # Templates make a kernel's name run to thousands of characters.
 
@@ -38,19 +39,36 @@ class NotCapturable(Exception):
 
 
 class GraphRecorder:
-    """Captures on one stream, into one pool of memory that is kept from case to case."""
+    """Captures on one stream, into one pool of memory that is kept from case to case.
+
+    Where data lies moves a time by up to 15%, and pages that are allocated late are scattered. So timed inputs lie in
+    `arena`, and outputs in a block of the same size in the pool. A case then has the same layout in every process.
+    """
 
     def __init__(self, device: torch.device, stream: torch.cuda.Stream, lead_in: LeadIn) -> None:
         self.device, self._stream, self.lead_in = device, stream, lead_in
         self._scrap = torch.zeros(1, device=device)
+        self._arena_bytes = min(_ARENA_BYTES, torch.cuda.get_device_properties(device).total_memory // 32)
+        self.arena = torch.UntypedStorage(self._arena_bytes, device=device)
+        with torch.cuda.stream(stream):  # cuBLAS makes its workspace for this stream now, and so outside the pool.
+            square = torch.zeros(16, 16, device=device)
+            torch.addmm(square[0], square, square @ square)
         self.renew_pool()
+        self._sample_of([partial(torch_compat.spin, 1)], 1)  # The next step acts only on what a replay has set up.
         cuda_driver.create_and_destroy_context(device.index)
         self.overhead_us, self.stream_gap_us = LEASE.calibrated("graphs", self._calibrate)
 
     def renew_pool(self) -> None:
-        """Lets the memory of earlier graphs be freed. A pool lasts as long as a graph in it does, so one is kept."""
+        """Frees all cached memory, that of earlier graphs too. A pool lasts only with a graph in it, so one is kept."""
+
+        def reserve() -> None:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                torch.UntypedStorage(self._arena_bytes, device=self.device)
+
         self._pool = torch.cuda.graph_pool_handle()
         self._keeper = self.capture([self._scrap.zero_])
+        torch.cuda.empty_cache()
+        self.capture([reserve])
 
     def capture(self, calls: Sequence[Callable[[], object]]) -> CUDAGraph | None:
         """Captures the calls in a graph, where none overlaps the one before. It gives None if they launch nothing."""
@@ -113,6 +131,17 @@ class GraphRecorder:
             return False
         return True
 
+    def _sample_of(self, calls: Sequence[Callable[[], object]], samples: int) -> float:
+        """The time of a replay, with its overhead."""
+        graph, stopwatch, times = self.capture(calls), Stopwatch(), []
+        assert graph
+        for _ in range(samples):
+            instance = self.instance_of(graph)
+            self.lead_in.flush()
+            self.launch(self._keeper, instance, stopwatch)
+            times.append(stopwatch.read_us())
+        return centre(times)
+
     def _calibrate(self) -> tuple[float, float]:
         """What the events and the start of a graph add, found as the time that a graph of no kernels would take. And
         how much longer the gap between two kernels is on a stream than in a graph.
@@ -126,16 +155,8 @@ class GraphRecorder:
             stopwatch.stop()
             return stopwatch.read_us()
 
-        def one_sample(graph: CUDAGraph | None) -> float:
-            assert graph
-            instance = self.instance_of(graph)
-            self.lead_in.flush()
-            self.launch(self._keeper, instance, stopwatch)
-            return stopwatch.read_us()
-
         stopwatch = Stopwatch()
-        graphs = [self.capture([partial(torch_compat.spin, 2000)] * kernels) for kernels in (2, 12)]
-        few, many = (centre([one_sample(graph) for _ in range(128)]) for graph in graphs)
+        few, many = (self._sample_of([partial(torch_compat.spin, 2000)] * kernels, 128) for kernels in (2, 12))
         few_on_stream, many_on_stream = (centre([on_stream(kernels) for _ in range(16)]) for kernels in (2, 12))
         kernel_us, kernel_on_stream_us = (many - few) / 10, (many_on_stream - few_on_stream) / 10
         return max(few - 2 * kernel_us, 0.0), max(kernel_on_stream_us - kernel_us, 0.0)
@@ -195,7 +216,7 @@ class GraphTimer(BurstTimer):
 
     def prepare(self, pairs: int) -> None:
         self._used.clear()
-        self._stopwatches = _stopwatches(torch_compat.current_stream_handle(self._recorder.device), 2 * pairs)
+        self._stopwatches = stopwatches(torch_compat.current_stream_handle(self._recorder.device), 2 * pairs)
         for burst in self._bursts.values():
             while burst.counted and len(burst.instances) < pairs:
                 LEASE.checkpoint()
@@ -203,8 +224,7 @@ class GraphTimer(BurstTimer):
 
     def time(self, side: Side) -> None:
         burst, recorder = self._bursts[side], self._recorder
-        if not self._queued or (side is Side.CANDIDATE and recorder.lead_in.can_pin):
-            torch_compat.wait_for_gpu()
+        if side is Side.CANDIDATE:
             recorder.lead_in.unpin()
         self._pair.announce(Side.CANDIDATE if side in self._quick else side)  # Its bursts may still be queued.
         stopwatch = self._stopwatches[len(self._used)] if burst.counted else None
@@ -225,12 +245,6 @@ class GraphTimer(BurstTimer):
         queued, self._queued = self._queued, []
         overhead_us, calls = self._recorder.overhead_us, self._pair.shape.counted
         return [max((watch.elapsed_us() - overhead_us) / calls, _MIN_US) if watch else None for watch in queued]
-
-
-@cache
-def _stopwatches(stream: int, count: int) -> list[Stopwatch]:
-    """For the current stream. They serve case after case, since making one takes longer than a short burst."""
-    return [Stopwatch() for _ in range(count)]
 
 
 @cache

@@ -11,7 +11,7 @@ from orchestrator.platform.torch_compat import spin
 
 class LeadIn:
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         properties = torch.cuda.get_device_properties(device)
         # Reading leaves clean lines. Writing would leave dirty ones, and bill their eviction to the call.
         self._buffer = torch.ones(2 * properties.L2_cache_size // 4096, 1024, device=device)
@@ -23,14 +23,11 @@ class LeadIn:
         cycles_per_us = 1e6 / min(elapsed_us(lambda: spin(1_000_000)) for _ in range(3))
         return cycles_per_us, min(elapsed_us(self.flush) for _ in range(3))
 
-    @property
-    def can_pin(self) -> bool:
-        """Whether a kernel can keep lines in L2 without first running code on the host."""
-        return bool(self._set_aside_bytes)
-
     def unpin(self) -> None:
-        """A flush does not evict the lines that a kernel has asked L2 to keep. The GPU must be idle."""
-        cuda_driver.release_persisting_l2(torch_compat.current_stream_handle(self._device), self._set_aside_bytes)
+        """A flush does not evict the lines that a kernel has asked L2 to keep. That takes room set aside."""
+        if self._set_aside_bytes or cuda_driver.persisting_l2_bytes():
+            torch_compat.wait_for_gpu()
+            cuda_driver.release_persisting_l2(torch_compat.current_stream_handle(self.device), self._set_aside_bytes)
 
     def flush(self) -> None:
         torch.sum(self._buffer, 1, out=self._sums)

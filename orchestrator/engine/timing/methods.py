@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from statistics import median
 
 import torch
 
@@ -95,9 +96,10 @@ class GpuTiming:
         calls = CallTimer(pair, self._lead_in)
         if self.cache is CacheMode.STEADY:
             run_untimed_pairs(pair, calls, _PROBES)
-            timing, launches = self._in_bursts(case, pair, calls.host_us(), self._lead_in.flush)
-            return replace(timing, call=self._from_python(case, pair, calls, timing, launches), host_us=calls.host_us())
-        call, host_us = sample(pair, calls, rule_for_calls(self._config), case.seed)[0], calls.host_us()
+            timing, launches = self._in_bursts(case, pair, _host_us(calls), self._lead_in.flush)
+            return replace(timing, call=self._from_python(case, pair, calls, timing, launches), host_us=_host_us(calls))
+        calls.measure_device_times()
+        call, host_us = sample(pair, calls, rule_for_calls(self._config), case.seed)[0], _host_us(calls)
         del pair, calls  # Another rotation needs the room.
         if self.cache is CacheMode.COLD:
             timing = replace(self._cold(case, host_us), capturable=self.can_capture(case))
@@ -118,9 +120,11 @@ class GpuTiming:
             gap_us = self.graphs.stream_gap_us
             device_us = {side: tuple(us + launches[side] * gap_us for us in graphs[side] or [0.0]) for side in Side}
             if all(calls.excess(side, centre(device_us[side])) < _AGREEMENT for side in Side):
-                if all(us < _DEVICE_BOUND * centre(device_us[side]) for side, us in calls.host_us().items()):
+                if all(us < _DEVICE_BOUND * centre(device_us[side]) for side, us in _host_us(calls).items()):
                     return Samples(*device_us.values())
-                calls.time_host_only(device_us)
+                calls.take_device_times_from(device_us)
+                return sample(pair, calls, rule_for_calls(self._config), case.seed)[0]
+        calls.measure_device_times()
         return sample(pair, calls, rule_for_calls(self._config), case.seed)[0]
 
     def can_capture(self, case: TimedCase) -> bool | None:
@@ -181,6 +185,10 @@ class GpuTiming:
         queued = QueuedTimer(pair, self._lead_in, self._lead_in.flush, host_us)
         device, stop_reason = sample(pair, queued, rule, case.seed)
         return Timing("events", stop_reason, device, device, self.cache)
+
+
+def _host_us(calls: CallTimer) -> dict[Side, float]:
+    return {side: median(samples) for side, samples in calls.host_us.items()}
 
 
 def _require_own_stream(case: TimedCase, timer: GraphTimer) -> None:

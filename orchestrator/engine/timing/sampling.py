@@ -148,8 +148,11 @@ def run_pair(pair: TimedPair, timer: BurstTimer, sides: list[Side]) -> None:
 
 def run_untimed_pairs(pair: TimedPair, timer: BurstTimer, count: int = 1) -> None:
     """Runs and checks pairs beside whatever else is on the GPU."""
-    for number in range(count):
-        timer.prepare(1)
-        run_pair(pair, timer, list(reversed(Side) if number % 2 else Side))
+    for first in range(0, count, pair.batch_pairs):
+        numbers = range(first, min(first + pair.batch_pairs, count))
+        pair.rotation.draw_ahead(len(numbers))
+        timer.prepare(len(numbers))
+        for number in numbers:
+            run_pair(pair, timer, list(reversed(Side) if number % 2 else Side))
         timer.collect()
         pair.outputs.verify()
