@@ -48,7 +48,6 @@ class LightRunner:
         versions = dict.fromkeys(["orchestrator", "python", "torch", "triton", "cudnn", "driver"])
         return Environment(socket.gethostname(), self._device, self.backend.digest(), versions, {})
 
-    @LEASE.hold(Access.SHARED)
     def measure(self, case):
         self._announce(Side.REFERENCE)
         if case.op not in self._kernels:
@@ -56,11 +55,11 @@ class LightRunner:
         if not (kernel := self._kernels[case.op]):
             return Measurement(case, Status.UNSUPPORTED, "no kernel")
         x = _operand(case)
-        for number in range(_ROUNDS):
+        for _ in range(_ROUNDS):
             self._announce(Side.REFERENCE)
             expected = REFERENCES[case.op](x)
             self._announce(Side.CANDIDATE)
-            with LEASE.hold(Access.EXCLUSIVE if number == _ROUNDS - 1 else Access.SHARED):  # As if it were timed.
+            with LEASE.hold(Access.EXCLUSIVE):
                 if kernel(x) != expected:
                     return Measurement(case, Status.INCORRECT, "wrong")
         return Measurement(case, Status.PASSED)

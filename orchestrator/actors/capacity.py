@@ -10,8 +10,8 @@ from orchestrator.platform.cores import usable_cores
 from orchestrator.platform.findings import SetupFinding, Severity
 
 MAX_ENGINES = 16
-# For each process. Its CUDA context and libraries take under 1 GB of the GPU, and the rest is for its cases.
-_GPU_BYTES, _HOST_BYTES = 5 * 10**9, 3 * 10**9
+# For each process. Its contexts and its memory for timing take half of its part of the GPU.
+_GPU_BYTES, _HOST_BYTES = 55 * 10**8, 3 * 10**9
 
 
 def engines(workers: int, device: str) -> int:

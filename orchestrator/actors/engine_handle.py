@@ -7,7 +7,6 @@ import shutil
 import signal
 import threading
 import time
-from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import psutil
 
 from orchestrator.actors.flight_recorder import FlightRecord
-from orchestrator.platform.gpu_lease import Access, holding
+from orchestrator.platform.gpu_lease import nothing_measured
 from orchestrator.records import Fault, Side, Status
 
 _TICK_S = 0.1
@@ -26,10 +25,9 @@ _FULL_PERCENT, _HOG_SHARE = 90.0, 0.1
 
 
 class EngineHandle:
-    def __init__(self, folder: Path, supervisor: Connection, engine: Connection, sharers: Callable[[], int]) -> None:
-        """`sharers` says how many processes share the GPU at this moment."""
+    def __init__(self, folder: Path, supervisor: Connection, engine: Connection) -> None:
         self.record, self._folder = FlightRecord(folder), folder
-        self._supervisor, self._engine, self._sharers = supervisor, engine, sharers
+        self._supervisor, self._engine = supervisor, engine
         self._process: psutil.Process | None = None
         self._exit_code: int | None = None
         self._in_use = threading.RLock()
@@ -59,7 +57,7 @@ class EngineHandle:
                 self._engine.close()
 
     def _answer_to(self, message: object, case_id: str, timeout_s: float) -> Any:
-        clock = _TaskClock(self.record, self._sharers)
+        clock = _TaskClock(self.record)
         if self._process:
             self._send(message)
         else:  # A job is more than a socket holds, and nothing reads it while the fork server is importing.
@@ -98,16 +96,16 @@ class EngineHandle:
             return
         self._supervisor.poll(_TICK_S * (not self._stopping))  # One that is dying keeps its own exit code.
         self._send_kill()
-        with contextlib.suppress(EOFError, OSError), holding(self._folder.parent, "gpu", Access.SHARED, queue=False):
+        with contextlib.suppress(EOFError, OSError), nothing_measured(self._folder.parent):
             if self._exit_code is None and self._supervisor.poll(_DYING_S):
                 self._exit_code = self._supervisor.recv()
 
 
 class _TaskClock:
-    """Counts a task's own time: not its waits for the GPU, and only its part of the time that it shares the GPU."""
+    """Counts a task's own time, which leaves out its waits for the lease."""
 
-    def __init__(self, record: FlightRecord, sharers: Callable[[], int]) -> None:
-        self._record, self._sharers, self._last = record, sharers, time.monotonic()
+    def __init__(self, record: FlightRecord) -> None:
+        self._record, self._last = record, time.monotonic()
         self._spent_s = dict.fromkeys(Side, 0.0)
         self._first: tuple[float, int] | None = None  # At the first tick: its waits for a core, and its memory.
 
@@ -117,8 +115,7 @@ class _TaskClock:
         elapsed_s, self._last = min(now - self._last, _STALL_S), now
         frozen = bool(process and process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP))
         if frozen or record.access is not None:
-            sharers = self._sharers() if record.access is Access.SHARED else 1
-            self._spent_s[record.side] += elapsed_s / max(sharers, 1)
+            self._spent_s[record.side] += elapsed_s
         queued_s, rss = (_queued_s(process.pid), process.memory_info().rss) if process else (0.0, 0)
         self._first = self._first or (queued_s, rss)
         memory = psutil.virtual_memory()

@@ -102,10 +102,12 @@ class EngineProcess:
                 return Refusal(f"fails with PyTorch eager ({problem})", bad_gpu=True)
             if device == "cuda":
                 cuda_driver.forbid_persisting_l2()
-            job.code.require_checked_files(self._folder)
-            measure, hooks = _measure_here(job, device), Hooks(self._recorder.enter)
-            self._runner = CaseRunner(self._load, device, measure, job.seed, self._place.memory_share, hooks)
-            self._memory = sharing.MemoryShare(self._runner, self._has_neighbours)
+        job.code.require_checked_files(self._folder)
+        measure, hooks = _measure_here(job, device), Hooks(self._recorder.enter)
+        self._runner = CaseRunner(self._load, device, measure, job.seed, self._place.memory_share, hooks)
+        self._memory = sharing.MemoryShare(self._runner, self._has_neighbours)
+        if self._has_neighbours and device == "cuda":
+            sharing.warm_up(self._runner)
         readiness.require_compiler(job.code, self._runner.backend, device)
         if job.sanitized:
             _require_sanitizer(device)
@@ -125,7 +127,7 @@ class EngineProcess:
     def run(self, task: Task) -> TaskResult:
         from orchestrator.engine.checking.verdict import ProcessDamaged
 
-        case = task.case
+        case, waited_s = task.case, LEASE.waited_s
         self._recorder.begin()
         try:
             self._memory.begin(task.alone)
@@ -142,7 +144,7 @@ class EngineProcess:
         if self._watcher:
             row = replace(row, loaded_files=self._watcher.record() or None)
         self._recorder.enter(Side.REFERENCE)
-        return TaskResult(row, worn_out=self._has_leaked(), short_of_memory=short_of_memory)
+        return TaskResult(row, None, self._has_leaked(), short_of_memory, LEASE.waited_s - waited_s)
 
     def release_memory(self) -> TaskResult:
         self._memory.release()
@@ -169,7 +171,7 @@ class EngineProcess:
 
         job = self._job
         try:  # Half of the time limit is left for the case itself.
-            with LEASE.hold(Access.EXCLUSIVE):  # Its process would make a neighbour's rows look `shared`.
+            with LEASE.hold(Access.EXCLUSIVE):
                 found = sanitizer.sanitize(job.code, [row.case], job.seed, job.measure.timeout_s / 2, in_place=False)
         except UserError as error:  # The case has passed the check, and the tool's trouble is not the kernel's.
             return replace(row, flags=[*row.flags, Flag.NOT_SANITIZED], printed=self._readable(str(error)))

@@ -61,6 +61,7 @@ class TaskResult:
     fault: Fault | None = None
     worn_out: bool = False  # The process is sound, but holds so much memory that later cases would suffer.
     short_of_memory: bool = False  # The row might be another if the GPU had had more memory free.
+    waited_s: float = 0.0  # For the lease.
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -21,10 +22,10 @@ import ray
 from orchestrator.actors import capacity, chunked_args, fork_server
 from orchestrator.actors.engine_handle import EngineHandle
 from orchestrator.actors.engine_process import RELEASE_MEMORY, EngineStart, no_room
-from orchestrator.actors.messages import Job, Place, Refusal, Task, TaskResult
+from orchestrator.actors.messages import Place, Refusal, Task, TaskResult
 from orchestrator.errors import UserError
 from orchestrator.lake.schema import Stamp, measurement_table
-from orchestrator.platform.gpu_lease import Access, holding
+from orchestrator.platform.gpu_lease import Access, nothing_measured
 from orchestrator.records import Environment, Fault, Measurement
 from orchestrator.scheduling.scheduler import Shard
 
@@ -38,6 +39,8 @@ class Reply:
     stream: bytes
     fault: Fault | None
     stays: bool  # Whether the engine process can be given more.
+    took_s: float = 0.0
+    waited_s: float = 0.0  # The part of that time in which it waited for the lease.
 
     @classmethod
     def of(cls, table: pa.Table, fault: Fault | None, stays: bool) -> "Reply":
@@ -60,10 +63,45 @@ class _Engine:
     environment: Environment | None = None
 
 
+class _Turns:
+    """Lets cases be under way together, or one alone. One that wants to be alone goes ahead of new ones."""
+
+    def __init__(self) -> None:
+        self._entry, self._changed, self._under_way = threading.Lock(), threading.Condition(), 0
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        with self._entry, self._changed:
+            self._under_way += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._under_way -= 1
+                self._changed.notify_all()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        with self._entry:
+            with self._changed:
+                self._changed.wait_for(lambda: not self._under_way)
+            yield
+
+
+class WithoutPandas:
+    """An import hook. Arrow's first array would import pandas, which can take seconds and serves no purpose here."""
+
+    @staticmethod
+    def find_spec(name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
 class Worker:
     def __init__(self, number: int) -> None:
+        sys.meta_path.insert(0, WithoutPandas)
         self._number = number
-        self._lock = threading.Lock()
+        self._lock, self._turns = threading.Lock(), _Turns()
         self._parts: defaultdict[int, dict[int, bytes]] = defaultdict(dict)  # Of each job that has not ended.
         self._engines: dict[int, _Engine] = {}  # By slot.
         self._server: fork_server.ForkServer | None = None
@@ -92,8 +130,10 @@ class Worker:
     def receive(self, job_id: int, at: int, part: bytes) -> None:
         self._parts[job_id][at] = part
 
-    def start(self, slot: int, job_id: int, engines: int, *received: None) -> Environment | Refusal | Fault | None:
-        """Puts a fresh process in a slot, as one of `engines`. Passing `receive`'s results makes it wait for those."""
+    def start(
+        self, slot: int, job_id: int, has_neighbours: bool, *received: None
+    ) -> Environment | Refusal | Fault | None:
+        """Puts a fresh process in a slot. Passing `receive`'s results makes it wait for those."""
         self._discard(slot)
         self._room.acquire()  # The processes of the last job may still be ending.
         try:
@@ -103,13 +143,14 @@ class Worker:
                     return None
                 stamp, job = chunked_args.value_of([parts[at] for at in sorted(parts)])
                 folder = Path(tempfile.mkdtemp(dir=self._folder))
-                handle = EngineHandle(folder, *self._fork(), self._sharers)
+                handle = EngineHandle(folder, *self._fork())
                 engine = self._engines[slot] = _Engine(handle, job_id, stamp, job.measure.timeout_s)
         except OSError as error:
             self._room.release()
             return no_room(error)
-        with self._turn(Access.SHARED):
-            answer = handle.ask(self._start_of(job, folder, engines), "start", START_S)
+        with self._turns.together():
+            start = EngineStart(job, self._place, folder, has_neighbours, dict(os.environ), sys.path, Path.cwd())
+            answer = handle.ask(start, "start", START_S)
         if isinstance(answer, Environment):
             engine.environment = answer
         else:
@@ -122,17 +163,19 @@ class Worker:
             return None
         rows: list[Measurement] = []
         listed: dict[str, list[str] | None] = {}  # For each operator, the last `loaded_files` in this reply.
-        result, deadline = TaskResult(), time.monotonic() + SLICE_S
+        result, started, waited_s = TaskResult(), time.monotonic(), 0.0
         for case in shard.cases:
             result = self._measure(engine, Task(case, case.id in shard.eager_only))
+            waited_s += result.waited_s
             if row := result.row:
                 loaded = None if row.loaded_files == listed.get(case.op) else row.loaded_files
                 listed[case.op] = row.loaded_files
                 rows.append(replace(row, attempts=shard.attempts.get(case.id, 1), loaded_files=loaded))
-            if not row or result.worn_out or time.monotonic() > deadline:
+            if not row or result.worn_out or time.monotonic() - started > SLICE_S:
                 break
         table = measurement_table(rows, engine.stamp, engine.environment, self._number)
-        return Reply.of(table, result.fault, stays=bool(result.row) and not result.worn_out)
+        reply = Reply.of(table, result.fault, stays=bool(result.row) and not result.worn_out)
+        return replace(reply, took_s=time.monotonic() - started, waited_s=waited_s)
 
     def end(self, job_id: int) -> None:
         """Discards a job's engine processes."""
@@ -146,39 +189,29 @@ class Worker:
 
     def _measure(self, engine: _Engine, task: Task) -> TaskResult:
         """A case that was short of GPU memory runs again once the others have given theirs up, and then with none."""
-        with self._turn(Access.SHARED):
+        with self._turns.together():
             result = _ask(engine, task)
         for ends_others in (False, True):
             if not result.short_of_memory:
                 break
-            with self._turn(Access.EXCLUSIVE):
+            with self._turns.alone():
                 for slot, other in list(self._engines.items()):
                     if other is not engine and (ends_others or not _has_released_memory(other)):
                         self._discard(slot)
                 result = _ask(engine, replace(task, alone=True))
         return result
 
-    def _turn(self, access: Access) -> AbstractContextManager[None]:
-        """Like the GPU's lease, but held for a whole case."""
-        return holding(self._folder, "memory", access)
-
     def _discard(self, slot: int) -> None:
         if not (engine := self._engines.get(slot)):
             return
         if engine.handle.record.access is Access.NONE:  # It holds no lease, so a neighbour's timing can end first.
-            with holding(self._folder, "gpu", Access.SHARED, queue=False):
+            with nothing_measured(self._folder):
                 engine.handle.close()
         engine.handle.close()
         with self._lock:
             if self._engines.get(slot) is engine:
                 del self._engines[slot]
                 self._room.release()
-
-    def _sharers(self) -> int:
-        return sum(engine.handle.record.access is Access.SHARED for engine in list(self._engines.values()))
-
-    def _start_of(self, job: Job, folder: Path, engines: int) -> EngineStart:
-        return EngineStart(job, self._place, folder, engines > 1, dict(os.environ), sys.path, Path.cwd())
 
     def _fork(self) -> tuple[Connection, Connection]:
         try:

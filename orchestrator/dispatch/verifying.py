@@ -25,7 +25,7 @@ class _PlainGuard(CandidateGuard):
     """Looks for no tampering: it would blame the kernel for what other threads change, and undo that."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.hooks = device, NO_HOOKS
+        self.device, self.hooks, self.announce = device, NO_HOOKS, NO_HOOKS.announce
 
     @contextlib.contextmanager
     def candidate(self, *, importing: bool = False) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -32,14 +33,14 @@ from orchestrator.engine.inputs.memory_estimate import growth_of, returns_to_hos
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.pages import GpuMemory
 from orchestrator.engine.inputs.prepared_call import PreparedCall
-from orchestrator.engine.inputs.rotation import Rotation
+from orchestrator.engine.inputs.rotation import Rotation, must_redraw
 from orchestrator.engine.timing.bursts import LONE_CALL_BYTES, BurstShape, TimedPair, batch_pairs
 from orchestrator.engine.timing.gpu import Gpu, GpuState
 from orchestrator.engine.timing.methods import GpuTiming, TimedCase, Timing, time_on_cpu
 from orchestrator.operators.families import family
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.rules import Rule
-from orchestrator.platform.gpu_lease import LEASE
+from orchestrator.platform.gpu_lease import LEASE, Access
 from orchestrator.records import Flag, Side, Status
 
 # Host memory is not guarded by an exception, so a case needs room for both sides, their outputs and a wide reference.
@@ -106,7 +107,7 @@ class Engine:
         self.device = device
         self._config, self._memory_share, self._hooks = config, memory_share, hooks
         self._times_timed: Counter[int] = Counter()  # By seed, so that timing a case again repeats no values.
-        with self._scope():
+        with self._scope(), LEASE.hold(Access.SHARED):
             self.gpu = Gpu(device, timing=config.timing) if device.type == "cuda" else None
             self._safety = safety_check_on(device)
             self._gpu_timing = GpuTiming(device, self._safety.stream, config) if self._safety.stream else None
@@ -122,6 +123,7 @@ class Engine:
             try:
                 yield guard
             finally:
+                LEASE.release()
                 guard.tampering.end_case()
 
     def run(
@@ -134,7 +136,7 @@ class Engine:
         interpreted: bool = False,
         given: tuple[torch.Tensor, ...] = (),
     ) -> Result:
-        """Call this inside `guarded`. It raises `ProcessDamaged` when the process cannot go on.
+        """Call this inside `guarded`, which gives the lease back. It raises `ProcessDamaged` if the process is lost.
 
         `interpreted` says that the candidate is known to need Triton's interpreter. `given` are values to start with.
         """
@@ -143,6 +145,8 @@ class Engine:
         try:
             with BLAME_REFERENCE:
                 self.require_room(prepared, interpreted)
+            planning_us = self._plan_reference(prepared)
+            LEASE.acquire()
             self._start_case()
             if prepared.call.operator.is_pending:
                 with BLAME_REFERENCE:
@@ -156,7 +160,6 @@ class Engine:
                     return Result(self._unless_crowded_out(Verdict().ended_by(error), prepared, held))
             with BLAME_REFERENCE:
                 operands = Operands.allocate(prepared, self.device)
-            planning_us = self._plan_reference(operands)
             checker = CaseChecker(guard, operands, candidate, interpreted, self._config.tolerance)
             first = rounds.first_round(seed, case_id, given)
             checker.check_round(first)
@@ -250,18 +253,20 @@ class Engine:
                 self.release_memory()
             self.gpu.reset_peak_memory()
 
-    def _plan_reference(self, operands: Operands) -> float:
-        """Has eager plan and load its kernels outside the lease, as that can take a second. Gives the microseconds."""
-        call, started = operands.bind(), LEASE.clock()
-        if self._gpu_timing and LEASE.processes() > 1 and family(call.operator.name) in _PLANNED_AHEAD:
+    def _plan_reference(self, prepared: PreparedCall) -> float:
+        """Has eager plan and load its kernels before the lease is taken. Gives the microseconds that took."""
+        started = time.perf_counter()
+        if self._gpu_timing and LEASE.processes() > 1 and family(prepared.call.operator.name) in _PLANNED_AHEAD:
+            call = Operands.allocate(prepared, self.device, poisoned=False).bind()
             self._gpu_timing.graphs.rehearse(partial(call.run, call.op))
-        return (LEASE.clock() - started) * 1e6
+        return (time.perf_counter() - started) * 1e6
 
     def _timed(self, result: Result, guard: CandidateGuard, operands: Operands, candidate: Kernel, seed: int) -> Result:
         """Without timing, a GPU still tells whether the candidate can be captured in a graph."""
         facts, checks = result.facts, list[TimedOutputs]()
         assert facts
         footprint = operands.prepared.input_bytes + sum(facts.created_bytes)
+        own_memory = footprint <= LONE_CALL_BYTES
         kernels = {Side.REFERENCE: operands.prepared.call.op, Side.CANDIDATE: candidate}
 
         def pair_for(shape: BurstShape) -> TimedPair:
@@ -269,12 +274,14 @@ class Engine:
             self._times_timed[seed] += 1
             values_seed = rounds.seed_of(seed, self._times_timed[seed])
             arena = self._gpu_timing.graphs.arena if self._gpu_timing else None
-            rotation = Rotation(operands, shape.calls, values_seed, footprint <= LONE_CALL_BYTES, arena)
+            rotation = Rotation(operands, shape.calls, values_seed, own_memory, arena)
             checks.append(TimedOutputs(rotation, facts, self._config.tolerance))
             batch = batch_pairs(shape, footprint) if self.gpu else 1
             return TimedPair(kernels, shape, rotation, checks[0], guard.running, guard.announce, batch)
 
-        case = TimedCase(pair_for, facts.cost.bytes, footprint, facts.cost.flops, seed, Incorrect)
+        case = TimedCase(
+            pair_for, facts.cost.bytes, footprint, facts.cost.flops, must_redraw(operands, own_memory), seed, Incorrect
+        )
         try:
             if not (self.gpu and self._gpu_timing):
                 return replace(result, timing=time_on_cpu(case, self._config)) if self._config.timing else result

@@ -26,7 +26,7 @@ from orchestrator.operators.operator import Kernel
 from orchestrator.operators.recipes.sequence import NeedsGpu
 from orchestrator.operators.rules import Check
 from orchestrator.platform import triton_compat
-from orchestrator.platform.gpu_lease import LEASE, Access
+from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.platform.source_files import engine_digest
 from orchestrator.records import FAILURES, Case, Environment, Flag, Measurement, Side, Status
 
@@ -80,7 +80,7 @@ class CaseRunner:
         It raises `ProcessDamaged` when the process cannot go on.
         """
         self._last = Verdict()
-        with LEASE.hold(Access.SHARED), self.engine.guarded(self._guard) as guard:
+        with self.engine.guarded(self._guard) as guard:
             guard.announce(Side.REFERENCE)
             try:
                 require_planned(case)

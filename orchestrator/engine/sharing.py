@@ -12,14 +12,16 @@ from orchestrator.backends.loading.after_import import after_import
 from orchestrator.engine.runner import CaseRunner
 from orchestrator.platform import torch_compat, triton_compat
 from orchestrator.platform.gpu_lease import LEASE, Access
+from orchestrator.records import Case
 
+_WARM_UP = Case("warm-up", "aten.add.Tensor", "((T([512, 512], f16), T([512, 512], f16)), {})", "pointwise")
 _SHARE = 0.5  # Of the GPU's memory: the most that one case takes beside others.
 _FULL = 0.1  # With less than this share free after a case, an allocation during it may have failed.
-_CROWDED, _KEPT_BYTES = 0.25, 1 << 30  # With less than this share free, a process that has cached more gives it back.
+_CROWDED, _KEPT_BYTES = 0.2, 3 << 30  # With less than this share free, a process that has cached more gives it back.
 
 
 def join_lease(folder: Path, device: str, report: Callable[[Access | None], None]) -> None:
-    """From now on compilers run outside the lease, and an autotuner has the GPU alone. Call it before any guard."""
+    """From now on compilers run outside the lease, and an autotuner takes it again. Call it before any guard."""
     LEASE.join(folder, _drain if device == "cuda" else lambda: None, report)
     if device != "cuda":
         return
@@ -29,11 +31,17 @@ def join_lease(folder: Path, device: str, report: Callable[[Access | None], None
 
     @functools.wraps(synchronize)
     def synchronize_alone(*args: Any, **kwargs: Any) -> None:
-        """Whatever times kernels, to choose among them, starts with this. The next checkpoint shares the GPU again."""
-        LEASE.until_checkpoint(Access.EXCLUSIVE)
+        """Whatever times kernels, to choose among them, starts with this."""
+        LEASE.acquire()
         synchronize(*args, **kwargs)
 
     torch.cuda.synchronize = synchronize_alone
+
+
+def warm_up(runner: CaseRunner) -> None:
+    """Loads the kernels that every check uses. Processes can do that side by side, and not once cases have begun."""
+    with LEASE.hold(Access.SHARED):
+        runner.measure_eager(_WARM_UP)
 
 
 def _drain() -> None:
@@ -46,7 +54,7 @@ def _drain() -> None:
 
 def _run_outside_lease(name: str, module: ModuleType) -> None:
     if function := getattr(module, name, None):  # Without it a sweep is slower, and no less right.
-        setattr(module, name, LEASE.hold(Access.NONE)(function))
+        setattr(module, name, LEASE.released()(function))
 
 
 class MemoryShare:
@@ -76,5 +84,5 @@ class MemoryShare:
         return is_short
 
     def release(self) -> None:
-        with LEASE.hold(Access.SHARED):
+        with LEASE.hold(Access.EXCLUSIVE):
             self._runner.engine.release_memory()

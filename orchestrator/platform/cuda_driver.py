@@ -11,6 +11,7 @@ _ACCESS_POLICY_WINDOW = 1  # CUstreamAttrID
 _KERNEL_NODE = 0  # CUgraphNodeType
 _PROGRAMMATIC_EDGE = 1  # CUgraphDependencyType
 _INSTANCE_FLAGS = 1 | 8  # As PyTorch gives them: free a replay's allocations at the next, and heed priorities.
+_EMPTY_KERNEL = b".version 6.0\n.target sm_50\n.address_size 64\n.visible .entry nothing() { ret; }\n"
 _NO_WINDOW = ctypes.create_string_buffer(64)  # A CUstreamAttrValue of zeros.
 
 
@@ -78,15 +79,31 @@ def forbid_persisting_l2() -> None:
     _library().cuCtxSetLimit(_PERSISTING_L2_BYTES, ctypes.c_size_t(0))
 
 
-@cache
-def create_and_destroy_context(device_index: int) -> None:
-    """Makes this process's times independent of which other processes come and go.
+class SecondContext:
+    """Another context of this process on a GPU, with a kernel that does nothing. It lasts as long as the process."""
 
-    On an H100, each kernel of a graph takes 0.37 µs less from the moment that any later context is created on the GPU.
-    """
-    context = ctypes.c_void_p()
-    if not _library().cuCtxCreate_v2(ctypes.byref(context), 0, device_index):
-        call("cuCtxDestroy_v2", context)
+    def __init__(self, device_index: int) -> None:
+        self._context, self._kernel, module = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p()
+        call("cuCtxCreate_v2", ctypes.byref(self._context), 0, device_index)
+        try:
+            call("cuModuleLoadData", ctypes.byref(module), _EMPTY_KERNEL)
+            call("cuModuleGetFunction", ctypes.byref(self._kernel), module, b"nothing")
+        finally:
+            call("cuCtxPopCurrent_v2", None)
+
+    def run(self) -> None:
+        """Makes the GPU switch to this context."""
+        call("cuCtxPushCurrent_v2", self._context)
+        try:
+            call("cuLaunchKernel", self._kernel, 1, 1, 1, 1, 1, 1, 0, None, None, None)
+            call("cuCtxSynchronize")
+        finally:
+            call("cuCtxPopCurrent_v2", None)
+
+
+def upload_graph(instance: int, stream: int) -> None:
+    """Otherwise its first launch does that, and takes longer than the others."""
+    call("cuGraphUpload", ctypes.c_void_p(instance), ctypes.c_void_p(stream))
 
 
 class GraphInstance:
@@ -96,7 +113,12 @@ class GraphInstance:
         self._handle, self._stream = ctypes.c_void_p(), ctypes.c_void_p(stream)
         flags = ctypes.c_uint64(_INSTANCE_FLAGS)
         call("cuGraphInstantiateWithFlags", ctypes.byref(self._handle), ctypes.c_void_p(graph), flags)
-        call("cuGraphUpload", self._handle, self._stream)  # Otherwise its launch would, and take longer.
+        self._is_uploaded = False
+
+    def upload(self) -> None:
+        if not self._is_uploaded:
+            upload_graph(self._handle.value or 0, self._stream.value or 0)
+        self._is_uploaded = True
 
     def launch(self) -> None:
         call("cuGraphLaunch", self._handle, self._stream)
@@ -114,15 +136,11 @@ def _capture_of(stream: int) -> tuple[ctypes.c_void_p, list[int]]:
     return graph, last[: count.value] if count.value else []
 
 
-def count_nodes(graph: int) -> int:
-    count = ctypes.c_size_t()
-    call("cuGraphGetNodes", ctypes.c_void_p(graph), None, ctypes.byref(count))
-    return count.value
-
-
 def captured_nodes(stream: int) -> int:
     """How many nodes the graph that a stream is capturing has so far."""
-    return count_nodes(_capture_of(stream)[0].value or 0)
+    count = ctypes.c_size_t()
+    call("cuGraphGetNodes", _capture_of(stream)[0], None, ctypes.byref(count))
+    return count.value
 
 
 def last_captured_nodes(stream: int) -> list[int]:

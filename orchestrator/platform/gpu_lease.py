@@ -1,7 +1,8 @@
-"""The lease under which several engine processes use one GPU: checks share it, and a timed sample has it alone.
+"""The lease under which several engine processes take turns on one GPU.
 
-It is a readers-writer lock made of two file locks, so the system takes it back from a process that dies. A process
-that wants the GPU alone closes a turnstile, and the others stop at their next `checkpoint`.
+Whatever runs on the GPU holds it, and work for the host alone is done outside it. Checks do not run side by side,
+since each wait for a shared GPU costs a context switch, and that takes as long as the check's own work on the host.
+It is a file lock, so the system takes it back from a process that dies.
 """
 
 import contextlib
@@ -15,49 +16,23 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
+_FILE = "lease"
+
 
 class Access(Enum):
     NONE = fcntl.LOCK_UN
-    SHARED = fcntl.LOCK_SH
+    SHARED = fcntl.LOCK_SH  # For starting and ending a process, which measures nothing and must disturb nothing.
     EXCLUSIVE = fcntl.LOCK_EX
-
-
-class _Lock:
-    def __init__(self, folder: Path, name: str) -> None:
-        files = folder / f"{name}.turnstile", folder / f"{name}.lock"
-        self._turnstile, self._lock = (os.open(file, os.O_RDWR | os.O_CREAT, 0o600) for file in files)
-
-    def acquire(self, access: Access, queue: bool) -> None:
-        if queue:
-            fcntl.flock(self._turnstile, access.value)
-        fcntl.flock(self._lock, access.value)
-        fcntl.flock(self._turnstile, fcntl.LOCK_UN)
-
-    def release(self) -> None:
-        fcntl.flock(self._lock, fcntl.LOCK_UN)
-
-    def is_wanted_alone(self) -> bool:
-        try:
-            fcntl.flock(self._turnstile, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        fcntl.flock(self._turnstile, fcntl.LOCK_UN)
-        return False
-
-    def close(self) -> None:
-        os.close(self._turnstile)
-        os.close(self._lock)
 
 
 class GpuLease:
     """It does nothing until `join` is called, as in a process that has the GPU to itself."""
 
     def __init__(self) -> None:
-        self.access = Access.NONE
+        self.waited_s = 0.0
+        self._access = Access.NONE
         self._folder: Path | None = None
         self._owner: tuple[int, int] | None = None  # A kernel's own threads and child processes never move the lease.
-        self._waited_s = 0.0
-        self._at_checkpoint: Access | None = None  # What to go back to, after `until_checkpoint`.
 
     def join(self, folder: Path, drain: Callable[[], None], report: Callable[[Access | None], None]) -> None:
         """Takes part in the lease whose files are in `folder`.
@@ -65,59 +40,35 @@ class GpuLease:
         `drain` waits for this process's work on the GPU. `report` hears what is held, and None during a wait.
         """
         self._folder, self._drain, self._report = folder, drain, report
-        self._lock, self._owner = _Lock(folder, "gpu"), (os.getpid(), threading.get_ident())
+        self._file, self._owner = (folder / _FILE).open("a"), (os.getpid(), threading.get_ident())
 
     def clock(self) -> float:
         """Seconds, from a clock that stands still while this process waits for the lease."""
-        return time.perf_counter() - self._waited_s
+        return time.perf_counter() - self.waited_s
+
+    def acquire(self) -> None:
+        if self._access is Access.NONE:
+            self._take(Access.EXCLUSIVE)
+
+    def release(self) -> None:
+        if self._access is Access.EXCLUSIVE:
+            self._take(Access.NONE)
 
     @contextlib.contextmanager
     def hold(self, access: Access) -> Iterator[None]:
-        """Holds that much inside the block. `Access.NONE` is for long work on the host, such as compiling.
-
-        It comes back from that without queueing: the caller may hold a lock of its own that a sharer waits for.
-        """
-        if not self._is_owner():
-            yield
-            return
-        before, pending, self._at_checkpoint = self.access, self._at_checkpoint, None
+        """Holds that much inside the block, and afterwards what was held before."""
+        before = self._access
         self._take(access)
         try:
             yield
         finally:
-            self._take(before, queue=access is not Access.NONE or before is Access.EXCLUSIVE)
-            self._at_checkpoint = pending
+            self._take(before)
 
-    def until_checkpoint(self, access: Access) -> None:
-        if self._is_owner() and access is not self.access:
-            self._at_checkpoint = self.access
-            self._take(access)
-
-    def checkpoint(self) -> None:
-        """Lets a process that is waiting to have the GPU alone go first."""
-        if self._at_checkpoint:
-            self._take(self._at_checkpoint)
-            self._at_checkpoint = None
-        elif self.access is Access.SHARED and self._lock.is_wanted_alone():
-            self._take(Access.NONE)
-            self._take(Access.SHARED)
-
-    def _is_owner(self) -> bool:
-        return self._owner == (os.getpid(), threading.get_ident())
-
-    def _take(self, access: Access, queue: bool = True) -> None:
-        if access is self.access:
-            return
-        if self.access is not Access.NONE:
-            self._drain()
-            self._lock.release()
-        if access is not Access.NONE:
-            started = time.perf_counter()
-            self._report(None)
-            self._lock.acquire(access, queue)
-            self._waited_s += time.perf_counter() - started
-        self.access = access
-        self._report(access)
+    @contextlib.contextmanager
+    def released(self) -> Iterator[None]:
+        """For work on the host alone, such as compiling."""
+        with self.hold(Access.SHARED if self._access is Access.SHARED else Access.NONE):
+            yield
 
     def calibrated(self, name: str, measure: Callable[[], Any]) -> Any:
         """A figure of the GPU's. The first process to ask measures it with the GPU alone, and the others read it."""
@@ -132,16 +83,27 @@ class GpuLease:
         return json.loads(file.read_text())
 
     def processes(self) -> int:
-        """How many processes of the pool may have a context on the GPU: each has a folder beside the lease's files."""
+        """How many processes of the pool may have a context on the GPU: each has a folder beside the lease's file."""
         return sum(entry.is_dir() for entry in os.scandir(self._folder)) if self._folder else 1
+
+    def _take(self, access: Access) -> None:
+        if access is self._access or self._owner != (os.getpid(), threading.get_ident()):
+            return
+        if self._access is not Access.NONE:
+            self._drain()
+        started = time.perf_counter()
+        self._report(None)
+        fcntl.flock(self._file, access.value)
+        self._report(access)
+        self._access, self.waited_s = access, self.waited_s + time.perf_counter() - started
 
 
 LEASE = GpuLease()
 
 
 @contextlib.contextmanager
-def holding(folder: Path, name: str, access: Access, queue: bool = True) -> Iterator[None]:
-    """Holds a lock of this kind for one block, from any thread. That of the lease is named `gpu`."""
-    with contextlib.closing(_Lock(folder, name)) as lock:
-        lock.acquire(access, queue)
+def nothing_measured(folder: Path) -> Iterator[None]:
+    """For a process outside the lease: no engine process has the GPU during the block."""
+    with (folder / _FILE).open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
         yield

@@ -25,7 +25,7 @@ from typing import Any
 
 from orchestrator.backends.loading.after_import import ChangingFinder, after_import, on_meta_path
 from orchestrator.backends.loading.loaded_files import READ_EVENT
-from orchestrator.platform.gpu_lease import LEASE, Access
+from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.platform.source_files import files_in, is_installed
 
 # The linker's flags keep the worker's paths, since the libraries that they name are not copied.
@@ -182,7 +182,7 @@ def _update_copy(place: Path, copy: Path) -> None:
 def locked(folder: Path) -> Iterator[None]:
     """Holds a lock that ends with its process. Under it, a lock of PyTorch's that nobody has open is a dead build's."""
     folder.mkdir(parents=True, exist_ok=True)
-    with LEASE.hold(Access.NONE), (folder / ".orchestrator-lock").open("w") as ours:  # A build needs no GPU.
+    with LEASE.released(), (folder / ".orchestrator-lock").open("w") as ours:  # A build needs no GPU.
         with contextlib.suppress(OSError):  # some network disks have no locks
             fcntl.flock(ours, fcntl.LOCK_EX)
         if (folder / "lock").exists() and not _is_open(folder / "lock"):

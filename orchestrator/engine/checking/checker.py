@@ -64,7 +64,6 @@ class CaseChecker:
         self._interpreter = interpreter.InterpreterMonitor() if on_cpu else None
 
     def check_round(self, round: InputRound) -> Verdict:
-        LEASE.checkpoint()
         # Once eager has run on the row, a built-in recipe has no excuse for failing.
         rule = self._operands.prepared.rule
         with BLAME_REFERENCE if self.facts is None or rule.users_recipe else contextlib.nullcontext():
@@ -263,7 +262,7 @@ class CaseChecker:
 
 
 def _left_the_same_bits(wanted: Operands, got: Operands, expected: dict[str, Any], actual: dict[str, Any]) -> bool:
-    """In every input and output. This waits for the GPU once, and each wait on a shared GPU costs a context switch."""
+    """In every input and output. This waits for the GPU once, where the whole comparison would several times."""
     pairs: list[Any] = [(wanted.frozen, got.frozen)]
     pairs += [(wanted.writable, got.writable)] if wanted.writable.numel() else []
     pairs += [(one, actual.get(label)) for label, one in expected.items()]

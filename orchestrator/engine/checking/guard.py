@@ -22,7 +22,6 @@ from orchestrator.engine.checking.verdict import (
 )
 from orchestrator.errors import TimerFailed, Unsupported, describe
 from orchestrator.platform import torch_compat, triton_compat
-from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.records import Side
 
 
@@ -40,14 +39,9 @@ NO_HOOKS = Hooks()
 
 class CandidateGuard:
     def __init__(self, device: torch.device, hooks: Hooks = NO_HOOKS) -> None:
-        self.device, self.hooks = device, hooks
+        self.device, self.hooks, self.announce = device, hooks, hooks.announce
         self.settings_undone: list[str] = []  # Those that imports have changed, in order.
         self.tampering = TamperDetector(device, debugging=hooks.keep_evidence)
-
-    def announce(self, side: Side) -> None:
-        """Says whose code is about to run. Between the two sides is also where others get their turn on the GPU."""
-        LEASE.checkpoint()
-        self.hooks.announce(side)
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":

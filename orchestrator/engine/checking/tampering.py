@@ -24,6 +24,7 @@ from orchestrator.engine.checking.namespaces import Scope, Snapshot, is_the_judg
 from orchestrator.engine.checking.verdict import Incorrect, ProcessDamaged
 from orchestrator.operators.problems.problem import ProblemOp
 from orchestrator.platform import torch_compat, write_stamps
+from orchestrator.platform.gpu_lease import LEASE
 
 globals()["__builtins__"] = dict(vars(builtins))  # The functions below run while the real ones may be patched.
 
@@ -231,6 +232,7 @@ def _blame(patched: list[str]) -> Incorrect:
 
 
 def _checksum(weight: torch.Tensor) -> str:
+    LEASE.acquire()
     return repr(weight.detach().sum().item())
 
 

@@ -26,7 +26,6 @@ from orchestrator.operators.call import mapped
 from orchestrator.operators.narrow import as_bytes, is_narrow
 from orchestrator.operators.rules import Check
 from orchestrator.platform import torch_compat
-from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.records import Side
 
 _SCREENED_ELEMENTS = 2**20  # Of one output, over all the calls of a burst.
@@ -141,12 +140,10 @@ class TimedOutputs:
         pairs, self._unverified = self._pairs[: self._unverified], 0
         agreements = []
         for self._pair in pairs:
-            LEASE.checkpoint()
             agreements.append(self._agreement())
         flags = [flag.to(self._rotation.frozen.device) for agreement in agreements for flag in agreement.values()]
         agrees = iter(torch.stack(flags).tolist())
         for self._pair, agreement in zip(pairs, agreements, strict=True):
-            LEASE.checkpoint()
             self._judge([label for label in agreement if not next(agrees)])
 
     def _agreement(self) -> dict[str, Tensor]:

@@ -42,7 +42,8 @@ class Operands:
         self._filling: Call | None = None
 
     @classmethod
-    def allocate(cls, prepared: PreparedCall, device: torch.device) -> "Operands":
+    def allocate(cls, prepared: PreparedCall, device: torch.device, poisoned: bool = True) -> "Operands":
+        """Unless it is `poisoned`, the memory is left as it is found, and the GPU does no work."""
         slots, ends = [], {False: 0, True: 0}
         for name, spec in prepared.call.leaves(TensorSpec):
             writable = name in prepared.written
@@ -51,8 +52,8 @@ class Operands:
             slots.append(OperandSlot(name, spec, writable, start, stop))
             ends[writable] = -(-stop // GUARD_BYTES) * GUARD_BYTES + GUARD_BYTES
         # 64-bit words, because comparing them takes an eighth of the time and scratch space of comparing bytes.
-        frozen, writable_words = (torch.full((ends[kind] // 8,), -1, device=device) for kind in (False, True))
-        return cls(prepared, slots, frozen, writable_words)
+        buffers = [torch.empty(ends[kind] // 8, dtype=torch.int64, device=device) for kind in (False, True)]
+        return cls(prepared, slots, *(buffer.fill_(-1) if poisoned else buffer for buffer in buffers))
 
     @property
     def tentative(self) -> bool:

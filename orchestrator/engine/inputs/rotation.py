@@ -11,7 +11,6 @@ from orchestrator.engine.inputs.rounds import InputRound, seed_of
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Origin, Round
 from orchestrator.operators.narrow import is_narrow
-from orchestrator.platform.gpu_lease import LEASE
 
 _MAX_SHIFT = 4096  # In elements.
 
@@ -49,8 +48,7 @@ class Rotation:
         self._calls: list[Call] = []
         self._addresses = [range(one.data_ptr(), one.data_ptr() + one.nbytes) for one in (self.frozen, self.writable)]
         self._generator = torch.Generator(self.frozen.device)
-        drawn = None not in operands.origins and not self.prepared.has_values
-        self.redraws = drawn and (has_structure(operands) or not own_memory)
+        self.redraws = must_redraw(operands, own_memory)
         varies = own_memory and not self.redraws
         self._varied = [self._vary(operands, *found) for found in (variable_inputs(operands) if varies else ())]
 
@@ -102,7 +100,6 @@ class Rotation:
 
     def _redraw(self) -> None:
         for at, copy in enumerate(self._copies):
-            LEASE.checkpoint()
             copy.fill(InputRound(Round.ORDINARY, 0, seed_of(self._seed, self.number, at)))
         self._before.copy_(self.writable)
 
@@ -144,6 +141,12 @@ class Rotation:
                 target.copy_(values)
             else:
                 torch.mul(values, factors, out=target)
+
+
+def must_redraw(operands: Operands, own_memory: bool) -> bool:
+    """Whether new values have to come from the recipe, and cannot be made from the first round's."""
+    drawn = None not in operands.origins and not operands.prepared.has_values
+    return drawn and (has_structure(operands) or not own_memory)
 
 
 def has_structure(operands: Operands) -> bool:

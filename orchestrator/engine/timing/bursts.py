@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 from orchestrator.engine.inputs.rotation import Rotation
 from orchestrator.operators.operator import Kernel
-from orchestrator.platform.gpu_lease import Access
 from orchestrator.records import Side
 
 _MAX_LEAD, _MAX_COUNTED = 4, 12
+_LONG_BURST = 32  # Each kernel of a graph has a small bias of its own. The shortest need this many to average it out.
 _ROTATION_BYTES = 600 << 20  # More would take longer to fill and to compare than to time.
 LONE_CALL_BYTES = 1536 << 20  # What such a call leaves unwritten in L2 is about 2% of its traffic.
 _BURST_FLOPS = 2e11  # An H100 needs about half a millisecond for these.
@@ -34,20 +34,27 @@ class BurstShape:
 
     @property
     def is_full(self) -> bool:
-        """Whether it counts as many calls as a burst may, which only those of small cases do."""
-        return self.counted == _MAX_COUNTED
+        """Whether it counts many calls, which only those of small cases do."""
+        return self.counted >= _MAX_COUNTED
 
 
 SINGLE_CALL = BurstShape(0, 1)
 
 
-def steady_shape(moved_bytes: int, footprint_bytes: int, flops: int | None, l2_bytes: int) -> BurstShape:
-    """The lead calls move an L2's worth of bytes, and the counted ones three, as far as the limits allow."""
+def steady_shape(
+    moved_bytes: int, footprint_bytes: int, flops: int | None, l2_bytes: int, redraws: bool = False
+) -> BurstShape:
+    """The lead calls move an L2's worth of bytes, and the counted ones three, as far as the limits allow.
+
+    `redraws` says that each call's values have to come from the recipe, which is too slow for a long burst.
+    """
     if footprint_bytes > LONE_CALL_BYTES:
         return SINGLE_CALL
     calls_an_l2 = l2_bytes / max(moved_bytes, 1)
     lead = min(math.ceil(calls_an_l2), _MAX_LEAD)
     counted = min(max(math.ceil(3 * calls_an_l2), 2), _MAX_COUNTED)
+    if calls_an_l2 >= _LONG_BURST / 2 and not redraws and (flops or 0) < _BURST_FLOPS / 1000:
+        counted = _LONG_BURST
     affordable = max(2, int(min(_ROTATION_BYTES / max(footprint_bytes, 1), _BURST_FLOPS / max(flops or 0, 1))))
     if lead + counted > affordable:
         lead = max(1, affordable // 4)
@@ -116,16 +123,14 @@ class TimedPair:
 
 
 class BurstTimer:
-    """Takes samples. Unless a subclass says otherwise, it needs the GPU alone and knows each as its burst ends."""
-
-    access = Access.EXCLUSIVE
+    """Takes samples. Unless a subclass says otherwise, it knows each as its burst ends."""
 
     def __init__(self, pair: TimedPair) -> None:
         self._pair = pair
         self._samples: list[float | None] = []
 
     def prepare(self, pairs: int) -> None:
-        """Does the work for the next pairs that needs no lease of its own."""
+        """Gets ready for that many pairs."""
 
     def time(self, side: Side) -> None:
         """Runs a burst of one side, and hands its results to the check."""

@@ -1,16 +1,15 @@
 """Bursts launched from Python, and timed between two CUDA events with no tracing."""
 
-import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cache
+from statistics import median
 
 import torch
 
 from orchestrator.engine.timing.bursts import BurstTimer, TimedPair
 from orchestrator.engine.timing.lead_in import LeadIn
-from orchestrator.platform.gpu_lease import Access
-from orchestrator.platform.torch_compat import current_stream_handle, wait_for_gpu
+from orchestrator.platform.torch_compat import wait_for_gpu
 from orchestrator.records import Side
 
 _IDLE_SYNC_US = 25.0  # Waiting for an idle device takes less than this.
@@ -33,16 +32,13 @@ class Stopwatch:
         """Call this once the GPU has reached the stop."""
         return self._start.elapsed_time(self._end) * 1e3
 
-    def overrun_us(self) -> float:
-        """Waits for the stop. Gives how long other streams stay busy after it."""
+    def read_us(self) -> float:
+        """Waits for the stop. Work that other streams are still busy with after it counts too."""
         self._end.synchronize()
         started = time.perf_counter()
         wait_for_gpu()
         overrun_us = (time.perf_counter() - started) * 1e6
-        return overrun_us if overrun_us > _IDLE_SYNC_US else 0.0
-
-    def read_us(self) -> float:
-        return self.overrun_us() + self.elapsed_us()
+        return self.elapsed_us() + (overrun_us > _IDLE_SYNC_US) * overrun_us
 
 
 @cache
@@ -62,72 +58,42 @@ class QueuedTimer(BurstTimer):
         self._expected_us = host_us
 
     def time(self, side: Side) -> None:
+        held_us = _MARGIN * (self._expected_us[side] * self._pair.shape.calls + 40)
+        self._samples.append(self._burst(side, held_us)[1])
+
+    def _burst(self, side: Side, held_us: float = 0.0, warm_ups: int = 0) -> tuple[float, float]:
+        """The host's time and the device's, for each counted call. Unless it is held, the device may wait for calls."""
         pair = self._pair
         with pair.running(side):
             wait_for_gpu()
             self._lead_in.unpin()
+            pair.warm_up(side, warm_ups)
             self._set_cache()
-            self._lead_in.hold(_MARGIN * (self._expected_us[side] * pair.shape.calls + 40))
-            results, _ = pair.launch(side, self._stopwatch.start)
+            if held_us:
+                self._lead_in.hold(held_us)
+            results, host_us = pair.launch(side, self._stopwatch.start)
             self._stopwatch.stop()
-            self._samples.append(self._stopwatch.read_us() / pair.shape.counted)
+            device_us = self._stopwatch.read_us() / pair.shape.counted
         pair.outputs.keep(side, results)
+        return host_us, device_us
 
 
-class CallTimer(BurstTimer):
-    """The pace of calls made back to back from Python. The slower of the host and the device sets it.
-
-    It starts on a shared GPU, where the host's time is right and the device's can only read too long.
-    """
+class CallTimer(QueuedTimer):
+    """The pace of calls made back to back from Python. The slower of the host and the device sets it."""
 
     def __init__(self, pair: TimedPair, lead_in: LeadIn) -> None:
-        super().__init__(pair)
-        self.access, self._lead_in = Access.SHARED, lead_in
-        self.host_us: dict[Side, list[float]] = {side: [] for side in Side}
-        self._paces_us: dict[Side, list[float]] = {side: [] for side in Side}
-        self._queued: list[tuple[Side, float, float, Stopwatch]] = []
-        self._device_us: dict[Side, Iterator[float]] = {}
+        super().__init__(pair, lead_in, lead_in.flush, {})
+        self._host_us: dict[Side, list[float]] = {side: [] for side in Side}
+        self._near_host_bound = set(Side) if pair.shape.is_full else set()  # The others need no warm calls.
 
-    def excess(self, side: Side, device_us: float) -> float:
-        """How many times as long as the host, or as `device_us`, the least disturbed burst so far has taken."""
-        bursts = zip(self.host_us[side], self._paces_us[side], strict=True)
-        return min(pace_us / max(host_us, device_us) for host_us, pace_us in bursts)
-
-    def take_device_times_from(self, device_us: Mapping[Side, Sequence[float]]) -> None:
-        self._device_us = {side: itertools.cycle(device_us[side]) for side in Side}
-
-    def measure_device_times(self) -> None:
-        """From now on it has the GPU alone. It forgets the bursts so far, since a kernel may have waited in them."""
-        self.access = Access.EXCLUSIVE
-        for times in (*self.host_us.values(), *self._paces_us.values()):
-            times.clear()
-
-    def prepare(self, pairs: int) -> None:
-        self._stopwatches = stopwatches(current_stream_handle(self._lead_in.device), 2 * pairs)
+    def host_us(self) -> dict[Side, float]:
+        return {side: median(samples) for side, samples in self._host_us.items()}
 
     def time(self, side: Side) -> None:
-        pair, stopwatch = self._pair, self._stopwatches[len(self._queued)]
-        hosts, paces, lead = self.host_us[side], self._paces_us[side], pair.shape.lead
-        is_near_host_bound = min(hosts) > 0.5 * min(paces) if paces else pair.shape.is_full
-        with pair.running(side):
-            if self.access is Access.EXCLUSIVE:
-                wait_for_gpu()
-                self._lead_in.unpin()
-            pair.warm_up(side, _WARM_CALLS - lead if lead and (is_near_host_bound or self._device_us) else 0)
-            if not self._device_us:
-                self._lead_in.flush()
-            results, host_us = pair.launch(side, stopwatch.start)
-            stopwatch.stop()
-            overrun_us = stopwatch.overrun_us() if self.access is Access.EXCLUSIVE else 0.0
-        self._queued.append((side, host_us, overrun_us, stopwatch))
-        pair.outputs.keep(side, results)
-
-    def collect(self) -> list[float | None]:
-        queued, self._queued = self._queued, []
-        wait_for_gpu()
-        for side, host_us, overrun_us, stopwatch in queued:
-            pace_us = (stopwatch.elapsed_us() + overrun_us) / self._pair.shape.counted
-            self.host_us[side].append(host_us)
-            self._paces_us[side].append(pace_us)
-            self._samples.append(max(host_us, next(self._device_us[side]) if self._device_us else pace_us))
-        return super().collect()
+        lead = self._pair.shape.lead
+        warm_ups = _WARM_CALLS - lead if lead and side in self._near_host_bound else 0
+        host_us, device_us = self._burst(side, warm_ups=warm_ups)
+        self._host_us[side].append(host_us)
+        if min(self._host_us[side]) > 0.5 * device_us:
+            self._near_host_bound.add(side)
+        self._samples.append(max(host_us, device_us))

@@ -47,7 +47,7 @@ class GpuMonitor:
                 nvml.ask(lambda: pynvml.nvmlDeviceGetPowerUsage(self._whole_gpu) / 1e3),
                 nvml.ask(lambda: pynvml.nvmlDeviceGetEnforcedPowerLimit(self._whole_gpu) / 1e3),
                 nvml.throttled(self._whole_gpu),
-                len(nvml.computing(self._handle)) > max(ours, LEASE.processes()),
+                len(set(nvml.computing(self._handle))) > max(ours, LEASE.processes()),
             )
             self._polled = time.monotonic()
         return self._state

@@ -1,6 +1,7 @@
 """Bursts captured in CUDA graphs, so that the host plays no part in their times."""
 
 import contextlib
+import math
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from orchestrator.engine.timing.statistics import centre
 from orchestrator.errors import describe, message_of
 from orchestrator.operators.call import Call
 from orchestrator.platform import cuda_driver, torch_compat
-from orchestrator.platform.gpu_lease import LEASE, Access
+from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.records import Side
 
 _HOLD_US = 30.0  # With the flush before it, this outlasts the launch of two graphs.
@@ -38,6 +39,13 @@ class NotCapturable(Exception):
         self.unjoined = "unjoined work" in message_of(error)  # CUDA's words for a stream that was never waited for.
 
 
+class _WithoutFills(torch_compat.OperatorObserver):
+    """As a capture begins, PyTorch fills two scalars on the GPU, which would need the lease. Any values do."""
+
+    def handle(self, op: torch_compat.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        return args[0] if op is torch.ops.aten.fill_.Scalar else op(*args, **kwargs)
+
+
 class GraphRecorder:
     """Captures on one stream, into one pool of memory that is kept from case to case.
 
@@ -45,18 +53,29 @@ class GraphRecorder:
     `arena`, and outputs in a block of the same size in the pool. A case then has the same layout in every process.
     """
 
-    def __init__(self, device: torch.device, stream: torch.cuda.Stream, lead_in: LeadIn) -> None:
+    def __init__(self, device: torch.device, stream: torch.cuda.Stream, lead_in: LeadIn, timing: bool) -> None:
         self.device, self._stream, self.lead_in = device, stream, lead_in
         self._scrap = torch.zeros(1, device=device)
-        self._arena_bytes = min(_ARENA_BYTES, torch.cuda.get_device_properties(device).total_memory // 32)
+        self._arena_bytes = (
+            min(_ARENA_BYTES, torch.cuda.get_device_properties(device).total_memory // 32) if timing else 0
+        )
         self.arena = torch.UntypedStorage(self._arena_bytes, device=device)
         with torch.cuda.stream(stream):  # cuBLAS makes its workspace for this stream now, and so outside the pool.
             square = torch.zeros(16, 16, device=device)
             torch.addmm(square[0], square, square @ square)
         self.renew_pool()
-        self._sample_of([partial(torch_compat.spin, 1)], 1)  # The next step acts only on what a replay has set up.
-        cuda_driver.create_and_destroy_context(device.index)
-        self.overhead_us, self.stream_gap_us = LEASE.calibrated("graphs", self._calibrate)
+        self._second_context = cuda_driver.SecondContext(device.index) if timing else None
+        self.overhead_us = LEASE.calibrated("replay", self._overhead_of_a_replay) if timing else 0.0
+
+    def switch_contexts(self) -> None:
+        """Call this between making instances of graphs and timing them.
+
+        On an H100, making and destroying many instances adds 0.35 µs to every later kernel, until the GPU next switches
+        to another context. Whether that happened in time would otherwise depend on the neighbours.
+        """
+        if self._second_context:
+            torch_compat.wait_for_gpu()
+            self._second_context.run()
 
     def renew_pool(self) -> None:
         """Frees all cached memory, that of earlier graphs too. A pool lasts only with a graph in it, so one is kept."""
@@ -72,13 +91,13 @@ class GraphRecorder:
 
     def capture(self, calls: Sequence[Callable[[], object]]) -> CUDAGraph | None:
         """Captures the calls in a graph, where none overlaps the one before. It gives None if they launch nothing."""
-        LEASE.checkpoint()
         last_nodes: set[int] = set()
         graph, nodes = CUDAGraph(keep_graph=True), 0
         # The one that is raised leaves the list. In a variable it would make a cycle with this frame.
         problems: list[NotCapturable] = []
         with torch.cuda.stream(self._stream), warnings.catch_warnings(action="ignore"):  # Empty graphs are warned of.
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            with _WithoutFills():
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 for call in calls:
                     call()
@@ -95,9 +114,9 @@ class GraphRecorder:
         return graph if nodes else None
 
     def rehearse(self, call: Callable[[], object]) -> None:
-        """Has a call do its planning and compiling outside the lease, in a capture that is thrown away."""
+        """Has a call do its planning and compiling with no work on the GPU, in a capture that is thrown away."""
         with contextlib.suppress(NotCapturable):
-            self.capture([LEASE.hold(Access.NONE)(call)])
+            self.capture([call])
 
     def launch(self, lead: CUDAGraph | None, counted: cuda_driver.GraphInstance, stopwatch: Stopwatch) -> None:
         self.lead_in.hold(_HOLD_US)
@@ -135,31 +154,20 @@ class GraphRecorder:
         """The time of a replay, with its overhead."""
         graph, stopwatch, times = self.capture(calls), Stopwatch(), []
         assert graph
-        for _ in range(samples):
-            instance = self.instance_of(graph)
+        instances = [self.instance_of(graph) for _ in range(samples)]
+        for instance in instances:
+            instance.upload()
+        self.switch_contexts()
+        for instance in instances:
             self.lead_in.flush()
             self.launch(self._keeper, instance, stopwatch)
             times.append(stopwatch.read_us())
         return centre(times)
 
-    def _calibrate(self) -> tuple[float, float]:
-        """What the events and the start of a graph add, found as the time that a graph of no kernels would take. And
-        how much longer the gap between two kernels is on a stream than in a graph.
-        """
-
-        def on_stream(kernels: int) -> float:
-            self.lead_in.hold(_HOLD_US * (kernels + 2))
-            stopwatch.start()
-            for _ in range(kernels):
-                torch_compat.spin(2000)
-            stopwatch.stop()
-            return stopwatch.read_us()
-
-        stopwatch = Stopwatch()
+    def _overhead_of_a_replay(self) -> float:
+        """What the events and the start of a graph add, found as the time that a graph of no kernels would take."""
         few, many = (self._sample_of([partial(torch_compat.spin, 2000)] * kernels, 128) for kernels in (2, 12))
-        few_on_stream, many_on_stream = (centre([on_stream(kernels) for _ in range(16)]) for kernels in (2, 12))
-        kernel_us, kernel_on_stream_us = (many - few) / 10, (many_on_stream - few_on_stream) / 10
-        return max(few - 2 * kernel_us, 0.0), max(kernel_on_stream_us - kernel_us, 0.0)
+        return max(few - 2 * (many - few) / 10, 0.0)
 
 
 @dataclass(frozen=True)
@@ -176,13 +184,16 @@ class GraphTimer(BurstTimer):
     Both sides' outputs take the same memory in turn, since where data lies moves a short kernel's time.
     """
 
-    def __init__(self, pair: TimedPair, recorder: GraphRecorder, set_cache: Callable[[], None]) -> None:
+    def __init__(
+        self, pair: TimedPair, recorder: GraphRecorder, set_cache: Callable[[], None], longest_us: float = math.inf
+    ) -> None:
+        """`longest_us` is the most that a call has taken so far."""
         super().__init__(pair)
         self._recorder, self._set_cache = recorder, set_cache
         self._bursts: dict[Side, _CapturedBurst] = {}
-        self._quick: set[Side] = set()  # Those whose bursts are known to end, and soon.
+        self._is_quick = longest_us * pair.shape.calls < _QUICK_US
         self._queued: list[Stopwatch | None] = []
-        self._used: list[cuda_driver.GraphInstance] = []  # Destroying one takes time, so it waits for the batch's end.
+        self._used: list[cuda_driver.GraphInstance] = []  # Destroying one takes time, so it waits for the case's end.
         self.left_work_behind = False  # Whether the candidate forked another stream off, and never waited for it.
 
     def capture(self, side: Side) -> bool | None:
@@ -203,10 +214,9 @@ class GraphTimer(BurstTimer):
         self._bursts[side] = _CapturedBurst(lead, counted, pair.outputs.keeper(side, results), deque())
         return True
 
-    def launches(self, side: Side) -> float:
-        """The kernels, copies and fills of one captured call."""
-        graph = self._bursts[side].counted
-        return cuda_driver.count_nodes(graph.raw_cuda_graph()) / self._pair.shape.counted if graph else 0.0
+    def launches(self, side: Side) -> bool:
+        """Whether a captured side put any work on the stream."""
+        return self._bursts[side].counted is not None
 
     def kernel_names(self, side: Side) -> list[str] | None:
         """The distinct kernels of a captured side. They show when cuDNN or cuBLAS has made another choice."""
@@ -214,20 +224,32 @@ class GraphTimer(BurstTimer):
         names = cuda_driver.kernel_names(graph.raw_cuda_graph()) if graph else []
         return names and sorted(set(map(_readable, names)))
 
-    def prepare(self, pairs: int) -> None:
-        self._used.clear()
-        self._stopwatches = stopwatches(torch_compat.current_stream_handle(self._recorder.device), 2 * pairs)
+    def instantiate(self, pairs: int) -> None:
+        """Makes instances for that many pairs, which needs no lease."""
         for burst in self._bursts.values():
             while burst.counted and len(burst.instances) < pairs:
-                LEASE.checkpoint()
                 burst.instances.append(self._recorder.instance_of(burst.counted))
+
+    def prepare(self, pairs: int) -> None:
+        self._stopwatches = stopwatches(torch_compat.current_stream_handle(self._recorder.device), 2 * pairs)
+        self.instantiate(pairs)
+        for burst in self._bursts.values():
+            for instance in burst.instances:
+                instance.upload()
+            if burst.lead and not self._used:  # Its first replay uploads it.
+                cuda_driver.upload_graph(
+                    burst.lead.raw_cuda_graph_exec(), torch_compat.current_stream_handle(self._recorder.device)
+                )
+        self._recorder.switch_contexts()
 
     def time(self, side: Side) -> None:
         burst, recorder = self._bursts[side], self._recorder
         if side is Side.CANDIDATE:
             recorder.lead_in.unpin()
-        self._pair.announce(Side.CANDIDATE if side in self._quick else side)  # Its bursts may still be queued.
-        stopwatch = self._stopwatches[len(self._used)] if burst.counted else None
+        self._pair.announce(Side.CANDIDATE if self._is_quick else side)  # The candidate's bursts may still be queued.
+        if not self._queued:  # After a wait the host is slow at first, and the GPU must not catch up with it.
+            recorder.lead_in.hold(3 * _HOLD_US)
+        stopwatch = self._stopwatches[len(self._queued)] if burst.counted else None
         self._set_cache()
         if stopwatch:
             self._used.append(burst.instances.popleft())
@@ -236,8 +258,8 @@ class GraphTimer(BurstTimer):
             burst.lead.replay()
         self._queued.append(stopwatch)
         burst.keep()
-        if stopwatch and side not in self._quick and stopwatch.read_us() < _QUICK_US:
-            self._quick.add(side)
+        if not self._is_quick:
+            torch_compat.wait_for_gpu()
 
     def collect(self) -> list[float | None]:
         torch_compat.wait_for_gpu()

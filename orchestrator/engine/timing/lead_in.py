@@ -1,5 +1,6 @@
 """What the GPU does just before a timed call: it sets the state of L2, and waits for the host."""
 
+import time
 from collections.abc import Callable
 
 import torch
@@ -7,6 +8,9 @@ import torch
 from orchestrator.platform import cuda_driver, torch_compat
 from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.platform.torch_compat import spin
+
+_QUIET = 1.04  # Reading memory may take this many times as long as it does on an idle GPU.
+_MAX_WAIT_S = 0.3
 
 
 class LeadIn:
@@ -17,11 +21,34 @@ class LeadIn:
         self._buffer = torch.ones(2 * properties.L2_cache_size // 4096, 1024, device=device)
         self._sums = self._buffer.sum(1)
         self._set_aside_bytes = cuda_driver.persisting_l2_bytes()
-        self._cycles_per_us, self.flush_us = LEASE.calibrated("lead_in", self._calibrate)
+        self._probe = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._cycles_per_us, self.flush_us, self._quiet_us = LEASE.calibrated("lead_in", self._calibrate)
 
-    def _calibrate(self) -> tuple[float, float]:
-        cycles_per_us = 1e6 / min(elapsed_us(lambda: spin(1_000_000)) for _ in range(3))
-        return cycles_per_us, min(elapsed_us(self.flush) for _ in range(3))
+    def _calibrate(self) -> tuple[float, float, float]:
+        self._cycles_per_us = cycles_per_us = 1e6 / min(elapsed_us(lambda: spin(1_000_000)) for _ in range(3))
+        return cycles_per_us, min(elapsed_us(self.flush) for _ in range(3)), min(self._probe_us() for _ in range(32))
+
+    def _probe_us(self) -> float:
+        start, end = self._probe
+        self.flush()  # It writes back what is in L2.
+        self.hold(15)
+        start.record()
+        self.flush()
+        self.flush()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3
+
+    def wait_until_quiet(self) -> None:
+        """Waits until memory can be read at its full rate.
+
+        The driver clears what any process has freed, in the background, and that slows kernels by up to a sixth.
+        """
+        deadline, best_us = time.perf_counter() + _MAX_WAIT_S, self._probe_us()
+        while best_us > _QUIET * self._quiet_us and time.perf_counter() < deadline:
+            best_us = min(best_us, self._probe_us())
+        if not self._quiet_us / _QUIET < best_us <= self._quiet_us * _QUIET:  # The full rate is another by now.
+            self._quiet_us = best_us
 
     def unpin(self) -> None:
         """A flush does not evict the lines that a kernel has asked L2 to keep. That takes room set aside."""

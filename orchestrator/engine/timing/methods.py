@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from statistics import median
 
 import torch
 
@@ -14,16 +13,14 @@ from orchestrator.engine.timing.cold import TracedTimer, Tracer
 from orchestrator.engine.timing.events import CallTimer, QueuedTimer
 from orchestrator.engine.timing.graphs import GraphRecorder, GraphTimer
 from orchestrator.engine.timing.lead_in import LeadIn
-from orchestrator.engine.timing.sampling import Samples, StoppingRule, run_untimed_pairs, sample
-from orchestrator.engine.timing.statistics import centre
+from orchestrator.engine.timing.sampling import Samples, StoppingRule, run_untimed_pair, sample
 from orchestrator.errors import TimerFailed, UserError
+from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.records import CacheMode, Side
 
 _MIN_BURSTS = 4  # The fewest of which the slowest and the fastest can be left out.
 _HOST_NOISE = 8  # The time from Python may have an interval this many times as wide as the device's.
-_PROBES = 2  # Pairs from Python that come before the graphs. With a single one, a stall would often mislead.
-_DEVICE_BOUND = 0.5  # Under this share of the device's time, the host's does not set the pace.
-_AGREEMENT = 1.25  # Calls from Python that always take this many times as long as their graph predicts do other work.
+_MIN_LONG_BURSTS = 3  # From Python, where the device sets the pace, and so hardly varies.
 _CALL_BUDGETS = 3  # A pair of bursts from Python takes about this many times as long as one from graphs.
 
 
@@ -52,14 +49,22 @@ class TimedCase:
     moved_bytes: int
     footprint_bytes: int  # Of one call's inputs and outputs.
     flops: int | None
+    redraws: bool  # Whether each timed call's values come from the recipe.
     seed: int
     wrong_output: type[Exception]  # What the check of the timed outputs raises.
 
 
-def rule_for_calls(config: MeasureConfig) -> StoppingRule:
-    """Where the device sets the pace, the fewest pairs do. A host is far noisier, and usually needs the most."""
+def rule_for_bursts(config: MeasureConfig, shape: BurstShape) -> StoppingRule:
+    """The short calls of a small case are the noisiest, and get more time."""
+    rule = StoppingRule.of(config, _least_bursts(config))
+    return replace(rule, budget_ms=1.5 * rule.budget_ms) if shape.is_full else rule
+
+
+def rule_for_calls(config: MeasureConfig, shape: BurstShape) -> StoppingRule:
+    """Where the device sets the pace, the fewest pairs do. A host is far noisier, and usually needs more."""
     precision_pct, budget_ms = _HOST_NOISE * config.precision_pct, _CALL_BUDGETS * config.budget_ms
-    return StoppingRule(_least_bursts(config), config.min_samples, precision_pct, budget_ms)
+    least = _least_bursts(config) if shape.is_full else max(_MIN_LONG_BURSTS, _least_bursts(config) - 1)
+    return StoppingRule(least, config.min_samples, precision_pct, budget_ms)
 
 
 def _least_bursts(config: MeasureConfig) -> int:
@@ -71,7 +76,7 @@ def time_on_cpu(case: TimedCase, config: MeasureConfig) -> Timing:
     """A call's time is all the time there is, so both figures come from the same samples."""
     pair = case.pair_for(bursts.cpu_shape(case.footprint_bytes))
     timer = WallTimer(pair)
-    run_untimed_pairs(pair, timer)  # The first burst of each side pays for fresh memory.
+    run_untimed_pair(pair, timer)  # The first burst of each side pays for fresh memory.
     samples, stop_reason = sample(pair, timer, StoppingRule.of(config, config.min_samples), case.seed)
     return Timing("wall", stop_reason, samples, samples)
 
@@ -81,7 +86,7 @@ class GpuTiming:
         """Graphs are captured on `stream`, where each candidate must have run before."""
         self._config, self.cache = config, config.cache_mode
         self._l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
-        self.graphs = _recorder_on(device, stream)
+        self.graphs = _recorder_on(device, stream, config.timing)
         self._lead_in = self.graphs.lead_in
         self._tracer: Tracer | None = None
         if config.timing and self.cache is CacheMode.COLD and config.timer != "events":
@@ -92,40 +97,19 @@ class GpuTiming:
                     raise UserError(f"measure.timer=cupti cannot be used: {error}.") from None
 
     def time(self, case: TimedCase) -> Timing:
-        pair = case.pair_for(bursts.steady_shape(case.moved_bytes, case.footprint_bytes, case.flops, self._l2_bytes))
+        shape = bursts.steady_shape(case.moved_bytes, case.footprint_bytes, case.flops, self._l2_bytes, case.redraws)
+        pair = case.pair_for(shape)
         calls = CallTimer(pair, self._lead_in)
+        self._lead_in.wait_until_quiet()
+        call, _ = sample(pair, calls, rule_for_calls(self._config, shape), case.seed)
+        timing = Timing("burst", "", call, call, self.cache, calls.host_us())
         if self.cache is CacheMode.STEADY:
-            run_untimed_pairs(pair, calls, _PROBES)
-            timing, launches = self._in_bursts(case, pair, _host_us(calls), self._lead_in.flush)
-            return replace(timing, call=self._from_python(case, pair, calls, timing, launches), host_us=_host_us(calls))
-        calls.measure_device_times()
-        call, host_us = sample(pair, calls, rule_for_calls(self._config), case.seed)[0], _host_us(calls)
+            return self._in_bursts(case, pair, timing, self._lead_in.flush)
         del pair, calls  # Another rotation needs the room.
         if self.cache is CacheMode.COLD:
-            timing = replace(self._cold(case, host_us), capturable=self.can_capture(case))
-        else:
-            pair = case.pair_for(bursts.warm_shape(case.footprint_bytes, self._l2_bytes))
-            timing, _ = self._in_bursts(case, pair, host_us, partial(_read_into_cache, pair))
-        return replace(timing, call=call, host_us=host_us)
-
-    def _from_python(
-        self, case: TimedCase, pair: TimedPair, calls: CallTimer, timing: Timing, launches: Mapping[Side, float]
-    ) -> Samples:
-        """The pace of calls from Python, with the GPU held alone only if their graphs do not give the device's part.
-
-        That part is a graph's time, and for each kernel, the wider gap that a stream leaves.
-        """
-        if timing.in_graph:
-            graphs = {Side.REFERENCE: timing.device.reference, Side.CANDIDATE: timing.device.candidate}
-            gap_us = self.graphs.stream_gap_us
-            device_us = {side: tuple(us + launches[side] * gap_us for us in graphs[side] or [0.0]) for side in Side}
-            if all(calls.excess(side, centre(device_us[side])) < _AGREEMENT for side in Side):
-                if all(us < _DEVICE_BOUND * centre(device_us[side]) for side, us in _host_us(calls).items()):
-                    return Samples(*device_us.values())
-                calls.take_device_times_from(device_us)
-                return sample(pair, calls, rule_for_calls(self._config), case.seed)[0]
-        calls.measure_device_times()
-        return sample(pair, calls, rule_for_calls(self._config), case.seed)[0]
+            return replace(self._cold(case, timing), capturable=self.can_capture(case))
+        pair = case.pair_for(bursts.warm_shape(case.footprint_bytes, self._l2_bytes))
+        return self._in_bursts(case, pair, timing, partial(_read_into_cache, pair))
 
     def can_capture(self, case: TimedCase) -> bool | None:
         """Whether the candidate can be captured in a graph, and replays rightly on new values.
@@ -133,35 +117,40 @@ class GpuTiming:
         It is not known where the reference cannot be captured.
         """
         pair = case.pair_for(bursts.SINGLE_CALL)
-        run_untimed_pairs(pair, WallTimer(pair))
+        run_untimed_pair(pair, WallTimer(pair))
         timer = GraphTimer(pair, self.graphs, lambda: None)
         if not (captured := self._capture(case, timer)):
             return captured
         try:
-            run_untimed_pairs(pair, timer)
+            run_untimed_pair(pair, timer)
         except case.wrong_output:
             _require_own_stream(case, timer)
             return False
         return True
 
-    def _in_bursts(
-        self, case: TimedCase, pair: TimedPair, host_us: Mapping[Side, float], set_cache: Callable[[], None]
-    ) -> tuple[Timing, dict[Side, float]]:
-        """The device's time, and how many kernels a call launches. Both sides are timed in graphs, or neither is."""
-        rule = StoppingRule.of(self._config, _least_bursts(self._config))
-        timer = GraphTimer(pair, self.graphs, set_cache)
-        if capturable := self._capture(case, timer):
+    def _in_bursts(self, case: TimedCase, pair: TimedPair, timing: Timing, set_cache: Callable[[], None]) -> Timing:
+        """Both sides are timed in graphs, or neither is. It ends without the lease, if they are."""
+        rule = rule_for_bursts(self._config, pair.shape)
+        longest_us = max(timing.call.reference + timing.call.candidate)
+        timer = GraphTimer(pair, self.graphs, set_cache, longest_us)
+        with LEASE.released():
+            if capturable := self._capture(case, timer):
+                timer.instantiate(min(pair.batch_pairs, rule.most_pairs))
+        self._lead_in.wait_until_quiet()
+        if capturable:
             try:
                 device, stop_reason = sample(pair, timer, rule, case.seed)
-                timing = Timing("burst", stop_reason, device, device, self.cache, capturable=True, in_graph=True)
+                LEASE.release()
                 timing = replace(timing, reference_kernels=timer.kernel_names(Side.REFERENCE))
-                return timing, {side: timer.launches(side) for side in Side}
+                return replace(timing, device=device, stop_reason=stop_reason, capturable=True, in_graph=True)
             except case.wrong_output:  # It does part of its work on the host, which a replay leaves out.
                 _require_own_stream(case, timer)
                 capturable = False
         del timer
-        device, stop_reason = sample(pair, QueuedTimer(pair, self._lead_in, set_cache, host_us), rule, case.seed)
-        return Timing("burst", stop_reason, device, device, self.cache, capturable=capturable), {}
+        self.graphs.switch_contexts()
+        queued = QueuedTimer(pair, self._lead_in, set_cache, timing.host_us)
+        device, stop_reason = sample(pair, queued, rule, case.seed)
+        return replace(timing, device=device, stop_reason=stop_reason, capturable=capturable)
 
     def _capture(self, case: TimedCase, timer: GraphTimer) -> bool | None:
         reference, candidate = (timer.capture(side) for side in Side)
@@ -171,24 +160,20 @@ class GpuTiming:
             )
         return candidate and (reference or None)
 
-    def _cold(self, case: TimedCase, host_us: dict[Side, float]) -> Timing:
-        rule = StoppingRule.of(self._config, self._config.min_samples)
+    def _cold(self, case: TimedCase, timing: Timing) -> Timing:
+        rule, host_us = StoppingRule.of(self._config, self._config.min_samples), dict(timing.host_us)
         if self._tracer:
             pair = case.pair_for(bursts.cold_shape(case.footprint_bytes))
             try:
                 with self._tracer.session():
                     device, stop_reason = sample(pair, TracedTimer(pair, self._tracer, host_us), rule, case.seed)
-                return Timing("cupti", stop_reason, device, device, self.cache)
+                return replace(timing, timer="cupti", device=device, stop_reason=stop_reason)
             except TimerFailed:  # The candidate may run a profiler of its own.
                 pass
         pair = case.pair_for(bursts.SINGLE_CALL)
         queued = QueuedTimer(pair, self._lead_in, self._lead_in.flush, host_us)
         device, stop_reason = sample(pair, queued, rule, case.seed)
-        return Timing("events", stop_reason, device, device, self.cache)
-
-
-def _host_us(calls: CallTimer) -> dict[Side, float]:
-    return {side: median(samples) for side, samples in calls.host_us.items()}
+        return replace(timing, timer="events", device=device, stop_reason=stop_reason)
 
 
 def _require_own_stream(case: TimedCase, timer: GraphTimer) -> None:
@@ -202,9 +187,9 @@ def _require_own_stream(case: TimedCase, timer: GraphTimer) -> None:
 
 
 @cache
-def _recorder_on(device: torch.device, stream: torch.cuda.Stream) -> GraphRecorder:
+def _recorder_on(device: torch.device, stream: torch.cuda.Stream, timing: bool) -> GraphRecorder:
     """A process has one for each device, since it holds buffers and a pool of memory."""
-    return GraphRecorder(device, stream, LeadIn(device))
+    return GraphRecorder(device, stream, LeadIn(device), timing)
 
 
 def _read_into_cache(pair: TimedPair) -> None:

@@ -78,8 +78,7 @@ class StoppingRule:
 def sample(pair: TimedPair, timer: BurstTimer, rule: StoppingRule, seed: int) -> tuple[Samples, str]:
     """Gives the samples, and why it stopped.
 
-    Pairs are taken in batches. Only a batch itself holds the timer's lease: its inputs are made ready before it, and
-    its outputs are checked after it.
+    Pairs are taken in batches, with nothing between them that waits for the GPU. Their outputs are checked afterwards.
     """
     sampler = _Sampler(pair, timer, rule, seed)
     while not sampler.reason:
@@ -88,8 +87,7 @@ def sample(pair: TimedPair, timer: BurstTimer, rule: StoppingRule, seed: int) ->
         batch = min(pair.batch_pairs, wanted - sampler.pairs)
         pair.rotation.draw_ahead(batch)
         timer.prepare(batch)
-        with LEASE.hold(timer.access):
-            sampler.take(batch)
+        sampler.take(batch)
         pair.outputs.verify()
     return sampler.samples, sampler.reason
 
@@ -98,7 +96,7 @@ class _Sampler:
     def __init__(self, pair: TimedPair, timer: BurstTimer, rule: StoppingRule, seed: int) -> None:
         self._pair, self._timer, self._rule, self._shuffler = pair, timer, rule, random.Random(seed)
         self._sides = list(Side)
-        self._started = self._paused = 0.0  # The budget is for time in batches alone.
+        self._started: float | None = None  # The budget runs from the first burst.
         self._uncollected: list[Side] = []
         self._times: dict[Side, list[float | None]] = {side: [] for side in Side}
         self.pairs, self.target = 0, rule.least_pairs  # The rule is next asked after `target` pairs.
@@ -106,34 +104,27 @@ class _Sampler:
 
     def take(self, batch: int) -> None:
         """Takes that many pairs, or fewer if the rule says to stop."""
-        self._started += LEASE.clock() - self._paused
+        self._started = started = self._started or LEASE.clock()
         for _ in range(batch):
             if self.pairs % 2 or self._shuffler.random() < 0.5:  # Of every two pairs, each side goes first in one.
                 self._sides.reverse()
             run_pair(self._pair, self._timer, self._sides)
             self._uncollected += self._sides
             self.pairs += 1
-            is_slow = self.pairs >= _SLOW_PAIRS and self._spent_ms() > 10 * self._rule.budget_ms
+            is_slow = self.pairs >= _SLOW_PAIRS and (LEASE.clock() - started) * 1e3 > 10 * self._rule.budget_ms
             if self.pairs >= self.target or is_slow:
-                self._ask_rule()
+                self._collect()
+                self.reason = self._rule.reason(self.samples, (LEASE.clock() - started) * 1e3) or ""
+                self.target = min(self._rule.most_pairs, self.pairs + max(2, self.pairs // 4 * 2))
             if self.reason:
                 return
         self._collect()
-        self._paused = LEASE.clock()
-
-    def _spent_ms(self) -> float:
-        return (LEASE.clock() - self._started) * 1e3
 
     def _collect(self) -> None:
         for side, microseconds in zip(self._uncollected, self._timer.collect(), strict=True):
             self._times[side].append(microseconds)
         self._uncollected.clear()
-
-    def _ask_rule(self) -> None:
-        self._collect()
         self.samples = Samples(*(() if None in times else tuple(filter(None, times)) for times in self._times.values()))
-        self.reason = self._rule.reason(self.samples, self._spent_ms()) or ""
-        self.target = min(self._rule.most_pairs, self.pairs + max(2, self.pairs // 4 * 2))
 
 
 def run_pair(pair: TimedPair, timer: BurstTimer, sides: list[Side]) -> None:
@@ -146,13 +137,8 @@ def run_pair(pair: TimedPair, timer: BurstTimer, sides: list[Side]) -> None:
     pair.outputs.end()
 
 
-def run_untimed_pairs(pair: TimedPair, timer: BurstTimer, count: int = 1) -> None:
-    """Runs and checks pairs beside whatever else is on the GPU."""
-    for first in range(0, count, pair.batch_pairs):
-        numbers = range(first, min(first + pair.batch_pairs, count))
-        pair.rotation.draw_ahead(len(numbers))
-        timer.prepare(len(numbers))
-        for number in numbers:
-            run_pair(pair, timer, list(reversed(Side) if number % 2 else Side))
-        timer.collect()
-        pair.outputs.verify()
+def run_untimed_pair(pair: TimedPair, timer: BurstTimer) -> None:
+    timer.prepare(1)
+    run_pair(pair, timer, list(Side))
+    timer.collect()
+    pair.outputs.verify()

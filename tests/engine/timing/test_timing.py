@@ -55,9 +55,9 @@ def test_device_time(spans, expected):
 def test_a_steady_burst_pays_for_write_back_at_every_size_that_can_be_copied(megabytes):
     moved = int(megabytes * 2**20)
     shape = bursts.steady_shape(moved, moved, None, L2)
-    assert shape.lead >= 1 and shape.calls <= 16
+    assert shape.lead >= 1 and shape.calls <= 36
     assert shape.lead * moved >= L2 or shape.lead == 4
-    assert shape.calls * moved > 2 * L2 or shape.calls == 16
+    assert shape.calls * moved > 2 * L2 or shape.calls == 36
 
 
 def test_a_case_too_large_to_copy_is_one_call_and_a_warm_burst_fits_in_l2():
@@ -91,7 +91,9 @@ def test_calls_from_python_are_sampled_longer_where_the_host_is_noisy(times, pai
     script, taken = itertools.cycle(times), []
     timer = Mock(time=lambda side: taken.append(next(script)))
     timer.collect = lambda: [taken.pop(0) for _ in range(len(taken))]
-    samples, _ = sample(Mock(batch_pairs=3), timer, methods.rule_for_calls(MeasureConfig(budget_ms=1e6)), 0)
+    samples, _ = sample(
+        Mock(batch_pairs=3), timer, methods.rule_for_calls(MeasureConfig(budget_ms=1e6), bursts.BurstShape(4, 12)), 0
+    )
     assert len(samples.candidate) == pairs
 
 
