@@ -6,17 +6,18 @@ import logging
 import os
 import re
 import secrets
-import shutil
 import socket
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import psutil
 
-from orchestrator.actors import fork_server, waiting
-from orchestrator.actors.descendants import kill_descendants
+from orchestrator.actors import waiting
+from orchestrator.actors.descendants import MARK, Janitor
+from orchestrator.actors.fork_server import ForkServer
 from orchestrator.actors.gpu_nodes import TYPE_PREFIX
 from orchestrator.actors.placement import ResourceRequest
 from orchestrator.config import ClusterConfig
@@ -34,9 +35,8 @@ _MAX_TEMP_PATH = 43  # Ray adds up to 64 bytes to name its sockets, and the syst
 _TOKEN = secrets.token_hex(32)  # one for the process, since Ray caches the first it sees
 # Ray runs workers at nice 15, where any busy process on the machine stalls them, in the middle of a timing too.
 _NICENESS = "RAY_worker_niceness"
-_MARK = "ORCHESTRATOR_RAY"  # Every process of an embedded Ray inherits it, set to that Ray's temporary folder.
 
-_embedded_folders: set[str] = set()
+_janitors: set[Janitor] = set()  # One for each embedded Ray.
 
 
 def address_of(config: ClusterConfig) -> str | None:
@@ -114,7 +114,7 @@ def _embed(
         _start_embedded(stack, "cuda", len(taken))
         return ResourceRequest(len(taken), True, None, False, False)
     else:  # Ray would count a GPU for each word of CUDA_VISIBLE_DEVICES, even one that names none.
-        _start_embedded(stack, None, gpus=0 if hides_every_gpu() or all_gpus() else None)
+        _start_embedded(stack, "cpu", gpus=0 if hides_every_gpu() or all_gpus() else None)
     return waiting.pool_in_embedded_ray(config)
 
 
@@ -135,31 +135,30 @@ def _take_gpus(
     return taken.gpus
 
 
-def _start_embedded(
-    stack: contextlib.ExitStack, device: str | None, gpus: int | None, gpu_type: str | None = None
-) -> None:
-    """With `gpus` None, Ray counts them itself. Where the `device` is known, PyTorch is imported while Ray starts."""
-    if device:
-        server = stack.enter_context(contextlib.closing(fork_server.ForkServer(device)))
-        stack.enter_context(_environment(**{fork_server.SHARED_SERVER: str(server.folder)}))
-    # A token for this run alone; otherwise Ray leaves one in the home folder.
-    stack.enter_context(_environment(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=_TOKEN))
-    ray = import_offline_ray()
+def _start_embedded(stack: contextlib.ExitStack, device: str, gpus: int | None, gpu_type: str | None = None) -> None:
+    """With `gpus` None, Ray counts them itself. Meanwhile a fork server for `device` imports PyTorch."""
     parent = tempfile.gettempdir()
     if len(parent.encode()) + 13 > _MAX_TEMP_PATH:
         parent = "/tmp"
         if (space := checks.check_space(parent)).level is Severity.FAULT:
             require(replace(space, cure="Make room there, or set TMPDIR to a path of at most 30 bytes"))
-    folder = tempfile.mkdtemp(prefix="ray-", dir=parent)
-    _embedded_folders.add(folder)
-    stack.callback(_remove, folder)
-    stack.callback(ray.shutdown)
+    folder, ray_folder = tempfile.mkdtemp(prefix="orchestrator-pool-"), tempfile.mkdtemp(prefix="ray-", dir=parent)
+    # Ray's agents would outlive their raylet by a minute, and its idle workers by seconds.
+    _janitors.add(janitor := Janitor(Path(folder), Path(ray_folder)))
+    stack.callback(_clean_up, janitor)
+    # A token for this run alone; otherwise Ray leaves one in the home folder.
+    stack.enter_context(_environment(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=_TOKEN))
     # Without SPT_NOENV, a process that sets its title writes over the environment that others can see.
-    with _environment(**{_MARK: folder}, SPT_NOENV="1"):
+    with _environment(**{MARK: folder}, SPT_NOENV="1"):
+        server = ForkServer(Path(folder), device).start()
+        stack.callback(server.wait)
+        stack.callback(server.kill)
+        ray = import_offline_ray()
+        stack.callback(ray.shutdown)
         ray.init(
             address="local",
             _node_ip_address="127.0.0.1",
-            _temp_dir=folder,
+            _temp_dir=ray_folder,
             include_dashboard=False,
             object_store_memory=300 << 20,
             num_cpus=0,  # workers ask for none, and Ray would start an idle process for each
@@ -172,15 +171,13 @@ def _start_embedded(
 
 def remove_embedded() -> None:
     """Ends an embedded Ray without its help, for a command that cannot leave `connect` in the usual way."""
-    for folder in list(_embedded_folders):
-        _remove(folder)
+    for janitor in list(_janitors):
+        _clean_up(janitor)
 
 
-def _remove(folder: str) -> None:
-    """Ray's agents would outlive their raylet by a minute, and its idle workers by seconds."""
-    kill_descendants(_MARK, [folder])
-    shutil.rmtree(folder, ignore_errors=True)
-    _embedded_folders.discard(folder)
+def _clean_up(janitor: Janitor) -> None:
+    janitor.close()
+    _janitors.discard(janitor)
 
 
 def _attach(address: str, stack: contextlib.ExitStack) -> None:

@@ -1,26 +1,62 @@
-"""Finds processes by a variable that they inherited, which holds even after their parent has died."""
+"""Ends the processes that another has started, and removes its folders, however that one ends.
+
+They are found by a variable that they inherited, which holds even after their parent has died.
+"""
 
 import contextlib
 import os
+import shutil
 import signal
-from collections.abc import Iterable
+import subprocess
+import sys
+from pathlib import Path
 
 import psutil
 
+MARK = "ORCHESTRATOR_FOLDER"
+# It waits as an orphan, since Ray kills the children of an actor that ends. A line on its input lets it go.
+_WAIT_THEN_RUN = 'trap "" HUP INT QUIT TERM USR1 USR2; exec 3<&0; (read -r line <&3 || exec "$@") &'
 
-def kill_descendants(variable: str, values: Iterable[str]) -> None:
-    """Kills every other process that was started with `variable` set to one of `values`."""
-    marks = {os.fsencode(f"{variable}={value}") for value in values}
-    seen, killed = {os.getpid()}, bool(marks)
+
+class Janitor:
+    """It cleans up on `close`, or when this process dies. Its processes are those with `MARK` set to `folder`."""
+
+    def __init__(self, folder: Path, *other_folders: Path) -> None:
+        self._folders = folder, *other_folders
+        self._shell = subprocess.Popen(
+            ["/bin/sh", "-c", _WAIT_THEN_RUN, "janitor", sys.executable, "-m", __name__, *self._folders],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._shell.wait()
+
+    def close(self) -> None:
+        _clean_up(*self._folders)
+        with contextlib.suppress(ValueError):  # Another thread has closed it.
+            self._shell.communicate(b"\n")
+
+
+def _clean_up(*folders: Path) -> None:
+    kill_descendants(str(folders[0]))
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def kill_descendants(value: str) -> None:
+    """Kills every other process that was started with `MARK` set to `value`."""
+    mark, seen, killed = os.fsencode(f"{MARK}={value}"), {os.getpid()}, True
     while killed:  # One that was killed may have started another since the processes were listed.
         new = [pid for pid in psutil.pids() if pid not in seen]
         seen.update(new)
-        killed = sum(_kill_if_marked(pid, marks) for pid in new) > 0
+        killed = sum(_kill_if_marked(pid, mark) for pid in new) > 0
 
 
-def _kill_if_marked(pid: int, marks: set[bytes]) -> bool:
+def _kill_if_marked(pid: int, mark: bytes) -> bool:
     with contextlib.suppress(OSError, psutil.Error):
-        if not marks.isdisjoint(_environment_of(pid)):
+        if mark in _environment_of(pid):
             os.kill(pid, signal.SIGKILL)
             return True
     return False
@@ -31,3 +67,7 @@ def _environment_of(pid: int) -> list[bytes]:
         with open(f"/proc/{pid}/environ", "rb", buffering=0) as file:  # noqa: PTH123
             return file.read().split(b"\0")
     return [os.fsencode(f"{name}={value}") for name, value in psutil.Process(pid).environ().items()]
+
+
+if __name__ == "__main__":
+    _clean_up(*map(Path, sys.argv[1:]))

@@ -55,9 +55,12 @@ def preload(device: str) -> None:
 
 def serve(worker: Connection) -> None:
     engine = EngineProcess(worker.recv())
-    worker.send(engine.start())
-    while message := worker.recv():
-        worker.send(engine.release_memory() if message == RELEASE_MEMORY else engine.run(message))
+    answer: object = engine.start()
+    while True:
+        LEASE.release()  # No clock runs for an idle process, so its neighbours would wait for ever.
+        worker.send(answer)
+        message = worker.recv()
+        answer = engine.release_memory() if message == RELEASE_MEMORY else engine.run(message)
 
 
 class EngineProcess:

@@ -81,3 +81,4 @@ class Answered:
     table: "pa.Table | None"
     fault: Fault | None
     stays: bool
+    worn_out: bool = False  # It is gone because it held too much memory.

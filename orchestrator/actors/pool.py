@@ -96,7 +96,7 @@ class Pool:
     def end(self) -> None:
         """Discards the job's processes, without waiting for that."""
         assert self._job
-        self._ending = [worker.actor.end.remote(self._job.id) for worker in self._workers if worker.received]
+        self._ending = [self._end_job(worker) for worker in self._workers if worker.received]
         self._job = None
         for worker in self._workers:
             worker.engines, worker.received = [], []
@@ -218,15 +218,19 @@ class Pool:
 
     def _vacate(self, worker: WorkerSlot) -> list[EngineSlot]:
         """The worker keeps its GPU, and does nothing with it."""
-        assert self._job
         engines, worker.engines = worker.engines, []
-        worker.actor.end.remote(self._job.id)
+        self._end_job(worker)
         return engines
+
+    def _end_job(self, worker: WorkerSlot) -> Any:
+        assert self._job
+        return worker.actor.end.remote(self._job.id, *worker.received)
 
     def _started(self, worker: WorkerSlot, engine: EngineSlot, answer: object) -> Iterator[Event]:
         assert self._job and worker.place
         match answer:
             case Environment() if not self._placement.admits(worker.place.node, answer):
+                yield from (Answered(gone.number, None, None, stays=False) for gone in worker.engines)
                 self._skip_gpu(worker, worker.place)
             case Environment():
                 engine.phase, engine.failed_starts = Phase.IDLE, 0
@@ -249,7 +253,7 @@ class Pool:
         if not reply:
             return Answered(engine.number, None, None, stays=False)
         self._keep_gpu_busy(worker, reply)
-        return Answered(engine.number, reply.table, reply.fault, reply.stays)
+        return Answered(engine.number, reply.table, reply.fault, reply.stays, reply.worn_out)
 
     def _lost(self, worker: WorkerSlot, error: RayError | None) -> Iterator[Event]:
         """A worker has died, or with no error, has gone silent."""

@@ -13,19 +13,19 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import pyarrow as pa
 import ray
 
-from orchestrator.actors import capacity, chunked_args, fork_server
+from orchestrator.actors import capacity, chunked_args
+from orchestrator.actors.descendants import MARK, Janitor
 from orchestrator.actors.engine_handle import EngineHandle
 from orchestrator.actors.engine_process import RELEASE_MEMORY, EngineStart, no_room
+from orchestrator.actors.fork_server import ForkServer
 from orchestrator.actors.messages import Place, Refusal, Task, TaskResult
 from orchestrator.errors import UserError
 from orchestrator.lake.schema import Stamp, measurement_table
-from orchestrator.platform.gpu_lease import Access, nothing_measured
 from orchestrator.records import Environment, Fault, Measurement
 from orchestrator.scheduling.scheduler import Shard
 
@@ -39,6 +39,7 @@ class Reply:
     stream: bytes
     fault: Fault | None
     stays: bool  # Whether the engine process can be given more.
+    worn_out: bool = False
     took_s: float = 0.0
     waited_s: float = 0.0  # The part of that time in which it waited for the lease.
 
@@ -54,7 +55,7 @@ class Reply:
         return pa.ipc.open_stream(self.stream).read_all()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Engine:
     handle: EngineHandle
     job_id: int
@@ -104,15 +105,15 @@ class Worker:
         self._lock, self._turns = threading.Lock(), _Turns()
         self._parts: defaultdict[int, dict[int, bytes]] = defaultdict(dict)  # Of each job that has not ended.
         self._engines: dict[int, _Engine] = {}  # By slot.
-        self._server: fork_server.ForkServer | None = None
 
     def place(self, device: str, workers: int, engines: int | None) -> Place | Refusal:
         """`workers` is the size of the pool, and `engines` the user's choice. Even a broken GPU can be placed."""
-        self._device = device
         try:
-            shared = os.environ.get(fork_server.SHARED_SERVER)
-            self._forks = Path(shared) if shared else self._start_server()
-            self._folder = Path(tempfile.mkdtemp(dir=self._forks))
+            shared = os.environ.get(MARK)  # An embedded Ray has a fork server and a janitor for all of its workers.
+            self._folder = Path(tempfile.mkdtemp(prefix="orchestrator-worker-", dir=shared))
+            self._server = ForkServer(Path(shared or self._folder), device)
+            if not shared:
+                self._janitor, os.environ[MARK] = Janitor(self._folder), str(self._folder)
             node, gpu = ray.get_runtime_context().get_node_id(), next(map(str, ray.get_gpu_ids()), None)
             engines = engines or capacity.engines(workers, device)
         except OSError as error:
@@ -142,14 +143,13 @@ class Worker:
                     self._room.release()
                     return None
                 stamp, job = chunked_args.value_of([parts[at] for at in sorted(parts)])
-                folder = Path(tempfile.mkdtemp(dir=self._folder))
-                handle = EngineHandle(folder, *self._fork())
+                handle = self._fork()
                 engine = self._engines[slot] = _Engine(handle, job_id, stamp, job.measure.timeout_s)
         except OSError as error:
             self._room.release()
             return no_room(error)
         with self._turns.together():
-            start = EngineStart(job, self._place, folder, has_neighbours, dict(os.environ), sys.path, Path.cwd())
+            start = EngineStart(job, self._place, handle.folder, has_neighbours, dict(os.environ), sys.path, Path.cwd())
             answer = handle.ask(start, "start", START_S)
         if isinstance(answer, Environment):
             engine.environment = answer
@@ -175,10 +175,10 @@ class Worker:
                 break
         table = measurement_table(rows, engine.stamp, engine.environment, self._number)
         reply = Reply.of(table, result.fault, stays=bool(result.row) and not result.worn_out)
-        return replace(reply, took_s=time.monotonic() - started, waited_s=waited_s)
+        return replace(reply, worn_out=result.worn_out, took_s=time.monotonic() - started, waited_s=waited_s)
 
-    def end(self, job_id: int) -> None:
-        """Discards a job's engine processes."""
+    def end(self, job_id: int, *received: None) -> None:
+        """Discards a job's engine processes. A `receive` that came after it would bring the job back."""
         with self._lock:
             self._parts.pop(job_id, None)
             ending = {slot: engine for slot, engine in self._engines.items() if engine.job_id == job_id}
@@ -195,6 +195,8 @@ class Worker:
             if not result.short_of_memory:
                 break
             with self._turns.alone():
+                if engine not in list(self._engines.values()):  # Another's case needed its memory first.
+                    return TaskResult()
                 for slot, other in list(self._engines.items()):
                     if other is not engine and (ends_others or not _has_released_memory(other)):
                         self._discard(slot)
@@ -204,25 +206,20 @@ class Worker:
     def _discard(self, slot: int) -> None:
         if not (engine := self._engines.get(slot)):
             return
-        if engine.handle.record.access is Access.NONE:  # It holds no lease, so a neighbour's timing can end first.
-            with nothing_measured(self._folder):
-                engine.handle.close()
         engine.handle.close()
         with self._lock:
             if self._engines.get(slot) is engine:
                 del self._engines[slot]
                 self._room.release()
 
-    def _fork(self) -> tuple[Connection, Connection]:
+    def _fork(self) -> EngineHandle:
         try:
-            return fork_server.fork(self._forks)
-        except ConnectionError:  # The server has died.
-            self._forks = self._start_server()
-            return fork_server.fork(self._forks)
-
-    def _start_server(self) -> Path:
-        self._server = fork_server.ForkServer(self._device)
-        return self._server.folder
+            return EngineHandle(self._folder, self._server)
+        except (ConnectionError, FileNotFoundError):  # There is no server yet, or it has died.
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)  # Something may have emptied the temporary folder.
+            self._server = ForkServer(self._folder, self._place.device)
+            self._server_process = self._server.start()
+            return EngineHandle(self._folder, self._server)
 
 
 def _ask(engine: _Engine, task: Task) -> TaskResult:

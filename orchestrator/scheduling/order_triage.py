@@ -4,7 +4,7 @@ Kernels that share a cache or a workspace can each be right alone. Like the tria
 generator that yields trials for fresh workers.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 
 from orchestrator.records import Case, Status
@@ -20,24 +20,24 @@ class EarlierFailure:
     case: Case
     status: Status
     reason: str
-    worker_cases: Sequence[Case]  # all that its worker ran, in order
+    worker_cases: Sequence[Case]  # all that its worker's engine processes ran, in order
     position: int  # of the case among those
 
-    @property
-    def ran_before(self) -> list[Case]:
+    def ran_before(self, candidate_of: Callable[[str], str]) -> list[Case]:
         """The cases to replay. Of too many, those with the same arguments, which a loose key mixes up, and the last."""
-        likely_last = sorted(range(self.position), key=lambda at: self.worker_cases[at].args == self.case.args)
+        candidate = candidate_of(self.case.op)  # No other's cases ran in its process.
+        own = [at for at in range(self.position) if candidate_of(self.worker_cases[at].op) == candidate]
+        likely_last = sorted(own, key=lambda at: self.worker_cases[at].args == self.case.args)
         return [self.worker_cases[at] for at in sorted(likely_last[-REPLAYED_CASES:])]
 
 
-def find_needed_cases(failure: EarlierFailure) -> Generator[Trial, TrialResult, str | None]:
+def find_needed_cases(failure: EarlierFailure, needed: list[Case]) -> Generator[Trial, TrialResult, str | None]:
     """Halves the cases that ran before a failure. Returns its reason, or None if a replay does not bring it back."""
 
     def fails_after(cases: list[Case]) -> Generator[Trial, TrialResult, bool]:
         result = yield Trial((*cases, failure.case))
         return result.last_status == failure.status
 
-    needed = failure.ran_before
     if not (yield from fails_after(needed)):
         return None
     while len(needed) > 1:

@@ -84,7 +84,7 @@ class Scheduler:
         self._blamed: Counter[str] = Counter()  # By operator.
         self._convicted: set[str] = set()  # The operators whose kernels kill workers now and then.
         self._strikes: Counter[str] = Counter()  # By GPU.
-        self._to_replay = {failure.case.id: failure for failure in earlier_failures if failure.position}
+        self._to_replay = {failure.case.id: failure for failure in earlier_failures}
         self._replayed: set[str] = set()  # Operators. One case stands for each.
 
     def __contains__(self, slot: int) -> bool:
@@ -216,11 +216,12 @@ class Scheduler:
 
     def _count_or_replay(self, case: Case, status: str) -> None:
         failure = self._to_replay.get(case.id)
-        if not failure or status != Status.PASSED or case.op in self._replayed:
+        is_new_pass = status == Status.PASSED and case.op not in self._replayed
+        if not (failure and is_new_pass and (needed := failure.ran_before(self._candidate_of))):
             self._ledger.count(case, status)
             return
         self._replayed.add(case.op)
-        steps = find_needed_cases(failure)
+        steps = find_needed_cases(failure, needed)
         self._triages.append(_OpenTriage(failure, steps, next(steps), status=status))
 
     def _trial_for(self, gpu: str, expecting: bool) -> _OpenTriage | None:
@@ -243,10 +244,6 @@ class Scheduler:
         """The fault as evidence against one of these cases, or None if it is none."""
         if not fault or not rest:
             return None
-        if all(case.id != fault.case_id for case in rest):  # It died between two shards.
-            if fault.outside or not fault.explained:
-                return None
-            fault = replace(fault, case_id=rest[0].id, side=Side.REFERENCE)
         self._deaths[fault.case_id] += 1
         if not fault.outside:
             return fault

@@ -229,14 +229,14 @@ class Sweep:
             self._ray.call(lambda: events.extend(self._pool.poll(_POLL_S)))
         finally:  # The rows that arrived before an error are kept.
             for event in list(events):
-                if not isinstance(event, Joined):
+                if isinstance(event, Joined):  # In order, since a process may join and be lost in one poll.
+                    self._scheduler.join(event.slot, event.gpu, event.environment.gpu_uuid in self.request.slow_gpus)
+                else:
                     self._take(event)
             self._settle()
         for event in events:
             if isinstance(event, Joined):
                 self._admit(event.gpu, event.environment)
-                slow = event.environment.gpu_uuid in self.request.slow_gpus
-                self._scheduler.join(event.slot, event.gpu, slow)
 
     def _take(self, answer: Answered) -> None:
         if answer.slot not in self._scheduler:  # Its node was lost before it had started.
@@ -244,8 +244,7 @@ class Sweep:
         # A signal sent to the whole process group kills workers too, through no fault of their cases.
         fault = None if self.interrupted() else answer.fault
         statuses = answer.table["status"].to_pylist() if answer.table else []
-        worn_out = bool(statuses) and not (answer.stays or answer.fault)
-        if self._scheduler.finish(answer.slot, statuses, fault, worn_out) and answer.table:
+        if self._scheduler.finish(answer.slot, statuses, fault, answer.worn_out) and answer.table:
             self._rows.add(answer.table, self._scheduler.withheld)
             self._time_left.finish(answer.table["case_id"].to_pylist(), time.monotonic())
         if not answer.stays:
