@@ -22,6 +22,7 @@ from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store, folder
 from orchestrator.lake.writer import serialise
 from orchestrator.operators.families import family
+from orchestrator.records import METHOD_VERSION
 
 OPS = ("aten.relu.default", "aten.add.Tensor", "aten.mm.default", "aten._softmax.default")
 
@@ -93,7 +94,7 @@ class Synthetic:
             "backend": "triton",
             "backend_digest": "d1",
             "gpu_name": "H100",
-            "method_version": 1,
+            "method_version": METHOD_VERSION,
         }
         shared |= {name: start[name] for name in shared if name in start}
         measured = []

@@ -1,9 +1,11 @@
 """Real engine processes without PyTorch, for tests of the pool, the scheduler and the lake, which start dozens of them.
 
 Their fork server starts at once. Only the runner is a stand-in. It has `neg`, `abs` and `clone`, on vectors,
-through REFERENCES, which a plugin may change. `python -m harness.light_workers ARGS` is the command line with them.
+through REFERENCES, which a plugin may change. A kernel can read HERE, and say through MEMORY that it was short of
+memory. `python -m harness.light_workers ARGS` is the command line with them.
 """
 
+import importlib
 import socket
 import sys
 from types import ModuleType, SimpleNamespace
@@ -19,7 +21,30 @@ REFERENCES = {
     "aten.abs.default": lambda x: x.abs(),
     "aten.clone.default": lambda x: x,
 }
+HERE = SimpleNamespace(place=None, folder=None)  # Of this engine process.
 _ROUNDS = 4
+
+
+class LightMemory:
+    alone = short = False
+
+    def begin(self, alone):
+        self.alone, self.short = alone, False
+
+    def end(self):
+        return self.short
+
+    def release(self):
+        pass
+
+
+MEMORY = LightMemory()
+
+
+class LightProcess(engine_process.EngineProcess):
+    def __init__(self, start):
+        HERE.place, HERE.folder = start.place, start.folder
+        super().__init__(start)
 
 
 class Vector(int):
@@ -77,13 +102,13 @@ class LightRunner:
 def preload(device):
     """This and `serve` stand in for those of `engine_process`."""
     engine_process.readiness.self_test = lambda device: None
-    share = SimpleNamespace(begin=lambda alone: None, end=lambda: False, release=lambda: None)
+    engine_process.EngineProcess = LightProcess
     sys.modules["orchestrator.engine.runner"] = SimpleNamespace(CaseRunner=LightRunner)
     sys.modules["orchestrator.engine.checking.guard"] = SimpleNamespace(Hooks=lambda announce: announce)
     sys.modules["orchestrator.engine.checking.verdict"] = SimpleNamespace(ProcessDamaged=SystemError)
     sys.modules["orchestrator.engine.sharing"] = SimpleNamespace(
         join_lease=lambda folder, device, report: LEASE.join(folder, lambda: None, report),
-        MemoryShare=lambda runner, has_neighbours: share,
+        MemoryShare=lambda runner, has_neighbours: MEMORY,
     )
     sys.modules["torch"] = ModuleType("torch")
     import hydra.utils  # noqa: F401
@@ -103,7 +128,7 @@ def lighten(setattr=setattr):
 
     class Worker(worker.Worker):
         def place(self, *arguments):
-            worker.fork_server.ENGINE = "harness.light_workers"
+            importlib.import_module("orchestrator.actors.fork_server").ENGINE = "harness.light_workers"
             return super().place(*arguments)
 
     setattr(pool, "Worker", Worker)

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.actors import flight_recorder, reuse
+from orchestrator.actors import flight_recorder, fork_server
 from orchestrator.backends.loading import loaded_files
 from orchestrator.engine import pipeline
 from orchestrator.engine.checking import tracebacks
 
 
-@pytest.mark.parametrize("name", [*loaded_files._LOADERS, *reuse._BUILDERS])
+@pytest.mark.parametrize("name", [*loaded_files._LOADERS, fork_server.ENGINE])
 def test_a_named_module_exists(name):
     """A prefix that ends in a dot stands for the modules of a package."""
     spec = find_spec(name.removesuffix("."))

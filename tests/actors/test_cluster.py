@@ -73,8 +73,11 @@ def test_a_sweep_asks_for_its_pool_waits_for_it_and_keeps_to_one_size_of_gpu(tmp
             large.append(cluster.add(2, "A100", "A100-80G"))
 
     monkeypatch.setattr(gpu_nodes, "_models_here", models_here)
-    note = f"open('{tmp_path}/on-' + ray.get_runtime_context().get_node_id(), 'w').close()"
-    job = *kernels(tmp_path, "import ray", neg=f"{note}\nreturn -x"), *suite(tmp_path, vectors("neg", range(1, 40)))
+    note = f"open('{tmp_path}/on-' + HERE.place.node, 'w').close()"
+    job = (
+        *kernels(tmp_path, "from harness.light_workers import HERE", neg=f"{note}\nreturn -x"),
+        *suite(tmp_path, vectors("neg", range(1, 40))),
+    )
     with nodes() as cluster:
         address, large = f"cluster.address={cluster.address}", []
         result = here(*job, address, "cluster.wait_s=0.1")
@@ -100,9 +103,11 @@ def test_a_mixed_shared_cluster_whose_nodes_cannot_see_the_drivers_files(tmp_pat
         pytest.skip("needs mount namespaces")
     source, private = tmp_path / "source", tmp_path / "private"
     source.mkdir(), private.mkdir()
-    seen = f"ray.get_runtime_context().get_node_id() + ',%d ' % len(os.listdir('{private}'))"
+    seen = f"HERE.place.node + ',%d ' % len(os.listdir('{private}'))"
     note = f"open('{tmp_path}/seen', 'a').write({seen})"
-    backend = kernels(source, "import ray\nfrom helper import minus", neg=f"{note}\nreturn minus(x)")
+    backend = kernels(
+        source, "from harness.light_workers import HERE\nfrom helper import minus", neg=f"{note}\nreturn minus(x)"
+    )
     (source / "kernels/helper.py").write_text("def minus(x): return -x")
     (source / "kernels/.gitignore").write_text("helper.py")
     cases = suite(source, vectors("neg", range(100, 120)))

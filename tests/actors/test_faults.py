@@ -123,7 +123,7 @@ def test_a_kernel_that_damages_its_process_is_blamed_when_eager_dies_of_it(tmp_p
 
 
 def test_a_signal_a_freeze_and_a_hoard_each_cost_a_worker_and_blame_nobody(tmp_path, sweep):
-    preamble = ONCE + "HOARD = []\nsys.modules['orchestrator.actors.worker']._LEAK_BYTES = 30 << 20"
+    preamble = ONCE + "HOARD = []\nsys.modules['orchestrator.actors.engine_process']._LEAK_BYTES = 30 << 20"
     body = f"""
         open('{tmp_path}/pids', 'a').write(f'{{os.getpid()}} ')
         if x.numel() in (signal.SIGTERM, signal.SIGSTOP) and once(f'{tmp_path}/{{x}}'):
@@ -142,10 +142,10 @@ def test_a_signal_a_freeze_and_a_hoard_each_cost_a_worker_and_blame_nobody(tmp_p
 
 
 BAD_GPUS = """
-import os, pathlib, ray, time
-from harness.light_workers import REFERENCES
+import os, pathlib, time
+from harness.light_workers import HERE, REFERENCES
 
-gpu, notes = str(ray.get_gpu_ids()[0]), pathlib.Path("{folder}")
+gpu, notes = HERE.place.gpu, pathlib.Path("{folder}")
 if gpu == "0":
     raise RuntimeError("CUDA out of memory. Tried to allocate 512.00 MiB")
 if gpu == "1":
@@ -168,7 +168,6 @@ def test_gpus_that_fail_with_eager_or_have_no_memory_left_are_retired_and_named(
     (tmp_path / "gpus.py").write_text(BAD_GPUS.format(folder=tmp_path))
     backend = kernels(tmp_path, neg="return -x")
     cases = suite(tmp_path, vectors("neg", range(100, 130)))
-    # It takes all of the node's GPUs, or a dead worker's successor might be given a spare one.
     result = sweep(*backend, "plugins=gpus.py", *cases, "cluster.gpus=8", "cluster.simulate=true", light=True)
     assert result.returncode == 0, result.stderr
     assert [row["status"] for row in rows(tmp_path)] == ["passed"] * 30

@@ -1,55 +1,58 @@
-"""What a worker's files say of a case that ran out of time."""
+"""What an engine process's files and clock say of a case that ran out of time."""
 
+import os
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 from harness import warm
-from harness.helpers import ROOT
-from orchestrator.actors.flight_recorder import examine
+from harness.helpers import ONE_CPU, ROOT, kernels, rows, suite, vectors
+from orchestrator.actors import engine_handle
+from orchestrator.actors.flight_recorder import FlightRecord
 
-WORKER = """
-import os, sys, time
-from pathlib import Path
-from orchestrator.actors import flight_recorder
-from orchestrator.records import Side
+STARVED = """
+import os, sys
+from orchestrator.actors.engine_handle import _queued_s
 
-def starve():
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    enough, parent = flight_recorder._queued_s(os.getpid()) + 0.15, os.getpid()
-    if not os.fork():
-        while os.getppid() == parent and flight_recorder._queued_s(parent) < enough:
-            pass
-        os.kill(os.getpid(), 9)
-    while flight_recorder._queued_s(parent) < enough:
+input()
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+enough, parent = _queued_s(os.getpid()) + 0.15, os.getpid()
+if not os.fork():
+    while os.getppid() == parent and _queued_s(parent) < enough:
         pass
-
-folder = Path(sys.argv[1])
-record = flight_recorder.FlightRecorder(folder)
-record.begin("case")
-record.enter(Side.CANDIDATE)
-time.sleep(0.05)
-{}
+    os.kill(os.getpid(), 9)
+while _queued_s(parent) < enough:
+    pass
 print(flush=True)
-time.sleep(60)
+input()
 """
-SLOW_DEATH = "(folder / 'trace').write_text('Fatal Python error: Segmentation fault')"
 
 
 @pytest.mark.parametrize(
-    ("body", "timeout_s", "status", "said", "blamed"),
-    [
-        ("starve()", 0.2, "timeout", "waited for a core for most of that time", False),
-        ("starve()", 1000, "timeout", "measure.timeout_s=1000", True),
-        (SLOW_DEATH, 1000, "crashed", "SIGSEGV (Segmentation fault)", True),
-    ],
+    ("timeout_s", "said", "blamed"),
+    [(0.2, "waited for a core for most of that time", False), (1000, "measure.timeout_s=1000", True)],
 )
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="The system does not count waits for a core")
-def test_an_overrun_is_told_from_a_busy_machine_and_from_a_slow_death(tmp_path, body, timeout_s, status, said, blamed):
-    arguments = [warm.python(), "-c", WORKER.format(body), tmp_path]
-    with subprocess.Popen(arguments, cwd=ROOT, stdout=subprocess.PIPE) as worker:
-        assert worker.stdout.readline()
-        fault = examine(str(tmp_path), timeout_s, None)
-    assert (fault.case_id, fault.status, fault.explained, fault.outside) == ("case", status, blamed, not blamed)
+def test_an_overrun_is_told_from_a_busy_machine(tmp_path, monkeypatch, timeout_s, said, blamed):
+    monkeypatch.setattr(engine_handle, "_STALL_S", 2000)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    started = warm.Started(["-c", STARVED], cwd=ROOT, **pipes)
+    process, clock = psutil.Process(started.pid), engine_handle._TaskClock(FlightRecord(tmp_path))
+    assert not clock.tick(process, "case", 1000)
+    os.write(started.stdin.fileno(), b"\n")
+    assert started.stdout.readline()
+    clock._last -= timeout_s
+    fault = clock.tick(process, "case", timeout_s)
+    started.communicate(b"\n")
+    assert (fault.case_id, fault.status, fault.explained, fault.outside) == ("case", "timeout", blamed, not blamed)
     assert fault.detail.endswith(said)
+
+
+def test_a_slow_death_is_a_crash_and_not_a_timeout(tmp_path, sweep):
+    dying = "(HERE.folder / 'trace').write_text('Fatal Python error: Segmentation fault')\ntime.sleep(60)"
+    job = *kernels(tmp_path, "from harness.light_workers import HERE", neg=dying), *suite(tmp_path, vectors("neg", [8]))
+    assert sweep(*job, *ONE_CPU, "measure.timeout_s=1", light=True).returncode == 5
+    (row,) = rows(tmp_path)
+    assert (row["status"], "SIGSEGV (Segmentation fault)" in row["reason"]) == ("crashed", True)

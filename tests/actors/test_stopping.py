@@ -98,16 +98,16 @@ def test_a_call_is_given_up_on_when_an_attached_ray_is_frozen_or_gone(monkeypatc
 
 
 def test_work_leaves_a_frozen_node_for_one_that_joins_and_with_none_left_the_run_exits_3(tmp_path, here, monkeypatch):
-    note = f"open('{tmp_path}/on-' + ray.get_runtime_context().get_node_id(), 'w').close()"
-    backend = kernels(tmp_path, "import ray", neg=f"{note}\ntime.sleep(0.1)\nreturn -x")
-    monkeypatch.setattr(pool, "EXAMINE_S", 2.0)
+    note = f"open('{tmp_path}/on-' + HERE.place.node, 'w').close()"
+    backend = kernels(tmp_path, "from harness.light_workers import HERE", neg=f"{note}\ntime.sleep(0.1)\nreturn -x")
+    monkeypatch.setattr(pool, "SILENT_S", 4.0)
     with nodes() as members:
         first = members.add(1)
 
         def disturb():
             wait_until(lambda: rows(tmp_path))
             for process in members.processes(first):
-                process.suspend()  # for longer than a case may take
+                process.suspend()
             second = members.add(1)
             wait_until((tmp_path / f"on-{second.node_id}").exists)
             members.kill(second)

@@ -7,6 +7,7 @@ from markdown_it import MarkdownIt
 from harness.helpers import ONE_CPU, kernels, rows, run, suite, vectors
 from harness.lakes import Synthetic, cases
 from orchestrator import Lake
+from orchestrator.records import METHOD_VERSION
 
 HOSTILE = "<img src=x>|\\|`[a](b)` @team [red]\x1b[2J\x00'; DROP TABLE m; --\n# title"
 
@@ -106,7 +107,7 @@ def test_each_change_of_a_case_has_its_verdict(lake, compared, before, after, ve
     assert {row["case_id"]: row["verdict"] for row in Lake(lake.path).compare().to_pylist()}[first] == verdict
 
 
-@pytest.mark.parametrize("other", [{"gpu_name": "A100"}, {"method_version": 2}])
+@pytest.mark.parametrize("other", [{"gpu_name": "A100"}, {"method_version": METHOD_VERSION + 1}])
 def test_another_gpu_or_method_cannot_be_compared(lake, compared, in_process, other):
     lake.add(cases(40)), lake.add(cases(40), slowed("aten.mm.default", 2), **other)
     code, found = compared()

@@ -1,14 +1,10 @@
 """Which implementation of a folder runs, with which parameters, and under what name."""
 
-import sys
-
 import pytest
 
 from orchestrator.backends.directory import DirectoryBackend
 from orchestrator.backends.loading import variants
-from orchestrator.backends.loading.side_effects import lasting_effect
 from orchestrator.backends.loading.source_bundle import backend_name, collect_sources
-from orchestrator.config import SuiteConfig
 from orchestrator.errors import Unsupported, UserError
 from orchestrator.operators.problems import files as problem_files
 
@@ -74,19 +70,6 @@ def test_a_variant_that_the_folder_lacks_is_refused_with_those_it_has(folder):
         collect_sources(TARGET | {"path": str(folder), "variant": "v3"}, [])
 
 
-def test_a_worker_that_loads_its_code_again_keeps_its_problems(folder, tmp_path_factory, monkeypatch):
-    """A problem's file may define an operator, which it can do only once."""
-    given = []
-    monkeypatch.setattr("orchestrator.operators.problems.catalog.use", given.append)
-    monkeypatch.setattr("sys.path", list(sys.path))
-    unpacked = tmp_path_factory.mktemp("worker")
-    for variant in ("v1", "v2"):
-        code = collect_sources(TARGET | {"path": str(folder), "variant": variant}, [], SuiteConfig("problems"))
-        assert code.load(unpacked).kernel(RELU)(0)[0] == variant
-        code.unload()
-    assert len(given) == 1
-
-
 def test_every_format_of_solution_has_a_name_of_its_own(tmp_path):
     problem = "class Model: ...\ndef get_inputs(): ...\ndef get_init_inputs(): ...\n"
     problems = problem_files.under(str(write(tmp_path / "problems", {"level1/19_ReLU.py": problem})))
@@ -104,25 +87,3 @@ def test_every_format_of_solution_has_a_name_of_its_own(tmp_path):
     (found,) = variants.for_operators(root, ["problem.19_ReLU.forward"], problems)
     assert {one.file.relative_to(root).as_posix(): name for name, one in found.items()} == expected
     assert variants.names_in([found])[-2:] == ["v9", "v10"]
-
-
-@pytest.mark.parametrize(
-    ("source", "effect"),
-    [
-        ("import torch, triton.language as tl, helper\nhelper.BLOCK = 2\nCACHE = {}\nCACHE[1] = torch.empty(1)", None),
-        ("import torch\ndef f(ctx, x):\n    ctx.set_materialize_grads(False)\n    x[0] = torch.add(x, 1)", None),
-        ("from orchestrator.backends.triton.launch.plan import enqueue", None),
-        ("from liger_kernel.ops import swiglu", "imports liger_kernel"),
-        ("import liger_kernel as t\ndef f():\n    import torch as t", "imports liger_kernel"),
-        ("import triton.language as tl\ntl.exp = tl.exp2", "changes tl.exp"),
-        ("from os import environ\ndef f():\n    del environ['A']", "changes environ['A']"),
-        ("import triton\ntriton.set_allocator(print)", "uses set_allocator"),
-        ("from torch.library import custom_op", "uses library"),
-        ("import torch\n@torch.compile\ndef f(x): ...", "uses compile"),
-        ("import torch\nsetattr(torch, 'relu', None)", "uses setattr"),
-        ("import ctypes", "uses ctypes"),
-        ("import triton\nimport torch\ntorch.autocast('cuda').__enter__()", "uses __enter__"),
-    ],
-)
-def test_text_that_could_outlast_its_module_is_noticed(source, effect):
-    assert lasting_effect(source.encode(), {"helper"}) == effect

@@ -1,4 +1,4 @@
-"""A command's variants become runs: their names, their checks, and the workers that they share."""
+"""A command's variants become runs: their names, their checks, and their processes."""
 
 import json
 import shlex
@@ -18,7 +18,7 @@ FOLDER = "backend=directory", "backend.path=kernels"
 KERNEL = """
 import os
 import helper
-{preamble}
+
 def neg_kernel_impl(x, *, block=1):
     helper.seen.add(("{name}", block))
     with open({log!r}, "a") as log:
@@ -29,12 +29,12 @@ def neg_kernel_impl(x, *, block=1):
 
 @pytest.fixture
 def job(tmp_path, monkeypatch):
-    """Four variants of neg, of which v3 changes the environment and v10 is wrong, and another of abs."""
+    """Four variants of neg, of which v10 is wrong, and another of abs."""
     monkeypatch.chdir(tmp_path)
     files = {"helper.py": "seen = set()", "abs/abs_implementation_other.py": "def abs_kernel_impl(x): ..."}
     for name in ("v1", "v2", "v3", "v10"):
-        preamble, result = "os.environ.update(TUNED='1')" * (name == "v3"), "x + 1" if name == "v10" else "0 - x"
-        text = KERNEL.format(name=name, preamble=preamble, result=result, log=str(tmp_path / "log"))
+        result = "x + 1" if name == "v10" else "0 - x"
+        text = KERNEL.format(name=name, result=result, log=str(tmp_path / "log"))
         files[f"neg/neg_implementation_{name}.py"] = text
     write(tmp_path / "kernels", files)
     write(tmp_path / "copy", files)
@@ -91,15 +91,7 @@ def test_bisect_takes_one_variant(job, in_process):
     assert (code, "bisect takes one variant" in err) == (2, True)
 
 
-def test_only_variants_of_the_same_files_share_workers(job):
-    def groups(*overrides):
-        return [request.worker_group for request in runs_of(*job, *overrides)]
-
-    assert groups(*FOLDER, "seed=1,2", "backend.variant=v1,v2") == [0, 0, 2, 2]
-    assert groups(*FOLDER, "backend.name=a,b") == groups("backend=inductor", "backend.mode=a,b") == [None, None]
-
-
-def test_all_variants_run_on_one_worker_until_a_kernel_changes_it(job, here, tmp_path):
+def test_each_variant_is_a_run_in_a_process_of_its_own(job, here, tmp_path):
     pool = "cluster=cpu", "cluster.cpu_workers=1", "measure.timing=false"
     done = here(*job, *FOLDER, *pool, "backend.variant=all", "+backend.block=2", "--json")
     ids = [outcome["run_id"] for outcome in json.loads(done.stdout)]
@@ -111,5 +103,4 @@ def test_all_variants_run_on_one_worker_until_a_kernel_changes_it(job, here, tmp
 
     calls = [line.split(" ", 1) for line in dict.fromkeys((tmp_path / "log").read_text().splitlines())]
     assert [seen for _, seen in calls] == [f"('{name}', 2)" for name in statuses]  # No helper kept its state.
-    assert calls[0][0] == calls[1][0] == calls[2][0] != calls[3][0]
-    assert "not used again, since the kernels changed $TUNED" in done.stderr
+    assert len({pid for pid, _ in calls}) == 4

@@ -73,7 +73,7 @@ def test_it_excuses_the_reference_and_the_checker_too(monkeypatch, owner, name, 
 def test_others_are_not_blamed_for_a_case_that_an_empty_gpu_could_not_hold(monkeypatch):
     runner = crowded(monkeypatch, torch.neg, 70, 70, True)
     too_large = Verdict(Status.SKIPPED, "too large for the GPU's 80.0 GB", cause=oom.OutOfMemory())
-    monkeypatch.setattr(runner._engine, "run", lambda *_: Result(too_large))
+    monkeypatch.setattr(runner.engine, "run", lambda *_: Result(too_large))
     assert runner.measure(case("neg", "T([500000, 1000000], f16)")).reason.startswith("too large")
     assert runner.measure(case("neg", "T([8], f16)")).reason.startswith("other processes")
 
@@ -81,7 +81,7 @@ def test_others_are_not_blamed_for_a_case_that_an_empty_gpu_could_not_hold(monke
 @pytest.mark.parametrize(("error", "status"), [(REWORDED, "skipped"), (MENTION, "error")])
 def test_a_kernel_is_excused_where_the_check_itself_fills_the_gpu(error, status):
     runner = CaseRunner(lambda: Only(raising(error)), "cpu", MeasureConfig(timing=False))
-    verdict, engine = runner.run(SMALL).verdict, runner._engine
+    verdict, engine = runner.run(SMALL).verdict, runner.engine
     engine.gpu = SimpleNamespace(memory_bytes=80 * GB)
     assert engine._unless_crowded_out(verdict, prepare(SMALL, engine.device), held=40 * GB).status == status
 
@@ -97,13 +97,13 @@ def test_a_kernel_is_excused_where_the_check_itself_fills_the_gpu(error, status)
     ],
 )
 def test_a_capture_that_fails_keeps_its_cause(monkeypatch, in_work, at_end, capturable, unjoined):
-    for name in ("CUDAGraph", "Stopwatch", "cuda_driver", "torch_compat"):
-        monkeypatch.setattr(graphs, name, mock.Mock())
+    for name in ("CUDAGraph", "_WithoutFills", "cuda_driver", "torch_compat"):
+        monkeypatch.setattr(graphs, name, mock.MagicMock())
     graphs.CUDAGraph().capture_end.side_effect = at_end
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     recorder = object.__new__(graphs.GraphRecorder)
-    recorder._device = recorder._stream = recorder._pool = recorder.renew_pool = renew_pool = mock.Mock()
-    pair = mock.MagicMock(running=contextlib.nullcontext, **{"shape.lead": 0})
+    recorder.device = recorder._stream = recorder._pool = recorder.renew_pool = renew_pool = mock.Mock()
+    pair = mock.MagicMock(running=contextlib.nullcontext, **{"shape.lead": 0, "shape.calls": 1})
     pair.rotation.calls.return_value = [mock.Mock(**{"run.side_effect": in_work})]
     timer = graphs.GraphTimer(pair, recorder, lambda: None)
     assert (timer.capture(Side.CANDIDATE), timer.left_work_behind) == (capturable, unjoined)
@@ -114,8 +114,8 @@ def crowded(monkeypatch, kernel, before_gb, now_gb, shared):
     """A runner that believes it has a GPU. Its cases go through an engine that knows better."""
     config = MeasureConfig(timing=False)
     runner = CaseRunner(lambda: Only(kernel), "cpu", config)
-    monkeypatch.setattr(runner._engine, "gpu", SimpleNamespace(state=lambda: SimpleNamespace(shared=shared)))
-    monkeypatch.setattr(runner._engine, "run", Engine(runner.device, config).run)
+    monkeypatch.setattr(runner.engine, "gpu", SimpleNamespace(state=lambda: SimpleNamespace(shared=shared)))
+    monkeypatch.setattr(runner.engine, "run", Engine(runner.device, config).run)
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: ((80 - before_gb) * GB, 80 * GB))
     runner._memory_at_start = runner._gpu_memory()

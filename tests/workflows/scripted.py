@@ -30,8 +30,11 @@ class ScriptedPool:
     starting = placing = expecting = busy = False
     alive = True
 
-    def __init__(self, demand, job):
-        self.job, self.notes = job, []
+    def __init__(self, demand, engines):
+        pass
+
+    def begin(self, stamp, job, engines):
+        self.stamp, self.job, self.notes, self.stopped = stamp, job, [], False
         script = next((text for name, text in job.code.files.items() if name.endswith("script.json")), b"{}")
         self.script = json.loads(script)
         versions = dict.fromkeys(("torch", "triton", "driver"), "1")
@@ -50,7 +53,7 @@ class ScriptedPool:
 
     def send(self, slot, shard):
         rows = [self.measure(case, slot) for case in shard.cases]
-        table = measurement_table(rows, self.job.stamp, self.environments[slot], slot)
+        table = measurement_table(rows, self.stamp, self.environments[slot], slot)
         self.events.append(pool.Answered(slot, table, None, True))
 
     def measure(self, case, slot):
@@ -64,7 +67,7 @@ class ScriptedPool:
         if fate == "interrupt":
             os.kill(os.getpid(), signal.SIGINT)
             self.events.clear()
-            self.send = None
+            self.stopped = True
             fate = 1.0
         if isinstance(fate, str):
             status, _, reason = fate.partition(" ")
@@ -74,7 +77,10 @@ class ScriptedPool:
 
     def poll(self, timeout_s):
         events, self.events, self.starting, self.expecting = self.events, [], False, False
-        return events if self.send else []
+        return [] if self.stopped else events
+
+    def end(self):
+        pass
 
     def close(self):
         pass

@@ -11,6 +11,7 @@ from orchestrator.lake.lease import Lease
 from orchestrator.lake.lookup import Needs, baseline_for, to_resume
 from orchestrator.lake.names import RunName
 from orchestrator.lake.runs import Conditions
+from orchestrator.records import METHOD_VERSION
 
 PLAN = cases(12)
 
@@ -30,7 +31,7 @@ def baseline(lake, name="latest", plan=PLAN):
         pytest.param(PLAN, {"gpu_name": "A100"}, id="another GPU"),
         pytest.param(cases(40)[12:], {"suite": "modern"}, id="another suite"),
         pytest.param(PLAN, {"config": config(timing=False)}, id="checked only"),
-        pytest.param(PLAN, {"method_version": 2}, id="another method"),
+        pytest.param(PLAN, {"method_version": METHOD_VERSION + 1}, id="another method"),
     ],
 )
 def test_the_latest_baseline_passes_over_a_run_that_cannot_serve(lake, plan, unlike):

@@ -10,6 +10,7 @@ from harness.helpers import ONE_CPU, ROOT, kernels, run, suite, vectors
 from harness.histories import ROWS, History
 from harness.lakes import cases, config
 from orchestrator.lake import schema
+from orchestrator.records import METHOD_VERSION
 from tests.workflows.nights import MM, ONE, OTHER, PLAN, accept_latest, fates
 from tests.workflows.scripted import CASES
 
@@ -64,7 +65,7 @@ def test_a_trial_by_hand_does_not_make_a_failure_known(scripted):
     assert scripted.sweep("baseline=accepted")[0] == 5
 
 
-@pytest.mark.parametrize("change", [{}, {"method_version": 2}, {"backend": "renamed"}])
+@pytest.mark.parametrize("change", [{}, {"method_version": METHOD_VERSION + 1}, {"backend": "renamed"}])
 def test_the_failures_of_a_first_run_of_format_2_stay_known_and_no_later_ones(lake, night, change):
     lake.add(PLAN, fates({ONE: "error"}), tags=MAIN, schema_version=2)
     lake.add(PLAN, fates({ONE: "error", OTHER: "error"}), tags=MAIN, schema_version=2)
@@ -131,7 +132,7 @@ def test_a_job_on_another_branch_keeps_its_levels_when_it_loses_its_tag(lake, sc
 CHANGES = pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"method_version": 2}, "method version 1 against 2"),
+        ({"method_version": METHOD_VERSION + 1}, f"method version {METHOD_VERSION} against {METHOD_VERSION + 1}"),
         ({"backend": "renamed"}, "backend.name triton against renamed"),
         ({"cache": "steady"}, "measure.cache=cold against steady"),
     ],
@@ -158,7 +159,12 @@ def test_an_open_alarm_outlasts_a_new_series_until_it_is_accepted(lake, night, c
 def test_a_new_series_keeps_accepted_failures_and_sees_a_slowdown_fixed(lake, night):
     night({ONE: "error"}), accept_latest(lake)
     assert night({ONE: "error", MM: 4}) == 6
-    assert [night({ONE: "error", MM: factor}, method_version=2) for factor in (4, 2, 1, 2)] == [6, 6, 0, 6]
+    assert [night({ONE: "error", MM: factor}, method_version=METHOD_VERSION + 1) for factor in (4, 2, 1, 2)] == [
+        6,
+        6,
+        0,
+        6,
+    ]
 
 
 def test_an_alarm_from_an_older_series_is_in_every_output(scripted):

@@ -134,7 +134,7 @@ def test_an_input_of_a_long_list_may_not_be_given_other_memory():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_an_error_of_the_checker_is_nobody_elses(owner, name, monkeypatch):
-    safety.conduct_check_on(torch.device("cpu"))
+    safety.safety_check_on(torch.device("cpu"))
     monkeypatch.setattr(owner, name, fail)
     row = measure("neg", X, torch.neg, **QUICK)
     assert (row.status, row.speedup) == ("check_failed", None)
@@ -195,7 +195,7 @@ def test_a_system_that_cannot_show_a_trespass_is_flagged(broken, monkeypatch):
         monkeypatch.setattr(mmap, "mmap", no_room)
     else:
         monkeypatch.setattr(pages.HostMemory, "trespass", lambda self: None)
-    monkeypatch.setattr("orchestrator.engine.pipeline.conduct_check_on", safety.SafetyCheck)
+    monkeypatch.setattr("orchestrator.engine.pipeline.safety_check_on", safety.SafetyCheck)
     assert measure("neg", X).flags == ["bounds_unchecked"]
 
 
