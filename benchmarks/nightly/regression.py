@@ -25,7 +25,7 @@ def main():
     cases = [case for case in corpus_cases(args.rows) if case.family not in args.exclude]
     rows = write_suite(f"{args.lake}/sample.csv", sample(cases, args.cases))
     base = sweep(args.lake, rows, "backend=eager")
-    report_corpus(base, baseline_ms=None)
+    report_corpus(base)
     slowed = f"+backend.lake='{args.lake}'", f"+backend.run={base.run_id}", "+backend.share=0.05"
     backends = {
         "unchanged": ["backend=eager"],

@@ -1,22 +1,37 @@
-"""How fast a sweep is and how exact its times are, beside a plain loop of `assert_close` and `do_bench`.
+"""How fast a sweep is, and how exact its times are.
 
-    python -m benchmarks.timing.sweep_times ROWS LAKE [--cases N] [--parts baseline corpus repeat planted]
+    python -m benchmarks.timing.sweep_times ROWS LAKE [--seed N] [--parts PART ...]
 
-Needs one GPU to itself. The last two parts take their cases from the latest run in LAKE, which `corpus` makes.
+Needs one GPU to itself. Every part takes the start of one seeded order of the cases. `peer` needs BackendBench on the
+path. The parts from `repeat` to `planted` compare with the run that `eager` has left in LAKE.
 """
 
 import argparse
 import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
 import time
 from collections import Counter
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
-from benchmarks.sweeps import corpus_cases, sample, sweep, total, write_suite
+from benchmarks.sweeps import corpus_cases, rows_of, sample, sweep, total, write_suite
+from orchestrator import notation
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
 
-PARTS = ["baseline", "corpus", "repeat", "planted"]
+SLOWED_OP = "aten.native_batch_norm_backward.default"
+BALLAST = """
+import torch
+held = torch.empty(torch.cuda.mem_get_info()[0] - 40 * 2**30, dtype=torch.int8, device="cuda")
+print(flush=True)
+input()
+"""
 
 
 def spread(errors):
@@ -24,92 +39,146 @@ def spread(errors):
     return f"median {p50:.2%}, p95 {p95:.2%}, p99 {p99:.2%} of {len(errors):,} cases"
 
 
-def baseline(cases):
-    """Only its checking and timing are counted, not its inputs or first calls, which favours it."""
+def report_corpus(swept):
+    rows = swept.rows
+    starts = [row["measured_at"].timestamp() for row in rows]
+    measuring_s = max(start + (row["wall_s"] or 0) for start, row in zip(starts, rows, strict=True)) - min(starts)
+    print(f"{dict(Counter(row['status'] for row in rows))} on {rows[0]['gpu_name']}, exit {swept.exit_code}")
+    each_ms = [seconds * 1e3 / len(rows) for seconds in (swept.wall_s, measuring_s)]
+    print("  {:.0f} s: {:.1f} ms a case, and {:.1f} after start-up".format(swept.wall_s, *each_ms))
+    first_calls = (total(rows, f"{side}_first_call_us") / 1e3 / len(rows) for side in ("reference", "candidate"))
+    print("  first calls, ms a case: {:.1f} for eager, {:.1f} for the candidate".format(*first_calls))
+    print(f"  stopped by {dict(Counter(row['stop_reason'] for row in rows))}")
+    print(f"  flags {dict(Counter(flag for row in rows for flag in row['flags']))}")
+    if rows[0]["backend"] == "eager":
+        timed = [row for row in rows if row["speedup"]]
+        print(f"  error of the speedup: {spread([row['speedup'] - 1 for row in timed])}")
+        holds = np.mean([row["speedup_low"] <= 1 <= row["speedup_high"] for row in timed])
+        print(f"  the interval holds 1.0 in {holds:.1%}")
+        print(f"  error of call_speedup: {spread([row['call_speedup'] - 1 for row in timed])}")
+
+
+def report_change(before, rows):
+    known = {row["case_id"]: row for row in before if row["speedup"]}
+    for column in ("reference_us", "reference_call_us"):
+        changes = [row[column] / known[row["case_id"]][column] - 1 for row in rows if row["case_id"] in known]
+        print(f"  {column} against the first run: {spread(changes)}")
+
+
+def backendbench_s(cases):
+    """The time of its `eval_one_op` for each case. Making the inputs is left out, which favours it."""
     import torch
-    from triton.testing import do_bench
+    from BackendBench.eval import eval_one_op
 
     from orchestrator.engine.inputs.operands import Operands
     from orchestrator.engine.inputs.prepare import prepare
     from orchestrator.engine.inputs.rounds import first_round
 
     device, spent, errors = torch.device("cuda", 0), [], []
-    do_bench(lambda: None)
     for case in cases:
-        prepared = prepare(case, device)
-        if prepared.reshapes_inputs:
+        if (prepared := prepare(case, device)).reshapes_inputs:
             continue
         operands = Operands.allocate(prepared, device)
         operands.fill(first_round(0, case.id))
         call = operands.bind()
-        run = lambda call=call: call.run(call.op)  # noqa: E731
-        run()
+        tests = [SimpleNamespace(args=call.args, kwargs=call.kwargs)]
         torch.cuda.synchronize()
         started = time.perf_counter()
-        try:  # noqa: SIM105
-            torch.testing.assert_close(run(), run(), rtol=1e-2, atol=1e-2, equal_nan=True)
-        except (AssertionError, TypeError):
-            pass  # it rejects some of eager's own results; only its cost matters here
-        errors.append(do_bench(run) / do_bench(run) - 1)
-        spent.append(time.perf_counter() - started)
-    return np.mean(spent) * 1e3, errors
+        (result,) = eval_one_op(call.op, call.op, tests, tests)[3]
+        if result.successfully_ran:  # It rejects some of eager's own results, and does not time those.
+            spent.append(time.perf_counter() - started)
+            errors.append(result.speedup - 1)
+    return spent[1:], errors  # The first case loads its libraries.
 
 
-def report_corpus(swept, baseline_ms):
-    rows, per_case = swept.rows, 1e3 / len(swept.rows)
-    ms = swept.wall_s * per_case
-    print(f"corpus on {rows[0]['gpu_name']}: {dict(Counter(row['status'] for row in rows))} in {swept.wall_s:.0f} s")
-    print(f"  {ms:.1f} ms a case" + (f", {baseline_ms / ms:.1f} times as fast as the baseline" if baseline_ms else ""))
-    first = total(rows, "reference_first_call_us") / 1e6 * per_case
-    in_workers = total(rows, "wall_s") * per_case
-    print(f"  first calls {first:.1f} ms, checks and timing {in_workers - first:.1f}, the rest {ms - in_workers:.1f}")
-    timed = [row for row in rows if row["speedup"]]
-    print(f"  error of the speedup: {spread([row['speedup'] - 1 for row in timed])}")
-    print(f"  the interval holds 1.0 in {np.mean([r['speedup_low'] <= 1 <= r['speedup_high'] for r in timed]):.1%}")
-    print(f"  error of call_speedup: {spread([row['call_speedup'] - 1 for row in timed])}")
-    print(f"  stopped by {dict(Counter(row['stop_reason'] for row in rows))}")
-    print(f"  flags {dict(Counter(flag for row in rows for flag in row['flags']))}")
-    in_order = [row["worker_rss_bytes"] for row in sorted(rows, key=lambda row: row["measured_at"])]
-    print(
-        "  worker memory, GB, by tenths:", [round(int(max(tenth)) / 1e9, 2) for tenth in np.array_split(in_order, 10)]
-    )
+class Parts:
+    def __init__(self, cases, lake):
+        self._cases, self._lake = cases, lake
+
+    def _sweep(self, cases, *overrides):
+        return sweep(self._lake, write_suite(f"{self._lake}/sample.csv", cases), *overrides)
+
+    def _first_run(self):
+        return rows_of(self._lake, min(Reader(Store(self._lake)).runs))
+
+    def eager(self):
+        report_corpus(self._sweep(self._cases[:1500], "backend=eager"))
+
+    def peer(self):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:  # It leaves the GPU again.
+            spent, errors = pool.apply(backendbench_s, [self._cases[:50]])
+        print(f"  BackendBench: {np.mean(spent) * 1e3:.0f} ms a case; error of the speedup: {spread(errors)}")
+
+    def repeat(self):
+        run_id, before = self._first_run()
+        again = self._sweep(self._cases[:300], "backend=eager", f"baseline={run_id}")
+        print(f"  exit {again.exit_code}")
+        report_change(before, rows_of(self._lake, again.run_id)[1])
+
+    def alone(self):
+        """One engine process in place of several."""
+        swept = self._sweep(self._cases[:300], "backend=eager", "cluster.engines=1")
+        report_corpus(swept)
+        report_change(self._first_run()[1], swept.rows)
+
+    def planted(self):
+        run_id, _ = self._first_run()
+        cases = [case for at, case in enumerate(self._cases[:1500]) if at < 60 or case.op == SLOWED_OP][:80]
+        plant = f"+backend.lake='{self._lake}'", f"+backend.run={run_id}", "+backend.share=0.05"
+        backend = "backend._target_=benchmarks.timing.planted.Slowed", *plant, f"+backend.ops={SLOWED_OP}"
+        print(f"  5% in {SLOWED_OP}: exit {self._sweep(cases, *backend, f'baseline={run_id}').exit_code}")
+
+    def latency(self):
+        """A sweep of one case, and then of one case for each of five variants."""
+        cases = [next(case for case in self._cases if case.op == "aten.relu.default")]
+        print(f"  one case: {self._sweep(cases, 'backend=eager').wall_s:.1f} s")
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "relu").mkdir()
+            for number in range(5):
+                source = "def relu_kernel_impl(x):\n    return x.clamp(min=0)\n"
+                Path(folder, f"relu/relu_implementation_v{number}.py").write_text(source)
+            self._sweep(cases, "backend=directory", f"backend.path={folder}", "backend.variant=all")
+        ends = [run.finish["occurred_at"].timestamp() for run in Reader(Store(self._lake)).runs.values()]
+        print(f"  each next candidate: {np.diff(sorted(ends)[-5:]).round(2).tolist()} s")
+
+    def small_gpu(self, count=4000, largest=4000):
+        """Another process holds all but 40 GiB. With `largest`, only that many of the cases are run."""
+        cases = sorted(self._cases[:count], key=_input_bytes)[-largest:]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen([sys.executable, "-c", BALLAST], **pipes) as holder:
+            holder.stdout.readline()
+            swept = self._sweep(cases, "backend=eager", "cluster.share_gpus=true")
+            holder.communicate(b"\n")
+        report_corpus(swept)
+
+    def triton(self):
+        """With Triton's cache and CUDA's both empty."""
+        with tempfile.TemporaryDirectory() as cache:
+            os.environ.update(TRITON_CACHE_DIR=f"{cache}/triton", CUDA_CACHE_PATH=f"{cache}/cuda")
+            report_corpus(self._sweep(self._cases[:3000], "backend=triton"))
+
+
+def _input_bytes(case):
+    specs = []
+    notation.mapped(notation.parse(case.args), notation.TensorSpec, specs.append)
+    return sum(spec.span * spec.itemsize for spec in specs)
 
 
 def main():
+    names = [name for name in vars(Parts) if not name.startswith("_")]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows")
     parser.add_argument("lake")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--cases", type=int, help="a random sample of this size, in place of all the rows")
+    parser.add_argument("--parts", nargs="+", choices=names, default=names)
+    parser.add_argument("--seed", type=int, default=7)
+    parser.add_argument("--largest", type=int, default=4000, help="how many cases `small_gpu` runs")
     args = parser.parse_args()
-    cases, baseline_ms = corpus_cases(args.rows), None
-    if "baseline" in args.parts:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:  # which leaves the GPU again
-            baseline_ms, errors = pool.apply(baseline, [sample(cases, 60)])
-        print(f"baseline: {baseline_ms:.0f} ms a case; error of the speedup: {spread(errors)}")
-    if "corpus" in args.parts:
-        rows = write_suite(f"{args.lake}/sample.csv", sample(cases, args.cases)) if args.cases else args.rows
-        report_corpus(sweep(args.lake, rows, "backend=eager"), baseline_ms)
-
-    reader = Reader(Store(args.lake))
-    run_id = reader.find("latest").id
-    before = reader.read("measurements", [run_id], ["case_id", "reference_us"]).to_pydict()
-    before_us = {case_id: us for case_id, us in zip(*before.values(), strict=True) if us}
-    timed = [case for case in cases if case.id in before_us]
-    long = sample([case for case in timed if before_us[case.id] > 20], 200)
-    if "repeat" in args.parts:
-        again = sweep(args.lake, write_suite(f"{args.lake}/repeat.csv", sample(timed, 500)), "backend=eager")
-        print("two runs:", spread([row["reference_us"] / before_us[row["case_id"]] - 1 for row in again.rows]))
-    if "planted" in args.parts:
-        slowed = (
-            "backend._target_=benchmarks.timing.planted.Slowed",
-            f"+backend.lake='{args.lake}'",
-            f"+backend.run={run_id}",
-        )
-        rows = sweep(args.lake, write_suite(f"{args.lake}/long.csv", long), *slowed).rows
-        read = np.array([1 / row["speedup"] - 1 if row["speedup"] else 0 for row in rows])
-        inside = np.mean((read >= 0.08) & (read <= 0.12))
-        print(f"planted 10%: read as 8 to 12% in {inside:.1%} of {len(rows)} cases; median {np.median(read):.1%}")
+    cases = corpus_cases(args.rows)
+    parts = Parts(sample(cases, len(cases), args.seed), args.lake)
+    parts.small_gpu = partial(parts.small_gpu, largest=args.largest)
+    for name in args.parts:
+        print(f"{name}:", flush=True)
+        getattr(parts, name)()
 
 
 if __name__ == "__main__":

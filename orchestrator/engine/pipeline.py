@@ -40,6 +40,7 @@ from orchestrator.engine.timing.methods import GpuTiming, TimedCase, Timing, tim
 from orchestrator.operators.families import family
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.rules import Rule
+from orchestrator.platform import torch_compat
 from orchestrator.platform.gpu_lease import LEASE, Access
 from orchestrator.records import Flag, Side, Status
 
@@ -47,7 +48,8 @@ from orchestrator.records import Flag, Side, Status
 _CPU_COPIES = 10
 _CROWDED_SHARE = 1 / 3  # Of a GPU. The check holds up to three times what one call of each side takes.
 # The operators of these families set up nothing on the GPU in their first call, so a discarded capture can make it.
-_PLANNED_AHEAD = ("convolution", "matmul", "norm", "softmax", "activation", "pool", "pointwise", "reduction")
+_REHEARSED = ("matmul", "norm", "softmax", "activation", "pool", "pointwise", "reduction")
+_SMALL_CONVOLUTION_BYTES = 256 << 20
 _WORKING_BYTES = 16  # For each element that a problem holds as it runs: on both sides, and in f64.
 
 
@@ -254,11 +256,21 @@ class Engine:
             self.gpu.reset_peak_memory()
 
     def _plan_reference(self, prepared: PreparedCall) -> float:
-        """Has eager plan and load its kernels before the lease is taken. Gives the microseconds that took."""
-        started = time.perf_counter()
-        if self._gpu_timing and LEASE.processes() > 1 and family(prepared.call.operator.name) in _PLANNED_AHEAD:
+        """Has eager plan and load its kernels before the lease is taken. Gives the microseconds that took.
+
+        During a capture cuDNN chooses other algorithms, and keeps them. So a convolution is really called, once, unless
+        it is large. That can interrupt one sample of another process, which is then trimmed.
+        """
+        started, kind = time.perf_counter(), family(prepared.call.operator.name)
+        is_convolution = kind == "convolution" and prepared.input_bytes < _SMALL_CONVOLUTION_BYTES
+        if self._gpu_timing and LEASE.processes() > 1 and (is_convolution or kind in _REHEARSED):
             call = Operands.allocate(prepared, self.device, poisoned=False).bind()
-            self._gpu_timing.graphs.rehearse(partial(call.run, call.op))
+            if is_convolution:
+                with contextlib.suppress(Exception):  # The check calls it again, and reports the error.
+                    call.run(call.op)
+                    torch_compat.wait_for_gpu()
+            else:
+                self._gpu_timing.graphs.rehearse(partial(call.run, call.op))
         return (time.perf_counter() - started) * 1e6
 
     def _timed(self, result: Result, guard: CandidateGuard, operands: Operands, candidate: Kernel, seed: int) -> Result:

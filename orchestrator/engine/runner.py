@@ -183,7 +183,7 @@ def as_row(case: Case, result: Result) -> Measurement:
     )
     if facts := result.facts:
         check = Check.VIEW if facts.is_view else facts.check
-        columns.update(check=check, reference_first_call_us=facts.first_call_us)
+        columns.update(check=str(check), reference_first_call_us=facts.first_call_us)
         columns.update(bytes=facts.cost.bytes, flops=facts.cost.flops)
     if timing := result.timing:
         columns.update(

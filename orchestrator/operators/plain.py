@@ -41,4 +41,5 @@ class PlainOperator(ABC):
     def cost(self, call: Call, outputs: list[Tensor], created: list[Tensor], written: Collection[str]) -> Cost:
         rule = self.rule()
         flops = rule.flops(call, outputs) if rule.flops else None
-        return Cost(cost.bytes_moved(call, rule, created, written), flops, cost.avoidable_bytes(call, rule, written))
+        moved, results = cost.bytes_moved(call, rule, created, written), sum(map(cost.distinct_bytes, created))
+        return Cost(moved, flops, min(cost.avoidable_bytes(call, rule, written), max(moved - results, 0)))

@@ -43,10 +43,10 @@ class Tracer:
         try:
             yield
         finally:
-            with contextlib.suppress(CuptiError):  # It fails after a fault on the GPU, which is the error to report.
+            with contextlib.suppress(RuntimeError):  # It fails after a fault on the GPU, which is the error to report.
                 self._cupti.stop()
-                if self._count:
-                    self._cupti.take()
+                wait_for_gpu()
+                self._cupti.take()  # Or its buffer would go to whoever profiles next.
 
     def arm(self, host_us: float) -> None:
         """Empties L2, then keeps the GPU busy until the host has queued the whole call, which takes it `host_us`.

@@ -84,7 +84,7 @@ class CallTimer(QueuedTimer):
     def __init__(self, pair: TimedPair, lead_in: LeadIn) -> None:
         super().__init__(pair, lead_in, lead_in.flush, {})
         self._host_us: dict[Side, list[float]] = {side: [] for side in Side}
-        self._near_host_bound = set(Side) if pair.shape.is_full else set()  # The others need no warm calls.
+        self._near_host_bound: set[Side] = set()  # The others need no warm calls.
 
     def host_us(self) -> dict[Side, float]:
         return {side: median(samples) for side, samples in self._host_us.items()}

@@ -49,16 +49,15 @@ class _WithoutFills(torch_compat.OperatorObserver):
 class GraphRecorder:
     """Captures on one stream, into one pool of memory that is kept from case to case.
 
-    Where data lies moves a time by up to 15%, and pages that are allocated late are scattered. So timed inputs lie in
-    `arena`, and outputs in a block of the same size in the pool. A case then has the same layout in every process.
+    Where data lies moves a time. So timed inputs lie in `arena`, and outputs in a block of the same size in the pool.
+    A case then has the same layout in every process, whatever ran there before.
     """
 
     def __init__(self, device: torch.device, stream: torch.cuda.Stream, lead_in: LeadIn, timing: bool) -> None:
         self.device, self._stream, self.lead_in = device, stream, lead_in
         self._scrap = torch.zeros(1, device=device)
-        self._arena_bytes = (
-            min(_ARENA_BYTES, torch.cuda.get_device_properties(device).total_memory // 32) if timing else 0
-        )
+        memory_bytes = torch.cuda.get_device_properties(device).total_memory
+        self._arena_bytes = min(_ARENA_BYTES, memory_bytes // 32) if timing else 0
         self.arena = torch.UntypedStorage(self._arena_bytes, device=device)
         with torch.cuda.stream(stream):  # cuBLAS makes its workspace for this stream now, and so outside the pool.
             square = torch.zeros(16, 16, device=device)
@@ -231,15 +230,14 @@ class GraphTimer(BurstTimer):
                 burst.instances.append(self._recorder.instance_of(burst.counted))
 
     def prepare(self, pairs: int) -> None:
-        self._stopwatches = stopwatches(torch_compat.current_stream_handle(self._recorder.device), 2 * pairs)
+        stream = torch_compat.current_stream_handle(self._recorder.device)
+        self._stopwatches = stopwatches(stream, 2 * pairs)
         self.instantiate(pairs)
         for burst in self._bursts.values():
             for instance in burst.instances:
                 instance.upload()
-            if burst.lead and not self._used:  # Its first replay uploads it.
-                cuda_driver.upload_graph(
-                    burst.lead.raw_cuda_graph_exec(), torch_compat.current_stream_handle(self._recorder.device)
-                )
+            if burst.lead and not self._used:
+                cuda_driver.upload_graph(burst.lead.raw_cuda_graph_exec(), stream)
         self._recorder.switch_contexts()
 
     def time(self, side: Side) -> None:

@@ -10,8 +10,10 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from harness.helpers import measure
+from harness.helpers import Only, case, measure
 from orchestrator.config import MeasureConfig
+from orchestrator.engine import pipeline
+from orchestrator.engine.runner import CaseRunner
 from orchestrator.engine.timing import bursts, methods, statistics
 from orchestrator.engine.timing.cold import Tracer, device_time_us
 from orchestrator.engine.timing.cupti import Activity, CuptiError
@@ -224,7 +226,7 @@ def test_a_view_launches_nothing_and_earns_no_speedup_on_the_device(cache):
 
 
 @pytest.mark.gpu
-def test_a_time_that_the_gpu_cannot_reach_earns_nothing(monkeypatch):
+def test_a_time_that_the_gpu_cannot_reach_is_a_failure(monkeypatch):
     """Eager is slowed to stay above a floor that is raised, since no right kernel is under the real one."""
     from orchestrator import benchmark
     from orchestrator.engine.timing.gpu import Gpu
@@ -233,6 +235,7 @@ def test_a_time_that_the_gpu_cannot_reach_earns_nothing(monkeypatch):
     slow = lambda x: (torch.cuda._sleep(2_000_000), -x)[1]  # noqa: E731
     flagged, miscounted = (benchmark({"v1": torch.neg}, reference, X).to_pylist()[0] for reference in (slow, "neg"))
     assert ("below_floor" in flagged["flags"], flagged["speedup"], flagged["call_speedup"]) == (True, None, None)
+    assert (flagged["status"], "needs at least 200.0 us" in flagged["reason"]) == ("incorrect", True)
     assert ("overcounted" in miscounted["flags"], bool(miscounted["speedup"])) == (True, True)
 
 
@@ -262,3 +265,73 @@ def test_a_row_names_eagers_kernels_and_the_gpus_power():
 def test_only_a_product_near_the_peak_rate_is_flagged_for_its_clocks():
     rows = [measure("mm", f"T([{n}, {n}], f16), T([{n}, {n}], f16)", device="cuda", timing=True) for n in (256, 4096)]
     assert ["boost_clocks" in row.flags for row in rows] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("op", "args", "least"),
+    [
+        ("add.Tensor", "T([100], f32), T([100], f32)", 1200),
+        ("relu_", "T([100], f32)", 400),  # It need not store what stays as it is.
+        ("masked_fill.Scalar", "T([100], f32), T([100], b8), 0", 400),
+        ("any", "T([100], f32)", 1),
+        ("embedding", "T([1000, 8], f16), T([2], i64)", 32),
+    ],
+)
+def test_the_floor_leaves_out_what_an_honest_kernel_can_skip(op, args, least):
+    runner = CaseRunner(Only, "cpu", MeasureConfig(timing=False))
+    assert runner.run(case(op, args)).facts.cost.least_bytes == least
+
+
+@pytest.mark.parametrize("wrong_call", [0, 11, 26])
+@pytest.mark.parametrize(("op", "args"), [("neg_", X), ("mm", "T([32, 64], f32), T([64, 32], f32)")])
+def test_every_pair_of_a_batch_is_judged_on_its_own_values(monkeypatch, op, args, wrong_call):
+    """A CPU checks after each pair, so here it is given a GPU's batches."""
+    monkeypatch.setattr(pipeline, "TimedPair", lambda *fields: bursts.TimedPair(*fields[:-1], 8))
+    reference, calls = getattr(torch.ops.aten, op).default, []
+
+    def kernel(*tensors, wrong=None):
+        calls.append(0)
+        result = reference(*tensors) if op == "neg_" else torch.mm(*(one.double() for one in tensors)).float()
+        return result.mul_(1.01) if len(calls) == wrong else result
+
+    measure(op, args, kernel)
+    wrong, few = len(calls) + 6 + wrong_call, {"timing": True, "min_samples": 8, "max_samples": 8}
+    assert measure(op, args, kernel, **few).status == "passed"
+    calls.clear()
+    row = measure(op, args, lambda *tensors: kernel(*tensors, wrong=wrong), **few)
+    assert (row.status, row.reason.endswith("(in a timed call)")) == ("incorrect", True)
+
+
+@pytest.mark.gpu
+def test_work_on_a_stream_that_nobody_waits_for_fails_whichever_stream_it_is():
+    """Streams share the GPU's queues, so some happen to be in order with the check's own."""
+    for side in [torch.cuda.Stream() for _ in range(16)]:
+
+        def kernel(x, side=side):
+            out = torch.empty_like(x)
+            with torch.cuda.stream(side):
+                return torch.cos(x, out=out)
+
+        assert measure("cos", "T([1024, 1024], f32)", kernel, "cuda", timing=True).status == "incorrect"
+
+
+@pytest.mark.gpu
+def test_a_call_never_overlaps_the_one_before_and_its_own_kernels_may():
+    from orchestrator.backends.triton import TritonBackend
+    from orchestrator.engine.pipeline import Engine
+
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs programmatic dependent launches")
+    recorder = Engine(torch.device("cuda", 0), MeasureConfig(timing=False))._gpu_timing.graphs
+    x, mm = torch.ones(256, 256, dtype=torch.float16, device="cuda"), TritonBackend().kernel(torch.ops.aten.mm.default)
+    mm(x, x)
+
+    def early_launches(calls):
+        graph, count = recorder.capture(calls), ctypes.c_size_t(16)
+        ends, kinds = (ctypes.c_void_p * 16)(), (ctypes.c_uint8 * 8 * 16)()
+        handle = ctypes.c_void_p(graph.raw_cuda_graph())
+        cuda_driver.call("cuGraphGetEdges_v2", handle, ends, ends, kinds, ctypes.byref(count))
+        return count.value, sum(kind[2] for kind in kinds[: count.value])
+
+    assert early_launches([lambda: [mm(x, x) for _ in range(3)]]) == (2, 2)
+    assert early_launches([lambda: mm(x, x)] * 3) == (2, 0)
