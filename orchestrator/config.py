@@ -42,6 +42,11 @@ class SuiteConfig:
     path: str | None = None  # a file, folder or glob of rows; for edge, the rows to derive from
     synthetic: bool = False  # keep the rows marked is_synthetic, which no model calls
 
+    @property
+    def runs_code(self) -> bool:
+        """Whether its cases are problems, so that `path` names code to run, and not rows to read."""
+        return self.name == "problems"
+
 
 @dataclass(frozen=True)
 class OperatorsConfig:

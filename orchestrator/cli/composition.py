@@ -225,7 +225,7 @@ def _make_paths_absolute(settings: dict[str, Any]) -> None:
     backend, suite = settings["backend"], settings["suite"]
     if backend["_target_"] == DIRECTORY_BACKEND:
         backend["path"] = absolute(backend["path"])
-    if suite.name == "problems" and suite.path:
+    if suite.runs_code and suite.path:
         settings["suite"] = replace(suite, path=absolute(suite.path))
     settings["plugins"] = [absolute(name) if name.endswith(".py") else name for name in settings.get("plugins", [])]
 

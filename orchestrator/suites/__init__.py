@@ -27,7 +27,7 @@ class SweepPlan:
 
 
 def load(suite: SuiteConfig, operators: OperatorsConfig) -> SweepPlan:
-    if suite.name == "problems":
+    if suite.runs_code:
         rows = problems.rows_under(suite.path, operators.include)
         return SweepPlan.of(selection.by_case(selection.by_name(rows, operators), operators))
     found = readers.read(_source(suite), suite.synthetic)
