@@ -30,7 +30,7 @@ _CUDA_SET_UP_ERRORS = {
 
 
 def check_driver() -> SetupFinding:
-    torch, built_for = _torch_build()
+    torch, built_for = torch_build()
     if not built_for:
         return SetupFinding.of(
             "driver", f"torch {torch} is a build without CUDA", "Install one with it, or use cluster=cpu"
@@ -118,7 +118,7 @@ def write_a_byte(folder: str | Path) -> None:
         file.write(b"\0")
 
 
-def _torch_build() -> tuple[str, str | None]:
+def torch_build() -> tuple[str, str | None]:
     """PyTorch's version and its CUDA's, without the seconds that importing it takes."""
     if loaded := sys.modules.get("torch.version"):
         return loaded.__version__, loaded.cuda

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import sysconfig
+from importlib import metadata
 from pathlib import Path
 
 from orchestrator.platform.paths import reraise
@@ -33,6 +34,13 @@ def is_library(path: Path) -> bool:
 def installed_name(file: str) -> str | None:
     """The top-level module or package that an installed file belongs to."""
     return found[1] if (found := _INSTALLED.match(file)) else None
+
+
+def installed_version(top: str) -> str | None:
+    """Of the distributions that provide a top-level package. Most have its name, and listing the rest is slow."""
+    has_its_name = top.isidentifier() and any(metadata.distributions(name=top))
+    names = [top] if has_its_name else metadata.packages_distributions().get(top, [])
+    return ",".join(sorted({metadata.version(name) for name in names if name})) or None
 
 
 def engine_digest() -> str:

@@ -3,19 +3,16 @@
 import itertools
 import logging
 import pickle
-import re
 import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from importlib.util import find_spec
-from pathlib import Path
 
 import orchestrator
 from orchestrator.actors.cluster import address_of
 from orchestrator.backends.loading import loaded_files
-from orchestrator.backends.loading.operator_digests import installed_version, operator_digests
+from orchestrator.backends.loading.operator_digests import operator_digests
 from orchestrator.backends.loading.source_bundle import backend_name
 from orchestrator.config import BUILT_IN_BACKENDS, ClusterConfig, Config
 from orchestrator.lake.lookup import second_measurements
@@ -25,8 +22,9 @@ from orchestrator.lake.redaction import redact_setting
 from orchestrator.lake.runs import Run
 from orchestrator.operators.problems import files as problem_files
 from orchestrator.platform import gpus
+from orchestrator.platform.checks import torch_build
 from orchestrator.platform.gpu_models import GpuModel
-from orchestrator.platform.source_files import engine_digest
+from orchestrator.platform.source_files import engine_digest, installed_version
 from orchestrator.records import METHOD_VERSION, Status
 from orchestrator.suites import SweepPlan
 from orchestrator.workflows.sweep import SweepRequest
@@ -160,13 +158,11 @@ def _difference(config: Config, run: Run) -> str | None:
 
 def _versions() -> dict[str, str | None]:
     """As a worker on this machine would record them. PyTorch's metadata lacks the build, such as +cu130."""
-    spec = find_spec("torch")
-    text = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
     return {
         "orchestrator": f"{orchestrator.__version__}+{engine_digest()}",
         "python": sys.version.split()[0],
-        "torch": next(iter(re.findall(r"""__version__ = ['"](.+)['"]""", text)), None),
-        "triton": installed_version("triton") or installed_version("pytorch-triton"),
+        "torch": torch_build()[0],
+        "triton": installed_version("triton"),
     }
 
 

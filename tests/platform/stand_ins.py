@@ -75,5 +75,5 @@ def install(monkeypatch, gpus, driver=(13, 0), torch_cuda="13.0"):
     monkeypatch.delenv("ORCHESTRATOR_SHARE_GPUS", raising=False)
     monkeypatch.setattr(cuda_driver, "version", lambda: driver)
     monkeypatch.setattr(cuda_driver, "uuid_of", lambda index: None)
-    monkeypatch.setattr(checks, "_torch_build", lambda: ("2.14.1", torch_cuda))
+    monkeypatch.setattr(checks, "torch_build", lambda: ("2.14.1", torch_cuda))
     return gpus

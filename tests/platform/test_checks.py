@@ -51,7 +51,7 @@ def test_torchs_build_is_read_without_importing_it(monkeypatch):
     import torch
 
     monkeypatch.delitem(sys.modules, "torch.version")
-    assert checks._torch_build() == (torch.__version__, torch.version.cuda)
+    assert checks.torch_build() == (torch.__version__, torch.version.cuda)
 
 
 @pytest.mark.parametrize(

@@ -23,13 +23,12 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from importlib import metadata
 from importlib.machinery import PathFinder
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from orchestrator.platform.source_files import SOURCE_SUFFIXES, installed_name, is_installed
+from orchestrator.platform.source_files import SOURCE_SUFFIXES, installed_name, installed_version, is_installed
 
 READ_EVENT = "orchestrator.read"  # An audit event for a file that a compiler has read on the candidate's behalf.
 _WRITTEN = "written"  # In place of a hash: the candidate writes this file too, so it is a cache of its own.
@@ -72,7 +71,7 @@ class LoadWatcher:
         self._temporary: set[str] = set()
         self._entries: dict[str, tuple[str, str]] = {}  # By absolute path: the name and the version.
         self._record: list[str] = []
-        self._version_of = functools.cache(_installed_version)
+        self._version_of = functools.cache(installed_version)
         self._folder = os.path.realpath(folder)
         if not self._hooked:
             self._hooked, events, note = True, _EVENTS, self._note
@@ -224,7 +223,7 @@ def _look_up(name: str, kernels: Path | None) -> tuple[str, str | None]:
     kind, _, rest = name.partition(":")
     if kind == "package":
         is_hidden = any(not is_installed(place) for place in _places_of(rest, sys.path, imported=True))
-        return f"the package {rest}", "not installed" if is_hidden else _installed_version(rest)
+        return f"the package {rest}", "not installed" if is_hidden else installed_version(rest)
     if kind == "file":
         return rest, _hash(rest)
     file = kernels / rest if kind == "kernels" and kernels else Path(rest)
@@ -297,13 +296,6 @@ def _foreign_folders() -> tuple[str, ...]:
 def _python_folders() -> list[str]:
     inside = [f"{prefix}/{name}" for prefix in (sys.prefix, sys.base_prefix) for name in ("bin", "include", "targets")]
     return [sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), *inside]
-
-
-def _installed_version(top: str) -> str | None:
-    """Of the distributions that provide a top-level package. Most have its name, and listing the rest is slow."""
-    has_its_name = top.isidentifier() and any(metadata.distributions(name=top))
-    names = [top] if has_its_name else metadata.packages_distributions().get(top, [])
-    return ",".join(sorted({metadata.version(name) for name in names if name})) or None
 
 
 def _state(file: str) -> object:

@@ -10,7 +10,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property
-from importlib import metadata
 from os.path import relpath
 from pathlib import Path, PurePosixPath
 
@@ -21,7 +20,7 @@ from orchestrator.config import DIRECTORY_BACKEND, TRITON_BACKEND
 from orchestrator.operators.migration import current_name
 from orchestrator.operators.problems.files import Format, ProblemFile, companions
 from orchestrator.operators.problems.naming import problem_name
-from orchestrator.platform.source_files import SOURCE_SUFFIXES, without_outputs
+from orchestrator.platform.source_files import SOURCE_SUFFIXES, installed_version, without_outputs
 
 _PACKAGE = Path(orchestrator.__file__).parent
 # Our code that loads, calls and checks every kernel. A run's versions cover engine/ and operators/.
@@ -60,13 +59,6 @@ def operator_digests(code: SourceBundle, ops: Iterable[str], problems: list[Prob
         installed_version("flag_gems") if target.endswith(".FlagGemsBackend") else None,
     )
     return {op: _hash(shared, [part(name) for part in parts]) for op, name in names.items()}
-
-
-def installed_version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 class _SourceTree:
