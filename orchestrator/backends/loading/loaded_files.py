@@ -54,14 +54,10 @@ _ModuleNames = Callable[[], dict[str, str]]
 
 
 class LoadWatcher:
-    """Watches what this process loads. Python cannot remove an audit hook, so only a worker may have one."""
-
-    def __init__(self) -> None:
-        self._folder: str | None = None
-        self._hooked = False
+    """Watches what this process loads. Python cannot remove an audit hook, so only an engine process may have one."""
 
     def start(self, folder: Path, modules: Iterable[str]) -> None:
-        """Begins an empty record. The candidate's files are unpacked in `folder`, and its config names `modules`."""
+        """Call it once. The candidate's files are unpacked in `folder`, and its config names `modules`."""
         self._named = {name.partition(".")[0] for name in modules} - {*_FRAMEWORKS}
         self._search_path, self._cwd = list(sys.path), os.getcwd()
         self._read: dict[str, tuple[str, object]] = {}  # By path as opened: its absolute path, and its state then.
@@ -73,14 +69,13 @@ class LoadWatcher:
         self._record: list[str] = []
         self._version_of = functools.cache(installed_version)
         self._folder = os.path.realpath(folder)
-        if not self._hooked:
-            self._hooked, events, note = True, _EVENTS, self._note
+        events, note = _EVENTS, self._note
 
-            def hook(event: str, args: tuple[Any, ...]) -> None:  # Even `id()` comes here, so it must be quick.
-                if event in events:
-                    note(event, args)
+        def hook(event: str, args: tuple[Any, ...]) -> None:  # Even `id()` comes here, so it must be quick.
+            if event in events:
+                note(event, args)
 
-            sys.addaudithook(hook)
+        sys.addaudithook(hook)
 
     def record(self) -> list[str]:
         """All that has been loaded since `start`. It is the same list for as long as nothing new has been."""
@@ -169,8 +164,8 @@ class LoadWatcher:
         return (name, version if _state(file) == state else _EDITED) if version else None
 
     def _name(self, opened: str, file: str, modules: _ModuleNames) -> str | None:
-        if (real := Path(file).resolve()).is_relative_to(str(self._folder)):
-            place, *inside = real.relative_to(str(self._folder)).parts or [""]
+        if (real := Path(file).resolve()).is_relative_to(self._folder):
+            place, *inside = real.relative_to(self._folder).parts or [""]
             may_be_left_out = place == "kernels" and real.suffix not in SOURCE_SUFFIXES  # of the digest, as a log
             return f"kernels:{'/'.join(inside)}" if may_be_left_out and not file.endswith("/") else None
         if not (module := modules().get(file)):
