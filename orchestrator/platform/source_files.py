@@ -1,5 +1,6 @@
 """Which of the files in a user's folder are sent to workers, and which of those make up its digest."""
 
+import ast
 import hashlib
 import os
 import re
@@ -41,6 +42,14 @@ def installed_version(top: str) -> str | None:
     has_its_name = top.isidentifier() and any(metadata.distributions(name=top))
     names = [top] if has_its_name else metadata.packages_distributions().get(top, [])
     return ",".join(sorted({metadata.version(name) for name in names if name})) or None
+
+
+def syntax_tree(file: Path) -> ast.Module:
+    """Empty for a file that does not parse. Whatever loads the file will say why."""
+    try:
+        return ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError, RecursionError):
+        return ast.Module([], [])
 
 
 def engine_digest() -> str:

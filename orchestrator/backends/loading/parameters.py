@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.backends.loading.folder_layout import Implementation
-from orchestrator.platform.source_files import files_in
+from orchestrator.platform.source_files import files_in, syntax_tree
 
 _SETTINGS = ("_target_", "name", "path", "variant")
 
@@ -43,23 +43,16 @@ def declared_names(root: Path, implementation: Implementation) -> set[str]:
     if implementation.file.suffix != ".py":
         return set()
     functions = implementation.functions
-    entries = [node for node in _parsed(implementation.file).body if getattr(node, "name", None) in functions]
+    entries = [node for node in syntax_tree(implementation.file).body if getattr(node, "name", None) in functions]
     if entries and isinstance(entry := entries[-1], ast.FunctionDef) and not entry.decorator_list:
         return _arguments_in(entry.args)
     if entries and isinstance(entries[-1], ast.ClassDef):
         for method in entries[-1].body:
             if isinstance(method, ast.FunctionDef) and method.name == "__init__":
                 return _arguments_in(method.args)
-    return {name for file in files_in(root) if file.suffix == ".py" for name in _arguments_in(_parsed(file))}
+    return {name for file in files_in(root) if file.suffix == ".py" for name in _arguments_in(syntax_tree(file))}
 
 
 def _arguments_in(tree: ast.AST) -> set[str]:
     lists = [node for node in ast.walk(tree) if isinstance(node, ast.arguments)]
     return {argument.arg for found in lists for argument in (*found.args, *found.kwonlyargs)}
-
-
-def _parsed(file: Path) -> ast.Module:
-    try:
-        return ast.parse(file.read_bytes())
-    except (SyntaxError, ValueError):  # Its cases will say so.
-        return ast.Module([], [])

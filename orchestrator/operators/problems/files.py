@@ -13,7 +13,7 @@ from typing import Any
 from orchestrator.errors import UserError, suggestion
 from orchestrator.operators.problems.naming import plain_name
 from orchestrator.platform.paths import user_path
-from orchestrator.platform.source_files import files_in
+from orchestrator.platform.source_files import files_in, syntax_tree
 
 SHIPPED = Path(__file__).with_name("llm.py")
 
@@ -128,7 +128,8 @@ def data_file(source: Path, text: str) -> Path | None:
 
 
 def _data_files_beside(source: Path) -> Iterator[Path]:
-    texts = {node.value for node in _nodes(source) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    nodes = ast.walk(syntax_tree(source))
+    texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
     return filter(None, (data_file(source, text) for text in texts if not Path(text).is_absolute()))
 
 
@@ -136,7 +137,8 @@ def _helpers(path: Path) -> list[Path]:
     """The modules and packages beside a file that it imports, directly or through each other."""
     found, waiting = {path}, [path]
     while waiting:
-        for name in _imported_names(waiting.pop()):
+        imported = {module.partition(".")[0] for module in _modules_in(syntax_tree(waiting.pop()))}
+        for name in imported - {"orchestrator", "torch", "triton"}:
             for helper in [path.with_name(f"{name}.py"), *path.with_name(name).rglob("*.py")]:
                 if helper.is_file() and helper not in found:
                     found.add(helper)
@@ -144,23 +146,13 @@ def _helpers(path: Path) -> list[Path]:
     return sorted(found - {path})
 
 
-def _nodes(path: Path) -> list[ast.AST]:
-    try:
-        return list(ast.walk(ast.parse(text_of(path))))
-    except (SyntaxError, ValueError, RecursionError):
-        return []
-
-
 def imported_in_functions(path: Path) -> set[str]:
     """The modules that a file, or a helper beside it, imports only once one of its functions is called."""
-    functions = [node for file in (path, *_helpers(path)) for node in _nodes(file) if isinstance(node, ast.FunctionDef)]
-    return set(_modules_in([node for function in functions for node in ast.walk(function)]))
+    nodes = (node for file in (path, *_helpers(path)) for node in ast.walk(syntax_tree(file)))
+    return {module for node in nodes if isinstance(node, ast.FunctionDef) for module in _modules_in(node)}
 
 
-def _modules_in(nodes: list[ast.AST]) -> list[str]:
+def _modules_in(code: ast.AST) -> list[str]:
+    nodes = list(ast.walk(code))
     modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     return modules + [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-
-
-def _imported_names(path: Path) -> Iterator[str]:
-    yield from {module.partition(".")[0] for module in _modules_in(_nodes(path))} - {"orchestrator", "torch", "triton"}
