@@ -9,7 +9,6 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
 from traceback import extract_tb
 from typing import Any
@@ -22,7 +21,7 @@ from orchestrator.notation import TensorSpec
 from orchestrator.operators import specs
 from orchestrator.operators.problems import catalog, files, naming
 from orchestrator.operators.problems.files import ProblemFile
-from orchestrator.operators.problems.problem import BrokenProblem, Point, Problem
+from orchestrator.operators.problems.problem import Axes, BrokenProblem, Problem
 
 _FACTORIES = {"empty", "zeros", "ones", "full", "rand", "randn", "randint", "randperm", "arange", "tensor", "eye"}
 
@@ -60,15 +59,16 @@ def _plan_problem(problem: Problem, file: ProblemFile) -> Iterator[Planned]:
         yield _broken(ops[0], {}, "none of the workloads beside it are its own")
     for point in points:
         try:
-            args = _spelled(problem.arguments(point), point)
+            args = _spelled(problem.arguments(point), point.axes, {naming.DIGEST: point.digest})
         except (Exception, SystemExit) as error:
-            yield _broken(ops[0], dict(point.axes), _why(error, file))
+            yield _broken(ops[0], point.axes, _why(error, file))
         else:
             yield from (Planned(op, args) for op in ops[: 1 + problem.has_backward])
 
 
-def _spelled(arguments: list[Any], point: Point) -> str:
-    text = notation.spell((_in_notation(arguments), {**_keywords(point.axes), naming.DIGEST: point.digest}))
+def _spelled(arguments: list[Any], axes: Axes, own_keywords: dict[str, str]) -> str:
+    keywords = {axis: _in_notation(value) for axis, value in axes.items()} | own_keywords
+    text = notation.spell((_in_notation(arguments), keywords))
     return notation.spell(notation.parse(text))  # Parsing refuses what a worker could not read.
 
 
@@ -78,13 +78,9 @@ def _in_notation(value: Any) -> Any:
     return value if isinstance(value, TensorSpec) else specs.described(value)
 
 
-def _keywords(axes: Any) -> dict[str, Any]:
-    return {axis: _in_notation(value) for axis, value in axes.items()}
-
-
-def _broken(op: str, axes: dict[str, Any], why: str) -> Planned:
+def _broken(op: str, axes: Axes, why: str) -> Planned:
     try:
-        args = notation.spell(notation.parse(notation.spell(([], {**_keywords(axes), naming.BROKEN: why}))))
+        args = _spelled([], axes, {naming.BROKEN: why})
     except ValueError:
         args = notation.spell(([], {naming.BROKEN: why}))
     return Planned(op, args, why)
@@ -121,7 +117,7 @@ class _NoRealDevice(torch.overrides.TorchFunctionMode):
 def _plan_apart(file: ProblemFile, timeout_s: float) -> list[Planned]:
     """In a copy of this process, which the file may change, hang or kill."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=_send_plan, args=(file, theirs))
+    child = multiprocessing.get_context("fork").Process(target=lambda: theirs.send(plan_file(file)))
     child.start()
     theirs.close()
     try:
@@ -134,10 +130,6 @@ def _plan_apart(file: ProblemFile, timeout_s: float) -> list[Planned]:
         child.kill()
         child.join()
         ours.close()
-
-
-def _send_plan(file: ProblemFile, connection: Connection) -> None:
-    connection.send(plan_file(file))
 
 
 def main(timeout_s: float) -> None:
