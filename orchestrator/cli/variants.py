@@ -82,7 +82,7 @@ def _variants_in(request: SweepRequest) -> list[variants.Variants]:
     suite = request.config.suite
     problems = problem_files.under(suite.path) if suite.runs_code else []
     ops = {current_name(case.op) for case in request.plan.cases}
-    return variants.for_operators(request.code.origins["kernels"], ops, problems)
+    return list(variants.by_operator(request.code.origins["kernels"], ops, problems).values())
 
 
 def _require_known(root: Path, parameters: dict[str, Any]) -> None:

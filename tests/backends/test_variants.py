@@ -3,10 +3,10 @@
 import sys
 
 import pytest
+from orchestrator.backends.loading.side_effects import lasting_effect
 
 from orchestrator.backends.directory import DirectoryBackend
 from orchestrator.backends.loading import variants
-from orchestrator.backends.loading.side_effects import lasting_effect
 from orchestrator.backends.loading.source_bundle import backend_name, collect_sources
 from orchestrator.config import SuiteConfig
 from orchestrator.errors import Unsupported, UserError
@@ -101,7 +101,7 @@ def test_every_format_of_solution_has_a_name_of_its_own(tmp_path):
         "19_ReLU_v9.py": "v9",
     }
     root = write(tmp_path / "kernels", dict.fromkeys(expected, MODEL))
-    (found,) = variants.for_operators(root, ["problem.19_ReLU.forward"], problems)
+    (found,) = variants.by_operator(root, ["problem.19_ReLU.forward"], problems).values()
     assert {one.file.relative_to(root).as_posix(): name for name, one in found.items()} == expected
     assert variants.names_in([found])[-2:] == ["v9", "v10"]
 

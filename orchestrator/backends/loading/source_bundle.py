@@ -205,8 +205,8 @@ def _kernel_root(backend: dict[str, Any], has_plugins: bool, problems: list[Prob
         log.warning("Running %s, the newest generated run. Give another as backend.path to run that.", root)
     if backend.get("variant") is not None:
         names = {*found, *(problem.name for problem in problems if problem.name)}
-        known = variants.for_operators(root, (op_of(plain_name(name)) for name in names), problems)
-        variants.require_among(str(backend["variant"]), variants.names_in(known), f"in {root}")
+        known = variants.by_operator(root, (op_of(plain_name(name)) for name in names), problems)
+        variants.require_among(str(backend["variant"]), variants.names_in(known.values()), f"in {root}")
         return root
     for first, *others in found.values():
         if others:

@@ -51,10 +51,6 @@ def _own_name(implementation: Implementation, aliases: Sequence[str]) -> str:
     return stem
 
 
-def for_operators(root: Path, ops: Iterable[str], problems: Sequence[ProblemFile]) -> list[Variants]:
-    return list(by_operator(root, ops, problems).values())
-
-
 def by_operator(root: Path, ops: Iterable[str], problems: Sequence[ProblemFile]) -> dict[str, Variants]:
     """Those of each operator or problem that has any."""
     solutions = folder_layout.solutions(root) if problems else []
