@@ -23,13 +23,12 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from importlib import metadata
 from importlib.machinery import PathFinder
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from orchestrator.platform.source_files import SOURCE_SUFFIXES, installed_name, is_installed
+from orchestrator.platform.source_files import SOURCE_SUFFIXES, installed_name, installed_version, is_installed
 
 READ_EVENT = "orchestrator.read"  # An audit event for a file that a compiler has read on the candidate's behalf.
 _WRITTEN = "written"  # In place of a hash: the candidate writes this file too, so it is a cache of its own.
@@ -55,14 +54,10 @@ _ModuleNames = Callable[[], dict[str, str]]
 
 
 class LoadWatcher:
-    """Watches what this process loads. Python cannot remove an audit hook, so only a worker may have one."""
-
-    def __init__(self) -> None:
-        self._folder: str | None = None
-        self._hooked = False
+    """Watches what this process loads. Python cannot remove an audit hook, so only an engine process may have one."""
 
     def start(self, folder: Path, modules: Iterable[str]) -> None:
-        """Begins an empty record. The candidate's files are unpacked in `folder`, and its config names `modules`."""
+        """Call it once. The candidate's files are unpacked in `folder`, and its config names `modules`."""
         self._named = {name.partition(".")[0] for name in modules} - {*_FRAMEWORKS}
         self._search_path, self._cwd = list(sys.path), os.getcwd()
         self._read: dict[str, tuple[str, object]] = {}  # By path as opened: its absolute path, and its state then.
@@ -72,16 +67,15 @@ class LoadWatcher:
         self._temporary: set[str] = set()
         self._entries: dict[str, tuple[str, str]] = {}  # By absolute path: the name and the version.
         self._record: list[str] = []
-        self._version_of = functools.cache(_installed_version)
+        self._version_of = functools.cache(installed_version)
         self._folder = os.path.realpath(folder)
-        if not self._hooked:
-            self._hooked, events, note = True, _EVENTS, self._note
+        events, note = _EVENTS, self._note
 
-            def hook(event: str, args: tuple[Any, ...]) -> None:  # Even `id()` comes here, so it must be quick.
-                if event in events:
-                    note(event, args)
+        def hook(event: str, args: tuple[Any, ...]) -> None:  # Even `id()` comes here, so it must be quick.
+            if event in events:
+                note(event, args)
 
-            sys.addaudithook(hook)
+        sys.addaudithook(hook)
 
     def record(self) -> list[str]:
         """All that has been loaded since `start`. It is the same list for as long as nothing new has been."""
@@ -170,8 +164,8 @@ class LoadWatcher:
         return (name, version if _state(file) == state else _EDITED) if version else None
 
     def _name(self, opened: str, file: str, modules: _ModuleNames) -> str | None:
-        if (real := Path(file).resolve()).is_relative_to(str(self._folder)):
-            place, *inside = real.relative_to(str(self._folder)).parts or [""]
+        if (real := Path(file).resolve()).is_relative_to(self._folder):
+            place, *inside = real.relative_to(self._folder).parts or [""]
             may_be_left_out = place == "kernels" and real.suffix not in SOURCE_SUFFIXES  # of the digest, as a log
             return f"kernels:{'/'.join(inside)}" if may_be_left_out and not file.endswith("/") else None
         if not (module := modules().get(file)):
@@ -224,7 +218,7 @@ def _look_up(name: str, kernels: Path | None) -> tuple[str, str | None]:
     kind, _, rest = name.partition(":")
     if kind == "package":
         is_hidden = any(not is_installed(place) for place in _places_of(rest, sys.path, imported=True))
-        return f"the package {rest}", "not installed" if is_hidden else _installed_version(rest)
+        return f"the package {rest}", "not installed" if is_hidden else installed_version(rest)
     if kind == "file":
         return rest, _hash(rest)
     file = kernels / rest if kind == "kernels" and kernels else Path(rest)
@@ -297,13 +291,6 @@ def _foreign_folders() -> tuple[str, ...]:
 def _python_folders() -> list[str]:
     inside = [f"{prefix}/{name}" for prefix in (sys.prefix, sys.base_prefix) for name in ("bin", "include", "targets")]
     return [sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), *inside]
-
-
-def _installed_version(top: str) -> str | None:
-    """Of the distributions that provide a top-level package. Most have its name, and listing the rest is slow."""
-    has_its_name = top.isidentifier() and any(metadata.distributions(name=top))
-    names = [top] if has_its_name else metadata.packages_distributions().get(top, [])
-    return ",".join(sorted({metadata.version(name) for name in names if name})) or None
 
 
 def _state(file: str) -> object:
