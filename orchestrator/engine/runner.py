@@ -5,7 +5,6 @@ import socket
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
-from importlib import metadata
 from typing import Any
 
 import psutil
@@ -27,7 +26,7 @@ from orchestrator.operators.recipes.sequence import NeedsGpu
 from orchestrator.operators.rules import Check
 from orchestrator.platform import triton_compat
 from orchestrator.platform.gpu_lease import LEASE
-from orchestrator.platform.source_files import engine_digest
+from orchestrator.platform.source_files import engine_digest, installed_version
 from orchestrator.records import FAILURES, Case, Environment, Flag, Measurement, Side, Status
 
 
@@ -64,7 +63,7 @@ class CaseRunner:
             "orchestrator": f"{orchestrator.__version__}+{engine_digest()}",
             "python": platform.python_version(),
             "torch": str(torch.__version__),
-            "triton": _installed("triton") or _installed("pytorch-triton"),
+            "triton": installed_version("triton"),
             "cudnn": str(torch.backends.cudnn.version()) if gpu else None,
             "driver": gpu.driver if gpu else None,
         }
@@ -201,10 +200,3 @@ def as_row(case: Case, result: Result) -> Measurement:
         if verdict.passed and (call := timing.call.speedup):
             columns.update(call_speedup=call.value, call_speedup_low=call.low, call_speedup_high=call.high)
     return Measurement(case, **columns)
-
-
-def _installed(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
