@@ -1,8 +1,8 @@
 """`check` and `benchmark`: a sweep's check and timer, in the caller's process."""
 
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -82,16 +82,20 @@ def check(
     seed: int = 0,
     device: str | torch.device | None = None,
     tolerance: str = "strict",
+    backward: bool | Collection[str] = False,
+    overwrites: Collection[str] = (),
 ) -> CheckResult:
     """Whether `candidate(*args, **kwargs)` computes what the reference does.
 
     `reference` is an operator of `torch.ops`, its name, or any function. `args` is a tuple of values, or a string such
     as `"T([8, 99], f16), 1"`. Real tensors are never changed: their values are copied for one round, and their shapes
     and strides serve for the rest. `device` is by default theirs, or else a GPU if there is one.
-    `tolerance` is as `measure.tolerance`.
+    `tolerance` is as `measure.tolerance`. With `backward`, gradients are checked too: those of every float tensor, or
+    of the arguments that it names. `overwrites` names the arguments that the candidate may leave anything in.
     """
     config = MeasureConfig(timing=False, tolerance=tolerance)
-    result = _run(candidate, reference, Arguments.of(args, kwargs, device), seed, config)
+    arguments = replace(Arguments.of(args, kwargs, device), backward=backward, overwrites=overwrites)
+    result = _run(candidate, reference, arguments, seed, config)
     verdict, evidence = result.verdict, result.verdict.evidence
     call = evidence.inputs.bind() if evidence else None
     return CheckResult(
@@ -116,11 +120,13 @@ def benchmark(
     device: str | torch.device | None = None,
     tolerance: str = "strict",
     cache: str = "steady",
+    backward: bool | Collection[str] = False,
+    overwrites: Collection[str] = (),
 ) -> "pa.Table":
     """Checks each candidate as `check` does, and times it beside the reference.
 
     The table has a row for each, with its `name` and some of the lake's columns. One that fails has no speedup.
-    `cache` is as `measure.cache`.
+    `cache` is as `measure.cache`. With `backward`, the time is that of both passes together.
     """
     import pyarrow as pa
 
@@ -128,8 +134,8 @@ def benchmark(
 
     if not (isinstance(candidates, Mapping) and candidates):
         raise UserError('candidates must name at least one kernel, as in {"v1": kernel}.')
-    arguments, columns = Arguments.of(args, kwargs, device), _BENCHMARK_COLUMNS.split()
-    config, rows = MeasureConfig(tolerance=tolerance, cache=cache), []
+    arguments = replace(Arguments.of(args, kwargs, device), backward=backward, overwrites=overwrites)
+    config, columns, rows = MeasureConfig(tolerance=tolerance, cache=cache), _BENCHMARK_COLUMNS.split(), []
     for name, candidate in candidates.items():
         row = as_row(Case("", "", "", ""), _run(candidate, reference, arguments, seed, config))
         rows.append({"name": str(name)} | {column: getattr(row, column) for column in columns})
@@ -147,12 +153,16 @@ def _run(candidate: Kernel, reference: Reference, arguments: Arguments, seed: in
     with _ONE_AT_A_TIME, keeping_random_state(), (engine := _engine(device, config)).guarded() as guard:
         try:
             prepared, case_id = arguments.prepare(reference, seed, engine.require_room)
-        except (NeedsGpu, Skipped) as error:
+        except UserError:
+            raise
+        except (NeedsGpu, Skipped, torch.OutOfMemoryError) as error:
             return Result(Verdict(Status.SKIPPED, str(error)))
-        except (LookupError, AttributeError, TypeError) as error:  # A rule has read arguments that do not fit.
+        except Exception as error:  # The reference raised, or a rule has read arguments that do not fit.
             return Result(Verdict(Status.REFERENCE_FAILED, describe(error)))
         try:
-            return engine.run(guard, prepared, candidate, case_id, seed, given=arguments.given)
+            return engine.run(
+                guard, prepared, prepared.call.operator.adopt(candidate), case_id, seed, given=arguments.given
+            )
         except ProcessDamaged as error:
             return Result(Verdict(Status.CRASHED, f"the call {error}. Restart this process before you check again"))
 

@@ -1,7 +1,7 @@
 """A plain Python function as the reference.
 
-It has no schema, so one call of it is observed: that shows which arguments it writes, and whether it is one aten
-operator under another name, as `torch.softmax` is. If so, it gets that operator's recipe and check.
+One call of it shows whether it is one aten operator under another name, as `torch.softmax` is. If so, it gets that
+operator's recipe and check. Any other function is a problem.
 """
 
 import inspect
@@ -15,15 +15,12 @@ from orchestrator.errors import UserError
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.aten import aten_operator
 from orchestrator.operators.call import Call, flatten
-from orchestrator.operators.draw import Draw, Round
+from orchestrator.operators.draw import Draw
 from orchestrator.operators.operator import Kernel, Parameter
 from orchestrator.operators.plain import PlainOperator
-from orchestrator.operators.rules import Check, Rule, always, general_rule
+from orchestrator.operators.rules import Check, Rule
 from orchestrator.platform import torch_compat
 from orchestrator.platform.torch_compat import OpOverload
-
-# Common formulas for these subtract from 1, and so err near zero by as much as a trip through f16 would.
-COARSE_NEAR_ZERO = {"tanh", "elu", "celu", "erf", "sin"}
 
 
 @dataclass(frozen=True)
@@ -49,21 +46,17 @@ class FunctionOperator(PlainOperator):
         parameters = {name: Parameter(position) for position, name in enumerate([*names, *keywords])}
         return cls(function, f"function.{getattr(function, '__name__', 'reference')}.default", parameters, Rule())
 
-    def observed(self, call: Call, given: Sequence[Tensor]) -> "FunctionOperator":
-        """What one call adds to that. `given` are the user's own tensors, if there are any."""
+    def as_one_operator(self, call: Call) -> "FunctionOperator | None":
+        """Makes the call. If that was a single call of an operator, it gives the function with that operator's rule."""
         inputs = list(call.leaves(Tensor))
         before = [(tensor.clone(), torch_compat.version_of(tensor)) for _, tensor in inputs]
         with _Trace() as trace:
             result = call.run(self.reference)
+        if (only := trace.only_call([tensor for _, tensor in inputs], result)) is None:
+            return None
         written = {name for (name, tensor), was in zip(inputs, before, strict=True) if _was_written(tensor, *was)}
         require_comparable(result, written)
         parameters = {name: replace(found, written=name in written) for name, found in self.parameters.items()}
-        tensors = [tensor for _, tensor in inputs]
-        if (only := trace.only_call(tensors, result)) is None:
-            rule = general_rule(fill=_keeping_integers(given))
-            if trace.names & COARSE_NEAR_ZERO:
-                rule = replace(rule, rounds=always(Round.HUGE, Round.OFFSET))
-            return replace(self, parameters=parameters, known_rule=rule)
         rule = _borrowed_rule(only, [name for name, _ in inputs])
         return replace(self, name=only.call.operator.name, parameters=parameters, known_rule=rule)
 
@@ -88,13 +81,11 @@ class _OnlyCall:
 class _Trace(torch_compat.OperatorObserver):
     def __init__(self) -> None:
         super().__init__()
-        self.names: set[str] = set()  # Of the operators that were called.
         self._count = 0
         self._last: tuple[Call, Any] | None = None
 
     def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
-        self.names.add(torch_compat.base_name(op).removesuffix("_"))
         # `F.batch_norm` makes a buffer that it never uses.
         if not op.is_view and torch_compat.base_name(op) != "empty":
             self._count += 1
@@ -136,17 +127,6 @@ def _borrowed_rule(only: _OnlyCall, names: list[str]) -> Rule:
         return borrowed
     check = Check.EXACT if rule.check is Check.TIES else rule.check
     return replace(borrowed, check=check, ignored=None, observe=None, statistics=(), any_shape=None)
-
-
-def _keeping_integers(given: Sequence[Tensor]) -> Callable[[Draw], None]:
-    """Integers and bools may be indices, lengths or masks, and only the given ones are known to be valid."""
-
-    def fill(draw: Draw) -> None:
-        for tensor, values in zip(draw.unfilled(), given, strict=False):
-            if not (tensor.is_floating_point() or tensor.is_complex()):
-                draw.assign(tensor, values)
-
-    return fill
 
 
 def _was_written(tensor: Tensor, before: Tensor, version: int) -> bool:

@@ -199,7 +199,8 @@ def _same_memory(
     if not reference.operands.prepared.rule.aliasing_matters and (not got_alias or got_alias[0].writable):
         alias = got_alias = None  # A fused kernel may put a result in new memory, or in an input that it may write.
     if got_alias != alias:
-        raise Incorrect(f"{label} is {place(got_alias)}, expected {place(alias)}")
+        advice = _overwrites_advice(reference.operands) if got_alias else ""
+        raise Incorrect(f"{label} is {place(got_alias)}, expected {place(alias)}{advice}")
     if _steps(got) != _steps(wanted) and (alias or strides or (overlaps(got) and not overlaps(wanted))):
         raise Incorrect(f"{label} has strides {got.stride()}, expected {wanted.stride()}")
 
@@ -243,4 +244,10 @@ def require_untouched(reference: Operands, candidate: Operands, writable: bool) 
         raise Incorrect(f"the candidate wrote out of bounds, {where} input '{slot.name}'")
     what = "wrote between the elements of" if writable else "changed the read-only"
     element = (first - slot.start) // slot.spec.itemsize
-    raise Incorrect(f"the candidate {what} input '{slot.name}', first at element {element} of its storage")
+    advice = "" if writable else _overwrites_advice(reference)
+    raise Incorrect(f"the candidate {what} input '{slot.name}', first at element {element} of its storage{advice}")
+
+
+def _overwrites_advice(operands: Operands) -> str:
+    is_fused = operands.prepared.rule.fused
+    return ". If the kernel is meant to work in place, name that input in `overwrites`" if is_fused else ""

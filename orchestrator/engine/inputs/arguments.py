@@ -1,7 +1,8 @@
 """From the reference and the arguments that a Python caller gives, to a prepared call."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from orchestrator import notation
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepare import prepare
 from orchestrator.engine.inputs.prepared_call import PreparedCall, prepare_call, torch_value, with_torch_values
+from orchestrator.engine.inputs.problems import observed_call
 from orchestrator.engine.inputs.rounds import first_round
 from orchestrator.errors import UserError, describe
 from orchestrator.notation import Symbol, TensorSpec, mapped
@@ -21,6 +23,7 @@ from orchestrator.operators.families import family
 from orchestrator.operators.function import FunctionOperator
 from orchestrator.operators.migration import current_name
 from orchestrator.operators.operator import Kernel, NoSuchOperator
+from orchestrator.operators.problems.problem import Instance
 from orchestrator.platform import torch_compat
 from orchestrator.platform.torch_compat import OpOverload, OpOverloadPacket
 from orchestrator.records import Case
@@ -37,6 +40,8 @@ class Arguments:
     keywords: dict[str, Any]
     given: tuple[Tensor, ...]  # The tensors themselves, in the same order. The notation has none.
     device: torch.device
+    backward: bool | Collection[str] = False  # These two are as a problem's settings.
+    overwrites: Collection[str] = ()
 
     @classmethod
     def of(cls, args: Sequence[Any] | str, kwargs: Mapping[str, Any] | None, device: Any) -> "Arguments":
@@ -67,23 +72,42 @@ class Arguments:
     ) -> tuple[PreparedCall, str]:
         """The call, and the id that its values are drawn from: for an operator, the id that a sweep gives the case."""
         if isinstance(reference, str | OpOverload | OpOverloadPacket):
-            case = self._case(self._operator_name(reference))
-            return prepare(case, self.device), case.id
+            name = self._operator_name(reference)
+            if not (self.backward or self.overwrites):
+                case = self._case(name)
+                return prepare(case, self.device), case.id
+            reference = find_operator(current_name(name)).reference
         if not callable(reference):
             raise UserError(f"reference is a {type(reference).__name__}. Give an operator, its name or a function.")
         operator = FunctionOperator.of(reference, len(self.positional), list(self.keywords))
-        call = Call(operator, self.positional, self.keywords)
-        call = with_torch_values(call, self.device)
+        call = with_torch_values(Call(operator, self.positional, self.keywords), self.device)
+        instance = self._instance(operator)
         require_room(unobserved := prepare_call(call, self.device))
-        operands = Operands.allocate(unobserved, self.device)
-        operands.fill(first_round(seed, operator.name, self.given))
-        try:
-            operator = operator.observed(operands.bind(), self.given)
-        except UserError:
-            raise
-        except Exception:  # The engine calls it again, and reports the error as the reference's.
-            pass
-        return prepare_call(replace(call, operator=operator), self.device), operator.name
+        if only := self._as_one_operator(operator, unobserved, seed):
+            return prepare_call(replace(call, operator=only), self.device), only.name
+        if self.backward:
+            call = Call(operator, [*call.args, *call.kwargs.values()], {})
+        return prepare_call(observed_call(instance, call, bool(self.backward), self.device), self.device), operator.name
+
+    def _as_one_operator(self, function: FunctionOperator, call: PreparedCall, seed: int) -> FunctionOperator | None:
+        if self.backward or self.overwrites:
+            return None
+        operands = Operands.allocate(call, self.device)
+        operands.fill(first_round(seed, function.name, self.given))
+        return function.as_one_operator(operands.bind())
+
+    def _instance(self, function: FunctionOperator) -> Instance:
+        parameters = list(function.parameters)
+        differentiated = None if isinstance(self.backward, bool) else _names("backward", self.backward, parameters)
+        adopt = partial(_by_position, list(self.keywords) if self.backward else [])
+        return Instance(
+            adopt(function.reference),
+            parameters,
+            given=self.given,
+            overwrites=_names("overwrites", self.overwrites, parameters),
+            differentiated=differentiated,
+            adopt=adopt,
+        )
 
     def _case(self, op: str) -> Case:
         try:
@@ -116,6 +140,23 @@ class Arguments:
             return torch_compat.overload_for(f"{namespace}::{packet}", positional, keywords)
         except RuntimeError as error:
             raise UserError(f"The arguments fit no overload of {namespace}.{packet}. {describe(error)}") from None
+
+
+def _names(setting: str, names: Collection[str], parameters: list[str]) -> list[str]:
+    listed = [names] if isinstance(names, str) else list(names)
+    for name in listed:
+        if name not in parameters:
+            raise UserError(f"{setting} names '{name}', and the reference's arguments are {', '.join(parameters)}.")
+    return listed
+
+
+def _by_position(keywords: list[str], kernel: Kernel) -> Kernel:
+    """Gives a function that takes the values of these keywords as its last positional arguments."""
+
+    def positional(*args: Any) -> Any:
+        return kernel(*args[: -len(keywords)], **dict(zip(keywords, args[-len(keywords) :], strict=True)))
+
+    return positional if keywords else kernel
 
 
 def _parsed(text: str) -> notation.Arguments:

@@ -114,9 +114,11 @@ class Operands:
         self.round, self.origins = round.kind, draw.origins()
         if round.given:
             self._was_given = True
-            for tensor, values in zip(draw.unfilled(), round.given, strict=True):
+            for tensor, values in zip(draw.unfilled(), round.given, strict=False):
                 if tensor.shape == values.shape:  # A rule may have adapted a scratch buffer to another size.
                     draw.assign(tensor, values)
+            for tensor in draw.unfilled() if rule.fused else ():  # The gradients of its outputs.
+                draw.default(tensor)
             return
         given = [slot for slot in self.slots if slot.spec.data is not None]
         if len(given) < len(self.slots):

@@ -17,6 +17,9 @@ _FAINT_F16_GAIN = 2.0**-11  # Near the end of its normal numbers.
 def fill(instance: Instance, draw: Draw) -> None:
     if instance.own_inputs and draw.unfilled():
         _fill_own(instance, draw)
+    for tensor, values in zip(draw.unfilled(), instance.given, strict=False):
+        if not (tensor.is_floating_point() or tensor.is_complex()):  # It may hold indices, lengths or a mask.
+            draw.assign(tensor, values)
     upstream = {id(tensor) for name, tensor in draw.call.leaves(Tensor) if name.startswith("gradient of ")}
     for tensor in draw.unfilled():
         if tensor.dtype in (torch.int8, torch.uint8):  # These hold quantised or packed values, and seldom indices.

@@ -1,4 +1,4 @@
-"""A problem's case as an `Operator`.
+"""A problem's case as an `Operator`. A function that is given to `check` is a problem too.
 
 A problem has no schema, so one call of its reference is observed for what it writes, moves and computes. That takes
 memory, so a case is a `PendingProblem` until the engine has found room for it, and a `ProblemOperator` from then on.
@@ -23,7 +23,7 @@ from orchestrator.notation import Symbol, TensorSpec, mapped
 from orchestrator.operators import cost, specs
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import GENERAL_ROUNDS, Round
-from orchestrator.operators.function import COARSE_NEAR_ZERO, FunctionOperator, require_comparable
+from orchestrator.operators.function import FunctionOperator, require_comparable
 from orchestrator.operators.narrow import is_narrow
 from orchestrator.operators.operator import Cost, Kernel, Parameter
 from orchestrator.operators.problems import catalog, naming
@@ -37,6 +37,8 @@ from orchestrator.records import Case
 _PARTIAL_READS = {"index", "index_select", "gather", "embedding", "_embedding_bag", "slice", "select", "take"}
 _MASKS = {"where", "masked_fill", "tril", "triu", "nll_loss_forward", "nll_loss2d_forward"}
 _PARTIAL_WRITES = {"index_put", "index_copy", "index_add", "scatter", "scatter_add"}
+# Common formulas for these subtract from 1, and so err near zero by as much as a trip through f16 would.
+_COARSE_NEAR_ZERO = {"tanh", "elu", "celu", "erf", "sin"}
 _ROUNDING = {"round", "floor", "ceil", "trunc"}
 
 
@@ -51,7 +53,9 @@ class PendingProblem(FunctionOperator):
     is_pending = True
 
     def complete(self, call: Call) -> Call:
-        return _observed_call(self.op, self.op.problem.instance(self.point, self.device), call.args, self.device)
+        instance = self.op.problem.instance(self.point, self.device)
+        operator = FunctionOperator(instance.reference, self.name, _parameters(instance.parameters, call), Rule())
+        return observed_call(instance, replace(call, operator=operator), self.op.backward, self.device)
 
     def run_on_meta(self, call: Call) -> Any:
         instance = self.op.problem.instance(self.point, torch.device("meta"))
@@ -64,13 +68,12 @@ class PendingProblem(FunctionOperator):
 class ProblemOperator(FunctionOperator):
     """A problem's case whose reference has been observed."""
 
-    op: ProblemOp
     instance: Instance
     with_backward: Callable[[Kernel], Kernel]  # It adds the backward pass to a forward function, if the case has one.
     counted: Cost
 
     def adopt(self, kernel: Any) -> Kernel:
-        if kernel == self.op:
+        if isinstance(kernel, ProblemOp):
             return self.reference
         if isinstance(kernel, KernelFactory):
             kernel = kernel.make(self.instance)
@@ -95,7 +98,7 @@ def prepare_problem(case: Case, device: torch.device) -> PreparedCall:
     point = Point(axes, keywords.get(naming.DIGEST, ""))
     if point.digest not in {known.digest for known in op.problem.points()}:
         raise BrokenProblem(f"{op.name} has changed since this case was planned, and its cases have new ids")
-    parameters = _parameters([], len(positional))
+    parameters = {f"args[{at}]": Parameter(at) for at in range(len(positional))}
     operator = PendingProblem(op, str(op), parameters, Rule(), op=op, point=point, device=device)
     return prepare_call(Call(operator, positional, {}), device)
 
@@ -104,18 +107,20 @@ def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
-def _parameters(names: Sequence[str], count: int, written: Collection[str] = ()) -> dict[str, Parameter]:
-    names = [names[at] if at < len(names) else f"args[{at}]" for at in range(count)]
-    return {name: Parameter(at, written=name in written) for at, name in enumerate(names)}
+def _parameters(names: Sequence[str], call: Call) -> dict[str, Parameter]:
+    return {names[at] if at < len(names) else f"args[{at}]": Parameter(at) for at in range(len(call.args))}
 
 
-def _observed_call(op: ProblemOp, instance: Instance, args: list[Any], device: torch.device) -> Call:
-    """Runs the reference on drawn inputs, and gives the case's call with a `ProblemOperator`."""
-    has_own_inputs = bool(instance.own_inputs)
+def observed_call(instance: Instance, planned: Call, backward: bool, device: torch.device) -> Call:
+    """Runs the reference of a call of `TensorSpec`s, and gives the call with a `ProblemOperator`.
+
+    With `backward`, the call must have no keywords. The gradients of its outputs are added to its arguments.
+    """
+    has_own_inputs, op, args = bool(instance.own_inputs), planned.operator.name, planned.args
     rule = replace(general_rule(fill=partial(fill, instance)), redraws=has_own_inputs, users_recipe=has_own_inputs)
-    unobserved = FunctionOperator(instance.reference, str(op), _parameters(instance.parameters, len(args)), rule)
-    operands = Operands.allocate(prepare_call(Call(unobserved, args, {}), device), device)
-    operands.fill(first_round(0, str(op)))
+    unobserved = FunctionOperator(instance.reference, op, planned.operator.parameters, rule)
+    operands = Operands.allocate(prepare_call(replace(planned, operator=unobserved), device), device)
+    operands.fill(first_round(0, op, instance.given))
     call, before = operands.bind(), operands.clone()
     names = list(call.operator.parameters)
     with_gradient = [
@@ -125,14 +130,15 @@ def _observed_call(op: ProblemOp, instance: Instance, args: list[Any], device: t
     ]
     places = sorted({names.index(name) for name, _ in with_gradient})
     state = random_state(device)
-    seen = Observation.of(call.op, call.args, Differentiation(places, places) if op.backward else None)
+    gradients = Differentiation(places, places) if backward else None
+    seen = Observation.of(partial(call.op, **call.kwargs), call.args, gradients)
     written = changed_inputs(before, operands)
     require_comparable(seen.outputs, written)
     may_be_random = is_random(seen, before, drew=not torch.equal(state, random_state(device)))
     scratch = {*instance.overwrites, *(written if instance.writes_are_scratch else ())}
-    counted = _cost(instance, seen, call, written - scratch, op.backward)
+    counted = _cost(instance, seen, call, written - scratch, backward)
     with_backward: Callable[[Kernel], Kernel] = _forward_only
-    if op.backward:
+    if backward:
         tracked = [at for at, output in enumerate(seen.outputs) if is_tracked(output)]
         overwritten = [at for at in places if names[at] in written | scratch]
         with_backward = Differentiation(places, overwritten, tracked).around
@@ -147,20 +153,19 @@ def _observed_call(op: ProblemOp, instance: Instance, args: list[Any], device: t
         rounds=_rounds(instance, seen),
         tentative=set(Round) - {Round.ORDINARY},
         aliasing_matters=False,
-        fused=_fused_spec(instance, seen, call, op.backward),
+        fused=_fused_spec(instance, seen, call, backward),
     )
     operator = ProblemOperator(
         reference=with_backward(instance.reference),
-        name=str(op),
-        parameters=_parameters(names, len(args), written),
+        name=op,
+        parameters={name: Parameter(at, written=name in written) for at, name in enumerate(names)},
         known_rule=rule,
         may_be_random=may_be_random,
-        op=op,
         instance=instance,
         with_backward=with_backward,
         counted=counted,
     )
-    return Call(operator, args, {})
+    return Call(operator, args, planned.kwargs)
 
 
 def _forward_only(forward: Kernel) -> Kernel:
@@ -200,6 +205,6 @@ def _fused_spec(instance: Instance, seen: Observation, call: Call, backward: boo
 def _rounds(instance: Instance, seen: Observation) -> Any:
     if instance.rand_means_anything:  # Every input is the problem's own, so only its gain can vary.
         return always()
-    if seen.operators & COARSE_NEAR_ZERO:
+    if seen.operators & _COARSE_NEAR_ZERO:
         return always(Round.SHIFTED, Round.HUGE, Round.OFFSET)
     return always(Round.SHIFTED, Round.FAINT, *GENERAL_ROUNDS)

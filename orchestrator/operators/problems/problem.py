@@ -38,6 +38,8 @@ class Instance:
     own_inputs: Callable[[], Mapping[str, Any]] | None = None
     # Whether `torch.rand` in `own_inputs` means any numbers at all, so that signed ones may be tried too.
     rand_means_anything: bool = False
+    # A caller's own tensors, in the order of the arguments. They are the one set of values known to be valid.
+    given: tuple[Tensor, ...] = ()
     overwrites: Collection[str] = ()
     writes_are_scratch: bool = False  # Whether what the reference leaves in its inputs is no part of its result.
     differentiated: Collection[str] | None = None  # The inputs that get a gradient. None is every float.
