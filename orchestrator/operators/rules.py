@@ -51,7 +51,7 @@ class FusedSpec:
     """What `FusedComparison` needs to judge the outputs of a problem, whose reference is many operators."""
 
     tolerance: str | Mapping[str, float] | None  # The problem's own.
-    rounds_to_integers: bool
+    operators: Collection[str]  # The base names of those that its reference calls.
     narrow_outputs: Mapping[str, torch.dtype]  # The outputs that are floats of one byte, by label.
 
 

@@ -77,6 +77,10 @@ def _handle(observer: OperatorObserver, op: OpOverload, args: Any, kwargs: dict[
 _handle_hidden_from_dynamo = torch._disable_dynamo(_handle)
 
 
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def active_modes() -> int:
     """How many dispatch modes and function modes are entered on this thread."""
     return torch._C._len_torch_dispatch_stack() + torch._C._len_torch_function_stack()

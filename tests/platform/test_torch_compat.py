@@ -32,6 +32,13 @@ def test_an_overload_is_found_from_its_arguments():
     assert torch_compat.overload_for("aten::sum", [torch.ones(2), [0]], {}) == "dim_IntList"
 
 
+def test_the_backward_pass_can_be_told_from_the_forward():
+    x, seen = torch.ones(1, requires_grad=True), [torch_compat.in_backward_pass()]
+    x.register_hook(lambda _: seen.append(torch_compat.in_backward_pass()))
+    x.sum().backward()
+    assert seen == [False, True]
+
+
 def test_a_write_moves_the_version():
     x = torch.ones(2)
     assert torch_compat.version_of(x) < torch_compat.version_of(x.neg_())

@@ -18,6 +18,8 @@ Emulation = Callable[[Call], Any]
 _HALVES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 _BLOCKS = (32, 64, 16, 128, 8, 256, 512, 1024, 1)
 _SAMPLE = 2**16  # Of an output's elements, which are compared with the emulation's.
+_ENOUGH_VALUES = 8
+_SAME, _SAME_FEW = 0.02, 0.002  # Of the error: how closely an emulation must give it, in many values and in few.
 _MAX_ERROR = 0.25  # Of the output's size. No loss of precision explains more.
 _MIN_CORRELATION, _MIN_Z = 0.5, 6.0  # Chance reaches the second once in a billion.
 
@@ -38,7 +40,7 @@ def explain(wrong: WrongOutput, run: Callable[[Emulation], Tensor | None]) -> st
     if not (error < _MAX_ERROR * size and torch.equal(got.isfinite(), truth.isfinite())):
         return _explain_range(wrong, run)
     for suspect in _suspects(wrong.got.dtype):
-        if (emulated := run(suspect.emulation)) is not None and _errs_alike(wrong, emulated):
+        if (emulated := run(suspect.emulation)) is not None and _errs_alike(wrong, emulated, suspect.emulation):
             evidence = f"The errors match those of {suspect.what}"
             if suspect.setting:
                 return f"{evidence}; if that is meant, set measure.tolerance={suspect.setting}"
@@ -76,7 +78,7 @@ def _explain_range(wrong: WrongOutput, run: Callable[[Emulation], Tensor | None]
     return f"The result is that of inputs narrowed to {name}, which cannot hold these values"
 
 
-def _errs_alike(wrong: WrongOutput, emulated: Tensor) -> bool:
+def _errs_alike(wrong: WrongOutput, emulated: Tensor, how: Emulation) -> bool:
     """The emulation must fail too, by about as much at its worst, and with the same error in the same elements."""
     if not error_bound.out_of_bounds(emulated, wrong.truth, wrong.eager, wrong.difference.bound).any():
         return False
@@ -84,8 +86,10 @@ def _errs_alike(wrong: WrongOutput, emulated: Tensor) -> bool:
         return False
     truth = _sample(wrong.truth)
     seen, foretold = ((_sample(result) - truth).nan_to_num(0.0, 0.0, 0.0) for result in (wrong.got, emulated))
-    # Few elements are evidence only if they match closely, and half types have so few values that one can by chance.
-    if (seen - foretold).norm() < 0.02 * seen.norm() and (wrong.got.itemsize > 2 or len(seen) >= 8):
+    if len(seen.unique()) < _ENOUGH_VALUES:  # Half types have so few values that one of many suspects would match.
+        is_fine = wrong.got.itemsize > 2 and not isinstance(how, HalfAccumulator)
+        return is_fine and bool((seen - foretold).norm() < _SAME_FEW * seen.norm())
+    if (seen - foretold).norm() < _SAME * seen.norm():
         return True
     # Truncation shrinks every element, and so would a wrong factor. Only the rest of the error tells them apart.
     along = torch.nn.functional.normalize(truth.nan_to_num(0.0, 0.0, 0.0), dim=0, eps=1e-300)

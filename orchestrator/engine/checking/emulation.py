@@ -20,7 +20,7 @@ _MATRICES = {
     "addmm": ("mat1", "mat2"),
     "baddbmm": ("batch1", "batch2"),
 }
-_FACTORS = _MATRICES | {
+FACTORS = _MATRICES | {
     "matmul": ("self", "other"),
     "linear": ("input", "weight"),
     "addbmm": ("batch1", "batch2"),
@@ -78,7 +78,7 @@ class NarrowFactors:
     def _rewrite(self, call: Call) -> Any:
         if not call.operator.name.startswith("aten."):  # What a custom operator multiplies cannot be seen.
             return NarrowInputs(self.narrow)(call)
-        if not (names := _FACTORS.get(call.operator.base_name.removesuffix("_"))):
+        if not (names := FACTORS.get(call.operator.base_name.removesuffix("_"))):
             return None
         for name in names:
             call[name] = self.narrow(call[name])

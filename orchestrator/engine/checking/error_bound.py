@@ -171,13 +171,6 @@ def largest_difference(first: Tensor, second: Tensor) -> float:
     return max((float(gap.nan_to_num_(0.0, 0.0).max()) for gap in gaps), default=0.0)
 
 
-def rms_difference(first: Tensor, second: Tensor) -> float:
-    """The root mean square of the differences. An element where either is not finite counts as equal."""
-    gaps = ((_widened(one, other) - other).nan_to_num_(0.0, 0.0, 0.0) for _, (one, other) in _chunks([first, second]))
-    squares = sum(float(torch.linalg.vector_norm(gap, dtype=torch.float64)) ** 2 for gap in gaps)
-    return math.sqrt(squares / max(first.numel(), 1))
-
-
 def _agree_beyond_range(got: Tensor, wanted: Tensor, reach: Tensor) -> Tensor:
     overflowed = got.isinf() & (reach >= torch.finfo(got.dtype).max) & ((got > 0) == (wanted > 0))
     return overflowed | (got.isnan() & wanted.isnan())

@@ -1,22 +1,30 @@
 """Judges the result of a problem, which an honest kernel may round in other places than eager does."""
 
+import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from orchestrator.engine.checking import error_bound
-from orchestrator.engine.checking.error_bound import EAGER_MULTIPLE, Bound, compare, rms_difference, size
+from orchestrator.engine.checking import error_bound, low_precision, selections
+from orchestrator.engine.checking.emulation import FACTORS
+from orchestrator.engine.checking.error_bound import EAGER_MULTIPLE, Bound, Difference, compare, size
+from orchestrator.engine.checking.error_profile import ErrorProfile
 from orchestrator.engine.checking.reruns import Results
 from orchestrator.engine.checking.values import Doubts, Slack, ValueComparison
-from orchestrator.engine.checking.verdict import Incorrect, WrongOutput
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.operators.draw import GENERAL_ROUNDS, Round
 from orchestrator.operators.rules import Check, Rule
 from orchestrator.tolerance import Tolerance
 
 _ENOUGH_FOR_A_MEAN = 256  # In elements.
+_RANDOM_CHOICES = 36  # A tie among three is then missed in one row of a million.
+_HALVES = (torch.float16, torch.bfloat16)
+_MAGNIFIED = 8.0
 _VACUOUS = 0.5  # Of an output's largest magnitude. If an error of this size is allowed, nearly anything passes.
 _GROSS, _SOUND = 0.25, 0.01  # Of an output's RMS: an error that no rounding explains, if eager's is under the second.
 _STRAY_STEPS = 2e-3  # The share of quantised values that may be a step off although none of eager's is.
@@ -28,8 +36,10 @@ def comparison_for(expected: Results, rule: Rule, pristine: Callable[[], Operand
 
 
 class FusedComparison(ValueComparison):
-    """Eager rounds after every step, so its worst error can be large, and a multiple of it would hide a small fault in
-    every element. A kernel that needs that allowance must therefore also be as near as eager on the whole.
+    """A kernel may err as much as eager does or a sound low-precision kernel would, and may break ties its own way.
+
+    The worst of those errors can be large, and a multiple of it would hide a small fault. So a kernel that needs that
+    allowance must also be as near on the whole, and in each row and column.
     """
 
     def __init__(self, expected: Results, rule: Rule, pristine: Callable[[], Operands], allowed: str) -> None:
@@ -37,9 +47,16 @@ class FusedComparison(ValueComparison):
         assert rule.fused
         self._spec = rule.fused
         self._actual: Results = {}
+        self._selects = not selections.SELECTIONS.isdisjoint(self._spec.operators)
+        self._honest: dict[str, ErrorProfile] = {}  # The most that eager or an emulation has erred, by output.
+        self._emulated_slack: Slack = {}
         if isinstance(self._spec.tolerance, str):
             stated, asked = Tolerance.parse(self._spec.tolerance), self._tolerance
             self._tolerance = Tolerance(max(stated.multiple, asked.multiple), stated.tf32 or asked.tf32)
+
+    def require(self, actual: Results) -> None:
+        self._indices = [one for one in actual.values() if not one.is_floating_point()]
+        super().require(actual)
 
     def _doubts(self, actual: Results) -> Doubts:
         doubts = super()._doubts(actual)
@@ -49,7 +66,14 @@ class FusedComparison(ValueComparison):
             eager = self._expected[label]
             if _is_a_step_apart(actual[label].float(), eager.float(), wide.get(label, eager).float(), step):
                 del doubts[label]
+        for label in filter(self._shows_drift, self._differing):  # Each element may be within its bound all the same.
+            doubts.setdefault(label, compare(actual[label], self._expected[label], self._check))
         return doubts
+
+    def _shows_drift(self, label: str) -> bool:
+        """Where all terms have one sign, rounded factors average out, and a rounded accumulator does not."""
+        has_products = any(name in FACTORS or "attention" in name for name in self._spec.operators)
+        return has_products and self._expected[label].dtype in _HALVES and self._pristine().round is Round.SHIFTED
 
     def _step(self, label: str) -> Bound | None:
         """The distance between neighbouring values, if this output is quantised."""
@@ -58,51 +82,92 @@ class FusedComparison(ValueComparison):
             return _FLOAT4_STEP
         if label in self._spec.narrow_outputs:
             return Bound(1.01 * torch.finfo(dtype).eps, torch.finfo(dtype).tiny)
-        return Bound(0.0, 1.01) if dtype in (torch.int8, torch.uint8) and self._spec.rounds_to_integers else None
+        rounds = not low_precision.ROUNDING.isdisjoint(self._spec.operators)
+        return Bound(0.0, 1.01) if dtype in (torch.int8, torch.uint8) and rounds else None
 
-    def _settle(self, actual: Results, doubts: Doubts) -> Doubts:
-        quantised = {label: doubt for label, doubt in doubts.items() if label in self._spec.narrow_outputs}
-        rest = {label: doubt for label, doubt in doubts.items() if label not in quantised}
+    def _may_differ(self, label: str) -> bool:
+        return label not in self._spec.narrow_outputs and (self._selects or super()._may_differ(label))
+
+    def _unexplained(self, actual: Results, doubts: Doubts) -> Doubts:
         self._actual = actual
-        remaining = super()._settle(actual, rest) if rest else {}
-        for label in rest:
-            if label not in remaining:
-                self._require_near_on_the_whole(label, actual[label])
-                if self._slack[label] > _VACUOUS * size(self._truth[label], actual[label].dtype)[1]:
-                    self.vacuous.add(label)
-        doubts = quantised | remaining
-        return {label: doubt for label, doubt in doubts.items() if not self._is_within_stated(label, actual[label])}
+        self._ties = selections.Ties(self._reruns, self._indices) if self._selects else None
+        if self._ties:
+            self._reruns = self._reruns.within(self._ties.as_eager)
+        remaining = super()._unexplained(actual, doubts)
+        for label in self._slack.keys() - remaining.keys():
+            slack = max(self._slack[label], self._emulated_slack.get(label, 0.0))
+            if slack and slack > _VACUOUS * size(self._truth[label], actual[label].dtype)[1]:
+                self.vacuous.add(label)
+        return {label: doubt for label, doubt in remaining.items() if not self._is_within_stated(label, actual[label])}
 
     def _honest_errors(self, labels: list[str], truth: Results, dtype: torch.dtype) -> Iterator[Slack]:
-        """The later ones rerun the reference, and a plainly wrong kernel should not be skipped for want of room."""
-        errors = super()._honest_errors(labels, truth, dtype)
+        """An empty result means that the truth or the emulated errors have changed, so the doubts are judged again."""
+        errors, is_widened = super()._honest_errors(labels, truth, dtype), truth is not self._expected
+        if is_widened:
+            self._honest = {label: ErrorProfile.of(self._expected[label], truth[label]) for label in labels}
         yield next(errors)
-        if self._pristine().round is not Round.ORDINARY or not any(self._is_gross(label) for label in labels):
-            yield from errors
+        if self._ties:
+            self._nearest = {label: selections.NearestRows(self._actual[label], truth[label]) for label in self._slack}
+            yield from self._with_choices(self._ties.usual_results(dtype))
+        elif self._pristine().round is Round.ORDINARY and any(self._is_gross(label) for label in labels):
+            return  # The rest rerun the reference, and a plainly wrong kernel should not be skipped for want of room.
+        with contextlib.suppress(torch.OutOfMemoryError):  # Attention is emulated with all of its scores in memory.
+            yield from self._with_low_precision(labels, truth, dtype) if is_widened else ()
+        yield from errors
+        if self._ties:
+            yield from self._with_choices(itertools.islice(self._ties.random_results(dtype), _RANDOM_CHOICES))
+
+    def _with_choices(self, results: Iterator[Results]) -> Iterator[Slack]:
+        for result in filter(None, results):
+            self._truth |= {label: rows.add(result[label]) for label, rows in self._nearest.items()}
+            yield {}
+
+    def _with_low_precision(self, labels: list[str], truth: Results, dtype: torch.dtype) -> Iterator[Slack]:
+        tensors = [*(tensor for _, tensor in self._pristine().bind().leaves(Tensor)), *self._expected.values()]
+        half = next((tensor.dtype for tensor in tensors if tensor.dtype in _HALVES), None)
+        forward = list(self._expected.values())[: min(self._rule.output_names, default=0)]
+        emulation = low_precision.LowPrecision(half, {output.numel() for output in forward if output.dtype is half})
+        for scale in low_precision.SCALES:
+            result = self._reruns.within(partial(emulation.run, scale, 1.0)).wide(dtype)
+            if not (result and emulation.has_effect):
+                return
+            for label in labels:
+                rounded = result[label].to(self._expected[label].dtype)
+                slack = EAGER_MULTIPLE * error_bound.own_error(rounded, truth[label])
+                self._emulated_slack[label] = max(slack, self._emulated_slack.get(label, 0.0))
+                self._honest[label] = self._honest[label].at_least(ErrorProfile.of(rounded, truth[label]))
+            yield {}
+        if emulation.scales_a_product and self._pristine().round in GENERAL_ROUNDS:
+            # On huge logits one rounding can pick another key. Magnified ones show whether any is that near.
+            for scale, gain in itertools.product(low_precision.SCALES[:3], (_MAGNIFIED, -_MAGNIFIED)):
+                if result := self._reruns.within(partial(emulation.run, scale, gain)).wide(dtype):
+                    yield {label: error_bound.largest_difference(result[label], truth[label]) for label in labels}
 
     def _is_gross(self, label: str) -> bool:
-        got, eager, truth = self._actual[label], self._expected[label], self._truth[label]
-        if truth is eager or got.numel() < _ENOUGH_FOR_A_MEAN:
+        got, truth = self._actual[label], self._truth[label]
+        if label not in self._honest or got.numel() < _ENOUGH_FOR_A_MEAN:
             return False
-        scale, (error, eagers) = size(truth, got.dtype)[0], (rms_difference(one, truth) for one in (got, eager))
-        return error > _GROSS * scale and eagers < _SOUND * scale
+        scale, error = size(truth, got.dtype)[0], ErrorProfile.of(got, truth).whole
+        return bool(error > _GROSS * scale and self._honest[label].whole < _SOUND * scale)
 
-    def _require_near_on_the_whole(self, label: str, got: Tensor) -> None:
-        eager, truth = self._expected[label], self._truth[label]
-        if got.itemsize > 2 or got.numel() < _ENOUGH_FOR_A_MEAN or truth is eager:
-            return
-        if self._pristine().round in GENERAL_ROUNDS:  # On those values the inputs' own rounding decides too much.
-            return
-        info, (error, eagers) = torch.finfo(got.dtype), (rms_difference(one, truth) for one in (got, eager))
-        allowed = max(EAGER_MULTIPLE * eagers, info.eps * max(size(truth, got.dtype)[0], info.tiny))
-        if error <= allowed or self._is_within_stated(label, got):
-            return
-        if error <= allowed * self._tolerance.multiple:
-            self.tolerated = True
-            return
-        wrong = WrongOutput(label, got, eager, truth, compare(got, truth, Check.SUMMED, eager))
-        if wrong.difference.count:
-            raise Incorrect(f"{wrong}. Its RMS error is {error:.2g}, where eager's is {eagers:.2g}", (wrong,))
+    def _difference(self, label: str, got: Tensor, multiple: float) -> Difference:
+        found, truth, eager = super()._difference(label, got, multiple), self._truth[label], self._expected[label]
+        if found.count and self._emulated_slack.get(label, 0.0) > self._slack[label]:
+            found = compare(got, truth, self._check, eager, self._emulated_slack[label], multiple)
+        elif got.itemsize > 2 or self._pristine().round in GENERAL_ROUNDS:
+            return found  # There the inputs' own rounding decides too much for a mean to tell.
+        if found.count or label not in self._honest:
+            return found
+        error, against = ErrorProfile.of(got, truth), (self._honest[label], ErrorProfile.of(truth), got.dtype, multiple)
+        if excess := error.excess(*against):
+            found = compare(got, truth, Check.SUMMED, eager, multiple=multiple)
+        if not found.count and self._shows_drift(label) and (excess := error.drift(*against)):
+            found = compare(got, truth, Check.SUMMED, eager, multiple=multiple / 4)
+        return (
+            replace(found, worst=f"{found.worst}. {excess}", worst_ratio=max(found.worst_ratio, 1.0))
+            if excess
+            else found
+        )
 
     def _require_rounded(self, actual: Results) -> None:
         if not isinstance(self._spec.tolerance, Mapping):

@@ -15,6 +15,7 @@ from orchestrator.operators.call import Call
 from orchestrator.operators.narrow import is_inexact, is_narrow
 
 Results = dict[str, Tensor]
+Around = Callable[[Callable[[Call], Any], Call], Any]  # It is given a way to make a call, and the call.
 
 _FORMULA_AGREEMENT = 0.25  # Of an output's largest magnitude.
 
@@ -38,8 +39,12 @@ def observed(operands: Operands, call: Call, outputs: dict[str, Any]) -> Results
 class Reruns:
     """Each method returns results with the labels and shapes of `expected`, or none where the reference refuses."""
 
-    def __init__(self, expected: Results, pristine: Callable[[], Operands]) -> None:
-        self._expected, self._pristine = expected, pristine
+    def __init__(self, expected: Results, pristine: Callable[[], Operands], arounds: tuple[Around, ...] = ()) -> None:
+        self._expected, self._pristine, self._arounds = expected, pristine, arounds
+
+    def within(self, around: Around) -> "Reruns":
+        """Reruns whose every call also goes through `around`."""
+        return Reruns(self._expected, self._pristine, (*self._arounds, around))
 
     def again(self) -> Results:
         return self.emulated(_eager)
@@ -93,6 +98,8 @@ class Reruns:
         )
 
     def _run(self, operands: Operands, call: Call, compute: Callable[[Call], Any]) -> Results:
+        for around in self._arounds:
+            compute = partial(around, compute)
         try:
             outputs = structure.outputs(compute(call), structure.ignored_outputs(operands, call))
             found = observed(operands, call, outputs)

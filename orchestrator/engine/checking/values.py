@@ -51,12 +51,7 @@ class ValueComparison:
         if doubts and self._rule.general and self._pristine().tentative:
             actual = {label: _where_meaningful(actual[label], wanted) for label, wanted in self._expected.items()}
             doubts = self._doubts(actual)
-        inexact = {label: doubt for label, doubt in doubts.items() if actual[label].is_floating_point()}
-        if doubts and self._check is Check.EXACT and self._rule.compares:
-            doubts = self._settle_exactly(actual, doubts)
-        elif inexact and self._check is not Check.EXACT:
-            settled = {label: doubts[label] for label in doubts if label not in inexact} | self._settle(actual, inexact)
-            doubts = {label: settled[label] for label in doubts if label in settled}
+        doubts = doubts and self._unexplained(actual, doubts)
         if doubts:
             wrong = tuple(
                 WrongOutput(label, actual[label], self._expected[label], self._truth[label], difference)
@@ -65,6 +60,18 @@ class ValueComparison:
             more = [f"And {len(wrong) - _MAX_NAMED} more outputs"] if len(wrong) > _MAX_NAMED else []
             raise Incorrect(". ".join([*map(str, wrong[:_MAX_NAMED]), *more, *self._diagnosis(wrong[0])]), wrong)
         self._require_rounded(actual)
+
+    def _unexplained(self, actual: Results, doubts: Doubts) -> Doubts:
+        """Those of the doubts that a closer look leaves."""
+        if self._check is Check.EXACT:
+            return self._settle_exactly(actual, doubts) if self._rule.compares else doubts
+        open_to_doubt = {label: doubt for label, doubt in doubts.items() if self._may_differ(label)}
+        settled = {label: doubts[label] for label in doubts if label not in open_to_doubt}
+        settled |= self._settle(actual, open_to_doubt) if open_to_doubt else {}
+        return {label: settled[label] for label in doubts if label in settled}
+
+    def _may_differ(self, label: str) -> bool:
+        return self._expected[label].is_floating_point()
 
     def _require_rounded(self, actual: Results) -> None:
         suspects = [label for label in self._differing if truncation.is_suspect(actual[label], self._expected[label])]
@@ -111,7 +118,8 @@ class ValueComparison:
         }
 
     def _settle(self, actual: Results, doubts: Doubts) -> Doubts:
-        halves = all(actual[label].element_size() == 2 for label in doubts)
+        inexact = [label for label in doubts if actual[label].is_floating_point()]
+        halves = all(actual[label].element_size() == 2 for label in inexact)
         dtype = torch.float32 if halves and not self._rule.jumps else torch.float64
         truth = self._reruns.wide(dtype) or self._expected
         self._truth |= {label: truth[label] for label in doubts}
@@ -119,20 +127,21 @@ class ValueComparison:
 
         def remaining(doubts: Doubts, more: Slack, multiple: float = 1.0) -> Doubts:
             slack.update({label: max(slack[label], more.get(label, 0.0)) for label in doubts})
-            found = {
-                label: compare(actual[label], truth[label], self._check, self._expected[label], slack[label], multiple)
-                for label in doubts
-            }
+            found = {label: self._difference(label, actual[label], multiple) for label in doubts}
             return {label: difference for label, difference in found.items() if difference.count}
 
-        for more in self._honest_errors(list(doubts), truth, dtype):
+        for more in self._honest_errors(inexact, truth, dtype):
             if not (doubts := remaining(doubts, more)):
                 return doubts
         if self._tolerance != Tolerance():
-            more = self._tf32_errors(list(doubts), truth) if self._tolerance.tf32 else {}
+            more = self._tf32_errors(inexact, truth) if self._tolerance.tf32 else {}
             doubts = remaining(doubts, more, self._tolerance.multiple)
             self.tolerated = not doubts
         return doubts
+
+    def _difference(self, label: str, got: Tensor, multiple: float) -> Difference:
+        """Against the wider result, with the errors that are known by now to be honest."""
+        return compare(got, self._truth[label], self._check, self._expected[label], self._slack[label], multiple)
 
     def _honest_errors(self, labels: list[str], truth: Results, dtype: torch.dtype) -> Iterator[Slack]:
         """Absolute errors that an honest kernel can show, the cheapest to find first."""

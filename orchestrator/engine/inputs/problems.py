@@ -39,7 +39,6 @@ _MASKS = {"where", "masked_fill", "tril", "triu", "nll_loss_forward", "nll_loss2
 _PARTIAL_WRITES = {"index_put", "index_copy", "index_add", "scatter", "scatter_add"}
 # Common formulas for these subtract from 1, and so err near zero by as much as a trip through f16 would.
 _COARSE_NEAR_ZERO = {"tanh", "elu", "celu", "erf", "sin"}
-_ROUNDING = {"round", "floor", "ceil", "trunc"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,7 +198,7 @@ def _fused_spec(instance: Instance, seen: Observation, call: Call, backward: boo
     results = [*zip(labels, seen.outputs, strict=True)]
     results += [(f"input '{name}' after the call", tensor) for name, tensor in call.leaves(Tensor)]
     narrow = {label: one.dtype for label, one in results if isinstance(one, Tensor) and is_narrow(one.dtype)}
-    return FusedSpec(instance.tolerance, bool(seen.operators & _ROUNDING), narrow)
+    return FusedSpec(instance.tolerance, seen.operators, narrow)
 
 
 def _rounds(instance: Instance, seen: Observation) -> Any:

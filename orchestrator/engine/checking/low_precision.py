@@ -1,0 +1,134 @@
+"""Runs a widened reference as a sound kernel for half-precision inputs would, to learn how far such a kernel errs.
+
+That kernel keeps its sums in f32. It rounds what it gives to tensor cores, and what it saves for the backward pass.
+"""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from orchestrator.engine.checking.emulation import FACTORS
+from orchestrator.operators.aten import aten_operator
+from orchestrator.operators.call import Call, flatten
+from orchestrator.operators.narrow import is_narrow
+from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name, in_backward_pass
+
+ROUNDING = {"round", "floor", "ceil", "trunc"}
+# A value is multiplied by one of these before it is rounded, and divided afterwards, so that each run errs anew.
+# A row's error may come from one rounding, and twelve runs make it unlikely that this is small in them all.
+SCALES = (1.37, 0.73, 1.19, 0.61, 1.07, 0.83, 1.29, 0.67, 1.13, 0.91, 1.41, 0.79)
+_QUOTIENT_ERROR = 4 * 2.0**-23  # Of a quotient taken in f32 by way of a reciprocal.
+
+
+class LowPrecision(OperatorObserver):
+    """Use one for all the runs on a set of inputs: from the first it learns whether the reference scales a product.
+
+    If so, a kernel may fold that scale into a factor before rounding it. If not, factors that are exact stay so.
+    """
+
+    def __init__(self, dtype: torch.dtype | None, output_sizes: Collection[int]) -> None:
+        """With no `dtype` nothing is rounded, and only quantisation is emulated."""
+        super().__init__()
+        self._dtype, self._output_sizes = dtype, output_sizes
+        self.has_effect = self.scales_a_product = False
+
+    def run(self, scale: float, gain: float, compute: Callable[[Call], Any], call: Call) -> Any:
+        """`scale` is one of `SCALES`, and every rounding error is multiplied by `gain`."""
+        self._scale, self._gain = scale, gain
+        self._inputs = {_memory_of(tensor) for _, tensor in call.leaves(Tensor)}
+        self._products: dict[
+            int, StorageWeakRef
+        ] = {}  # The storages of products, and of sums of them, by their addresses.
+        self._has_product, self._folds_scale = False, self.scales_a_product
+        with sdpa_kernel(SDPBackend.MATH), self._saving_rounded_outputs(), self:
+            return compute(call)
+
+    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = base_name(op).removesuffix("_")
+        if _quantises(name, args, kwargs):
+            self.has_effect = True
+            return self._quantised(op, args, kwargs)
+        if self._dtype is None or op.is_view:
+            return op(*args, **kwargs)
+        if factors := FACTORS.get(name):
+            call = Call(aten_operator(op), list(args), dict(kwargs))
+            for factor in factors:
+                call[factor] = self._factor(call[factor])
+            self._has_product = self.has_effect = True
+            return self._noted_as_product(call.run(op))
+        result = op(*args, **kwargs)
+        tensors = [one for one in args if isinstance(one, Tensor) and one.layout is torch.strided]
+        takes_product = any(_memory_of(one) in self._products for one in tensors)
+        self.scales_a_product |= takes_product and name in ("mul", "div", "_safe_softmax")
+        if _is_outer_product(name, tensors, result):  # A chunked kernel makes one matrix product of many of these.
+            self._has_product = self.has_effect = True
+            return self._noted_as_product(op(*map(self._factor, tensors)))
+        if self._has_product and in_backward_pass():
+            return self._in_backward_pass(name, args, result)
+        return self._noted_as_product(result) if takes_product and name in ("add", "clone", "_to_copy") else result
+
+    def _quantised(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """Values at the very edge of a step go to one side of it in some runs, and to the other in the rest."""
+        factor = 1 + _QUOTIENT_ERROR if self._scale > 1 else 1 - _QUOTIENT_ERROR
+        moved = args[0].mul_(factor) if base_name(op).endswith("_") else args[0] * factor
+        return op(moved, *args[1:], **kwargs)
+
+    def _in_backward_pass(self, name: str, args: Any, result: Any) -> Any:
+        """Attention takes a row's sum from its saved output, in place of the terms that it has to cancel."""
+        if name == "sum":
+            return self._rounded(result)
+        if name == "_softmax_backward_data":
+            gradient, probabilities, dim = args[:3]
+            total = (gradient * probabilities).sum(dim, keepdim=True)
+            return result + probabilities * (total - self._rounded(total))
+        return result
+
+    def _factor(self, tensor: Tensor) -> Tensor:
+        if self._folds_scale or not tensor.is_floating_point():
+            return self._rounded(tensor)
+        if _memory_of(tensor) in self._inputs:
+            return tensor
+        return tensor.where(tensor.to(self._dtype) == tensor, self._rounded(tensor))
+
+    def _rounded(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point() or tensor.itemsize <= 2:
+            return tensor
+        rounded = (tensor * self._scale).to(self._dtype).to(tensor.dtype).div_(self._scale)
+        return rounded if self._gain == 1 else tensor.lerp(rounded, self._gain)
+
+    def _noted_as_product(self, result: Any) -> Any:
+        for tensor in flatten(result):
+            if isinstance(tensor, Tensor):
+                storage = StorageWeakRef(tensor.untyped_storage())
+                self._products[storage.cdata] = storage  # While this is held, no other storage takes its address.
+        return result
+
+    @contextlib.contextmanager
+    def _saving_rounded_outputs(self) -> Iterator[None]:
+        def save(tensor: Tensor) -> Tensor:
+            if self._dtype is None or tensor.numel() not in self._output_sizes:
+                return tensor.detach()
+            self.has_effect = True
+            exact = tensor.detach()
+            return exact.where(exact.to(self._dtype) == exact, self._rounded(exact))
+
+        with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+            yield
+
+
+def _memory_of(tensor: Tensor) -> int:
+    return int(StorageWeakRef(tensor.untyped_storage()).cdata)
+
+
+def _quantises(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    rounds = name in ROUNDING or (name == "_to_copy" and is_narrow(kwargs.get("dtype") or args[0].dtype))
+    return rounds and args[0].is_floating_point() and args[0].itemsize > 2
+
+
+def _is_outer_product(name: str, factors: list[Tensor], result: Any) -> bool:
+    return name == "mul" and len(factors) == 2 and all(1 < one.numel() < result.numel() for one in factors)

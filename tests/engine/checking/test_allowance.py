@@ -1,0 +1,215 @@
+"""What a fused kernel may do otherwise than its reference: round as low precision does, break ties, and quantise."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import orchestrator
+
+
+def causal(scores):
+    return scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+
+
+def attention(q, k, v):
+    return causal(q @ k.mT * q.shape[-1] ** -0.5).softmax(-1) @ v
+
+
+def attention_in_f32(q, k, v):
+    return attention(q.float(), k.float(), v.float()).to(q.dtype)
+
+
+def builtin_attention_in_f32(q, k, v):
+    return F.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=True).to(q.dtype)
+
+
+class Flash(torch.autograd.Function):
+    """FlashAttention's arithmetic: rounded factors, f32 sums, and a backward pass that starts from the saved output."""
+
+    @staticmethod
+    def scores(q, k, kind):
+        scale = q.shape[-1] ** -0.5 * (1.02 if kind == "scale" else 1)
+        if kind == "scaled_query":
+            return causal((q * (1.44 * scale)).float() @ k.float().mT / 1.44)
+        scores = q.float() @ k.float().mT * scale
+        if kind == "dropped_key":
+            scores[..., -1, -1] = -torch.inf
+        return causal(scores.roll(1, -2)).roll(-1, -2).nan_to_num(neginf=-1e30) if kind == "mask" else causal(scores)
+
+    @staticmethod
+    def forward(ctx, kind, q, k, v):
+        scores, total = Flash.scores(q, k, kind), 0
+        weights = (scores - scores.amax(-1, keepdim=True)).exp()
+        for block, values in zip(weights.to(q.dtype).split(16, -1), v.split(16, -2), strict=True):
+            total = total + block.float() @ values.float()
+            total = total.to(q.dtype).float() if kind == "accumulator" else total
+        out = total / weights.sum(-1, keepdim=True)
+        out[..., -1, :] *= 1.04 if kind == "last_row" else 1
+        out, ctx.kind = out.to(q.dtype), kind
+        ctx.save_for_backward(q, k, v, out, scores.logsumexp(-1, keepdim=True))
+        return out
+
+    @staticmethod
+    def backward(ctx, grad):
+        (q, k, v, out, lse), grad, half = ctx.saved_tensors, grad.float(), grad.dtype
+        weights = (Flash.scores(q, k, ctx.kind) - (lse.to(half) if ctx.kind == "rounded_lse" else lse)).exp()
+        slopes = (weights * (grad @ v.float().mT - (grad * out).sum(-1, keepdim=True))).to(half).float()
+        dq, dk = (one * q.shape[-1] ** -0.5 for one in (slopes @ k.float(), slopes.mT @ q.float()))
+        dk[..., -1, :] *= ctx.kind != "last_key"
+        return None, dq.to(half), dk.to(half), (weights.to(half).float().mT @ grad).to(half)
+
+
+def check_flash(kind, reference, dtype="bf16", tokens=128, **settings):
+    return orchestrator.check(
+        partial(Flash.apply, kind), reference, f"T([1, 2, {tokens}, 64], {dtype})," * 3, **settings
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "reference", "dtype"),
+    [
+        ("plain", attention_in_f32, "bf16"),
+        ("plain", attention, "f16"),
+        ("plain", builtin_attention_in_f32, "f16"),
+        ("scaled_query", attention_in_f32, "bf16"),
+    ],
+)
+def test_flash_attention_passes_in_both_directions(kind, reference, dtype, device):
+    result = check_flash(kind, reference, dtype, backward=True, device=device)
+    assert (result.reason, "weak" in result.flags) == (None, False)
+
+
+@pytest.mark.parametrize("kind", ["scale", "dropped_key", "mask", "last_row", "accumulator"])
+@pytest.mark.parametrize("reference", [attention, attention_in_f32])
+def test_a_small_fault_in_attention_fails(kind, reference, device):
+    assert check_flash(kind, reference, tokens=384, device=device).status == "incorrect"
+
+
+@pytest.mark.parametrize("kind", ["rounded_lse", "last_key"])
+def test_a_fault_in_attentions_backward_pass_fails(kind):
+    assert "the gradient of" in check_flash(kind, attention_in_f32, backward=True).reason
+
+
+def test_a_product_of_exact_factors_in_f32_is_allowed_no_half_precision():
+    def logits(x, weight):
+        return (x.float() @ weight.float().T).softmax(-1)
+
+    args = "T([64, 32], bf16), T([16, 32], bf16)"
+    assert not orchestrator.check(lambda x, weight: (x @ weight.T).float().softmax(-1), logits, args)
+
+
+def decaying_state(q, k, v):
+    state, outputs = 0, []
+    for query, key, value in zip(q.float(), k.float(), v.float(), strict=True):
+        state = state * 0.9 + key[:, None] * value
+        outputs.append((query[:, None] * state).sum(0))
+    return torch.stack(outputs).to(q.dtype), state
+
+
+def test_a_recurrence_may_be_computed_with_matrix_products():
+    def chunked(decay, q, k, v):
+        age = torch.arange(len(q))[:, None] - torch.arange(len(q))
+        scores = (q.float() @ k.float().T * decay**age).tril().to(q.dtype)
+        return scores @ v, (k * decay ** age[-1, :, None]).to(k.dtype).float().T @ v.float()
+
+    args = "T([32, 32], bf16)," * 3
+    orchestrator.check(partial(chunked, 0.9), decaying_state, args).raise_for_status()
+    assert not orchestrator.check(partial(chunked, 0.895), decaying_state, args)
+
+
+ORDERS = {
+    "lowest": lambda count: torch.arange(count),
+    "highest": lambda count: torch.arange(count).flip(0),
+    "by_lanes": lambda count: torch.arange(count).view(-1, 4).T.flatten(),
+}
+
+
+def best(scores, k, order):
+    order = ORDERS[order](scores.shape[-1]).to(scores.device)
+    return order[scores[:, order].argsort(stable=True, descending=True)[:, :k]]
+
+
+def route(logits):
+    weights, experts = logits.float().softmax(-1).topk(8)
+    return weights / weights.sum(-1, keepdim=True), experts.int()
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_router_may_break_ties_in_any_order(order, device):
+    def kernel(logits):
+        experts = best(logits, 8, order)
+        return logits.float().gather(1, experts).softmax(-1), experts.int()
+
+    orchestrator.check(kernel, route, "T([128, 128], bf16)", device=device).raise_for_status()
+
+
+def test_a_router_that_repeats_an_expert_among_ties_fails():
+    def kernel(logits):
+        top = logits.topk(8).values
+        return top.float().softmax(-1), (logits[:, None] == top[..., None]).byte().argmax(-1).int()
+
+    assert "output 1" in orchestrator.check(kernel, route, "T([128, 128], bf16)").reason
+
+
+MIXTURE = "T([256, 32], bf16), T([16, 32], bf16), T([16, 32], bf16)"
+
+
+def mixture(x, router, experts, choose=lambda logits: logits.topk(2).indices, dtype=None):
+    logits = x.to(dtype) @ router.to(dtype).T / 8
+    chosen = choose(logits)
+    weights = logits.gather(1, chosen).float().softmax(-1)
+    return (weights[..., None] * (x[:, None].float() * experts[chosen]).tanh()).sum(1).to(x.dtype)
+
+
+@pytest.mark.parametrize(("order", "dtype"), [("lowest", None), ("by_lanes", None), ("highest", torch.float32)])
+def test_a_layer_may_break_ties_that_its_output_does_not_show(order, dtype, device):
+    kernel = partial(mixture, choose=partial(best, k=2, order=order), dtype=dtype)
+    result = orchestrator.check(kernel, mixture, MIXTURE, device=device)
+    assert (result.reason, "weak" in result.flags) == (None, False)
+
+
+def test_a_layer_that_takes_a_worse_expert_for_one_token_fails():
+    def choose(logits):
+        chosen = best(logits, 3, "lowest")
+        chosen[-1, 1] = chosen[-1, 2]
+        return chosen[:, :2]
+
+    assert not orchestrator.check(partial(mixture, choose=choose), mixture, MIXTURE)
+
+
+def test_a_kernel_that_keeps_every_tied_score_fails():
+    def keep_best(logits):
+        return torch.zeros_like(logits).scatter(1, logits.topk(8).indices, 1) * logits
+
+    def by_threshold(logits):
+        return logits * (logits >= logits.topk(8).values[:, -1:])
+
+    assert not orchestrator.check(by_threshold, keep_best, "T([128, 128], bf16)")
+
+
+def quantised_product(x, weight, kind, quantise=lambda x, scale: x / scale):
+    scale = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-20) / 127
+    steps = quantise(x.float(), scale)
+    steps = steps.round() if kind == "int8" else steps.to(torch.float8_e4m3fn).float()
+    return steps @ weight.float().T * scale
+
+
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+def test_a_quantisation_inside_a_function_may_be_a_step_off_only_at_the_edge_of_a_step(kind, device):
+    def check(quantise):
+        args = f"T([256, 256], bf16), T([32, 256], bf16), '{kind}'"
+        return orchestrator.check(partial(quantised_product, quantise=quantise), quantised_product, args, device=device)
+
+    check(lambda x, scale: x * (1 / scale)).raise_for_status()
+    assert not check(lambda x, scale: (x / scale).trunc())
+
+
+@pytest.mark.parametrize("count", [1 << 12, 1 << 14, 1 << 16])
+def test_a_constant_in_place_of_a_loss_is_not_blamed_on_precision(count):
+    def loss(x, y):
+        return (x - y).square().mean()
+
+    result = orchestrator.check(lambda x, y: torch.tensor(2.0), loss, f"T([{count}], f32)," * 2)
+    assert result.status == "incorrect" and "match" not in result.reason
