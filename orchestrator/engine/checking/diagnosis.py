@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.engine.checking import emulation, error_bound
-from orchestrator.engine.checking.emulation import HalfAccumulator, NarrowFactors, NarrowInputs
+from orchestrator.engine.checking.emulation import HalfAccumulator, HalfResults, NarrowFactors, NarrowInputs
 from orchestrator.engine.checking.verdict import WrongOutput
 from orchestrator.operators.call import Call
 
@@ -62,6 +62,8 @@ def _suspects(dtype: torch.dtype) -> Iterator[_Suspect]:
             for narrowed in (NarrowFactors, NarrowInputs):
                 yield _Suspect(f"operands rounded to {name}", narrowed(emulation.through(half)))
     for half in [dtype] if dtype in _HALVES else _HALVES:
+        # An accumulator's last rounding is this one, so the simpler cause is tried first.
+        yield _Suspect(f"a product or sum rounded to {_HALVES[half]} before it is used", HalfResults(half))
         for lanes in (False, True):
             for block in _BLOCKS:
                 yield _Suspect(f"an accumulator kept in {_HALVES[half]}", HalfAccumulator(half, block, lanes))
@@ -87,10 +89,12 @@ def _errs_alike(wrong: WrongOutput, emulated: Tensor, how: Emulation) -> bool:
     truth = _sample(wrong.truth)
     seen, foretold = ((_sample(result) - truth).nan_to_num(0.0, 0.0, 0.0) for result in (wrong.got, emulated))
     if len(seen.unique()) < _ENOUGH_VALUES:  # Half types have so few values that one of many suspects would match.
-        is_fine = wrong.got.itemsize > 2 and not isinstance(how, HalfAccumulator)
+        is_fine = wrong.got.itemsize > 2 and not isinstance(how, HalfAccumulator | HalfResults)
         return is_fine and bool((seen - foretold).norm() < _SAME_FEW * seen.norm())
     if (seen - foretold).norm() < _SAME * seen.norm():
         return True
+    if foretold.abs().median() > error_bound.EAGER_MULTIPLE * seen.abs().median():  # Only a few large errors agree.
+        return False
     # Truncation shrinks every element, and so would a wrong factor. Only the rest of the error tells them apart.
     along = torch.nn.functional.normalize(truth.nan_to_num(0.0, 0.0, 0.0), dim=0, eps=1e-300)
     seen, foretold = (error - along * error.dot(along) for error in (seen, foretold))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.operators.aten import aten_operator
-from orchestrator.operators.call import Call
+from orchestrator.operators.call import Call, mapped
 from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name
 
 Narrowing = Callable[[Tensor], Tensor]
@@ -83,6 +83,20 @@ class NarrowFactors:
         for name in names:
             call[name] = self.narrow(call[name])
         return call.run(call.op)
+
+
+@dataclass(frozen=True)
+class HalfResults:
+    """The result of every matrix product, convolution, sum and mean is rounded to `dtype`."""
+
+    dtype: torch.dtype
+
+    def __call__(self, call: Call) -> Any:
+        return _Rewriter(self._rewrite).run(call)
+
+    def _rewrite(self, call: Call) -> Any:
+        is_rounded = call.operator.base_name in (*FACTORS, "sum", "mean")
+        return mapped(call.run(call.op), Tensor, through(self.dtype)) if is_rounded else None
 
 
 @dataclass(frozen=True)

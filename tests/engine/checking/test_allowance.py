@@ -213,3 +213,13 @@ def test_a_constant_in_place_of_a_loss_is_not_blamed_on_precision(count):
 
     result = orchestrator.check(lambda x, y: torch.tensor(2.0), loss, f"T([{count}], f32)," * 2)
     assert result.status == "incorrect" and "match" not in result.reason
+
+
+def test_a_product_that_is_rounded_once_is_not_called_an_accumulator():
+    def normalised(x, weight):
+        return F.layer_norm(x.float() @ weight.float(), [256]).to(x.dtype)
+
+    result = orchestrator.check(
+        lambda x, weight: F.layer_norm(x @ weight, [256]), normalised, "T([256, 256], bf16)," * 2
+    )
+    assert "rounded to bf16 before it is used" in result.reason
