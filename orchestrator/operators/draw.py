@@ -1,6 +1,7 @@
 """Seeded values for a case's tensors. This is what a recipe works with."""
 
 import copy
+import itertools
 import math
 import random
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ Target = str | Tensor | None  # a parameter's name, or one of the call's tensors
 _SAFE_SUM = 1000.0
 TINY_TENSOR = 8  # With fewer elements than this, one round has no room for every special value.
 _CROWDED = 64  # With fewer, values that are planted at random may overwrite each other.
+_ROOMY = 256  # With this many, NaN is planted twice for each sign, since a recipe may overwrite one.
 
 
 class Round(StrEnum):
@@ -80,6 +82,7 @@ class Draw:
         self.guessed_integers = False  # Whether `default` had to fill integers, whose valid range it cannot know.
         self.number = number  # of rounds before this one
         self.random = random.Random(seed)
+        self.nan_signs: Sequence[int] = (1, -1)  # Planted NaNs take these in turn. A recipe may leave one out.
         self._specials = specials
         self._tensors: list[Tensor] = [tensor for _, tensor in call.leaves(Tensor)]
         self._focus = None if focus is None else self._tensors[focus]
@@ -186,24 +189,30 @@ class Draw:
             fitting = [value for value in values if _fits(value, tensor.dtype)]
             count = tensor.numel()
             if self.number and fitting and self._takes_turns(count):
-                self._plant_in_turn(tensor, fitting)
-                continue
-            chosen = self.random.sample(fitting * 2, min(2 * len(fitting), count // 2))
-            if count == 1 and fitting and self.number % 2:  # a lone element takes them in turn, in every other round
-                chosen = [fitting[self.number // 2 % len(fitting)]]
-            self.put(tensor, {self.random.randrange(count): value for value in chosen})
+                planted = self._in_turn(tensor, fitting)
+            else:
+                kinds = fitting + [value for value in fitting if math.isnan(value) and count >= _ROOMY]
+                chosen = self.random.sample(kinds * 2, min(2 * len(kinds), count // 2))
+                if count == 1 and fitting and self.number % 2:  # a lone element takes them in every other round
+                    chosen = [fitting[self.number // 2 % len(fitting)]]
+                planted = {self.random.randrange(count): value for value in chosen}
+            self.put(tensor, self._with_nan_signs(planted))
+
+    def _with_nan_signs(self, values: dict[int, float]) -> dict[int, float]:
+        signs = itertools.islice(itertools.cycle(self.nan_signs), self.number + 1, None)
+        return values | {at: math.copysign(value, next(signs)) for at, value in values.items() if math.isnan(value)}
 
     def _takes_turns(self, count: int) -> bool:
         if count == 1:  # Beside a larger tensor, it would decide every element of the result.
             return self.round is Round.SPECIAL and all(tensor.numel() < TINY_TENSOR for tensor in self._tensors)
         return 1 < count < _CROWDED
 
-    def _plant_in_turn(self, tensor: Tensor, values: list[float]) -> None:
+    def _in_turn(self, tensor: Tensor, values: list[float]) -> dict[int, float]:
         """Each round goes on where the last one stopped, so that all of the values appear in a few rounds."""
         room = min(2 * len(values), max(tensor.numel() // 2, 1))
         start = self.number * room + next((at for at, one in enumerate(self._tensors) if one is tensor), 0)
         positions = self.random.sample(range(tensor.numel()), room)
-        self.put(tensor, {position: values[at % len(values)] for at, position in enumerate(positions, start)})
+        return {position: values[at % len(values)] for at, position in enumerate(positions, start)}
 
     def put(self, target: Target, values: dict[int, float]) -> None:
         """Overwrite elements of a filled tensor, by their positions in row-major order."""
@@ -211,7 +220,7 @@ class Draw:
             if tensor.numel():
                 at = {_offset(tensor, position % tensor.numel()): value for position, value in values.items()}
                 kind = tensor.dtype if not tensor.is_complex() else torch.float32
-                source = torch.tensor(list(at.values()), dtype=kind).to(tensor.device, non_blocking=True)
+                source = _on_host(list(at.values()), kind).to(tensor.device, non_blocking=True)
                 offsets = torch.tensor(list(at)).to(tensor.device, non_blocking=True)
                 storage = _storage(tensor)
                 storage[offsets * (2 if tensor.is_complex() else 1)] = source.to(storage.dtype)
@@ -263,6 +272,13 @@ _UNSIGNED = (torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 
 def _top(tensor: Tensor, high: int) -> int:
     return min(high, 2 if tensor.dtype is torch.bool else torch.iinfo(tensor.dtype).max + 1)
+
+
+def _on_host(values: list[float], dtype: torch.dtype) -> Tensor:
+    tensor = torch.tensor(values, dtype=dtype)
+    if dtype is torch.bfloat16 and any(map(math.isnan, values)):  # The conversion drops the sign of a NaN.
+        tensor.copysign_(torch.tensor([math.copysign(1, value) for value in values], dtype=dtype))
+    return tensor
 
 
 def _in_bytes(values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -25,7 +25,7 @@ from orchestrator.engine.checking.verdict import (
     Verdict,
 )
 from orchestrator.engine.checking.weakness import WeaknessDetector
-from orchestrator.engine.inputs.edits import edit_few_elements
+from orchestrator.engine.inputs.edits import edit_inputs
 from orchestrator.engine.inputs.operands import Operands, poison_free_memory
 from orchestrator.engine.inputs.rounds import InputRound
 from orchestrator.operators.call import Call, flatten, mapped
@@ -68,10 +68,13 @@ class CaseChecker:
         rule = self._operands.prepared.rule
         with BLAME_REFERENCE if self.facts is None or rule.users_recipe else contextlib.nullcontext():
             self._operands.fill(round)
-        if round.edited and not edit_few_elements(self._operands, round.seed):
-            return self.verdict
         run = self._monitored_call if self.facts is None else lambda call: call.run(self._candidate)
-        return self.check_call(run, round.description)
+        # Only a candidate that calls PyTorch is likely to cache its answers, so no other pays for more than one edit.
+        may_cache = Flag.USES_TORCH in self.verdict.flags or Flag.CALLS_REFERENCE in self.verdict.flags
+        for _ in edit_inputs(self._operands, round.seed, each=may_cache) if round.edited else [None]:
+            if not self.check_call(run, round.description).passed:
+                break
+        return self.verdict
 
     def check_call(self, run: Callable[[Call], Any], description: str | None) -> Verdict:
         """Checks whichever result `run` returns for the present values. It may call the candidate many times."""

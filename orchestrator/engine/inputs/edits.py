@@ -1,7 +1,8 @@
-"""Changes a few elements of one input, so that a kernel which recognises its inputs by a part of them is found out."""
+"""Changes a few elements of an input, so that a kernel which recognises its inputs by a part of them is found out."""
 
 import math
 import random
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -13,15 +14,23 @@ from orchestrator.operators.draw import Origin
 from orchestrator.operators.rules import Check
 
 _SIZE_RATIO = 16  # An input this much smaller than the largest is cheap to read whole, so a cache's key may cover it.
+_MAX_INPUTS = 4  # How many are changed in turn.
 _SHORT = 32  # With fewer elements, only one changes.
 
 
-def edit_few_elements(operands: Operands, seed: int) -> bool:
-    """Says whether any input was free to change. The others stay as they are, since a key may be made of them alone."""
+def edit_inputs(operands: Operands, seed: int, each: bool) -> Iterator[None]:
+    """Changes one large input, or `each` in turn, and yields after a change.
+
+    The other inputs stay as they are, since a cache's key may be made of them alone.
+    """
     slots, chance = _editable(operands), random.Random(seed)
-    if not slots:
-        return False
-    slot = chance.choice(slots)
+    large = [slot for slot in slots if slot.spec.numel * _SIZE_RATIO >= slots[0].spec.numel]
+    for slot in slots[:_MAX_INPUTS] if each else chance.sample(large, min(len(large), 1)):
+        _edit_few_elements(operands, slot, chance)
+        yield
+
+
+def _edit_few_elements(operands: Operands, slot: OperandSlot, chance: random.Random) -> None:
     tensor = operands.tensor(slot)
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     tensor = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
@@ -34,17 +43,16 @@ def edit_few_elements(operands: Operands, seed: int) -> bool:
         element = tensor[index_at(place, tensor.shape)]
         would_stay = element == value
         element.fill_(value).masked_fill_(would_stay, low)
-    return True
 
 
 def _editable(operands: Operands) -> list[OperandSlot]:
+    """The largest comes first."""
     rule = operands.prepared.rule
     if has_structure(operands) or rule.check in (Check.RANDOM, Check.UNINITIALISED, Check.VIEW):
         return []
     unread = {*rule.unread, *rule.scratch, "out"}
     slots = [slot for slot, _ in variable_inputs(operands) if slot.name not in unread]
-    largest = max((slot.spec.numel for slot in slots), default=0)
-    return [slot for slot in slots if slot.spec.numel * _SIZE_RATIO >= largest]
+    return sorted(slots, key=lambda slot: -slot.spec.numel)
 
 
 def _replacements(operands: Operands, slot: OperandSlot, tensor: Tensor) -> tuple[float, float]:

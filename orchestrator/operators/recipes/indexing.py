@@ -7,7 +7,7 @@ from torch import Tensor
 
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round, overlaps
-from orchestrator.operators.recipes.pointwise import signed, truth_values
+from orchestrator.operators.recipes.pointwise import plant_nan, signed, truth_values
 from orchestrator.operators.rules import IGNORING, MOVES, NAN, RANGE, Check, always, define
 from orchestrator.platform.torch_compat import raw_indices_and_values
 
@@ -142,6 +142,11 @@ def _along_dim(draw: Draw) -> None:
     draw.spoil("self")
 
 
+def _accumulating(draw: Draw) -> None:
+    _along_dim(draw)
+    plant_nan(draw, draw.call.get("src" if "src" in draw.call else "source"))
+
+
 def _reducing(draw: Draw) -> None:
     """A maximum meets values that are all negative, and infinities. A minimum meets their mirror image."""
     sign = {"amax": -1, "amin": 1}.get(draw["reduce"])
@@ -227,6 +232,11 @@ def _advanced(draw: Draw) -> None:
     draw.spoil("self")
 
 
+def _putting(draw: Draw) -> None:
+    _advanced(draw)
+    plant_nan(draw, "values")
+
+
 def _mask(draw: Draw, mask: Tensor) -> None:
     draw.integers(mask, 0, 2)
     values = draw.call.get("values")
@@ -288,7 +298,7 @@ define("_embedding_bag_per_sample_weights_backward", Check.SUMMED, _bags, rounds
 define("gather index_select", Check.EXACT, _along_dim, gathered=["self"], **MOVES)
 define("index", Check.EXACT, _advanced, gathered=["self"], **MOVES)
 define(
-    "scatter_add index_add scatter.reduce scatter.value_reduce", Check.SUMMED, _along_dim, rounds=_destination_rounds
+    "scatter_add index_add scatter.reduce scatter.value_reduce", Check.SUMMED, _accumulating, rounds=_destination_rounds
 )
 define("scatter_reduce", Check.SUMMED, _reducing, specials=NAN, rounds=_destination_rounds)
 define("index_reduce", Check.SUMMED, _reducing, specials=NAN, rounds=_reducing_rounds)
@@ -297,7 +307,7 @@ define("take_along_dim", Check.EXACT, _take_along, gathered=["self"], **MOVES)
 define("masked_scatter", Check.EXACT, _masked_scatter, **MOVES)
 define("masked_select", Check.EXACT, signed, **MOVES)
 define("scatter index_copy index_fill", Check.EXACT, _overwriting, rounds=IGNORING, **MOVES)
-define("index_put _index_put_impl _unsafe_index_put", Check.SUMMED, _advanced, rounds=_destination_rounds)
+define("index_put _index_put_impl _unsafe_index_put", Check.SUMMED, _putting, rounds=_destination_rounds)
 define("nonzero", Check.EXACT, _some_zeros, rounds=always(Round.TINY))
 define(
     "_sparse_coo_tensor_with_dims_and_tensors", Check.SPARSE, _sparse, observe=_densified, unread=["indices", "values"]

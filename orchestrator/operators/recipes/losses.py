@@ -1,7 +1,7 @@
 """Losses that branch on a difference, or take the logarithm of a probability."""
 
 from orchestrator.operators.draw import Draw, Round
-from orchestrator.operators.recipes.pointwise import signed
+from orchestrator.operators.recipes.pointwise import plant_nan, signed
 from orchestrator.operators.rules import NAN, Check, always, define, extend
 
 
@@ -14,10 +14,11 @@ def _difference(draw: Draw) -> None:
 
 
 def _probabilities(draw: Draw) -> None:
-    """Anything outside [0, 1], NaN too, would end the CUDA context. At 0 and 1 the logarithm is cut off at -100."""
+    """Only the weight may be NaN, or outside [0, 1]: eager asserts on the others. Its logarithm stops at -100."""
     draw.uniform("self", 0.02, 0.98)
     draw.uniform("target", 0, 1)
     draw.uniform("weight", 0.5, 1.5)
+    plant_nan(draw, "weight")
     if draw.round is Round.DEGENERATE:
         draw.integers("self", 0, 2)
         draw.integers("target", 0, 2)

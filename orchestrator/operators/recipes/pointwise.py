@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,12 +10,13 @@ from torch import Tensor
 
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call
-from orchestrator.operators.draw import Draw, Round
+from orchestrator.operators.draw import TINY_TENSOR, Draw, Round, Target
 from orchestrator.operators.recipes.jumps import exact_multiples
 from orchestrator.operators.rules import NAN, NON_FINITE, RANGE, Check, Recipe, always, define, extend
 from orchestrator.platform.torch_compat import OpOverloadPacket
 
 _F16_STEP = 2.0**-10
+_TAIL = 15.0  # Adding exp(-15) to 1 in f32 leaves two of its bits.
 
 
 def _around(bounds: list[float]) -> list[float]:
@@ -25,6 +27,12 @@ def _around(bounds: list[float]) -> list[float]:
 def signed(draw: Draw) -> None:
     for tensor in draw.unfilled():
         draw.signal(tensor)
+
+
+def plant_nan(draw: Draw, target: Target) -> None:
+    """For an operator with no special round. Its small round has the least to lose, and another would cost more."""
+    if draw.round is Round.SMALL:
+        draw.plant(target, NAN)
 
 
 def branching(*fixed: float) -> Recipe:
@@ -229,10 +237,19 @@ def _gated(draw: Draw) -> None:
         _spoil_broadcast(draw, draw["grad_output"], shut)
 
 
-def _exponential(fill: Recipe) -> Recipe:
-    """Makes sure that even a small tensor has values on both sides past 88, where exp overflows f32."""
+def _exponential(fill: Recipe, tail_types: Collection[torch.dtype] = ()) -> Recipe:
+    """Makes sure that even a small tensor has values on both sides past 88, where exp overflows f32.
+
+    In `tail_types`, the special round lies wholly where the result decays, so that the bound shrinks with it.
+    """
 
     def with_logits(draw: Draw) -> None:
+        name, source, beta = draw.call.operator.base_name, draw["self"], draw.call.get("beta")
+        slope = -1 if name.startswith("log_sigmoid") else 1 if beta is None else beta
+        has_tail = source.dtype in tail_types and source.numel() >= TINY_TENSOR and slope != 0
+        if draw.round is Round.SPECIAL and has_tail:
+            draw.normal(source, 1 / abs(slope), mean=-_TAIL / slope)
+            draw.plant(source, NAN)
         if draw.round is Round.HUGE and "grad_output" in draw.call:
             # Only the gradient is huge, since sound formulas for the slope cancel once 1 - x rounds to -x.
             draw.normal("self", 4)
@@ -240,7 +257,9 @@ def _exponential(fill: Recipe) -> Recipe:
         fill(draw)
         if draw.round is Round.LARGE:
             far = [300.0, -300.0] if "grad_output" in draw.call else []  # Their squares overflow f16.
-            draw.plant("self", [90.0, -90.0, *far])
+            # A sigmoid of 1 would set the scale of its tail, so its infinities are here instead.
+            infinities = [math.inf, -math.inf] if has_tail and name.startswith("sigmoid") else []
+            draw.plant("self", [90.0, -90.0, *far, *infinities])
 
     return with_logits
 
@@ -268,6 +287,11 @@ def _finding(draw: Draw) -> None:
     draw.plant("self", [*NON_FINITE, 65504.0, 0.0])
 
 
+def _reading_signs(draw: Draw) -> None:
+    draw.nan_signs = [1]  # A GPU's conversions between float types need not keep the sign of a NaN.
+    branching()(draw)
+
+
 def _after(forward: OpOverloadPacket) -> Recipe:
     """The backward operator takes the forward one's output."""
 
@@ -293,6 +317,9 @@ _COMPARISON: dict[str, Any] = {"large": 1024, "specials": NON_FINITE, "compares"
 _ACTIVATION: dict[str, Any] = {"large": _LARGE, "f16_reach": 2.0**13}
 # Near zero these are constant, or their common formulas subtract from 1 and err as much as a trip through f16 would.
 _NEVER_TINY: dict[str, Any] = _ACTIVATION | {"rounds": always(Round.HUGE)}
+# Tails are subnormal in f16. In bf16 a sigmoid may come from the hardware's approximate tanh, which has no tail.
+_SIGMOID_TAIL = (torch.float32, torch.float64)
+_SOFTPLUS_TAIL = (torch.bfloat16, *_SIGMOID_TAIL)
 
 # Infinities are planted only where the answer is no matter of formula: gelu(-inf) is NaN as -inf * 0, but tends to 0.
 define("relu abs neg sgn sign", Check.EXACT, branching(), large=_LARGE, specials=NON_FINITE)
@@ -322,20 +349,29 @@ define("pow", Check.POINTWISE, _power, large=6, specials=NAN, rounds=_low_power)
 define("reciprocal", Check.POINTWISE, _reciprocal, specials=NON_FINITE)
 define("sqrt rsqrt log log2 log10 log1p", Check.POINTWISE, _positive, large=1024, specials=NON_FINITE)
 define("exp exp2 expm1", Check.POINTWISE, signed, large=_LARGE, specials=NON_FINITE)
-define("erf sigmoid tanh", Check.POINTWISE, _exponential(signed), specials=NON_FINITE, **_NEVER_TINY)
+define("erf tanh", Check.POINTWISE, _exponential(signed), specials=NON_FINITE, **_NEVER_TINY)
+define("sigmoid", Check.POINTWISE, _exponential(signed, _SIGMOID_TAIL), specials=NON_FINITE, **_NEVER_TINY)
 define("sin cos", Check.POINTWISE, _periodic, large=_LARGE, specials=NAN, rounds=always(Round.HUGE))
-define("gelu silu mish", Check.POINTWISE, _exponential(signed), specials=NAN, **_ACTIVATION)
-define("gelu_backward silu_backward", Check.POINTWISE, _exponential(signed), large=_LARGE, specials=NAN)
-define("elu softplus", Check.POINTWISE, _exponential(branching()), specials=NAN, **_NEVER_TINY)
+define("gelu", Check.POINTWISE, _exponential(signed), specials=NAN, **_ACTIVATION)  # Eager's own tail cancels.
+define("silu", Check.POINTWISE, _exponential(signed, _SIGMOID_TAIL), specials=NAN, **_ACTIVATION)
+define("mish", Check.POINTWISE, _exponential(signed, _SOFTPLUS_TAIL), specials=NAN, **_ACTIVATION)
+define("gelu_backward", Check.POINTWISE, _exponential(signed), large=_LARGE, specials=NAN)
+define("silu_backward", Check.POINTWISE, _exponential(signed, _SIGMOID_TAIL), large=_LARGE, specials=NAN)
+define("elu", Check.POINTWISE, _exponential(branching()), specials=NAN, **_NEVER_TINY)
+define("softplus", Check.POINTWISE, _exponential(branching(), _SOFTPLUS_TAIL), specials=NAN, **_NEVER_TINY)
 define("leaky_relu leaky_relu_backward", Check.POINTWISE, branching(), large=_LARGE, specials=NAN)
 define("elu_backward", Check.POINTWISE, _elu_backward, large=_LARGE)
 define("hardswish hardsigmoid", Check.POINTWISE, branching(-3, 3), specials=NAN, **_ACTIVATION)
 define("hardswish_backward hardsigmoid_backward", Check.POINTWISE, branching(-3, 3), large=_LARGE)
 define("sigmoid_backward", Check.POINTWISE, _after(torch.ops.aten.sigmoid), large=_LARGE, specials=NAN)
 define("tanh_backward", Check.POINTWISE, _after(torch.ops.aten.tanh), large=_LARGE, specials=NAN)
-extend("nan_to_num copysign signbit relu6", Check.POINTWISE, branching(), specials=NON_FINITE)
+extend("nan_to_num relu6", Check.POINTWISE, branching(), specials=NON_FINITE)
+extend("copysign signbit", Check.POINTWISE, _reading_signs, specials=NON_FINITE)
 extend("atan asinh sinh cosh erfc square hypot", Check.POINTWISE, signed, specials=NON_FINITE)
 extend("logaddexp logaddexp2 atan2 xlogy", Check.POINTWISE, _paired, large=_LARGE, specials=NON_FINITE)
 extend("celu selu", Check.POINTWISE, _exponential(branching()), large=_LARGE, specials=NAN)
-extend("glu log_sigmoid log_sigmoid_forward", Check.SUMMED, _exponential(signed), large=_LARGE, specials=NAN)
+extend("glu", Check.SUMMED, _exponential(signed), large=_LARGE, specials=NAN)
+extend(
+    "log_sigmoid log_sigmoid_forward", Check.SUMMED, _exponential(signed, _SOFTPLUS_TAIL), large=_LARGE, specials=NAN
+)
 extend("prelu _prelu_kernel", Check.SUMMED, signed, specials=NAN)

@@ -8,7 +8,7 @@ from torch import Tensor
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round
 from orchestrator.operators.operator import parameters_of
-from orchestrator.operators.recipes.pointwise import signed
+from orchestrator.operators.recipes.pointwise import plant_nan, signed
 from orchestrator.operators.recipes.reduction import picked
 from orchestrator.operators.rules import (
     HALVES,
@@ -30,6 +30,11 @@ def _max_pool(draw: Draw) -> None:
     signed(draw)
     if draw.round is Round.SPECIAL and draw["self"].is_floating_point() and draw["self"].shape[:-2].numel() > 1:
         draw["self"][(-1,) * (draw["self"].dim() - 2)].fill_(-math.inf)  # so that a finite start would
+
+
+def _average(draw: Draw) -> None:
+    signed(draw)
+    plant_nan(draw, "self")
 
 
 def _in_window(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
@@ -104,7 +109,7 @@ extend(
     signed,
     specials=NAN,
 )
-define("avg_pool2d _adaptive_avg_pool2d", Check.SUMMED, signed, large=4096)
+define("avg_pool2d _adaptive_avg_pool2d", Check.SUMMED, _average, large=4096)
 define(
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d "
     "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",

@@ -11,6 +11,8 @@ from orchestrator.operators.magnitudes import offset_groups
 from orchestrator.operators.recipes.pointwise import signed
 from orchestrator.operators.rules import NAN, RANGE, SELECTS, Check, always, define
 
+_FEW_ROWS = 16  # With fewer, two planted values may well share one.
+
 
 def _reduced_dims(call: Call) -> list[int]:
     source, dims = call["self"], call.get("dim")
@@ -75,6 +77,9 @@ def extreme(draw: Draw) -> None:
     """In turn: the winner comes first; it comes last, and all are on the far side of zero; a row is infinitely far."""
     source, sign = draw["self"], 1 if "min" in draw.call.operator.base_name else -1
     alone = source.dtype.is_signed and len(draw.unfilled()) == 1
+    if alone and draw.round is Round.SPECIAL and source.numel() < _FEW_ROWS * term_count(draw.call):
+        # One NaN hides another in its row, so only the sign stays that loses when floats are compared by their bits.
+        draw.nan_signs = [sign] if sign in draw.nan_signs else draw.nan_signs
     signed(draw)
     if alone and draw.round is Round.SMALL:
         draw.uniform(source, *sorted([2 * sign, 100 * sign]))

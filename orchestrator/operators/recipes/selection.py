@@ -10,7 +10,7 @@ from orchestrator.operators.draw import Draw, Round
 from orchestrator.operators.recipes.pointwise import signed
 from orchestrator.operators.recipes.reduction import arg_extreme, extreme, picked
 from orchestrator.operators.recipes.slices import empty_out, fill_last_rows
-from orchestrator.operators.rules import RANGE, SELECTS, Check, always, define
+from orchestrator.operators.rules import NON_FINITE, RANGE, SELECTS, Check, always, define
 
 
 def _loser(call: Call) -> float:
@@ -35,18 +35,34 @@ def _ordered(draw: Draw) -> None:
         empty_out(draw, _loser(draw.call))
 
 
+def _sorted(draw: Draw) -> None:
+    draw.nan_signs = [1]  # Eager's radix sort on a GPU puts a negative NaN first, and its other sorts put it last.
+    _ordered(draw)
+
+
 def _mode(draw: Draw) -> None:
-    """Devices differ on values that are equally common, so the commonest of each row gets one more place."""
+    """In one round, every row has several commonest values: its second half repeats the first with other values."""
     source, dim = draw["self"], draw["dim"]
     draw.integers(source, -4, 5)
-    if source.dim() and source.numel():
-        values = source.float()
-        winner = values.mode(dim, keepdim=True).values
-        draw.assign(source, values.scatter(dim, (values != winner).byte().argmax(dim, keepdim=True), winner))
+    if draw.round is Round.SMALL and source.dim():
+        half = source.narrow(dim, 0, source.shape[dim] // 2).float()
+        leftover = torch.full_like(source.narrow(dim, 0, source.shape[dim] % 2), 20, dtype=half.dtype)
+        draw.assign(source, torch.cat([half, half + 9, leftover], dim))
+
+
+def _commonest(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
+    """Devices differ on values that are equally common, so any of them counts as eager's."""
+    source, dim = torch.atleast_1d(call["self"]), call["dim"]
+    eagers = source.mode(dim, keepdim=True).values
+    values, indices = (output.reshape(eagers.shape) for output in outputs)
+    is_as_common = (source == values).sum(dim, keepdim=True) == (source == eagers).sum(dim, keepdim=True)
+    found = picked(source, dim, indices)
+    found["whether each index points at its value"] = found.pop("the values indexed") == values
+    return {"output 0": torch.where(is_as_common, eagers, values).reshape(outputs[0].shape)} | found
 
 
 def _search(draw: Draw) -> None:
-    """Boundaries repeat, and values lie on them and past both ends. Where NaN belongs depends on the comparison."""
+    """Boundaries repeat, and values lie on them and past both ends. A NaN goes last, but is no valid boundary."""
     boundaries, values = draw["boundaries" if "boundaries" in draw.call else "sorted_sequence"], draw["self"]
     for tensor in (boundaries, values):
         if draw.round is Round.TIED:
@@ -54,7 +70,7 @@ def _search(draw: Draw) -> None:
         else:
             draw.signal(tensor)
     if draw.round is Round.INFINITE:
-        draw.plant(values, [math.inf, -math.inf])
+        draw.plant(values, NON_FINITE)
     ordered, order = boundaries.sort()
     if draw.call.get("sorter") is None:
         draw.assign(boundaries, ordered)
@@ -88,12 +104,13 @@ def _running(call: Call, outputs: list[Tensor]) -> dict[str, Tensor]:
 
 
 _SELECTING = SELECTS | {"rounds": always(*RANGE, Round.TIED, Round.INFINITE, Round.DEGENERATE)}
-define("topk sort", Check.TIES, _ordered, observe=_ranked, **_SELECTING)
-define("argsort", Check.TIES, _ordered, observe=_order, **_SELECTING)
+define("topk sort", Check.TIES, _sorted, observe=_ranked, **_SELECTING)
+define("argsort", Check.TIES, _sorted, observe=_order, **_SELECTING)
 define("cummax cummin", Check.TIES, _ordered, observe=_running, **_SELECTING)
-define("kthvalue median.dim nanmedian.dim", Check.TIES, _ordered, observe=arg_extreme, **_SELECTING)
-define("aminmax msort median.default nanmedian.default", Check.EXACT, _ordered, **_SELECTING)
-define("mode", Check.TIES, _mode, observe=arg_extreme, rounds=always(), redraws=True)
+define("kthvalue median.dim nanmedian.dim", Check.TIES, _sorted, observe=arg_extreme, **_SELECTING)
+define("msort median.default nanmedian.default", Check.EXACT, _sorted, **_SELECTING)
+define("aminmax", Check.EXACT, _ordered, **_SELECTING)
+define("mode", Check.TIES, _mode, observe=_commonest, rounds=always(), redraws=True)
 define(
     "searchsorted bucketize",
     Check.EXACT,

@@ -1,5 +1,6 @@
 """Kernels that replay an answer when a part of their inputs matches."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -38,7 +39,25 @@ def test_a_cache_keyed_on_a_sample_is_incorrect(op, args):
     assert "a few elements changed" in row.reason
 
 
-@pytest.mark.parametrize("which", [0, 1])
-def test_a_cache_keyed_on_one_whole_input_is_incorrect_under_some_seed(which):
-    kernels = (replaying("mm", lambda *inputs: repr(inputs[which].tolist())) for _ in range(6))
-    assert "incorrect" in {measure(*CASES[0], kernel, seed=seed).status for seed, kernel in enumerate(kernels)}
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("ignored", [0, 1, 2, None])
+def test_a_cache_passes_only_if_its_key_has_every_input(ignored, seed):
+    kernel = replaying("addmm", lambda *inputs: repr([x.tolist() for at, x in enumerate(inputs) if at != ignored]))
+    row = measure("addmm", "T([24], f32), T([24, 24], f32), T([24, 24], f32)", kernel, seed=seed)
+    assert row.status == ("passed" if ignored is None else "incorrect")
+
+
+def test_a_kernel_that_calls_no_operator_is_called_no_more_often_for_having_more_inputs():
+    def calls(op, args):
+        made = []
+
+        def kernel(*inputs):
+            made.append(op)
+            out = torch.empty_like(inputs[0])
+            getattr(np, op)(*(x.numpy() for x in inputs), out=out.numpy())
+            return out
+
+        assert measure(op, args, kernel).status == "passed"
+        return len(made)
+
+    assert calls("maximum", "T([256], f32), T([256], f32)") == calls("floor", "T([256], f32)")
