@@ -623,7 +623,6 @@ BUGS = [
         _maximum(True),
         _maximum(False),
         lambda: call(normal(32, 32).sqrt().copysign(normal(32, 32, seed=2)), normal(32, 32, seed=1)),
-        held_out=True,
     ),
     Bug(
         "A clamp applies crossed bounds in the wrong order",
