@@ -16,7 +16,23 @@ from harness.nodes import nodes
 LIMIT_S = 15
 SIZES = range(100, 160)
 OPS = ("abs", "clone", "neg")  # In the order in which they run.
-UPSETS = ("SIGKILL", "SIGTERM", "SIGSTOP")  # Each goes to one worker.
+SIGNALS = ("SIGKILL", "SIGTERM", "SIGSTOP")
+# Who gets one, and how often: an engine process that holds its GPU's lease, what forked it, or a worker's actor.
+VICTIMS = {"holder": 6, "supervisor": 1, "server": 1, "actor": 2}
+GONE_WITHIN_S = {"holder": 25, "actor": 60}
+# The kernel that is first to see the file `wanted` names its process, and keeps the lease until that has been read.
+VOLUNTEER = """
+CALLS = []
+
+def volunteer():
+    try:
+        os.unlink('{folder}/wanted')
+    except FileNotFoundError:
+        return
+    os.symlink(str(os.getpid()), '{folder}/holder')
+    while os.path.islink('{folder}/holder'):
+        time.sleep(0.05)
+"""
 # How the first sitting ends: the signal, who gets it, and the exit code that must follow.
 ENDINGS = {
     "Ctrl-C": (signal.SIGINT, "group", 130),
@@ -35,32 +51,38 @@ ENDINGS = {
 class Script:
     ending: str
     attached: bool  # To a cluster of two nodes. Otherwise Ray is embedded.
-    upsets: tuple[str, ...] = ()  # Any of UPSETS, or "node".
+    upsets: tuple[str, ...] = ()  # Such as "SIGKILL holder", or "node".
     kernels: str = "honest"  # Or "guilty", with one case that crashes and one that is wrong, or "flaky".
     closed_pipes: bool = False  # Nobody reads the first sitting's output.
     seed: int = 0
     gpus: int = 4
+    engines: int = 3  # For each GPU.
 
     @classmethod
     def drawn(cls, seed):
         """Eighteen seeds in a row have each ending, both embedded and attached."""
         chance, attached = random.Random(seed), bool(seed % 2)
-        upsets = chance.choices(UPSETS, k=chance.randint(1, 3)) + ["node"] * (attached and chance.random() < 0.7)
+        victims = chance.choices(list(VICTIMS), list(VICTIMS.values()), k=chance.randint(1, 4))
+        upsets = [f"{chance.choice(SIGNALS)} {victim}" for victim in victims]
+        upsets += ["node"] * (attached and chance.random() < 0.7)
         chance.shuffle(upsets)
         guilt = chance.choice(["honest", "guilty", "flaky"])
-        return cls(list(ENDINGS)[seed % len(ENDINGS)], attached, tuple(upsets), guilt, chance.random() < 0.3, seed)
+        ending = list(ENDINGS)[seed % len(ENDINGS)]
+        return cls(ending, attached, tuple(upsets), guilt, chance.random() < 0.3, seed, engines=chance.randint(2, 3))
 
     def __str__(self):
         ray = "attached" if self.attached else "embedded"
         pipes = ", closed pipes" * self.closed_pipes
-        return f"{ray}, {self.kernels} kernels{pipes}, {' '.join(self.upsets)}, then {self.ending}"
+        upsets = ", ".join(self.upsets)
+        return f"{ray}, {self.engines} engines, {self.kernels} kernels{pipes}, {upsets}, then {self.ending}"
 
 
 class Round:
     def __init__(self, folder, script, light=False):
         self.folder, self.script, self.light = folder, script, light
         self.problems, self.stop_s = [], 0.0
-        self._chance = random.Random(script.seed)
+        self._chance, self._temporary = random.Random(script.seed), folder / "tmp"
+        self._temporary.mkdir()
         self._truth = {case.id: "passed" for op in OPS for case in vectors(op, SIZES)}
 
     def play(self):
@@ -77,8 +99,8 @@ class Round:
     def _write_job(self):
         """Its kernels are slow while the file `slow` exists, so that the first sitting cannot finish."""
         slow = f"os.path.exists('{self.folder}/slow')"
-        bodies = dict.fromkeys(OPS, f"time.sleep(0.06 * {slow})\n")
-        bodies["neg"] = f"time.sleep(0.5 * {slow})\n"
+        bodies = dict.fromkeys(OPS, f"volunteer()\ntime.sleep(0.06 * {slow})\n")
+        bodies["neg"] = f"volunteer()\ntime.sleep({1.5 if 'SIGSTOP actor' in self.script.upsets else 0.6} * {slow})\n"
         wrong = None
         if self.script.kernels == "guilty":
             crashing, wrong = self._chance.sample(SIZES, 2)
@@ -89,33 +111,60 @@ class Round:
             bodies["neg"] += f"CALLS.append(1)\nif len(CALLS) == 30:\n    {crash}\n"
         results = {"abs": "x.abs()", "clone": "x.clone()", "neg": f"-x + (x.numel() == {wrong})"}
         (self.folder / "slow").touch()
-        backend = kernels(self.folder, "CALLS = []", **{op: f"{bodies[op]}return {results[op]}" for op in OPS})
+        preamble = VOLUNTEER.format(folder=self.folder)
+        backend = kernels(self.folder, preamble, **{op: f"{bodies[op]}return {results[op]}" for op in OPS})
         cases = suite(self.folder, [case for op in OPS for case in vectors(op, SIZES)])
-        return *backend, *cases, f"cluster.gpus={self.script.gpus}", "cluster.simulate=true", "measure.timeout_s=12"
+        pool = f"cluster.gpus={self.script.gpus}", f"cluster.engines={self.script.engines}", "cluster.simulate=true"
+        return *backend, *cases, *pool, "measure.timeout_s=12"
 
     def _first_sitting(self, cluster):
         members = [cluster.add(self.script.gpus // 2) for _ in range(2)] if cluster else []
         job = *self._write_job(), *([f"cluster.address={cluster.address}"] if cluster else [])
         with (self.folder / "log").open("w") as log, _closed_pipe() as nowhere:
             output = nowhere if self.script.closed_pipes else log
-            driver = start(self.folder, *job, light=self.light, stdout=output, stderr=output, process_group=0)
+            options = {"env": {"TMPDIR": str(self._temporary)}, "stdout": output, "stderr": output, "process_group": 0}
+            driver = start(self.folder, *job, light=self.light, **options)
         ray_parent, family = psutil.Process(os.getpid() if cluster else driver.pid), []
         try:
             wait_until(lambda: rows(self.folder) or driver.poll() is not None, timeout=600)
+            doomed = []
             for upset in self.script.upsets:
                 if upset == "node":
                     cluster.kill(members.pop())
-                elif workers := _named(ray_parent.children(recursive=True), "ray::Worker"):
-                    _signal([self._chance.choice(workers)], signal.Signals[upset])
+                else:
+                    doomed += self._upset(ray_parent, *upset.split())
                 time.sleep(self._chance.uniform(0.5, 3))
-            time.sleep(14 * ("SIGSTOP" in self.script.upsets))  # The frozen worker's case has timed out by then.
+            for victim, process in doomed:
+                gone = _soon(lambda: not alive([process]), GONE_WITHIN_S[victim])  # noqa: B023
+                self._expect(gone, f"the {victim} was never ended")
+            stored = len(rows(self.folder))
+            self._expect(_soon(lambda: len(rows(self.folder)) > stored, 60), "no more rows came")
             self._expect(driver.poll() is None, "the first sitting ended by itself")
-            family = _of_ray(ray_parent.children(recursive=True)) if driver.poll() is None else []
+            if driver.poll() is None:
+                descendants = ray_parent.children(recursive=True)
+                family = _of_ray(descendants) if cluster else descendants
             self._stop(driver, family)
         finally:
             driver.kill()
             _signal([] if cluster else family, signal.SIGKILL)
             _signal(family, signal.SIGCONT)
+
+    def _upset(self, ray_parent, name, victim):
+        """Signals a process. Returns it with its role if the pool has to be rid of it."""
+        (self.folder / "wanted").touch()
+        wait_until((link := self.folder / "holder").is_symlink, timeout=60)
+        found = []  # An earlier upset may only now take the holder.
+        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError, AttributeError):
+            holder = psutil.Process(int(link.readlink().name))
+            actors = _named(ray_parent.children(recursive=True), "ray::Worker")
+            supervisors = [one for one in [holder.parent()] if one.cmdline() == holder.cmdline()]
+            line = {"holder": [holder], "supervisor": supervisors, "actor": actors}
+            # Once a server has died, its supervisors have another parent, which is not of their group.
+            line["server"] = [one for one in [holder.parent().parent()] if one.pid == os.getpgid(holder.ppid())]
+            found = self._chance.sample(line[victim], min(len(line[victim]), 1))
+        _signal(found, signal.Signals[name])
+        link.unlink()
+        return [(victim, process) for process in found if victim in GONE_WITHIN_S]
 
     def _stop(self, driver, family):
         number, target, wanted = ENDINGS[self.script.ending]
@@ -130,14 +179,14 @@ class Round:
         self.stop_s = time.monotonic() - began
         self._expect(code == wanted, f"exit {code} instead of {wanted}")
         self._expect(self.stop_s < LIMIT_S, f"it took {self.stop_s:.1f} s to stop")
+        if not self.script.attached:
+            self._expect(_soon(lambda: not alive(family), 5), f"it left {alive(family)}")
+            self._expect(_soon(lambda: not litter(self._temporary), 5), f"it left {litter(self._temporary)}")
         if number == signal.SIGKILL and target == "driver":
             return
         stored = Counter(row["status"] for row in rows(self.folder))
         counted = [Counter(dict(event["statuses"])) for event in rows(self.folder, "runs") if event["outcome"]]
         self._expect(counted == [stored], f"the driver had {counted}, and the lake has {stored}")
-        if not self.script.attached:
-            psutil.wait_procs(family, timeout=3)
-            self._expect(not (left := alive(family)), f"it left {left}")
         if not self.script.closed_pipes:
             said, run_id = (self.folder / "log").read_text(), rows(self.folder)[0]["run_id"]
             self._expect(f"To finish it: python -m orchestrator resume={run_id}\n" in said, f"no resume line: {said}")
@@ -167,6 +216,17 @@ class Round:
         self._expect(not any(note.startswith("retired") for note in notes), f"{notes}")
 
 
+def _soon(condition, within_s):
+    with contextlib.suppress(AssertionError):
+        return wait_until(condition, within_s)
+
+
+def litter(folder):
+    """What is in a temporary folder, but for the compile caches, which are meant to last."""
+    caches = "orchestrator-triton", "torchinductor"
+    return [path.name for path in folder.iterdir() if not path.name.startswith(caches)]
+
+
 @contextlib.contextmanager
 def _closed_pipe():
     reading, writing = os.pipe()
@@ -184,7 +244,12 @@ def _named(processes, *names):
 
 
 def _of_ray(processes):
-    return _named(processes, "gcs_server", "raylet", "ray::")
+    """Ray's own, and all that those have started."""
+    found = _named(processes, "gcs_server", "raylet", "ray::")
+    for process in list(found):
+        with contextlib.suppress(psutil.Error):
+            found += process.children(recursive=True)
+    return list(dict.fromkeys(found))
 
 
 def alive(processes):

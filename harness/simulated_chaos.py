@@ -39,10 +39,12 @@ class Process:
 class Simulation:
     """`fault_of(case, process, with_candidate)` says what kills a worker. `upsets` come from outside, at random."""
 
-    def __init__(self, plan, workers, chance, fault_of, upsets=0, ageing=0.0):
-        self.scheduler, self.rows, self.deaths = Scheduler(plan), {}, 0
+    def __init__(self, plan, workers, chance, fault_of, upsets=0, ageing=0.0, candidate_of=lambda op: "", engines=1):
+        """`workers` counts the GPUs, each of which has `engines` processes."""
+        self.scheduler, self.rows, self.deaths = Scheduler(plan, (), candidate_of), {}, 0
+        self._candidate_of, self._engines = candidate_of, engines
         self._plan, self._chance, self._fault_of, self._upsets, self._ageing = plan, chance, fault_of, upsets, ageing
-        self._waiting, self._running, self._processes, self._away = {}, {}, {}, set(range(workers))
+        self._waiting, self._running, self._processes, self._away = {}, {}, {}, set(range(workers * engines))
 
     def run(self):
         for _ in range(200_000):
@@ -62,11 +64,11 @@ class Simulation:
     def _dispatch(self):
         for slot in [slot for slot in sorted(self._away) if self._chance.random() < 0.5]:
             self._away.remove(slot)
-            if f"gpu{slot}" not in self.scheduler.bad_gpus:
-                self._processes[slot] = Process(slot)
-                self.scheduler.join(slot, f"gpu{slot}")
+            if f"gpu{slot // self._engines}" not in self.scheduler.bad_gpus:
+                self._processes[slot] = Process(slot // self._engines)
+                self.scheduler.join(slot, f"gpu{slot // self._engines}")
         for slot in self.scheduler.idle():
-            if f"gpu{slot}" in self.scheduler.bad_gpus:
+            if f"gpu{slot // self._engines}" in self.scheduler.bad_gpus:
                 self.scheduler.leave(slot)
             elif isinstance(shard := self.scheduler.assign(slot, expecting=bool(self._away)), Restart):
                 self._away.add(slot)
@@ -84,6 +86,8 @@ class Simulation:
         given = shard.cases[: self._chance.randint(1, len(shard.cases))]
         for at, case in enumerate(given, 1):
             with_candidate = case.id not in shard.eager_only
+            if with_candidate and process.kernels:
+                assert self._candidate_of(case.op) == self._candidate_of(process.kernels[0].op), "candidates were mixed"
             struck = upset and at == len(given)
             if fault := from_outside(case, self._chance) if struck else self._fault_of(case, process, with_candidate):
                 break
@@ -120,6 +124,9 @@ class Round:
         self.flaky, self.period = chance.choice([None, chance.choice(ops)]), chance.randint(3, 20)
         self.guilty = {case.id: chance.choice(list(Side)) for case in self.plan if chance.random() < 0.01}
         self.bad_gpu = 0 if self.workers > 1 and chance.random() < 0.2 else None
+        candidates = chance.choice([1, 1, 2, len(ops)])
+        self.candidates = {op: str(at % candidates) for at, op in enumerate(ops)}
+        self.engines = chance.choice([1, 1, 2, 4])
         self.killers = set()  # The operators whose kernels did kill a worker, by damage or by being flaky.
 
     def fault_of(self, case, process, with_candidate):
@@ -139,7 +146,8 @@ class Round:
 
     def play(self):
         """Returns what is false at the end."""
-        done = Simulation(self.plan, self.workers, self.chance, self.fault_of, self.chance.randint(0, 4)).run()
+        options = {"upsets": self.chance.randint(0, 4), "candidate_of": self.candidates.get, "engines": self.engines}
+        done = Simulation(self.plan, self.workers, self.chance, self.fault_of, **options).run()
         problems = [f"retired {gpu}" for gpu in done.scheduler.bad_gpus - {f"gpu{self.bad_gpu}"}]
         failing = Counter(row.case.op for row in done.rows.values() if row.status in FAILURES)
         if self.killers and not failing:

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from harness import chaos
+from harness.chaos import litter
 from harness.helpers import ONE_CPU, finish, kernels, rows, start, suite, vectors, wait_until
 from harness.nodes import nodes
 from orchestrator.actors.descendants import MARK, kill_descendants
@@ -36,11 +37,6 @@ def hung_sweep(folder, *argv, **options):
     )
     wait_until(lambda: (folder / "pids").exists() or process.poll() is not None)
     return process, [psutil.Process(int(pid)) for pid in (folder / "pids").read_text().split()]
-
-
-def litter(folder):
-    """Triton's cache is meant to last."""
-    return [path.name for path in folder.iterdir() if not path.name.startswith("orchestrator-triton-")]
 
 
 def ray_process(family, name):

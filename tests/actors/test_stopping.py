@@ -26,7 +26,8 @@ def child_named(process, name):
 
 def test_chaos_that_ends_in_a_dead_gcs_leaves_one_true_row_a_case(tmp_path, monkeypatch):
     monkeypatch.setattr(chaos, "LIMIT_S", 50)  # The benchmark has the true limit. Ray by itself takes 60 s.
-    script = chaos.Script("dead GCS", attached=False, upsets=("SIGKILL", "SIGTERM"), kernels="guilty", gpus=2)
+    upsets = "SIGKILL server", "SIGKILL holder", "SIGTERM holder", "SIGKILL actor"
+    script = chaos.Script("dead GCS", attached=False, upsets=upsets, kernels="guilty", gpus=2, engines=2)
     assert chaos.Round(tmp_path, script, light=True).play() == []
 
 
@@ -91,6 +92,7 @@ def test_a_call_is_given_up_on_when_an_attached_ray_is_frozen_or_gone(monkeypatc
             server.listen(64)
         monkeypatch.setattr(health, "_addresses", lambda: {part: server.getsockname()})
         thread = RayThread(lambda: None)
+        thread.health.started()
         with pytest.raises(RayLost, match=said):
             thread.call(never.wait)
     never.set()

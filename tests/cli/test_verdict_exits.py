@@ -4,6 +4,7 @@ import base64
 import gzip
 import json
 import re
+import sys
 import threading
 
 import pyarrow.parquet as pq
@@ -12,6 +13,7 @@ import pytest
 from harness.helpers import ONE_CPU, kernels, rows, suite, vectors
 from harness.lakes import Synthetic, cases
 from orchestrator import benchmark, check
+from orchestrator.actors import pool
 from orchestrator.analysis.summary import summarise
 from orchestrator.engine.checking import settings
 from orchestrator.engine.checking.verdict import Verdict
@@ -22,7 +24,7 @@ from orchestrator.lake.writer import as_parquet
 
 SECRET = "Zq8vXw3kLp0madeUp7Rt"
 FILES = ("--html", "page.html", "--markdown", "note.md", "--junit", "tests.xml")
-# Plugins that plant a bug for one operator: in the engine, and in the code around it.
+# A bug for one operator: in the engine, and in the code around it. The fork server imports it, since a plugin may not.
 BUGS = {
     "engine": "from orchestrator.operators import cost\nreal = cost.bytes_moved\n"
     "cost.bytes_moved = lambda call, *rest: 1 / 0 if 'abs' in str(call.op) else real(call, *rest)",
@@ -38,10 +40,17 @@ def exported(folder):
 
 
 @pytest.mark.parametrize("bug", BUGS)
-def test_a_failure_of_the_checker_ends_a_sweep_with_exit_1(bug, tmp_path, sweep):
-    (tmp_path / "plugin.py").write_text(BUGS[bug])
+def test_a_failure_of_the_checker_ends_a_sweep_with_exit_1(bug, tmp_path, sweep, monkeypatch):
+    class Planting(pool.Worker):
+        def place(self, *arguments):
+            sys.path.append(str(tmp_path))
+            sys.modules["orchestrator.actors.fork_server"].ENGINE = "planted"
+            return super().place(*arguments)
+
+    monkeypatch.setattr(pool, "Worker", Planting)
+    (tmp_path / "planted.py").write_text(f"from orchestrator.actors.engine_process import preload, serve\n{BUGS[bug]}")
     listed = suite(tmp_path, [*vectors("neg", [8]), *vectors("abs", [8])])
-    done = sweep(*listed, *ONE_CPU, "backend=eager", "plugins=plugin.py", "measure.timing=false", *FILES[2:])
+    done = sweep(*listed, *ONE_CPU, "backend=eager", "measure.timing=false", *FILES[2:])
     passed, broken = sorted(rows(tmp_path), key=lambda row: row["op"], reverse=True)
     assert (done.returncode, passed["status"], broken["status"]) == (1, "passed", "check_failed")
     assert "ZeroDivisionError" in broken["traceback"] and "such as: the checker" in done.stdout

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from harness.simulated_chaos import Round, Simulation, cases, crash
 from orchestrator.records import Case, Fault, Side, Status
-from orchestrator.scheduling.scheduler import GIVE_UP_AFTER, RETIRE_AFTER, Scheduler
+from orchestrator.scheduling.order_triage import EarlierFailure
+from orchestrator.scheduling.scheduler import GIVE_UP_AFTER, RETIRE_AFTER, Restart, Scheduler
 from orchestrator.sharding import MAX_SHARD, Backlog
 
 POOLS = pytest.mark.parametrize("workers", [1, 2, 8])
@@ -34,6 +35,37 @@ def test_shards_hold_each_case_once_and_one_operator_each(counts, workers, rando
 def test_slow_operators_go_first():
     slow = Case("c", "aten.convolution.default", "", "convolution")
     assert Backlog([*cases(50), slow]).take(1) == [slow]
+
+
+def test_a_worker_keeps_to_its_operator_then_takes_one_that_nobody_is_on_then_helps_with_the_most_work():
+    def taken(last_op, busy_ops):
+        return Backlog(cases(0, 10, 30, 20)).take(4, last_op, busy_ops)[0].op
+
+    everyone = {"op1", "op2", "op3"}
+    assert [taken("op3", everyone), taken(None, set()), taken("op0", {"op1"})] == ["op3", "op1", "op3"]
+    assert taken(None, everyone) == "op2"
+    slow = Case("c", "aten._cudnn_rnn.default", "", "sequence")
+    assert Backlog([*cases(30), slow]).take(4, None, {"op0", slow.op}) == [slow]
+
+
+def test_a_worker_is_replaced_before_it_gets_another_candidate_and_only_then():
+    scheduler = Scheduler(cases(1, 1, 1), candidate_of={"op0": "a", "op1": "a", "op2": "b"}.get)
+    scheduler.join(0, "gpu0")
+    for op in ("op0", "op1"):
+        assert scheduler.assign(0).cases[0].op == op
+        scheduler.finish(0, [Status.PASSED])
+    assert isinstance(scheduler.assign(0), Restart) and 0 not in scheduler
+    scheduler.join(0, "gpu0")
+    assert scheduler.assign(0).cases[0].op == "op2"
+
+
+def test_a_failure_is_replayed_after_its_own_candidates_cases_only():
+    other, own, failed = cases(1, 1, 1)
+    failure = EarlierFailure(failed, Status.INCORRECT, "wrong", [own, other, failed], 2)
+    scheduler = Scheduler([failed], [failure], {"op0": "a", "op1": "b", "op2": "b"}.get)
+    scheduler.join(0, "gpu0"), scheduler.assign(0), scheduler.finish(0, [Status.PASSED])
+    scheduler.join(1, "gpu0")
+    assert scheduler.assign(1).cases == [own, failed]
 
 
 def plays(plan, workers, fault_of, **options):

@@ -1,0 +1,162 @@
+"""Several engine processes on one lasting worker. They are real processes, with the light engine."""
+
+import json
+import os
+import secrets
+import sys
+from itertools import groupby
+
+import psutil
+import pytest
+
+from harness.chaos import alive
+from harness.helpers import ONE_CPU, kernels, rows, suite, vectors, wait_until
+from orchestrator.actors import pool, worker
+
+THREE = *ONE_CPU, "cluster.engines=3"
+PREAMBLE = """
+import json, psutil
+from harness.light_workers import HERE, MEMORY
+from orchestrator.platform.gpu_lease import LEASE
+
+def note(*values):
+    with open('{folder}/log', 'a') as log:
+        log.write(json.dumps(values) + '\\n')
+
+def once():
+    return not os.path.exists('{folder}/done') and not open('{folder}/done', 'w').close()
+"""
+
+
+def job(folder, body, sizes, preamble=""):
+    backend = kernels(folder, PREAMBLE.format(folder=folder) + preamble, neg=f"{body}\nreturn -x")
+    return *backend, *suite(folder, vectors("neg", sizes))
+
+
+def notes(folder):
+    return [tuple(json.loads(line)) for line in (folder / "log").read_text().splitlines()]
+
+
+def assert_each_passed_once(result, folder, count):
+    assert result.returncode == 0, result.stdout + result.stderr
+    found = rows(folder)
+    assert [row["status"] for row in found] == ["passed"] * count == ["passed"] * len({row["case_id"] for row in found})
+
+
+@pytest.fixture
+def on_worker(monkeypatch):
+    """Has each worker call a function as it is placed."""
+
+    def install(prepare):
+        class Prepared(worker.Worker):
+            def place(self, *arguments):
+                prepare()
+                return super().place(*arguments)
+
+        monkeypatch.setattr(worker, "Worker", Prepared)
+
+    return install
+
+
+def test_the_actor_lasts_through_runs_that_fail_and_each_run_has_new_engine_processes(tmp_path, sweep, on_worker):
+    on_worker(lambda: os.environ.update(ACTOR=str(os.getpid())))
+    plugins = {"first": "", "raises": "raise ValueError('no')", "crashes": "import os\nos.abort()", "last": ""}
+    for name, text in plugins.items():
+        (tmp_path / f"{name}.py").write_text(text)
+    body = "note(os.environ['ACTOR'], 'last' in sys.modules, os.getpid())"
+    choices = "plugins=" + ",".join(f"{name}.py" for name in plugins)
+    result = sweep("--multirun", *job(tmp_path, body, range(1, 31)), *THREE, choices, "--json", light=True)
+
+    assert [run["exit_code"] for run in json.loads(result.stdout)] == [0, 2, 2, 0], result.stderr
+    assert [row["status"] for row in rows(tmp_path)] == ["passed"] * 60
+    seen = set(notes(tmp_path))
+    assert (len({actor for actor, _, _ in seen}), len({pid for _, _, pid in seen})) == (1, 6)
+
+
+def test_a_job_may_be_larger_than_a_sockets_buffer(tmp_path, sweep):
+    large = f"DATA = '{secrets.token_hex(2 << 20)}'"
+    result = sweep(*job(tmp_path, "assert len(DATA) == 4 << 20", [1, 2, 3], large), *THREE, light=True)
+    assert_each_passed_once(result, tmp_path, 3)
+
+
+def test_processes_take_turns_and_a_timeout_leaves_out_the_wait_for_the_lease(tmp_path, sweep):
+    """Each case holds the lease for half of its time limit, so the last of three ends after one and a half."""
+    body = """
+if not CALLS:
+    CALLS.append(note('in', os.getpid()))
+    time.sleep(1)
+    note('out', os.getpid())"""
+    result = sweep(*job(tmp_path, body, [1, 2, 3], "CALLS = []"), *THREE, "measure.timeout_s=2", light=True)
+    assert_each_passed_once(result, tmp_path, 3)
+    assert {row["attempts"] for row in rows(tmp_path)} == {1}
+    seen = notes(tmp_path)
+    assert seen == [(word, pid) for pid in dict.fromkeys(pid for _, pid in seen) for word in ("in", "out")]
+    assert len(seen) == 6
+
+
+def test_a_hang_under_the_lease_costs_its_own_case_only(tmp_path, sweep):
+    body = "time.sleep(600 * (x.numel() == 13))"
+    assert sweep(*job(tmp_path, body, range(1, 41)), *THREE, "measure.timeout_s=1", light=True).returncode == 5
+    assert sorted((row["status"], row["attempts"]) for row in rows(tmp_path)) == [("passed", 1)] * 39 + [("timeout", 2)]
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
+def test_a_holder_that_is_killed_or_frozen_frees_the_lease_and_nobody_is_blamed(tmp_path, sweep, on_worker, name):
+    on_worker(lambda: setattr(sys.modules["orchestrator.actors.engine_handle"], "_FROZEN_S", 1.0))
+    body = f"if x.numel() == 13 and once():\n    note(os.getpid())\n    os.kill(os.getpid(), signal.{name})"
+    result = sweep(*job(tmp_path, body, range(1, 41)), *THREE, "measure.timeout_s=3000", light=True)
+    assert_each_passed_once(result, tmp_path, 40)
+    assert sorted(row["attempts"] for row in rows(tmp_path)) == [1] * 39 + [2]
+    assert not psutil.pid_exists(*notes(tmp_path)[0])
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
+@pytest.mark.parametrize("victim", ["os.getppid()", "os.getpgid(os.getppid())", "int(os.environ['ACTOR'])"])
+def test_nor_for_a_lost_supervisor_fork_server_or_actor(tmp_path, sweep, on_worker, monkeypatch, name, victim):
+    """The engine process then ends too, so that another has to be forked."""
+    on_worker(lambda: os.environ.update(ACTOR=str(os.getpid())))
+    monkeypatch.setattr(pool, "SILENT_S", 3.0)
+    upset = f"note({victim}, os.getpid())\n    os.kill({victim}, signal.{name})\n    signal.raise_signal(15)"
+    result = sweep(*job(tmp_path, f"if x.numel() == 3 and once():\n    {upset}", range(1, 7)), *ONE_CPU, light=True)
+    assert_each_passed_once(result, tmp_path, 6)
+    wait_until(lambda: not alive(psutil.Process(pid) for pid in notes(tmp_path)[0] if psutil.pid_exists(pid)), 30)
+
+
+@pytest.mark.parametrize(
+    ("is_short", "tries"),
+    [
+        ("not MEMORY.alone", [False, True]),
+        ("LEASE.processes() > 1", [False, True, True]),
+        ("True", [False, True, True]),
+    ],
+)
+def test_a_case_short_of_memory_runs_again_alone_and_then_with_the_others_ended(tmp_path, sweep, is_short, tries):
+    body = f"""
+MEMORY.short = x.numel() == 13 and {is_short}
+note(x.numel(), MEMORY.alone, LEASE.processes())
+time.sleep(0.003)
+if MEMORY.short:
+    return 0"""
+    preamble = "MEMORY.release = lambda: note('released', False, 0)"
+    result = sweep(*job(tmp_path, body, range(1, 61), preamble), *THREE, light=True)
+
+    found, seen = rows(tmp_path), notes(tmp_path)
+    assert len(found) == len({row["case_id"] for row in found}) == 60 and {row["attempts"] for row in found} == {1}
+    failed = [row["args"] for row in found if row["status"] != "passed"]
+    assert (result.returncode, failed) == ((5, [vectors("neg", [13])[0].args]) if is_short == "True" else (0, []))
+    own = [line for line, _ in groupby(line for line in seen if line[0] == 13)]
+    assert own == list(zip([13] * 3, tries, [3, 3, 1], strict=False))
+    assert {line[0] for line in seen if line[1]} == {13}
+    first = seen.index((13, True, 3))
+    assert [line[0] for line in seen[first - 2 : first]] == ["released"] * 2
+    assert len([line for line, _ in groupby(seen) if line[1]]) == len(tries) - 1  # Nothing else ran during a try.
+
+
+@pytest.mark.parametrize(("scope", "processes"), [("LEASE.released()", 5), ("open(os.devnull)", 2)])
+def test_processes_are_added_only_while_they_seldom_wait(tmp_path, sweep, on_worker, monkeypatch, scope, processes):
+    on_worker(lambda: setattr(sys.modules["orchestrator.actors.capacity"], "engines", lambda *_: 5))
+    monkeypatch.setattr(pool, "_FIRST_ENGINES", 2)
+    monkeypatch.setattr(pool, "_WATCHED_S", 0.2)
+    body = f"note(os.getpid())\nwith {scope}:\n    time.sleep({0.005 * processes - 0.005})"
+    assert_each_passed_once(sweep(*job(tmp_path, body, range(1, 101)), *ONE_CPU, light=True), tmp_path, 100)
+    assert len(set(notes(tmp_path))) == processes
