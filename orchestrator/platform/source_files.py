@@ -1,9 +1,11 @@
 """Which of the files in a user's folder are sent to workers, and which of those make up its digest."""
 
+import ast
 import hashlib
 import os
 import re
 import sysconfig
+from importlib import metadata
 from pathlib import Path
 
 from orchestrator.platform.paths import reraise
@@ -33,6 +35,21 @@ def is_library(path: Path) -> bool:
 def installed_name(file: str) -> str | None:
     """The top-level module or package that an installed file belongs to."""
     return found[1] if (found := _INSTALLED.match(file)) else None
+
+
+def installed_version(top: str) -> str | None:
+    """Of the distributions that provide a top-level package. Most have its name, and listing the rest is slow."""
+    has_its_name = top.isidentifier() and any(metadata.distributions(name=top))
+    names = [top] if has_its_name else metadata.packages_distributions().get(top, [])
+    return ",".join(sorted({metadata.version(name) for name in names if name})) or None
+
+
+def syntax_tree(file: Path) -> ast.Module:
+    """Empty for a file that does not parse. Whatever loads the file will say why."""
+    try:
+        return ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError, RecursionError):
+        return ast.Module([], [])
 
 
 def engine_digest() -> str:
