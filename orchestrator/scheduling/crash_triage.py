@@ -163,17 +163,18 @@ class CrashTriage:
         fault = yield from self._kills(trial)
         return fault is not None and fault.status is self._fault.status and fault.side is Side.CANDIDATE
 
-    def _kills(self, trial: Trial) -> _Search:
+    def _kills(self, trial: Trial, without_gpu: Fault | None = None) -> _Search:
         """The fault, if the trial kills a worker. Its side is the one to blame, whichever was running."""
         result = yield from self._repeated(trial)
+        if not result.gpu:
+            return without_gpu
         if not result.fault or result.fault.side is Side.CANDIDATE:
             return result.fault
         fault = result.fault
         control = _as_control(trial.cases)
         tried = yield from self._repeated(replace(control, only_on=result.gpu))
         if (tried if tried.gpu else (yield from self._repeated(control))).fault:
-            elsewhere = yield from self._repeated(replace(trial, not_on=result.gpu))
-            return elsewhere.fault if elsewhere.gpu else fault
+            return fault if trial.not_on else (yield from self._kills(replace(trial, not_on=result.gpu), fault))
         if not (yield from self._repeated(trial)).fault:  # A GPU that fails by chance could have done it once.
             return None
         return replace(fault, side=Side.CANDIDATE, detail=f"damaged its process, so that eager then {fault.detail}")

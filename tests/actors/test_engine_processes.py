@@ -1,4 +1,4 @@
-"""Several engine processes on one lasting worker. They are real processes, with the light engine."""
+"""Several engine processes on one lasting worker. They are real processes, and but for the last test, light ones."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from harness.chaos import alive
-from harness.helpers import ONE_CPU, kernels, rows, suite, vectors, wait_until
+from harness.helpers import ONE_CPU, kernels, rows, run, suite, vectors, wait_until
 from orchestrator.actors import pool, worker
 
 THREE = *ONE_CPU, "cluster.engines=3"
@@ -160,3 +160,12 @@ def test_processes_are_added_only_while_they_seldom_wait(tmp_path, sweep, on_wor
     body = f"note(os.getpid())\nwith {scope}:\n    time.sleep({0.005 * processes - 0.005})"
     assert_each_passed_once(sweep(*job(tmp_path, body, range(1, 101)), *ONE_CPU, light=True), tmp_path, 100)
     assert len(set(notes(tmp_path))) == processes
+
+
+@pytest.mark.gpu
+def test_a_case_that_needs_most_of_a_gpu_gets_it(tmp_path):
+    most = "int(0.6 * torch.cuda.get_device_properties(0).total_memory)"
+    backend = kernels(tmp_path, neg=f"x.new_empty({most} * (x.numel() == 13), dtype=torch.int8)\nreturn -x")
+    cases = suite(tmp_path, vectors("neg", range(8, 28)))
+    result = run(tmp_path, *backend, *cases, "cluster.gpus=1", "cluster.engines=3", "measure=check")
+    assert_each_passed_once(result, tmp_path, 20)

@@ -185,7 +185,8 @@ def test_a_backend_that_crashes_as_it_loads_is_refused_and_retires_no_gpu(tmp_pa
 
 
 @pytest.mark.gpu
-def test_faults_on_the_gpu_are_each_blamed_alone(tmp_path):
+@pytest.mark.parametrize("engines", [1, 3])
+def test_faults_on_the_gpu_are_each_blamed_alone(tmp_path, engines):
     preamble = """
         import triton, triton.language as tl
 
@@ -206,7 +207,8 @@ def test_faults_on_the_gpu_are_each_blamed_alone(tmp_path):
         exp=guilty("x.new_empty(2**40)", "x.exp()"),
     )
     cases = [found for op in ("neg", "sin", "exp") for found in vectors(op, [100, 13, 101])]
-    assert run(tmp_path, *backend, *suite(tmp_path, cases), "cluster.gpus=1", "measure.timeout_s=9").returncode == 5
+    settings = "cluster.gpus=1", f"cluster.engines={engines}", "measure.timeout_s=9"
+    assert run(tmp_path, *backend, *suite(tmp_path, cases), *settings).returncode == 5
     found = outcomes(tmp_path)
     assert [row["status"] for (_, size), row in found.items() if size != 13] == ["passed"] * 6
     assert [found[op, 13]["status"] for op in ("neg", "sin", "exp")] == ["crashed", "timeout", "error"]

@@ -1,7 +1,6 @@
 """Which implementation of a folder runs, with which parameters, and under what name."""
 
 import pytest
-from orchestrator.backends.loading.side_effects import lasting_effect
 
 from orchestrator.backends.directory import DirectoryBackend
 from orchestrator.backends.loading import variants

@@ -77,7 +77,7 @@ def failures(played):
 
 
 def test_each_case_ends_once_and_only_the_guilty_are_blamed():
-    assert {seed: problems for seed in (*range(150), 3508, 3539, 6101) if (problems := Round(seed).play())} == {}
+    assert {seed: problems for seed in (*range(150), 3508, 3539, 4808, 6101) if (problems := Round(seed).play())} == {}
 
 
 @POOLS
