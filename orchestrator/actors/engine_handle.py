@@ -37,7 +37,16 @@ class EngineHandle:
         self._process: psutil.Process | None = None
         self._exit_code: int | None = None
         self._in_use = threading.RLock()
-        self._stopping = False
+        self._stopping = self._was_killed = False
+
+    @property
+    def has_lease(self) -> bool:
+        return not self._was_killed and self._record.access in (Access.SHARED, Access.EXCLUSIVE)
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether the process is waiting for the lease, or its death is being waited for."""
+        return self._was_killed or self._record.access is None
 
     def ask(self, message: object, case_id: str, timeout_s: float) -> Any:
         """The process's answer, or a `Fault` if it gives none. It is None if the process was stopped on purpose."""
@@ -92,6 +101,7 @@ class EngineHandle:
         return self._record.death(case_id, self._exit_code)
 
     def _send_kill(self) -> None:
+        self._was_killed = True
         if self._process and self._process.is_running():  # Its id is not another's by now.
             with contextlib.suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGKILL)

@@ -31,6 +31,7 @@ from orchestrator.scheduling.scheduler import Shard
 
 START_S = 300.0  # To import torch and the backend, which from a cold network disk can take minutes.
 SLICE_S = 2.0  # No new case of a shard starts after this, so that results flow.
+_STUCK_PINGS = 6  # In a row. The pool sends one after five seconds of silence.
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class WithoutPandas:
 class Worker:
     def __init__(self, number: int) -> None:
         sys.meta_path.insert(0, WithoutPandas)
-        self._number = number
+        self._number, self._stuck_pings = number, 0
         self._lock, self._turns = threading.Lock(), _Turns()
         self._parts: defaultdict[int, dict[int, bytes]] = defaultdict(dict)  # Of each job that has not ended.
         self._engines: dict[int, _Engine] = {}  # By slot.
@@ -126,7 +127,15 @@ class Worker:
         return self._place
 
     def ping(self) -> None:
-        pass
+        """Ends this worker if its lease is lost, as to a process that a broken GPU keeps from dying.
+
+        No clock runs during a wait for the lease, so nothing else would end that. The next worker has a new lease.
+        """
+        handles = [engine.handle for engine in list(self._engines.values())]
+        is_stuck = any(handle.is_blocked for handle in handles) and not any(handle.has_lease for handle in handles)
+        self._stuck_pings = self._stuck_pings + 1 if is_stuck else 0
+        if self._stuck_pings >= _STUCK_PINGS:
+            os._exit(1)
 
     def receive(self, job_id: int, at: int, part: bytes) -> None:
         self._parts[job_id][at] = part
@@ -216,7 +225,6 @@ class Worker:
         try:
             return EngineHandle(self._folder, self._server)
         except (ConnectionError, FileNotFoundError):  # There is no server yet, or it has died.
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)  # Something may have emptied the temporary folder.
             self._server = ForkServer(self._folder, self._place.device)
             self._server_process = self._server.start()
             return EngineHandle(self._folder, self._server)

@@ -1,9 +1,12 @@
 """Several engine processes on one lasting worker. They are real processes, and but for the last test, light ones."""
 
+import contextlib
+import fcntl
 import json
 import os
 import secrets
 import sys
+import threading
 from itertools import groupby
 
 import psutil
@@ -63,14 +66,15 @@ def test_the_actor_lasts_through_runs_that_fail_and_each_run_has_new_engine_proc
     plugins = {"first": "", "raises": "raise ValueError('no')", "crashes": "import os\nos.abort()", "last": ""}
     for name, text in plugins.items():
         (tmp_path / f"{name}.py").write_text(text)
-    body = "note(os.environ['ACTOR'], 'last' in sys.modules, os.getpid())"
+    body = "note(os.environ['ACTOR'], os.getpid(), LEASE.processes())"
     choices = "plugins=" + ",".join(f"{name}.py" for name in plugins)
     result = sweep("--multirun", *job(tmp_path, body, range(1, 31)), *THREE, choices, "--json", light=True)
 
     assert [run["exit_code"] for run in json.loads(result.stdout)] == [0, 2, 2, 0], result.stderr
     assert [row["status"] for row in rows(tmp_path)] == ["passed"] * 60
     seen = set(notes(tmp_path))
-    assert (len({actor for actor, _, _ in seen}), len({pid for _, _, pid in seen})) == (1, 6)
+    actors, engines, folders = map(set, zip(*seen, strict=True))
+    assert (len(actors), len(engines), folders) == (1, 6, {3})
 
 
 def test_a_job_may_be_larger_than_a_sockets_buffer(tmp_path, sweep):
@@ -120,6 +124,27 @@ def test_nor_for_a_lost_supervisor_fork_server_or_actor(tmp_path, sweep, on_work
     result = sweep(*job(tmp_path, f"if x.numel() == 3 and once():\n    {upset}", range(1, 7)), *ONE_CPU, light=True)
     assert_each_passed_once(result, tmp_path, 6)
     wait_until(lambda: not alive(psutil.Process(pid) for pid in notes(tmp_path)[0] if psutil.pid_exists(pid)), 30)
+
+
+def test_a_worker_whose_lease_is_held_by_a_process_that_it_cannot_end_is_replaced(tmp_path, sweep, monkeypatch):
+    def take_the_lease():
+        wait_until(lambda: (tmp_path / "log").exists() and notes(tmp_path))
+        stack.callback(os.close, lease := os.open(f"{notes(tmp_path)[0][0]}/lease", os.O_RDONLY))
+        fcntl.flock(lease, fcntl.LOCK_EX)
+        (tmp_path / "taken").touch()
+
+    monkeypatch.setattr(pool, "SILENT_S", 3.0)
+    body = f"""
+if once():
+    note(str(HERE.folder.parent))
+    with LEASE.released():
+        while not os.path.exists('{tmp_path}/taken'):
+            time.sleep(0.05)"""
+    with contextlib.ExitStack() as stack:
+        threading.Thread(target=take_the_lease, daemon=True).start()
+        result = sweep(*job(tmp_path, body, range(1, 7)), *THREE, light=True)
+    assert_each_passed_once(result, tmp_path, 6)
+    assert "lost worker 0" in result.stderr
 
 
 @pytest.mark.parametrize(
