@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from orchestrator.engine.inputs.prepare import prepare
 from orchestrator.engine.timing.lead_in import elapsed_us
 from orchestrator.notation import TensorSpec
+from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.records import Case
 
 
@@ -32,7 +33,9 @@ class Slowed:
 
     def __init__(self, lake, run, ops="*", share=0.1):
         self.ops = ops
-        at_0, at_20000 = (min(self._cost_us(cycles) for _ in range(3)) for cycles in (1000, 21000))
+        at_0, at_20000 = LEASE.calibrated(
+            "idle_kernel", lambda: [min(self._cost_us(cycles) for _ in range(3)) for cycles in (1000, 21000)]
+        )
         per_cycle = (at_20000 - at_0) / 20000
         parts = ds.dataset(f"{lake}/measurements")
         wanted = (ds.field("run_id") == run) & ds.field("speedup").is_valid()
