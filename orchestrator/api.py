@@ -18,6 +18,7 @@ from orchestrator.engine.pipeline import Engine, Result
 from orchestrator.engine.runner import as_row
 from orchestrator.errors import UserError, describe
 from orchestrator.operators.operator import EAGER_REPLACED, Kernel
+from orchestrator.operators.problems.parameters import with_drawn_parameters
 from orchestrator.operators.recipes.sequence import NeedsGpu
 from orchestrator.records import Case, Status
 
@@ -152,6 +153,7 @@ def _run(candidate: Kernel, reference: Reference, arguments: Arguments, seed: in
         torch.cuda.init()
     with _ONE_AT_A_TIME, keeping_random_state(), (engine := _engine(device, config)).guarded() as guard:
         try:
+            candidate, reference = with_drawn_parameters(candidate, reference)
             prepared, case_id = arguments.prepare(reference, seed, engine.require_room)
         except UserError:
             raise

@@ -42,6 +42,8 @@ class Round(StrEnum):
     JUMPS = "jumps"  # exactly where a discontinuous operator jumps: whole quotients, the edges of bins
     DEGENERATE = "degenerate"  # a slice with nothing to go by: all masked, all ignored, or all zero
     SHIFTED = "shifted"  # every input has a positive mean, so a term that would average out to nothing shows
+    SIGNED = "signed"  # rows with means of both signs, and rows and blocks of zeros
+    MASKED = "masked"  # logits with runs and rows of -inf
     FAINT = "faint"  # every input is nearly zero, so an epsilon decides the result
 
 

@@ -85,6 +85,7 @@ class Rule:
     formula: Callable[[Call], Any] | None = None  # the same result from plain operators, which run in any precision
     misreads_wide: bool = False  # eager takes wider tensors for half ones, so only `formula` can stand in
     unread: Collection[str] = ()  # arguments that give only a shape, or are only written
+    structured: Collection[str] = ()  # arguments whose values are no longer valid once moved or scaled
     gathered: Collection[str] = ()  # arguments of which no more is read than the output holds
     flops: Callable[[Call, list[Tensor]], int] | None = None
     operator_call: Callable[[Call], Call] | None = None  # For a function that is one operator: its call of that.

@@ -79,8 +79,7 @@ class Reruns:
         def change(tensor: Tensor) -> Tensor:
             if not is_inexact(tensor.dtype):
                 return tensor
-            moved = _nudged(tensor, tensor.dtype, torch.finfo(tensor.dtype).eps, seeds)
-            return moved.where(tensor.isfinite(), tensor)  # A nudge would turn a mask's -inf into NaN.
+            return _nudged(tensor, tensor.dtype, torch.finfo(tensor.dtype).eps, seeds)
 
         return self._run(operands, operands.bind().map(Tensor, change), _eager)
 
@@ -116,4 +115,5 @@ def _nudged(tensor: Tensor, dtype: torch.dtype, nudge: float, seeds: random.Rand
         generator = torch.Generator(tensor.device).manual_seed(seeds.getrandbits(48))
         noise = torch.empty_like(moved, dtype=torch.float16).normal_(generator=generator)
         moved.addcmul_(moved.clone() if moved.is_complex() else moved, noise, value=nudge)
+        moved = moved.where(tensor.isfinite(), tensor)  # A nudge would turn a mask's -inf into NaN.
     return moved

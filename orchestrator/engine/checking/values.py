@@ -49,7 +49,8 @@ class ValueComparison:
     def require(self, actual: Results) -> None:
         doubts = self._doubts(actual)
         if doubts and self._rule.general and self._pristine().tentative:
-            actual = {label: _where_meaningful(actual[label], wanted) for label, wanted in self._expected.items()}
+            masked = self._pristine().round is Round.MASKED
+            actual = {at: _where_meaningful(actual[at], wanted, masked) for at, wanted in self._expected.items()}
             doubts = self._doubts(actual)
         inexact = {label: doubt for label, doubt in doubts.items() if actual[label].is_floating_point()}
         if doubts and self._check is Check.EXACT and self._rule.compares:
@@ -178,6 +179,11 @@ def _largest(slacks: list[Slack]) -> Slack:
     return {label: max(slack[label] for slack in slacks) for label in slacks[0]} if slacks else {}
 
 
-def _where_meaningful(got: Tensor, wanted: Tensor) -> Tensor:
-    """Takes eager's values where a tentative round binds no kernel: its overflows, and integers."""
-    return torch.where(wanted.isfinite(), got, wanted) if wanted.is_floating_point() else wanted
+def _where_meaningful(got: Tensor, wanted: Tensor, masked: bool) -> Tensor:
+    """Takes eager's values where a tentative round binds no kernel: its overflows, and integers.
+
+    On `masked` logits nothing overflows, so -inf is an answer.
+    """
+    if not wanted.is_floating_point():
+        return wanted
+    return torch.where(wanted < torch.inf if masked else wanted.isfinite(), got, wanted)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator import notation
+from orchestrator.engine.inputs.floats import FloatInputs
 from orchestrator.engine.inputs.observation import Observation, changed_inputs, is_random, random_state
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepared_call import PreparedCall, prepare_call, torch_value
@@ -117,7 +118,9 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
     With `backward`, the call must have no keywords. The gradients of its outputs are added to its arguments.
     """
     has_own_inputs, op, args = bool(instance.own_inputs), planned.operator.name, planned.args
-    rule = replace(general_rule(fill=partial(fill, instance)), redraws=has_own_inputs, users_recipe=has_own_inputs)
+    floats = FloatInputs(len(instance.given))
+    rule = general_rule(fill=partial(fill, instance, floats))
+    rule = replace(rule, redraws=has_own_inputs, users_recipe=has_own_inputs)
     unobserved = FunctionOperator(instance.reference, op, planned.operator.parameters, rule)
     operands = Operands.allocate(prepare_call(replace(planned, operator=unobserved), device), device)
     operands.fill(first_round(0, op, instance.given))
@@ -134,7 +137,9 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
     seen = Observation.of(partial(call.op, **call.kwargs), call.args, gradients)
     written = changed_inputs(before, operands)
     require_comparable(seen.outputs, written)
-    may_be_random = is_random(seen, before, drew=not torch.equal(state, random_state(device)))
+    drew = not torch.equal(state, random_state(device))
+    floats.observe(before.bind(), written, backward)
+    may_be_random = is_random(seen, before, drew)
     scratch = {*instance.overwrites, *(written if instance.writes_are_scratch else ())}
     counted = _cost(instance, seen, call, written - scratch, backward)
     with_backward: Callable[[Kernel], Kernel] = _forward_only
@@ -150,7 +155,8 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
     rule = replace(
         rule,
         scratch=scratch,
-        rounds=_rounds(instance, seen),
+        rounds=_rounds(seen, floats),
+        structured=floats.structured,
         tentative=set(Round) - {Round.ORDINARY},
         aliasing_matters=False,
         fused=_fused_spec(instance, seen, call, backward),
@@ -202,9 +208,7 @@ def _fused_spec(instance: Instance, seen: Observation, call: Call, backward: boo
     return FusedSpec(instance.tolerance, bool(seen.operators & _ROUNDING), narrow)
 
 
-def _rounds(instance: Instance, seen: Observation) -> Any:
-    if instance.rand_means_anything:  # Every input is the problem's own, so only its gain can vary.
-        return always()
+def _rounds(seen: Observation, floats: FloatInputs) -> Any:
     if seen.operators & _COARSE_NEAR_ZERO:
-        return always(Round.SHIFTED, Round.HUGE, Round.OFFSET)
-    return always(Round.SHIFTED, Round.FAINT, *GENERAL_ROUNDS)
+        return always(Round.SHIFTED, Round.HUGE, Round.OFFSET, *floats.rounds)
+    return always(Round.SHIFTED, Round.FAINT, *GENERAL_ROUNDS, *floats.rounds)

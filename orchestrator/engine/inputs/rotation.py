@@ -161,6 +161,8 @@ def variable_inputs(operands: Operands) -> list[tuple[OperandSlot, bool]]:
     """The inputs that can be shifted, and whether each can be scaled too."""
     found = []
     for slot, origin in zip(operands.slots, operands.origins, strict=True):
+        if slot.name in operands.prepared.rule.structured:
+            continue
         if slot.spec.numel and slot.spec.data is None and (origin is not None or _is_float(slot)):
             found.append((slot, _is_float(slot) and origin is not Origin.RANGE))
     # What a backward operator gets from its forward pass has to stay consistent, so only its gradient varies.

@@ -29,6 +29,8 @@ _DESCRIPTIONS = {
     Round.ZERO: "on zeros",
     Round.DEGENERATE: "with a slice that is all masked, all ignored or constant",
     Round.SHIFTED: "on values with a positive mean",
+    Round.SIGNED: "on values with negative means, which may have rows and blocks of zeros",
+    Round.MASKED: "on logits with runs of -inf, or far below zero",
     Round.FAINT: "with every input near zero, where an epsilon matters",
 }
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from orchestrator.operators.function import positional_names
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.problems import digests, modules
+from orchestrator.operators.problems.parameters import DrawnParameters
 from orchestrator.operators.problems.problem import Instance, Point, Problem
 from orchestrator.operators.problems.slicing import UserCode
 
@@ -28,11 +29,14 @@ class KernelBenchProblem(Problem):
         return list(self._module.get_inputs())
 
     def instance(self, point: Point, device: torch.device) -> Instance:
-        model = self._built(self._module.Model, device)
+        drawn = DrawnParameters()
+        with drawn.building():
+            model = self._built(self._module.Model, device)
         parameters = positional_names(model.forward, 64)
 
         def adopt(kernel: Any) -> Kernel:
-            return self._built(kernel, device) if isinstance(kernel, type) else kernel
+            with drawn.building():
+                return self._built(kernel, device) if isinstance(kernel, type) else kernel
 
         return Instance(
             model,

@@ -1,0 +1,176 @@
+"""What a reference does with each float input: which operators take it, and which of its elements are never read."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from orchestrator.engine.inputs.domains import MASKED
+from orchestrator.operators.call import flatten, mapped
+from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name, schema_of
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Each element of their result is a copy of one of their arguments' elements.
+_MOVES = _names(
+    "_to_copy _unsafe_view cat clone constant_pad_nd copy embedding fill flip gather index index_copy index_put "
+    "index_select masked_fill repeat roll stack where zero"
+)
+_SHAPE_ONLY = _names("empty_like full_like new_empty new_full new_ones new_zeros ones_like zeros_like")
+_PARTIAL = _names("copy embedding gather index index_select masked_fill select slice split_with_sizes unbind where")
+_SOFTMAXES = _names("_softmax _log_softmax _safe_softmax logsumexp logaddexp attention_mask")
+_MAXIMA = _names("amax max maximum")
+_BESIDE_LOGITS = _names("argmax eq exp exp2 ge gt isinf isnan isneginf abs le lt ne sort topk") | _SOFTMAXES | _MAXIMA
+_PRODUCTS = _names("addmm attention baddbmm bmm convolution mm mv")
+_ACTIVATIONS = _names("gelu native_group_norm native_layer_norm relu sigmoid silu softplus tanh")
+
+
+def _name(op: OpOverload) -> str:
+    return base_name(op).removesuffix("_")
+
+
+def _floats(values: Any) -> list[Tensor]:
+    found = (one for one in flatten(values) if isinstance(one, Tensor))
+    return [one for one in found if one.is_floating_point() and one.layout is torch.strided]
+
+
+def _key(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+class Consumers(OperatorObserver):
+    """Follows each input through copies, sums and scalings, to the operators that do anything else with it.
+
+    An input is known by its place among the tensors.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._sources = {_key(one): {at} for at, one in enumerate(tensors) if one.is_floating_point()}
+        self._consumers: dict[int, set[str]] = defaultdict(set)
+        self.operators: set[str] = set()
+        self.selects_parts = False  # Whether some elements of an input may go unread.
+
+    def are_logits(self, at: int) -> bool:
+        found = self._consumers[at]
+        return found <= _BESIDE_LOGITS and (self._is_normalised(at) or "topk" in found)
+
+    def takes_any_size(self, at: int) -> bool:
+        """Whether it is used as no probability would be, so that values under 1 are no sign of a bound."""
+        found = self._consumers[at]
+        return bool(self._is_normalised(at) or found & _ACTIVATIONS or (found and found <= _PRODUCTS))
+
+    def _is_normalised(self, at: int) -> bool:
+        found = self._consumers[at]
+        return bool(found & _SOFTMAXES or (found & _MAXIMA and found & {"exp", "exp2"}))
+
+    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        result, name, carried = op(*args, **kwargs), _name(op), set[int]()
+        self.operators.add(name)
+        operands, results = _floats([args, list(kwargs.values())]), _floats(result)
+        for position, operand in enumerate(operands):
+            if not (sources := self._sources.get(_key(operand))) or name in _SHAPE_ONLY:
+                continue
+            self.selects_parts |= name in _PARTIAL
+            is_scaled = name in ("mul", "div") and _is_the_scaled_one(name, operand, operands)
+            if results and (op.is_view or name in _MOVES or name in ("add", "sub") or is_scaled):
+                carried |= sources
+                continue
+            is_attention = "scaled_dot_product" in name
+            for at in sources:
+                self._consumers[at].add(("attention" if position < 3 else "attention_mask") if is_attention else name)
+        for one in results if carried else ():
+            self._sources[_key(one)] = carried | self._sources.get(_key(one), set())
+        return result
+
+
+def _is_the_scaled_one(name: str, operand: Tensor, operands: list[Tensor]) -> bool:
+    is_largest = sum(other.numel() >= operand.numel() for other in operands) == 1
+    return is_largest and (name == "mul" or operand is operands[0])
+
+
+class Reads(OperatorObserver):
+    """Finds the elements that the reference leaves out by indexing or selection, whatever their values are.
+
+    Each element of an input has a number, which goes wherever the element is copied. Any other use of it is a read. So a
+    key whose score is masked is read, as is a value that has a weight of zero, and a kernel may treat them likewise.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._tensors, self._firsts, count = tensors, [], 1  # 0 is the number of what comes from no input.
+        self._numbers: dict[StorageWeakRef, Tensor] = {}
+        for tensor in tensors:
+            self._firsts.append(count)
+            self._numbers_of(tensor).copy_(self._numbered(tensor, count))
+            count += tensor.numel()
+        self._read = torch.zeros(count, dtype=torch.bool, device=tensors[0].device)
+
+    def unread(self, result: Any) -> list[Tensor]:
+        """A mask for each input, once the call has returned."""
+        for output in _floats(result):
+            self._mark(output)
+        for tensor, first in zip(
+            self._tensors, self._firsts, strict=True
+        ):  # What was copied into an input is a result.
+            numbers = self._numbers_of(tensor)
+            self._read[numbers[numbers != self._numbered(tensor, first)]] = True
+        pairs = zip(self._tensors, self._firsts, strict=True)
+        return [~self._read[first : first + tensor.numel()].view(tensor.shape) for tensor, first in pairs]
+
+    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        result, name = op(*args, **kwargs), _name(op)
+        operands = _floats([args, list(kwargs.values())])
+        followed = [one for one in operands if _key(one) in self._numbers]
+        if not followed or op.is_view or name in _SHAPE_ONLY or name == "_unsafe_view":
+            return result
+        is_float = isinstance(result, Tensor) and result.is_floating_point() and result.device == self._read.device
+        if is_float and name in _MOVES and not kwargs.get("accumulate") and _only_moves(name, args):
+            self._move(op, args, kwargs, result)
+            return result
+        if is_float and torch.Tag.pointwise in op.tags and name not in _MOVES and not schema_of(op).is_mutable:
+            whole = next((at for at, one in enumerate(followed) if one.shape == result.shape), None)
+            if whole is not None:  # The result may yet be left out, element by element.
+                self._numbers_of(result).copy_(self._numbers_of(followed.pop(whole)))
+        for operand in followed:
+            self._mark(operand)
+        return result
+
+    def _move(self, op: OpOverload, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
+        name = _name(op)
+        args = [*mapped(args, Tensor, lambda one: self._numbers_of(one) if one.is_floating_point() else one)]
+        if name in ("masked_fill", "fill", "constant_pad_nd") and not isinstance(args[-1], Tensor | list):
+            args[-1] = 0
+        moved = args[0] if name in ("_to_copy", "clone") else op(*args, **kwargs)
+        if not schema_of(op).is_mutable:
+            self._numbers_of(result).copy_(moved)
+
+    def _mark(self, tensor: Tensor) -> None:
+        if _key(tensor) in self._numbers:
+            self._read[self._numbers_of(tensor).flatten()] = True
+
+    def _numbers_of(self, tensor: Tensor) -> Tensor:
+        """They lie as the tensor's storage does, so views and writes need no care."""
+        if (key := _key(tensor)) not in self._numbers:
+            self._numbers = {other: numbers for other, numbers in self._numbers.items() if not other.expired()}
+            size = tensor.untyped_storage().nbytes() // tensor.itemsize
+            self._numbers[key] = torch.zeros(size, dtype=torch.int32, device=tensor.device)
+        return self._numbers[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    @staticmethod
+    def _numbered(tensor: Tensor, first: int) -> Tensor:
+        return torch.arange(first, first + tensor.numel(), dtype=torch.int32, device=tensor.device).view(tensor.shape)
+
+
+def _only_moves(name: str, args: Any) -> bool:
+    """A mask of logits does not count, since a kernel may apply it by adding."""
+    if name in ("where", "masked_fill"):
+        fills = [one for one in args[1:] if not isinstance(one, Tensor) or one.numel() == 1]
+        return not any(float(one) <= MASKED for one in fills)
+    return not (name == "index_put" and args[3:] and args[3])
