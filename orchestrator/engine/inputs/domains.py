@@ -1,4 +1,4 @@
-"""The domain of a float input, as a sample of its values shows it. A kernel may rely on it, so drawn values keep to it."""
+"""The domain that a sample of a float input shows. A kernel may rely on it, so drawn values keep to it."""
 
 import math
 from collections.abc import Callable
@@ -132,7 +132,7 @@ def _fixed_elements(values: Tensor) -> Tensor | None:
         if not ((values < lowest / 2) & ~stand_ins & ~fixed).any() and (stand_ins.sum() > 1 or zeros.any()):
             fixed |= stand_ins
     count = int(zeros.sum())
-    if max(2, _MANY_ZEROS * values.numel()) < count < values.numel() or (zeros | fixed).all() and fixed.any():
+    if max(2, _MANY_ZEROS * values.numel()) < count < values.numel() or ((zeros | fixed).all() and fixed.any()):
         fixed |= zeros
     if _is_square(values) and values.shape[-1] > 1 and (values.diagonal(0, -2, -1) == 1).all() and values.std() > 0:
         fixed.diagonal(0, -2, -1).fill_(True)

@@ -68,7 +68,7 @@ class FloatInputs:
             if domain.is_structured:
                 self.structured.add(name)
             if not (is_narrow(tensor.dtype) or overlaps(tensor) or not tensor.dim()):
-                self._logits += [at] if uses.are_logits(at) and _may_be_masked(domain) else []
+                self._logits += [at] if _are_logits(uses, at, tensor, domain) and _may_be_masked(domain) else []
                 self._spoilable += [] if domain.copies else [at]
         selects = bool(uses.operators & _SELECTIONS)
         self.is_observed, self._written = True, written
@@ -125,6 +125,12 @@ def _is_cleared_output(call: Call, written: Collection[str], at: int) -> bool:
     if list(call.leaves(Tensor))[at][1].float().any():
         return False
     return any(unread.all() for unread in special_values.unread_elements(call, written, [at]))
+
+
+def _are_logits(uses: Consumers, at: int, tensor: Tensor, domain: Domain) -> bool:
+    if domain.sign < 0 and not uses.reaches_a_softmax_operator(at):  # A recurrence treats its log-decays much alike.
+        return False
+    return uses.are_logits(at) or (uses.is_only_ranked(at) and tensor.dim() > 1)
 
 
 def _may_be_masked(domain: Domain) -> bool:

@@ -15,6 +15,8 @@ from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, bas
 
 _BLOCK = 128  # The largest that quantisation commonly uses.
 _MOST_FOLLOWED = 2**29  # Elements. Following one takes five bytes, and more for each copy of it.
+_ASSERTING = ("bernoulli", "binary_cross_entropy", "multinomial")
+_WHOLE = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _FAR_BELOW = 256.0  # A logit this far below zero has an exponential of 0 in f32.
 
 
@@ -28,7 +30,7 @@ def is_well_defined(call: Call, written: Collection[str], in_inputs_too: bool = 
     """Whether the reference gives numbers for these values, or at worst -inf."""
     call = on_copies(call, written)
     try:
-        with _FiniteCasts():
+        with _StoppingAtNan():
             results = flatten(call.run(call.op))
     except Exception:  # Whatever it raises, it does not take them. Or there is no room to find out.
         return False
@@ -38,16 +40,19 @@ def is_well_defined(call: Call, written: Collection[str], in_inputs_too: bool = 
     return all(float((one.float() if one.itemsize == 1 else one).max()) < math.inf for one in comparable)
 
 
-class _FiniteCasts(OperatorObserver):
-    """An integer that is made of NaN means nothing, and as an index it would end a GPU's process."""
+class _StoppingAtNan(OperatorObserver):
+    """An integer made of NaN means nothing. On a GPU, such an index ends the process, as a NaN probability does."""
 
     def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = base_name(op)
+        floats = [one for one in flatten(args) if isinstance(one, Tensor) and one.is_floating_point()]
+        if name in _ASSERTING and any(one.isnan().any() for one in floats):
+            raise ValueError(f"{name} is given NaN")
         result = op(*args, **kwargs)
-        if (name := base_name(op)) in ("_to_copy", "copy_"):
-            source = args[name == "copy_"]
-            is_whole = not (result.is_floating_point() or result.is_complex() or result.dtype is torch.bool)
-            if is_whole and source.is_floating_point() and not source.float().isfinite().all():
-                raise ValueError("a value that is not finite is cast to an integer")
+        if not op.is_view and any(isinstance(one, Tensor) and one.dtype in _WHOLE for one in flatten(result)):
+            is_cast = name in ("_to_copy", "copy_")
+            if any((~one.isfinite() if is_cast else one.isnan()).any() for one in floats if one.itemsize > 1):
+                raise ValueError(f"{name} makes integers of values that are not finite")
         return result
 
 
@@ -100,8 +105,9 @@ def _runs(call: Call, tensor: Tensor, turn: int, whole_rows: bool, generator: to
     for _, labels in call.leaves(Tensor):  # A target's own logit is never masked.
         if labels.dtype in (torch.int32, torch.int64) and labels.numel() == len(mask):
             mask.scatter_(1, labels.reshape(-1, 1).long().clamp(0, width - 1), False)
-    if whole_rows:
-        mask[(-1, -1) if len(mask) == 1 else -1] = True
+            whole_rows = False
+    if whole_rows and len(mask) > 1:
+        mask[-1] = True
     return mask.view(tensor.shape)
 
 

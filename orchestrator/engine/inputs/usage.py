@@ -26,7 +26,7 @@ _SHAPE_ONLY = _names("empty_like full_like new_empty new_full new_ones new_zeros
 _PARTIAL = _names("copy embedding gather index index_select masked_fill select slice split_with_sizes unbind where")
 _SOFTMAXES = _names("_softmax _log_softmax _safe_softmax logsumexp logaddexp attention_mask")
 _MAXIMA = _names("amax max maximum")
-_BESIDE_LOGITS = _names("argmax eq exp exp2 ge gt isinf isnan isneginf abs le lt ne sort topk") | _SOFTMAXES | _MAXIMA
+_RANKING = _names("argmax eq ge gt le lt ne sort topk") | _MAXIMA
 _PRODUCTS = _names("addmm attention baddbmm bmm convolution mm mv")
 _ACTIVATIONS = _names("gelu native_group_norm native_layer_norm relu sigmoid silu softplus tanh")
 
@@ -54,12 +54,18 @@ class Consumers(OperatorObserver):
         super().__init__()
         self._sources = {_key(one): {at} for at, one in enumerate(tensors) if one.is_floating_point()}
         self._consumers: dict[int, set[str]] = defaultdict(set)
-        self.operators: set[str] = set()
+        self.operators: set[str] = set()  # Those that took a float.
         self.selects_parts = False  # Whether some elements of an input may go unread.
 
     def are_logits(self, at: int) -> bool:
-        found = self._consumers[at]
-        return found <= _BESIDE_LOGITS and (self._is_normalised(at) or "topk" in found)
+        """Whether it goes into a softmax, and into nothing that a kernel could compute in a way that -inf spoils."""
+        return self._is_normalised(at) and not self._consumers[at] & (_PRODUCTS | _ACTIVATIONS | {"cumsum"})
+
+    def is_only_ranked(self, at: int) -> bool:
+        return "topk" in self._consumers[at] and self._consumers[at] <= _RANKING
+
+    def reaches_a_softmax_operator(self, at: int) -> bool:
+        return bool(self._consumers[at] & _SOFTMAXES)
 
     def takes_any_size(self, at: int) -> bool:
         """Whether it is used as no probability would be, so that values under 1 are no sign of a bound."""
@@ -72,8 +78,9 @@ class Consumers(OperatorObserver):
 
     def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         result, name, carried = op(*args, **kwargs), _name(op), set[int]()
-        self.operators.add(name)
         operands, results = _floats([args, list(kwargs.values())]), _floats(result)
+        if operands:
+            self.operators.add(name)
         for position, operand in enumerate(operands):
             if not (sources := self._sources.get(_key(operand))) or name in _SHAPE_ONLY:
                 continue
@@ -98,8 +105,8 @@ def _is_the_scaled_one(name: str, operand: Tensor, operands: list[Tensor]) -> bo
 class Reads(OperatorObserver):
     """Finds the elements that the reference leaves out by indexing or selection, whatever their values are.
 
-    Each element of an input has a number, which goes wherever the element is copied. Any other use of it is a read. So a
-    key whose score is masked is read, as is a value that has a weight of zero, and a kernel may treat them likewise.
+    Each element of an input has a number, which goes wherever the element is copied. Any other use of it is a read.
+    So a key whose score is masked is read, as is a value whose weight is zero, and a kernel may read them too.
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
@@ -120,7 +127,7 @@ class Reads(OperatorObserver):
             self._tensors, self._firsts, strict=True
         ):  # What was copied into an input is a result.
             numbers = self._numbers_of(tensor)
-            self._read[numbers[numbers != self._numbered(tensor, first)]] = True
+            self._mark_numbers(numbers[numbers != self._numbered(tensor, first)])
         pairs = zip(self._tensors, self._firsts, strict=True)
         return [~self._read[first : first + tensor.numel()].view(tensor.shape) for tensor, first in pairs]
 
@@ -128,7 +135,12 @@ class Reads(OperatorObserver):
         result, name = op(*args, **kwargs), _name(op)
         operands = _floats([args, list(kwargs.values())])
         followed = [one for one in operands if _key(one) in self._numbers]
-        if not followed or op.is_view or name in _SHAPE_ONLY or name == "_unsafe_view":
+        is_view = op.is_view or name == "_unsafe_view"
+        if (
+            not followed
+            or name in _SHAPE_ONLY
+            or (is_view and all(one.dtype is args[0].dtype for one in flatten(result)))
+        ):
             return result
         is_float = isinstance(result, Tensor) and result.is_floating_point() and result.device == self._read.device
         if is_float and name in _MOVES and not kwargs.get("accumulate") and _only_moves(name, args):
@@ -153,7 +165,11 @@ class Reads(OperatorObserver):
 
     def _mark(self, tensor: Tensor) -> None:
         if _key(tensor) in self._numbers:
-            self._read[self._numbers_of(tensor).flatten()] = True
+            self._mark_numbers(self._numbers_of(tensor))
+
+    def _mark_numbers(self, numbers: Tensor) -> None:
+        """Integers that were copied among floats pass for numbers, and may be out of range."""
+        self._read[numbers.flatten().clamp(0, len(self._read) - 1)] = True
 
     def _numbers_of(self, tensor: Tensor) -> Tensor:
         """They lie as the tensor's storage does, so views and writes need no care."""

@@ -1,7 +1,7 @@
 """Draws the parameters that a module starts at 1 or 0, as a norm's are, so that a kernel cannot ignore them.
 
-The values follow from the constant and the number of elements alone. So two modules get the same ones, whatever they call
-their parameters and in whichever order they make them.
+The values follow from the constant and the number of elements alone. So two modules get the same ones, whatever they
+call their parameters and in whichever order they make them.
 """
 
 import contextlib
