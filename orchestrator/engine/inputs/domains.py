@@ -89,6 +89,14 @@ class Domain:
     def is_free(self) -> bool:
         return not (self.sign or self.is_bounded or self.is_structured)
 
+    @property
+    def holds_zero(self) -> bool:
+        """Whether any element may be 0, as after a ReLU."""
+        if not self.fixed or any((self.whole, self.normalised, self.copies)):
+            return self.is_free
+        where, sample = self.fixed
+        return not _widened(sample)[where].any()
+
     def confined(self, noise: Tensor, to_both_ends: bool, zeros: bool) -> Tensor:
         """Maps noise of any size into the domain. Small noise gives small values, and large noise extreme ones.
 

@@ -90,7 +90,7 @@ class FloatInputs:
             draw.signal(tensor)
         if not domain.is_free:
             draw.assign(tensor, domain.confined(tensor, draw.round is Round.LARGE, zeros))
-        elif zeros and not is_narrow(tensor.dtype):
+        if zeros and domain.holds_zero and not is_narrow(tensor.dtype):
             special_values.plant_zeros(tensor)
 
     def is_well_defined(self, draw: Draw) -> bool:

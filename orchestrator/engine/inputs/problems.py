@@ -154,7 +154,7 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
     rule = replace(
         rule,
         scratch=scratch,
-        rounds=_rounds(seen, floats),
+        rounds=_rounds(instance, seen, floats),
         structured=floats.structured,
         tentative=set(Round) - {Round.ORDINARY},
         aliasing_matters=False,
@@ -207,7 +207,9 @@ def _fused_spec(instance: Instance, seen: Observation, call: Call, backward: boo
     return FusedSpec(instance.tolerance, seen.operators, narrow)
 
 
-def _rounds(seen: Observation, floats: FloatInputs) -> Any:
-    if seen.operators & _COARSE_NEAR_ZERO:
+def _rounds(instance: Instance, seen: Observation, floats: FloatInputs) -> Any:
+    # A layer's bias swallows inputs near zero, and a norm after it would magnify nothing but rounding errors.
+    has_layers = isinstance(instance.reference, nn.Module) and seen.operators & {"addmm", "convolution"}
+    if has_layers or seen.operators & _COARSE_NEAR_ZERO:
         return always(Round.SHIFTED, Round.HUGE, Round.OFFSET, *floats.rounds)
     return always(Round.SHIFTED, Round.FAINT, *GENERAL_ROUNDS, *floats.rounds)
