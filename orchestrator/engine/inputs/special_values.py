@@ -23,7 +23,12 @@ _FAR_BELOW = 256.0  # A logit this far below zero has an exponential of 0 in f32
 def on_copies(call: Call, written: Collection[str]) -> Call:
     """The call, with a copy of each tensor that the reference writes."""
     copied = {id(tensor) for name, tensor in call.leaves(Tensor) if name in written}
-    return call.map(Tensor, lambda tensor: tensor.clone() if id(tensor) in copied else tensor)
+    return call.map(Tensor, lambda tensor: _laid_out_alike(tensor) if id(tensor) in copied else tensor)
+
+
+def _laid_out_alike(tensor: Tensor) -> Tensor:
+    storage = tensor.untyped_storage().clone()
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def is_well_defined(call: Call, written: Collection[str], in_inputs_too: bool = True) -> bool:
