@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator import notation
+from orchestrator.engine.inputs.floats import FloatInputs
 from orchestrator.engine.inputs.observation import Observation, changed_inputs, is_random, random_state
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepared_call import PreparedCall, prepare_call, torch_value
@@ -116,7 +117,9 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
     With `backward`, the call must have no keywords. The gradients of its outputs are added to its arguments.
     """
     has_own_inputs, op, args = bool(instance.own_inputs), planned.operator.name, planned.args
-    rule = replace(general_rule(fill=partial(fill, instance)), redraws=has_own_inputs, users_recipe=has_own_inputs)
+    floats = FloatInputs(len(instance.given))
+    rule = general_rule(fill=partial(fill, instance, floats))
+    rule = replace(rule, redraws=has_own_inputs, users_recipe=has_own_inputs)
     unobserved = FunctionOperator(instance.reference, op, planned.operator.parameters, rule)
     operands = Operands.allocate(prepare_call(replace(planned, operator=unobserved), device), device)
     operands.fill(first_round(0, op, instance.given))
@@ -133,7 +136,9 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
     seen = Observation.of(partial(call.op, **call.kwargs), call.args, gradients)
     written = changed_inputs(before, operands)
     require_comparable(seen.outputs, written)
-    may_be_random = is_random(seen, before, drew=not torch.equal(state, random_state(device)))
+    drew = not torch.equal(state, random_state(device))
+    floats.observe(before.bind(), written, backward)
+    may_be_random = is_random(seen, before, drew)
     scratch = {*instance.overwrites, *(written if instance.writes_are_scratch else ())}
     counted = _cost(instance, seen, call, written - scratch, backward)
     with_backward: Callable[[Kernel], Kernel] = _forward_only
@@ -149,7 +154,8 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
     rule = replace(
         rule,
         scratch=scratch,
-        rounds=_rounds(instance, seen),
+        rounds=_rounds(instance, seen, floats),
+        structured=floats.structured,
         tentative=set(Round) - {Round.ORDINARY},
         aliasing_matters=False,
         fused=_fused_spec(instance, seen, call, backward),
@@ -201,9 +207,9 @@ def _fused_spec(instance: Instance, seen: Observation, call: Call, backward: boo
     return FusedSpec(instance.tolerance, seen.operators, narrow)
 
 
-def _rounds(instance: Instance, seen: Observation) -> Any:
-    if instance.rand_means_anything:  # Every input is the problem's own, so only its gain can vary.
-        return always()
-    if seen.operators & _COARSE_NEAR_ZERO:
-        return always(Round.SHIFTED, Round.HUGE, Round.OFFSET)
-    return always(Round.SHIFTED, Round.FAINT, *GENERAL_ROUNDS)
+def _rounds(instance: Instance, seen: Observation, floats: FloatInputs) -> Any:
+    # A layer's bias swallows inputs near zero, and a norm after it would magnify nothing but rounding errors.
+    has_layers = isinstance(instance.reference, nn.Module) and seen.operators & {"addmm", "convolution"}
+    if has_layers or seen.operators & _COARSE_NEAR_ZERO:
+        return always(Round.SHIFTED, Round.HUGE, Round.OFFSET, *floats.rounds)
+    return always(Round.SHIFTED, Round.FAINT, *GENERAL_ROUNDS, *floats.rounds)
