@@ -1,7 +1,8 @@
 """`check` and `benchmark`: a sweep's check and timer, in the caller's process."""
 
+import contextlib
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -9,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from orchestrator.config import MeasureConfig, validate_measure
-from orchestrator.engine.checking.guard import Hooks
+from orchestrator.engine.checking.guard import CandidateGuard, Hooks
 from orchestrator.engine.checking.random_state import keeping_random_state
 from orchestrator.engine.checking.verdict import ProcessDamaged, Skipped, Verdict
 from orchestrator.engine.checking.wrong_map import describe_wrong_output
 from orchestrator.engine.inputs.arguments import Arguments, Reference
+from orchestrator.engine.inputs.neighbours import Neighbour, Neighbourhood
 from orchestrator.engine.pipeline import Engine, Result
 from orchestrator.engine.runner import as_row
 from orchestrator.errors import UserError, describe
@@ -37,6 +39,7 @@ class CheckResult:
     """What `check` found. It is true only if the candidate passed.
 
     `inputs`, `kwargs`, `expected` and `got` are those of the round that failed, or of the first round if none did.
+    With `edge`, `edges` describes the other shapes and layouts that passed, and `declined` those that were declined.
     """
 
     status: str
@@ -47,6 +50,8 @@ class CheckResult:
     expected: Any
     got: Any
     _verdict: Verdict
+    edges: tuple[str, ...] = ()
+    declined: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -69,7 +74,9 @@ class CheckResult:
     def __repr__(self) -> str:
         flags = f" [{', '.join(self.flags)}]" if self.flags else ""
         if self.passed and (error := self._verdict.max_abs_error) is not None:
-            return f"<check passed{flags}: largest error {error:.2g}>"
+            edges = f"; {len(self.edges)} edge cases passed" if self.edges else ""
+            declined = f"; {len(self.declined)} declined, such as {self.declined[0]}" if self.declined else ""
+            return f"<check passed{flags}: largest error {error:.2g}{edges}{declined}>"
         return f"<check {self.status}{flags}{f': {self.reason}' if self.reason else ''}>"
 
 
@@ -84,6 +91,7 @@ def check(
     tolerance: str = "strict",
     backward: bool | Collection[str] = False,
     overwrites: Collection[str] = (),
+    edge: bool = False,
 ) -> CheckResult:
     """Whether `candidate(*args, **kwargs)` computes what the reference does.
 
@@ -92,10 +100,47 @@ def check(
     and strides serve for the rest. `device` is by default theirs, or else a GPU if there is one.
     `tolerance` is as `measure.tolerance`. With `backward`, gradients are checked too: those of every float tensor, or
     of the arguments that it names. `overwrites` names the arguments that the candidate may leave anything in.
+    With `edge`, neighbouring shapes and other layouts are checked too, and the smallest that fails is reported.
     """
     config = MeasureConfig(timing=False, tolerance=tolerance)
     arguments = replace(Arguments.of(args, kwargs, device), backward=backward, overwrites=overwrites)
-    result = _run(candidate, reference, arguments, seed, config)
+    result = _check_result(_run(candidate, reference, arguments, seed, config))
+    if edge and result.status in (Status.PASSED, Status.INCORRECT):
+        return _with_edges(result, candidate, reference, arguments, seed, config)
+    return result
+
+
+def _with_edges(
+    own: CheckResult, candidate: Kernel, reference: Reference, arguments: Arguments, seed: int, config: MeasureConfig
+) -> CheckResult:
+    """Checks the neighbours from the smallest up, until one fails. `own` is the result on the given shapes."""
+    with _guarded(arguments.device, config) as (engine, _):
+        prepared = arguments.prepare(reference, seed, engine.require_room)[0]
+        neighbourhood = Neighbourhood(arguments, reference, prepared, seed)
+        waiting = neighbourhood.find()
+    passed, declined, seen = list[str](), list[str](), set[Neighbour]()
+    while waiting:
+        waiting.sort(key=lambda alternatives: alternatives[0].elements)
+        neighbour, *others = waiting.pop(0)
+        if neighbour in seen or (not own and neighbour.elements >= neighbourhood.own.elements):
+            continue
+        seen.add(neighbour)
+        result = _run(candidate, reference, neighbourhood.arguments_of(neighbour), seed, config)
+        status, reason = result.verdict.status, result.verdict.reason
+        if status is Status.PASSED:
+            passed.append(neighbour.description)
+        elif status is Status.UNSUPPORTED:
+            declined.append(f"{neighbour.description}: {reason}")
+            if others:
+                waiting.append(others)
+        elif status not in (Status.REFERENCE_FAILED, Status.SKIPPED):
+            also = "" if own else ". The given shapes fail too"
+            own = replace(_check_result(result), reason=f"with {neighbour.description}: {reason}{also}")
+            break
+    return replace(own, edges=tuple(passed), declined=tuple(declined))
+
+
+def _check_result(result: Result) -> CheckResult:
     verdict, evidence = result.verdict, result.verdict.evidence
     call = evidence.inputs.bind() if evidence else None
     return CheckResult(
@@ -145,12 +190,7 @@ def benchmark(
 def _run(candidate: Kernel, reference: Reference, arguments: Arguments, seed: int, config: MeasureConfig) -> Result:
     if not callable(candidate):
         raise UserError(f"The candidate is a {type(candidate).__name__}, and has to be a function.")
-    device = arguments.device
-    if EAGER_REPLACED.locked():
-        raise UserError("Call this outside the apply block. Inside it, the reference would be the routed kernels.")
-    if device.type == "cuda":
-        torch.cuda.init()
-    with _ONE_AT_A_TIME, keeping_random_state(), (engine := _engine(device, config)).guarded() as guard:
+    with _guarded(arguments.device, config) as (engine, guard):
         try:
             prepared, case_id = arguments.prepare(reference, seed, engine.require_room)
         except UserError:
@@ -165,6 +205,16 @@ def _run(candidate: Kernel, reference: Reference, arguments: Arguments, seed: in
             )
         except ProcessDamaged as error:
             return Result(Verdict(Status.CRASHED, f"the call {error}. Restart this process before you check again"))
+
+
+@contextlib.contextmanager
+def _guarded(device: torch.device, config: MeasureConfig) -> Iterator[tuple[Engine, CandidateGuard]]:
+    if EAGER_REPLACED.locked():
+        raise UserError("Call this outside the apply block. Inside it, the reference would be the routed kernels.")
+    if device.type == "cuda":
+        torch.cuda.init()
+    with _ONE_AT_A_TIME, keeping_random_state(), (engine := _engine(device, config)).guarded() as guard:
+        yield engine, guard
 
 
 @lru_cache(maxsize=4)

@@ -39,7 +39,7 @@ class ClusterConfig:
 @dataclass(frozen=True)
 class SuiteConfig:
     name: str = "sample"
-    path: str | None = None  # a file, folder or glob of rows; for edge, the rows to derive from
+    path: str | None = None  # a file, folder or glob of rows; for edge, the rows or problems to derive from
     synthetic: bool = False  # keep the rows marked is_synthetic, which no model calls
 
 

@@ -28,6 +28,7 @@ from yaml import YAMLError
 from orchestrator.cli import text_settings
 from orchestrator.config import DIRECTORY_BACKEND, Config, flattened
 from orchestrator.errors import UserError, suggestion
+from orchestrator.operators.problems import files as problem_files
 from orchestrator.platform.paths import user_path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -225,7 +226,7 @@ def _make_paths_absolute(settings: dict[str, Any]) -> None:
     backend, suite = settings["backend"], settings["suite"]
     if backend["_target_"] == DIRECTORY_BACKEND:
         backend["path"] = absolute(backend["path"])
-    if suite.name == "problems" and suite.path:
+    if suite.path and (suite.name == "problems" or problem_files.of_suite(suite.name, suite.path)):
         settings["suite"] = replace(suite, path=absolute(suite.path))
     settings["plugins"] = [absolute(name) if name.endswith(".py") else name for name in settings.get("plugins", [])]
 

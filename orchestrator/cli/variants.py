@@ -80,7 +80,7 @@ def _of_each_variant(request: SweepRequest) -> list[SweepRequest]:
 
 def _variants_in(request: SweepRequest) -> list[variants.Variants]:
     suite = request.config.suite
-    problems = problem_files.under(suite.path) if suite.name == "problems" else []
+    problems = problem_files.of_suite(suite.name, suite.path)
     ops = {current_name(case.op) for case in request.plan.cases}
     return variants.for_operators(request.code.origins["kernels"], ops, problems)
 

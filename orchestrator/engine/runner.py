@@ -18,6 +18,7 @@ from orchestrator.engine import oom
 from orchestrator.engine.checking import settings
 from orchestrator.engine.checking.guard import NO_HOOKS, Hooks
 from orchestrator.engine.checking.verdict import ENDINGS, CandidateError, Incorrect, ProcessDamaged, Skipped, Verdict
+from orchestrator.engine.inputs.edge_problems import is_derived
 from orchestrator.engine.inputs.prepare import prepare, require_planned, subject_of
 from orchestrator.engine.pipeline import Engine, Result
 from orchestrator.errors import Unsupported, UserError, describe
@@ -98,6 +99,9 @@ class CaseRunner:
                 return Result(Verdict(Status.REFERENCE_FAILED, describe(error)))
             interpreted = not (self.engine.gpu or eager_only) and runs_triton(self.backend, kernel)
             result = self.engine.run(guard, prepared, kernel, case.id, self._seed, interpreted)
+        if result.verdict.status is Status.REFERENCE_FAILED and is_derived(case):
+            reason = f"the reference does not take this shape or layout: {result.verdict.reason}"
+            result = replace(result, verdict=replace(result.verdict, status=Status.SKIPPED, reason=reason))
         self._last = result.verdict
         result = replace(result, verdict=self._allowing_for_others(result.verdict, prepared.input_bytes))
         if result.verdict.status in FAILURES and (undone := self._undone.get(op)):

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 from orchestrator.config import BUILT_IN_BACKENDS, DIRECTORY_BACKEND, Config, flattened, holds_target
 from orchestrator.errors import UserError
 from orchestrator.lake.runs import Run
+from orchestrator.operators.problems import files as problem_files
 from orchestrator.platform.source_files import is_installed
 
 log = logging.getLogger(__name__)
@@ -85,7 +86,7 @@ def repeatable_command(run: Run) -> list[str]:
 
 def _risky_words(command: Sequence[str]) -> list[str]:
     """All but the overrides that are known to be only data. A brace starts an interpolation or a nested setting."""
-    runs_problems = any(word.lstrip("+").startswith("suite") and "problems" in word for word in command)
+    runs_problems = any(word.lstrip("+").startswith("suite") and re.search("problems|edge", word) for word in command)
 
     def is_data(word: str) -> bool:
         if not (match := _OVERRIDE.fullmatch(word)) or "{" in word or not word.isprintable():
@@ -108,7 +109,8 @@ def _code_settings(config: Mapping[str, Any]) -> list[_Setting]:
         place = _real_path(plugin) if plugin.endswith(".py") else _module_place(plugin)
         found.append(_Setting("plugins", config["plugins"], ("plugin", place)))
     suite = config.get("suite") or {}
-    if suite.get("name") == "problems" and (path := suite.get("path")):
+    name, path = suite.get("name"), suite.get("path")
+    if path and (name == "problems" or problem_files.of_suite(name, str(path))):
         found.append(_Setting("suite.path", path, ("problems", _real_path(path))))
     if address := (config.get("cluster") or {}).get("address"):  # The driver sends code there, and unpickles replies.
         found.append(_Setting(_ADDRESS, address, (_ADDRESS, address)))

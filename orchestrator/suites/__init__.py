@@ -6,6 +6,7 @@ from pathlib import Path
 from orchestrator.config import OperatorsConfig, SuiteConfig, require_choice
 from orchestrator.errors import UserError
 from orchestrator.operators.families import family
+from orchestrator.operators.problems import files as problem_files
 from orchestrator.records import Case, SuiteRow
 from orchestrator.suites import edge, hub, names, opinfo, problems, readers, selection
 
@@ -27,8 +28,8 @@ class SweepPlan:
 
 
 def load(suite: SuiteConfig, operators: OperatorsConfig) -> SweepPlan:
-    if suite.name == "problems":
-        rows = problems.rows_under(suite.path, operators.include)
+    if problem_files.of_suite(suite.name, suite.path):
+        rows = problems.rows_under(suite.path, operators.include, edge=suite.name == "edge")
         return SweepPlan.of(selection.by_case(selection.by_name(rows, operators), operators))
     found = readers.read(_source(suite), suite.synthetic)
     rows = selection.by_name(found.rows, operators)

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from orchestrator import notation
 from orchestrator.notation import Arguments, Symbol, TensorSpec, mapped, tensors_in
+from orchestrator.operators import edges
 from orchestrator.operators.families import family, short_name
 from orchestrator.records import SuiteRow
 
@@ -27,7 +28,6 @@ _BOUND_OPERATORS = {"topk"}
 _LISTED = {"native_layer_norm", "native_layer_norm_backward"}
 # Here only the first dimension, the batch, is free.
 _BATCHED_FAMILIES = {"convolution", "pool"}
-_LAYOUT_FIXED = ("_cudnn_rnn", "as_strided", "_unsafe_view", "view", "native_group_norm", "_scaled_dot_product")
 
 
 def derive(rows: list[SuiteRow]) -> list[SuiteRow]:
@@ -65,9 +65,9 @@ def _variants(op: str, seed: Arguments, huge: bool) -> Iterator[tuple[str, Argum
             yield "bf16", _as_dtype(seed, "bf16")
     if family(op) != "convolution":  # cuDNN itself faults on some misaligned inputs
         yield "unaligned", mapped(seed, TensorSpec, lambda spec: replace(spec, offset=1))
-    if not name.startswith(_LAYOUT_FIXED):
-        yield "transposed", mapped(seed, TensorSpec, _transposed)
-        yield "gaps", mapped(seed, TensorSpec, _with_gaps)
+    if not edges.has_fixed_layout(op):
+        yield "transposed", mapped(seed, TensorSpec, edges.transposed)
+        yield "gaps", mapped(seed, TensorSpec, edges.with_gaps)
     sizes = sorted({size for spec in tensors_in(seed) for size in spec.shape if size != 1})
     if name in _FREE_OPERATORS | _LISTED or (family(op) in _FREE_FAMILIES and name not in _BOUND_OPERATORS):
         listed = name in _LISTED
@@ -98,24 +98,6 @@ def _as_dtype(seed: Arguments, dtype: str) -> Arguments:
     old = "f16" if any(spec.dtype == "f16" for spec in tensors_in(seed)) else "f32"
     retyped = mapped(seed, TensorSpec, lambda spec: replace(spec, dtype=dtype) if spec.dtype == old else spec)
     return mapped(retyped, Symbol, lambda symbol: Symbol(dtype) if symbol.name == old else symbol)
-
-
-def _is_statistic(spec: TensorSpec) -> bool:
-    """Per-row and per-channel vectors, which several of PyTorch's kernels read as if contiguous."""
-    return sum(size > 1 for size in spec.shape) < 2 or (spec.dtype == "f32" and spec.shape[-1] == 1)
-
-
-def _transposed(spec: TensorSpec) -> TensorSpec:
-    if _is_statistic(spec):
-        return spec
-    return replace(spec, stride=notation.contiguous_strides(spec.shape[::-1])[::-1])
-
-
-def _with_gaps(spec: TensorSpec) -> TensorSpec:
-    if _is_statistic(spec):
-        return spec
-    padded = notation.contiguous_strides((*spec.shape[:-1], spec.shape[-1] + 1))
-    return replace(spec, stride=tuple(2 * step for step in padded))
 
 
 def _resized(seed: Arguments, new: dict[int, int], listed: bool) -> Arguments:

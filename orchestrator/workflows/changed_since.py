@@ -48,7 +48,7 @@ def only_changed(request: SweepRequest) -> SweepRequest:
     if request.resumed:
         return request
     config, text = request.config, request.config.operators.changed_since
-    problems = problem_files.under(config.suite.path) if config.suite.name == "problems" else []
+    problems = problem_files.of_suite(config.suite.name, config.suite.path)
     code = replace(request.code, backend=redact_setting("backend", config.backend))  # A hash can give a secret away.
     digests = operator_digests(code, {case.op for case in request.plan.cases}, problems)
     request = replace(request, operator_digests=digests)

@@ -155,7 +155,7 @@ def collect_sources(backend: dict[str, Any], plugins: list[str], suite: SuiteCon
     """On the driver: read the code, without importing any of it."""
     code = SourceBundle(backend)
     try:
-        problems = problem_files.under(suite.path) if suite and suite.name == "problems" else []
+        problems = problem_files.of_suite(suite.name, suite.path) if suite else []
         if problems:
             _add_problems(code, problems)
         if backend["_target_"] == DIRECTORY_BACKEND:

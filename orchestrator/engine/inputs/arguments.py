@@ -42,6 +42,7 @@ class Arguments:
     device: torch.device
     backward: bool | Collection[str] = False  # These two are as a problem's settings.
     overwrites: Collection[str] = ()
+    gradient_layout: str | None = None
 
     @classmethod
     def of(cls, args: Sequence[Any] | str, kwargs: Mapping[str, Any] | None, device: Any) -> "Arguments":
@@ -71,15 +72,10 @@ class Arguments:
         self, reference: Reference, seed: int, require_room: Callable[[PreparedCall], None]
     ) -> tuple[PreparedCall, str]:
         """The call, and the id that its values are drawn from: for an operator, the id that a sweep gives the case."""
-        if isinstance(reference, str | OpOverload | OpOverloadPacket):
-            name = self._operator_name(reference)
-            if not (self.backward or self.overwrites):
-                case = self._case(name)
-                return prepare(case, self.device), case.id
-            reference = find_operator(current_name(name)).reference
-        if not callable(reference):
-            raise UserError(f"reference is a {type(reference).__name__}. Give an operator, its name or a function.")
-        operator = FunctionOperator.of(reference, len(self.positional), list(self.keywords))
+        if (name := self.operator_name(reference)) and not (self.backward or self.overwrites):
+            case = self._case(name)
+            return prepare(case, self.device), case.id
+        operator = FunctionOperator.of(self.function_of(reference), len(self.positional), list(self.keywords))
         call = with_torch_values(Call(operator, self.positional, self.keywords), self.device)
         instance = self._instance(operator)
         require_room(unobserved := prepare_call(call, self.device))
@@ -88,6 +84,13 @@ class Arguments:
         if self.backward:
             call = Call(operator, [*call.args, *call.kwargs.values()], {})
         return prepare_call(observed_call(instance, call, bool(self.backward), self.device), self.device), operator.name
+
+    def function_of(self, reference: Reference) -> Kernel:
+        if name := self.operator_name(reference):
+            return find_operator(current_name(name)).reference
+        if not callable(reference):
+            raise UserError(f"reference is a {type(reference).__name__}. Give an operator, its name or a function.")
+        return reference
 
     def _as_one_operator(self, function: FunctionOperator, call: PreparedCall, seed: int) -> FunctionOperator | None:
         if self.backward or self.overwrites:
@@ -106,6 +109,7 @@ class Arguments:
             given=self.given,
             overwrites=_names("overwrites", self.overwrites, parameters),
             differentiated=differentiated,
+            gradient_layout=self.gradient_layout,
             adopt=adopt,
         )
 
@@ -116,8 +120,10 @@ class Arguments:
             raise UserError(f"{error}. To pass it all the same, give the reference as a function.") from None
         return Case(notation.case_id(op, arguments), op, notation.spell(arguments), family(op))
 
-    def _operator_name(self, reference: str | OpOverload | OpOverloadPacket) -> str:
-        """Finds the operator's full name. A name without an overload means the one that the arguments fit."""
+    def operator_name(self, reference: Reference) -> str | None:
+        """An operator's full name. A name without an overload means the one that the arguments fit."""
+        if not isinstance(reference, str | OpOverload | OpOverloadPacket):
+            return None
         try:
             name = names.qualified(str(reference))
         except ValueError as error:

@@ -14,13 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator import notation
+from orchestrator.engine.inputs.edge_problems import observed_edge
 from orchestrator.engine.inputs.observation import Observation, changed_inputs, is_random, random_state
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepared_call import PreparedCall, prepare_call, torch_value
 from orchestrator.engine.inputs.problem_values import fill
 from orchestrator.engine.inputs.rounds import first_round
 from orchestrator.notation import Symbol, TensorSpec, mapped
-from orchestrator.operators import cost, specs
+from orchestrator.operators import cost, edges, specs
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import GENERAL_ROUNDS, Round
 from orchestrator.operators.function import FunctionOperator, require_comparable
@@ -49,13 +50,16 @@ class PendingProblem(FunctionOperator):
     op: ProblemOp
     point: Point
     device: torch.device
+    edge: str | None = None  # What `suite=edge` changed.
 
     is_pending = True
 
     def complete(self, call: Call) -> Call:
         instance = self.op.problem.instance(self.point, self.device)
         operator = FunctionOperator(instance.reference, self.name, _parameters(instance.parameters, call), Rule())
-        return observed_call(instance, replace(call, operator=operator), self.op.backward, self.device)
+        observe = partial(observed_call, backward=self.op.backward, device=self.device)
+        call = replace(call, operator=operator)
+        return observed_edge(observe, instance, call, self.edge) if self.edge else observe(instance, call)
 
     def run_on_meta(self, call: Call) -> Any:
         instance = self.op.problem.instance(self.point, torch.device("meta"))
@@ -98,8 +102,9 @@ def prepare_problem(case: Case, device: torch.device) -> PreparedCall:
     point = Point(axes, keywords.get(naming.DIGEST, ""))
     if point.digest not in {known.digest for known in op.problem.points()}:
         raise BrokenProblem(f"{op.name} has changed since this case was planned, and its cases have new ids")
+    edge = keywords.get(naming.EDGE)
     parameters = {f"args[{at}]": Parameter(at) for at in range(len(positional))}
-    operator = PendingProblem(op, str(op), parameters, Rule(), op=op, point=point, device=device)
+    operator = PendingProblem(op, str(op), parameters, Rule(), op=op, point=point, device=device, edge=edge)
     return prepare_call(Call(operator, positional, {}), device)
 
 
@@ -143,7 +148,7 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
         overwritten = [at for at in places if names[at] in written | scratch]
         with_backward = Differentiation(places, overwritten, tracked).around
         upstream = [f"gradient of output {at}" for at in tracked]
-        args = [*args, *(_like(seen.outputs[at]) for at in tracked)]
+        args = [*args, *(_like(seen.outputs[at], instance.gradient_layout) for at in tracked)]
         names, scratch = [*names, *upstream], {*scratch, *upstream}
         labels = [f"the gradient of {name}" for name, _ in with_gradient]
         rule = replace(rule, output_names=dict(enumerate(labels, len(seen.outputs))))
@@ -172,8 +177,9 @@ def _forward_only(forward: Kernel) -> Kernel:
     return forward
 
 
-def _like(output: Tensor) -> TensorSpec:
-    return TensorSpec(tuple(output.shape), specs.described(output.dtype).name)
+def _like(output: Tensor, layout: str | None) -> TensorSpec:
+    spec = TensorSpec(tuple(output.shape), specs.described(output.dtype).name)
+    return edges.GRADIENT_LAYOUTS[layout](spec) if layout and spec.shape else spec
 
 
 def _cost(instance: Instance, seen: Observation, call: Call, written: set[str], backward: bool) -> Cost:

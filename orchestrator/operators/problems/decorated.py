@@ -118,6 +118,9 @@ class Decorated(Problem):
             raise self.digest
         return [Point(axes, self.digest) for axes in found]
 
+    def free_axes(self, point: Point) -> Axes:
+        return point.axes
+
     def arguments(self, point: Point) -> list[Any]:
         if self.args:
             given = _evaluated(self.args, point.axes)

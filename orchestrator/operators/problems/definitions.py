@@ -46,6 +46,13 @@ class Definition(Problem):
             self._sources[found[-1].digest] = sources
         return found
 
+    def free_axes(self, point: Point) -> Axes:
+        """Stored tensors, whole numbers and constraints all hold only at the workload's own sizes."""
+        sources = self._sources[point.digest].values()
+        is_tied = any(how["type"] == "safetensors" or type(how.get("value")) is int for how in sources)
+        variable = [name for name, axis in self._fields["axes"].items() if axis["type"] == "var"]
+        return {} if is_tied or self._fields.get("constraints") else {name: point.axes[name] for name in variable}
+
     def arguments(self, point: Point) -> list[Any]:
         sizes, scalars = self._sizes(point.axes), self._scalars(point)
         if missing := [name for name, one in self._inputs.items() if one["shape"] is None and name not in scalars]:

@@ -1,6 +1,7 @@
 """Which files under `suite.path` hold problems, and which others those need. It goes by their text, and runs none."""
 
 import ast
+import contextlib
 import json
 import os
 import re
@@ -42,6 +43,14 @@ class ProblemFile:
 
 def text_of(path: Path) -> str:
     return path.read_text(encoding="utf-8-sig", errors="replace")
+
+
+def of_suite(name: str | None, path: str | None) -> list[ProblemFile]:
+    """Those that a suite runs. The path of `suite=edge` may hold rows instead."""
+    if name == "edge" and path:
+        with contextlib.suppress(UserError):
+            return under(path)
+    return under(path) if name == "problems" else []
 
 
 def under(typed: str | None) -> list[ProblemFile]:

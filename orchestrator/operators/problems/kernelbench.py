@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from orchestrator.operators.function import positional_names
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.problems import digests, modules
-from orchestrator.operators.problems.problem import Instance, Point, Problem
+from orchestrator.operators.problems.problem import Axes, Instance, Point, Problem
 from orchestrator.operators.problems.slicing import UserCode
 
 _SEED = 42  # Both models are built from it, which is how they come to have the same weights.
@@ -24,8 +24,23 @@ class KernelBenchProblem(Problem):
     def points(self) -> list[Point]:
         return [Point({}, self._digest)]
 
+    def free_axes(self, point: Point) -> Axes:
+        """The file's constants that `get_inputs` reads, and that the model is not built from."""
+        constants, functions = vars(self._module), (self._module.get_inputs, self._module.get_init_inputs)
+        read, built_from = (function.__code__.co_names for function in functions)
+        return {name: constants[name] for name in read if name in constants and name not in built_from} | {**point.axes}
+
+    def _inputs_at(self, point: Point) -> Any:
+        constants = vars(self._module)
+        own = {name: constants[name] for name in point.axes}
+        constants.update(point.axes)
+        try:
+            return self._module.get_inputs()
+        finally:
+            constants.update(own)
+
     def arguments(self, point: Point) -> list[Any]:
-        return list(self._module.get_inputs())
+        return list(self._inputs_at(point))
 
     def instance(self, point: Point, device: torch.device) -> Instance:
         model = self._built(self._module.Model, device)
@@ -37,7 +52,7 @@ class KernelBenchProblem(Problem):
         return Instance(
             model,
             parameters,
-            own_inputs=lambda: dict(zip(parameters, self._module.get_inputs(), strict=False)),
+            own_inputs=lambda: dict(zip(parameters, self._inputs_at(point), strict=False)),
             rand_means_anything=True,
             writes_are_scratch=True,
             adopt=adopt,

@@ -11,6 +11,7 @@ from typing import Any
 from orchestrator import notation
 
 DIGEST = "_reference"  # A hash of the reference's code, so that a case's id changes with it.
+EDGE = "_edge"  # What `suite=edge` changed, such as "x padded".
 BROKEN = "_broken"  # Why the case could not be planned.
 
 _OP = re.compile(r"problem\.(\w+)\.(forward|backward)", re.ASCII)
@@ -45,6 +46,7 @@ def aliases(path: Path) -> tuple[str, ...]:
 def axes_of(op: str, args: str) -> dict[str, Any]:
     """A case's point of its problem's grid, with a dtype by its short name. Any other case has none."""
     keywords = notation.parse(args)[1] if problem_name(op) else {}
+    keywords = {"edge" if axis == EDGE else axis: value for axis, value in keywords.items()}
     return {
         axis: value.name if isinstance(value, notation.Symbol) else tuple(value) if isinstance(value, list) else value
         for axis, value in keywords.items()

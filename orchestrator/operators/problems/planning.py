@@ -21,6 +21,7 @@ from orchestrator.errors import describe
 from orchestrator.notation import TensorSpec
 from orchestrator.operators import specs
 from orchestrator.operators.problems import catalog, files, naming
+from orchestrator.operators.problems.edge_cases import edge_cases
 from orchestrator.operators.problems.files import ProblemFile
 from orchestrator.operators.problems.problem import BrokenProblem, Point, Problem
 
@@ -34,7 +35,7 @@ class Planned:
     broken: str | None = None
 
 
-def plan_file(file: ProblemFile) -> list[Planned]:
+def plan_file(file: ProblemFile, edge: bool = False) -> list[Planned]:
     with torch.device("meta"), _NoRealDevice():
         try:
             problems = catalog.load(file)
@@ -45,11 +46,11 @@ def plan_file(file: ProblemFile) -> list[Planned]:
             if problem.name in by_name:
                 by_name[problem.name].append(_broken(by_name[problem.name][0].op, {}, "two problems have this name"))
             else:
-                by_name[problem.name] = list(_plan_problem(problem, file))
+                by_name[problem.name] = list(_plan_problem(problem, file, edge))
         return [planned for cases in by_name.values() for planned in cases]
 
 
-def _plan_problem(problem: Problem, file: ProblemFile) -> Iterator[Planned]:
+def _plan_problem(problem: Problem, file: ProblemFile, edge: bool) -> Iterator[Planned]:
     ops = [naming.op_of(naming.plain_name(problem.name) or "unnamed", backward) for backward in (False, True)]
     try:
         points = problem.points()
@@ -58,17 +59,26 @@ def _plan_problem(problem: Problem, file: ProblemFile) -> Iterator[Planned]:
         return
     if not points:
         yield _broken(ops[0], {}, "none of the workloads beside it are its own")
+    sound = []
     for point in points:
         try:
             args = _spelled(problem.arguments(point), point)
         except (Exception, SystemExit) as error:
             yield _broken(ops[0], dict(point.axes), _why(error, file))
         else:
-            yield from (Planned(op, args) for op in ops[: 1 + problem.has_backward])
+            sound.append(point)
+            yield from (Planned(op, args) for op in ops[: 1 + problem.has_backward] if not edge)
+    seen = set()
+    for case in edge_cases(problem, sound) if edge else ():
+        if (key := (_spelled(case.arguments, case.point), case.backward_only and case.change)) not in seen:
+            seen.add(key)
+            args = _spelled(case.arguments, case.point, {naming.EDGE: case.change})
+            yield from (Planned(op, args) for op in ops[case.backward_only : 1 + problem.has_backward])
 
 
-def _spelled(arguments: list[Any], point: Point) -> str:
-    text = notation.spell((_in_notation(arguments), {**_keywords(point.axes), naming.DIGEST: point.digest}))
+def _spelled(arguments: list[Any], point: Point, notes: dict[str, str] | None = None) -> str:
+    keywords = {**_keywords(point.axes), naming.DIGEST: point.digest, **(notes or {})}
+    text = notation.spell((_in_notation(arguments), keywords))
     return notation.spell(notation.parse(text))  # Parsing refuses what a worker could not read.
 
 
@@ -118,10 +128,10 @@ class _NoRealDevice(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _plan_apart(file: ProblemFile, timeout_s: float) -> list[Planned]:
+def _plan_apart(file: ProblemFile, timeout_s: float, edge: bool) -> list[Planned]:
     """In a copy of this process, which the file may change, hang or kill."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=_send_plan, args=(file, theirs))
+    child = multiprocessing.get_context("fork").Process(target=_send_plan, args=(file, edge, theirs))
     child.start()
     theirs.close()
     try:
@@ -136,15 +146,17 @@ def _plan_apart(file: ProblemFile, timeout_s: float) -> list[Planned]:
         ours.close()
 
 
-def _send_plan(file: ProblemFile, connection: Connection) -> None:
-    connection.send(plan_file(file))
+def _send_plan(file: ProblemFile, edge: bool, connection: Connection) -> None:
+    connection.send(plan_file(file, edge))
 
 
-def main(timeout_s: float) -> None:
+def main(timeout_s: float, edge: bool) -> None:
     found = files.problem_files(map(Path, json.load(sys.stdin)))
     with os.fdopen(os.dup(1), "w") as answers:
         os.dup2(2, 1)  # What a problem prints is no part of the answer.
-        if len(found) > 8:  # The first arithmetic on the meta device loads modules for seconds, so it is done once.
+        if (
+            edge or len(found) > 8
+        ):  # The first arithmetic on the meta device loads modules for seconds, so it is done once.
             torch.empty(1, device="meta").add(1)
         for file in found:
-            print(json.dumps(list(map(astuple, _plan_apart(file, timeout_s)))), file=answers, flush=True)
+            print(json.dumps(list(map(astuple, _plan_apart(file, timeout_s, edge)))), file=answers, flush=True)

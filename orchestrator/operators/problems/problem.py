@@ -41,6 +41,7 @@ class Instance:
     # A caller's own tensors, in the order of the arguments. They are the one set of values known to be valid.
     given: tuple[Tensor, ...] = ()
     overwrites: Collection[str] = ()
+    gradient_layout: str | None = None  # That of the incoming gradients, by its name. None is contiguous.
     writes_are_scratch: bool = False  # Whether what the reference leaves in its inputs is no part of its result.
     differentiated: Collection[str] | None = None  # The inputs that get a gradient. None is every float.
     tolerance: str | Mapping[str, float] | None = None
@@ -72,6 +73,10 @@ class Problem(ABC):
 
     @abstractmethod
     def instance(self, point: Point, device: torch.device) -> Instance: ...
+
+    def free_axes(self, point: Point) -> Axes:
+        """The axes that `suite=edge` may give other values, with those that they have at this point."""
+        return {}
 
     def function(self) -> Kernel:
         raise BrokenProblem(f"{self.name} is a module with weights, and cannot be called as a function")

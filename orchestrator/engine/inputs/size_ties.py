@@ -1,0 +1,94 @@
+"""Whether a call's integers stay valid when its shapes change.
+
+A reference seldom says so: a slice past the end, or a mask made from too great a length, raises nothing. So whatever
+held between the integers and the sizes has to hold afterwards too, although it may have held by chance.
+"""
+
+from collections.abc import Iterator
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_Change = tuple[int, int]  # A size, before and after.
+
+
+def integers_stay_valid(before: Any, after: Any) -> bool:
+    """Each is a call's arguments, in nested lists, tuples and dicts. They differ only in shapes and numbers."""
+    pairs = list(zip(_leaves(before), _leaves(after), strict=True))
+    sizes = {change for old, new in pairs if isinstance(old, Tensor) for change in _changes(old, new)}
+    for old, new in pairs:
+        if not isinstance(old, Tensor):
+            if not _numbers_fit(torch.tensor(old), torch.tensor(new), sizes):
+                return False
+        elif _may_be_metadata(old) and not _tensor_fits(old.cpu().long(), new.cpu().long(), sizes):
+            return False
+    return True
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    """Tensors, lists of Python ints, and lone ints as such lists."""
+    if isinstance(value, Tensor):
+        yield value
+    elif _is_size_like(value):
+        yield [value]
+    elif isinstance(value, list | tuple) and value and all(map(_is_size_like, value)):
+        yield list(value)
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+
+
+def _is_size_like(value: Any) -> bool:
+    return type(value) is int and abs(value) < 2**48
+
+
+def _may_be_metadata(tensor: Tensor) -> bool:
+    """Integers of one byte hold quantised or packed values."""
+    return tensor.numel() > 0 and tensor.itemsize > 1 and not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _changes(old: Tensor, new: Tensor) -> set[_Change]:
+    return set(zip(old.shape, new.shape, strict=True))
+
+
+def _numbers_fit(old: Tensor, new: Tensor, sizes: set[_Change]) -> bool:
+    """A number that equals a size may state it, and a lesser one may count a part of it."""
+    for was, now in zip(old.tolist(), new.tolist(), strict=True):
+        if any((1 < was == size and now != other) or (was == now <= size and now > other) for size, other in sizes):
+            return False
+    return _totals_fit(old, new, sizes)
+
+
+def _tensor_fits(old: Tensor, new: Tensor, sizes: set[_Change]) -> bool:
+    own, top, new_top = _changes(old, new), int(old.max()), int(new.max())
+    # Its own dimensions bound it only if it reaches their end, as a permutation does.
+    bounds = _with_products(sizes - own) | {(size, other) for size, other in own if top == size - 1}
+    if any(top <= size and new_top + (top < size) > other for size, other in bounds):
+        return False
+    if any(new.shape[dim] > size and _are_distinct(old, dim) for dim, size in enumerate(old.shape)):
+        return False
+    return _totals_fit(old, new, _with_products(sizes))
+
+
+def _totals_fit(old: Tensor, new: Tensor, sizes: set[_Change]) -> bool:
+    """Counts add up to a size. Offsets end at one, and there is one more of them than there are sequences."""
+    totals = [(old.sum(), new.sum())]
+    if old.dim() == 1 and old[0] < old[-1] and (old.diff() >= 0).all():
+        totals.append((old[-1], new[-1]))
+        if old[0] == 0 and any(size == len(old) - 1 and other != len(new) - 1 for size, other in sizes):
+            return False
+    return not any(1 < size == was and other != now for was, now in totals for size, other in sizes)
+
+
+def _with_products(sizes: set[_Change]) -> set[_Change]:
+    """A slot or a length may run over two dimensions: the pages, and the tokens of a page."""
+    return sizes | {(first[0] * second[0], first[1] * second[1]) for first, second in combinations(sizes, 2)}
+
+
+def _are_distinct(values: Tensor, dim: int) -> bool:
+    """Slots that are written, or a token's experts, must not be repeated. Negative ones are padding."""
+    ordered = values.sort(dim).values.movedim(dim, 0)
+    is_broadcast = len(ordered) == 1 and values.dim() > 1 and values.numel() > 1
+    return not (is_broadcast or ((ordered[1:] == ordered[:-1]) & (ordered[1:] >= 0)).any())

@@ -1,0 +1,169 @@
+"""`check(..., edge=True)`: which shapes and layouts a kernel is given, and what is said of them."""
+
+import pytest
+import torch
+
+from orchestrator import Unsupported, check
+
+
+def given_to_kernel(reference, args, **settings):
+    """The first arguments of each shape and layout that an honest kernel gets."""
+    calls = {}
+
+    def kernel(*args):
+        key = repr([(one.shape, one.stride()) if torch.is_tensor(one) else one for one in args])
+        calls.setdefault(key, [one.clone() if torch.is_tensor(one) else one for one in args])
+        return reference(*args)
+
+    assert check(kernel, reference, args, edge=True, **settings)
+    return list(calls.values())
+
+
+def scaled_sum(x, weight):
+    return (x * weight).sum(-1)
+
+
+def test_a_dropped_tail_is_reported_at_the_smallest_shape_with_the_given_values():
+    def whole_blocks(x, weight):
+        width = max(x.shape[1] // 8 * 8, 1)
+        return scaled_sum(x[:, :width], weight[:width])
+
+    args = torch.rand(6, 32), torch.rand(32)
+    assert check(whole_blocks, scaled_sum, args)
+    result = check(whole_blocks, scaled_sum, args, edge=True)
+    assert (result.status, result.reason.startswith("with x [6, 31], weight [31]: output")) == ("incorrect", True)
+    assert torch.equal(result.inputs[0], args[0][:, :31])
+
+
+def test_a_kernel_that_fails_on_the_given_shapes_is_shown_a_smaller_one():
+    result = check(lambda x, weight: x.sum(-1), scaled_sum, (torch.rand(6, 32), torch.rand(32)), edge=True)
+    assert (result.inputs[0].shape, result.reason.endswith("The given shapes fail too")) == ((6, 1), True)
+
+
+def test_one_input_at_a_time_gets_another_layout():
+    def shares_strides(x, y):
+        return x * 2 + y.as_strided(y.shape, x.stride()) if x.is_contiguous() else x * 2 + y
+
+    result = check(shares_strides, lambda x, y: x * 2 + y, "T([4, 24], f32), T([4, 24], f32)", edge=True)
+    assert result.reason.startswith("with y [4, 24] padded to strides (40, 1): ")
+    assert result.inputs[1].stride() == (40, 1)
+
+
+def test_a_broadcast_dimension_is_expanded():
+    args = torch.randn(3, 5, 8), torch.randn(1, 5, 8)
+    result = check(lambda x, cos: x * cos[0] + x, lambda x, cos: x * cos + x, args, edge=True)
+    assert result.reason.startswith("with cos [1, 5, 8] broadcast to [3, 5, 8]")
+
+
+@pytest.mark.parametrize("careful", [True, False])
+def test_incoming_gradients_are_strided(careful):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * (grad if careful else grad.as_strided(grad.shape, (grad.shape[1], 1)))
+
+    result = check(Double.apply, lambda x: x * 2, (torch.randn(4, 24),), backward=True, edge=True)
+    assert "the incoming gradients expanded" in result.edges if careful else "gradients padded: " in result.reason
+
+
+def test_a_kernel_passes_on_what_it_does_not_decline_and_gets_the_next_size_instead():
+    def vectorised(x, weight):
+        if x.shape[1] % 4:
+            raise Unsupported("needs a multiple of 4")
+        return scaled_sum(x, weight)
+
+    result = check(vectorised, scaled_sum, (torch.rand(6, 32), torch.rand(32)), edge=True)
+    assert result.passed
+    assert "x [6, 33], weight [33]: needs a multiple of 4" in result.declined
+    assert "x [6, 36], weight [36]" in result.edges
+    assert "6 declined" in repr(result)
+
+
+def test_a_size_that_the_reference_refuses_gives_way_to_the_nearest_that_it_takes():
+    calls = given_to_kernel(lambda x: x.reshape(len(x), -1, 16).amax(-1), (torch.randn(3, 64),))
+    assert {x.shape[1] for (x,) in calls} == {16, 48, 64, 80}
+
+
+@pytest.mark.parametrize("reference", ["mm", torch.mm, lambda a, b: (a @ b).relu()])
+def test_axes_that_share_a_size_by_chance_are_told_apart(reference):
+    function = torch.mm if reference == "mm" else reference
+    args = torch.randn(8, 8), torch.randn(8, 8)
+    result = check(lambda a, b: function(a[:, : len(a)], b[: len(a)]), reference, args, edge=True)
+    assert result.status == "incorrect"
+
+
+def test_tensors_that_only_the_kernel_needs_alike_stay_alike():
+    def attention(q, k, v):
+        return (q @ k.mT).softmax(-1) @ v
+
+    calls = given_to_kernel(attention, [torch.randn(2, 8, 8) for _ in range(3)])
+    assert all(q.shape == k.shape == v.shape for q, k, v in calls)
+    assert {(2, 9, 8), (2, 8, 9)} <= {q.shape for q, _, _ in calls}
+
+
+def test_lengths_stay_within_their_pages_though_the_reference_would_not_complain():
+    def paged_sum(cache, table, lengths):
+        return torch.stack([cache[table[b]].flatten(0, 1)[:n].sum(0) for b, n in enumerate(lengths.tolist())])
+
+    args = torch.randn(12, 8, 5), torch.randperm(9).view(3, 3), torch.tensor([24, 3, 17])
+    calls = given_to_kernel(paged_sum, args)
+    assert all(lengths.max() <= table.shape[1] * cache.shape[1] for cache, table, lengths in calls)
+    assert {1, 2, 3} <= {len(lengths) for _, _, lengths in calls}
+
+
+def test_offsets_and_counts_still_cover_their_tokens():
+    def by_offsets(x, offsets):
+        return torch.stack([x[low:high].sum(0) for low, high in zip(offsets[:-1], offsets[1:], strict=True)])
+
+    calls = given_to_kernel(by_offsets, (torch.randn(20, 6), torch.tensor([0, 7, 11, 20])))
+    assert {int(offsets[-1]) - len(x) for x, offsets in calls} == {0}
+    args = torch.randn(20, 6), torch.tensor([7, 4, 9])
+    calls = given_to_kernel(lambda x, counts: by_offsets(x, torch.cat([counts[:1] * 0, counts.cumsum(0)])), args)
+    assert {int(counts.sum()) - len(x) for x, counts in calls} == {0}
+    assert {5, 6, 7} <= {x.shape[1] for x, _ in calls}
+
+
+def test_slots_are_cut_and_never_repeated():
+    def store(cache, key, slots):
+        cache[slots] = key
+        return cache * 2
+
+    calls = given_to_kernel(store, (torch.randn(16, 6), torch.randn(4, 6), torch.tensor([15, 2, 9, 4])))
+    assert {len(slots) for _, _, slots in calls} == {1, 3, 4}
+    assert {len(cache) for cache, _, _ in calls} == {16, 17}
+
+
+def test_a_python_int_that_states_a_size_follows_it_or_holds_it():
+    calls = given_to_kernel(lambda x, width: x.reshape(len(x), width) * 2, (torch.randn(3, 12), 12))
+    assert {(x.shape[1], width) for x, width in calls} == {(1, 1), (11, 11), (12, 12), (13, 13)}
+    calls = given_to_kernel(lambda x, width: x.sum(-1) / width, (torch.randn(3, 12), 12))
+    assert {x.shape[1] for x, _ in calls} == {12}
+
+
+@pytest.mark.parametrize(
+    ("op", "args"),
+    [
+        ("_softmax", "T([6, 40], f32), 1, False"),
+        ("native_layer_norm", "T([6, 40], f32), [40], T([40], f32), T([40], f32), 1e-5"),
+        ("embedding", "T([50, 8], f32), T([3, 5], i64)"),
+        ("topk", "T([6, 40], f32), 5"),
+    ],
+)
+def test_an_operator_gets_sizes_and_layouts(op, args):
+    result = check(getattr(torch.ops.aten, op).default, op, args, edge=True)
+    assert result.passed
+    assert any("transposed" in edge for edge in result.edges)
+    assert any("41]" in edge or "9]" in edge for edge in result.edges)
+
+
+def test_an_index_out_of_range_in_the_reference_leaves_the_device_working(device):
+    args = (torch.randn(4, 12, device=device),)
+
+    def last_column(x):
+        return x.index_select(1, torch.full([1], 11, device=x.device)) * 2
+
+    assert {x.shape[1] for (x,) in given_to_kernel(last_column, args)} == {12, 13}
