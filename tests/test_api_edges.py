@@ -1,5 +1,7 @@
 """`check(..., edge=True)`: which shapes and layouts a kernel is given, and what is said of them."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 
@@ -117,7 +119,7 @@ def test_lengths_stay_within_their_pages_though_the_reference_would_not_complain
 
 def test_offsets_and_counts_still_cover_their_tokens():
     def by_offsets(x, offsets):
-        return torch.stack([x[low:high].sum(0) for low, high in zip(offsets[:-1], offsets[1:], strict=True)])
+        return torch.stack([x[low:high].sum(0) for low, high in pairwise(offsets)])
 
     calls = given_to_kernel(by_offsets, (torch.randn(20, 6), torch.tensor([0, 7, 11, 20])))
     assert {int(offsets[-1]) - len(x) for x, offsets in calls} == {0}

@@ -23,6 +23,7 @@ from orchestrator.lake.store import Store
 from orchestrator.operators.aten import find_operator
 from orchestrator.operators.migration import current_name
 from orchestrator.operators.operator import Kernel, NoSuchOperator
+from orchestrator.operators.problems import files as problem_files
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +138,8 @@ class Selection:
 
 
 def _require_operators(run: Run) -> None:
-    if run.config["suite"]["name"] == "problems":
+    suite = run.config["suite"]
+    if suite["name"] == "problems" or problem_files.of_suite(suite["name"], suite.get("path")):
         raise UserError(
             f"Run {run.id} checked fused problems. Those are functions, and apply routes only PyTorch's operators. "
             "Call such a kernel from your model's own code."

@@ -86,7 +86,7 @@ def repeatable_command(run: Run) -> list[str]:
 
 def _risky_words(command: Sequence[str]) -> list[str]:
     """All but the overrides that are known to be only data. A brace starts an interpolation or a nested setting."""
-    runs_problems = any(word.lstrip("+").startswith("suite") and re.search("problems|edge", word) for word in command)
+    runs_problems = any(re.match(r"\+*suite.*(problems|\bedge\b)", word, re.DOTALL) for word in command)
 
     def is_data(word: str) -> bool:
         if not (match := _OVERRIDE.fullmatch(word)) or "{" in word or not word.isprintable():

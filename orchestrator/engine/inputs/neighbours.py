@@ -58,6 +58,7 @@ class Neighbourhood:
         self._written = {at for at, slot in enumerate(slots) if slot.writable}
         self._has_values = bool(arguments.given) or prepared.has_values
         self._op = arguments.operator_name(reference) or prepared.call.operator.name
+        self._checks_shapes = not self._op.startswith("aten.") or family(self._op) in _CHECKS_SHAPES
         self._outputs: dict[Neighbour, list[Shape] | None] = {}
         self.own = Neighbour("the given shapes", self._specs)
         self._own_is_sound = False  # Whether the result on the given shapes has elements, and no NaN.
@@ -65,12 +66,13 @@ class Neighbourhood:
     def find(self) -> list[list[Neighbour]]:
         """Lists of alternatives. Where a kernel declines one, the next takes its place."""
         outputs = self._output_shapes(self.own)
-        if outputs is None or edges.has_fixed_layout(self._op):
-            return []
+        is_fixed = edges.has_fixed_layout(self._op)
+        if outputs is None or (is_fixed and ("backward" in self._op or "_cudnn_rnn" in self._op)):
+            return []  # Their saved buffers belong to one exact configuration.
         found = [sizes for axis in self._axes() for sizes in self._beside(axis)]
-        for at, kind, spec in edges.other_layouts(self._specs, self._written):
+        for at, kind, spec in () if is_fixed else edges.other_layouts(self._specs, self._written):
             found.append([self._with_spec(at, spec, f"{kind} to strides {spec.strides}")])
-        for at, spec in edges.broadcasts(self._specs, self._written):
+        for at, spec in edges.broadcasts(self._specs, self._written) if self._checks_shapes else ():
             neighbour = self._with_spec(at, spec, f"broadcast to {list(spec.shape)} and strides {spec.strides}")
             if self._output_shapes(neighbour) == outputs and self._keeps_integers_valid(neighbour):
                 found.append([neighbour])
@@ -90,10 +92,9 @@ class Neighbourhood:
             for dim, size in enumerate(spec.shape):
                 if size > 1 or (size == 1 and dim == 0 and len(spec.shape) > 1):  # Other ones are mostly broadcast.
                     groups.setdefault(size, set()).add((at, dim))
-        may_split = not self._op.startswith("aten.") or family(self._op) in _CHECKS_SHAPES
         for size, group in groups.items():
             yield frozenset(group)
-            if may_split and size > 1 and len(group) > 1:
+            if self._checks_shapes and size > 1 and len(group) > 1:
                 yield from self._axes_within(frozenset(group), size)
 
     def _axes_within(self, group: _Axis, size: int) -> list[_Axis]:

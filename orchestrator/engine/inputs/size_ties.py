@@ -4,6 +4,7 @@ A reference seldom says so: a slice past the end, or a mask made from too great 
 held between the integers and the sizes has to hold afterwards too, although it may have held by chance.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import combinations
 from typing import Any
@@ -17,10 +18,12 @@ _Change = tuple[int, int]  # A size, before and after.
 def integers_stay_valid(before: Any, after: Any) -> bool:
     """Each is a call's arguments, in nested lists, tuples and dicts. They differ only in shapes and numbers."""
     pairs = list(zip(_leaves(before), _leaves(after), strict=True))
-    sizes = {change for old, new in pairs if isinstance(old, Tensor) for change in _changes(old, new)}
+    sizes = Counter[_Change]()  # Each with the most times that it occurs in one tensor.
+    for old, new in pairs:
+        sizes |= _changes(old, new) if isinstance(old, Tensor) else Counter()
     for old, new in pairs:
         if not isinstance(old, Tensor):
-            if not _numbers_fit(torch.tensor(old), torch.tensor(new), sizes):
+            if not _numbers_fit(torch.tensor(old), torch.tensor(new), set(sizes)):
                 return False
         elif _may_be_metadata(old) and not _tensor_fits(old.cpu().long(), new.cpu().long(), sizes):
             return False
@@ -49,8 +52,8 @@ def _may_be_metadata(tensor: Tensor) -> bool:
     return tensor.numel() > 0 and tensor.itemsize > 1 and not (tensor.is_floating_point() or tensor.is_complex())
 
 
-def _changes(old: Tensor, new: Tensor) -> set[_Change]:
-    return set(zip(old.shape, new.shape, strict=True))
+def _changes(old: Tensor, new: Tensor) -> Counter[_Change]:
+    return Counter(zip(old.shape, new.shape, strict=True))
 
 
 def _numbers_fit(old: Tensor, new: Tensor, sizes: set[_Change]) -> bool:
@@ -61,15 +64,16 @@ def _numbers_fit(old: Tensor, new: Tensor, sizes: set[_Change]) -> bool:
     return _totals_fit(old, new, sizes)
 
 
-def _tensor_fits(old: Tensor, new: Tensor, sizes: set[_Change]) -> bool:
-    own, top, new_top = _changes(old, new), int(old.max()), int(new.max())
-    # Its own dimensions bound it only if it reaches their end, as a permutation does.
-    bounds = _with_products(sizes - own) | {(size, other) for size, other in own if top == size - 1}
+def _tensor_fits(old: Tensor, new: Tensor, sizes: Counter[_Change]) -> bool:
+    top, new_top = int(old.max()), int(new.max())
+    # An axis that it is cut along bounds it only if it reaches that axis's end, as a permutation does.
+    cut = Counter((size, other) for size, other in _changes(old, new) if other < size)
+    bounds = _with_products(sizes - cut) | {(size, other) for size, other in cut if top == size - 1}
     if any(top <= size and new_top + (top < size) > other for size, other in bounds):
         return False
     if any(new.shape[dim] > size and _are_distinct(old, dim) for dim, size in enumerate(old.shape)):
         return False
-    return _totals_fit(old, new, _with_products(sizes))
+    return _totals_fit(old, new, _with_products(sizes) if old.dim() == 1 else set(sizes))
 
 
 def _totals_fit(old: Tensor, new: Tensor, sizes: set[_Change]) -> bool:
@@ -82,9 +86,10 @@ def _totals_fit(old: Tensor, new: Tensor, sizes: set[_Change]) -> bool:
     return not any(1 < size == was and other != now for was, now in totals for size, other in sizes)
 
 
-def _with_products(sizes: set[_Change]) -> set[_Change]:
+def _with_products(sizes: Counter[_Change]) -> set[_Change]:
     """A slot or a length may run over two dimensions: the pages, and the tokens of a page."""
-    return sizes | {(first[0] * second[0], first[1] * second[1]) for first, second in combinations(sizes, 2)}
+    pairs = combinations(sizes.elements(), 2)
+    return {*sizes, *((first[0] * second[0], first[1] * second[1]) for first, second in pairs)}
 
 
 def _are_distinct(values: Tensor, dim: int) -> bool:

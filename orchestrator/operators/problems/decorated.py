@@ -119,7 +119,12 @@ class Decorated(Problem):
         return [Point(axes, self.digest) for axes in found]
 
     def free_axes(self, point: Point) -> Axes:
-        return point.axes
+        """Integers that `inputs` makes without knowing an axis, such as offsets, may hold only at its present size."""
+        tensors = list(notation.tensors_in(specs.described(self.arguments(point))))
+        if not (self.inputs and any(spec.dtype[0] in "iu" and spec.itemsize > 1 for spec in tensors)):
+            return point.axes
+        known, outer = _named_by(self.inputs, point.axes), {size for spec in tensors for size in spec.shape[:-1]}
+        return {axis: value for axis, value in point.axes.items() if axis in known or value not in outer}
 
     def arguments(self, point: Point) -> list[Any]:
         if self.args:
@@ -213,9 +218,13 @@ def _tensor(shape: Sequence[int], dtype: Any, stride: Sequence[int] | None = Non
 
 
 def _called(function: Callable[..., Any], offered: Axes) -> Any:
+    return function(**_named_by(function, offered))
+
+
+def _named_by(function: Callable[..., Any], offered: Axes) -> Axes:
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return function(**{name: value for name, value in offered.items() if takes_all or name in parameters})
+    return {name: value for name, value in offered.items() if takes_all or name in parameters}
 
 
 def _cost(stated: Cost | None, point: Point) -> int | None:

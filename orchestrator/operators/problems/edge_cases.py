@@ -98,19 +98,21 @@ def _other_layouts(problem: Problem, trial: _Trial) -> Iterator[EdgeCase]:
 
 
 def _shrunk(problem: Problem, point: Point) -> Point:
-    """The last dimensions keep their sizes, since kernels are often written for one width."""
+    """The last dimensions keep their sizes, since kernels are often written for one width.
+
+    A problem that needs values stays as it is, since nothing shows that it can be smaller.
+    """
     dims = {axis: _dims_of(problem, point, axis, size) for axis, size in _sizes(problem, point).items()}
-    outer = sorted(
-        (axis for axis, found in dims.items() if found and -1 not in found), key=lambda axis: min(dims[axis])
-    )
+    outer = sorted((axis for axis in dims if dims[axis] and -1 not in dims[axis]), key=lambda axis: min(dims[axis]))
     for least, elements in _SHRINKING:
         for axis in outer:
             largest = max(spec.numel for spec in tensors_in(_arguments(problem, point)))
-            size, smaller = _sizes(problem, point)[axis], list[Point]()
+            size, smaller = _sizes(problem, point).get(axis, 0), list[Point]()
             while largest > elements and size // 2 >= least:
                 size, largest = size // 2, largest // 2
                 smaller.append(_moved(problem, point, axis, size))
-            point = next((one for one in reversed(smaller) if _tried(problem, one)), point)
+            trials = filter(None, (_tried(problem, one) for one in reversed(smaller)))
+            point = next((trial.point for trial in trials if trial.outputs is not None), point)
     return point
 
 
@@ -123,7 +125,7 @@ def _sizes(problem: Problem, point: Point) -> dict[_Axis, int]:
 
 def _moved(problem: Problem, point: Point, axis: _Axis, size: int) -> Point:
     name, at = axis
-    old = problem.free_axes(point)[name]
+    old = () if at is None else problem.free_axes(point)[name]
     return replace(point, axes={**point.axes, name: size if at is None else (*old[:at], size, *old[at + 1 :])})
 
 
@@ -156,6 +158,10 @@ def _tried(problem: Problem, point: Point, arguments: list[Any] | None = None) -
     named = [*zip(instance.parameters, call, strict=False)]
     tensors = [(name, one) for name, value in named for one in flatten(value) if isinstance(one, Tensor)]
     try:
+        made = instance.own_inputs() if instance.own_inputs else {}
+        for name, tensor in tensors:
+            if isinstance(made.get(name), Tensor):
+                made[name].expand(tensor.shape)  # This raises where `inputs` and `args` part ways, as at an odd size.
         with torch.no_grad():
             outputs = [tuple(one.shape) for one in flatten(instance.reference(*call)) if isinstance(one, Tensor)]
     except Exception as error:

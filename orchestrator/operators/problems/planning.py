@@ -154,9 +154,7 @@ def main(timeout_s: float, edge: bool) -> None:
     found = files.problem_files(map(Path, json.load(sys.stdin)))
     with os.fdopen(os.dup(1), "w") as answers:
         os.dup2(2, 1)  # What a problem prints is no part of the answer.
-        if (
-            edge or len(found) > 8
-        ):  # The first arithmetic on the meta device loads modules for seconds, so it is done once.
+        if len(found) > 8:  # The first arithmetic on the meta device loads modules for seconds, so it is done once.
             torch.empty(1, device="meta").add(1)
         for file in found:
             print(json.dumps(list(map(astuple, _plan_apart(file, timeout_s, edge)))), file=answers, flush=True)

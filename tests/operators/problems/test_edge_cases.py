@@ -4,7 +4,6 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from driving import EAGER, problem_file, write
 
 from harness.helpers import Only
 from orchestrator import notation, suites
@@ -13,6 +12,7 @@ from orchestrator.config import MeasureConfig, OperatorsConfig, SuiteConfig
 from orchestrator.engine.runner import CaseRunner
 from orchestrator.operators.problems import catalog
 from orchestrator.operators.problems.naming import axes_of, problem_name
+from tests.operators.problems.driving import EAGER, problem_file, write
 
 DECORATED = """
     @orchestrator.problem(
@@ -101,10 +101,8 @@ def statuses_of(suite, name, kernel=None):
 
 def test_the_smallest_point_is_shrunk_and_each_axis_of_the_grid_is_moved(suite):
     assert shapes_of(suite, "glu") == {(128, 512), (1, 512), (127, 512), (129, 512), (128, 2), (128, 510), (128, 514)}
-    kinds = {case.models[0] for case in cases_of(suite, "glu")}
-    assert kinds == {
-        f"edge/{kind}" for kind in ["small", "least", "below", "above", "padded", "transposed", "expanded"]
-    }
+    kinds = {case.models[0].removeprefix("edge/") for case in cases_of(suite, "glu")}
+    assert kinds == {"small", "least", "below", "above", "padded", "transposed", "expanded"}
 
 
 def test_a_kernel_that_ignores_the_row_stride_fails_only_on_layouts(suite):
