@@ -151,6 +151,11 @@ def test_a_python_int_that_states_a_size_follows_it_or_holds_it():
     [
         ("_softmax", "T([6, 40], f32), 1, False"),
         ("native_layer_norm", "T([6, 40], f32), [40], T([40], f32), T([40], f32), 1e-5"),
+        (
+            "native_layer_norm_backward",
+            "T([4, 6, 8], f32), T([4, 6, 8], f32), [8], T([4, 6, 1], f32), T([4, 6, 1], f32), T([8], f32), "
+            "T([8], f32), [True, True, True]",
+        ),
         ("embedding", "T([50, 8], f32), T([3, 5], i64)"),
         ("topk", "T([6, 40], f32), 5"),
     ],
@@ -169,3 +174,13 @@ def test_an_index_out_of_range_in_the_reference_leaves_the_device_working(device
         return x.index_select(1, torch.full([1], 11, device=x.device)) * 2
 
     assert {x.shape[1] for (x,) in given_to_kernel(last_column, args)} == {12, 13}
+
+
+def test_a_rotary_embedding_keeps_an_even_width_and_its_tables_alike():
+    def rope(q, cos, sin):
+        first, second = q.chunk(2, -1)
+        return q * cos + torch.cat([-second, first], -1) * sin
+
+    calls = given_to_kernel(rope, (torch.randn(3, 5, 8), torch.randn(1, 5, 8), torch.randn(1, 5, 8)))
+    assert {q.shape[-1] for q, _, _ in calls} == {2, 6, 8, 10}
+    assert all(cos.shape == sin.shape for _, cos, sin in calls)

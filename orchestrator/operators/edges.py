@@ -49,7 +49,7 @@ def permuted(spec: TensorSpec) -> TensorSpec:
 
 def expanded(spec: TensorSpec) -> TensorSpec:
     """One item stands for a whole batch. Integers are left, since indices may have to be distinct."""
-    if len(spec.shape) < 3 or not spec.dtype.startswith(("f", "bf")):
+    if len(spec.shape) < 3 or spec.shape[-1] == 1 or _is_statistic(spec) or not spec.dtype.startswith(("f", "bf")):
         return spec
     return replace(spec, stride=(0, *contiguous_strides(spec.shape[1:])))
 
@@ -87,20 +87,23 @@ def gradient_layouts(outputs: Sequence[Shape]) -> Iterator[str]:
             yield name
 
 
-def broadcasts(specs: Sequence[TensorSpec], written: Collection[int]) -> Iterator[tuple[int, TensorSpec]]:
-    """A tensor's place, and the tensor with a dimension of 1 at the size that another has there: whole, and as a view.
+def broadcasts(specs: Sequence[TensorSpec], written: Collection[int]) -> Iterator[dict[int, TensorSpec]]:
+    """Tensors, by their places, with a dimension of 1 at the size that another has there: in full, and as views.
 
-    Only the reference can tell whether that dimension is broadcast. If it is, the outputs keep their shapes. A last
-    dimension of 1 is left, since it marks a scale or a statistic for each row.
+    Those of one shape, such as `cos` and `sin`, change together. A last dimension of 1 marks a scale for each row, and
+    is left. Only the reference can tell whether a dimension is broadcast: if it is, the outputs keep their shapes.
     """
+    alike: dict[Shape, list[int]] = {}
     for at, spec in enumerate(specs):
-        for dim in range(len(spec.shape) - 1) if spec.numel > 1 and at not in written else ():
-            others = [other.shape for other in specs if len(other.shape) >= len(spec.shape)]
-            sizes = {shape[place] for shape in others for place in (dim, dim - len(spec.shape))}
-            for size in sorted(sizes - {0, 1}) if spec.shape[dim] == 1 else ():
-                shape = (*spec.shape[:dim], size, *spec.shape[dim + 1 :])
-                yield at, TensorSpec(shape, spec.dtype)
-                yield at, TensorSpec(shape, spec.dtype, (*spec.strides[:dim], 0, *spec.strides[dim + 1 :]))
+        if spec.numel > 1 and at not in written:
+            alike.setdefault(spec.shape, []).append(at)
+    for old, places in alike.items():
+        others, strides = [spec.shape for spec in specs if len(spec.shape) >= len(old)], contiguous_strides(old)
+        for dim in (dim for dim, size in enumerate(old[:-1]) if size == 1):
+            for size in sorted({shape[place] for shape in others for place in (dim, dim - len(old))} - {0, 1}):
+                shape = (*old[:dim], size, *old[dim + 1 :])
+                for stride in (None, (*strides[:dim], 0, *strides[dim + 1 :])):
+                    yield {at: TensorSpec(shape, specs[at].dtype, stride) for at in places}
 
 
 def resized(spec: TensorSpec, shape: Shape) -> TensorSpec:

@@ -19,6 +19,7 @@ from orchestrator.redaction import shorten
 log = logging.getLogger(__name__)
 
 LOAD_TIMEOUT_S = 60.0  # For one file.
+_EDGE_SLOWDOWN = 5  # To plan edge cases, each reference is called dozens of times.
 _PLANNER = "from orchestrator.operators.problems.planning import main; main({}, {})"
 
 
@@ -60,7 +61,8 @@ def _planned(found: Sequence[ProblemFile], edge: bool) -> list[list[list[str]]]:
 @lru_cache(maxsize=1)
 def _run_planner(paths: tuple[str, ...], edge: bool, versions: object) -> list[list[list[str]]]:
     """`versions` only tells the cache of edits. The sweeps of one `--multirun` then share one plan."""
-    start = f"import sys; sys.path[:] = {sys.path!r}; {_PLANNER.format(LOAD_TIMEOUT_S, edge)}"
+    timeout_s = LOAD_TIMEOUT_S * (_EDGE_SLOWDOWN if edge else 1)
+    start = f"import sys; sys.path[:] = {sys.path!r}; {_PLANNER.format(timeout_s, edge)}"
     done = subprocess.run(
         [sys.executable, "-c", start],
         input=json.dumps(paths),

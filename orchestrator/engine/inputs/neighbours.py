@@ -24,6 +24,7 @@ from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.edges import Shape
 from orchestrator.operators.families import family
 from orchestrator.operators.function import FunctionOperator
+from orchestrator.platform.torch_compat import OpOverload
 
 _Dim = tuple[int, int]  # A tensor's place among the call's, and one of its dimensions.
 _Axis = frozenset[_Dim]
@@ -61,7 +62,7 @@ class Neighbourhood:
         self._checks_shapes = not self._op.startswith("aten.") or family(self._op) in _CHECKS_SHAPES
         self._outputs: dict[Neighbour, list[Shape] | None] = {}
         self.own = Neighbour("the given shapes", self._specs)
-        self._own_is_sound = False  # Whether the result on the given shapes has elements, and no NaN.
+        self._own_oddities = set[str]()
 
     def find(self) -> list[list[Neighbour]]:
         """Lists of alternatives. Where a kernel declines one, the next takes its place."""
@@ -71,9 +72,10 @@ class Neighbourhood:
             return []  # Their saved buffers belong to one exact configuration.
         found = [sizes for axis in self._axes() for sizes in self._beside(axis)]
         for at, kind, spec in () if is_fixed else edges.other_layouts(self._specs, self._written):
-            found.append([self._with_spec(at, spec, f"{kind} to strides {spec.strides}")])
-        for at, spec in edges.broadcasts(self._specs, self._written) if self._checks_shapes else ():
-            neighbour = self._with_spec(at, spec, f"broadcast to {list(spec.shape)} and strides {spec.strides}")
+            found.append([self._with_specs({at: spec}, f"{kind} to strides {spec.strides}")])
+        for changed in edges.broadcasts(self._specs, self._written) if self._checks_shapes else ():
+            spec = changed[min(changed)]
+            neighbour = self._with_specs(changed, f"broadcast to {list(spec.shape)} and strides {spec.strides}")
             if self._output_shapes(neighbour) == outputs and self._keeps_integers_valid(neighbour):
                 found.append([neighbour])
         for name in edges.gradient_layouts(outputs) if self._arguments.backward else ():
@@ -103,7 +105,7 @@ class Neighbourhood:
         That is a tensor that has the size twice, or a reference that refuses to have all of the group changed.
         """
         outputs = self._output_shapes(self.own) or []
-        is_stuck = not self._takes(group, size + 1)
+        is_stuck = not self._is_free(group, size)
         twice = {(at, dim) for at, dim in group if self._specs[at].shape.count(size) > 1}
         telling = [at for at, shape in enumerate(outputs) if is_stuck or shape.count(size) > 1]
 
@@ -125,12 +127,12 @@ class Neighbourhood:
         return []
 
     def _least_unions(self, parts: list[_Axis], size: int) -> list[_Axis]:
-        """Those that can both grow and shrink without the rest. A tensor that is only too long often goes unnoticed."""
+        """The least unions of parts that can change without the rest."""
         found: list[_Axis] = []
         for count in range(1, len(parts)) if len(parts) <= _MAX_PARTS else ():
             for chosen in combinations(parts, count):
                 axis = frozenset().union(*chosen)
-                if not any(axis & other for other in found) and all(self._takes(axis, size + by) for by in (1, -1)):
+                if not any(axis & other for other in found) and self._is_free(axis, size):
                     found.append(axis)
         return found
 
@@ -151,8 +153,9 @@ class Neighbourhood:
         options = [plain, replace(plain, number=(old, size))] if is_stated else [plain]
         return next((one for one in options if size != old and self._output_shapes(one) is not None), None)
 
-    def _takes(self, axis: _Axis, size: int) -> bool:
-        return self._taken(axis, size) is not None
+    def _is_free(self, axis: _Axis, size: int) -> bool:
+        """It has to both grow and shrink, since a tensor that is too long often goes unnoticed."""
+        return all(self._taken(axis, size + by) for by in (1, -1))
 
     def _size_of(self, axis: _Axis) -> int:
         at, dim = min(axis)
@@ -166,13 +169,15 @@ class Neighbourhood:
         shapes = (f"{name} {list(spec.shape)}" for name, spec in zip(self._names, specs, strict=True))
         return Neighbour(", ".join(shapes), specs)
 
-    def _with_spec(self, at: int, spec: TensorSpec, change: str) -> Neighbour:
-        description = f"{self._names[at]} {list(self._specs[at].shape)} {change}"
-        return Neighbour(description, (*self._specs[:at], spec, *self._specs[at + 1 :]))
+    def _with_specs(self, changed: dict[int, TensorSpec], how: str) -> Neighbour:
+        names = " and ".join(f"{self._names[at]} {list(self._specs[at].shape)}" for at in changed)
+        return Neighbour(f"{names} {how}", tuple(changed.get(at, spec) for at, spec in enumerate(self._specs)))
 
     def _keeps_integers_valid(self, neighbour: Neighbour) -> bool:
-        after = self._substituted(neighbour, map(_fitted, self._values, neighbour.specs))
-        return integers_stay_valid(self._substituted(self.own, self._values), after)
+        fitted = list(map(_fitted, self._values, neighbour.specs))
+        if self._op.startswith("aten."):  # It checks its own Python ints.
+            return integers_stay_valid(self._values, fitted)
+        return integers_stay_valid(self._substituted(self.own, self._values), self._substituted(neighbour, fitted))
 
     def _substituted(self, neighbour: Neighbour, tensors: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
         remaining = iter(tensors)
@@ -185,24 +190,40 @@ class Neighbourhood:
         return with_torch_values(Call(self._operator, *self._substituted(neighbour, tensors)), self._arguments.device)
 
     def _output_shapes(self, neighbour: Neighbour) -> list[Shape] | None:
-        """None if the reference raises, or its result turns empty or NaN, as the variance of one element does."""
+        """None if the reference raises, or shows an oddity that it does not show on the given shapes."""
         if neighbour not in self._outputs:
             self._outputs[neighbour] = None
             try:
                 call = self._call(neighbour, map(_laid_out, self._values, neighbour.specs))
-                with IndexCheck():
+                with _Probe() as probe:
                     outputs = [one for one in flatten(call.run(call.op)) if isinstance(one, Tensor)]
             except Exception:
                 return None
-            is_sound = _are_sound(outputs)
-            self._own_is_sound |= is_sound and neighbour is self.own
-            if is_sound or not self._own_is_sound:
+            oddities = probe.oddities(outputs)
+            if neighbour is self.own:
+                self._own_oddities = oddities
+            if oddities <= self._own_oddities:
                 self._outputs[neighbour] = [tuple(one.shape) for one in outputs]
         return self._outputs[neighbour]
 
 
-def _are_sound(outputs: Sequence[Tensor]) -> bool:
-    return all(one.numel() and not (one.itemsize > 1 and one.isnan().any()) for one in outputs)
+class _Probe(IndexCheck):
+    """Watches a call of the reference for signs that it runs on a shape that it was not written for."""
+
+    _has_uneven_halves = False
+
+    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op is torch.ops.aten.cat.default and len(args[0]) == 2:
+            self._has_uneven_halves |= args[0][0].shape[-1] - args[0][1].shape[-1] in (1, -1)
+        return super().handle(op, args, kwargs)
+
+    def oddities(self, outputs: Sequence[Tensor]) -> set[str]:
+        found = {
+            "empty": any(not one.numel() for one in outputs),
+            "nan": any(one.itemsize > 1 and one.isnan().any() for one in outputs),  # The variance of one element.
+            "uneven halves": self._has_uneven_halves,  # A rotary embedding of an odd width.
+        }
+        return set(filter(found.get, found))
 
 
 def _fitted(values: Tensor, spec: TensorSpec) -> Tensor:

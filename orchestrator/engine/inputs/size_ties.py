@@ -66,9 +66,10 @@ def _numbers_fit(old: Tensor, new: Tensor, sizes: set[_Change]) -> bool:
 
 def _tensor_fits(old: Tensor, new: Tensor, sizes: Counter[_Change]) -> bool:
     top, new_top = int(old.max()), int(new.max())
-    # An axis that it is cut along bounds it only if it reaches that axis's end, as a permutation does.
+    # An axis that it is cut along bounds it only if it is a permutation of that axis.
     cut = Counter((size, other) for size, other in _changes(old, new) if other < size)
-    bounds = _with_products(sizes - cut) | {(size, other) for size, other in cut if top == size - 1}
+    permuted = [dim for dim, size in enumerate(old.shape) if top == size - 1 and _are_distinct(old, dim)]
+    bounds = _with_products(sizes - cut) | {(old.shape[dim], new.shape[dim]) for dim in permuted}
     if any(top <= size and new_top + (top < size) > other for size, other in bounds):
         return False
     if any(new.shape[dim] > size and _are_distinct(old, dim) for dim, size in enumerate(old.shape)):

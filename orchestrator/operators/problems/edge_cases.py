@@ -47,8 +47,8 @@ class _Trial:
     def tensors(self) -> list[TensorSpec]:
         return list(tensors_in(self.arguments))
 
-    def with_tensor(self, at: int, spec: TensorSpec) -> list[Any]:
-        remaining = iter([*self.tensors[:at], spec, *self.tensors[at + 1 :]])
+    def with_tensors(self, changed: dict[int, TensorSpec]) -> list[Any]:
+        remaining = (changed.get(at, spec) for at, spec in enumerate(self.tensors))
         return mapped(self.arguments, TensorSpec, lambda _: next(remaining))
 
 
@@ -87,12 +87,12 @@ def _other_sizes(problem: Problem, point: Point) -> Iterator[EdgeCase]:
 
 def _other_layouts(problem: Problem, trial: _Trial) -> Iterator[EdgeCase]:
     for at, kind, spec in edges.other_layouts(trial.tensors, trial.written):
-        if _tried(problem, trial.point, arguments := trial.with_tensor(at, spec)):
+        if _tried(problem, trial.point, arguments := trial.with_tensors({at: spec})):
             yield EdgeCase(f"{trial.names[at]} {kind}", trial.point, arguments)
-    for at, spec in edges.broadcasts(trial.tensors, trial.written) if trial.outputs else ():
-        other = _tried(problem, trial.point, trial.with_tensor(at, spec))
+    for changed in edges.broadcasts(trial.tensors, trial.written) if trial.outputs else ():
+        other = _tried(problem, trial.point, trial.with_tensors(changed))
         if other and other.outputs == trial.outputs:
-            yield EdgeCase(f"{trial.names[at]} broadcast", trial.point, other.arguments)
+            yield EdgeCase(f"{trial.names[min(changed)]} broadcast", trial.point, other.arguments)
     for name in edges.gradient_layouts(trial.outputs or [spec.shape for spec in trial.tensors]):
         yield EdgeCase(name, trial.point, trial.arguments, backward_only=True)
 
@@ -130,11 +130,12 @@ def _moved(problem: Problem, point: Point, axis: _Axis, size: int) -> Point:
 
 
 def _dims_of(problem: Problem, point: Point, axis: _Axis, size: int) -> set[int]:
-    """The dimensions that follow an axis, counted from the end. One that sets no size has none."""
+    """The dimensions that follow an axis, counted from the end, with 0 for that of a vector."""
     try:
         points = point, _moved(problem, point, axis, 2 * size)
         pairs = zip(*(tensors_in(_arguments(problem, one)) for one in points), strict=True)
-        return {dim for old, new in pairs for dim in range(-len(old.shape), 0) if old.shape[dim] != new.shape[dim]}
+        shapes = [(old.shape, new.shape) for old, new in pairs]
+        return {at if len(old) > 1 else 0 for old, new in shapes for at in range(-len(old), 0) if old[at] != new[at]}
     except Exception:
         return set()
 
