@@ -36,6 +36,7 @@ NAMING = {
     "folder": ({"backend": {"_target_": DIRECTORY_BACKEND, "path": "kernels"}}, ["backend.path=kernels"]),
     "plugin file": ({"plugins": ["plugin.py"]}, ["plugins=[plugin.py]"]),
     "plugin module": ({"plugins": ["trust_theirs"]}, ["plugins=[trust_theirs]"]),
+    "edge": ({"suite": {"name": "edge", "path": "problem.py"}}, ["suite.path=problem.py"]),
     "problems": ({"suite": {"name": "problems", "path": "problem.py"}}, ["suite.path=problem.py"]),
 }
 HOSTILE = {name: settings for name, (settings, _) in NAMING.items()} | {
@@ -97,7 +98,7 @@ def test_the_error_gives_the_overrides_that_name_it(tmp_path, in_process, name):
     offered = shlex.split(error.partition("not used: ")[2].partition(". If you")[0])
     assert offered[:1] == overrides
     assert in_process("debug", CASE.id, *offered)[0] == 0
-    assert (tmp_path / "MARK").exists() or name == "problems"  # A problem's file runs only for its own cases.
+    assert (tmp_path / "MARK").exists() or name in ("problems", "edge")  # A problem runs only for its own cases.
     assert prepare(["resume=latest", *overrides], None).resumed
     assert prepare(["resume=latest"], None).resumed  # It may be interrupted again.
 
@@ -194,6 +195,7 @@ def offered_commands(tmp_path, run, case_id=CASE.id):
         ["+backend.x._target_=THEIRS.f"],
         ["+backend.x={_target_:THEIRS.f}"],
         ["suite=problems", "suite.path=THEIRS"],
+        ["suite=edge", "suite.path=THEIRS"],
         ["cluster.address=THEIRS:1"],
         ["tags.x=${oc.env:THEIRS}"],
         ["tags.x=\x1b[201~THEIRS"],

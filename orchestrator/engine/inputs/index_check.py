@@ -1,6 +1,7 @@
 """Makes an index out of range raise an exception on a GPU, where it would be an assert that ends the process."""
 
 import contextlib
+import re
 from typing import Any
 
 import torch
@@ -8,26 +9,32 @@ from torch import Tensor
 
 from orchestrator.notation import mapped
 from orchestrator.operators.call import flatten
-from orchestrator.platform import torch_compat
 from orchestrator.platform.torch_compat import OperatorObserver, OpOverload
 
-_ASSERTING = ("_assert_async", "multinomial", "binary_cross_entropy")  # These assert on values that are no indices.
+_INDEXING = re.compile(r"aten\..*(index|embedding|gather|scatter|take|put|nll_loss|margin_loss|unpool|interleave)")
+_ASSERTING = re.compile(r"aten\.(_assert_async|multinomial|binary_cross_entropy)\.")  # On values that are no indices.
 
 
 class IndexCheck(OperatorObserver):
-    """Each operator that takes indices on a device is first called on the host, with copies of its arguments."""
+    """Each operator that could assert on a device is first called on the host."""
 
     def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        tensors = [one for one in flatten([args, *kwargs.values()]) if isinstance(one, Tensor)]
-        if any(one.is_cuda for one in tensors) and may_assert(op, tensors):
-            copies = mapped((args, kwargs), Tensor, lambda tensor: tensor.detach().to("cpu", copy=True))
-            host_args, host_kwargs = mapped(copies, torch.device, lambda _: torch.device("cpu"))
-            with contextlib.suppress(NotImplementedError):  # It has no kernel for the host.
-                op(*host_args, **host_kwargs)
+        if any(isinstance(one, Tensor) and one.is_cuda for one in flatten(args)):
+            try_on_host(op, args, kwargs)
         return op(*args, **kwargs)
 
 
-def may_assert(op: OpOverload, tensors: list[Tensor]) -> bool:
-    takes_indices = any(one.dtype in (torch.int32, torch.int64) for one in tensors)
-    is_harmless = op.is_view or torch.Tag.pointwise in op.tags
-    return (takes_indices and not is_harmless) or torch_compat.base_name(op) in _ASSERTING
+def try_on_host(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
+    """Raises what the host's kernel does. The arguments are left as they are."""
+    needs_floats = _ASSERTING.match(str(op))
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        if needs_floats or not tensor.is_floating_point():
+            return tensor.detach().to("cpu", copy=True)
+        # A table may be large, and its values do not matter. The host indexes few types of one byte.
+        return torch.empty(tensor.shape, dtype=tensor.dtype if tensor.itemsize > 1 else torch.half, device="cpu")
+
+    if needs_floats or _INDEXING.match(str(op)):
+        host_args, host_kwargs = mapped((args, kwargs), Tensor, stand_in)
+        with contextlib.suppress(NotImplementedError):  # It has no kernel for the host.
+            op(*host_args, **host_kwargs)

@@ -25,10 +25,17 @@ class KernelBenchProblem(Problem):
         return [Point({}, self._digest)]
 
     def free_axes(self, point: Point) -> Axes:
-        """The file's constants that `get_inputs` reads, and that the model is not built from."""
+        """The file's constants that `get_inputs` reads, and that the model is not built from.
+
+        Beside integer inputs, which may index any other dimension, only their batch is free.
+        """
         constants, functions = vars(self._module), (self._module.get_inputs, self._module.get_init_inputs)
         read, built_from = (function.__code__.co_names for function in functions)
-        return {name: constants[name] for name in read if name in constants and name not in built_from} | {**point.axes}
+        free = {name: constants[name] for name in read if name in constants and name not in built_from} | {**point.axes}
+        free = {name: size for name, size in free.items() if type(size) in (int, tuple)}
+        tensors = [one for one in self.arguments(point) if isinstance(one, Tensor)]
+        batches = [one.shape[:1] for one in tensors if one.dtype in (torch.int32, torch.int64)]
+        return {name: size for name, size in free.items() if all(batch == (size,) for batch in batches)}
 
     def _inputs_at(self, point: Point) -> Any:
         constants = vars(self._module)

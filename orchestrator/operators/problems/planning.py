@@ -68,10 +68,17 @@ def _plan_problem(problem: Problem, file: ProblemFile, edge: bool) -> Iterator[P
         else:
             sound.append(point)
             yield from (Planned(op, args) for op in ops[: 1 + problem.has_backward] if not edge)
-    seen = set()
-    for case in edge_cases(problem, sound) if edge else ():
-        if (key := (_spelled(case.arguments, case.point), case.backward_only and case.change)) not in seen:
-            seen.add(key)
+    try:
+        yield from _plan_edges(problem, sound, ops) if edge else ()
+    except (Exception, SystemExit) as error:
+        yield _broken(ops[0], {}, f"its edge cases cannot be derived: {_why(error, file)}")
+
+
+def _plan_edges(problem: Problem, points: list[Point], ops: list[str]) -> Iterator[Planned]:
+    seen = set()  # At a size of 2, say, the least size is also the one below.
+    for case in edge_cases(problem, points):
+        if (plain := _spelled(case.arguments, case.point)) not in seen or case.backward_only:
+            seen.add(plain)
             args = _spelled(case.arguments, case.point, {naming.EDGE: case.change})
             yield from (Planned(op, args) for op in ops[case.backward_only : 1 + problem.has_backward])
 
