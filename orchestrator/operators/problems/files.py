@@ -1,6 +1,7 @@
 """Which files under `suite.path` hold problems, and which others those need. It goes by their text, and runs none."""
 
 import ast
+import contextlib
 import json
 import os
 import re
@@ -21,6 +22,7 @@ _DECORATOR = re.compile(r"\bproblem\s*\(")
 _MODEL = re.compile(r"(?m)^class Model\b")
 _DATA_FILE = re.compile(r"[^\n\0]{1,250}\.(json|ya?ml|toml|pth?|np[yz]|safetensors|bin|pkl|cuh?|cpp|h)")
 _MAX_DATA_BYTES = 16 << 20
+_ROW_SUFFIXES = {".csv", ".tsv", ".parquet", ".arrow", ".feather", ".gz"}
 NEW_MODEL = re.compile(r"(?m)^(class ModelNew\b|ModelNew *=)")
 
 
@@ -44,17 +46,20 @@ def text_of(path: Path) -> str:
     return path.read_text(encoding="utf-8-sig", errors="replace")
 
 
+def of_suite(name: str | None, path: str | None) -> list[ProblemFile]:
+    """Those that a suite runs. The path of `suite=edge` may hold rows instead, and then no code beside them runs."""
+    if name == "edge" and path:
+        with contextlib.suppress(UserError, OSError):
+            return [] if any(_holds_rows(file) for file in _files_under(path)) else under(path)
+    return under(path) if name == "problems" else []
+
+
 def under(typed: str | None) -> list[ProblemFile]:
     """Those in a file, a folder or a glob. Without one, ours."""
     if not typed:
         return problem_files([SHIPPED])
-    path = user_path(typed).absolute()
-    places = [path] if path.exists() else sorted(Path(path.anchor).glob(str(path.relative_to(path.anchor))))
-    if not places:
-        siblings = [str(other) for other in path.parent.glob("*")]
-        raise UserError(f"suite.path={typed} does not exist.{suggestion(str(path), siblings)}")
     try:
-        found = problem_files(dict.fromkeys(file for place in places for file in files_in(place)))
+        found = problem_files(_files_under(typed))
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
     if not found:
@@ -63,6 +68,21 @@ def under(typed: str | None) -> list[ProblemFile]:
             "no definition in JSON. Rows of operators are read with suite=file."
         )
     return found
+
+
+def _files_under(typed: str) -> list[Path]:
+    path = user_path(typed).absolute()
+    places = [path] if path.exists() else sorted(Path(path.anchor).glob(str(path.relative_to(path.anchor))))
+    if not places:
+        siblings = [str(other) for other in path.parent.glob("*")]
+        raise UserError(f"suite.path={typed} does not exist.{suggestion(str(path), siblings)}")
+    return list(dict.fromkeys(file for place in places for file in files_in(place)))
+
+
+def _holds_rows(file: Path) -> bool:
+    """A definition and its workloads are JSON too, but a trace is far larger."""
+    is_trace = file.suffix == ".json" and file.stat().st_size > _MAX_DATA_BYTES
+    return is_trace or bool(_ROW_SUFFIXES.intersection(file.suffixes))
 
 
 def problem_files(paths: Iterable[Path]) -> list[ProblemFile]:
