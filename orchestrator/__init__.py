@@ -11,8 +11,11 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Backend": "orchestrator.backends",
+    "Counts": "orchestrator.operators.problems.integers",
     "Draw": "orchestrator.operators.draw",
+    "Indices": "orchestrator.operators.problems.integers",
     "Lake": "orchestrator.analysis.lake",
+    "Offsets": "orchestrator.operators.problems.integers",
     "Unsupported": "orchestrator.errors",
     "UserError": "orchestrator.errors",
     "apply": "orchestrator.dispatch",

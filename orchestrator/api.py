@@ -18,6 +18,7 @@ from orchestrator.engine.pipeline import Engine, Result
 from orchestrator.engine.runner import as_row
 from orchestrator.errors import UserError, describe
 from orchestrator.operators.operator import EAGER_REPLACED, Kernel
+from orchestrator.operators.problems.integers import IntegerTypes
 from orchestrator.operators.recipes.sequence import NeedsGpu
 from orchestrator.records import Case, Status
 
@@ -84,6 +85,7 @@ def check(
     tolerance: str = "strict",
     backward: bool | Collection[str] = False,
     overwrites: Collection[str] = (),
+    integers: IntegerTypes | None = None,
 ) -> CheckResult:
     """Whether `candidate(*args, **kwargs)` computes what the reference does.
 
@@ -92,9 +94,11 @@ def check(
     and strides serve for the rest. `device` is by default theirs, or else a GPU if there is one.
     `tolerance` is as `measure.tolerance`. With `backward`, gradients are checked too: those of every float tensor, or
     of the arguments that it names. `overwrites` names the arguments that the candidate may leave anything in.
+    `integers` maps arguments to `Offsets`, `Counts` or `Indices`, or to None to keep their values.
     """
     config = MeasureConfig(timing=False, tolerance=tolerance)
     arguments = replace(Arguments.of(args, kwargs, device), backward=backward, overwrites=overwrites)
+    arguments = replace(arguments, integers=integers or {})
     result = _run(candidate, reference, arguments, seed, config)
     verdict, evidence = result.verdict, result.verdict.evidence
     call = evidence.inputs.bind() if evidence else None
@@ -122,6 +126,7 @@ def benchmark(
     cache: str = "steady",
     backward: bool | Collection[str] = False,
     overwrites: Collection[str] = (),
+    integers: IntegerTypes | None = None,
 ) -> "pa.Table":
     """Checks each candidate as `check` does, and times it beside the reference.
 
@@ -135,6 +140,7 @@ def benchmark(
     if not (isinstance(candidates, Mapping) and candidates):
         raise UserError('candidates must name at least one kernel, as in {"v1": kernel}.')
     arguments = replace(Arguments.of(args, kwargs, device), backward=backward, overwrites=overwrites)
+    arguments = replace(arguments, integers=integers or {})
     config, columns, rows = MeasureConfig(tolerance=tolerance, cache=cache), _BENCHMARK_COLUMNS.split(), []
     for name, candidate in candidates.items():
         row = as_row(Case("", "", "", ""), _run(candidate, reference, arguments, seed, config))

@@ -43,10 +43,14 @@ class Round(StrEnum):
     DEGENERATE = "degenerate"  # a slice with nothing to go by: all masked, all ignored, or all zero
     SHIFTED = "shifted"  # every input has a positive mean, so a term that would average out to nothing shows
     FAINT = "faint"  # every input is nearly zero, so an epsilon decides the result
+    EMPTY = "empty"  # integer inputs give empty sequences and experts, and hold their sentinels
+    FULL = "full"  # one sequence or expert takes all that it can
+    REARRANGED = "rearranged"  # other offsets, lengths and indices at the same addresses
 
 
 # The rounds that an operator with no recipe of its own gets as a guess, on one of its tensors at a time.
 GENERAL_ROUNDS = (Round.HUGE, Round.TINY, Round.OFFSET)
+INTEGER_ROUNDS = (Round.REARRANGED, Round.EMPTY, Round.FULL)
 
 
 class Origin(Enum):

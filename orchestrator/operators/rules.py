@@ -68,6 +68,9 @@ class Rule:
     f16_reach: float | None = None  # the size of f16 values in the huge round, if they are to have one
     general: bool = False  # Nothing is known of what it computes, so those rounds are guesses.
     tentative: Collection[Round] = ()  # rounds whose values may lie outside the operator's domain
+    integer_rounds: Sequence[Round] = ()  # A problem's rounds that vary its integer and bool inputs.
+    # The masks and branches of a problem's reference that had one value when it was observed, by place in its code.
+    constant_conditions: Mapping[tuple[str, int, int], bool] = field(default_factory=dict)
     more_rounds: bool = False  # of ordinary values, as an output of few elements always gets
     # Changes a call of TensorSpecs that cannot run on the device as recorded, and says what it changed.
     adapt: Callable[[Call, torch.device], str | None] | None = None

@@ -52,7 +52,7 @@ class CaseChecker:
         tolerance: str = "strict",
     ) -> None:
         self._guard, self._operands, self._candidate = guard, operands, candidate
-        self._tolerance, self._weakness = tolerance, WeaknessDetector()
+        self._tolerance, self._weakness = tolerance, WeaknessDetector(operands.prepared.rule.constant_conditions)
         self.verdict = Verdict(flags=(Flag.INTERPRETED,) if interpreted else ())
         self.facts: ReferenceFacts | None = None  # These are known after the first round.
         self._before = operands.writable  # What the writable inputs held when the round began.
@@ -111,7 +111,8 @@ class CaseChecker:
         try:
             wanted = self._run_reference()
         except ReferenceFailed:
-            if operands.tentative:  # The values lie outside the operator's domain, so the round does not count.
+            # The values lie outside the operator's domain, so the round does not count.
+            if operands.tentative or operands.round in operands.prepared.rule.integer_rounds:
                 return
             raise
         assert self.facts
@@ -194,7 +195,7 @@ class CaseChecker:
             finished, self.facts = reference.first_call(self._guard, copy)
             return finished
         call = copy.bind()
-        with BLAME_REFERENCE:
+        with BLAME_REFERENCE, self._weakness.watching_reference():
             return FinishedCall(copy, call, call.run(call.op))
 
     def _monitored_call(self, call: Call) -> Any:

@@ -1,16 +1,19 @@
 """Finds the cases whose inputs could not tell a wrong kernel from a right one."""
 
-from collections.abc import Collection, Mapping
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
 
 from torch import Tensor
 
+from orchestrator.engine.inputs.conditions import ConditionMonitor, Site, uncompiled
 from orchestrator.engine.inputs.operands import Operands
 
 
 class WeaknessDetector:
     """Sees the reference's results, round after round, until one differs from another."""
 
-    def __init__(self) -> None:
+    def __init__(self, constant_conditions: Mapping[Site, bool]) -> None:
+        self._conditions = ConditionMonitor(constant_conditions)
         self._constants: dict[str, float] = {}  # The one value that each output has held so far, NaN aside.
         self._seen = self._varied = False
         self._first_was_vacuous = False
@@ -18,6 +21,15 @@ class WeaknessDetector:
     @property
     def has_seen_enough(self) -> bool:
         return self._varied
+
+    @contextlib.contextmanager
+    def watching_reference(self) -> Iterator[None]:
+        """Follows the reference's masks and branches, for as long as one of them has gone only one way."""
+        with contextlib.ExitStack() as stack:
+            if self._conditions.constant:
+                stack.enter_context(uncompiled())
+                stack.enter_context(self._conditions)
+            yield
 
     def add(self, results: Mapping[str, Tensor], vacuous: Collection[str] = ()) -> None:
         """`vacuous` are the results that are mostly rounding error, so that nearly anything passes for them."""
@@ -28,7 +40,7 @@ class WeaknessDetector:
 
     def is_weak(self, operands: Operands) -> bool:
         prepared = operands.prepared
-        if self._first_was_vacuous:
+        if self._first_was_vacuous or self._conditions.constant:
             return True
         if prepared.has_values or not self._seen:
             return False

@@ -1,7 +1,7 @@
 """From the reference and the arguments that a Python caller gives, to a prepared call."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from orchestrator.operators.families import family
 from orchestrator.operators.function import FunctionOperator
 from orchestrator.operators.migration import current_name
 from orchestrator.operators.operator import Kernel, NoSuchOperator
+from orchestrator.operators.problems.integers import IntegerTypes
 from orchestrator.operators.problems.problem import Instance
 from orchestrator.platform import torch_compat
 from orchestrator.platform.torch_compat import OpOverload, OpOverloadPacket
@@ -42,6 +43,7 @@ class Arguments:
     device: torch.device
     backward: bool | Collection[str] = False  # These two are as a problem's settings.
     overwrites: Collection[str] = ()
+    integers: IntegerTypes = field(default_factory=dict)
 
     @classmethod
     def of(cls, args: Sequence[Any] | str, kwargs: Mapping[str, Any] | None, device: Any) -> "Arguments":
@@ -73,7 +75,7 @@ class Arguments:
         """The call, and the id that its values are drawn from: for an operator, the id that a sweep gives the case."""
         if isinstance(reference, str | OpOverload | OpOverloadPacket):
             name = self._operator_name(reference)
-            if not (self.backward or self.overwrites):
+            if not (self.backward or self.overwrites or self.integers):
                 case = self._case(name)
                 return prepare(case, self.device), case.id
             reference = find_operator(current_name(name)).reference
@@ -90,7 +92,7 @@ class Arguments:
         return prepare_call(observed_call(instance, call, bool(self.backward), self.device), self.device), operator.name
 
     def _as_one_operator(self, function: FunctionOperator, call: PreparedCall, seed: int) -> FunctionOperator | None:
-        if self.backward or self.overwrites:
+        if self.backward or self.overwrites or self.integers:
             return None
         operands = Operands.allocate(call, self.device)
         operands.fill(first_round(seed, function.name, self.given))
@@ -104,6 +106,7 @@ class Arguments:
             adopt(function.reference),
             parameters,
             given=self.given,
+            integers=self.integers,
             overwrites=_names("overwrites", self.overwrites, parameters),
             differentiated=differentiated,
             adopt=adopt,

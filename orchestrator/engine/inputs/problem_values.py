@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orchestrator.engine.inputs.integer_types import fill_typed
 from orchestrator.errors import suggestion
 from orchestrator.operators.call import flatten
 from orchestrator.operators.draw import GENERAL_ROUNDS, Draw, Round
@@ -20,6 +21,7 @@ def fill(instance: Instance, draw: Draw) -> None:
     for tensor, values in zip(draw.unfilled(), instance.given, strict=False):
         if not (tensor.is_floating_point() or tensor.is_complex()):  # It may hold indices, lengths or a mask.
             draw.assign(tensor, values)
+    fill_typed(instance.integers, draw)
     upstream = {id(tensor) for name, tensor in draw.call.leaves(Tensor) if name.startswith("gradient of ")}
     for tensor in draw.unfilled():
         if tensor.dtype in (torch.int8, torch.uint8):  # These hold quantised or packed values, and seldom indices.

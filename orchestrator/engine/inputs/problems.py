@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator import notation
+from orchestrator.engine.inputs.integer_edges import IntegerEdges
+from orchestrator.engine.inputs.integer_types import require_fitting_types
 from orchestrator.engine.inputs.observation import Observation, changed_inputs, is_random, random_state
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepared_call import PreparedCall, prepare_call, torch_value
@@ -22,7 +24,7 @@ from orchestrator.engine.inputs.rounds import first_round
 from orchestrator.notation import Symbol, TensorSpec, mapped
 from orchestrator.operators import cost, specs
 from orchestrator.operators.call import Call
-from orchestrator.operators.draw import GENERAL_ROUNDS, Round
+from orchestrator.operators.draw import GENERAL_ROUNDS, INTEGER_ROUNDS, Round
 from orchestrator.operators.function import FunctionOperator, require_comparable
 from orchestrator.operators.narrow import is_narrow
 from orchestrator.operators.operator import Cost, Kernel, Parameter
@@ -120,7 +122,9 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
     rule = replace(general_rule(fill=partial(fill, instance)), redraws=has_own_inputs, users_recipe=has_own_inputs)
     unobserved = FunctionOperator(instance.reference, op, planned.operator.parameters, rule)
     operands = Operands.allocate(prepare_call(replace(planned, operator=unobserved), device), device)
+    require_fitting_types(instance.integers, operands.bind())
     operands.fill(first_round(0, op, instance.given))
+    integers = IntegerEdges.of(operands, instance.integers, backward)
     call, before = operands.bind(), operands.clone()
     names = list(call.operator.parameters)
     with_gradient = [
@@ -151,10 +155,11 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
         rule,
         scratch=scratch,
         rounds=_rounds(instance, seen),
-        tentative=set(Round) - {Round.ORDINARY},
+        tentative=set(Round) - {Round.ORDINARY, *INTEGER_ROUNDS},
         aliasing_matters=False,
         fused=_fused_spec(instance, seen, call, backward),
     )
+    rule = rule if may_be_random else integers.added_to(rule)
     operator = ProblemOperator(
         reference=with_backward(instance.reference),
         name=op,

@@ -26,6 +26,9 @@ _DESCRIPTIONS = {
     Round.FLAT: "on nearly equal logits",
     Round.LOGITS: "on logits past the range of an f32 exponential",
     Round.JUMPS: "on values exactly where the result jumps",
+    Round.REARRANGED: "with new values in its integer or bool inputs",
+    Round.EMPTY: "with integer or bool inputs at their edges: the shortest sequences, unused indices, sentinels",
+    Round.FULL: "with integer or bool inputs at their edges: the longest sequence, or one index that takes all",
     Round.ZERO: "on zeros",
     Round.DEGENERATE: "with a slice that is all masked, all ignored or constant",
     Round.SHIFTED: "on values with a positive mean",
@@ -95,8 +98,9 @@ def _rounds_of_rule(prepared: PreparedCall, few_outputs: bool) -> list[tuple[Rou
     specs = [spec for _, spec in prepared.call.leaves(TensorSpec)]
     floats = [at for at, spec in enumerate(specs) if spec.numel and is_inexact(torch_value(spec.dtype))]
     if not floats:
-        return []
+        return [(kind, None) for kind in prepared.rule.integer_rounds]
     kinds = [kind for kind in prepared.rule.rounds(prepared.call) if kind not in RANGE or _reach(prepared, kind)]
+    kinds += prepared.rule.integer_rounds
     if few_outputs and Round.OFFSET in kinds:
         kinds += [Round.OFFSET] * _EXTRA_OFFSET_ROUNDS
     if len(prepared.rule.specials) > 1 and all(spec.numel < TINY_TENSOR for spec in specs):

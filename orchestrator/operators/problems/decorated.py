@@ -18,6 +18,7 @@ from orchestrator.operators import specs
 from orchestrator.operators.function import positional_names
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.problems import digests, modules
+from orchestrator.operators.problems.integers import IntegerTypes
 from orchestrator.operators.problems.problem import Axes, BrokenProblem, Instance, Point, Problem
 from orchestrator.operators.problems.slicing import UserCode
 from orchestrator.tolerance import Tolerance
@@ -41,6 +42,7 @@ def problem(
     bytes: Cost | None = None,
     flops: Cost | None = None,
     name: str | None = None,
+    integers: IntegerTypes | Callable[..., IntegerTypes] | None = None,
 ) -> Callable[[Function], Function]:
     """Makes a function the reference of a case at each point of `grid`. The function itself is not changed.
 
@@ -51,6 +53,7 @@ def problem(
     `overwrites` names the arguments that a kernel may leave anything in.
     `tolerance` is as `measure.tolerance`, or a dict of `rtol` and `atol`.
     `bytes` and `flops` are the forward pass's, as numbers or functions.
+    `integers` maps arguments to `Offsets`, `Counts` or `Indices`, or is a function that gives such a dict.
 
     The functions among these are given the axes that they name as parameters.
     """
@@ -58,6 +61,7 @@ def problem(
     def declare(function: Function) -> Function:
         called = name or getattr(function, "__name__", "")
         declared = Decorated(called, function, grid, args, inputs, backward, overwrites, tolerance, bytes, flops)
+        declared.integers = integers
         for frame, line in traceback.walk_stack(inspect.currentframe()):
             if frame.f_code.co_name == "<module>":
                 _declared.append((declared, Path(frame.f_code.co_filename), line))
@@ -74,9 +78,8 @@ def load(path: Path) -> list[Problem]:
     for declared, file, line in _declared:  # Now, before any reference has run and filled a cache that they share.
         try:
             declaration = code.file(file).at_line(line) if file.is_file() else code.main.statements
-            declared.digest = digests.digest(
-                *digests.essence_of([declared.reference, declared.inputs], code, declaration)
-            )
+            parts = [declared.reference, declared.inputs, *([declared.integers] if declared.integers else [])]
+            declared.digest = digests.digest(*digests.essence_of(parts, code, declaration))
         except Exception as error:
             declared.digest = BrokenProblem(f"its code cannot be hashed for its case ids: {describe(error)}")
     return [declared for declared, _, _ in _declared]
@@ -97,6 +100,7 @@ class Decorated(Problem):
     bytes: Cost | None
     flops: Cost | None
     digest: str | BrokenProblem = ""
+    integers: IntegerTypes | Callable[..., IntegerTypes] | None = None
 
     def __post_init__(self) -> None:
         self.has_backward = bool(self.backward)
@@ -137,6 +141,7 @@ class Decorated(Problem):
             self._parameters(64),
             point.axes,
             own_inputs=(lambda: self._made_inputs(point.axes, device)) if self.inputs else None,
+            integers=_called(self.integers, point.axes) if callable(self.integers) else self.integers or {},
             overwrites=_listed(self.overwrites),
             differentiated=self._differentiated,
             tolerance=self.tolerance,

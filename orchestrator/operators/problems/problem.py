@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.operators.operator import Kernel
+from orchestrator.operators.problems.integers import IntegerTypes
 from orchestrator.operators.problems.naming import op_of
 
 Axes = Mapping[str, Any]
@@ -40,6 +41,7 @@ class Instance:
     rand_means_anything: bool = False
     # A caller's own tensors, in the order of the arguments. They are the one set of values known to be valid.
     given: tuple[Tensor, ...] = ()
+    integers: IntegerTypes = field(default_factory=dict)
     overwrites: Collection[str] = ()
     writes_are_scratch: bool = False  # Whether what the reference leaves in its inputs is no part of its result.
     differentiated: Collection[str] | None = None  # The inputs that get a gradient. None is every float.

@@ -1,0 +1,317 @@
+"""Follows a reference's inputs through one call, to see what it does with the integers among them.
+
+Each index is checked before its operator runs, since on a GPU one that is out of range would end the process. So the
+same call also tries out new values safely.
+"""
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from orchestrator.engine.inputs.conditions import ConditionMonitor, Site, uncompiled
+from orchestrator.operators.call import Call, flatten
+from orchestrator.operators.families import ALLOCATORS
+from orchestrator.platform import torch_compat
+from orchestrator.platform.torch_compat import OpOverload
+
+_COPIES = {"_to_copy", "clone", "_unsafe_view", "repeat"}
+# The first result of these holds values of their first argument.
+_SELECTIONS = {"index", "index_select", "gather", "masked_select", "masked_fill", "clamp", "clamp_min", "clamp_max"}
+_SELECTIONS |= {"sort", "_unique2", "unique_consecutive", "flip", "constant_pad_nd"}
+_PARTITIONS = {"cumsum", "repeat_interleave", "searchsorted", "bucketize"}
+_INDEX_ARGUMENTS = {"index", "indices", "target", "targets", "offsets", "offs", "lengths", "cum_seq_q", "input_lengths"}
+_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
+_MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
+_MASKED_LOGIT = -1e4  # The highest stand-in for -inf in common use.
+
+
+@dataclass
+class IntegerUse:
+    """What the reference did with one input."""
+
+    is_read: bool = False
+    on_host: bool = False  # Its values became Python numbers.
+    is_index: bool = False  # It, or arithmetic on it, picks elements.
+    is_length: bool = False  # It is compared with a range of positions.
+    partitions: bool = False  # It is summed up, searched, or gives repeats.
+    size: int | None = None  # Of the smallest dimension that it indexes as it is.
+    capacity: int | None = None  # The largest length that those positions allow.
+    equals: set[int] = field(default_factory=set)  # The constants that it is tested to equal.
+    thresholds: set[int] = field(default_factory=set)  # Each t for which a test tells t - 1 from t.
+    indexed: set[int] = field(default_factory=set)  # The inputs that it picks elements of.
+    writes: bool = False  # Whether it says where an input is written.
+
+
+@dataclass
+class ReferenceTrace:
+    """Inputs go by their places among the call's tensors."""
+
+    uses: defaultdict[int, IntegerUse] = field(default_factory=lambda: defaultdict(IntegerUse))
+    stops: dict[int, int] = field(default_factory=dict)  # Where slices end, each with the least size that it cut.
+    subscripts: set[int] = field(default_factory=set)  # The Python integers that picked an element.
+    # What eager accepts, and a kernel need not agree on: an index that wraps round, a softmax of nothing, a NaN.
+    hazards: set[tuple[Any, ...]] = field(default_factory=set)
+    is_opaque: bool = False  # Whether integers went to code whose indices cannot be checked.
+    calls: int = 0
+    constant_conditions: dict[Site, bool] = field(default_factory=dict)
+
+
+def trace(call: Call, conditions: bool = False) -> ReferenceTrace | None:
+    """Runs the reference, which may write the call's tensors. Gives None if it raises or an index is out of range."""
+    flow = _DataFlow([tensor for _, tensor in call.leaves(Tensor)])
+    monitor = ConditionMonitor({}, (lambda mask: bool(flow.of(mask).inputs)) if conditions else None)
+    try:
+        with uncompiled(), flow, _PythonUses(flow), monitor:
+            result = call.run(call.op)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:
+        return None
+    results = [*(tensor for _, tensor in call.leaves(Tensor)), *flatten(result)]
+    for at, one in enumerate(results):
+        is_float = isinstance(one, Tensor) and one.is_floating_point() and one.itemsize > 1
+        if (is_float and not (one < math.inf).all()) or (isinstance(one, float) and not one < math.inf):
+            flow.found.hazards.add(("not finite", at))
+    flow.found.constant_conditions = monitor.constant
+    return flow.found
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+@dataclass(frozen=True)
+class _Lineage:
+    inputs: frozenset[int] = frozenset()  # All that a tensor depends on.
+    integers: frozenset[int] = frozenset()  # Those that reach it by integer arithmetic alone.
+    same: int | None = None  # The input whose own values it holds.
+
+
+class _DataFlow(torch_compat.OperatorObserver):
+    def __init__(self, inputs: list[Tensor]) -> None:
+        super().__init__()
+        self.found = ReferenceTrace()
+        self._lineages: dict[StorageWeakRef, _Lineage] = {}
+        for at, tensor in enumerate(inputs):
+            self._set(tensor, _Lineage(frozenset([at]), frozenset([at] if is_integer(tensor) else []), at))
+
+    def of(self, value: Any) -> _Lineage:
+        if not (isinstance(value, Tensor) and value.layout is torch.strided):
+            return _Lineage()
+        return self._lineages.get(StorageWeakRef(value.untyped_storage()), _Lineage())
+
+    def uses(self, value: Any) -> list[IntegerUse]:
+        return [self.found.uses[at] for at in self.of(value).integers]
+
+    def _set(self, value: Any, lineage: _Lineage) -> None:
+        if isinstance(value, Tensor) and value.layout is torch.strided:
+            self._lineages[StorageWeakRef(value.untyped_storage())] = lineage
+
+    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op.is_view:  # It shares its storage, and so its lineage.
+            return op(*args, **kwargs)
+        name, schema = torch_compat.base_name(op).removesuffix("_"), torch_compat.schema_of(op)
+        named = dict(zip((one.name for one in schema.arguments), args, strict=False)) | kwargs
+        self._inspect(op, name, named)
+        result = op(*args, **kwargs)
+        if name in ALLOCATORS and result.is_floating_point() and result.itemsize > 1:
+            result.fill_(math.nan)  # So that a part of the result that is never written shows.
+        if not (name.endswith("_like") or name.startswith("new_") or _tests_finiteness(name, args)):
+            self._propagate(op, name, flatten([*args, *kwargs.values()]), flatten(result))
+        return result
+
+    def _propagate(self, op: OpOverload, name: str, operands: list[Any], results: list[Any]) -> None:
+        lineages = list(map(self.of, operands))
+        inputs = frozenset[int]().union(*(one.inputs for one in lineages))
+        for at in inputs if name not in _COPIES else ():
+            self.found.uses[at].is_read = True
+        for at, result in enumerate(results if inputs else ()):
+            lineage = _Lineage(inputs)
+            if is_integer(result) and at == 0:
+                if name in _COPIES or name in _SELECTIONS:
+                    lineage = _Lineage(inputs, lineages[0].integers, lineages[0].same)
+                elif torch.Tag.pointwise in op.tags or name in ("floor_divide", "cat", "stack", "copy"):
+                    sources = [one for one in lineages if one.integers]
+                    same = sources[0].same if name == "where" and len(sources) == 1 else None
+                    lineage = _Lineage(inputs, frozenset[int]().union(*(one.integers for one in sources)), same)
+            elif operands and result is operands[0]:  # An input that is written stays that input.
+                lineage = _Lineage(inputs, same=lineages[0].same)
+            self._set(result, lineage)
+
+    def _inspect(self, op: OpOverload, name: str, named: dict[str, Any]) -> None:
+        first = next(iter(named.values()), None)
+        lookups = list(_lookups(name, named)) if op.namespace == "aten" else []
+        for index, size in lookups:
+            ignored = named.get("ignore_index")
+            self.note_index(index, size, first, torch_compat.schema_of(op).is_mutable, ignored)
+            for use in self.uses(index):
+                use.equals |= {ignored} if ignored is not None else set()
+        if not lookups:
+            risky = [value for key, value in named.items() if key in _INDEX_ARGUMENTS or op.namespace != "aten"]
+            self.found.is_opaque |= any(is_integer(one) and bool(self.of(one).inputs) for one in flatten(risky))
+        if name in _COMPARISONS:
+            self._note_comparison(name, named["self"], named["other"])
+            self._note_comparison(_MIRRORED.get(name, name), named["other"], named["self"])
+        for use in self.uses(named.get("offsets", named.get("boundaries", first))):
+            use.partitions |= name in _PARTITIONS or "offsets" in named
+            use.on_host |= name == "_local_scalar_dense"
+            use.is_index |= name in ("bincount", "sort", "_unique2")
+            if name == "bincount" and named.get("minlength") and self.of(first).same is not None:
+                use.size = min(use.size or named["minlength"], named["minlength"])
+        if name in ("_softmax", "_log_softmax", "logsumexp"):
+            self._note_softmax(named["self"], flatten(named["dim"])[-1])
+        if _would_fault(name, named):
+            raise ValueError(f"{name} cannot take these values")
+
+    def note_index(self, index: Tensor, size: int, source: Any, writes: bool, ignored: int | None = None) -> None:
+        live = index if ignored is None else index[index != ignored]
+        if live.numel():
+            low, high = int(live.min()), int(live.max())
+            if high >= size or low < -size:
+                raise IndexError("an index is out of range")
+            if low < 0:
+                self.found.hazards.add(("negative index", size))
+        indexed = self.of(source).same
+        for use in self.uses(index):
+            use.is_index = True
+            use.indexed |= set() if indexed is None else {indexed}
+            use.writes |= writes and indexed is not None
+            if self.of(index).same is not None:
+                use.size = min(use.size or size, size)
+
+    def _note_comparison(self, name: str, value: Any, other: Any) -> None:
+        is_unchanged = self.of(value).same is not None
+        if self.of(other).inputs or not (is_integer(other) or type(other) is int):
+            return
+        for use in self.uses(value):
+            constants = other.unique().tolist() if isinstance(other, Tensor) else [other]
+            if name in ("eq", "ne"):
+                use.equals |= set(constants if is_unchanged else ())
+            elif len(constants) > 1:
+                use.is_length = True
+                if is_unchanged:
+                    capacity = constants[-1] + (name in ("gt", "le"))
+                    use.capacity = min(use.capacity or capacity, capacity)
+            elif is_unchanged:
+                use.thresholds |= {constant + (name in ("gt", "le")) for constant in constants}
+
+    def _note_softmax(self, scores: Tensor, dim: int) -> None:
+        """A row of -inf needs no note: its NaN reaches the result, unless the reference says what it should be."""
+        if scores.numel():
+            top = scores.amax(dim)
+            is_undefined = bool(((top <= _MASKED_LOGIT * 0.9) & (top > -math.inf)).any())
+        else:
+            is_undefined = scores.shape.count(0) == 1 and not scores.shape[dim]
+        if is_undefined:
+            self.found.hazards.add(("softmax of nothing",))
+
+
+def _lookups(name: str, named: dict[str, Any]) -> Iterator[tuple[Tensor, int]]:
+    """Each tensor of indices that an operator takes, with the size that it indexes."""
+    source = named.get("self")
+    if name.startswith(("embedding", "_embedding_bag")) and "weight" in named:
+        _require_not_negative(named["indices"])
+        yield named["indices"], len(named["weight"])
+    elif not isinstance(source, Tensor):
+        return
+    elif isinstance(named.get("indices"), list | tuple):
+        dim = 0
+        for index in named["indices"]:
+            is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+            if index is not None and not is_mask:
+                yield index, source.shape[dim]
+            dim += index.dim() if is_mask else 1
+    elif isinstance(named.get("index"), Tensor):
+        _require_not_negative(named["index"])
+        yield named["index"], source.shape[named["dim"]] if "dim" in named and source.dim() else source.numel()
+    elif name in ("nll_loss_forward", "nll_loss2d_forward"):
+        _require_not_negative(named["target"][named["target"] != named["ignore_index"]])
+        yield named["target"], source.shape[min(1, source.dim() - 1)]
+
+
+def _require_not_negative(index: Tensor) -> None:
+    if (index < 0).any():
+        raise IndexError("an index is negative")
+
+
+def _would_fault(name: str, named: dict[str, Any]) -> bool:
+    """These raise on the host, and on a GPU they assert or give any value."""
+    if name == "repeat_interleave" and isinstance(repeats := named.get("repeats"), Tensor):
+        return bool((repeats < 0).any()) or named.get("output_size") not in (None, int(repeats.sum()))
+    if name in ("remainder", "fmod", "floor_divide") or named.get("rounding_mode"):
+        return is_integer(named["other"]) and not named["other"].all()
+    if name == "multinomial":
+        return not ((named["self"] >= 0).all() and (named["self"].sum(-1) > 0).all())
+    return name == "_assert_async" and not named["self"].all()
+
+
+def _tests_finiteness(name: str, args: Any) -> bool:
+    """Such a test guards against values that may never arise, so it does not count as depending on the inputs."""
+    if name in _COMPARISONS:
+        return args[0] is args[1] or (isinstance(args[1], float) and math.isinf(args[1]))
+    return name in ("isnan", "isinf", "isposinf", "isneginf")
+
+
+class _PythonUses(torch.overrides.TorchFunctionMode):
+    """Sees what never reaches the dispatcher: `tolist`, and the numbers in a subscript as they were written."""
+
+    def __init__(self, flow: _DataFlow) -> None:
+        super().__init__()
+        self._flow, self._found = flow, flow.found
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        self._found.calls += 1
+        if name in ("__getitem__", "__setitem__"):
+            self._note_subscript(args[0], args[1] if isinstance(args[1], tuple) else (args[1],), name == "__setitem__")
+        elif name in ("tolist", "numpy"):
+            for at in self._flow.of(args[0]).inputs:
+                self._found.uses[at].is_read = True
+            for use in self._flow.uses(args[0]):
+                use.on_host = True
+        elif name == "data_ptr":  # It is on its way to a kernel that is not PyTorch's.
+            self._found.is_opaque |= is_integer(args[0]) and bool(self._flow.of(args[0]).inputs)
+        elif name in ("split", "split_with_sizes") and isinstance(sizes := args[-1], list | tuple):
+            self._note_stops(torch.tensor(sizes, device="cpu").cumsum(0).tolist(), 0)
+        elif name == "arange" and len(args) == 1 and type(args[0]) is int:
+            self._note_stops(args, 0)
+        elif name == "scaled_dot_product_attention" and len(args) >= 2 and args[0].numel():
+            mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
+            allowed = mask if mask is None or mask.dtype is torch.bool else mask > _MASKED_LOGIT * 0.9
+            if not args[1].numel() or (allowed is not None and not allowed.any(-1).all()):
+                self._found.hazards.add(("softmax of nothing",))
+        return function(*args, **kwargs)
+
+    def _note_stops(self, stops: Any, size: int) -> None:
+        """A size of 0 is one that is not known."""
+        for stop in stops:
+            self._found.stops[stop] = min(filter(None, [size, self._found.stops.get(stop)]), default=0)
+
+    def _note_subscript(self, source: Tensor, items: tuple[Any, ...], writes: bool) -> None:
+        def width(item: Any) -> int:
+            is_mask = isinstance(item, Tensor) and item.dtype is torch.bool
+            return item.dim() if is_mask else int(not (item is None or item is ... or isinstance(item, bool)))
+
+        dim = 0
+        for item in items:
+            if isinstance(item, slice):
+                start, stop = (None if end is None else operator.index(end) for end in (item.start, item.stop))
+                self._note_stops([] if stop is None else [stop], 0 if start else source.shape[dim])
+                if min(start or 0, stop or 0) < 0 or (not start and (stop or 0) > source.shape[dim]):
+                    self._found.hazards.add(("slice out of range", source.dim(), dim))
+            elif type(item) is int:
+                self._found.subscripts.add(item)
+                if item < 0:
+                    self._found.hazards.add(("negative index", source.dim(), dim))
+            elif isinstance(item, list) and any(type(one) is int and one < 0 for one in item):
+                self._found.hazards.add(("negative index", source.dim(), dim))
+            elif is_integer(item) and not item.dim():
+                self._flow.note_index(item, source.shape[dim], source, writes)
+            dim += source.dim() - sum(map(width, items)) if item is ... else width(item)
