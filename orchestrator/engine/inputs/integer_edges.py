@@ -4,6 +4,7 @@ Each starts from ordinary values, and changes those that have a role. New values
 between inputs, and if the reference, tried on them safely, has an answer that a kernel can be held to.
 """
 
+import math
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -21,21 +22,69 @@ from orchestrator.engine.inputs.integer_roles import (
     RowsRole,
     Values,
     infer_roles,
+    is_padding,
     relations,
+    required_relations,
 )
 from orchestrator.engine.inputs.integer_types import stated_role
-from orchestrator.engine.inputs.integer_uses import ReferenceTrace, is_integer, trace
+from orchestrator.engine.inputs.integer_uses import COMPARISONS, ReferenceTrace, is_integer, trace
 from orchestrator.engine.inputs.integer_values import Edges, new_indices, new_lengths, new_mask
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import INTEGER_ROUNDS, Draw, Origin, Round, overlaps
 from orchestrator.operators.operator import Operator
 from orchestrator.operators.problems.integers import IntegerTypes
+from orchestrator.operators.problems.problem import Instance
 from orchestrator.operators.rules import Rule
 
-_MAX_ELEMENTS = 2**22  # Larger inputs hold packed weights or whole masks, and would be slow to vary on the host.
-_BOLDEST_FIRST = (Edges(), Edges(empty=False), Edges(beyond=False), Edges(False, False, False))
+_MAX_ELEMENTS = 2**20  # Larger inputs hold packed weights or whole masks, and would be slow to vary on the host.
+_BOLDEST_FIRST = (Edges(), Edges(empty=False), Edges(beyond=False), Edges(sentinels=False), Edges(False, False, False))
+_PADDING_SHARE = 0.02
 _ATTEMPTS = 4  # At values that keep the relations between inputs.
+
+
+def with_integer_edges(rule: Rule, operands: Operands, instance: Instance, operators: set[str], backward: bool) -> Rule:
+    """Adds the input sets, and the conditions that have yet to vary. `operators` are those that the reference calls.
+
+    `operands` hold the forward pass's first values, and are left so.
+    """
+    call, fill = operands.bind(), rule.fill
+    tensors = [tensor for _, tensor in call.leaves(Tensor)]
+    users = [at for at, origin in enumerate(operands.origins) if origin in (None, Origin.DERIVED)]
+    places = [at for at, one in enumerate(tensors) if one.dtype is torch.bool or (is_integer(one) and at in users)]
+    if not (fill and (places or operators & COMPARISONS)):
+        return rule
+    seen = trace(operands.clone().bind(), is_first=True) or ReferenceTrace(is_opaque=True)
+    places = [at for at in places if 0 < tensors[at].numel() <= _MAX_ELEMENTS]
+    own_floats = [at for at in users if instance.own_inputs and places and tensors[at].is_floating_point()]
+    edges = IntegerEdges(
+        call.operator,
+        len(call.args),
+        places,
+        instance.integers,
+        seen,
+        backward,
+        # A float that only the kernel reads, such as a saved log-sum-exp, was computed from the other inputs.
+        may_infer=not seen.is_opaque and all(seen.uses[at].is_read for at in own_floats),
+        is_padded=any(_is_zero_padded(tensors[at]) and not seen.uses[at].is_written for at in own_floats),
+    )
+    rounds = edges.rounds(call)
+
+    def fill_and_vary(draw: Draw) -> None:
+        if draw.round not in INTEGER_ROUNDS:
+            return fill(draw)
+        round, draw.round = draw.round, Round.ORDINARY
+        fill(draw)
+        for tensor in draw.unfilled():
+            draw.default(tensor)
+        draw.round = round
+        return edges.vary(draw)
+
+    return replace(rule, fill=fill_and_vary, integer_rounds=rounds, constant_conditions=seen.constant_conditions)
+
+
+def _is_zero_padded(tensor: Tensor) -> bool:
+    return tensor.itemsize > 1 and _PADDING_SHARE * tensor.numel() < int((tensor == 0).sum()) < tensor.numel()
 
 
 @dataclass(frozen=True)
@@ -48,44 +97,19 @@ class IntegerEdges:
     types: IntegerTypes
     seen: ReferenceTrace
     backward: bool
-    rounds: tuple[Round, ...] = ()
+    may_infer: bool  # If not, only typed inputs change.
+    is_padded: bool  # Whether the user's floats hold zeros, which a kernel may expect wherever a sequence has ended.
 
-    @classmethod
-    def of(cls, operands: Operands, types: IntegerTypes, backward: bool) -> "IntegerEdges":
-        """`operands` hold valid values, and are left so."""
-        call = operands.bind()
-        places = [
-            at
-            for at, ((_, tensor), origin) in enumerate(zip(call.leaves(Tensor), operands.origins, strict=True))
-            if tensor.dtype is torch.bool or (is_integer(tensor) and origin in (None, Origin.DERIVED))
-            if 0 < tensor.numel() <= _MAX_ELEMENTS
-        ]
-        seen = trace(call.map(Tensor, Tensor.clone), conditions=True) or ReferenceTrace(is_opaque=True)
-        edges = cls(call.operator, len(call.args), places, types, seen, backward)
-        roles = edges._roles(call, edges._values(call))
-        for at, role in roles.items():
-            if seen.uses[at].on_host and isinstance(role, IndexRole | RowsRole) and edges._skips_negative(call, at):
-                seen.uses[at].equals.add(-1)
-                roles[at] = IndexRole(0, 0, False)
+    def rounds(self, call: Call) -> tuple[Round, ...]:
+        values = self._values(call)
+        if self.may_infer:
+            roles = self._roles(call, values)
+            for at, value in values.items():
+                if self.seen.uses[at].on_host and isinstance(roles.get(at), IndexRole | RowsRole | None):
+                    self._try_python_uses(call, at, value)
+        roles = self._roles(call, values)
         has_edges = any(not isinstance(role, RowsRole) for role in roles.values())
-        return replace(edges, rounds=INTEGER_ROUNDS if has_edges else (Round.REARRANGED,) if roles else ())
-
-    def added_to(self, rule: Rule) -> Rule:
-        fill = rule.fill
-        assert fill
-
-        def fill_and_vary(draw: Draw) -> None:
-            if draw.round not in INTEGER_ROUNDS:
-                return fill(draw)
-            round, draw.round = draw.round, Round.ORDINARY
-            fill(draw)
-            for tensor in draw.unfilled():
-                draw.default(tensor)
-            draw.round = round
-            return self._vary(draw)
-
-        conditions = self.seen.constant_conditions
-        return replace(rule, fill=fill_and_vary, integer_rounds=self.rounds, constant_conditions=conditions)
+        return INTEGER_ROUNDS if has_edges else (Round.REARRANGED,) if roles else ()
 
     def _values(self, call: Call) -> Values:
         tensors = [tensor for _, tensor in call.leaves(Tensor)]
@@ -93,49 +117,59 @@ class IntegerEdges:
 
     def _roles(self, call: Call, values: Values) -> dict[int, Role]:
         leaves = list(call.leaves(Tensor))
-        stated = {
-            at: stated_role(self.types[name], values[at]) for at in values if (name := leaves[at][0]) in self.types
-        }
+        typed = [at for at in values if leaves[at][0] in self.types]
+        stated = {at: stated_role(self.types[leaves[at][0]], values[at]) for at in typed}
         stated |= {at: None for at in values if overlaps(leaves[at][1])}
-        return infer_roles(call, values, self.seen, stated)
+        roles = infer_roles(call, values, self.seen, stated, self.may_infer)
+        ends = [at for at, role in roles.items() if is_padding(role) and at not in stated] if self.is_padded else []
+        return {at: role for at, role in roles.items() if at not in ends}
 
     def _trace(self, call: Call, changed: Values) -> ReferenceTrace | None:
         copy = Call(self.forward, call.args[: self.arguments], call.kwargs).map(Tensor, Tensor.clone)
         for at, (_, tensor) in enumerate(copy.leaves(Tensor)):
             if at in changed:
                 tensor.copy_(changed[at])
-        return trace(copy)
+        return trace(copy, may_be_opaque=self.seen.is_opaque)
 
     def _has_answer(self, found: ReferenceTrace | None) -> bool:
-        if not found or found.hazards - self.seen.hazards or found.is_opaque > self.seen.is_opaque:
+        if not found:
+            return False
+        # A sentinel that the reference tests for may wrap round, in a read whose result is then masked.
+        masked = {("sentinel wraps", at) for at, use in self.seen.uses.items() if use.tests_for_nothing}
+        if found.hazards - self.seen.hazards - masked:
             return False
         # An input that goes unused has no gradient, where a kernel would give zeros.
         return not self.backward or all(found.uses[at].is_read >= use.is_read for at, use in self.seen.uses.items())
 
-    def _skips_negative(self, call: Call, at: int) -> bool:
-        """A test in Python leaves no operator to see. It shows in that -1 takes another path than 0 does."""
-        negative, zero = self._values(call)[at], self._values(call)[at]
-        negative.view(-1)[0], zero.view(-1)[0] = -1, 0
-        if self.seen.is_opaque or not self._has_answer(skipped := self._trace(call, {at: negative})):
-            return False
-        taken = self._trace(call, {at: zero})
-        return bool(skipped and taken and skipped.calls < taken.calls)
+    def _try_python_uses(self, call: Call, at: int, value: Tensor) -> None:
+        """What Python does with a number leaves no operator to see, but shows in how much work the reference does."""
 
-    def _vary(self, draw: Draw) -> None:
-        call, seed, tried = draw.call, draw.random.getrandbits(48), list[Values]()
+        def work_with(largest: int) -> float:
+            changed = value.flatten().index_fill(0, value.argmax(), largest).view(value.shape)
+            found = self._trace(call, {at: changed})
+            return found.work if found and self._has_answer(found) else math.inf
+
+        use, largest = self.seen.uses[at], int(value.max())
+        if value.dim() > 1 or use.size or largest < 1:
+            return
+        if value.min() >= 0 and work_with(1) < work_with(largest // 2 + 1) < self.seen.work:
+            use.is_length = True
+        elif work_with(-1) < work_with(0) < math.inf:
+            use.equals.add(-1)
+
+    def vary(self, draw: Draw) -> None:
+        call, seed = draw.call, draw.random.getrandbits(48)
         tensors, values = [tensor for _, tensor in call.leaves(Tensor)], self._values(call)
-        roles = self._roles(call, values)
+        roles, tried = self._roles(call, values), [values]
         for edges in _BOLDEST_FIRST:
-            new = _proposal(call, values, roles, draw.round, edges, seed)
-            new = {at: value for at, value in new.items() if _fits(value, tensors[at].dtype)}
-            if any(
-                all(torch.equal(new.get(at, old), one.get(at, old)) for at, old in values.items())
-                for one in [{}, *tried]
-            ):
+            new = {**values, **_proposal(call, values, roles, draw.round, edges, seed)}
+            is_repeat = any(all(torch.equal(new[at], earlier[at]) for at in new) for earlier in tried)
+            if is_repeat or not all(_fits(value, tensors[at].dtype) for at, value in new.items()):
                 continue
             tried.append(new)
-            if self._has_answer(self._trace(call, new)):
-                for at, value in new.items():
+            changed = {at: new[at] for at in roles}
+            if self._has_answer(self._trace(call, changed)):
+                for at, value in changed.items():
                     draw.assign(tensors[at], value)
                 return
 
@@ -146,10 +180,10 @@ def _fits(value: Tensor, dtype: torch.dtype) -> bool:
 
 def _proposal(call: Call, values: Values, roles: Mapping[int, Role], round: Round, edges: Edges, seed: int) -> Values:
     """Changes all inputs together if that keeps their relations, and else as many as will."""
-    roles = {at: _within_scalars(call, role) for at, role in roles.items()}
+    roles = {at: _within_scalars(call, role, values[at]) for at, role in roles.items()}
     free = {at: value for at, value in values.items() if not isinstance(roles.get(at), DerivedRole)}
     lengths = {at: role.lengths for at, role in roles.items() if isinstance(role, LengthsRole)}
-    required, changed = relations(call, free, lengths), dict[int, Tensor]()
+    required, changed = required_relations(call, free, lengths), dict[int, Tensor]()
     for group in _groups({at: role for at, role in roles.items() if at in free}):
         for attempt in range(_ATTEMPTS if not changed.keys() & set(group) else 0):
             new = changed | {at: _new(roles[at], values[at], round, edges, seed + attempt, at) for at in group}
@@ -170,11 +204,14 @@ def _groups(roles: Mapping[int, Role]) -> Iterator[list[int]]:
     yield from ([at] for at, role in roles.items() if not isinstance(role, RowsRole))
 
 
-def _within_scalars(call: Call, role: Role) -> Role:
-    """A number among the arguments that no length exceeds may be `max_seqlen`."""
-    if not isinstance(role, LengthsRole):
-        return role
-    return replace(role, high=min([role.high, *(one for _, one in call.leaves(int) if one >= role.lengths.max())]))
+def _within_scalars(call: Call, role: Role, value: Tensor) -> Role:
+    """A number among the arguments that no value exceeds may be `max_seqlen`, or `num_experts`."""
+    scalars = [scalar for _, scalar in call.leaves(int)]
+    if isinstance(role, LengthsRole):
+        return replace(role, high=min([role.high, *(one for one in scalars if one >= role.lengths.max())]))
+    if isinstance(role, IndexRole):
+        return replace(role, high=min([role.high, *(one - 1 for one in scalars if one > value.max() >= role.low)]))
+    return role
 
 
 def _new(role: Role, old: Tensor, round: Round, edges: Edges, seed: int, place: int) -> Tensor:

@@ -60,7 +60,8 @@ class IndexRole:
     low: int
     high: int  # Inclusive.
     distinct: bool | Literal["rows"]
-    tested: tuple[int, ...] = ()  # Values that the reference treats apart, such as -1.
+    sentinels: tuple[int, ...] = ()  # Values that stand for no index, such as -1. They may always repeat.
+    boundaries: tuple[int, ...] = ()  # Values on either side of a limit that the reference tests.
     is_sorted: bool = False
     only_relabels: bool = False  # Its padding and repeats have to stay where they are.
 
@@ -85,7 +86,9 @@ class DerivedRole:
 Role = LengthsRole | IndexRole | MaskRole | RowsRole | DerivedRole
 
 
-def infer_roles(call: Call, values: Values, seen: ReferenceTrace, stated: Mapping[int, Role | None]) -> dict[int, Role]:
+def infer_roles(
+    call: Call, values: Values, seen: ReferenceTrace, stated: Mapping[int, Role | None], may_infer: bool
+) -> dict[int, Role]:
     shapes = [tensor.shape for _, tensor in call.leaves(Tensor)]
     roles = {at: role for at, role in stated.items() if role}
     for at in values.keys() - stated.keys():
@@ -97,10 +100,15 @@ def infer_roles(call: Call, values: Values, seen: ReferenceTrace, stated: Mappin
             for other in values.keys() - stated.keys() - {at}:
                 if form := _form_of(values[other], source):
                     roles[other] = DerivedRole(at, form)
-    if seen.is_opaque or _has_hidden_dependence(call, values, seen, roles, stated):
+    if not may_infer or _has_hidden_dependence(call, values, seen, roles, stated):
         return {at: role for at, role in roles.items() if at in stated or getattr(role, "source", None) in stated}
     limited = {at: role if at in stated else _beside_others(at, roles, values, seen) for at, role in roles.items()}
     return {at: role for at, role in limited.items() if role}
+
+
+def is_padding(role: Role) -> bool:
+    """Whether it says where the padding of other inputs begins."""
+    return isinstance(role, MaskRole) or (isinstance(role, LengthsRole) and not role.keeps_sum)
 
 
 def _keeps_sum(role: Role | None) -> bool:
@@ -118,8 +126,10 @@ def _form_of(value: Tensor, source: LengthsRole) -> str | None:
 def _role(value: Tensor, use: IntegerUse, seen: ReferenceTrace, dims: set[int]) -> Role | None:
     flat, low, high = value.flatten(), int(value.min()), int(value.max())
     is_label = bool(use.equals - {0}) or (use.size or 0) > high
+    if use.is_written and not (use.is_index or use.is_length):  # An output, or a counter that must start as it does.
+        return None
     if low >= 0 and high <= 1 and not (use.is_index or use.on_host or use.is_length):
-        return _mask_role(value) if value.dim() else None
+        return _mask_role(value) if value.dim() and (high or not use.is_integer) else None
     is_vector = low >= 0 and len(flat) == max(value.shape, default=1)
     is_rising = is_vector and len(flat) > 1 and _is_sorted(flat)
 
@@ -144,8 +154,9 @@ def _role(value: Tensor, use: IntegerUse, seen: ReferenceTrace, dims: set[int]) 
         if use.is_index or use.equals or use.on_host or (low == 0 and flat.diff().max() <= 1):
             return _partition("ids", flat.bincount())
         return None
-    is_subscript = use.on_host and set(flat[flat >= 0].tolist()) <= seen.subscripts
-    if use.is_index or use.equals or use.thresholds or is_subscript:
+    firsts = value[..., 0] if value.dim() > 1 else flat  # A table may be read only as far as a length.
+    is_subscript = use.on_host and set(firsts[firsts >= 0].tolist()) <= seen.subscripts
+    if use.is_index or use.equals or use.thresholds or is_subscript or (_counts_up(flat) and not use.on_host):
         return None if use.is_length and _counts_up(flat) else _index_role(value, use)
     return RowsRole() if value.dim() and len(value) > 1 and not (use.is_length or _is_sorted(flat)) else None
 
@@ -158,58 +169,73 @@ def _partition(form: str, lengths: Tensor, high: int | None = None) -> Role | No
 
 
 def _index_role(value: Tensor, use: IntegerUse) -> Role | None:
-    labels = set(range(next(at for at in range(len(use.equals) + 1) if at not in use.equals)))
-    labels = labels if len(labels) > 1 else set()  # A loop over experts tests for each of 0, 1, 2 and so on.
-    tested = (use.equals - labels) | {one for limit in use.thresholds for one in (limit - 1, limit)}
-    size = use.size or len(labels) or None
+    labels = {one for one in use.equals if one >= 0}
+    labels = labels if len(labels) > 1 else set()  # A loop over experts tests for each of them.
+    sentinels, size = use.equals - labels, use.size
+    if labels and not size and len(value[value > max(labels)].unique()) <= 1:
+        size = max(labels) + 1
     is_live = (value >= 0) & (value < (size or math.inf))
-    for sentinel in use.equals - labels:
+    for sentinel in sentinels:
         is_live &= value != sentinel
     if not (live := value[is_live]).numel():
         return None
-    tested |= set(value[~is_live].unique().tolist()[:2])
-    low, high = (0, size - 1) if size else (int(live.min()), int(live.max()))
+    low, high = int(live.min()), size - 1 if size else int(live.max())
+    if use.size or labels:
+        low = 0 if use.size else min(low, *labels)
+    elif use.is_index and not use.thresholds:  # It may be a length, of which the last element is picked.
+        low = min(low, 1)
     apart = torch.where(is_live, value, high + 1 + torch.arange(value.numel()).view(value.shape))
+    is_table = value.dim() > 1 and value.shape[-1] > 1
     distinct: bool | Literal["rows"] = len(live.unique()) == len(live)
-    if not distinct and value.dim() > 1 and value.shape[-1] > 1 and apart.sort().values.diff().all():
+    if is_table and not distinct and apart.sort().values.diff().all():
         distinct = "rows"
-    is_sorted = value.dim() > 0 and _is_sorted(apart) and value.numel() >= _FEW and not _counts_up(value)
-    # A table whose rows repeat nothing but a last value is padded with it.
-    is_padded = value.dim() > 1 and not distinct and _is_padded(value)
-    is_mixed = value.dim() > 1 and not size and 1 < value.shape[-1] <= 4 and not distinct  # Columns may be fields.
-    if is_mixed and not use.equals:
+    if is_table and value.shape[-1] <= _FEW and not (distinct or size or use.equals):  # Its columns may be fields.
         return RowsRole()
-    return IndexRole(low, high, distinct, tuple(sorted(tested)), is_sorted and value.shape[-1] > 1, is_padded)
+    boundaries = {one for limit in use.thresholds for one in (limit - 1, limit)}
+    boundaries |= {one for one in sentinels if distinct and 0 <= one <= high and (value == one).sum() < 2}
+    sentinels = (sentinels | set(value[~is_live].unique().tolist()[:2])) - boundaries
+    sentinels |= {one for one in boundaries if not 0 <= one < (size or math.inf)}
+    is_sorted = value.numel() >= _FEW and value.shape[-1] > 1 and _is_sorted(apart) and not _counts_up(value)
+    tested = tuple(sorted(sentinels)), tuple(sorted(boundaries - sentinels))
+    return IndexRole(low, high, distinct, *tested, is_sorted, is_table and not distinct and _is_padded(value))
 
 
 def _is_padded(table: Tensor) -> bool:
+    """Whether nothing repeats but the value that most rows end with."""
     rest = table[table != table[..., -1].flatten().mode().values]
-    return table.shape[-1] > 1 and len(rest) > 2 and len(rest.unique()) == len(rest)
+    return len(rest) > 2 and len(rest.unique()) == len(rest)
 
 
 def _mask_role(mask: Tensor) -> Role | None:
     rows = mask.reshape(-1, mask.shape[-1])
     changes = (rows.diff() != 0).sum(-1)
-    if mask.dim() > 1 and min(mask.shape[-2:]) > 2 and changes.any():
-        above = torch.ones(mask.shape[-2:], dtype=torch.bool).triu(1 + max(0, mask.shape[-1] - mask.shape[-2]))
-        corner, diagonal = mask[..., above], mask.diagonal(0, -2, -1)
-        is_square = mask.shape[-1] == mask.shape[-2]
-        is_staircase = changes.max() <= 2 and (mask.diff(dim=-2) != 0).sum(-1).max() <= 2
-        if is_staircase or (is_square and (corner.min() == corner.max() or diagonal.min() == diagonal.max())):
-            return None
+    as_a_whole = RowsRole() if mask.dim() > 2 and len(mask) > 1 else None
+    if changes.any() and _is_attention_pattern(mask, int(changes.max())):
+        return as_a_whole
     if changes.max() <= 1 and rows.shape[1] > 1:
-        if mask.dim() > 2 and not changes.any() and min(mask.shape[-2:]) > 1:
-            return None
         for padding, column in (("right", rows[:, 0]), ("left", rows[:, -1])):
             kept = column[changes > 0] if changes.any() else column
-            if kept.min() == kept.max() and (mask.dim() < 3 or mask.shape[-2] == 1):
+            if kept.min() == kept.max():
                 return MaskRole("right" if padding == "right" else "left", int(kept[0]))
-        return None
-    share, flat = mask.double().mean(), mask.flatten()
-    lines = [flat.diff(), *([mask.diff(dim=-2)] if mask.dim() > 1 and mask.shape[-2] > 1 else [])]
+        return as_a_whole
+    if len(rows) > 2 and rows.shape[1] > 1 and len(rows.sum(-1).unique()) == 1:  # As a top-k or 2:4 mask has.
+        return RowsRole()
+    share = mask.double().mean()
+    lines = [mask.flatten().diff(), *([mask.diff(dim=-2)] if mask.dim() > 1 and mask.shape[-2] > 1 else [])]
     is_noise = all((line != 0).double().mean() >= 1.2 * share * (1 - share) for line in lines)  # Chance gives 2.
-    has_quota = len(rows) > 2 and rows.shape[1] > 1 and len(rows.sum(-1).unique()) == 1
-    return MaskRole(None) if is_noise and not has_quota else RowsRole() if has_quota else None
+    return MaskRole(None) if is_noise else as_a_whole
+
+
+def _is_attention_pattern(mask: Tensor, changes_in_a_row: int) -> bool:
+    """Whether it is causal, banded or the same for each query, or always lets a token see itself."""
+    if mask.dim() < 2 or min(mask.shape[-2:]) < 3:
+        return False
+    if changes_in_a_row <= 2 and (mask.diff(dim=-2) != 0).sum(-1).max() <= 2:
+        return True
+    if mask.shape[-1] != mask.shape[-2]:
+        return False
+    above = torch.ones(mask.shape[-2:], dtype=torch.bool).triu(1)
+    return any(part.min() == part.max() for part in (mask[..., above], mask.diagonal(0, -2, -1)))
 
 
 def _is_sorted(value: Tensor) -> bool:
@@ -226,17 +252,12 @@ def _has_hidden_dependence(
 ) -> bool:
     free = [at for at in values if at not in stated and not isinstance(roles.get(at), DerivedRole)]
     # What only the kernel reads, such as a schedule of tiles, was computed from the other inputs.
-    if any(not seen.uses[at].is_read for at in free):
+    if any(not seen.uses[at].is_read and values[at].any() for at in free):
         return True
-    lists = [list(one) for one in (*call.args, *call.kwargs.values()) if isinstance(one, list | tuple)]
-    for role in roles.values():
-        copies = (
-            [FORMS[form](role.lengths).tolist() for form in FORMS if form not in _PER_TOKEN]
-            if (isinstance(role, LengthsRole))
-            else []
-        )
-        if any(all(type(item) is int for item in one) and one in copies for one in lists):
-            return True
+    lists = [one for one in (*call.args, *call.kwargs.values()) if isinstance(one, list | tuple) and len(one) > 1]
+    numbers = [torch.tensor(one) for one in lists if all(type(item) is int for item in one)]
+    if any(_form_of(one, role) for one in numbers for role in roles.values() if isinstance(role, LengthsRole)):
+        return True
     for one, other in permutations(free, 2):
         use, value = seen.uses[one], values[one].flatten()
         if use.writes and use.indexed & seen.uses[other].indexed:  # They must agree, or must not meet.
@@ -268,17 +289,16 @@ def _beside_others(at: int, roles: Mapping[int, Role], values: Values, seen: Ref
     if unknown and peers:
         can_move = all(one in roles and not _keeps_sum(roles[one]) for one in (at, *peers)) and value.dim()
         return RowsRole() if can_move else None
-    if _keeps_sum(role) and isinstance(role, LengthsRole):
-        tokens = [values[other] for other in others if values[other].numel() == role.lengths.sum()]
-        if any(_restarts(one, role.lengths) for one in tokens):
-            return None
-    elif any(
-        isinstance(one, LengthsRole) and one.keeps_sum and _restarts(value, one.lengths) for one in others.values()
-    ):
+    if any(_restarts(values[other], role) or _restarts(value, one) for other, one in others.items()):
+        return None
+    masks = [one for one in (at, *peers) if not seen.uses[one].is_integer and values[one].dim() > 1]
+    if masks and any(isinstance(roles.get(one), LengthsRole) for one in (at, *peers)):  # They may say the same.
         return None
     lengths = [other for other in peers if isinstance(others[other], LengthsRole)]
     if isinstance(role, IndexRole) and value.dim() > 1 and lengths:  # A block table: no sentinel may be in use.
-        return replace(role, tested=(), only_relabels=role.distinct is not True or bool((value < 0).any()))
+        return replace(
+            role, sentinels=(), boundaries=(), only_relabels=role.distinct is not True or bool((value < 0).any())
+        )
     if isinstance(role, LengthsRole):
         tables = [values[other] for other in peers if values[other].dim() > 1 and seen.uses[other].is_index]
         is_padded = any(table.min() < 0 or len(table.unique()) < table.numel() for table in tables)
@@ -293,36 +313,47 @@ def _rows(value: Tensor, role: Role | None) -> int:
     return len(role.lengths) if isinstance(role, LengthsRole) else len(value) if value.dim() else 1
 
 
-def _restarts(value: Tensor, lengths: Tensor) -> bool:
+def _restarts(value: Tensor, role: Role | None) -> bool:
     """Whether it has an entry for each token, and steps evenly within sequences and otherwise between them."""
-    if value.numel() != lengths.sum() or value.numel() < 2:
+    if not (isinstance(role, LengthsRole) and role.keeps_sum and value.numel() == role.lengths.sum() > 1):
         return False
-    steps, is_within = value.flatten().diff(), _sequence_ids(lengths).diff() == 0
+    steps, is_within = value.flatten().diff(), _sequence_ids(role.lengths).diff() == 0
     return any(bool((steps[is_within] == step).double().mean() > 0.75 and (steps != step).any()) for step in (0, 1))
 
 
 def relations(call: Call, values: Values, lengths: Values) -> set[tuple[Any, ...]]:
-    """What holds between inputs. New values have to keep all of it. `lengths` has those of each `LengthsRole`."""
-    found: set[tuple[Any, ...]] = set()
+    """What holds between inputs. `lengths` has those of each `LengthsRole`."""
     vectors = {at: lengths.get(at, value.flatten()) for at, value in values.items()}
+    holds: dict[tuple[Any, ...], Any] = {}
     for (one, a), (other, b) in permutations(vectors.items(), 2):
         if a.shape == b.shape:
-            holds = {"differ by": len((a - b).unique()) == 1 and int((a - b)[0]) + 0.5}
-            if one in lengths and other in lengths:
-                holds["at most"] = bool((a <= b).all())
-                holds |= {f"pages of {page}": torch.equal(-(-a // page), b) for page in _PAGE_SIZES}
-                holds |= {f"sum is {at}": torch.equal(a + b, total) for at, total in vectors.items()}
-            found |= {(one, other, name, value) for name, value in holds.items() if value}
-        if one in lengths and other not in lengths and b.max() < len(a):
-            found |= {(one, other, "counts")} if torch.equal(b[b >= 0].bincount(minlength=len(a)), a) else set()
+            holds[one, other, "differ by", int(a[0] - b[0])] = len((a - b).unique()) == 1
+            holds[one, other, "at most"] = (a <= b).all()
+        if a.shape == b.shape and one in lengths and other in lengths:
+            holds |= {(one, other, "pages of", page): torch.equal(-(-a // page), b) for page in _PAGE_SIZES}
+            holds |= {(one, other, "add up to", at): torch.equal(a + b, total) for at, total in vectors.items()}
+        if one in lengths and other not in lengths:
+            holds[one, other, "counts"] = b.max() < len(a) and torch.equal(b[b >= 0].bincount(minlength=len(a)), a)
+            if values[other].dim() > 1 and len(values[other]) == len(a):
+                rows = values[other].flatten(1)
+                holds[other, one, "lies below"] = (rows < a[:, None]).all()
+                for kind, entries in enumerate((rows > 0, rows >= 0)):
+                    holds[one, other, "counts entries", kind] = torch.equal(entries.sum(1), a)
     for _, scalar in call.leaves(int):
         for at, vector in vectors.items():
-            if at in lengths:
-                holds = {"bounds": bool(vector.max() <= scalar), "is longest": bool(vector.max() == scalar)}
-            else:
-                holds = {
-                    "bounds": bool(vector.max() < scalar),
-                    "counts live": bool((vector >= 0).sum() == scalar < len(vector)),
-                }
-            found |= {(at, scalar, name) for name, value in holds.items() if value}
-    return found
+            holds[at, scalar, "longest"] = at in lengths and vector.max() == scalar
+            holds[at, scalar, "live entries"] = (vector >= 0).sum() == scalar < len(vector)
+    return {relation for relation, is_true in holds.items() if is_true}
+
+
+def required_relations(call: Call, values: Values, lengths: Values) -> set[tuple[Any, ...]]:
+    """Those that new values have to keep. An order says nothing if it follows from the ranges of two inputs alone."""
+
+    def is_chance(one: int, other: int, name: str, *_: Any) -> bool:
+        if name not in ("at most", "lies below") or (one in lengths and other in lengths):
+            return False
+        live = values[one][values[one] >= 0]
+        is_page_table = name == "lies below" and len(live[live > 0].unique()) == len(live[live > 0])
+        return is_page_table or bool(values[one].max() <= lengths.get(other, values[other]).min())
+
+    return {relation for relation in relations(call, values, lengths) if not is_chance(*relation)}

@@ -6,6 +6,7 @@ same call also tries out new values safely.
 
 import math
 import operator
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -26,8 +27,9 @@ _COPIES = {"_to_copy", "clone", "_unsafe_view", "repeat"}
 _SELECTIONS = {"index", "index_select", "gather", "masked_select", "masked_fill", "clamp", "clamp_min", "clamp_max"}
 _SELECTIONS |= {"sort", "_unique2", "unique_consecutive", "flip", "constant_pad_nd"}
 _PARTITIONS = {"cumsum", "repeat_interleave", "searchsorted", "bucketize"}
-_INDEX_ARGUMENTS = {"index", "indices", "target", "targets", "offsets", "offs", "lengths", "cum_seq_q", "input_lengths"}
-_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
+_INDEX_ARGUMENTS = re.compile("index|indices|target|offs|length|seq_[qk]|seqlen|seqused|sorter|batch_sizes")
+COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 _MASKED_LOGIT = -1e4  # The highest stand-in for -inf in common use.
 
@@ -36,7 +38,9 @@ _MASKED_LOGIT = -1e4  # The highest stand-in for -inf in common use.
 class IntegerUse:
     """What the reference did with one input."""
 
+    is_integer: bool = False  # And not bool.
     is_read: bool = False
+    is_written: bool = False
     on_host: bool = False  # Its values became Python numbers.
     is_index: bool = False  # It, or arithmetic on it, picks elements.
     is_length: bool = False  # It is compared with a range of positions.
@@ -47,6 +51,11 @@ class IntegerUse:
     thresholds: set[int] = field(default_factory=set)  # Each t for which a test tells t - 1 from t.
     indexed: set[int] = field(default_factory=set)  # The inputs that it picks elements of.
     writes: bool = False  # Whether it says where an input is written.
+
+    @property
+    def tests_for_nothing(self) -> bool:
+        """Whether it is tested for -1 or 0."""
+        return bool(self.equals & {-1, 0} or self.thresholds & {0, 1})
 
 
 @dataclass
@@ -59,14 +68,17 @@ class ReferenceTrace:
     # What eager accepts, and a kernel need not agree on: an index that wraps round, a softmax of nothing, a NaN.
     hazards: set[tuple[Any, ...]] = field(default_factory=set)
     is_opaque: bool = False  # Whether integers went to code whose indices cannot be checked.
-    calls: int = 0
+    work: int = 0  # Counts the calls of PyTorch, and the elements that they returned.
     constant_conditions: dict[Site, bool] = field(default_factory=dict)
 
 
-def trace(call: Call, conditions: bool = False) -> ReferenceTrace | None:
-    """Runs the reference, which may write the call's tensors. Gives None if it raises or an index is out of range."""
-    flow = _DataFlow([tensor for _, tensor in call.leaves(Tensor)])
-    monitor = ConditionMonitor({}, (lambda mask: bool(flow.of(mask).inputs)) if conditions else None)
+def trace(call: Call, is_first: bool = False, may_be_opaque: bool = False) -> ReferenceTrace | None:
+    """Runs the reference, which may write the call's tensors. Gives None if it raises or an index is out of range.
+
+    The first call has the user's own values, which may go to code whose indices cannot be checked.
+    """
+    flow = _DataFlow([tensor for _, tensor in call.leaves(Tensor)], is_first or may_be_opaque)
+    monitor = ConditionMonitor({}, (lambda mask: bool(flow.of(mask).inputs)) if is_first else None)
     try:
         with uncompiled(), flow, _PythonUses(flow), monitor:
             result = call.run(call.op)
@@ -76,7 +88,7 @@ def trace(call: Call, conditions: bool = False) -> ReferenceTrace | None:
         return None
     results = [*(tensor for _, tensor in call.leaves(Tensor)), *flatten(result)]
     for at, one in enumerate(results):
-        is_float = isinstance(one, Tensor) and one.is_floating_point() and one.itemsize > 1
+        is_float = isinstance(one, Tensor) and one.layout is torch.strided and one.dtype in _FLOATS
         if (is_float and not (one < math.inf).all()) or (isinstance(one, float) and not one < math.inf):
             flow.found.hazards.add(("not finite", at))
     flow.found.constant_conditions = monitor.constant
@@ -95,11 +107,13 @@ class _Lineage:
 
 
 class _DataFlow(torch_compat.OperatorObserver):
-    def __init__(self, inputs: list[Tensor]) -> None:
+    def __init__(self, inputs: list[Tensor], may_be_opaque: bool) -> None:
         super().__init__()
-        self.found = ReferenceTrace()
+        self.found, self._may_be_opaque = ReferenceTrace(), may_be_opaque
+        self._may_hold_nothing = {at for at, tensor in enumerate(inputs) if is_integer(tensor) and (tensor <= 0).any()}
         self._lineages: dict[StorageWeakRef, _Lineage] = {}
         for at, tensor in enumerate(inputs):
+            self.found.uses[at].is_integer = is_integer(tensor)
             self._set(tensor, _Lineage(frozenset([at]), frozenset([at] if is_integer(tensor) else []), at))
 
     def of(self, value: Any) -> _Lineage:
@@ -109,6 +123,12 @@ class _DataFlow(torch_compat.OperatorObserver):
 
     def uses(self, value: Any) -> list[IntegerUse]:
         return [self.found.uses[at] for at in self.of(value).integers]
+
+    def note_unchecked(self, value: Any) -> None:
+        if is_integer(value) and self.of(value).inputs:
+            self.found.is_opaque = True
+            if not self._may_be_opaque:
+                raise IndexError("an index cannot be checked")
 
     def _set(self, value: Any, lineage: _Lineage) -> None:
         if isinstance(value, Tensor) and value.layout is torch.strided:
@@ -121,7 +141,7 @@ class _DataFlow(torch_compat.OperatorObserver):
         named = dict(zip((one.name for one in schema.arguments), args, strict=False)) | kwargs
         self._inspect(op, name, named)
         result = op(*args, **kwargs)
-        if name in ALLOCATORS and result.is_floating_point() and result.itemsize > 1:
+        if name in ALLOCATORS and result.dtype in _FLOATS:
             result.fill_(math.nan)  # So that a part of the result that is never written shows.
         if not (name.endswith("_like") or name.startswith("new_") or _tests_finiteness(name, args)):
             self._propagate(op, name, flatten([*args, *kwargs.values()]), flatten(result))
@@ -154,9 +174,14 @@ class _DataFlow(torch_compat.OperatorObserver):
             for use in self.uses(index):
                 use.equals |= {ignored} if ignored is not None else set()
         if not lookups:
-            risky = [value for key, value in named.items() if key in _INDEX_ARGUMENTS or op.namespace != "aten"]
-            self.found.is_opaque |= any(is_integer(one) and bool(self.of(one).inputs) for one in flatten(risky))
-        if name in _COMPARISONS:
+            risky = [value for key, value in named.items() if _INDEX_ARGUMENTS.search(key) or op.namespace != "aten"]
+            for value in flatten(risky):
+                self.note_unchecked(value)
+        if torch_compat.schema_of(op).is_mutable and (written := self.of(named.get("out", first)).same) is not None:
+            self.found.uses[written].is_written = True
+        if lookups and _writes_twice(name, named, [index for index, _ in lookups]):
+            self.found.hazards.add(("written twice", name))
+        if name in COMPARISONS:
             self._note_comparison(name, named["self"], named["other"])
             self._note_comparison(_MIRRORED.get(name, name), named["other"], named["self"])
         for use in self.uses(named.get("offsets", named.get("boundaries", first))):
@@ -176,7 +201,10 @@ class _DataFlow(torch_compat.OperatorObserver):
             low, high = int(live.min()), int(live.max())
             if high >= size or low < -size:
                 raise IndexError("an index is out of range")
-            if low < 0:
+            sentinels = self.of(index).integers & self._may_hold_nothing
+            if low < 0 and sentinels and not writes:
+                self.found.hazards |= {("sentinel wraps", at) for at in sentinels}
+            elif low < 0:
                 self.found.hazards.add(("negative index", size))
         indexed = self.of(source).same
         for use in self.uses(index):
@@ -241,6 +269,18 @@ def _require_not_negative(index: Tensor) -> None:
         raise IndexError("an index is negative")
 
 
+def _writes_twice(name: str, named: dict[str, Any], indices: list[Tensor]) -> bool:
+    """Which of two plain writes to one place comes last is not defined."""
+    if name == "scatter" and "src" in named and "reduce" not in named and indices[0].dim():
+        return not indices[0].sort(named["dim"]).values.diff(dim=named["dim"]).all()
+    if name not in ("index_put", "_index_put_impl", "index_copy") or named.get("accumulate"):
+        return False
+    if name != "index_copy" and not named["values"].dim():
+        return False
+    places = torch.stack([one.flatten().to(indices[0].device) for one in torch.broadcast_tensors(*indices)], 1)
+    return len(places) > 1 and len(places.unique(dim=0)) < len(places)
+
+
 def _would_fault(name: str, named: dict[str, Any]) -> bool:
     """These raise on the host, and on a GPU they assert or give any value."""
     if name == "repeat_interleave" and isinstance(repeats := named.get("repeats"), Tensor):
@@ -254,7 +294,7 @@ def _would_fault(name: str, named: dict[str, Any]) -> bool:
 
 def _tests_finiteness(name: str, args: Any) -> bool:
     """Such a test guards against values that may never arise, so it does not count as depending on the inputs."""
-    if name in _COMPARISONS:
+    if name in COMPARISONS:
         return args[0] is args[1] or (isinstance(args[1], float) and math.isinf(args[1]))
     return name in ("isnan", "isinf", "isposinf", "isneginf")
 
@@ -268,7 +308,6 @@ class _PythonUses(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        self._found.calls += 1
         if name in ("__getitem__", "__setitem__"):
             self._note_subscript(args[0], args[1] if isinstance(args[1], tuple) else (args[1],), name == "__setitem__")
         elif name in ("tolist", "numpy"):
@@ -277,7 +316,7 @@ class _PythonUses(torch.overrides.TorchFunctionMode):
             for use in self._flow.uses(args[0]):
                 use.on_host = True
         elif name == "data_ptr":  # It is on its way to a kernel that is not PyTorch's.
-            self._found.is_opaque |= is_integer(args[0]) and bool(self._flow.of(args[0]).inputs)
+            self._flow.note_unchecked(args[0])
         elif name in ("split", "split_with_sizes") and isinstance(sizes := args[-1], list | tuple):
             self._note_stops(torch.tensor(sizes, device="cpu").cumsum(0).tolist(), 0)
         elif name == "arange" and len(args) == 1 and type(args[0]) is int:
@@ -287,7 +326,9 @@ class _PythonUses(torch.overrides.TorchFunctionMode):
             allowed = mask if mask is None or mask.dtype is torch.bool else mask > _MASKED_LOGIT * 0.9
             if not args[1].numel() or (allowed is not None and not allowed.any(-1).all()):
                 self._found.hazards.add(("softmax of nothing",))
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        self._found.work += 1 + (result.numel() if isinstance(result, Tensor) else 0)
+        return result
 
     def _note_stops(self, stops: Any, size: int) -> None:
         """A size of 0 is one that is not known."""

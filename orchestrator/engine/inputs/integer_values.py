@@ -9,6 +9,7 @@ from torch import Tensor
 from orchestrator.engine.inputs.integer_roles import IndexRole, LengthsRole, MaskRole
 from orchestrator.operators.draw import Round
 
+_MAX_SHUFFLED = 512  # From a larger range, picking values one by one is faster than shuffling it for each row.
 _TILES = (16, 32, 64, 128, 256)
 
 
@@ -17,7 +18,7 @@ class Edges:
     """Which edges to try. A reference may have no answer at some of them."""
 
     empty: bool = True  # Lengths of 0, and rows with nothing in them.
-    beyond: bool = True  # Values above the user's largest.
+    beyond: bool = True  # Values above the user's largest. Without either, none is below the smallest.
     sentinels: bool = True
 
 
@@ -25,6 +26,7 @@ def new_lengths(role: LengthsRole, round: Round, edges: Edges, seed: int) -> Ten
     """Inputs with as many lengths make the same choices, so queries and keys lose the same sequence."""
     old = [length // role.step for length in role.lengths.tolist()]
     low = max(-(-role.low // role.step), 0 if edges.empty and round is not Round.REARRANGED else min(1, *old))
+    low = low if edges.empty or edges.beyond else min(old)
     high = role.high // role.step if edges.beyond else max(old)
     highs = old if role.only_shrinks else [high] * len(old)
     chance = random.Random(seed)
@@ -47,7 +49,7 @@ def new_lengths(role: LengthsRole, round: Round, edges: Edges, seed: int) -> Ten
         fixed = dict(zip(order, [high, max(low, 1)], strict=False))
     new = [min(max(fixed.get(at, length), low), highs[at]) for at, length in enumerate(new)]
     if role.keeps_sum:
-        for at in sorted(order, key=lambda at: at in fixed):
+        for at in sorted(order, key=lambda at: list(fixed)[::-1].index(at) if at in fixed else -1):
             new[at] = min(max(new[at] + sum(old) - sum(new), low if at in fixed else min(new[at], low + 1)), highs[at])
         new = new if sum(new) == sum(old) else old
     return torch.tensor(new) * role.step
@@ -83,7 +85,7 @@ def new_indices(role: IndexRole, old: Tensor, round: Round, edges: Edges, seed: 
     rows = _drawn_rows(old.numel() // width, width, high - low + 1, round, generator) + low
     new = rows.view(old.shape)
     new = new.sort().values if role.is_sorted else new
-    if edges.sentinels and role.tested and round in (Round.EMPTY, Round.REARRANGED):
+    if edges.sentinels and round in (Round.EMPTY, Round.REARRANGED):
         new = _with_tested(role, new, round, generator)
     return new
 
@@ -100,6 +102,8 @@ def _drawn_rows(rows: int, width: int, size: int, round: Round, generator: torch
     size -= len(unused)
     if width == 1:
         drawn = torch.randint(size, [rows, 1], generator=generator)
+    elif size <= _MAX_SHUFFLED:
+        drawn = torch.rand(rows, size, generator=generator).topk(width).indices
     else:
         drawn = torch.tensor([chance.sample(range(size), width) for _ in range(rows)])
     for place, end in zip(chance.sample(range(drawn.numel()), min(2, drawn.numel())), (size - 1, 0), strict=False):
@@ -112,11 +116,10 @@ def _drawn_rows(rows: int, width: int, size: int, round: Round, generator: torch
 
 def _with_tested(role: IndexRole, new: Tensor, round: Round, generator: torch.Generator) -> Tensor:
     """Padding ends the rows of a table. In a vector it is scattered, and in the empty set it also ends it."""
-    sentinels = [value for value in role.tested if not role.low <= value <= role.high]
-    flat = new.flatten().clone()
+    sentinels, flat = role.sentinels, new.flatten().clone()
     places = torch.randperm(len(flat), generator=generator).tolist()
-    for value in set(role.tested) - set(sentinels) if not role.is_sorted else ():
-        count = 1 if role.distinct else max(1, len(flat) // (8 * len(role.tested)))
+    for value in role.boundaries if not role.is_sorted else ():
+        count = 1 if role.distinct else max(1, len(flat) // (8 * len(role.boundaries)))
         if len(places) > count and not (role.distinct and value in flat):
             flat[places[:count]], places = value, places[count:]
     if not sentinels or len(flat) < 2:

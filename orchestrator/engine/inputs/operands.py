@@ -69,7 +69,7 @@ class Operands:
 
     def _with_buffers(self, frozen: Tensor, writable: Tensor) -> "Operands":
         other = Operands(self.prepared, self.slots, frozen, writable)
-        other.round = self.round
+        other.round, other.origins = self.round, self.origins
         return other
 
     def copy_from(self, other: "Operands") -> None:

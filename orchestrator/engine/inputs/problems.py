@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator import notation
-from orchestrator.engine.inputs.integer_edges import IntegerEdges
+from orchestrator.engine.inputs.integer_edges import with_integer_edges
 from orchestrator.engine.inputs.integer_types import require_fitting_types
 from orchestrator.engine.inputs.observation import Observation, changed_inputs, is_random, random_state
 from orchestrator.engine.inputs.operands import Operands
@@ -124,7 +124,6 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
     operands = Operands.allocate(prepare_call(replace(planned, operator=unobserved), device), device)
     require_fitting_types(instance.integers, operands.bind())
     operands.fill(first_round(0, op, instance.given))
-    integers = IntegerEdges.of(operands, instance.integers, backward)
     call, before = operands.bind(), operands.clone()
     names = list(call.operator.parameters)
     with_gradient = [
@@ -138,7 +137,9 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
     seen = Observation.of(partial(call.op, **call.kwargs), call.args, gradients)
     written = changed_inputs(before, operands)
     require_comparable(seen.outputs, written)
-    may_be_random = is_random(seen, before, drew=not torch.equal(state, random_state(device)))
+    drew = not torch.equal(state, random_state(device))
+    rule = with_integer_edges(rule, before, instance, seen.operators, backward)
+    may_be_random = is_random(seen, before, drew)
     scratch = {*instance.overwrites, *(written if instance.writes_are_scratch else ())}
     counted = _cost(instance, seen, call, written - scratch, backward)
     with_backward: Callable[[Kernel], Kernel] = _forward_only
@@ -159,7 +160,6 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
         aliasing_matters=False,
         fused=_fused_spec(instance, seen, call, backward),
     )
-    rule = rule if may_be_random else integers.added_to(rule)
     operator = ProblemOperator(
         reference=with_backward(instance.reference),
         name=op,
