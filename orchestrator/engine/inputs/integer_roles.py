@@ -183,12 +183,13 @@ def _index_role(value: Tensor, use: IntegerUse) -> Role | None:
     if use.size or labels:
         low = 0 if use.size else min(low, *labels)
     elif use.is_index and not use.thresholds:  # It may be a length, of which the last element is picked.
-        low = min(low, 1)
+        low, high = min(low, 1), max(high, use.limit or 0)
     apart = torch.where(is_live, value, high + 1 + torch.arange(value.numel()).view(value.shape))
     is_table = value.dim() > 1 and value.shape[-1] > 1
     distinct: bool | Literal["rows"] = len(live.unique()) == len(live)
     if is_table and not distinct and apart.sort().values.diff().all():
         distinct = "rows"
+    distinct = False if use.are_tokens and not use.writes else distinct
     if is_table and value.shape[-1] <= _FEW and not (distinct or size or use.equals):  # Its columns may be fields.
         return RowsRole()
     boundaries = {one for limit in use.thresholds for one in (limit - 1, limit)}
@@ -196,8 +197,9 @@ def _index_role(value: Tensor, use: IntegerUse) -> Role | None:
     sentinels = (sentinels | set(value[~is_live].unique().tolist()[:2])) - boundaries
     sentinels |= {one for one in boundaries if not 0 <= one < (size or math.inf)}
     is_sorted = value.numel() >= _FEW and value.shape[-1] > 1 and _is_sorted(apart) and not _counts_up(value)
+    is_padded = is_table and not (distinct or use.are_tokens) and _is_padded(value)
     tested = tuple(sorted(sentinels)), tuple(sorted(boundaries - sentinels))
-    return IndexRole(low, high, distinct, *tested, is_sorted, is_table and not distinct and _is_padded(value))
+    return IndexRole(low, high, distinct, *tested, is_sorted, is_padded)
 
 
 def _is_padded(table: Tensor) -> bool:

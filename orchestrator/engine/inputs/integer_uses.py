@@ -46,6 +46,8 @@ class IntegerUse:
     is_length: bool = False  # It is compared with a range of positions.
     partitions: bool = False  # It is summed up, searched, or gives repeats.
     size: int | None = None  # Of the smallest dimension that it indexes as it is.
+    limit: int | None = None  # The largest value that fits, where it indexes after some arithmetic.
+    are_tokens: bool = False  # It is looked up in a vocabulary, so that any value may repeat.
     capacity: int | None = None  # The largest length that those positions allow.
     equals: set[int] = field(default_factory=set)  # The constants that it is tested to equal.
     thresholds: set[int] = field(default_factory=set)  # Each t for which a test tells t - 1 from t.
@@ -110,7 +112,9 @@ class _DataFlow(torch_compat.OperatorObserver):
     def __init__(self, inputs: list[Tensor], may_be_opaque: bool) -> None:
         super().__init__()
         self.found, self._may_be_opaque = ReferenceTrace(), may_be_opaque
-        self._may_hold_nothing = {at for at, tensor in enumerate(inputs) if is_integer(tensor) and (tensor <= 0).any()}
+        integers = {at: one for at, one in enumerate(inputs) if is_integer(one) and one.numel()}
+        self._largest = {at: int(one.max()) for at, one in integers.items()}
+        self._may_hold_nothing = {at for at, one in integers.items() if one.min() <= 0}
         self._lineages: dict[StorageWeakRef, _Lineage] = {}
         for at, tensor in enumerate(inputs):
             self.found.uses[at].is_integer = is_integer(tensor)
@@ -172,6 +176,7 @@ class _DataFlow(torch_compat.OperatorObserver):
             ignored = named.get("ignore_index")
             self.note_index(index, size, first, torch_compat.schema_of(op).is_mutable, ignored)
             for use in self.uses(index):
+                use.are_tokens |= name in ("embedding", "nll_loss_forward", "nll_loss2d_forward")
                 use.equals |= {ignored} if ignored is not None else set()
         if not lookups:
             risky = [value for key, value in named.items() if _INDEX_ARGUMENTS.search(key) or op.namespace != "aten"]
@@ -201,6 +206,9 @@ class _DataFlow(torch_compat.OperatorObserver):
             low, high = int(live.min()), int(live.max())
             if high >= size or low < -size:
                 raise IndexError("an index is out of range")
+            if len(sources := self.of(index).integers) == 1:
+                use, limit = self.found.uses[min(sources)], self._largest.get(min(sources), 0) + size - 1 - high
+                use.limit = min(use.limit or limit, limit)
             sentinels = self.of(index).integers & self._may_hold_nothing
             if low < 0 and sentinels and not writes:
                 self.found.hazards |= {("sentinel wraps", at) for at in sentinels}

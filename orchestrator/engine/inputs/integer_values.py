@@ -30,20 +30,22 @@ def new_lengths(role: LengthsRole, round: Round, edges: Edges, seed: int) -> Ten
     high = role.high // role.step if edges.beyond else max(old)
     highs = old if role.only_shrinks else [high] * len(old)
     chance = random.Random(seed)
-    order = chance.sample(range(len(old)), len(old))
+    order, last = chance.sample(range(len(old)), len(old)), len(old) - 1
+    inner = [at for at in order if 0 < at < last]
     new = list(old)
     if round is Round.REARRANGED:
         new = [old[at] for at in order]
         # A length on a tile's edge, and one just past it, where the last tile has one element.
-        tiles = [tile // role.step for tile in _TILES if low <= tile // role.step < max(old)]
-        wanted = [max(tiles), chance.choice(tiles) + 1] if tiles else [max(low, max(old) - 1)]
+        room = min(high, max(max(old) - 1, sum(old) // 2 * role.keeps_sum))
+        tiles = [tile // role.step for tile in _TILES if low <= tile // role.step <= room]
+        wanted = [max(tiles), min(tiles) + 1] if tiles else [max(low, max(old) - 1)]
         fixed = dict(zip(order[: max(1, len(old) - role.keeps_sum)], wanted, strict=False))
-    elif round is Round.EMPTY:  # A sequence with others on both sides, the first, and one of the next length.
-        inner = sorted(order, key=lambda at: at in (0, len(old) - 1))
-        places = list(dict.fromkeys([inner[0], inner[-1], 0, len(old) - 1]))[: max(1, len(old) - 2, 2 * (len(old) > 2))]
-        fixed = dict(zip(places, [low, low + 1, low, low], strict=False))
+        if role.keeps_sum and not inner and role.step == 1:  # Of two sequences, no other input set has one token.
+            fixed = {last: low}
+    elif round is Round.EMPTY:  # An empty one with others on both sides, one token after others, and an empty first.
+        fixed = dict([(inner[0], low), (last, low + 1), (0, low)][:last]) if inner else {0: low}
     elif role.keeps_sum:
-        order.sort(key=lambda at: at in (0, len(old) - 1))
+        order = [*inner, *sorted({0, last})]
         new, fixed = [low] * len(old), {}
     else:  # The longest beside the shortest leaves most of a split's parts with nothing.
         fixed = dict(zip(order, [high, max(low, 1)], strict=False))
@@ -82,6 +84,9 @@ def new_indices(role: IndexRole, old: Tensor, round: Round, edges: Edges, seed: 
     width = old.shape[-1] if role.distinct == "rows" else old.numel() if role.distinct else 1
     if width > high - low + 1:  # The user's own fit only thanks to their sentinels.
         return old.flatten()[torch.randperm(old.numel(), generator=generator)] if role.distinct is True else old
+    is_sparse = role.distinct is True or high - low >= old.numel()  # As slots and tokens are, and experts are not.
+    if round is Round.FULL and is_sparse and role.sentinels and edges.sentinels:
+        return torch.full_like(old, role.sentinels[0])
     rows = _drawn_rows(old.numel() // width, width, high - low + 1, round, generator) + low
     new = rows.view(old.shape)
     new = new.sort().values if role.is_sorted else new
@@ -102,6 +107,8 @@ def _drawn_rows(rows: int, width: int, size: int, round: Round, generator: torch
     size -= len(unused)
     if width == 1:
         drawn = torch.randint(size, [rows, 1], generator=generator)
+        if round is Round.REARRANGED:  # Repeats, side by side and far apart.
+            drawn[: rows // 8 + 1] = drawn[-1].clone()
     elif size <= _MAX_SHUFFLED:
         drawn = torch.rand(rows, size, generator=generator).topk(width).indices
     else:

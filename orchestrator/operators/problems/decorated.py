@@ -78,7 +78,9 @@ def load(path: Path) -> list[Problem]:
     for declared, file, line in _declared:  # Now, before any reference has run and filled a cache that they share.
         try:
             declaration = code.file(file).at_line(line) if file.is_file() else code.main.statements
-            parts = [declared.reference, declared.inputs, *([declared.integers] if declared.integers else [])]
+            parts: list[Any] = [declared.reference, declared.inputs]
+            if declared.integers:
+                parts.append(declared.integers if callable(declared.integers) else repr(declared.integers))
             declared.digest = digests.digest(*digests.essence_of(parts, code, declaration))
         except Exception as error:
             declared.digest = BrokenProblem(f"its code cannot be hashed for its case ids: {describe(error)}")
