@@ -102,18 +102,19 @@ class IntegerEdges:
 
     def rounds(self, call: Call) -> tuple[Round, ...]:
         values = self._values(call)
-        if self.may_infer:
-            roles = self._roles(call, values)
-            for at, value in values.items():
-                if self.seen.uses[at].on_host and isinstance(roles.get(at), IndexRole | RowsRole | None):
-                    self._try_python_uses(call, at, value)
         roles = self._roles(call, values)
+        unclear = [at for at in values if isinstance(roles.get(at), IndexRole | RowsRole | None)]
+        if on_host := [at for at in unclear if self.may_infer and self.seen.uses[at].on_host]:
+            for at in on_host:
+                self._try_python_uses(call, at, values[at])
+            roles = self._roles(call, values)
         has_edges = any(not isinstance(role, RowsRole) for role in roles.values())
         return INTEGER_ROUNDS if has_edges else (Round.REARRANGED,) if roles else ()
 
     def _values(self, call: Call) -> Values:
         tensors = [tensor for _, tensor in call.leaves(Tensor)]
-        return {at: tensors[at].to("cpu", torch.long, copy=True).contiguous() for at in self.places}
+        dtypes = {at: torch.int8 if tensors[at].dtype is torch.bool else torch.long for at in self.places}
+        return {at: tensors[at].to("cpu", dtype, copy=True).contiguous() for at, dtype in dtypes.items()}
 
     def _roles(self, call: Call, values: Values) -> dict[int, Role]:
         leaves = list(call.leaves(Tensor))
@@ -175,7 +176,7 @@ class IntegerEdges:
 
 
 def _fits(value: Tensor, dtype: torch.dtype) -> bool:
-    return torch.equal(value.to(dtype).long(), value)
+    return dtype is torch.bool or torch.equal(value.to(dtype).long(), value)
 
 
 def _proposal(call: Call, values: Values, roles: Mapping[int, Role], round: Round, edges: Edges, seed: int) -> Values:

@@ -16,7 +16,7 @@ from torch import Tensor
 from orchestrator.engine.inputs.integer_uses import IntegerUse, ReferenceTrace
 from orchestrator.operators.call import Call
 
-Values = Mapping[int, Tensor]  # On the host, as int64, by their places among the call's tensors.
+Values = Mapping[int, Tensor]  # On the host, as int64 or for bools int8, by their places among the call's tensors.
 
 _MIN_ALIGNMENT, _MAX_ALIGNMENT = 8, 256  # Of groups that are padded to a tile.
 _FEW = 5  # Fewer values than this may be in order by chance.
@@ -89,8 +89,19 @@ Role = LengthsRole | IndexRole | MaskRole | RowsRole | DerivedRole
 def infer_roles(
     call: Call, values: Values, seen: ReferenceTrace, stated: Mapping[int, Role | None], may_infer: bool
 ) -> dict[int, Role]:
+    """An input whose stated role is None keeps its values, and so do those that are bound to it."""
+    kept = {at for at, role in stated.items() if not role}
+    roles = _inferred(call, values, seen, {at: role for at, role in stated.items() if role}, may_infer)
+    sources = {at: role.source if isinstance(role, DerivedRole) else at for at, role in roles.items()}
+    kept |= {sources[at] for at in kept & sources.keys()}
+    return {at: role for at, role in roles.items() if sources[at] not in kept}
+
+
+def _inferred(
+    call: Call, values: Values, seen: ReferenceTrace, stated: Mapping[int, Role], may_infer: bool
+) -> dict[int, Role]:
     shapes = [tensor.shape for _, tensor in call.leaves(Tensor)]
-    roles = {at: role for at, role in stated.items() if role}
+    roles = dict(stated)
     for at in values.keys() - stated.keys():
         dims = {size for other, shape in enumerate(shapes) if other != at for size in shape}
         if seen.uses[at].is_read and (role := _role(values[at], seen.uses[at], seen, dims)):
@@ -146,7 +157,8 @@ def _role(value: Tensor, use: IntegerUse, seen: ReferenceTrace, dims: set[int]) 
         is_split = len(flat) > 1 and (use.partitions or end_slices(flat.cumsum(0)))
         sizes = [seen.stops.get(one) for one in flat.tolist()] if use.on_host else []
         capacity = use.capacity or (min(filter(None, sizes), default=0) if all(sizes) else 0)
-        if is_split and (int(flat.sum()) in dims or not is_length):
+        is_sum, may_be_ids = int(flat.sum()) in dims, use.is_index or set(flat.tolist()) <= seen.subscripts
+        if (is_split and (is_sum or not is_length)) or (is_sum and use.on_host and not (is_length or may_be_ids)):
             return _partition("lengths", flat, max(capacity, high) if capacity else None)
         if is_length:
             return None if _counts_up(flat) else LengthsRole("lengths", flat, False, 0, max(capacity, high))
@@ -210,7 +222,7 @@ def _is_padded(table: Tensor) -> bool:
 
 def _mask_role(mask: Tensor) -> Role | None:
     rows = mask.reshape(-1, mask.shape[-1])
-    changes = (rows.diff() != 0).sum(-1)
+    changes = rows.diff().count_nonzero(-1)
     as_a_whole = RowsRole() if mask.dim() > 2 and len(mask) > 1 else None
     if changes.any() and _is_attention_pattern(mask, int(changes.max())):
         return as_a_whole
@@ -222,9 +234,9 @@ def _mask_role(mask: Tensor) -> Role | None:
         return as_a_whole
     if len(rows) > 2 and rows.shape[1] > 1 and len(rows.sum(-1).unique()) == 1:  # As a top-k or 2:4 mask has.
         return RowsRole()
-    share = mask.double().mean()
+    share = _share(mask)
     lines = [mask.flatten().diff(), *([mask.diff(dim=-2)] if mask.dim() > 1 and mask.shape[-2] > 1 else [])]
-    is_noise = all((line != 0).double().mean() >= 1.2 * share * (1 - share) for line in lines)  # Chance gives 2.
+    is_noise = all(_share(line) >= 1.2 * share * (1 - share) for line in lines)  # Chance gives 2.
     return MaskRole(None) if is_noise else as_a_whole
 
 
@@ -232,12 +244,17 @@ def _is_attention_pattern(mask: Tensor, changes_in_a_row: int) -> bool:
     """Whether it is causal, banded or the same for each query, or always lets a token see itself."""
     if mask.dim() < 2 or min(mask.shape[-2:]) < 3:
         return False
-    if changes_in_a_row <= 2 and (mask.diff(dim=-2) != 0).sum(-1).max() <= 2:
+    if changes_in_a_row <= 2 and mask.diff(dim=-2).count_nonzero(-1).max() <= 2:
         return True
     if mask.shape[-1] != mask.shape[-2]:
         return False
-    above = torch.ones(mask.shape[-2:], dtype=torch.bool).triu(1)
-    return any(part.min() == part.max() for part in (mask[..., above], mask.diagonal(0, -2, -1)))
+    diagonal = mask.diagonal(0, -2, -1)
+    return bool(diagonal.min() == diagonal.max()) or not (mask - mask[..., :1, -1:]).triu(1).any()
+
+
+def _share(value: Tensor) -> float:
+    """Of the elements that are not 0."""
+    return int(value.count_nonzero()) / max(1, value.numel())
 
 
 def _is_sorted(value: Tensor) -> bool:
@@ -246,11 +263,11 @@ def _is_sorted(value: Tensor) -> bool:
 
 def _counts_up(value: Tensor) -> bool:
     """Whether it is mostly runs of consecutive numbers, as positions are."""
-    return value.numel() > 2 and bool((value.flatten().diff() == 1).double().mean() > 0.5)
+    return value.numel() > 2 and _share(value.flatten().diff() == 1) > 0.5
 
 
 def _has_hidden_dependence(
-    call: Call, values: Values, seen: ReferenceTrace, roles: Mapping[int, Role], stated: Mapping[int, Role | None]
+    call: Call, values: Values, seen: ReferenceTrace, roles: Mapping[int, Role], stated: Mapping[int, Role]
 ) -> bool:
     free = [at for at in values if at not in stated and not isinstance(roles.get(at), DerivedRole)]
     # What only the kernel reads, such as a schedule of tiles, was computed from the other inputs.
@@ -320,7 +337,7 @@ def _restarts(value: Tensor, role: Role | None) -> bool:
     if not (isinstance(role, LengthsRole) and role.keeps_sum and value.numel() == role.lengths.sum() > 1):
         return False
     steps, is_within = value.flatten().diff(), _sequence_ids(role.lengths).diff() == 0
-    return any(bool((steps[is_within] == step).double().mean() > 0.75 and (steps != step).any()) for step in (0, 1))
+    return any(_share(steps[is_within] == step) > 0.75 and bool((steps != step).any()) for step in (0, 1))
 
 
 def relations(call: Call, values: Values, lengths: Values) -> set[tuple[Any, ...]]:
@@ -335,7 +352,7 @@ def relations(call: Call, values: Values, lengths: Values) -> set[tuple[Any, ...
             holds |= {(one, other, "pages of", page): torch.equal(-(-a // page), b) for page in _PAGE_SIZES}
             holds |= {(one, other, "add up to", at): torch.equal(a + b, total) for at, total in vectors.items()}
         if one in lengths and other not in lengths:
-            holds[one, other, "counts"] = b.max() < len(a) and torch.equal(b[b >= 0].bincount(minlength=len(a)), a)
+            holds[one, other, "counts"] = int(b.max()) < len(a) and torch.equal(b[b >= 0].bincount(minlength=len(a)), a)
             if values[other].dim() > 1 and len(values[other]) == len(a):
                 rows = values[other].flatten(1)
                 holds[other, one, "lies below"] = (rows < a[:, None]).all()
@@ -344,6 +361,8 @@ def relations(call: Call, values: Values, lengths: Values) -> set[tuple[Any, ...
     for _, scalar in call.leaves(int):
         for at, vector in vectors.items():
             holds[at, scalar, "longest"] = at in lengths and vector.max() == scalar
+            for tile in (1, *_PAGE_SIZES[3:]) if at in lengths and scalar > len(vector) else ():
+                holds[at, scalar, "tiles", tile] = (-(-vector // tile)).sum() == scalar
             holds[at, scalar, "live entries"] = (vector >= 0).sum() == scalar < len(vector)
     return {relation for relation, is_true in holds.items() if is_true}
 

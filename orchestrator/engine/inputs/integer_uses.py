@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -141,9 +142,8 @@ class _DataFlow(torch_compat.OperatorObserver):
     def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if op.is_view:  # It shares its storage, and so its lineage.
             return op(*args, **kwargs)
-        name, schema = torch_compat.base_name(op).removesuffix("_"), torch_compat.schema_of(op)
-        named = dict(zip((one.name for one in schema.arguments), args, strict=False)) | kwargs
-        self._inspect(op, name, named)
+        name, parameters, writes = _signature(op)
+        self._inspect(op, name, dict(zip(parameters, args, strict=False)) | kwargs, writes)
         result = op(*args, **kwargs)
         if name in ALLOCATORS and result.dtype in _FLOATS:
             result.fill_(math.nan)  # So that a part of the result that is never written shows.
@@ -169,12 +169,12 @@ class _DataFlow(torch_compat.OperatorObserver):
                 lineage = _Lineage(inputs, same=lineages[0].same)
             self._set(result, lineage)
 
-    def _inspect(self, op: OpOverload, name: str, named: dict[str, Any]) -> None:
+    def _inspect(self, op: OpOverload, name: str, named: dict[str, Any], writes: bool) -> None:
         first = next(iter(named.values()), None)
         lookups = list(_lookups(name, named)) if op.namespace == "aten" else []
         for index, size in lookups:
             ignored = named.get("ignore_index")
-            self.note_index(index, size, first, torch_compat.schema_of(op).is_mutable, ignored)
+            self.note_index(index, size, first, writes, ignored)
             for use in self.uses(index):
                 use.are_tokens |= name in ("embedding", "nll_loss_forward", "nll_loss2d_forward")
                 use.equals |= {ignored} if ignored is not None else set()
@@ -182,7 +182,7 @@ class _DataFlow(torch_compat.OperatorObserver):
             risky = [value for key, value in named.items() if _INDEX_ARGUMENTS.search(key) or op.namespace != "aten"]
             for value in flatten(risky):
                 self.note_unchecked(value)
-        if torch_compat.schema_of(op).is_mutable and (written := self.of(named.get("out", first)).same) is not None:
+        if writes and (written := self.of(named.get("out", first)).same) is not None:
             self.found.uses[written].is_written = True
         if lookups and _writes_twice(name, named, [index for index, _ in lookups]):
             self.found.hazards.add(("written twice", name))
@@ -247,6 +247,13 @@ class _DataFlow(torch_compat.OperatorObserver):
             is_undefined = scores.shape.count(0) == 1 and not scores.shape[dim]
         if is_undefined:
             self.found.hazards.add(("softmax of nothing",))
+
+
+@cache
+def _signature(op: OpOverload) -> tuple[str, list[str], bool]:
+    """Its name, those of its parameters, and whether it writes one."""
+    schema = torch_compat.schema_of(op)
+    return torch_compat.base_name(op).removesuffix("_"), [one.name for one in schema.arguments], schema.is_mutable
 
 
 def _lookups(name: str, named: dict[str, Any]) -> Iterator[tuple[Tensor, int]]:

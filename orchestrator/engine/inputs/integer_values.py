@@ -152,9 +152,8 @@ def new_mask(role: MaskRole, old: Tensor, round: Round, edges: Edges, seed: int)
         lengths = LengthsRole("lengths", (rows == role.kept).sum(-1), False, 0, width)
         is_kept = torch.arange(width) < new_lengths(lengths, round, edges, seed)[:, None]
         is_kept = is_kept if role.padding == "right" else is_kept.flip(-1)
-        return torch.where(is_kept, role.kept, 1 - role.kept).view(old.shape)
-    generator = torch.Generator().manual_seed(seed)
-    new = rows.flatten()[torch.randperm(old.numel(), generator=generator)].view(rows.shape)
+        return (is_kept if role.kept else ~is_kept).to(old.dtype).view(old.shape)
+    new = rows.flatten().roll(random.Random(seed).randrange(1, max(2, old.numel()))).view(rows.shape)
     if round is not Round.REARRANGED:  # Either value may be the one that masks, so each has an input set.
         value = int(round is Round.FULL)
         if edges.beyond:  # Whole tiles have one value, at the start of some rows and at the end of others.
