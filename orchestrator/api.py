@@ -20,6 +20,7 @@ from orchestrator.engine.pipeline import Engine, Result
 from orchestrator.engine.runner import as_row
 from orchestrator.errors import UserError, describe
 from orchestrator.operators.operator import EAGER_REPLACED, Kernel
+from orchestrator.operators.problems.integers import IntegerTypes
 from orchestrator.operators.problems.parameters import with_drawn_parameters
 from orchestrator.operators.recipes.sequence import NeedsGpu
 from orchestrator.records import Case, Status
@@ -93,6 +94,7 @@ def check(
     backward: bool | Collection[str] = False,
     overwrites: Collection[str] = (),
     edge: bool = False,
+    integers: IntegerTypes | None = None,
 ) -> CheckResult:
     """Whether `candidate(*args, **kwargs)` computes what the reference does.
 
@@ -101,10 +103,12 @@ def check(
     and strides serve for the rest. `device` is by default theirs, or else a GPU if there is one.
     `tolerance` is as `measure.tolerance`. With `backward`, gradients are checked too: those of every float tensor, or
     of the arguments that it names. `overwrites` names the arguments that the candidate may leave anything in.
+    `integers` maps arguments to `Offsets`, `Counts` or `Indices`, or to None to keep their values.
     With `edge`, neighbouring shapes and other layouts are checked too, and the smallest that fails is reported.
     """
     config = MeasureConfig(timing=False, tolerance=tolerance)
-    arguments = replace(Arguments.of(args, kwargs, device), backward=backward, overwrites=overwrites)
+    arguments = Arguments.of(args, kwargs, device)
+    arguments = replace(arguments, backward=backward, overwrites=overwrites, integers=integers or {})
     result = _check_result(_run(candidate, reference, arguments, seed, config))
     if edge and result.status in (Status.PASSED, Status.INCORRECT):
         return _with_edges(result, candidate, reference, arguments, seed, config)
@@ -168,6 +172,7 @@ def benchmark(
     cache: str = "steady",
     backward: bool | Collection[str] = False,
     overwrites: Collection[str] = (),
+    integers: IntegerTypes | None = None,
 ) -> "pa.Table":
     """Checks each candidate as `check` does, and times it beside the reference.
 
@@ -180,7 +185,8 @@ def benchmark(
 
     if not (isinstance(candidates, Mapping) and candidates):
         raise UserError('candidates must name at least one kernel, as in {"v1": kernel}.')
-    arguments = replace(Arguments.of(args, kwargs, device), backward=backward, overwrites=overwrites)
+    arguments = Arguments.of(args, kwargs, device)
+    arguments = replace(arguments, backward=backward, overwrites=overwrites, integers=integers or {})
     config, columns, rows = MeasureConfig(tolerance=tolerance, cache=cache), _BENCHMARK_COLUMNS.split(), []
     for name, candidate in candidates.items():
         row = as_row(Case("", "", "", ""), _run(candidate, reference, arguments, seed, config))

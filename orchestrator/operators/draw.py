@@ -47,10 +47,14 @@ class Round(StrEnum):
     SIGNED = "signed"  # rows with means of both signs, and rows and blocks of zeros
     MASKED = "masked"  # logits with runs and rows of -inf
     FAINT = "faint"  # every input is nearly zero, so an epsilon decides the result
+    EMPTY = "empty"  # integer inputs give empty sequences and experts, and hold their sentinels
+    FULL = "full"  # one sequence or expert takes all that it can
+    REARRANGED = "rearranged"  # other offsets, lengths and indices at the same addresses
 
 
 # The rounds that an operator with no recipe of its own gets as a guess, on one of its tensors at a time.
 GENERAL_ROUNDS = (Round.HUGE, Round.TINY, Round.OFFSET)
+INTEGER_ROUNDS = (Round.REARRANGED, Round.EMPTY, Round.FULL)
 
 
 class Origin(Enum):

@@ -1,7 +1,7 @@
 """From the reference and the arguments that a Python caller gives, to a prepared call."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from orchestrator.operators.families import family
 from orchestrator.operators.function import FunctionOperator
 from orchestrator.operators.migration import current_name
 from orchestrator.operators.operator import Kernel, NoSuchOperator
+from orchestrator.operators.problems.integers import IntegerTypes
 from orchestrator.operators.problems.problem import Instance
 from orchestrator.platform import torch_compat
 from orchestrator.platform.torch_compat import OpOverload, OpOverloadPacket
@@ -43,6 +44,7 @@ class Arguments:
     backward: bool | Collection[str] = False  # These two are as a problem's settings.
     overwrites: Collection[str] = ()
     gradient_layout: str | None = None
+    integers: IntegerTypes = field(default_factory=dict)
 
     @classmethod
     def of(cls, args: Sequence[Any] | str, kwargs: Mapping[str, Any] | None, device: Any) -> "Arguments":
@@ -72,7 +74,7 @@ class Arguments:
         self, reference: Reference, seed: int, require_room: Callable[[PreparedCall], None]
     ) -> tuple[PreparedCall, str]:
         """The call, and the id that its values are drawn from: for an operator, the id that a sweep gives the case."""
-        if (name := self.operator_name(reference)) and not (self.backward or self.overwrites):
+        if (name := self.operator_name(reference)) and not self._has_problem_settings:
             case = self._case(name)
             return prepare(case, self.device), case.id
         operator = FunctionOperator.of(self.function_of(reference), len(self.positional), list(self.keywords))
@@ -85,6 +87,10 @@ class Arguments:
             call = Call(operator, [*call.args, *call.kwargs.values()], {})
         return prepare_call(observed_call(instance, call, bool(self.backward), self.device), self.device), operator.name
 
+    @property
+    def _has_problem_settings(self) -> bool:
+        return bool(self.backward or self.overwrites or self.integers)
+
     def function_of(self, reference: Reference) -> Kernel:
         if name := self.operator_name(reference):
             return find_operator(current_name(name)).reference
@@ -93,7 +99,7 @@ class Arguments:
         return reference
 
     def _as_one_operator(self, function: FunctionOperator, call: PreparedCall, seed: int) -> FunctionOperator | None:
-        if self.backward or self.overwrites:
+        if self._has_problem_settings:
             return None
         operands = Operands.allocate(call, self.device)
         operands.fill(first_round(seed, function.name, self.given))
@@ -107,6 +113,7 @@ class Arguments:
             adopt(function.reference),
             parameters,
             given=self.given,
+            integers=self.integers,
             overwrites=_names("overwrites", self.overwrites, parameters),
             differentiated=differentiated,
             gradient_layout=self.gradient_layout,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from orchestrator.engine.inputs.domains import Domain
 from orchestrator.engine.inputs.floats import FloatInputs, gain_of
+from orchestrator.engine.inputs.integer_types import fill_typed
 from orchestrator.engine.inputs.special_values import plant_zeros
 from orchestrator.errors import suggestion
 from orchestrator.operators.call import flatten
@@ -26,6 +27,7 @@ def fill(instance: Instance, floats: FloatInputs, draw: Draw) -> None:
     for tensor, values in zip(draw.unfilled(), instance.given, strict=False):
         if not (tensor.is_floating_point() or tensor.is_complex()):  # It may hold indices, lengths or a mask.
             draw.assign(tensor, values)
+    fill_typed(instance.integers, draw)
     for tensor in draw.unfilled():
         if tensor.dtype in (torch.int8, torch.uint8):  # These hold quantised or packed values, and seldom indices.
             draw.integers(tensor, -128, 256)

@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from orchestrator import notation
 from orchestrator.engine.inputs.edge_problems import observed_edge
 from orchestrator.engine.inputs.floats import FloatInputs
+from orchestrator.engine.inputs.integer_edges import with_integer_edges
+from orchestrator.engine.inputs.integer_types import require_fitting_types
 from orchestrator.engine.inputs.observation import Observation, changed_inputs, is_random, random_state
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepared_call import PreparedCall, prepare_call, torch_value
@@ -24,7 +26,7 @@ from orchestrator.engine.inputs.rounds import first_round
 from orchestrator.notation import Symbol, TensorSpec, mapped
 from orchestrator.operators import cost, edges, specs
 from orchestrator.operators.call import Call
-from orchestrator.operators.draw import GENERAL_ROUNDS, Round
+from orchestrator.operators.draw import GENERAL_ROUNDS, INTEGER_ROUNDS, Round
 from orchestrator.operators.function import FunctionOperator, require_comparable
 from orchestrator.operators.narrow import is_narrow
 from orchestrator.operators.operator import Cost, Kernel, Parameter
@@ -127,6 +129,7 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
     rule = replace(rule, redraws=has_own_inputs, users_recipe=has_own_inputs)
     unobserved = FunctionOperator(instance.reference, op, planned.operator.parameters, rule)
     operands = Operands.allocate(prepare_call(replace(planned, operator=unobserved), device), device)
+    require_fitting_types(instance.integers, operands.bind())
     operands.fill(first_round(0, op, instance.given))
     call, before = operands.bind(), operands.clone()
     names = list(call.operator.parameters)
@@ -143,6 +146,7 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
     require_comparable(seen.outputs, written)
     drew = not torch.equal(state, random_state(device))
     floats.observe(before.bind(), written, backward)
+    rule = with_integer_edges(rule, before, instance, seen.operators, backward)
     may_be_random = is_random(seen, before, drew)
     scratch = {*instance.overwrites, *(written if instance.writes_are_scratch else ())}
     counted = _cost(instance, seen, call, written - scratch, backward)
@@ -161,7 +165,7 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
         scratch=scratch,
         rounds=_rounds(instance, seen, floats),
         structured=floats.structured,
-        tentative=set(Round) - {Round.ORDINARY},
+        tentative=set(Round) - {Round.ORDINARY, *INTEGER_ROUNDS},
         aliasing_matters=False,
         fused=_fused_spec(instance, seen, call, backward),
     )
