@@ -99,7 +99,8 @@ def online_cross_entropy(wrong, logits, target):
         new = torch.maximum(top, block.amax(-1))
         base = new if wrong else new.clamp(min=-1e38)
         top, total = new, total * (top - base).exp() + (block - base[:, None]).exp().sum(-1)
-    return (top - logits.gather(1, target[:, None])[:, 0] + total.log()).mean()
+    losses = top - logits.gather(1, target.clamp(min=0)[:, None])[:, 0] + total.log()
+    return losses[target != -100].mean()
 
 
 def finite_stand_in(wrong, x):
