@@ -97,7 +97,7 @@ def test_a_lake_of_a_later_version_serves_as_a_baseline(base, fixture, tmp_path)
     def slow_product(row):
         return {"candidate_us": row["candidate_us"] + 5000 * (row["op"] == "aten.mm.default")}
 
-    later.add(rows, slow_product, backend="eager", gpu_name=None, tags={"branch": "main"})
+    later.add(rows, slow_product, backend="eager", gpu_name=None, method_version=1, tags={"branch": "main"})
     verdicts = Lake(later.path).compare(base, "latest").to_pylist()
     assert [(case["op"], case["verdict"]) for case in verdicts if case["verdict"] != "same"] == [
         ("aten.mm.default", "slower")

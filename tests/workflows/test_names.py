@@ -17,7 +17,7 @@ PLAN = cases(12)
 
 
 def baseline(lake, name="latest", plan=PLAN):
-    needs = Needs("triton", frozenset(row["case_id"] for row in plan), True, Conditions("H100", 1))
+    needs = Needs("triton", frozenset(row["case_id"] for row in plan), True, Conditions("H100", METHOD_VERSION))
     found = baseline_for(lake.reader(), RunName.parse(name), needs)
     return found and found.id
 

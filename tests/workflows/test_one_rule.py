@@ -87,7 +87,7 @@ def test_a_failure_that_the_levels_of_format_2_know_stays_known_without_its_run(
     lake.write("levels", last.id, schema.build("levels", levels))
     lake.first_day = last.started_at + timedelta(days=1)
     rows[0] |= {"status": "error", "speedup": None}
-    lake.add(rows, None, 0, backend="eager", gpu_name=None, tags=MAIN)
+    lake.add(rows, None, 0, backend="eager", gpu_name=None, method_version=1, tags=MAIN)
     code, out, _ = in_process("compare", "accepted", "latest", lake.uri)
     assert (code, "1 case still failing" in out) == (0, True)
 
