@@ -38,8 +38,8 @@ class Backlog:
     def take(self, workers: int, last_op: str | None = None, busy_ops: Set[str] = frozenset()) -> list[Case]:
         """The next shard, or an empty list. Shards shrink toward the tail, so that workers finish together.
 
-        A worker keeps to its last operator, and then takes one that no other is on. So few of them load and compile
-        the same kernels, and work for the host is mixed with work for the GPU.
+        A worker keeps to its last operator, and then takes one that no other on its GPU is on. So few of them load and
+        compile the same kernels, and work for the host is mixed with work for the GPU.
         """
         if not (waiting := self._queue_for(last_op, busy_ops)):
             return []

@@ -134,7 +134,8 @@ class Scheduler:
         if worker.serves:
             worker.shard = worker.to_come
         elif worker.gpu not in self._doubted_gpus() and not (worker.slow and self._has_better_gpu(expecting)):
-            busy_ops = {other.shard[0].op for other in self._workers.values() if other.shard}
+            # GPUs still share each operator, or a slow GPU could not be told from a slower operator.
+            busy_ops = {one.shard[0].op for one in self._workers.values() if one.shard and one.gpu == worker.gpu}
             worker.shard = self._backlog.take(len(self._workers), worker.last_op, busy_ops)
             if worker.shard and not self._may_run(worker, worker.shard[0].op):
                 self._backlog.put_back(worker.shard)

@@ -48,6 +48,13 @@ def test_a_worker_keeps_to_its_operator_then_takes_one_that_nobody_is_on_then_he
     assert Backlog([*cases(30), slow]).take(4, None, {"op0", slow.op}) == [slow]
 
 
+def test_gpus_share_an_operator_and_the_processes_of_one_gpu_do_not():
+    scheduler = Scheduler(cases(40, 50))
+    for slot in range(4):
+        scheduler.join(slot, f"gpu{slot // 2}")
+    assert [scheduler.assign(slot).cases[0].op for slot in range(4)] == ["op0", "op1"] * 2
+
+
 def test_a_worker_is_replaced_before_it_gets_another_candidate_and_only_then():
     scheduler = Scheduler(cases(1, 1, 1), candidate_of={"op0": "a", "op1": "a", "op2": "b"}.get)
     scheduler.join(0, "gpu0")
