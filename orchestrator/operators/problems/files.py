@@ -77,11 +77,49 @@ def _recognised(path: Path) -> ProblemFile | None:
         # One that does not parse is still a problem, whose case says so.
         name = json_object(text).get("name") or (path.parent.name if path.stem == "definition" else path.stem)
         return ProblemFile(path, Format.DEFINITION, plain_name(str(name)))
-    if "orchestrator" in text and _DECORATOR.search(text):
+    if text and (_names_decorator(path) or _borrows_decorator(path)):
         return ProblemFile(path, Format.DECORATED, None)
     if _MODEL.search(text) and "get_inputs" in text and not NEW_MODEL.search(text):
         return ProblemFile(path, Format.KERNELBENCH, plain_name(path.stem))
     return None
+
+
+def _names_decorator(path: Path) -> bool:
+    """Whether a file calls `orchestrator.problem`, or takes it to give it another name."""
+    text = text_of(path)
+    if "orchestrator" not in text or "problem" not in text:
+        return False
+    # The text alone must do for a file that does not parse, so that its case can say so.
+    return bool(_DECORATOR.search(text)) or any(map(_is_decorator, _nodes(path)))
+
+
+def _is_decorator(node: ast.AST) -> bool:
+    if isinstance(node, ast.ImportFrom):
+        is_ours = str(node.module).partition(".")[0] == "orchestrator"
+        return is_ours and any(alias.name in ("problem", "*") for alias in node.names)
+    return isinstance(node, ast.Attribute) and node.attr == "problem"
+
+
+def _borrows_decorator(path: Path) -> bool:
+    """Whether a file decorates a function with something from a module beside it that has `orchestrator.problem`."""
+    nodes = _nodes(path)
+    decorators = [one for node in nodes for one in getattr(node, "decorator_list", ())]
+    decorators += [node.func for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Call)]
+    if not decorators:
+        return False
+    borrowed: set[str] = set()
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            modules = [module for name in _modules_in([node]) for module in _modules_beside(path, name)]
+            if any(_names_decorator(file) for module in modules for file in (module, *_helpers(module))):
+                borrowed |= {alias.asname or alias.name.partition(".")[0] for alias in node.names}
+        elif isinstance(node, ast.Assign | ast.AnnAssign | ast.FunctionDef) and borrowed & _names_in(node):
+            borrowed |= {node.name} if isinstance(node, ast.FunctionDef) else _names_in(node, ast.Store)
+    return "*" in borrowed or any(borrowed & _names_in(decorator) for decorator in decorators)
+
+
+def _names_in(node: ast.AST, context: type = ast.Load) -> set[str]:
+    return {one.id for one in ast.walk(node) if isinstance(one, ast.Name) and isinstance(one.ctx, context)}
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -136,12 +174,20 @@ def _helpers(path: Path) -> list[Path]:
     """The modules and packages beside a file that it imports, directly or through each other."""
     found, waiting = {path}, [path]
     while waiting:
-        for name in _imported_names(waiting.pop()):
-            for helper in [path.with_name(f"{name}.py"), *path.with_name(name).rglob("*.py")]:
-                if helper.is_file() and helper not in found:
+        for name in _modules_in(_nodes(waiting.pop())):
+            for helper in _modules_beside(path, name):
+                if helper not in found:
                     found.add(helper)
                     waiting.append(helper)
     return sorted(found - {path})
+
+
+def _modules_beside(path: Path, imported: str) -> list[Path]:
+    """The module, or all of the package, that importing this name finds beside a file."""
+    name = imported.partition(".")[0]
+    if name in ("orchestrator", "torch", "triton"):
+        return []
+    return [file for file in (path.with_name(f"{name}.py"), *path.with_name(name).rglob("*.py")) if file.is_file()]
 
 
 def _nodes(path: Path) -> list[ast.AST]:
@@ -160,7 +206,3 @@ def imported_in_functions(path: Path) -> set[str]:
 def _modules_in(nodes: list[ast.AST]) -> list[str]:
     modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     return modules + [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-
-
-def _imported_names(path: Path) -> Iterator[str]:
-    yield from {module.partition(".")[0] for module in _modules_in(_nodes(path))} - {"orchestrator", "torch", "triton"}

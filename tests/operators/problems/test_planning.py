@@ -122,3 +122,28 @@ def test_ours_are_four_in_bf16_forward_and_backward():
     assert {case.op for case in found} == {f"problem.{name}.{way}" for name in names for way in ("forward", "backward")}
     assert {axes_of(case.op, case.args)["dtype"] for case in found} == {"bf16"}
     assert torch.get_default_device().type == "cpu"
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "import orchestrator\nP = orchestrator.problem",
+        "from orchestrator import problem as P",
+        "import functools, orchestrator as o\nP = functools.partial(o.problem, backward=False)",
+        "from common import P",
+        "from common import *",
+        "from passed_on import Q as P",
+        "import common\nP = common.P",
+        "import common\ndef P(**settings):\n    return common.P(**settings)",
+    ],
+)
+def test_the_decorator_may_have_any_name(tmp_path, start):
+    contents = {
+        "common.py": "import orchestrator\nP = orchestrator.problem",
+        "passed_on.py": "from common import P as Q",
+        "mine.py": f"{start}\n@P(args='T([4], f32)')\ndef doubled(x):\n    return 2 * x",
+        "script.py": "from mine import doubled\n@staticmethod\ndef f(): doubled()\nraise SystemExit",
+    }
+    write(tmp_path, contents)
+    assert [case.op for case in cases(tmp_path)] == ["problem.doubled.forward"]
+    assert statuses(measured(tmp_path / "mine.py", lambda x: x + x)) == ["passed"]
