@@ -41,6 +41,7 @@ class SuiteConfig:
     name: str = "sample"
     path: str | None = None  # a file, folder or glob of rows; for edge, the rows to derive from
     synthetic: bool = False  # keep the rows marked is_synthetic, which no model calls
+    precision: str = "fp32"  # or fp16 or bf16: what KernelBench's models and inputs are cast to
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,9 @@ def _validate(config: Config) -> None:
         if value is not None and not value > 0:
             raise UserError(f"{key} must be above 0, not {value}.")
     require_choice("cluster.device", cluster.device, ["auto", "gpu", "cpu"])
+    require_choice("suite.precision", config.suite.precision, ["fp32", "fp16", "bf16"])
+    if config.suite.precision != "fp32" and config.suite.name != "problems":
+        raise UserError(f"suite.precision is for KernelBench, so it does not go with suite={config.suite.name}.")
     validate_measure(measure)
     if cluster.device == "cpu" and (cluster.gpus or cluster.gpu_type or cluster.gpu_memory_gb or cluster.simulate):
         raise UserError("cluster=cpu has no GPUs to count, pick or simulate. Its size is cluster.cpu_workers.")

@@ -28,7 +28,7 @@ class SweepPlan:
 
 def load(suite: SuiteConfig, operators: OperatorsConfig) -> SweepPlan:
     if suite.name == "problems":
-        rows = problems.rows_under(suite.path, operators.include)
+        rows = problems.rows_under(suite.path, operators.include, suite.precision)
         return SweepPlan.of(selection.by_case(selection.by_name(rows, operators), operators))
     found = readers.read(_source(suite), suite.synthetic)
     rows = selection.by_name(found.rows, operators)

@@ -19,15 +19,17 @@ from orchestrator.redaction import shorten
 log = logging.getLogger(__name__)
 
 LOAD_TIMEOUT_S = 60.0  # For one file.
-_PLANNER = "from orchestrator.operators.problems.planning import main; main({})"
+_PLANNER = "from orchestrator.operators.problems.planning import main; main({!r}, {})"
 
 
-def rows_under(path: str | None, include: Sequence[str] = ()) -> list[SuiteRow]:
+def rows_under(path: str | None, include: Sequence[str] = (), precision: str = "fp32") -> list[SuiteRow]:
     """A case that cannot be planned is kept, with the reason in its arguments, so that every run has a row for it."""
     found = _narrowed(files.under(path), include)
+    if precision != "fp32" and not any(file.format is files.Format.KERNELBENCH for file in found):
+        raise UserError(f"suite.precision={precision} casts KernelBench's problems, and suite.path has none.")
     rows: dict[str, SuiteRow] = {}
     homes: dict[str | None, tuple[Path, list[str]]] = {}
-    for file, planned in zip(found, _planned(found), strict=True):
+    for file, planned in zip(found, _planned(found, precision), strict=True):
         for name in dict.fromkeys(naming.problem_name(op) for op, _, _ in planned):
             own = [(op, args, why) for op, args, why in planned if naming.problem_name(op) == name]
             cases = [args for _, args, _ in own]
@@ -49,17 +51,17 @@ def _narrowed(found: Sequence[ProblemFile], include: Sequence[str]) -> Sequence[
     return named if include and {file.name for file in named} == set(include) else found
 
 
-def _planned(found: Sequence[ProblemFile]) -> list[list[list[str]]]:
+def _planned(found: Sequence[ProblemFile], precision: str) -> list[list[list[str]]]:
     """For each file, the operator, arguments and fault of each case. The driver itself runs none of their code."""
     needed = [path for file in found for path in (file.path, *files.companions(file))]
     versions = tuple((path, path.stat().st_mtime_ns, path.stat().st_size) for path in needed)
-    return _run_planner(tuple(str(file.path) for file in found), versions)
+    return _run_planner(tuple(str(file.path) for file in found), precision, versions)
 
 
 @lru_cache(maxsize=1)
-def _run_planner(paths: tuple[str, ...], versions: object) -> list[list[list[str]]]:
+def _run_planner(paths: tuple[str, ...], precision: str, versions: object) -> list[list[list[str]]]:
     """`versions` only tells the cache of edits. The sweeps of one `--multirun` then share one plan."""
-    start = f"import sys; sys.path[:] = {sys.path!r}; {_PLANNER.format(LOAD_TIMEOUT_S)}"
+    start = f"import sys; sys.path[:] = {sys.path!r}; {_PLANNER.format(precision, LOAD_TIMEOUT_S)}"
     done = subprocess.run(
         [sys.executable, "-c", start],
         input=json.dumps(paths),

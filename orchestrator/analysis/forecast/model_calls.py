@@ -2,9 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from orchestrator.analysis.commands import eager_command
+from orchestrator.config import SuiteConfig
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
 from orchestrator.operators.families import family, short_name
@@ -42,14 +43,19 @@ def calls_by_model(reader: Reader, runs: Sequence[Run], lenders: Sequence[Run]) 
     for run in runs:
         for name, found in _planned(reader, run).items():
             models[name] = max(models.get(name, found), found, key=lambda one: (not one.gap, len(one.rows)))
-    filtered_suites = [run.config["suite"] for run in runs if _is_filtered(run)]
+    filtered_suites = [_suite_of(run) for run in runs if _is_filtered(run)]
     for lender in lenders:
-        same_suite = lender.config["suite"] in filtered_suites
+        same_suite = _suite_of(lender) in filtered_suites
         if models and (same_suite or all(lender.suite != run.suite for run in runs)):
             for name, theirs in _planned(reader, lender).items():
                 if name in models and not theirs.gap:
                     models[name] = _reconciled(models[name], theirs, lender, same_suite)
     return models
+
+
+def _suite_of(run: Run) -> dict[str, object]:
+    """With the defaults of the settings that an older run did not store."""
+    return asdict(SuiteConfig()) | run.config["suite"]
 
 
 def _reconciled(ours: ModelCalls, theirs: ModelCalls, lender: Run, fills_in: bool) -> ModelCalls:

@@ -16,6 +16,7 @@ from orchestrator.errors import Unsupported
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.problems.files import json_object, text_of
 from orchestrator.operators.problems.problem import Instance, KernelFactory
+from orchestrator.platform import torch_compat
 
 _COMPILED = (".cu", ".cpp", ".cc", ".cxx", ".c")
 
@@ -75,7 +76,7 @@ def _build(name: str, paths: list[Path], spec: Mapping[str, Any], folder: Path) 
     settings: dict[str, Any] = {
         "extra_cflags": options.get("cflags"),
         "extra_cuda_cflags": options.get("cuda_cflags", ["-O3", "--use_fast_math"] if options else None),
-        "extra_ldflags": [*options.get("ld_flags", []), *(["-lcublas"] if _needs(spec, "cublas") else [])],
+        "extra_ldflags": _linker_flags(spec),
         "extra_include_paths": [str(path) for path in includes if path.is_dir()],
         "build_directory": str(folder),
     }
@@ -88,17 +89,28 @@ def _build(name: str, paths: list[Path], spec: Mapping[str, Any], folder: Path) 
     return importlib.import_module("tvm_ffi.cpp").load(name, cpp_files=host, cuda_files=cuda, **settings)
 
 
-def _needs(spec: Mapping[str, Any], library: str) -> bool:
-    return any(library in str(name).lower() for name in spec.get("dependencies") or ())
+def _linker_flags(spec: Mapping[str, Any]) -> list[str]:
+    """As in SOL-ExecBench, the CUDA driver is linked unless the solution has flags of its own."""
+    from torch.utils.cpp_extension import CUDA_HOME
+
+    has_toolkit = CUDA_HOME and torch.cuda.is_available()
+    flags = list((spec.get("compile_options") or {}).get("ld_flags", ["-lcuda"] if has_toolkit else []))
+    if has_toolkit and "-lcuda" in flags:  # A container often has libcuda.so.1 alone, which the linker does not find.
+        flags += [f"-L{CUDA_HOME}/{folder}/stubs" for folder in ("lib64", "lib")]
+    needs_cublas = any("cublas" in str(name).lower() for name in spec.get("dependencies") or ())
+    return [*flags, "-lcublas"] if needs_cublas else flags
 
 
 def _allocating(kernel: Kernel, instance: Instance) -> Kernel:
-    """The outputs follow the inputs as arguments. They are allocated in each call, as the reference's are."""
+    """The outputs follow the inputs as arguments. They are allocated and zeroed in each call."""
     if not (allocate := instance.allocate_outputs):
         raise Unsupported("the solution is passed its outputs, and only a JSON definition says what those are")
 
     def with_outputs(*args: Any) -> Any:
         outputs = allocate()
+        with torch_compat.without_modes():  # This is not the solution's own use of PyTorch.
+            for output in outputs:
+                output.zero_()
         kernel(*args, *outputs)
         return outputs
 

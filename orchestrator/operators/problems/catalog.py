@@ -22,12 +22,14 @@ def use(paths: Iterable[Path]) -> None:
     _loaded.clear()
 
 
-def load(file: ProblemFile) -> list[Problem]:
+def load(file: ProblemFile, precision: str = "fp32") -> list[Problem]:
+    """Only planning needs `precision`, since a case has it among its axes."""
     if file.format is Format.DECORATED:
         return decorated.load(file.path)
     assert file.name
-    kind = Definition if file.format is Format.DEFINITION else kernelbench.KernelBenchProblem
-    return [kind(file.path, file.name)]
+    if file.format is Format.DEFINITION:
+        return [Definition(file.path, file.name)]
+    return [kernelbench.KernelBenchProblem(file.path, file.name, precision)]
 
 
 def find(op: str) -> ProblemOp:

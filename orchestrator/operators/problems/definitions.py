@@ -1,9 +1,8 @@
 """The definitions of SOL-ExecBench and flashinfer-bench: JSON with a reference in it, and a workload for each case."""
 
 import json
-import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,11 @@ from orchestrator import notation
 from orchestrator.notation import DTYPES, TensorSpec
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.problems import digests, files, modules
+from orchestrator.operators.problems.named_inputs import maker_by_name
 from orchestrator.operators.problems.problem import Axes, BrokenProblem, Instance, Point, Problem
 from orchestrator.operators.problems.slicing import UserCode
 
 _ARITHMETIC = re.compile(r"[\w\s+\-*/%()]+")
-# A workload calls these inputs random, and a reference needs them of a certain size or sign.
-_WEIGHTS = re.compile(r"(^|_)(weights?|projs?)\d*$")
-_POSITIVE = re.compile(r"(^|_)(r?std|var|variance)\d*$")
 
 
 class Definition(Problem):
@@ -47,22 +44,27 @@ class Definition(Problem):
         return found
 
     def arguments(self, point: Point) -> list[Any]:
-        sizes, scalars = self._sizes(point.axes), self._scalars(point)
-        if missing := [name for name, one in self._inputs.items() if one["shape"] is None and name not in scalars]:
+        """A scalar from the entry point is None here. It may depend on tensors' values, which planning lacks."""
+        given = self._scalars(point) | dict.fromkeys(self._custom(point, scalars=True))
+        if missing := [name for name, one in self._inputs.items() if one["shape"] is None and name not in given]:
             raise BrokenProblem(f"the workload gives no value for the scalar '{missing[0]}'")
-        return [scalars[name] if name in scalars else _spec(one, sizes) for name, one in self._inputs.items()]
+        return [given[name] if name in given else self._input_spec(name, point) for name in self._inputs]
 
     def instance(self, point: Point, device: torch.device) -> Instance:
         sizes = self._sizes(point.axes)
         outputs = [(spec.shape, _dtype(spec)) for spec in (_spec(one, sizes) for one in self._outputs.values())]
-        makers = self._makers(point, device)
+        makers, scalars = self._makers(point, device), self._custom_scalars(point, device)
+
+        def adopt(kernel: Kernel) -> Kernel:
+            return self._returning_in_order(_with_scalars(kernel, scalars) if scalars else kernel)
+
         return Instance(
-            self.function(),
+            adopt(self._module.run),
             list(self._inputs),
             point.axes,
             own_inputs=(lambda: {name: made for make in makers for name, made in make().items()}) if makers else None,
             allocate_outputs=lambda: [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in outputs],
-            adopt=self._returning_in_order,
+            adopt=adopt,
         )
 
     @cached_property
@@ -98,21 +100,53 @@ class Definition(Problem):
     def _scalars(self, point: Point) -> dict[str, Any]:
         return {name: how["value"] for name, how in self._sources[point.digest].items() if how["type"] == "scalar"}
 
-    def _makers(self, point: Point, device: torch.device) -> list[Any]:
-        """Functions that each give some of the inputs, by name."""
-        sources, sizes = self._sources[point.digest], self._sizes(point.axes)
+    def _source(self, name: str, point: Point) -> Mapping[str, Any]:
+        return self._sources[point.digest].get(name, {"type": "random"})
+
+    def _input_spec(self, name: str, point: Point) -> TensorSpec:
+        spec = _spec(self._inputs[name], self._sizes(point.axes))
+        # An element holds two values. The last axis counts values only where the input is random.
+        if spec.dtype == "f4e2m1fnx2" and spec.shape and self._source(name, point)["type"] == "random":
+            return TensorSpec((*spec.shape[:-1], spec.shape[-1] // 2), spec.dtype)
+        return spec
+
+    def _makers(self, point: Point, device: torch.device) -> list[Callable[[], Mapping[str, Any]]]:
+        """Functions that each give some of the tensors, by name."""
         makers: list[Any] = []
         for name, described in self._inputs.items():
-            how = sources.get(name, {"type": "random"})
+            how = self._source(name, point)
             if how["type"] == "safetensors":
                 makers.append(partial(dict, {name: self._stored(how)}))
-            elif how["type"] == "random" and (maker := _maker_by_name(name, _spec(described, sizes))):
-                makers.append(maker)
-        if any(how["type"] == "custom" for how in sources.values()):
-            if not (entry := self._fields.get("custom_inputs_entrypoint")):
-                raise BrokenProblem("the workload has custom inputs, and the definition no custom_inputs_entrypoint")
-            makers.append(partial(getattr(self._module, entry), sizes | self._scalars(point), device))
+            elif how["type"] == "random":
+                spec, words = self._input_spec(name, point), described.get("description") or ""
+                if make := maker_by_name(name, words, self._fields.get("op_type"), spec.shape, _dtype(spec)):
+                    makers.append(lambda name=name, make=make: {name: make()})
+        if names := self._custom(point, scalars=False):
+            makers.append(partial(self._from_entry_point, names, point, device))
         return makers
+
+    def _custom(self, point: Point, scalars: bool) -> list[str]:
+        """The names of the scalars, or else of the tensors, that come from the entry point."""
+        names = [name for name in self._inputs if self._source(name, point)["type"] == "custom"]
+        if names and not self._fields.get("custom_inputs_entrypoint"):
+            raise BrokenProblem("the workload has custom inputs, and the definition no custom_inputs_entrypoint")
+        return [name for name in names if (self._inputs[name]["shape"] is None) == scalars]
+
+    def _custom_scalars(self, point: Point, device: torch.device) -> dict[int, Any]:
+        """By position. They are the same in every input set, since a CUDA graph keeps those that it was given."""
+        if not (names := self._custom(point, scalars=True)):
+            return {}
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
+            torch.manual_seed(0)
+            made = self._from_entry_point(names, point, device)
+        return {position: made[name] for position, name in enumerate(self._inputs) if name in made}
+
+    def _from_entry_point(self, names: list[str], point: Point, device: torch.device) -> dict[str, Any]:
+        entry = self._fields["custom_inputs_entrypoint"]
+        made = getattr(self._module, entry)(self._sizes(point.axes) | self._scalars(point), device)
+        if missing := [name for name in names if name not in made]:
+            raise BrokenProblem(f"the input '{missing[0]}' is custom, and {entry} does not return it")
+        return {name: made[name] for name in names}
 
     def _stored(self, how: Mapping[str, Any]) -> Tensor:
         from safetensors import safe_open
@@ -141,22 +175,12 @@ def _spec(described: Mapping[str, Any], sizes: Mapping[str, int]) -> TensorSpec:
     name = "float4_e2m1fn_x2" if described["dtype"] == "float4_e2m1" else described["dtype"]
     if not (dtype := notation.short_dtype(name)):
         raise BrokenProblem(f"PyTorch has no dtype {name}")
-    shape = [sizes[axis] if axis in sizes else int(axis) for axis in described["shape"] or ()]
-    if dtype == "f4e2m1fnx2" and shape:  # The axis counts values, and an element holds two.
-        shape[-1] //= 2
-    return TensorSpec(tuple(shape), dtype)
+    return TensorSpec(tuple(sizes[axis] if axis in sizes else int(axis) for axis in described["shape"] or ()), dtype)
 
 
 def _dtype(spec: TensorSpec) -> torch.dtype:
     return getattr(torch, DTYPES[spec.dtype][0])
 
 
-def _maker_by_name(name: str, spec: TensorSpec) -> Any:
-    dtype = _dtype(spec)
-    if not dtype.is_floating_point or dtype.itemsize == 1:
-        return None
-    if _POSITIVE.search(name):
-        return lambda: {name: torch.randn(spec.shape, dtype=dtype).abs_().add_(0.1)}
-    if _WEIGHTS.search(name) and len(spec.shape) > 1:
-        return lambda: {name: torch.randn(spec.shape, dtype=dtype).div_(math.sqrt(max(spec.shape[-1], 1)))}
-    return None
+def _with_scalars(kernel: Kernel, scalars: Mapping[int, Any]) -> Kernel:
+    return lambda *args: kernel(*[scalars.get(position, value) for position, value in enumerate(args)])

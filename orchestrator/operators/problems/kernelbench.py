@@ -1,5 +1,6 @@
 """KernelBench's problems: a file with `Model`, `get_init_inputs` and `get_inputs`. A solution defines `ModelNew`."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,42 +14,51 @@ from orchestrator.operators.problems.problem import Instance, Point, Problem
 from orchestrator.operators.problems.slicing import UserCode
 
 _SEED = 42  # Both models are built from it, which is how they come to have the same weights.
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class KernelBenchProblem(Problem):
-    def __init__(self, path: Path, name: str) -> None:
+    def __init__(self, path: Path, name: str, precision: str = "fp32") -> None:
         self.name = name
+        self._axes = {} if precision == "fp32" else {"dtype": _DTYPES[precision]}
         self._module = modules.run_file(path)
         self._digest = digests.digest(*digests.essence_of_file(UserCode(path)))
 
     def points(self) -> list[Point]:
-        return [Point({}, self._digest)]
+        return [Point(self._axes, self._digest)]
 
     def arguments(self, point: Point) -> list[Any]:
-        return list(self._module.get_inputs())
+        return _cast(self._module.get_inputs(), point)
 
     def instance(self, point: Point, device: torch.device) -> Instance:
-        model = self._built(self._module.Model, device)
+        model = self._built(self._module.Model, point, device)
         parameters = positional_names(model.forward, 64)
 
         def adopt(kernel: Any) -> Kernel:
-            return self._built(kernel, device) if isinstance(kernel, type) else kernel
+            return self._built(kernel, point, device) if isinstance(kernel, type) else kernel
 
         return Instance(
             model,
             parameters,
-            own_inputs=lambda: dict(zip(parameters, self._module.get_inputs(), strict=False)),
+            point.axes,
+            own_inputs=lambda: dict(zip(parameters, self.arguments(point), strict=False)),
             rand_means_anything=True,
             writes_are_scratch=True,
             adopt=adopt,
         )
 
-    def _built(self, model_class: type, device: torch.device) -> nn.Module:
+    def _built(self, model_class: type, point: Point, device: torch.device) -> nn.Module:
         """As KernelBench does it: on the host, and left in training mode."""
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(_SEED)
             with torch.device("meta" if device.type == "meta" else "cpu"):
-                arguments = self._module.get_init_inputs()
+                arguments = _cast(self._module.get_init_inputs(), point)
                 torch.manual_seed(_SEED)
                 model = model_class(*(one.to(device) if isinstance(one, Tensor) else one for one in arguments))
-        return model.to(device)
+        return model.to(device=device, dtype=point.axes.get("dtype"))
+
+
+def _cast(values: Iterable[Any], point: Point) -> list[Any]:
+    """To the case's precision, if it has one. KernelBench casts integers too, which would break indices."""
+    dtype = point.axes.get("dtype")
+    return [one.to(dtype) if dtype and isinstance(one, Tensor) and one.is_floating_point() else one for one in values]

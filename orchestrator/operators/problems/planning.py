@@ -34,10 +34,10 @@ class Planned:
     broken: str | None = None
 
 
-def plan_file(file: ProblemFile) -> list[Planned]:
+def plan_file(file: ProblemFile, precision: str = "fp32") -> list[Planned]:
     with torch.device("meta"), _NoRealDevice():
         try:
-            problems = catalog.load(file)
+            problems = catalog.load(file, precision)
         except (Exception, SystemExit) as error:
             return [_broken_file(file, _why(error, file))]
         by_name: dict[str, list[Planned]] = {}
@@ -118,10 +118,10 @@ class _NoRealDevice(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _plan_apart(file: ProblemFile, timeout_s: float) -> list[Planned]:
+def _plan_apart(file: ProblemFile, precision: str, timeout_s: float) -> list[Planned]:
     """In a copy of this process, which the file may change, hang or kill."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=_send_plan, args=(file, theirs))
+    child = multiprocessing.get_context("fork").Process(target=_send_plan, args=(file, precision, theirs))
     child.start()
     theirs.close()
     try:
@@ -136,15 +136,15 @@ def _plan_apart(file: ProblemFile, timeout_s: float) -> list[Planned]:
         ours.close()
 
 
-def _send_plan(file: ProblemFile, connection: Connection) -> None:
-    connection.send(plan_file(file))
+def _send_plan(file: ProblemFile, precision: str, connection: Connection) -> None:
+    connection.send(plan_file(file, precision))
 
 
-def main(timeout_s: float) -> None:
+def main(precision: str, timeout_s: float) -> None:
     found = files.problem_files(map(Path, json.load(sys.stdin)))
     with os.fdopen(os.dup(1), "w") as answers:
         os.dup2(2, 1)  # What a problem prints is no part of the answer.
         if len(found) > 8:  # The first arithmetic on the meta device loads modules for seconds, so it is done once.
             torch.empty(1, device="meta").add(1)
         for file in found:
-            print(json.dumps(list(map(astuple, _plan_apart(file, timeout_s)))), file=answers, flush=True)
+            print(json.dumps(list(map(astuple, _plan_apart(file, precision, timeout_s)))), file=answers, flush=True)

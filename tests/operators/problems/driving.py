@@ -28,8 +28,8 @@ def problem_file(folder, source):
     return write(folder, {"problems.py": HEAD + textwrap.dedent(source)}) / "problems.py"
 
 
-def cases(path):
-    planned = [one for file in files.under(str(path)) for one in planning.plan_file(file)]
+def cases(path, precision="fp32"):
+    planned = [one for file in files.under(str(path)) for one in planning.plan_file(file, precision)]
     return [Case(notation.case_id(one.op, notation.parse(one.args)), one.op, one.args, "other") for one in planned]
 
 
@@ -37,7 +37,7 @@ def folder_backend(path):
     return {"_target_": "orchestrator.backends.directory.DirectoryBackend", "path": str(path)}
 
 
-def measured(path, kernel=None, backend=EAGER, device="cpu", **settings):
+def measured(path, kernel=None, backend=EAGER, device="cpu", precision="fp32", **settings):
     """A row for each case, against `kernel` if there is one, and else against `backend`."""
     code = collect_sources(backend, [], SuiteConfig("problems", str(path)))
     with tempfile.TemporaryDirectory() as folder:
@@ -48,7 +48,7 @@ def measured(path, kernel=None, backend=EAGER, device="cpu", **settings):
 
         runner = CaseRunner(load, device, MeasureConfig(**{"timing": False} | settings))
         try:
-            return [runner.measure(case) for case in cases(path)]
+            return [runner.measure(case) for case in cases(path, precision)]
         finally:
             catalog.use([])
 

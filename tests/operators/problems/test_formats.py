@@ -6,8 +6,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from orchestrator import suites
+from orchestrator.backends.loading import solutions
+from orchestrator.config import Config, OperatorsConfig, SuiteConfig
+from orchestrator.errors import UserError
+from orchestrator.operators.problems.named_inputs import maker_by_name
 from orchestrator.operators.problems.naming import axes_of
-from tests.operators.problems.driving import folder_backend, measured, statuses, write
+from tests.operators.problems.driving import cases, folder_backend, measured, statuses, write
 
 MODEL = """
 import torch
@@ -43,6 +48,56 @@ def test_a_new_model_gets_the_same_weights_and_signed_inputs_of_the_same_structu
     write(tmp_path, {f"mine/{file}": MODEL.format(name="ModelNew", result=result)})
     (row,) = measured(tmp_path / "level2", backend=folder_backend(tmp_path / "mine"))
     assert (row.case.op, row.status) == ("problem.7_Rectified.forward", status), row.reason
+
+
+LOOKUP = """
+import torch
+from torch import nn
+
+class {name}(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(16, 16)
+
+    def forward(self, x, rows):
+        assert x.dtype == self.layer.weight.dtype == torch.{dtype}
+        return {result}
+
+def get_init_inputs():
+    return []
+
+def get_inputs():
+    return [torch.rand(8, 16), torch.randint(8, [5])]
+"""
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype", "result", "status"),
+    [
+        ("fp16", "float16", "self.layer(x)[rows]", "passed"),
+        ("bf16", "bfloat16", "self.layer(x)[rows]", "passed"),
+        ("bf16", "bfloat16", "self.layer(x)[rows] * 1.1", "incorrect"),
+    ],
+)
+def test_a_precision_casts_both_models_and_the_float_inputs(tmp_path, precision, dtype, result, status):
+    write(tmp_path, {"level1/3_Rows.py": LOOKUP.format(name="Model", dtype=dtype, result="self.layer(x[rows])")})
+    write(tmp_path, {"mine/3_Rows.py": LOOKUP.format(name="ModelNew", dtype=dtype, result=result)})
+    (row,) = measured(tmp_path / "level1", backend=folder_backend(tmp_path / "mine"), precision=precision)
+    assert row.status == status, row.reason
+
+
+def test_a_precision_makes_another_case_and_goes_only_with_kernelbench(tmp_path):
+    write(tmp_path, {"3_Rows.py": LOOKUP.format(name="Model", dtype="float16", result="x")})
+    (half,) = suites.load(SuiteConfig("problems", str(tmp_path), precision="fp16"), OperatorsConfig()).cases
+    (single,) = cases(tmp_path)
+    assert "T([8, 16], f16), T([5], i64)" in half.args and "dtype" in axes_of(half.op, half.args)
+    assert not axes_of(single.op, single.args)
+    with pytest.raises(UserError, match="has none"):
+        suites.load(SuiteConfig("problems", precision="fp16"), OperatorsConfig())
+    with pytest.raises(UserError, match="does not go with suite=sample"):
+        Config(suite=SuiteConfig(precision="fp16"))
+    with pytest.raises(UserError, match="fp32, fp16, bf16"):
+        Config(suite=SuiteConfig("problems", precision="f16"))
 
 
 DEFINITION = {
@@ -103,6 +158,98 @@ def test_a_solution_is_passed_its_outputs_unless_it_says_otherwise(data_set):
 def test_a_solution_that_leaves_an_element_unwritten_fails(data_set):
     rows = data_set(solution("def run(t, o, s, out):\n    out.view(-1)[1:] = (t[:, o] * s).view(-1)[1:]"))
     assert all("1 of" in row.reason for row in rows)
+
+
+def test_a_solution_may_add_to_its_outputs_and_is_not_flagged_for_their_zeroing(data_set):
+    source = "def run(t, o, s, out):\n    out.numpy()[:] += t.numpy()[:, o.numpy()] * s"
+    assert [(row.status, "uses_torch" in row.flags) for row in data_set(solution(source))] == [("passed", False)] * 2
+
+
+PACKED = """
+import torch
+
+def make(axes, device):
+    packed = torch.randint(256, [4, axes["half"]], dtype=torch.uint8, device=device)
+    scale = torch.rand(9, device=device).max().item()
+    return {"packed": packed.view(torch.float4_e2m1fn_x2), "scale": scale, "flip": True, "drawn": None, "unused": 1}
+
+def run(packed, scale, flip, drawn):
+    assert flip is True and packed.shape == drawn.shape
+    return (packed.view(torch.uint8).float() - drawn.view(torch.uint8).float()) * scale
+"""
+
+
+def packed_problem(folder, reference=PACKED):
+    inputs = {
+        "packed": {"shape": ["4", "half"], "dtype": "float4_e2m1fn_x2"},
+        "scale": {"shape": None, "dtype": "float32"},
+        "flip": {"shape": None, "dtype": "bool"},
+        "drawn": {"shape": ["4", "width"], "dtype": "float4_e2m1"},
+    }
+    sources = {name: {"type": "random" if name == "drawn" else "custom"} for name in inputs}
+    definition = DEFINITION | {"inputs": inputs, "reference": reference}
+    return write(folder, {"definition.json": definition, "workload.jsonl": {"axes": {"rows": 4}, "inputs": sources}})
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "passed"), (1.01, "incorrect")])
+def test_the_entry_point_gives_scalars_too_and_its_float4_is_already_packed(tmp_path, factor, status):
+    def kernel(packed, scale, flip, drawn):
+        return (packed.view(torch.uint8).int() - drawn.view(torch.uint8)) * (scale * flip * factor)
+
+    (row,) = measured(packed_problem(tmp_path), kernel)
+    assert row.status == status, row.reason
+
+
+def test_a_custom_input_that_the_entry_point_forgets_is_named(tmp_path):
+    (row,) = measured(packed_problem(tmp_path, PACKED.replace('"flip": True, ', "")))
+    assert (row.status, "'flip' is custom, and make does not" in row.reason) == ("reference_failed", True)
+
+
+def is_causal(mask):
+    return torch.equal(mask < -1e30, torch.ones_like(mask, dtype=torch.bool).triu(1)) and not mask.tril().any()
+
+
+def is_binary(mask):
+    return mask.unique().tolist() == [0, 1]
+
+
+def sums_to_one(rows):
+    return (rows > 0).all() and torch.allclose(rows.sum(-1), torch.ones(()))
+
+
+@pytest.mark.parametrize(
+    ("name", "description", "shape", "holds"),
+    [
+        ("attention_mask", "", (2, 8, 8), is_causal),
+        ("bias", "A causal attention mask", (8, 8), is_causal),
+        ("attention_mask", "", (8, 9), is_binary),
+        ("keep_mask", "Binary", (8, 9), is_binary),
+        ("routing_weights", "", (8, 9), sums_to_one),
+        ("p", "Output of the softmax", (8, 9), sums_to_one),
+        ("probs", "", (8, 9), sums_to_one),
+        ("cos_cached", "", (8, 9), lambda values: values.abs().max() <= 1),
+        ("A", "", (2, 8, 9), lambda values: values.max() < 0),
+        ("A_cumsum", "", (8, 9), lambda values: values.diff().max() <= 0),
+        ("rstd", "", (8, 9), lambda values: values.min() > 0),
+    ],
+)
+def test_a_random_input_is_drawn_as_its_name_says(name, description, shape, holds):
+    values = maker_by_name(name, description, "sampling", shape, torch.float32)()
+    assert values.shape == shape and holds(values)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("A", (8, 9)), ("norm_weight", (8,)), ("keep_mask", (8, 9))])
+def test_other_random_inputs_take_any_value(name, shape):
+    assert maker_by_name(name, "", None, shape, torch.float32) is None
+
+
+def test_the_cuda_driver_is_linked_where_there_is_one_unless_the_solution_has_its_own_flags(monkeypatch):
+    monkeypatch.setattr("torch.utils.cpp_extension.CUDA_HOME", "/cuda")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert {"-lcuda", "-L/cuda/lib64/stubs", "-lcublas"} <= set(solutions._linker_flags({"dependencies": ["cuBLAS"]}))
+    assert solutions._linker_flags({"compile_options": {"ld_flags": ["-lm"]}}) == ["-lm"]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert solutions._linker_flags({}) == []
 
 
 def test_a_solution_cannot_unpack_outside_its_folder(data_set):
