@@ -183,7 +183,8 @@ class Pool:
             ray.kill(worker.actor)
         options = self._placement.options() | {"max_concurrency": self._threads}
         worker.actor = self._actor_class.options(**options).remote(worker.number)
-        worker.call = worker.actor.place.remote(self._request.device, self._request.workers, self._engines)
+        request = self._request
+        worker.call = worker.actor.place.remote(request.device, request.workers, self._engines, request.gpu_type)
         worker.place, worker.engines, worker.received, worker.heard = None, [], [], time.monotonic()
 
     def _open(self, worker: WorkerSlot) -> None:

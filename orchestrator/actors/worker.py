@@ -26,6 +26,7 @@ from orchestrator.actors.fork_server import ForkServer
 from orchestrator.actors.messages import Place, Refusal, Task, TaskResult
 from orchestrator.errors import UserError
 from orchestrator.lake.schema import Stamp, measurement_table
+from orchestrator.platform.environment import compile_for
 from orchestrator.records import Environment, Fault, Measurement
 from orchestrator.scheduling.scheduler import Shard
 
@@ -106,8 +107,10 @@ class Worker:
         self._parts: defaultdict[int, dict[int, bytes]] = defaultdict(dict)  # Of each job that has not ended.
         self._engines: dict[int, _Engine] = {}  # By slot.
 
-    def place(self, device: str, workers: int, engines: int | None) -> Place | Refusal:
+    def place(self, device: str, workers: int, engines: int | None, gpu_type: str | None) -> Place | Refusal:
         """`workers` is the size of the pool, and `engines` the user's choice. Even a broken GPU can be placed."""
+        if device == "cpu":
+            compile_for(gpu_type)
         try:
             shared = os.environ.get(MARK)  # An embedded Ray has a fork server and a janitor for all of its workers.
             self._folder = Path(tempfile.mkdtemp(prefix="orchestrator-worker-", dir=shared))

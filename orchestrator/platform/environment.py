@@ -5,6 +5,15 @@ import tempfile
 from pathlib import Path
 
 from orchestrator.errors import UserError
+from orchestrator.platform.gpu_models import architecture_of
+
+TARGET_VARIABLE = "TRITON_OVERRIDE_ARCH"  # Triton's own name for the GPU to compile for, as in sm90.
+
+
+def compile_for(gpu_type: str | None) -> None:
+    """Names the GPU that interpreted kernels are compiled for, in this process and those that it starts."""
+    if architecture := architecture_of(gpu_type or ""):
+        os.environ[TARGET_VARIABLE] = f"sm{architecture}"
 
 
 def set_environment(device: str) -> None:

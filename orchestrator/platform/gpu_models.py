@@ -4,6 +4,15 @@ import re
 from dataclasses import dataclass
 
 _SIZED_TYPE = re.compile(r"(.+)-(\d+)GB?", re.IGNORECASE)
+_ARCHITECTURES = {
+    75: "T4",
+    80: "A100 A800 A30",
+    86: "A10 A10G A40 A6000",
+    89: "L4 L40 L40S L20",
+    90: "H100 H200 H800 H20 GH200",
+    100: "B100 B200 GB200",
+}
+SHARED_MEMORY_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227}  # The most that a block may have.
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,12 @@ def size_in(gpu_type: str) -> int | None:
     """80 for A100-80G."""
     sized = _SIZED_TYPE.fullmatch(gpu_type)
     return int(sized[2]) if sized else None
+
+
+def architecture_of(gpu_type: str) -> int | None:
+    """80 for A100-80G."""
+    words = set(_words(gpu_type).split())
+    return next((number for number, models in _ARCHITECTURES.items() if words & set(models.split())), None)
 
 
 def distinct(models: list[GpuModel]) -> list[GpuModel]:

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from traceback import walk_tb
@@ -20,14 +20,14 @@ COMPILERS = (("triton.compiler", "compile"), ("triton.runtime.build", "_build"))
 
 # Triton's words, and a file of its own, by which an error is known to come from the lack of a GPU.
 NO_DRIVER = "0 active drivers"
+NEEDS_NEWER_GPU = ("not supported in this architecture", "requires NVIDIA SM90", "requires .target sm_")
 AUTOTUNER_FILE = "autotuner.py"
 NOT_INTERPRETED = (
     "not supported in interpreter mode",
     "'InterpreterBuilder' object has no attribute",
-    "'float' object has no attribute 'to'",  # It leaves a float argument as Python's own.
     "only 0-dimensional arrays can be converted",  # Triton 3.6 says this of a loop's bound, beside NumPy 2.4.
 )
-_ARITHMETIC = "binary_op unary_op create_clampf create_fma create_dot create_erf create_rsqrt create_atomic_rmw"
+_ARITHMETIC = "unary_op create_clampf create_fma create_dot create_erf create_rsqrt create_atomic_rmw"
 
 
 # Errors.
@@ -64,6 +64,11 @@ def refused_source(error: BaseException) -> list[str]:
     return source.splitlines()[:line] if isinstance(source, str) and isinstance(line, int) else []
 
 
+def compiler_message(error: BaseException) -> str | None:
+    """For an error of the compiler, what it says beside the source that it quotes."""
+    return getattr(error, "error_message", None)
+
+
 # Kernels and their launches.
 
 
@@ -89,6 +94,10 @@ def kernel_name(kernel: Any) -> str:
     while hasattr(kernel, "fn"):  # Autotuners and heuristics wrap the function.
         kernel = kernel.fn
     return getattr(kernel, "__name__", type(kernel).__name__)
+
+
+def kernel_module(kernel: Any) -> str:
+    return str(kernel.fn.__module__)
 
 
 def parameter_names(kernel: Any) -> list[str]:
@@ -156,6 +165,49 @@ def facts_of(compiled: Any) -> BuildFacts:
     )
 
 
+# Building for a GPU that is not there.
+
+
+def decoration_of(value: object) -> tuple[Callable[..., Any], str, dict[str, Any]] | None:
+    """For a function that Triton has wrapped: the function, and its decorator's name and options."""
+    wrapped: Any = value
+    kind = type(value).__name__ if is_kernel(value) else None
+    if kind == "InterpretedFunction":
+        options = {name: one for name, one in wrapped.kwargs.items() if name not in ("repr", "launch_metadata")}
+        return wrapped.fn, "jit", options
+    return (wrapped.fn, "constexpr_function", {}) if kind == "ConstexprFunction" else None
+
+
+def is_builtin(function: object) -> bool:
+    """Whether it is marked as a part of the language, as a library's own `extern` functions are."""
+    return hasattr(function, "__triton_builtin__")
+
+
+def is_descriptor(value: object) -> bool:
+    return type(value).__name__ == "TensorDescriptor"
+
+
+def build_for(architecture: int, kernel: Any, args: Iterable[Any], options: dict[str, Any]) -> int:
+    """Compiles a launch, and returns its bytes of shared memory. The process can launch nothing afterwards."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    target = GPUTarget("cuda", architecture, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    )
+    # Triton's own key is a hash of some hundreds of megabytes. With another, no real launch gets one of these builds.
+    sys.modules["triton.runtime.cache"].triton_key = lambda: f"{triton.__version__} {triton.__file__}"  # type: ignore[attr-defined]
+    return compile_kernel(kernel, (1,), tuple(args), options).metadata.shared
+
+
+def cache_entry(key: str) -> Any:
+    """A folder of Triton's cache, named by hexadecimal digits. It has `get_file(name)` and `put(text, name)`."""
+    from triton.runtime.cache import get_cache_manager
+
+    return get_cache_manager(key)
+
+
 # Watching the interpreter. Each context manager does nothing unless the interpreter has been imported.
 
 
@@ -172,7 +224,7 @@ def watching_interpreter(
     from_bf16: Callable[[Any], Any],
     to_bf16: Callable[[Any], Any],
 ) -> Iterator[None]:
-    """Reports launches and arithmetic in bf16, and replaces the conversions between arrays and bf16's bits."""
+    """Reports launches, converts bf16 and computes its binary operators, and reports any other arithmetic in it."""
 
     def launching(set_grid: Callable[..., None]) -> Callable[..., None]:
         def launch(*args: Any) -> None:
@@ -192,6 +244,15 @@ def watching_interpreter(
 
         return convert
 
+    def widening(binary_op: Callable[..., Any]) -> Callable[..., Any]:
+        def compute(builder: Any, left: Any, right: Any, operation: Callable[..., Any]) -> Any:
+            if not left.dtype.scalar.is_bf16():
+                return binary_op(builder, left, right, operation)
+            result = operation(from_bf16(left.data), from_bf16(right.data))
+            return interpreter.TensorHandle(result if result.dtype == bool else to_bf16(result), left.dtype.scalar)
+
+        return compute
+
     def computing(operation: Callable[..., Any]) -> Callable[..., Any]:
         def compute(*args: Any, **kwargs: Any) -> Any:
             for value in args[1] if type(args[1]) is tuple else args:
@@ -206,8 +267,86 @@ def watching_interpreter(
         if interpreter:
             _wrap(stack, interpreter.InterpreterBuilder, ["set_grid_dim"], launching)
             _wrap(stack, interpreter.InterpreterBuilder, ["cast_impl"], converting)
+            _wrap(stack, interpreter.InterpreterBuilder, ["binary_op"], widening)
             _wrap(stack, interpreter.InterpreterBuilder, _ARITHMETIC.split(), computing)
             _wrap(stack, interpreter.ReduceScanOpInterface, ["apply"], computing)
+        yield
+
+
+@contextlib.contextmanager
+def launching_as_on_a_gpu(on_launch: Callable[[Any, tuple[Any, ...], dict[str, Any]], None]) -> Iterator[None]:
+    """Reports each launch's kernel, arguments and options, and gives float arguments the type that a GPU would.
+
+    The interpreter leaves them as Python's own, which have no `to`, and do not widen what they multiply.
+    """
+
+    def running(run: Callable[..., Any]) -> Callable[..., Any]:
+        def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **options: Any) -> Any:
+            if warmup:
+                return run(kernel, *args, grid=grid, warmup=True, **options)
+            on_launch(kernel, args, options)
+            names = kernel.arg_names
+            defaults = dict(zip(reversed(names[len(args) :]), reversed(kernel.fn.__defaults__ or ()), strict=False))
+            positional = [*map(functools.partial(_typed_floats, kernel), names, args), *args[len(names) :]]
+            named = {name: _typed_floats(kernel, name, value) for name, value in (defaults | options).items()}
+            return run(kernel, *positional, grid=grid, warmup=False, **named)
+
+        return launch
+
+    with contextlib.ExitStack() as stack:
+        if interpreter := sys.modules.get(INTERPRETER):
+            _wrap(stack, interpreter.InterpretedFunction, ["run"], running)
+        yield
+
+
+def is_constant(kernel: Any, parameter: str) -> bool:
+    """Whether a parameter of an interpreted kernel is a `tl.constexpr`."""
+    return "constexpr" in str(kernel.fn.__annotations__.get(parameter))
+
+
+def _typed_floats(kernel: Any, parameter: str, value: Any) -> Any:
+    if not isinstance(value, float | tuple) or is_constant(kernel, parameter):
+        return value
+    if isinstance(value, tuple):
+        items = [_typed_floats(kernel, parameter, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    interpreter: Any = sys.modules[INTERPRETER]
+    is_double = str(kernel.fn.__annotations__.get(parameter)).endswith(("fp64", "float64"))
+    dtype = interpreter.tl.float64 if is_double else interpreter.tl.float32
+    return _interpreted_tensor([value], dtype)
+
+
+def _interpreted_tensor(values: Any, kind: Any) -> Any:
+    interpreter: Any = sys.modules[INTERPRETER]
+    with interpreter.np.errstate(over="ignore"):
+        data = interpreter.np.asarray(values, interpreter._get_np_dtype(kind.scalar))
+    return interpreter.tl.tensor(interpreter.TensorHandle(data, kind.scalar), kind)
+
+
+@contextlib.contextmanager
+def interpreting_libdevice(formulas: Mapping[str, Callable[[Any], Any]]) -> Iterator[None]:
+    """Gives these functions of libdevice a body. They are stubs that return None, which the compiler replaces.
+
+    Kernels import them by name, so each keeps its identity and has its code swapped.
+    """
+
+    def body(operand: Any, formula: Any = None) -> Any:
+        return formula(operand)
+
+    def evaluate(formula: Callable[[Any], Any], operand: Any) -> Any:
+        if str(getattr(operand, "dtype", None)) not in ("fp32", "fp64"):  # libdevice has no others.
+            return None
+        return _interpreted_tensor(formula(operand.handle.data.astype("float64")), operand.type)
+
+    with contextlib.ExitStack() as stack:
+        if INTERPRETER in sys.modules:
+            from triton.language.extra import libdevice
+
+            for name, formula in formulas.items():
+                stub = getattr(libdevice, name)
+                stack.callback(setattr, stub, "__code__", stub.__code__)
+                stack.callback(setattr, stub, "__defaults__", stub.__defaults__)
+                stub.__code__, stub.__defaults__ = body.__code__, (functools.partial(evaluate, formula),)
         yield
 
 

@@ -26,6 +26,7 @@ from orchestrator.config import MeasureConfig
 from orchestrator.engine.runner import CaseRunner
 from orchestrator.errors import UserError
 from orchestrator.platform import triton_compat
+from orchestrator.platform.environment import TARGET_VARIABLE
 from orchestrator.platform.findings import Severity
 
 X = "T([8], f32)"
@@ -36,20 +37,24 @@ NAMES = {
     "triton.knobs:runtime": "interpret launch_enter_hook.add launch_enter_hook.calls launch_exit_hook.calls",
     "triton.knobs:runtime_knobs": "launch_enter_hook launch_exit_hook",
     "triton.runtime": "driver.set_active Autotuner.run Autotuner._bench Autotuner.prune_configs Config.all_kwargs",
-    "triton.runtime.jit": "JITFunction.run JITFunction.warmup KernelInterface.__getitem__",
+    "triton.runtime.jit": "JITFunction.run JITFunction.warmup KernelInterface.__getitem__ ConstexprFunction",
+    "triton.runtime.cache": "triton_key get_cache_manager FileCacheManager.get_file FileCacheManager.put",
+    "triton.backends.compiler": "GPUTarget",
     "triton.backends.nvidia.driver": "CudaDriver.get_current_target",
     "triton.compiler": "compile ASTSource.hash CompiledKernel.run",
     "triton.language.core": "is_builtin tensor block_type tuple float32.scalar.name float32.is_bf16",
     INTERPRETER: "InterpreterError TensorHandle ReduceScanOpInterface.apply tl _get_np_dtype _patch_builtin _patch_lang"
-    " TritonSemantic.binary_op_type_checking_impl TritonSemantic.tensor"
+    " InterpretedFunction.run np TritonSemantic.binary_op_type_checking_impl TritonSemantic.tensor"
     " interpreter_builder.options.debug interpreter_builder.options.sanitize_overflow",
-    f"{INTERPRETER}:InterpreterBuilder": "set_grid_dim cast_impl create_masked_load create_masked_store"
+    f"{INTERPRETER}:InterpreterBuilder": "set_grid_dim binary_op cast_impl create_masked_load create_masked_store"
     f" {triton_compat._ARITHMETIC}",
 }
 # What only an instance has, or only a message says, by the file of Triton that spells it.
 WORDS = {
     "compiler/compiler.py": ["self.function", "self.packed_metadata", "self.metadata", "self.src", "self.signature"],
-    "compiler/errors.py": ["self.src", "self.node"],
+    "compiler/errors.py": ["self.src", "self.node", "self.error_message"],
+    "knobs.py": [TARGET_VARIABLE],
+    "language/core.py": ["__triton_builtin__", triton_compat.NEEDS_NEWER_GPU[0]],
     "backends/nvidia/compiler.py": [
         *("num_warps", "num_ctas", "launch_pdl", "launch_cooperative_grid", '"shared"'),
         *('"global_scratch_size"', '"profile_scratch_size"', '"tensordesc_meta"'),
@@ -58,7 +63,7 @@ WORDS = {
     f"runtime/{triton_compat.AUTOTUNER_FILE}": ["self.nargs", "self.arg_names", "self.fn", "self._bench("],
     "runtime/jit.py": ["self.arg_names", "self.fn"],
     "runtime/driver.py": ["def active(", triton_compat.NO_DRIVER.removeprefix("0")],
-    "runtime/interpreter.py": ["= _patch_lang(", " _patch_builtin(", triton_compat.NOT_INTERPRETED[0]],
+    "runtime/interpreter.py": ["= _patch_lang(", " _patch_builtin(", "self.kwargs", triton_compat.NOT_INTERPRETED[0]],
 }
 
 PUBLIC = re.compile(

@@ -90,6 +90,8 @@ class CaseChecker:
 
     def conclude(self) -> Verdict:
         """Call this after the last round, for what only all of them together can tell."""
+        if self.verdict.passed and self._interpreter and (error := self._interpreter.build_error()):
+            self.verdict = self.verdict.ended_by(error)
         if self.verdict.passed and self._weakness.is_weak(self._operands):
             self.flag(Flag.WEAK)
         return self.verdict

@@ -1,21 +1,52 @@
-"""What a machine without a GPU cannot tell of a kernel. Such a case is skipped, and is never the kernel's failure."""
+"""What a machine without a GPU cannot tell of a kernel. Such a case is skipped, and is never the kernel's failure.
+
+What the interpreter does run is also compiled, since it takes much that a GPU's compiler would refuse.
+"""
 
 import contextlib
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from traceback import extract_tb, walk_tb
+from typing import Any
 
 import numpy as np
 
 from orchestrator.engine.checking import tracebacks
-from orchestrator.engine.checking.verdict import Skipped
+from orchestrator.engine.checking.verdict import CandidateError, Failure, Skipped
 from orchestrator.errors import message_of
-from orchestrator.platform import triton_compat
+from orchestrator.platform import triton_builds, triton_compat
+from orchestrator.platform.triton_transfer import Specialisation
 
 MAX_ELEMENTS = 2**18  # The interpreter takes about a second for the rounds of such a case.
 
 _BF16 = "Triton's interpreter cannot compute in bf16, so it needs a GPU, or a conversion to f32 after each load"
 _NO_CUDA = ("Torch not compiled with CUDA enabled", "Found no NVIDIA driver", "No CUDA GPUs are available")
+# Its kernels are launched with the interpreter's tiles here. Its own tests compile them with a GPU's.
+_BUILT_IN = "orchestrator.backends.triton."
+_IN_NUMPY = "sqrt exp exp2 expm1 log log2 log1p sin cos tanh floor ceil rint"
+_LIBDEVICE: dict[str, Callable[[Any], Any]] = {
+    **{
+        name: getattr(np, name)
+        for name in [
+            "sqrt",
+            "exp",
+            "exp2",
+            "expm1",
+            "log",
+            "log2",
+            "log1p",
+            "sin",
+            "cos",
+            "tanh",
+            "floor",
+            "ceil",
+            "rint",
+        ]
+    },
+    "rsqrt": lambda values: 1 / np.sqrt(values),
+    "erf": np.vectorize(math.erf, otypes=[float]),
+}
 
 
 def too_large(elements: int) -> str | None:
@@ -44,8 +75,8 @@ def limit_behind(error: BaseException) -> str | None:
     if triton_compat.is_interpreter_error(error):
         if any(sign in text for sign in triton_compat.NOT_INTERPRETED):
             return f"Triton's interpreter lacks what the kernel uses ({message_of(chain[-1])}), so it needs a GPU"
-        if "None" in text and any(map(_can_reach_libdevice, chain)):  # Its functions return None there.
-            return "Triton's interpreter has no libdevice, so it needs a GPU"
+        if "None" in text and any(map(_can_reach_libdevice, chain)):  # The rest of it returns None there.
+            return "Triton's interpreter has no libdevice but its commonest functions, so it needs a GPU"
     return None
 
 
@@ -55,6 +86,7 @@ class InterpreterMonitor:
     def __init__(self) -> None:
         self.launched = False
         self._limit: str | None = None
+        self._specialisations: dict[tuple[int, str], Specialisation] = {}
 
     @contextlib.contextmanager
     def watching(self, elements: int) -> Iterator[None]:
@@ -65,11 +97,15 @@ class InterpreterMonitor:
             self._refuse(too_large(elements))
 
         def on_bf16_arithmetic() -> None:
-            self._refuse(_BF16)  # The interpreter keeps bf16 as 16-bit integers, and would add or compare those.
+            self._refuse(_BF16)  # The interpreter keeps bf16 as 16-bit integers, and would sum or multiply those.
 
         if _is_on():
             triton_compat.import_interpreter()  # A candidate may import its Triton kernel only once it is called.
-        with triton_compat.watching_interpreter(on_launch, on_bf16_arithmetic, _from_bf16, _to_bf16):
+        with (
+            triton_compat.watching_interpreter(on_launch, on_bf16_arithmetic, _from_bf16, _to_bf16),
+            triton_compat.launching_as_on_a_gpu(self._note_launch),
+            triton_compat.interpreting_libdevice(_LIBDEVICE),
+        ):
             try:
                 yield
             except Exception:
@@ -77,6 +113,16 @@ class InterpreterMonitor:
                     raise
         if self._limit:  # The interpreter wraps what a hook raises, and the candidate may even have caught it.
             raise Skipped(self._limit)
+
+    def build_error(self) -> CandidateError | None:
+        """Compiles each specialisation that has been launched, and gives the error of the first that is refused."""
+        reasons = map(triton_builds.why_unbuildable, self._specialisations.values())
+        return next((CandidateError(reason, Failure(), None) for reason in reasons if reason), None)
+
+    def _note_launch(self, kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        if not triton_compat.kernel_module(kernel).startswith(_BUILT_IN):
+            launch = Specialisation.of(kernel, args, options)
+            self._specialisations[id(kernel), repr((launch.args, launch.options))] = launch
 
     def _refuse(self, limit: str | None) -> None:
         if limit:

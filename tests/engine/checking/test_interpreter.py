@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
+from triton.language.extra.libdevice import rsqrt
 
 from orchestrator import benchmark, check
 
@@ -47,6 +48,33 @@ def tanh(x):
 
 
 @triton.jit
+def atan(x):
+    return libdevice.atan(x)
+
+
+@triton.jit
+def inverse_root(x):
+    return rsqrt(x)
+
+
+@triton.jit
+def larger_of_square(x):
+    return tl.where(x * x > x, x * x, x)
+
+
+@triton.jit
+def scale(out, x, factors, count, last=1.0):
+    index = tl.arange(0, 128)
+    scaled = tl.load(x + index, index < count) * factors[0] * factors[1].to(tl.float32) * last.to(tl.float32)
+    tl.store(out + index, scaled, index < count)
+
+
+@triton.jit
+def scale_doubles(out, x, factor: tl.float64):
+    tl.store(out + tl.arange(0, 64), tl.load(x + tl.arange(0, 64)) * factor)
+
+
+@triton.jit
 def in_assembly(x):
     return tl.inline_asm_elementwise("add.f32 $0, $1, $1;", "=r,r", [x], tl.float32, True, 1)
 
@@ -83,10 +111,9 @@ def insisting(x, _):
 @pytest.mark.parametrize(
     ("kernel", "op", "args", "cause"),
     [
-        (launching(doubled), "mul.Tensor", "T([99], bf16), 2", "cannot compute in bf16"),
         (launching(summed), "clone", "T([99], bf16)", "cannot compute in bf16"),
         (autotuned, "mul.Tensor", "T([99], f32), 2", "@triton.autotune"),
-        (launching(tanh), "tanh", "T([99], f32)", "no libdevice"),
+        (launching(atan), "atan", "T([99], f32)", "no libdevice"),
         (launching(in_assembly), "mul.Tensor", "T([99], f32), 2", "inline_asm"),
         (launching(doubled), "mul.Tensor", "T([300000], f32), 2", "too large for Triton's interpreter"),
         (insisting, "mul.Tensor", "T([99], f32), 2", "calls CUDA"),
@@ -103,6 +130,38 @@ def test_bf16_is_loaded_and_stored_as_on_a_gpu():
     assert check(launching(doubled_in_f32), "mul.Tensor", "T([999], bf16), 3", device=DEVICE).status == "incorrect"
     to_bf16 = launching(same, torch.bfloat16)
     assert check(to_bf16, "_to_copy", "T([999], f32)", {"dtype": torch.bfloat16}, device=DEVICE).passed
+
+
+def test_bf16_operators_round_as_on_a_gpu():
+    assert check(launching(doubled), "mul.Tensor", "T([999], bf16), 2", device=DEVICE).passed
+    kernel = launching(larger_of_square)
+    assert check(kernel, lambda x: torch.where(x * x > x, x * x, x), "T([999], bf16)", device=DEVICE).passed
+
+
+@pytest.mark.parametrize(("body", "op"), [(tanh, "tanh"), (inverse_root, "rsqrt")])
+def test_the_commonest_functions_of_libdevice_run(body, op):
+    assert check(launching(body), op, "T([99], f32)", device=DEVICE).passed
+    assert check(launching(body), "sin", "T([99], f32)", device=DEVICE).status == "incorrect"
+    assert rsqrt(1) is None
+
+
+def test_a_float_argument_is_f32_as_on_a_gpu():
+    def kernel(x, factor):
+        out = torch.empty_like(x)
+        scale[(1,)](out, x, (2.0**40, factor / 2**40), x.numel())  # In f16 the first product would overflow.
+        return out
+
+    result = check(kernel, "mul.Tensor", "T([99], f16), 0.3", device=DEVICE)
+    assert result.passed, result.reason
+
+
+def test_a_float_argument_that_is_declared_f64_keeps_its_digits():
+    def kernel(x, factor):
+        out = torch.empty_like(x)
+        scale_doubles[(1,)](out, x, factor=factor)
+        return out
+
+    assert check(kernel, "mul.Tensor", "T([64], f64), 0.3", device=DEVICE).passed
 
 
 def test_a_real_error_is_the_kernels_and_names_its_line():
