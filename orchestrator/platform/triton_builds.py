@@ -11,6 +11,7 @@ import json
 import os
 import pickle
 import re
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ from orchestrator.platform.triton_transfer import Specialisation
 from orchestrator.redaction import shorten
 
 _DEFAULT, _NEWER = 80, 90
-_MARK = "builds"
+_MARK, _BUILT = "builds", b"null"
 _PROGRAM = "import sys; sys.path[:] = {!r}; from orchestrator.platform.triton_builds import main; main({})"
 
 
@@ -47,7 +48,7 @@ def why_unbuildable(launch: Specialisation) -> str | None:
     failure = _build(packed, architecture)
     if failure and failure.needs_newer_gpu and not named:  # Nobody said that the kernel is meant for the older one.
         failure = _build(packed, architecture := _NEWER)
-    if not failure or not can_compile(architecture):
+    if not failure:
         return None
     refused = [
         f"{file}:{first + len(lines) - 1}"
@@ -60,32 +61,40 @@ def why_unbuildable(launch: Specialisation) -> str | None:
     return f"{name} does not compile for sm_{architecture}: {failure.message} at {where}"
 
 
-def can_compile(architecture: int = _DEFAULT) -> bool:
-    """Whether a kernel that does nothing builds. If not, the machine is at fault."""
-    return _build(b"", architecture) is None
-
-
 @functools.lru_cache(maxsize=1024)
 def _build(packed: bytes, architecture: int) -> BuildFailure | None:
     settings = sorted(item for item in os.environ.items() if item[0].startswith("TRITON_"))
     key = hashlib.sha256(repr((packed, architecture, sys.modules["triton"].__version__, settings)).encode()).hexdigest()
-    environment = os.environ | {"TRITON_INTERPRET": "0", TARGET_VARIABLE: f"sm{architecture}"}
-    try:
-        # The empty kernel tests the machine as it is now.
-        if packed and triton_compat.cache_entry(key).get_file(_MARK):
+    with contextlib.suppress(OSError):  # No process can be started, or the cache cannot be used.
+        entry = triton_compat.cache_entry(key)
+        if entry.get_file(_MARK):
             return None
-        command = [sys.executable, "-c", _PROGRAM.format(list(map(str, sys.path)), architecture)]
-        done = subprocess.run(command, input=packed, capture_output=True, env=environment)
-    except OSError as error:
-        return BuildFailure(describe(error))
-    if done.returncode:
-        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        return BuildFailure(f"the compiler ended with status {done.returncode} ({said})")
-    if failure := json.loads(done.stdout or "null"):
-        return BuildFailure(**failure)
-    with contextlib.suppress(OSError):
-        triton_compat.cache_entry(key).put("", _MARK)
+        done = _run_compiler(packed, architecture)
+        if done.stdout == _BUILT:
+            entry.put("", _MARK)
+        elif (failure := _failure_in(done)) and _can_compile(architecture):
+            return failure
     return None
+
+
+@functools.cache
+def _can_compile(architecture: int) -> bool:
+    """Whether a kernel that does nothing builds. If not, the machine is at fault."""
+    return _run_compiler(b"", architecture, TRITON_ALWAYS_COMPILE="1").stdout == _BUILT
+
+
+def _run_compiler(packed: bytes, architecture: int, **settings: str) -> subprocess.CompletedProcess[bytes]:
+    environment = os.environ | settings | {"TRITON_INTERPRET": "0", TARGET_VARIABLE: f"sm{architecture}"}
+    command = [sys.executable, "-c", _PROGRAM.format(list(map(str, sys.path)), architecture)]
+    return subprocess.run(command, input=packed, capture_output=True, env=environment)
+
+
+def _failure_in(done: subprocess.CompletedProcess[bytes]) -> BuildFailure | None:
+    """None where the process could not tell, or was stopped from outside."""
+    if -done.returncode in (signal.SIGABRT, signal.SIGSEGV):
+        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        return BuildFailure(f"the compiler crashed ({shorten(said, head=400)})")
+    return BuildFailure(**json.loads(done.stdout)) if done.stdout else None
 
 
 def _nothing() -> None:
@@ -95,6 +104,8 @@ def _nothing() -> None:
 def _failure_of(launch: Specialisation, architecture: int) -> BuildFailure | None:
     try:
         shared = triton_compat.build_for(architecture, launch.kernel, launch.args, launch.options)
+    except (OSError, MemoryError):  # The machine's trouble.
+        raise
     except Exception as error:
         chain: list[BaseException] = [error]
         while chain[-1].__cause__:  # Each caller wraps the error of the function that it called.

@@ -99,7 +99,8 @@ class _SourcePickler(pickle.Pickler):
         if isinstance(function, FunctionType):
             if home.partition(".")[0] == "triton":
                 return _imported, (home, function.__qualname__)
-            if not _is_shared(home):
+            # The built-in kernels' helpers have other code in the interpreter than on a GPU.
+            if not (_is_shared(home) or home.startswith("orchestrator.")):
                 return _function, (*self._source_and_scope(function), decorator, options)
         if not _is_shared(home):
             raise pickle.PicklingError(f"it would need the module {home}")

@@ -126,15 +126,20 @@ def line_of(text):
     return 1 + next(at for at, line in enumerate(Path(__file__).read_text().splitlines()) if text in line)
 
 
+def forget():
+    triton_builds._build.cache_clear()
+    triton_builds._can_compile.cache_clear()
+
+
 @pytest.fixture
 def builds(tmp_path, monkeypatch):
     """The processes that have been started, beside an empty cache."""
     started, run = [], subprocess.run
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(subprocess, "run", lambda *args, **kwargs: started.append(run(*args, **kwargs)) or started[-1])
-    triton_builds._build.cache_clear()
+    forget()
     yield started
-    triton_builds._build.cache_clear()
+    forget()
 
 
 @pytest.mark.parametrize(
@@ -173,7 +178,7 @@ def test_a_kernel_travels_with_its_descriptors(builds):
 
 def test_each_specialisation_is_built_once_whichever_process_asks(builds):
     assert checked(negated, 99).passed and checked(negated, 77).passed
-    triton_builds._build.cache_clear()
+    forget()
     assert checked(negated, 55).passed
     assert len(builds) == 1
     assert checked(negated, 64).passed
@@ -193,6 +198,14 @@ def test_where_no_compiler_runs_the_interpreter_decides(builds, monkeypatch):
 
     monkeypatch.setattr(subprocess, "run", cannot_start)
     assert checked(calls_python).passed
+
+
+def test_an_assembler_that_fails_for_every_kernel_is_not_the_kernels_fault(builds, tmp_path, monkeypatch):
+    (tmp_path / "ptxas").write_text('#!/bin/sh\necho "release 12.8"\n[ "$1" = --version ]\n')
+    (tmp_path / "ptxas").chmod(0o755)
+    monkeypatch.setenv("TRITON_PTXAS_PATH", str(tmp_path / "ptxas"))
+    assert checked(negated).passed
+    assert [b"ptxas" in done.stdout for done in builds] == [True, True]
 
 
 def test_a_cache_that_cannot_be_written_is_not_the_kernels_fault(builds, monkeypatch):
