@@ -1,23 +1,26 @@
 """`check` and `benchmark`: a sweep's check and timer, in the caller's process."""
 
+import contextlib
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from orchestrator.config import MeasureConfig, validate_measure
-from orchestrator.engine.checking.guard import Hooks
+from orchestrator.engine.checking.guard import CandidateGuard, Hooks
 from orchestrator.engine.checking.random_state import keeping_random_state
 from orchestrator.engine.checking.verdict import ProcessDamaged, Skipped, Verdict
 from orchestrator.engine.checking.wrong_map import describe_wrong_output
 from orchestrator.engine.inputs.arguments import Arguments, Reference
+from orchestrator.engine.inputs.neighbours import Neighbour, Neighbourhood
 from orchestrator.engine.pipeline import Engine, Result
 from orchestrator.engine.runner import as_row
 from orchestrator.errors import UserError, describe
 from orchestrator.operators.operator import EAGER_REPLACED, Kernel
+from orchestrator.operators.problems.parameters import with_drawn_parameters
 from orchestrator.operators.recipes.sequence import NeedsGpu
 from orchestrator.records import Case, Status
 
@@ -37,6 +40,7 @@ class CheckResult:
     """What `check` found. It is true only if the candidate passed.
 
     `inputs`, `kwargs`, `expected` and `got` are those of the round that failed, or of the first round if none did.
+    With `edge`, `edges` describes the other shapes and layouts that passed, and `declined` those that were declined.
     """
 
     status: str
@@ -47,6 +51,8 @@ class CheckResult:
     expected: Any
     got: Any
     _verdict: Verdict
+    edges: tuple[str, ...] = ()
+    declined: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -69,7 +75,9 @@ class CheckResult:
     def __repr__(self) -> str:
         flags = f" [{', '.join(self.flags)}]" if self.flags else ""
         if self.passed and (error := self._verdict.max_abs_error) is not None:
-            return f"<check passed{flags}: largest error {error:.2g}>"
+            edges = f"; {len(self.edges)} edge cases passed" if self.edges else ""
+            declined = f"; {len(self.declined)} declined, such as {self.declined[0]}" if self.declined else ""
+            return f"<check passed{flags}: largest error {error:.2g}{edges}{declined}>"
         return f"<check {self.status}{flags}{f': {self.reason}' if self.reason else ''}>"
 
 
@@ -82,16 +90,58 @@ def check(
     seed: int = 0,
     device: str | torch.device | None = None,
     tolerance: str = "strict",
+    backward: bool | Collection[str] = False,
+    overwrites: Collection[str] = (),
+    edge: bool = False,
 ) -> CheckResult:
     """Whether `candidate(*args, **kwargs)` computes what the reference does.
 
     `reference` is an operator of `torch.ops`, its name, or any function. `args` is a tuple of values, or a string such
     as `"T([8, 99], f16), 1"`. Real tensors are never changed: their values are copied for one round, and their shapes
     and strides serve for the rest. `device` is by default theirs, or else a GPU if there is one.
-    `tolerance` is as `measure.tolerance`.
+    `tolerance` is as `measure.tolerance`. With `backward`, gradients are checked too: those of every float tensor, or
+    of the arguments that it names. `overwrites` names the arguments that the candidate may leave anything in.
+    With `edge`, neighbouring shapes and other layouts are checked too, and the smallest that fails is reported.
     """
     config = MeasureConfig(timing=False, tolerance=tolerance)
-    result = _run(candidate, reference, Arguments.of(args, kwargs, device), seed, config)
+    arguments = replace(Arguments.of(args, kwargs, device), backward=backward, overwrites=overwrites)
+    result = _check_result(_run(candidate, reference, arguments, seed, config))
+    if edge and result.status in (Status.PASSED, Status.INCORRECT):
+        return _with_edges(result, candidate, reference, arguments, seed, config)
+    return result
+
+
+def _with_edges(
+    own: CheckResult, candidate: Kernel, reference: Reference, arguments: Arguments, seed: int, config: MeasureConfig
+) -> CheckResult:
+    """Checks the neighbours from the smallest up, until one fails. `own` is the result on the given shapes."""
+    with _guarded(arguments.device, config) as (engine, _):
+        prepared = arguments.prepare(reference, seed, engine.require_room)[0]
+        neighbourhood = Neighbourhood(arguments, reference, prepared, seed)
+        waiting = neighbourhood.find()
+    passed, declined, seen = list[str](), list[str](), set[Neighbour]()
+    while waiting:
+        waiting.sort(key=lambda alternatives: alternatives[0].elements)
+        neighbour, *others = waiting.pop(0)
+        if neighbour in seen or (not own and neighbour.elements >= neighbourhood.own.elements):
+            continue
+        seen.add(neighbour)
+        result = _run(candidate, reference, neighbourhood.arguments_of(neighbour), seed, config)
+        status, reason = result.verdict.status, result.verdict.reason
+        if status is Status.PASSED:
+            passed.append(neighbour.description)
+        elif status is Status.UNSUPPORTED:
+            declined.append(f"{neighbour.description}: {reason}")
+            if others:
+                waiting.append(others)
+        elif status not in (Status.REFERENCE_FAILED, Status.SKIPPED):
+            also = "" if own else ". The given shapes fail too"
+            own = replace(_check_result(result), reason=f"with {neighbour.description}: {reason}{also}")
+            break
+    return replace(own, edges=tuple(passed), declined=tuple(declined))
+
+
+def _check_result(result: Result) -> CheckResult:
     verdict, evidence = result.verdict, result.verdict.evidence
     call = evidence.inputs.bind() if evidence else None
     return CheckResult(
@@ -116,11 +166,13 @@ def benchmark(
     device: str | torch.device | None = None,
     tolerance: str = "strict",
     cache: str = "steady",
+    backward: bool | Collection[str] = False,
+    overwrites: Collection[str] = (),
 ) -> "pa.Table":
     """Checks each candidate as `check` does, and times it beside the reference.
 
     The table has a row for each, with its `name` and some of the lake's columns. One that fails has no speedup.
-    `cache` is as `measure.cache`.
+    `cache` is as `measure.cache`. With `backward`, the time is that of both passes together.
     """
     import pyarrow as pa
 
@@ -128,8 +180,8 @@ def benchmark(
 
     if not (isinstance(candidates, Mapping) and candidates):
         raise UserError('candidates must name at least one kernel, as in {"v1": kernel}.')
-    arguments, columns = Arguments.of(args, kwargs, device), _BENCHMARK_COLUMNS.split()
-    config, rows = MeasureConfig(tolerance=tolerance, cache=cache), []
+    arguments = replace(Arguments.of(args, kwargs, device), backward=backward, overwrites=overwrites)
+    config, columns, rows = MeasureConfig(tolerance=tolerance, cache=cache), _BENCHMARK_COLUMNS.split(), []
     for name, candidate in candidates.items():
         row = as_row(Case("", "", "", ""), _run(candidate, reference, arguments, seed, config))
         rows.append({"name": str(name)} | {column: getattr(row, column) for column in columns})
@@ -139,22 +191,32 @@ def benchmark(
 def _run(candidate: Kernel, reference: Reference, arguments: Arguments, seed: int, config: MeasureConfig) -> Result:
     if not callable(candidate):
         raise UserError(f"The candidate is a {type(candidate).__name__}, and has to be a function.")
-    device = arguments.device
+    with _guarded(arguments.device, config) as (engine, guard):
+        try:
+            candidate, reference = with_drawn_parameters(candidate, reference)
+            prepared, case_id = arguments.prepare(reference, seed, engine.require_room)
+        except UserError:
+            raise
+        except (NeedsGpu, Skipped, torch.OutOfMemoryError) as error:
+            return Result(Verdict(Status.SKIPPED, str(error)))
+        except Exception as error:  # The reference raised, or a rule has read arguments that do not fit.
+            return Result(Verdict(Status.REFERENCE_FAILED, describe(error)))
+        try:
+            return engine.run(
+                guard, prepared, prepared.call.operator.adopt(candidate), case_id, seed, given=arguments.given
+            )
+        except ProcessDamaged as error:
+            return Result(Verdict(Status.CRASHED, f"the call {error}. Restart this process before you check again"))
+
+
+@contextlib.contextmanager
+def _guarded(device: torch.device, config: MeasureConfig) -> Iterator[tuple[Engine, CandidateGuard]]:
     if EAGER_REPLACED.locked():
         raise UserError("Call this outside the apply block. Inside it, the reference would be the routed kernels.")
     if device.type == "cuda":
         torch.cuda.init()
     with _ONE_AT_A_TIME, keeping_random_state(), (engine := _engine(device, config)).guarded() as guard:
-        try:
-            prepared, case_id = arguments.prepare(reference, seed, engine.require_room)
-        except (NeedsGpu, Skipped) as error:
-            return Result(Verdict(Status.SKIPPED, str(error)))
-        except (LookupError, AttributeError, TypeError) as error:  # A rule has read arguments that do not fit.
-            return Result(Verdict(Status.REFERENCE_FAILED, describe(error)))
-        try:
-            return engine.run(guard, prepared, candidate, case_id, seed, given=arguments.given)
-        except ProcessDamaged as error:
-            return Result(Verdict(Status.CRASHED, f"the call {error}. Restart this process before you check again"))
+        yield engine, guard
 
 
 @lru_cache(maxsize=4)

@@ -5,7 +5,6 @@ import socket
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
-from importlib import metadata
 from typing import Any
 
 import psutil
@@ -18,6 +17,7 @@ from orchestrator.engine import oom
 from orchestrator.engine.checking import settings
 from orchestrator.engine.checking.guard import NO_HOOKS, Hooks
 from orchestrator.engine.checking.verdict import ENDINGS, CandidateError, Incorrect, ProcessDamaged, Skipped, Verdict
+from orchestrator.engine.inputs.edge_problems import is_derived
 from orchestrator.engine.inputs.prepare import prepare, require_planned, subject_of
 from orchestrator.engine.pipeline import Engine, Result
 from orchestrator.errors import Unsupported, UserError, describe
@@ -27,7 +27,7 @@ from orchestrator.operators.recipes.sequence import NeedsGpu
 from orchestrator.operators.rules import Check
 from orchestrator.platform import triton_compat
 from orchestrator.platform.gpu_lease import LEASE
-from orchestrator.platform.source_files import engine_digest
+from orchestrator.platform.source_files import engine_digest, installed_version
 from orchestrator.records import FAILURES, Case, Environment, Flag, Measurement, Side, Status
 
 
@@ -64,7 +64,7 @@ class CaseRunner:
             "orchestrator": f"{orchestrator.__version__}+{engine_digest()}",
             "python": platform.python_version(),
             "torch": str(torch.__version__),
-            "triton": _installed("triton") or _installed("pytorch-triton"),
+            "triton": installed_version("triton"),
             "cudnn": str(torch.backends.cudnn.version()) if gpu else None,
             "driver": gpu.driver if gpu else None,
         }
@@ -98,6 +98,9 @@ class CaseRunner:
                 return Result(Verdict(Status.REFERENCE_FAILED, describe(error)))
             interpreted = not (self.engine.gpu or eager_only) and runs_triton(self.backend, kernel)
             result = self.engine.run(guard, prepared, kernel, case.id, self._seed, interpreted)
+        if result.verdict.status is Status.REFERENCE_FAILED and is_derived(case):
+            reason = f"the reference does not take this shape or layout: {result.verdict.reason}"
+            result = replace(result, verdict=replace(result.verdict, status=Status.SKIPPED, reason=reason))
         self._last = result.verdict
         result = replace(result, verdict=self._allowing_for_others(result.verdict, prepared.input_bytes))
         if result.verdict.status in FAILURES and (undone := self._undone.get(op)):
@@ -201,10 +204,3 @@ def as_row(case: Case, result: Result) -> Measurement:
         if verdict.passed and (call := timing.call.speedup):
             columns.update(call_speedup=call.value, call_speedup_low=call.low, call_speedup_high=call.high)
     return Measurement(case, **columns)
-
-
-def _installed(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None

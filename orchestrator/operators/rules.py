@@ -51,7 +51,7 @@ class FusedSpec:
     """What `FusedComparison` needs to judge the outputs of a problem, whose reference is many operators."""
 
     tolerance: str | Mapping[str, float] | None  # The problem's own.
-    rounds_to_integers: bool
+    operators: Collection[str]  # The base names of those that its reference calls.
     narrow_outputs: Mapping[str, torch.dtype]  # The outputs that are floats of one byte, by label.
 
 
@@ -85,6 +85,7 @@ class Rule:
     formula: Callable[[Call], Any] | None = None  # the same result from plain operators, which run in any precision
     misreads_wide: bool = False  # eager takes wider tensors for half ones, so only `formula` can stand in
     unread: Collection[str] = ()  # arguments that give only a shape, or are only written
+    structured: Collection[str] = ()  # arguments whose values are no longer valid once moved or scaled
     gathered: Collection[str] = ()  # arguments of which no more is read than the output holds
     flops: Callable[[Call, list[Tensor]], int] | None = None
     operator_call: Callable[[Call], Call] | None = None  # For a function that is one operator: its call of that.

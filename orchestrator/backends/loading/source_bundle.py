@@ -155,7 +155,7 @@ def collect_sources(backend: dict[str, Any], plugins: list[str], suite: SuiteCon
     """On the driver: read the code, without importing any of it."""
     code = SourceBundle(backend)
     try:
-        problems = problem_files.under(suite.path) if suite and suite.name == "problems" else []
+        problems = problem_files.of_suite(suite.name, suite.path) if suite else []
         if problems:
             _add_problems(code, problems)
         if backend["_target_"] == DIRECTORY_BACKEND:
@@ -205,8 +205,8 @@ def _kernel_root(backend: dict[str, Any], has_plugins: bool, problems: list[Prob
         log.warning("Running %s, the newest generated run. Give another as backend.path to run that.", root)
     if backend.get("variant") is not None:
         names = {*found, *(problem.name for problem in problems if problem.name)}
-        known = variants.for_operators(root, (op_of(plain_name(name)) for name in names), problems)
-        variants.require_among(str(backend["variant"]), variants.names_in(known), f"in {root}")
+        known = variants.by_operator(root, (op_of(plain_name(name)) for name in names), problems)
+        variants.require_among(str(backend["variant"]), variants.names_in(known.values()), f"in {root}")
         return root
     for first, *others in found.values():
         if others:

@@ -15,6 +15,7 @@ from orchestrator.operators.call import Call
 from orchestrator.operators.narrow import is_inexact, is_narrow
 
 Results = dict[str, Tensor]
+Around = Callable[[Callable[[Call], Any], Call], Any]  # It is given a way to make a call, and the call.
 
 _FORMULA_AGREEMENT = 0.25  # Of an output's largest magnitude.
 
@@ -38,8 +39,12 @@ def observed(operands: Operands, call: Call, outputs: dict[str, Any]) -> Results
 class Reruns:
     """Each method returns results with the labels and shapes of `expected`, or none where the reference refuses."""
 
-    def __init__(self, expected: Results, pristine: Callable[[], Operands]) -> None:
-        self._expected, self._pristine = expected, pristine
+    def __init__(self, expected: Results, pristine: Callable[[], Operands], arounds: tuple[Around, ...] = ()) -> None:
+        self._expected, self._pristine, self._arounds = expected, pristine, arounds
+
+    def within(self, around: Around) -> "Reruns":
+        """Reruns whose every call also goes through `around`."""
+        return Reruns(self._expected, self._pristine, (*self._arounds, around))
 
     def again(self) -> Results:
         return self.emulated(_eager)
@@ -79,8 +84,7 @@ class Reruns:
         def change(tensor: Tensor) -> Tensor:
             if not is_inexact(tensor.dtype):
                 return tensor
-            moved = _nudged(tensor, tensor.dtype, torch.finfo(tensor.dtype).eps, seeds)
-            return moved.where(tensor.isfinite(), tensor)  # A nudge would turn a mask's -inf into NaN.
+            return _nudged(tensor, tensor.dtype, torch.finfo(tensor.dtype).eps, seeds)
 
         return self._run(operands, operands.bind().map(Tensor, change), _eager)
 
@@ -93,6 +97,8 @@ class Reruns:
         )
 
     def _run(self, operands: Operands, call: Call, compute: Callable[[Call], Any]) -> Results:
+        for around in self._arounds:
+            compute = partial(around, compute)
         try:
             outputs = structure.outputs(compute(call), structure.ignored_outputs(operands, call))
             found = observed(operands, call, outputs)
@@ -116,4 +122,5 @@ def _nudged(tensor: Tensor, dtype: torch.dtype, nudge: float, seeds: random.Rand
         generator = torch.Generator(tensor.device).manual_seed(seeds.getrandbits(48))
         noise = torch.empty_like(moved, dtype=torch.float16).normal_(generator=generator)
         moved.addcmul_(moved.clone() if moved.is_complex() else moved, noise, value=nudge)
+        moved = moved.where(tensor.isfinite(), tensor)  # A nudge would turn a mask's -inf into NaN.
     return moved

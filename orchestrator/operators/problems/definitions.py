@@ -43,6 +43,13 @@ class Definition(Problem):
             self._sources[found[-1].digest] = sources
         return found
 
+    def free_axes(self, point: Point) -> Axes:
+        """Stored tensors, whole numbers and constraints all hold only at the workload's own sizes."""
+        sources = self._sources[point.digest].values()
+        is_tied = any(how["type"] == "safetensors" or type(how.get("value")) is int for how in sources)
+        variable = [name for name, axis in self._fields["axes"].items() if axis["type"] == "var"]
+        return {} if is_tied or self._fields.get("constraints") else {name: point.axes[name] for name in variable}
+
     def arguments(self, point: Point) -> list[Any]:
         """A scalar from the entry point is None here. It may depend on tensors' values, which planning lacks."""
         given = self._scalars(point) | dict.fromkeys(self._custom(point, scalars=True))

@@ -1,6 +1,7 @@
 """Which files under `suite.path` hold problems, and which others those need. It goes by their text, and runs none."""
 
 import ast
+import contextlib
 import json
 import os
 import re
@@ -13,7 +14,7 @@ from typing import Any
 from orchestrator.errors import UserError, suggestion
 from orchestrator.operators.problems.naming import plain_name
 from orchestrator.platform.paths import user_path
-from orchestrator.platform.source_files import files_in
+from orchestrator.platform.source_files import files_in, syntax_tree
 
 SHIPPED = Path(__file__).with_name("llm.py")
 
@@ -21,6 +22,7 @@ _DECORATOR = re.compile(r"\bproblem\s*\(")
 _MODEL = re.compile(r"(?m)^class Model\b")
 _DATA_FILE = re.compile(r"[^\n\0]{1,250}\.(json|ya?ml|toml|pth?|np[yz]|safetensors|bin|pkl|cuh?|cpp|h)")
 _MAX_DATA_BYTES = 16 << 20
+_ROW_SUFFIXES = {".csv", ".tsv", ".parquet", ".arrow", ".feather", ".gz"}
 NEW_MODEL = re.compile(r"(?m)^(class ModelNew\b|ModelNew *=)")
 
 
@@ -44,17 +46,20 @@ def text_of(path: Path) -> str:
     return path.read_text(encoding="utf-8-sig", errors="replace")
 
 
+def of_suite(name: str | None, path: str | None) -> list[ProblemFile]:
+    """Those that a suite runs. The path of `suite=edge` may hold rows instead, and then no code beside them runs."""
+    if name == "edge" and path:
+        with contextlib.suppress(UserError, OSError):
+            return [] if any(_holds_rows(file) for file in _files_under(path)) else under(path)
+    return under(path) if name == "problems" else []
+
+
 def under(typed: str | None) -> list[ProblemFile]:
     """Those in a file, a folder or a glob. Without one, ours."""
     if not typed:
         return problem_files([SHIPPED])
-    path = user_path(typed).absolute()
-    places = [path] if path.exists() else sorted(Path(path.anchor).glob(str(path.relative_to(path.anchor))))
-    if not places:
-        siblings = [str(other) for other in path.parent.glob("*")]
-        raise UserError(f"suite.path={typed} does not exist.{suggestion(str(path), siblings)}")
     try:
-        found = problem_files(dict.fromkeys(file for place in places for file in files_in(place)))
+        found = problem_files(_files_under(typed))
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
     if not found:
@@ -63,6 +68,21 @@ def under(typed: str | None) -> list[ProblemFile]:
             "no definition in JSON. Rows of operators are read with suite=file."
         )
     return found
+
+
+def _files_under(typed: str) -> list[Path]:
+    path = user_path(typed).absolute()
+    places = [path] if path.exists() else sorted(Path(path.anchor).glob(str(path.relative_to(path.anchor))))
+    if not places:
+        siblings = [str(other) for other in path.parent.glob("*")]
+        raise UserError(f"suite.path={typed} does not exist.{suggestion(str(path), siblings)}")
+    return list(dict.fromkeys(file for place in places for file in files_in(place)))
+
+
+def _holds_rows(file: Path) -> bool:
+    """A definition and its workloads are JSON too, but a trace is far larger."""
+    is_trace = file.suffix == ".json" and file.stat().st_size > _MAX_DATA_BYTES
+    return is_trace or bool(_ROW_SUFFIXES.intersection(file.suffixes))
 
 
 def problem_files(paths: Iterable[Path]) -> list[ProblemFile]:
@@ -90,7 +110,7 @@ def _names_decorator(path: Path) -> bool:
     if "orchestrator" not in text or "problem" not in text:
         return False
     # The text alone must do for a file that does not parse, so that its case can say so.
-    return bool(_DECORATOR.search(text)) or any(map(_is_decorator, _nodes(path)))
+    return bool(_DECORATOR.search(text)) or any(map(_is_decorator, ast.walk(syntax_tree(path))))
 
 
 def _is_decorator(node: ast.AST) -> bool:
@@ -102,7 +122,7 @@ def _is_decorator(node: ast.AST) -> bool:
 
 def _borrows_decorator(path: Path) -> bool:
     """Whether a file decorates a function with something from a module beside it that has `orchestrator.problem`."""
-    nodes = _nodes(path)
+    nodes = list(ast.walk(syntax_tree(path)))
     decorators = [one for node in nodes for one in getattr(node, "decorator_list", ())]
     decorators += [node.func for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Call)]
     if not decorators:
@@ -110,7 +130,7 @@ def _borrows_decorator(path: Path) -> bool:
     borrowed: set[str] = set()
     for node in nodes:
         if isinstance(node, ast.Import | ast.ImportFrom):
-            modules = [module for name in _modules_in([node]) for module in _modules_beside(path, name)]
+            modules = [module for name in _modules_in(node) for module in _modules_beside(path, name)]
             if any(_names_decorator(file) for module in modules for file in (module, *_helpers(module))):
                 borrowed |= {alias.asname or alias.name.partition(".")[0] for alias in node.names}
         elif isinstance(node, ast.Assign | ast.AnnAssign | ast.FunctionDef) and borrowed & _names_in(node):
@@ -166,7 +186,8 @@ def data_file(source: Path, text: str) -> Path | None:
 
 
 def _data_files_beside(source: Path) -> Iterator[Path]:
-    texts = {node.value for node in _nodes(source) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    nodes = ast.walk(syntax_tree(source))
+    texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
     return filter(None, (data_file(source, text) for text in texts if not Path(text).is_absolute()))
 
 
@@ -174,7 +195,7 @@ def _helpers(path: Path) -> list[Path]:
     """The modules and packages beside a file that it imports, directly or through each other."""
     found, waiting = {path}, [path]
     while waiting:
-        for name in _modules_in(_nodes(waiting.pop())):
+        for name in _modules_in(syntax_tree(waiting.pop())):
             for helper in _modules_beside(path, name):
                 if helper not in found:
                     found.add(helper)
@@ -190,19 +211,13 @@ def _modules_beside(path: Path, imported: str) -> list[Path]:
     return [file for file in (path.with_name(f"{name}.py"), *path.with_name(name).rglob("*.py")) if file.is_file()]
 
 
-def _nodes(path: Path) -> list[ast.AST]:
-    try:
-        return list(ast.walk(ast.parse(text_of(path))))
-    except (SyntaxError, ValueError, RecursionError):
-        return []
-
-
 def imported_in_functions(path: Path) -> set[str]:
     """The modules that a file, or a helper beside it, imports only once one of its functions is called."""
-    functions = [node for file in (path, *_helpers(path)) for node in _nodes(file) if isinstance(node, ast.FunctionDef)]
-    return set(_modules_in([node for function in functions for node in ast.walk(function)]))
+    nodes = (node for file in (path, *_helpers(path)) for node in ast.walk(syntax_tree(file)))
+    return {module for node in nodes if isinstance(node, ast.FunctionDef) for module in _modules_in(node)}
 
 
-def _modules_in(nodes: list[ast.AST]) -> list[str]:
+def _modules_in(code: ast.AST) -> list[str]:
+    nodes = list(ast.walk(code))
     modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     return modules + [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]

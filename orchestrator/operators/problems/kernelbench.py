@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from orchestrator.operators.function import positional_names
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.problems import digests, modules
-from orchestrator.operators.problems.problem import Instance, Point, Problem
+from orchestrator.operators.problems.parameters import DrawnParameters
+from orchestrator.operators.problems.problem import Axes, Instance, Point, Problem
 from orchestrator.operators.problems.slicing import UserCode
 
 _SEED = 42  # Both models are built from it, which is how they come to have the same weights.
@@ -27,20 +28,45 @@ class KernelBenchProblem(Problem):
     def points(self) -> list[Point]:
         return [Point(self._axes, self._digest)]
 
+    def free_axes(self, point: Point) -> Axes:
+        """The file's constants that `get_inputs` reads, and that the model is not built from.
+
+        Beside integer inputs, which may index any other dimension, only their batch is free.
+        """
+        constants, functions = vars(self._module), (self._module.get_inputs, self._module.get_init_inputs)
+        read, built_from = (function.__code__.co_names for function in functions)
+        free = {name: constants[name] for name in read if name in constants and name not in built_from} | {**point.axes}
+        free = {name: size for name, size in free.items() if type(size) in (int, tuple)}
+        tensors = [one for one in self.arguments(point) if isinstance(one, Tensor)]
+        batches = [one.shape[:1] for one in tensors if one.dtype in (torch.int32, torch.int64)]
+        return {name: size for name, size in free.items() if all(batch == (size,) for batch in batches)}
+
+    def _inputs_at(self, point: Point) -> Any:
+        constants = vars(self._module)
+        sizes = {name: size for name, size in point.axes.items() if not isinstance(size, torch.dtype)}
+        own = {name: constants[name] for name in sizes}
+        constants.update(sizes)
+        try:
+            return self._module.get_inputs()
+        finally:
+            constants.update(own)
+
     def arguments(self, point: Point) -> list[Any]:
-        return _cast(self._module.get_inputs(), point)
+        return _cast(self._inputs_at(point), point)
 
     def instance(self, point: Point, device: torch.device) -> Instance:
-        model = self._built(self._module.Model, point, device)
+        drawn = DrawnParameters()
+        with drawn.building():
+            model = self._built(self._module.Model, point, device)
         parameters = positional_names(model.forward, 64)
 
         def adopt(kernel: Any) -> Kernel:
-            return self._built(kernel, point, device) if isinstance(kernel, type) else kernel
+            with drawn.building():
+                return self._built(kernel, point, device) if isinstance(kernel, type) else kernel
 
         return Instance(
             model,
             parameters,
-            point.axes,
             own_inputs=lambda: dict(zip(parameters, self.arguments(point), strict=False)),
             rand_means_anything=True,
             writes_are_scratch=True,

@@ -9,7 +9,6 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
 from traceback import extract_tb
 from typing import Any
@@ -21,8 +20,9 @@ from orchestrator.errors import describe
 from orchestrator.notation import TensorSpec
 from orchestrator.operators import specs
 from orchestrator.operators.problems import catalog, files, naming
+from orchestrator.operators.problems.edge_cases import edge_cases
 from orchestrator.operators.problems.files import ProblemFile
-from orchestrator.operators.problems.problem import BrokenProblem, Point, Problem
+from orchestrator.operators.problems.problem import Axes, BrokenProblem, Point, Problem
 
 _FACTORIES = {"empty", "zeros", "ones", "full", "rand", "randn", "randint", "randperm", "arange", "tensor", "eye"}
 
@@ -34,7 +34,7 @@ class Planned:
     broken: str | None = None
 
 
-def plan_file(file: ProblemFile, precision: str = "fp32") -> list[Planned]:
+def plan_file(file: ProblemFile, edge: bool = False, precision: str = "fp32") -> list[Planned]:
     with torch.device("meta"), _NoRealDevice():
         try:
             problems = catalog.load(file, precision)
@@ -45,11 +45,11 @@ def plan_file(file: ProblemFile, precision: str = "fp32") -> list[Planned]:
             if problem.name in by_name:
                 by_name[problem.name].append(_broken(by_name[problem.name][0].op, {}, "two problems have this name"))
             else:
-                by_name[problem.name] = list(_plan_problem(problem, file))
+                by_name[problem.name] = list(_plan_problem(problem, file, edge))
         return [planned for cases in by_name.values() for planned in cases]
 
 
-def _plan_problem(problem: Problem, file: ProblemFile) -> Iterator[Planned]:
+def _plan_problem(problem: Problem, file: ProblemFile, edge: bool) -> Iterator[Planned]:
     ops = [naming.op_of(naming.plain_name(problem.name) or "unnamed", backward) for backward in (False, True)]
     try:
         points = problem.points()
@@ -58,17 +58,35 @@ def _plan_problem(problem: Problem, file: ProblemFile) -> Iterator[Planned]:
         return
     if not points:
         yield _broken(ops[0], {}, "none of the workloads beside it are its own")
+    sound = []
     for point in points:
         try:
-            args = _spelled(problem.arguments(point), point)
+            args = _spelled(problem.arguments(point), point.axes, {naming.DIGEST: point.digest})
         except (Exception, SystemExit) as error:
-            yield _broken(ops[0], dict(point.axes), _why(error, file))
+            yield _broken(ops[0], point.axes, _why(error, file))
         else:
-            yield from (Planned(op, args) for op in ops[: 1 + problem.has_backward])
+            sound.append(point)
+            yield from (Planned(op, args) for op in ops[: 1 + problem.has_backward] if not edge)
+    try:
+        yield from _plan_edges(problem, sound, ops) if edge else ()
+    except (Exception, SystemExit) as error:
+        yield _broken(ops[0], {}, f"its edge cases cannot be derived: {_why(error, file)}")
 
 
-def _spelled(arguments: list[Any], point: Point) -> str:
-    text = notation.spell((_in_notation(arguments), {**_keywords(point.axes), naming.DIGEST: point.digest}))
+def _plan_edges(problem: Problem, points: list[Point], ops: list[str]) -> Iterator[Planned]:
+    seen = set()  # At a size of 2, say, the least size is also the one below.
+    for case in edge_cases(problem, points):
+        if (plain := _spelled(case.arguments, case.point.axes, {})) not in seen or case.backward_only:
+            seen.add(plain)
+            args = _spelled(
+                case.arguments, case.point.axes, {naming.DIGEST: case.point.digest, naming.EDGE: case.change}
+            )
+            yield from (Planned(op, args) for op in ops[case.backward_only : 1 + problem.has_backward])
+
+
+def _spelled(arguments: list[Any], axes: Axes, own_keywords: dict[str, str]) -> str:
+    keywords = {axis: _in_notation(value) for axis, value in axes.items()} | own_keywords
+    text = notation.spell((_in_notation(arguments), keywords))
     return notation.spell(notation.parse(text))  # Parsing refuses what a worker could not read.
 
 
@@ -78,13 +96,9 @@ def _in_notation(value: Any) -> Any:
     return value if isinstance(value, TensorSpec) else specs.described(value)
 
 
-def _keywords(axes: Any) -> dict[str, Any]:
-    return {axis: _in_notation(value) for axis, value in axes.items()}
-
-
-def _broken(op: str, axes: dict[str, Any], why: str) -> Planned:
+def _broken(op: str, axes: Axes, why: str) -> Planned:
     try:
-        args = notation.spell(notation.parse(notation.spell(([], {**_keywords(axes), naming.BROKEN: why}))))
+        args = _spelled([], axes, {naming.BROKEN: why})
     except ValueError:
         args = notation.spell(([], {naming.BROKEN: why}))
     return Planned(op, args, why)
@@ -118,10 +132,10 @@ class _NoRealDevice(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _plan_apart(file: ProblemFile, precision: str, timeout_s: float) -> list[Planned]:
+def _plan_apart(file: ProblemFile, timeout_s: float, edge: bool, precision: str) -> list[Planned]:
     """In a copy of this process, which the file may change, hang or kill."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=_send_plan, args=(file, precision, theirs))
+    child = multiprocessing.get_context("fork").Process(target=lambda: theirs.send(plan_file(file, edge, precision)))
     child.start()
     theirs.close()
     try:
@@ -136,15 +150,12 @@ def _plan_apart(file: ProblemFile, precision: str, timeout_s: float) -> list[Pla
         ours.close()
 
 
-def _send_plan(file: ProblemFile, precision: str, connection: Connection) -> None:
-    connection.send(plan_file(file, precision))
-
-
-def main(precision: str, timeout_s: float) -> None:
+def main(timeout_s: float, edge: bool, precision: str) -> None:
     found = files.problem_files(map(Path, json.load(sys.stdin)))
     with os.fdopen(os.dup(1), "w") as answers:
         os.dup2(2, 1)  # What a problem prints is no part of the answer.
         if len(found) > 8:  # The first arithmetic on the meta device loads modules for seconds, so it is done once.
             torch.empty(1, device="meta").add(1)
         for file in found:
-            print(json.dumps(list(map(astuple, _plan_apart(file, precision, timeout_s)))), file=answers, flush=True)
+            planned = _plan_apart(file, timeout_s, edge, precision)
+            print(json.dumps(list(map(astuple, planned))), file=answers, flush=True)

@@ -29,7 +29,7 @@ def problem_file(folder, source):
 
 
 def cases(path, precision="fp32"):
-    planned = [one for file in files.under(str(path)) for one in planning.plan_file(file, precision)]
+    planned = [one for file in files.under(str(path)) for one in planning.plan_file(file, precision=precision)]
     return [Case(notation.case_id(one.op, notation.parse(one.args)), one.op, one.args, "other") for one in planned]
 
 

@@ -10,6 +10,7 @@ from orchestrator import suites
 from orchestrator.backends.loading import solutions
 from orchestrator.config import Config, OperatorsConfig, SuiteConfig
 from orchestrator.errors import UserError
+from orchestrator.operators.problems import files, planning
 from orchestrator.operators.problems.named_inputs import maker_by_name
 from orchestrator.operators.problems.naming import axes_of
 from tests.operators.problems.driving import cases, folder_backend, measured, statuses, write
@@ -86,6 +87,14 @@ def test_a_precision_casts_both_models_and_the_float_inputs(tmp_path, precision,
     assert row.status == status, row.reason
 
 
+def test_edge_cases_keep_their_precision(tmp_path):
+    source = MODEL.format(name="Model", result="self.layer(x)").replace("rand(16, 16)", "rand(rows, 16)")
+    (file,) = files.under(str(write(tmp_path, {"3_Rows.py": f"rows = 4{source}"})))
+    planned = planning.plan_file(file, edge=True, precision="bf16")
+    assert any("T([1, 16], bf16)" in one.args for one in planned)
+    assert all("bf16" in one.args and "f32" not in one.args and not one.broken for one in planned)
+
+
 def test_a_precision_makes_another_case_and_goes_only_with_kernelbench(tmp_path):
     write(tmp_path, {"3_Rows.py": LOOKUP.format(name="Model", dtype="float16", result="x")})
     (half,) = suites.load(SuiteConfig("problems", str(tmp_path), precision="fp16"), OperatorsConfig()).cases
@@ -94,8 +103,8 @@ def test_a_precision_makes_another_case_and_goes_only_with_kernelbench(tmp_path)
     assert not axes_of(single.op, single.args)
     with pytest.raises(UserError, match="has none"):
         suites.load(SuiteConfig("problems", precision="fp16"), OperatorsConfig())
-    with pytest.raises(UserError, match="does not go with suite=sample"):
-        Config(suite=SuiteConfig(precision="fp16"))
+    with pytest.raises(UserError, match="rows of suite=sample"):
+        suites.load(SuiteConfig(precision="fp16"), OperatorsConfig())
     with pytest.raises(UserError, match="fp32, fp16, bf16"):
         Config(suite=SuiteConfig("problems", precision="f16"))
 
