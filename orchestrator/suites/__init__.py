@@ -29,8 +29,10 @@ class SweepPlan:
 
 def load(suite: SuiteConfig, operators: OperatorsConfig) -> SweepPlan:
     if problem_files.of_suite(suite.name, suite.path):
-        rows = problems.rows_under(suite.path, operators.include, edge=suite.name == "edge")
+        rows = problems.rows_under(suite.path, operators.include, suite.name == "edge", suite.precision)
         return SweepPlan.of(selection.by_case(selection.by_name(rows, operators), operators))
+    if suite.precision != "fp32":
+        raise UserError(f"suite.precision is for KernelBench's problems, and these are rows of suite={suite.name}.")
     found = readers.read(_source(suite), suite.synthetic)
     rows = selection.by_name(found.rows, operators)
     # After the filters, so that operators.exclude gets past an operator from another version of PyTorch.

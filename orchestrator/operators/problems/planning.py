@@ -34,10 +34,10 @@ class Planned:
     broken: str | None = None
 
 
-def plan_file(file: ProblemFile, edge: bool = False) -> list[Planned]:
+def plan_file(file: ProblemFile, edge: bool = False, precision: str = "fp32") -> list[Planned]:
     with torch.device("meta"), _NoRealDevice():
         try:
-            problems = catalog.load(file)
+            problems = catalog.load(file, precision)
         except (Exception, SystemExit) as error:
             return [_broken_file(file, _why(error, file))]
         by_name: dict[str, list[Planned]] = {}
@@ -132,10 +132,10 @@ class _NoRealDevice(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _plan_apart(file: ProblemFile, timeout_s: float, edge: bool) -> list[Planned]:
+def _plan_apart(file: ProblemFile, timeout_s: float, edge: bool, precision: str) -> list[Planned]:
     """In a copy of this process, which the file may change, hang or kill."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=lambda: theirs.send(plan_file(file, edge)))
+    child = multiprocessing.get_context("fork").Process(target=lambda: theirs.send(plan_file(file, edge, precision)))
     child.start()
     theirs.close()
     try:
@@ -150,11 +150,12 @@ def _plan_apart(file: ProblemFile, timeout_s: float, edge: bool) -> list[Planned
         ours.close()
 
 
-def main(timeout_s: float, edge: bool) -> None:
+def main(timeout_s: float, edge: bool, precision: str) -> None:
     found = files.problem_files(map(Path, json.load(sys.stdin)))
     with os.fdopen(os.dup(1), "w") as answers:
         os.dup2(2, 1)  # What a problem prints is no part of the answer.
         if len(found) > 8:  # The first arithmetic on the meta device loads modules for seconds, so it is done once.
             torch.empty(1, device="meta").add(1)
         for file in found:
-            print(json.dumps(list(map(astuple, _plan_apart(file, timeout_s, edge)))), file=answers, flush=True)
+            planned = _plan_apart(file, timeout_s, edge, precision)
+            print(json.dumps(list(map(astuple, planned))), file=answers, flush=True)
