@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from torch import Tensor
 
-from orchestrator.engine.inputs.conditions import ConditionMonitor, Site, uncompiled
+from orchestrator.engine.inputs.integers.conditions import ConditionMonitor, Site, uncompiled
 from orchestrator.engine.inputs.operands import Operands
 
 

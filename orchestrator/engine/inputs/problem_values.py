@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.engine.inputs.domains import Domain
-from orchestrator.engine.inputs.floats import FloatInputs, gain_of
-from orchestrator.engine.inputs.integer_types import fill_typed
-from orchestrator.engine.inputs.special_values import plant_zeros
+from orchestrator.engine.inputs.floats.domains import Domain
+from orchestrator.engine.inputs.floats.drawing import FloatInputs, gain_of
+from orchestrator.engine.inputs.floats.special_values import plant_zeros
+from orchestrator.engine.inputs.integers.stated import fill_typed
 from orchestrator.errors import suggestion
 from orchestrator.operators.call import flatten
 from orchestrator.operators.draw import GENERAL_ROUNDS, Draw, Round

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from orchestrator import notation
 from orchestrator.engine.inputs.edge_problems import observed_edge
-from orchestrator.engine.inputs.floats import FloatInputs
-from orchestrator.engine.inputs.integer_edges import with_integer_edges
-from orchestrator.engine.inputs.integer_types import require_fitting_types
+from orchestrator.engine.inputs.floats.drawing import FloatInputs
+from orchestrator.engine.inputs.integers.edges import with_integer_edges
+from orchestrator.engine.inputs.integers.stated import require_fitting_types
 from orchestrator.engine.inputs.observation import Observation, changed_inputs, is_random, random_state
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepared_call import PreparedCall, prepare_call, torch_value

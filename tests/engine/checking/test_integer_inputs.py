@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import orchestrator
 from orchestrator import Counts, Indices, Offsets, UserError
-from orchestrator.engine.inputs.integer_uses import trace
+from orchestrator.engine.inputs.integers.uses import trace
 from orchestrator.operators.call import Call
 from orchestrator.operators.function import FunctionOperator
 from tests.operators.problems.driving import cases, measured, problem_file, statuses, write

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from orchestrator.engine.inputs.integer_roles import IndexRole, LengthsRole, MaskRole
+from orchestrator.engine.inputs.integers.roles import IndexRole, LengthsRole, MaskRole
 from orchestrator.operators.draw import Round
 
 _MAX_SHUFFLED = 512  # From a larger range, picking values one by one is faster than shuffling it for each row.

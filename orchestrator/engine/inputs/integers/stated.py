@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from orchestrator.engine.inputs.integer_roles import FORMS, IndexRole, LengthsRole, Role
-from orchestrator.engine.inputs.integer_uses import is_integer
-from orchestrator.engine.inputs.integer_values import Edges, new_indices, random_lengths
+from orchestrator.engine.inputs.integers.roles import FORMS, IndexRole, LengthsRole, Role
+from orchestrator.engine.inputs.integers.uses import is_integer
+from orchestrator.engine.inputs.integers.values import Edges, new_indices, random_lengths
 from orchestrator.errors import UserError, suggestion
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.engine.inputs.usage import Reads
+from orchestrator.engine.inputs.floats.usage import Reads
 from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.draw import overlaps
 from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from orchestrator.engine.inputs.domains import MASKED
+from orchestrator.engine.inputs.floats.domains import MASKED
 from orchestrator.operators.call import flatten, mapped
 from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name, schema_of
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from orchestrator.engine.inputs.integer_roles import (
+from orchestrator.engine.inputs.integers.roles import (
     FORMS,
     DerivedRole,
     IndexRole,
@@ -26,9 +26,9 @@ from orchestrator.engine.inputs.integer_roles import (
     relations,
     required_relations,
 )
-from orchestrator.engine.inputs.integer_types import stated_role
-from orchestrator.engine.inputs.integer_uses import COMPARISONS, ReferenceTrace, is_integer, trace
-from orchestrator.engine.inputs.integer_values import Edges, new_indices, new_lengths, new_mask
+from orchestrator.engine.inputs.integers.stated import stated_role
+from orchestrator.engine.inputs.integers.uses import COMPARISONS, ReferenceTrace, is_integer, trace
+from orchestrator.engine.inputs.integers.values import Edges, new_indices, new_lengths, new_mask
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import INTEGER_ROUNDS, Draw, Origin, Round, overlaps

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from orchestrator.engine.inputs import special_values
-from orchestrator.engine.inputs.domains import Domain
-from orchestrator.engine.inputs.usage import Consumers
+from orchestrator.engine.inputs.floats import special_values
+from orchestrator.engine.inputs.floats.domains import Domain
+from orchestrator.engine.inputs.floats.usage import Consumers
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Draw, Round, overlaps
 from orchestrator.operators.narrow import is_narrow

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from orchestrator.engine.inputs.conditions import ConditionMonitor, Site, uncompiled
+from orchestrator.engine.inputs.integers.conditions import ConditionMonitor, Site, uncompiled
 from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.families import ALLOCATORS
 from orchestrator.platform import torch_compat

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from orchestrator.engine.inputs.integer_uses import IntegerUse, ReferenceTrace
+from orchestrator.engine.inputs.integers.uses import IntegerUse, ReferenceTrace
 from orchestrator.operators.call import Call
 
 Values = Mapping[int, Tensor]  # On the host, as int64 or for bools int8, by their places among the call's tensors.

@@ -1,0 +1,1 @@
+"""A problem's float inputs: the domains that they keep to, and the special values that they get."""
