@@ -1,6 +1,8 @@
 """Rules on imports that `lint-imports` does not cover."""
 
 import ast
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 
 import grimp
@@ -37,3 +39,11 @@ def test_no_imports_form_a_circle_through_a_packages_init():
     graph = grimp.build_graph("orchestrator", exclude_type_checking_imports=True, cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     assert set(TopologicalSorter(imports).static_order()) == graph.modules  # A CycleError would list the modules.
+
+
+def test_a_ray_actor_imports_no_torch():
+    program = "import sys, orchestrator.actors.worker; sys.exit('torch' in sys.modules)"
+    assert (
+        subprocess.run([sys.executable, "-I", "-c", f"import sys; sys.path[:] = {sys.path!r}; {program}"]).returncode
+        == 0
+    )

@@ -55,7 +55,8 @@ class CaseRunner:
         except (Skipped, triton_compat.TritonChanged) as error:
             raise UserError(f"The backend or a plugin cannot be used: {error}") from None
         except (CandidateError, Incorrect, Unsupported, ProcessDamaged) as error:
-            raise UserError(f"The backend or a plugin cannot be used: it {error}") from None
+            what = str(error).removeprefix("the candidate ")
+            raise UserError(f"The backend or a plugin cannot be used: it {what}") from None
         self._undone_for_all = list(self._guard.settings_undone)
 
     def environment(self) -> Environment:

@@ -1,4 +1,4 @@
-"""Several engine processes on one lasting worker. They are real processes, and but for the last test, light ones."""
+"""Several engine processes on one lasting worker. They are real processes, and but for the last two tests, light ones."""
 
 import contextlib
 import fcntl
@@ -185,6 +185,11 @@ def test_processes_are_added_only_while_they_seldom_wait(tmp_path, sweep, on_wor
     body = f"note(os.getpid())\nwith {scope}:\n    time.sleep({0.005 * processes - 0.005})"
     assert_each_passed_once(sweep(*job(tmp_path, body, range(1, 101)), *ONE_CPU, light=True), tmp_path, 100)
     assert len(set(notes(tmp_path))) == processes
+
+
+def test_a_kernel_cannot_start_ray_by_calling_it(tmp_path):
+    backend = kernels(tmp_path, neg="assert os.environ['RAY_ENABLE_AUTO_CONNECT'] == '0'\nreturn -x")
+    assert_each_passed_once(run(tmp_path, *backend, *suite(tmp_path, vectors("neg", [4])), *ONE_CPU), tmp_path, 1)
 
 
 @pytest.mark.gpu

@@ -26,24 +26,7 @@ _NO_CUDA = ("Torch not compiled with CUDA enabled", "Found no NVIDIA driver", "N
 _BUILT_IN = "orchestrator.backends.triton."
 _IN_NUMPY = "sqrt exp exp2 expm1 log log2 log1p sin cos tanh floor ceil rint"
 _LIBDEVICE: dict[str, Callable[[Any], Any]] = {
-    **{
-        name: getattr(np, name)
-        for name in [
-            "sqrt",
-            "exp",
-            "exp2",
-            "expm1",
-            "log",
-            "log2",
-            "log1p",
-            "sin",
-            "cos",
-            "tanh",
-            "floor",
-            "ceil",
-            "rint",
-        ]
-    },
+    **{name: getattr(np, name) for name in _IN_NUMPY.split()},
     "rsqrt": lambda values: 1 / np.sqrt(values),
     "erf": np.vectorize(math.erf, otypes=[float]),
 }
