@@ -1,4 +1,4 @@
-"""Several engine processes on one lasting worker. They are real processes, and but for the last two tests, light ones."""
+"""Several engine processes on one lasting worker. They are real processes, most of them light ones."""
 
 import contextlib
 import fcntl
