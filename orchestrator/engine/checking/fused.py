@@ -16,6 +16,7 @@ from orchestrator.engine.checking.error_bound import EAGER_MULTIPLE, Bound, Diff
 from orchestrator.engine.checking.error_profile import ErrorProfile
 from orchestrator.engine.checking.reruns import Results
 from orchestrator.engine.checking.values import Doubts, Slack, ValueComparison
+from orchestrator.engine.checking.verdict import Incorrect
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.operators.draw import GENERAL_ROUNDS, Round
 from orchestrator.operators.rules import Check, Rule
@@ -56,7 +57,18 @@ class FusedComparison(ValueComparison):
 
     def require(self, actual: Results) -> None:
         self._indices = [one for one in actual.values() if not one.is_floating_point()]
-        super().require(actual)
+        try:
+            super().require(actual)
+        except Incorrect:
+            if not self._has_diverged():
+                raise
+
+    def _has_diverged(self) -> bool:
+        """On guessed values a recurrence can blow up. A chunked kernel then spreads NaN to earlier steps too."""
+        if not self._pristine().tentative or self._pristine().round is Round.IRRELEVANT:
+            return False
+        floats = [one for one in self._expected.values() if one.is_floating_point()]
+        return any(2 * int(one.isnan().sum()) > one.numel() for one in floats)
 
     def _doubts(self, actual: Results) -> Doubts:
         doubts = super()._doubts(actual)
@@ -109,13 +121,22 @@ class FusedComparison(ValueComparison):
         if self._ties:
             self._nearest = {label: selections.NearestRows(self._actual[label], truth[label]) for label in self._slack}
             yield from self._with_choices(self._ties.usual_results(dtype))
-        elif self._pristine().round is Round.ORDINARY and any(self._is_gross(label) for label in labels):
-            return  # The rest rerun the reference, and a plainly wrong kernel should not be skipped for want of room.
-        with contextlib.suppress(torch.OutOfMemoryError):  # Attention is emulated with all of its scores in memory.
-            yield from self._with_low_precision(labels, truth, dtype) if is_widened else ()
-        yield from errors
+        # A plainly wrong kernel should not be skipped for want of room for these reruns.
+        if self._ties or self._pristine().round is not Round.ORDINARY or not any(map(self._is_gross, labels)):
+            with contextlib.suppress(torch.OutOfMemoryError):  # Attention is emulated with all its scores in memory.
+                yield from self._with_low_precision(labels, truth, dtype) if is_widened else ()
+            yield from errors
+        with contextlib.suppress(torch.OutOfMemoryError):
+            yield from self._with_errors_of_f32(labels, truth) if is_widened and dtype is torch.float32 else ()
         if self._ties:
             yield from self._with_choices(itertools.islice(self._ties.random_results(dtype), _RANDOM_CHOICES))
+
+    def _with_errors_of_f32(self, labels: list[str], truth: Results) -> Iterator[Slack]:
+        """Where terms cancel, the result in f32 is itself mostly noise, which eager shares if it computes in f32."""
+        if exact := self._reruns.wide(torch.float64):
+            for label in labels:
+                self._honest[label] = self._honest[label].at_least(ErrorProfile.of(truth[label], exact[label]))
+            yield {at: EAGER_MULTIPLE * error_bound.largest_difference(truth[at], exact[at]) for at in labels}
 
     def _with_choices(self, results: Iterator[Results]) -> Iterator[Slack]:
         for result in filter(None, results):

@@ -16,7 +16,7 @@ from orchestrator.engine.checking.emulation import FACTORS
 from orchestrator.operators.aten import aten_operator
 from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.narrow import is_narrow
-from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name, in_backward_pass
+from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name, in_backward_pass, without_modes
 
 ROUNDING = {"round", "floor", "ceil", "trunc"}
 # A value is multiplied by one of these before it is rounded, and divided afterwards, so that each run errs anew.
@@ -113,9 +113,9 @@ class LowPrecision(OperatorObserver):
         def save(tensor: Tensor) -> Tensor:
             if self._dtype is None or tensor.numel() not in self._output_sizes:
                 return tensor.detach()
-            self.has_effect = True
-            exact = tensor.detach()
-            return exact.where(exact.to(self._dtype) == exact, self._rounded(exact))
+            self.has_effect, exact = True, tensor.detach()
+            with without_modes():  # The wider run would undo the casts.
+                return exact.where(exact.to(self._dtype) == exact, self._rounded(exact))
 
         with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
             yield

@@ -165,7 +165,7 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
         scratch=scratch,
         rounds=_rounds(instance, seen, floats),
         structured=floats.structured,
-        tentative=set(Round) - {Round.ORDINARY, *INTEGER_ROUNDS},
+        tentative=set(Round) - {Round.ORDINARY, Round.TIED, *INTEGER_ROUNDS},
         aliasing_matters=False,
         fused=_fused_spec(instance, seen, call, backward),
     )

@@ -179,14 +179,15 @@ def test_a_layer_that_takes_a_worse_expert_for_one_token_fails():
     assert not orchestrator.check(partial(mixture, choose=choose), mixture, MIXTURE)
 
 
-def test_a_kernel_that_keeps_every_tied_score_fails():
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_a_kernel_that_keeps_every_tied_score_fails(dtype):
     def keep_best(logits):
         return torch.zeros_like(logits).scatter(1, logits.topk(8).indices, 1) * logits
 
     def by_threshold(logits):
         return logits * (logits >= logits.topk(8).values[:, -1:])
 
-    assert not orchestrator.check(by_threshold, keep_best, "T([128, 128], bf16)")
+    assert not orchestrator.check(by_threshold, keep_best, f"T([128, 128], {dtype})")
 
 
 def quantised_product(x, weight, kind, quantise=lambda x, scale: x / scale):
@@ -223,3 +224,30 @@ def test_a_product_that_is_rounded_once_is_not_called_an_accumulator():
         lambda x, weight: F.layer_norm(x @ weight, [256]), normalised, "T([256, 256], bf16)," * 2
     )
     assert "rounded to bf16 before it is used" in result.reason
+
+
+def test_a_backward_pass_may_start_from_the_rounded_output(device):
+    def in_f32(x):
+        return x.float().softmax(-1).to(x.dtype)
+
+    orchestrator.check(
+        lambda x: x.softmax(-1), in_f32, "T([256, 512], bf16)", backward=True, device=device
+    ).raise_for_status()
+
+
+def test_a_kernel_is_not_held_to_the_noise_of_a_reference_in_f32():
+    def cancelled(x, dtype=torch.float32):
+        wide = x.to(dtype)
+        return ((wide * 0.3 + 700) - 700 - wide * 0.3).to(x.dtype)
+
+    result = orchestrator.check(partial(cancelled, dtype=torch.float64), cancelled, "T([64, 64], bf16)")
+    assert (result.reason, "weak" in result.flags) == (None, True)
+
+
+def test_a_state_that_is_never_written_is_not_blamed_on_a_narrow_range():
+    def step(x, state):
+        state.mul_(0.5).add_(x)
+        return x + 1
+
+    result = orchestrator.check(lambda x, state: x + 1, step, "T([8, 64], bf16)," * 2)
+    assert result.status == "incorrect" and "narrowed" not in result.reason

@@ -18,8 +18,12 @@ _FAINT_F16_GAIN = 2.0**-11  # Near the end of its normal numbers.
 _SCALAR_RATIO = 16  # A tensor this much smaller than the largest holds scales or rates.
 _MOST_STUDIED = 2**26  # Elements of an input that the problem makes. Finding its domain takes several copies in f32.
 _CODED = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)  # Every value of these is as good as another.
+_RANKINGS = {"argmax", "argmin", "sort", "topk"}  # The check follows any way of breaking their ties.
+_TIED_STEPS = (
+    32  # In a unit. Many rows then have a tie at the cut, and few have more than a handful of ways to break it.
+)
 # Zeros are ties to the first, and the gradient of the second has no one value at zero.
-_SELECTIONS = {"argmax", "argmin", "kthvalue", "median", "multinomial", "sort", "topk"}
+_SELECTIONS = {*_RANKINGS, "kthvalue", "median", "multinomial"}
 _KINKS = {"abs", "amax", "amin", "clamp", "clamp_max", "clamp_min", "ge", "gt", "hardtanh", "le", "leaky_relu", "lt"}
 _KINKS |= {"max", "max_pool2d_with_indices", "max_pool3d_with_indices", "maximum", "min", "minimum", "relu", "elu"}
 
@@ -74,6 +78,8 @@ class FloatInputs:
         self.is_observed, self._written = True, written
         self.takes_zeros = not selects and not (backward and uses.operators & _KINKS)
         self.rounds = [Round.SIGNED, *([Round.MASKED] if self._logits else [])]
+        if uses.operators & _RANKINGS and not backward:
+            self.rounds.append(Round.TIED)
         if self._spoilable and (uses.selects_parts or written) and not selects:  # A tie may decide what is read.
             self.rounds.append(Round.IRRELEVANT)
 
@@ -86,6 +92,9 @@ class FloatInputs:
             _signed_means(draw, tensor)
         elif draw.round is Round.FAINT:
             draw.normal(tensor, gain_of(draw, tensor.dtype))
+        elif draw.round is Round.TIED and not (is_narrow(tensor.dtype) or overlaps(tensor)):
+            draw.normal(tensor)
+            tensor.mul_(_TIED_STEPS).round_().div_(_TIED_STEPS)
         else:
             draw.signal(tensor)
         if not domain.is_free:
