@@ -291,8 +291,14 @@ class Pool:
             self._failed_to_start(worker, engine, f"{'hangs' if hung else 'kills'} a worker as it starts", weight)
             return
         engine.failed_starts += weight
-        everywhere = all(other.failed_starts >= _FAILED_STARTS for _, other in self._slots())
-        if everywhere or engine.failed_starts >= _FAILED_LOADS:
+        # A fork is quick, so one GPU can fail many times before the next has had its first try.
+        untried = not proven and any(
+            not other.place or any(not slot.failed_starts for slot in other.engines)
+            for other in self._workers
+            if other is not worker
+        )
+        everywhere = not untried and all(other.failed_starts >= _FAILED_STARTS for _, other in self._slots())
+        if everywhere or engine.failed_starts >= _FAILED_LOADS * (3 if untried else 1):
             detail = f"did not finish within {START_S:g} s" if hung else fault.detail
             raise UserError(f"The backend or a plugin cannot be used: as it was loaded, it {detail}.")
         self._start(worker, engine)

@@ -327,8 +327,13 @@ def with_moments(moments):
 ROWS = "T([32, 768], @), T([32, 768], @), T([768], @)"
 UNKNOWN_WRONG = {
     "cancels": (with_moments(formulas.mean_of_squares), normalised_sum, ROWS.replace("@", "f32"), OFFSET),
-    "has f16's range": (lambda x: (x.half() * 2 + x.half()).to(x.dtype), lambda x: x * 2 + x, "T([99], bf16)", "huge"),
-    "flushes": (lambda x: mutants.flushed(x) * 3, lambda x: x * 2 + x, "T([99], bf16)", "tiny"),
+    "has f16's range": (
+        lambda x: x.half().float().rad2deg().to(x.dtype),
+        aten.rad2deg.default,
+        "T([99], bf16)",
+        "huge",
+    ),
+    "flushes": (lambda x: mutants.flushed(x).rad2deg(), aten.rad2deg.default, "T([99], bf16)", "tiny"),
     "overflows in logsumexp": (
         lambda x, dim: x.float().exp().sum(dim).log().half(),
         aten.logsumexp.default,
