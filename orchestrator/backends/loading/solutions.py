@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from orchestrator.backends.loading import extensions
 from orchestrator.backends.loading.kernel_package import KernelPackage
@@ -102,16 +103,38 @@ def _linker_flags(spec: Mapping[str, Any]) -> list[str]:
 
 
 def _allocating(kernel: Kernel, instance: Instance) -> Kernel:
-    """The outputs follow the inputs as arguments. They are allocated and zeroed in each call."""
+    """The outputs follow the inputs as arguments. They are allocated in each call, as the reference's are.
+
+    A solution may rely on their being zero. Zeroing adds to its time, so it is left out where it changes nothing.
+    """
     if not (allocate := instance.allocate_outputs):
         raise Unsupported("the solution is passed its outputs, and only a JSON definition says what those are")
 
-    def with_outputs(*args: Any) -> Any:
+    needs_zeros: bool | None = None
+
+    def run(args: tuple[Any, ...], byte: int | None) -> list[Tensor]:
         outputs = allocate()
-        with torch_compat.without_modes():  # This is not the solution's own use of PyTorch.
-            for output in outputs:
-                output.zero_()
+        if byte is not None:
+            with torch_compat.without_modes():  # This is not the solution's own use of PyTorch.
+                for output in outputs:
+                    _bytes(output).fill_(byte)
         kernel(*args, *outputs)
         return outputs
 
+    def with_outputs(*args: Any) -> Any:
+        nonlocal needs_zeros
+        if needs_zeros is not None:
+            return run(args, 0 if needs_zeros else None)
+        outputs = run(args, 0)
+        # Integers may be lengths, and with other ones it may leave a part unwritten.
+        has_integers = any(isinstance(one, Tensor) and not one.is_floating_point() for one in args)
+        others = outputs if has_integers else run(args, 0xFF)
+        with torch_compat.without_modes():
+            needs_zeros = has_integers or not all(map(torch.equal, map(_bytes, outputs), map(_bytes, others)))
+        return outputs
+
     return with_outputs
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)

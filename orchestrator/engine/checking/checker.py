@@ -257,14 +257,15 @@ class CaseChecker:
 
     def _require_same_distribution(self, output_elements: int) -> None:
         if output_elements:
-            calls, step = randomness.calls_and_step(output_elements)
+            correlated = bool(self._operands.prepared.rule.fused)
+            calls, step = randomness.calls_and_step(output_elements, correlated)
             with BLAME_REFERENCE:
                 wanted = self._draws(self._operands.prepared.call.op, calls, step)
             with self.candidate_running():
                 got = self._draws(self._candidate, calls, step)
             if got.shape != wanted.shape:
                 raise Incorrect("output has another shape than eager's when called again")
-            randomness.require_same_distribution(wanted, got)
+            randomness.require_same_distribution(wanted, got, correlated)
 
 
 def _left_the_same_bits(wanted: Operands, got: Operands, expected: dict[str, Any], actual: dict[str, Any]) -> bool:

@@ -168,9 +168,8 @@ class TimedOutputs:
         wanted, got = (self._tensors(side) for side in Side)
         if self._check is Check.RANDOM:
             for label in list(wanted)[:1]:
-                randomness.require_same_distribution(
-                    *(part.double() for part in self._sample(wanted[label], got[label]))
-                )
+                eagers, its = (part.double() for part in self._sample(wanted[label], got[label]))
+                randomness.require_same_distribution(eagers, its, correlated=bool(self._rule.fused))
             return
         for at in self._calls_whose_others_differ():
             self._check_whole(at)

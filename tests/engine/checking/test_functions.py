@@ -71,3 +71,11 @@ def test_benchmark_times_both_passes():
         {"right": gated_kernel(1.0), "wrong": gated_kernel(2.0)}, gated, pair(), backward=True
     )
     assert table["status"].to_pylist() == ["passed", "incorrect"]
+
+
+def test_a_random_function_whose_elements_move_together_is_judged_by_whole_calls():
+    def dropped(x, share=0.5):
+        return torch.nn.functional.dropout(x, share).softmax(-1)
+
+    assert orchestrator.check(lambda x: dropped(x), dropped, "T([64, 1024], f32)")
+    assert not orchestrator.check(lambda x: dropped(x, 0.45), dropped, "T([64, 1024], f32)")

@@ -13,6 +13,7 @@ from orchestrator.errors import UserError
 from orchestrator.operators.problems import files, planning
 from orchestrator.operators.problems.named_inputs import maker_by_name
 from orchestrator.operators.problems.naming import axes_of
+from orchestrator.operators.problems.problem import Instance
 from tests.operators.problems.driving import cases, folder_backend, measured, statuses, write
 
 MODEL = """
@@ -275,3 +276,16 @@ def test_a_problem_whose_name_ends_like_a_solutions_is_found(tmp_path, file):
     write(tmp_path, {"level1/8_wide_kernel.py": MODEL.format(name="Model", result="-x")})
     write(tmp_path, {f"mine/{file}": MODEL.format(name="ModelNew", result="-x")})
     assert statuses(measured(tmp_path / "level1", backend=folder_backend(tmp_path / "mine"))) == ["passed"]
+
+
+@pytest.mark.parametrize(("write", "is_zeroed"), [(torch.Tensor.copy_, False), (torch.Tensor.add_, True)])
+def test_outputs_are_zeroed_only_for_a_solution_that_needs_it(write, is_zeroed):
+    def kernel(x, out):
+        found.append(not out.any())
+        write(out, x)
+
+    found, x = [], torch.ones(4)
+    instance = Instance(torch.clone, ["x"], allocate_outputs=lambda: [torch.full([4], 7.0)])
+    with_outputs = solutions._allocating(kernel, instance)
+    assert [with_outputs(x)[0].tolist() for _ in range(2)] == [[1.0] * 4] * 2
+    assert found[-1] == is_zeroed
