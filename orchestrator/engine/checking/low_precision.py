@@ -68,7 +68,8 @@ class LowPrecision(OperatorObserver):
         if _is_outer_product(name, tensors, result):  # A chunked kernel makes one matrix product of many of these.
             self._has_product = self.has_effect = True
             return self._noted_as_product(op(*map(self._factor, tensors)))
-        if self._has_product and in_backward_pass():
+        if name == "_softmax_backward_data" or (self._has_product and in_backward_pass()):
+            self.has_effect = True
             return self._in_backward_pass(name, args, result)
         return self._noted_as_product(result) if takes_product and name in ("add", "clone", "_to_copy") else result
 
@@ -79,7 +80,7 @@ class LowPrecision(OperatorObserver):
         return op(moved, *args[1:], **kwargs)
 
     def _in_backward_pass(self, name: str, args: Any, result: Any) -> Any:
-        """Attention takes a row's sum from its saved output, in place of the terms that it has to cancel."""
+        """As in attention, a row's sum may come from rounded values, and not from the terms that it cancels."""
         if name == "sum":
             return self._rounded(result)
         if name == "_softmax_backward_data":

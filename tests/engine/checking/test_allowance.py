@@ -235,6 +235,21 @@ def test_a_backward_pass_may_start_from_the_rounded_output(device):
     ).raise_for_status()
 
 
+def test_a_softmaxs_backward_pass_may_round_its_row_sum():
+    class Softmax(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(y := x.softmax(-1))
+            return y
+
+        @staticmethod
+        def backward(ctx, grad):
+            (y,) = ctx.saved_tensors
+            return y * (grad - (grad * y).sum(-1, keepdim=True))
+
+    orchestrator.check(Softmax.apply, lambda x: x.softmax(-1), "T([256, 512], f16)", backward=True).raise_for_status()
+
+
 def test_a_kernel_is_not_held_to_the_noise_of_a_reference_in_f32():
     def cancelled(x, dtype=torch.float32):
         wide = x.to(dtype)
