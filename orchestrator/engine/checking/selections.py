@@ -99,7 +99,7 @@ class Ties:
 
 
 class _Choosing(OperatorObserver):
-    """Each `topk`, `sort`, `argmax` and the like takes its indices from `choose`. A stable sort keeps its own."""
+    """Each `topk`, `sort`, `argmax` and the like takes its indices from `choose`, except a stable sort of integers."""
 
     def __init__(self, choose: Chooser) -> None:
         super().__init__()
@@ -115,7 +115,8 @@ class _Choosing(OperatorObserver):
             return result
         call = Call(aten_operator(op), list(args), dict(kwargs))
         scores, dim = call["self"], call.get("dim")
-        if dim is None or call.get("stable") or not (scores.dim() and scores.numel()):
+        groups_in_order = call.get("stable") and not scores.is_floating_point()
+        if dim is None or groups_in_order or not (scores.dim() and scores.numel()):
             return result
         values, indices = (None, result) if name.startswith("arg") else result
         indices = indices if indices.dim() == scores.dim() else indices.unsqueeze(dim)
