@@ -81,7 +81,11 @@ class KernelBenchProblem(Problem):
                 arguments = _cast(self._module.get_init_inputs(), point)
                 torch.manual_seed(_SEED)
                 model = model_class(*(one.to(device) if isinstance(one, Tensor) else one for one in arguments))
-        return model.to(device=device, dtype=point.axes.get("dtype"))
+            model = model.to(device=device, dtype=point.axes.get("dtype"))
+            if any(map(nn.parameter.is_lazy, model.parameters())):  # Their weights come from the first call's seed.
+                with device, torch.no_grad():
+                    model(*self.arguments(point))
+        return model
 
 
 def _cast(values: Iterable[Any], point: Point) -> list[Any]:

@@ -289,3 +289,21 @@ def test_outputs_are_zeroed_only_for_a_solution_that_needs_it(write, is_zeroed):
     with_outputs = solutions._allocating(kernel, instance)
     assert [with_outputs(x)[0].tolist() for _ in range(2)] == [[1.0] * 4] * 2
     assert found[-1] == is_zeroed
+
+
+def test_lazy_layers_get_the_same_weights_on_both_sides(tmp_path):
+    model = """
+        import torch
+
+        class Model(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.linear = torch.nn.LazyLinear(4)
+
+            def forward(self, x):
+                return self.linear(x).relu()
+
+        get_inputs, get_init_inputs = lambda: [torch.rand(8, 16)], list
+    """
+    write(tmp_path, {"problems/1_lazy.py": model, "solutions/1_lazy.py": model.replace("Model(", "ModelNew(")})
+    assert statuses(measured(tmp_path / "problems", backend=folder_backend(tmp_path / "solutions"))) == ["passed"]
