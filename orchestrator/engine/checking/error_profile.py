@@ -7,7 +7,7 @@ from torch import Tensor
 
 from orchestrator.engine.checking.error_bound import EAGER_MULTIPLE
 
-_ENOUGH_FOR_A_MEAN, _ENOUGH_IN_A_LINE = 256, 16  # In elements.
+ENOUGH_FOR_A_MEAN, _ENOUGH_IN_A_LINE = 256, 16  # In elements.
 _LINE_MULTIPLE = 5.0  # One row's error may come from a single rounding, so it varies more than that of the whole.
 _NEIGHBOURS = 8
 _BAND_MULTIPLE = 2.25  # A result that is rounded five times errs this many times as much as one that is rounded once.
@@ -37,7 +37,7 @@ class ErrorProfile:
     def excess(self, honest: "ErrorProfile", values: "ErrorProfile", dtype: torch.dtype, multiple: float) -> str | None:
         """Says where this error is well above an honest one, and above one `eps` of the values, if anywhere."""
         info, counts = torch.finfo(dtype), (len(self.columns), len(self.rows))
-        if counts[0] * counts[1] < _ENOUGH_FOR_A_MEAN:
+        if counts[0] * counts[1] < ENOUGH_FOR_A_MEAN:
             return None
         allowed = torch.maximum(EAGER_MULTIPLE * honest.whole, info.eps * values.whole.clamp(min=info.tiny))
         if self.whole > multiple * allowed:
@@ -55,13 +55,13 @@ class ErrorProfile:
     def drift(self, honest: "ErrorProfile", values: "ErrorProfile", dtype: torch.dtype, multiple: float) -> str | None:
         """Says where a band of rows errs as a sum does that is rounded at every step, if anywhere."""
         band, info = min(len(self.rows), 2 * _NEIGHBOURS + 1), torch.finfo(dtype)
-        if band * len(self.columns) < _ENOUGH_FOR_A_MEAN:
+        if band * len(self.columns) < ENOUGH_FOR_A_MEAN:
             band = len(self.rows)
         error, usual, size = (
             torch.avg_pool1d(one.rows[None] ** 2, band, 1)[0].sqrt() for one in (self, honest, values)
         )
         usual = usual.maximum(_LEAST_ROUNDING * info.eps * size.clamp(min=info.tiny)).maximum(honest.whole)
         at = int((error / usual).argmax())
-        if band * len(self.columns) < _ENOUGH_FOR_A_MEAN or error[at] <= multiple * _BAND_MULTIPLE * usual[at]:
+        if band * len(self.columns) < ENOUGH_FOR_A_MEAN or error[at] <= multiple * _BAND_MULTIPLE * usual[at]:
             return None
         return f"Its RMS error from row {at:,} on is {error[at]:.2g}, where rounding explains {usual[at]:.2g}"

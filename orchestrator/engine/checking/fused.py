@@ -13,7 +13,7 @@ from torch import Tensor
 from orchestrator.engine.checking import error_bound, low_precision, selections
 from orchestrator.engine.checking.emulation import FACTORS
 from orchestrator.engine.checking.error_bound import EAGER_MULTIPLE, Bound, Difference, compare, size
-from orchestrator.engine.checking.error_profile import ErrorProfile
+from orchestrator.engine.checking.error_profile import ENOUGH_FOR_A_MEAN, ErrorProfile
 from orchestrator.engine.checking.reruns import Results
 from orchestrator.engine.checking.values import Doubts, Slack, ValueComparison
 from orchestrator.engine.checking.verdict import Incorrect
@@ -22,7 +22,6 @@ from orchestrator.operators.draw import GENERAL_ROUNDS, Round
 from orchestrator.operators.rules import Check, Rule
 from orchestrator.tolerance import Tolerance
 
-_ENOUGH_FOR_A_MEAN = 256  # In elements.
 _RANDOM_CHOICES = 36  # A tie among three is then missed in one row of a million.
 _HALVES = (torch.float16, torch.bfloat16)
 _MAGNIFIED = 8.0
@@ -65,7 +64,7 @@ class FusedComparison(ValueComparison):
 
     def _has_diverged(self) -> bool:
         """On guessed values a recurrence can blow up. A chunked kernel then spreads NaN to earlier steps too."""
-        if not self._pristine().tentative or self._pristine().round is Round.IRRELEVANT:
+        if self._round not in self._rule.tentative or self._round is Round.IRRELEVANT:
             return False
         floats = [one for one in self._expected.values() if one.is_floating_point()]
         return any(2 * int(one.isnan().sum()) > one.numel() for one in floats)
@@ -85,7 +84,7 @@ class FusedComparison(ValueComparison):
     def _shows_drift(self, label: str) -> bool:
         """Where all terms have one sign, rounded factors average out, and a rounded accumulator does not."""
         has_products = any(name in FACTORS or "attention" in name for name in self._spec.operators)
-        return has_products and self._expected[label].dtype in _HALVES and self._pristine().round is Round.SHIFTED
+        return has_products and self._expected[label].dtype in _HALVES and self._round is Round.SHIFTED
 
     def _step(self, label: str) -> Bound | None:
         """The distance between neighbouring values, if this output is quantised."""
@@ -122,7 +121,7 @@ class FusedComparison(ValueComparison):
             self._nearest = {label: selections.NearestRows(self._actual[label], truth[label]) for label in self._slack}
             yield from self._with_choices(self._ties.usual_results(dtype))
         # A plainly wrong kernel should not be skipped for want of room for these reruns.
-        if self._ties or self._pristine().round is not Round.ORDINARY or not any(map(self._is_gross, labels)):
+        if self._ties or self._round is not Round.ORDINARY or not any(map(self._is_gross, labels)):
             with contextlib.suppress(torch.OutOfMemoryError):  # Attention is emulated with all its scores in memory.
                 yield from self._with_low_precision(labels, truth, dtype) if is_widened else ()
             yield from errors
@@ -158,7 +157,7 @@ class FusedComparison(ValueComparison):
                 self._emulated_slack[label] = max(slack, self._emulated_slack.get(label, 0.0))
                 self._honest[label] = self._honest[label].at_least(ErrorProfile.of(rounded, truth[label]))
             yield {}
-        if emulation.scales_a_product and self._pristine().round in GENERAL_ROUNDS:
+        if emulation.scales_a_product and self._round in GENERAL_ROUNDS:
             # On huge logits one rounding can pick another key. Magnified ones show whether any is that near.
             for scale, gain in itertools.product(low_precision.SCALES[:3], (_MAGNIFIED, -_MAGNIFIED)):
                 if result := self._reruns.within(partial(emulation.run, scale, gain)).wide(dtype):
@@ -166,7 +165,7 @@ class FusedComparison(ValueComparison):
 
     def _is_gross(self, label: str) -> bool:
         got, truth = self._actual[label], self._truth[label]
-        if label not in self._honest or got.numel() < _ENOUGH_FOR_A_MEAN:
+        if label not in self._honest or got.numel() < ENOUGH_FOR_A_MEAN:
             return False
         scale, error = size(truth, got.dtype)[0], ErrorProfile.of(got, truth).whole
         return bool(error > _GROSS * scale and self._honest[label].whole < _SOUND * scale)
@@ -175,7 +174,7 @@ class FusedComparison(ValueComparison):
         found, truth, eager = super()._difference(label, got, multiple), self._truth[label], self._expected[label]
         if found.count and self._emulated_slack.get(label, 0.0) > self._slack[label]:
             found = compare(got, truth, self._check, eager, self._emulated_slack[label], multiple)
-        elif got.itemsize > 2 or self._pristine().round in GENERAL_ROUNDS:
+        elif got.itemsize > 2 or self._round in GENERAL_ROUNDS:
             return found  # There the inputs' own rounding decides too much for a mean to tell.
         if found.count or label not in self._honest:
             return found

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orchestrator.engine.checking.error_bound import EAGER_MULTIPLE
 from orchestrator.engine.checking.reruns import Reruns, Results
 from orchestrator.operators.aten import aten_operator
 from orchestrator.operators.call import Call
@@ -16,9 +17,8 @@ from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, bas
 
 SELECTIONS = {"topk", "sort", "max", "min", "argmax", "argmin"}
 _F32_NOISE = 64 * 2.0**-23  # Of a row's largest score: how far apart two ways of computing it in f32 may lie.
-_EAGER_MULTIPLE = 3.0  # Scores are tied if they differ by less than this many times eager's error in them.
 _MANY_RESULTS, _DISTINCT = 4, 1e-3  # The second is a share of the most that other choices have changed a row.
-_SHUFFLES = (0.0, 0.5, 0.15)  # How far random choices move the scores, in turn, as shares of that distance.
+_SHUFFLES = (0.0, 0.5, 0.15)  # How far random choices move the scores, in turn, as shares of a tie's width.
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Ties:
         for wide in self._choices(partial(_as_before, self._eager), lambda reruns: reruns.wide(dtype)):
             if (eager := wide.corresponding(self._eager)) and wide.scores.is_floating_point():
                 error, largest = (_largest_finite(one) for one in (wide.scores - eager.scores, wide.scores))
-                self._widths[wide.place] = _EAGER_MULTIPLE * error + _F32_NOISE * largest
+                self._widths[wide.place] = EAGER_MULTIPLE * error + _F32_NOISE * largest
         for lowest_wins in (True, False):
             choose = partial(_by_position, lowest_wins)
             yield self._result(choose, dtype)

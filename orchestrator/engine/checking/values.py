@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -46,10 +47,15 @@ class ValueComparison:
         self._slack: Slack = {}
         self.vacuous: set[str] = set()  # The outputs of a problem that passed under a bound too wide to tell anything.
 
+    @cached_property
+    def _round(self) -> Round:
+        """It is kept, since `pristine` copies the written inputs each time."""
+        return self._pristine().round
+
     def require(self, actual: Results) -> None:
         doubts = self._doubts(actual)
-        if doubts and self._rule.general and self._pristine().tentative:
-            masked = self._pristine().round is Round.MASKED
+        if doubts and self._rule.general and self._round in self._rule.tentative:
+            masked = self._round is Round.MASKED
             actual = {at: _where_meaningful(actual[at], wanted, masked) for at, wanted in self._expected.items()}
             doubts = self._doubts(actual)
         doubts = doubts and self._unexplained(actual, doubts)
