@@ -18,11 +18,12 @@ from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.engine.checking import settings
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepare import prepare, subject_of
-from orchestrator.engine.inputs.prepared_call import PreparedCall, torch_value
+from orchestrator.engine.inputs.prepared_call import PreparedCall
 from orchestrator.engine.inputs.rounds import first_round
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call
 from orchestrator.operators.migration import current_name
+from orchestrator.operators.specs import torch_value
 from orchestrator.records import Case
 
 FINISHED = "every case has run"

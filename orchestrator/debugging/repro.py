@@ -20,9 +20,10 @@ from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.debugging import script_secrets, sides
 from orchestrator.engine.checking.verdict import Evidence, Verdict, WrongOutput
 from orchestrator.engine.inputs.operands import Operands, OperandSlot
-from orchestrator.engine.inputs.prepared_call import PreparedCall, torch_value
+from orchestrator.engine.inputs.prepared_call import PreparedCall
 from orchestrator.errors import UserError
 from orchestrator.notation import TensorSpec
+from orchestrator.operators.specs import torch_value
 from orchestrator.records import Case, Status
 from orchestrator.redaction import shorten
 

@@ -21,7 +21,7 @@ def spec_of(tensor: torch.Tensor) -> TensorSpec:
 
 def on_meta(spec: TensorSpec) -> torch.Tensor:
     """A tensor with no values, which takes no memory."""
-    dtype = getattr(torch, notation.DTYPES[spec.dtype][0])
+    dtype = torch_value(spec.dtype)
     return torch.empty_strided(spec.shape, spec.strides, dtype=dtype, device="meta")
 
 
@@ -48,3 +48,8 @@ def described_call(
     args: Any, kwargs: dict[str, Any], describe_tensor: Callable[[torch.Tensor], TensorSpec] = spec_of
 ) -> notation.Arguments:
     return described(args, describe_tensor), {name: described(one, describe_tensor) for name, one in kwargs.items()}
+
+
+def torch_value(name: str) -> Any:
+    """The dtype, layout or memory format that the notation gives this name."""
+    return getattr(torch, notation.DTYPES[name][0] if name in notation.DTYPES else name)

@@ -24,9 +24,9 @@ from orchestrator.backends.triton.launch.driver_launch import _parameters, drive
 from orchestrator.backends.triton.launch.plan import Pointer, make_plan
 from orchestrator.backends.triton.launch.replay import Launcher
 from orchestrator.engine.inputs.prepare import prepare
-from orchestrator.engine.inputs.prepared_call import torch_value
 from orchestrator.errors import Unsupported
 from orchestrator.notation import TensorSpec
+from orchestrator.operators.specs import torch_value
 from orchestrator.records import Case
 from tests.backends.quick_builds import build_quickly
 

@@ -10,10 +10,10 @@ from torch import Tensor, UntypedStorage
 from orchestrator.engine.checking.verdict import CandidateError, Incorrect, ProcessDamaged
 from orchestrator.engine.inputs.operands import Operands, OperandSlot
 from orchestrator.engine.inputs.pages import FencedMemory
-from orchestrator.engine.inputs.prepared_call import torch_value
 from orchestrator.errors import Unsupported
 from orchestrator.operators.families import ALLOCATORS, family
 from orchestrator.operators.operator import Kernel
+from orchestrator.operators.specs import torch_value
 from orchestrator.platform import triton_compat
 from orchestrator.platform.cuda_driver import DriverError
 from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name

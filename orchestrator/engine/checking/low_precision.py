@@ -41,9 +41,7 @@ class LowPrecision(OperatorObserver):
         """`scale` is one of `SCALES`, and every rounding error is multiplied by `gain`."""
         self._scale, self._gain = scale, gain
         self._inputs = {_memory_of(tensor) for _, tensor in call.leaves(Tensor)}
-        self._products: dict[
-            int, StorageWeakRef
-        ] = {}  # The storages of products, and of sums of them, by their addresses.
+        self._products: set[StorageWeakRef] = set()  # The storages of products, and of sums of them.
         self._has_product, self._folds_scale = False, self.scales_a_product
         with sdpa_kernel(SDPBackend.MATH), self._saving_rounded_outputs(), self:
             return compute(call)
@@ -103,10 +101,7 @@ class LowPrecision(OperatorObserver):
         return rounded if self._gain == 1 else tensor.lerp(rounded, self._gain)
 
     def _noted_as_product(self, result: Any) -> Any:
-        for tensor in flatten(result):
-            if isinstance(tensor, Tensor):
-                storage = StorageWeakRef(tensor.untyped_storage())
-                self._products[storage.cdata] = storage  # While this is held, no other storage takes its address.
+        self._products.update(_memory_of(one) for one in flatten(result) if isinstance(one, Tensor))
         return result
 
     @contextlib.contextmanager
@@ -122,8 +117,8 @@ class LowPrecision(OperatorObserver):
             yield
 
 
-def _memory_of(tensor: Tensor) -> int:
-    return int(StorageWeakRef(tensor.untyped_storage()).cdata)
+def _memory_of(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 def _quantises(name: str, args: Any, kwargs: dict[str, Any]) -> bool:

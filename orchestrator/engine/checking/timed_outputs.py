@@ -20,11 +20,11 @@ from orchestrator.engine.checking.fused import comparison_for
 from orchestrator.engine.checking.reference import ReferenceFacts
 from orchestrator.engine.checking.structure import FinishedCall
 from orchestrator.engine.checking.verdict import Evidence, Incorrect
-from orchestrator.engine.inputs.prepared_call import torch_value
 from orchestrator.engine.inputs.rotation import Rotation
 from orchestrator.operators.call import mapped
 from orchestrator.operators.narrow import as_bytes, is_narrow
 from orchestrator.operators.rules import Check
+from orchestrator.operators.specs import torch_value
 from orchestrator.platform import torch_compat
 from orchestrator.records import Side
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from orchestrator import notation
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepare import prepare
-from orchestrator.engine.inputs.prepared_call import PreparedCall, prepare_call, torch_value, with_torch_values
+from orchestrator.engine.inputs.prepared_call import PreparedCall, prepare_call, with_torch_values
 from orchestrator.engine.inputs.problems import observed_call
 from orchestrator.engine.inputs.rounds import first_round
 from orchestrator.errors import UserError, describe
@@ -25,6 +25,7 @@ from orchestrator.operators.migration import current_name
 from orchestrator.operators.operator import Kernel, NoSuchOperator
 from orchestrator.operators.problems.integers import IntegerTypes
 from orchestrator.operators.problems.problem import Instance
+from orchestrator.operators.specs import torch_value
 from orchestrator.platform import torch_compat
 from orchestrator.platform.torch_compat import OpOverload, OpOverloadPacket
 from orchestrator.records import Case

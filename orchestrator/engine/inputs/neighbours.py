@@ -24,6 +24,7 @@ from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.edges import Shape
 from orchestrator.operators.families import family
 from orchestrator.operators.function import FunctionOperator
+from orchestrator.operators.narrow import as_bytes
 from orchestrator.platform.torch_compat import OpOverload
 
 _Dim = tuple[int, int]  # A tensor's place among the call's, and one of its dimensions.
@@ -228,7 +229,7 @@ class _Probe(IndexCheck):
 
 def _fitted(values: Tensor, spec: TensorSpec) -> Tensor:
     """Cuts each dimension, or repeats its last slice, which keeps the values' range and their order."""
-    fitted = _copyable(values)
+    fitted = as_bytes(values)
     for dim, size in enumerate(spec.shape):
         if (missing := size - fitted.shape[dim]) > 0:
             fitted = torch.cat([fitted, *[fitted.narrow(dim, -1, 1)] * missing], dim)
@@ -240,10 +241,5 @@ def _laid_out(values: Tensor, spec: TensorSpec) -> Tensor:
     """A copy, since the reference may write it."""
     tensor = values.new_empty_strided(spec.shape, spec.strides)
     stored = tuple(slice(None if step else 1) for step in spec.strides)
-    _copyable(tensor)[stored].copy_(_copyable(_fitted(values, spec))[stored])
+    as_bytes(tensor)[stored].copy_(as_bytes(_fitted(values, spec))[stored])
     return tensor
-
-
-def _copyable(tensor: Tensor) -> Tensor:
-    """Few operators take float8 or float4."""
-    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor

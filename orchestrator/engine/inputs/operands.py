@@ -11,11 +11,12 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from orchestrator.engine.inputs.prepared_call import PreparedCall, torch_value
+from orchestrator.engine.inputs.prepared_call import PreparedCall
 from orchestrator.engine.inputs.rounds import InputRound
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Origin, Round
+from orchestrator.operators.specs import torch_value
 
 GUARD_BYTES = 512  # also the alignment of PyTorch's allocator, so a tensor is aligned as a fresh one would be
 POISON = 0xFF  # NaN as a float, -1 as an integer, and not a valid bool

@@ -3,13 +3,13 @@
 import math
 import re
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
-from orchestrator.notation import DTYPES, Symbol, TensorSpec
+from orchestrator.notation import Symbol, TensorSpec
 from orchestrator.operators.call import Call
 from orchestrator.operators.rules import Rule
+from orchestrator.operators.specs import torch_value
 
 _GPU = re.compile(r"cuda(:\d+)?")
 # Operators with one of these arguments make a tensor of that size, however small their inputs are.
@@ -52,10 +52,6 @@ class PreparedCall:
         if isinstance(table, TensorSpec) and isinstance(indices, TensorSpec):
             return max(self.elements, indices.numel * math.prod(table.shape[1:]))
         return self.elements
-
-
-def torch_value(name: str) -> Any:
-    return getattr(torch, DTYPES[name][0] if name in DTYPES else name)
 
 
 def with_torch_values(call: Call, device: torch.device) -> Call:

@@ -20,7 +20,7 @@ from orchestrator.engine.inputs.integers.edges import with_integer_edges
 from orchestrator.engine.inputs.integers.stated import require_fitting_types
 from orchestrator.engine.inputs.observation import Observation, changed_inputs, is_random, random_state
 from orchestrator.engine.inputs.operands import Operands
-from orchestrator.engine.inputs.prepared_call import PreparedCall, prepare_call, torch_value
+from orchestrator.engine.inputs.prepared_call import PreparedCall, prepare_call
 from orchestrator.engine.inputs.problem_values import fill
 from orchestrator.engine.inputs.rounds import first_round
 from orchestrator.notation import Symbol, TensorSpec, mapped
@@ -35,6 +35,7 @@ from orchestrator.operators.problems.gradients import Differentiation, can_have_
 from orchestrator.operators.problems.problem import BrokenProblem, Instance, KernelFactory, Point, ProblemOp
 from orchestrator.operators.problems.widening import Widened
 from orchestrator.operators.rules import FusedSpec, Rule, always, general_rule
+from orchestrator.operators.specs import torch_value
 from orchestrator.records import Case
 
 # A reference with one of these may read only a part of an input, so counting all of it may overstate the traffic.

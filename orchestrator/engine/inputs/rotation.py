@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from orchestrator.engine.inputs.operands import Operands, OperandSlot
-from orchestrator.engine.inputs.prepared_call import torch_value
 from orchestrator.engine.inputs.rounds import InputRound, seed_of
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Origin, Round
 from orchestrator.operators.narrow import is_narrow
+from orchestrator.operators.specs import torch_value
 
 _MAX_SHIFT = 4096  # In elements.
 

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from orchestrator.engine.inputs.prepared_call import PreparedCall, torch_value
+from orchestrator.engine.inputs.prepared_call import PreparedCall
 from orchestrator.notation import TensorSpec
 from orchestrator.operators import magnitudes
 from orchestrator.operators.call import Call
 from orchestrator.operators.draw import GENERAL_ROUNDS, TINY_TENSOR, Draw, Round
 from orchestrator.operators.narrow import is_inexact
 from orchestrator.operators.rules import RANGE, Check
+from orchestrator.operators.specs import torch_value
 
 # With only a few elements a wrong kernel can be right by luck, so such cases get more rounds.
 _FEW_ELEMENTS, _EXTRA_ROUNDS, _EXTRA_OFFSET_ROUNDS = 64, 8, 2

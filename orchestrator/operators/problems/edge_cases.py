@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.notation import DTYPES, Symbol, TensorSpec, mapped, tensors_in
+from orchestrator.notation import Symbol, TensorSpec, mapped, tensors_in
 from orchestrator.operators import edges, specs
 from orchestrator.operators.call import flatten
 from orchestrator.operators.edges import Shape
@@ -144,16 +144,14 @@ def _arguments(problem: Problem, point: Point) -> list[Any]:
     return specs.described(problem.arguments(point))
 
 
-def _torch_value(symbol: Symbol) -> Any:
-    return getattr(torch, DTYPES[symbol.name][0] if symbol.name in DTYPES else symbol.name)
-
-
 def _tried(problem: Problem, point: Point, arguments: list[Any] | None = None) -> _Trial | None:
     """None if the problem's code raises for a reason other than the lack of values, or a tensor is empty."""
     try:
         arguments = arguments or _arguments(problem, point)
         instance = problem.instance(point, torch.device("meta"))
-        call = mapped(mapped(arguments, TensorSpec, specs.on_meta), Symbol, _torch_value)
+        call = mapped(
+            mapped(arguments, TensorSpec, specs.on_meta), Symbol, lambda symbol: specs.torch_value(symbol.name)
+        )
     except Exception:
         return None
     named = [*zip(instance.parameters, call, strict=False)]

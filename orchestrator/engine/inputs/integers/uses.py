@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from orchestrator.engine.inputs.floats.domains import MASKED
 from orchestrator.engine.inputs.integers.conditions import ConditionMonitor, Site, uncompiled
 from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.families import ALLOCATORS
@@ -32,7 +33,6 @@ _INDEX_ARGUMENTS = re.compile("index|indices|target|offs|length|seq_[qk]|seqlen|
 COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
-_MASKED_LOGIT = -1e4  # The highest stand-in for -inf in common use.
 
 
 @dataclass
@@ -242,7 +242,7 @@ class _DataFlow(torch_compat.OperatorObserver):
         """A row of -inf needs no note: its NaN reaches the result, unless the reference says what it should be."""
         if scores.numel():
             top = scores.amax(dim)
-            is_undefined = bool(((top <= _MASKED_LOGIT * 0.9) & (top > -math.inf)).any())
+            is_undefined = bool(((top <= MASKED * 0.9) & (top > -math.inf)).any())
         else:
             is_undefined = scores.shape.count(0) == 1 and not scores.shape[dim]
         if is_undefined:
@@ -338,7 +338,7 @@ class _PythonUses(torch.overrides.TorchFunctionMode):
             self._note_stops(args, 0)
         elif name == "scaled_dot_product_attention" and len(args) >= 2 and args[0].numel():
             mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
-            allowed = mask if mask is None or mask.dtype is torch.bool else mask > _MASKED_LOGIT * 0.9
+            allowed = mask if mask is None or mask.dtype is torch.bool else mask > MASKED * 0.9
             if not args[1].numel() or (allowed is not None and not allowed.any(-1).all()):
                 self._found.hazards.add(("softmax of nothing",))
         result = function(*args, **kwargs)
