@@ -106,10 +106,12 @@ class Only:
         return "test"
 
 
-def measure(op, args, kernel=None, device="cpu", seed=0, **settings):
-    """One case in this process: against `kernel`, or eager against itself."""
+def measure(op, args, kernel=None, device="cpu", seed=0, queued=None, **settings):
+    """One case in this process: against `kernel`, or eager against itself. On a GPU it is `queued`, as in a sweep."""
     from orchestrator.config import MeasureConfig
     from orchestrator.engine.runner import CaseRunner
 
     config = MeasureConfig(**{"timing": False} | settings)
-    return CaseRunner(lambda: Only(kernel), device, config, seed).measure(case(op, args))
+    runner = CaseRunner(lambda: Only(kernel), device, config, seed)
+    runner.queue_calls(device == "cuda" if queued is None else queued)
+    return runner.measure(case(op, args))

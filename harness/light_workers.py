@@ -69,6 +69,9 @@ class LightRunner:
         self.backend, self._device, self._announce, self._kernels = load_backend(), device, announce, {}
         announce(Side.REFERENCE)
 
+    def queue_calls(self, queues):
+        """Its calls are on the host, so there is nothing to queue."""
+
     def environment(self):
         versions = dict.fromkeys(["orchestrator", "python", "torch", "triton", "cudnn", "driver"])
         return Environment(socket.gethostname(), self._device, self.backend.digest(), versions, {})
@@ -107,7 +110,7 @@ def preload(device):
     sys.modules["orchestrator.engine.checking.guard"] = SimpleNamespace(Hooks=lambda announce: announce)
     sys.modules["orchestrator.engine.checking.verdict"] = SimpleNamespace(ProcessDamaged=SystemError)
     sys.modules["orchestrator.engine.sharing"] = SimpleNamespace(
-        join_lease=lambda folder, device, report: LEASE.join(folder, lambda: None, report),
+        join_lease=lambda folder, device, report, has_neighbours: LEASE.join(folder, lambda: None, report),
         MemoryShare=lambda runner, has_neighbours: MEMORY,
     )
     sys.modules["torch"] = ModuleType("torch")

@@ -98,7 +98,7 @@ class EngineProcess:
         from orchestrator.engine.checking.guard import Hooks
         from orchestrator.engine.runner import CaseRunner
 
-        sharing.join_lease(self._folder.parent, device, self._recorder.hold)
+        sharing.join_lease(self._folder.parent, device, self._recorder.hold, self._has_neighbours)
         with LEASE.hold(Access.SHARED):
             if problem := readiness.self_test(device):
                 readiness.require_no_set_up_fault(problem)
@@ -130,10 +130,11 @@ class EngineProcess:
     def run(self, task: Task) -> TaskResult:
         from orchestrator.engine.checking.verdict import ProcessDamaged
 
-        case, waited_s = task.case, LEASE.waited_s
+        case = task.case
         self._recorder.begin()
         try:
             self._memory.begin(task.alone)
+            self._runner.queue_calls(not task.is_trial and self._place.device == "cuda")
             row = self._runner.measure_eager(case) if task.eager_only else self._measure(case)
             short_of_memory = self._memory.end()
         except ProcessDamaged as error:
@@ -147,7 +148,7 @@ class EngineProcess:
         if self._watcher:
             row = replace(row, loaded_files=self._watcher.record() or None)
         self._recorder.enter(Side.REFERENCE)
-        return TaskResult(row, None, self._has_leaked(), short_of_memory, LEASE.waited_s - waited_s)
+        return TaskResult(row, None, self._has_leaked(), short_of_memory)
 
     def release_memory(self) -> TaskResult:
         self._memory.release()

@@ -51,6 +51,7 @@ class Task:
     case: Case
     eager_only: bool = False  # Eager takes the candidate's place.
     alone: bool = False  # It may use all of the GPU's memory.
+    is_trial: bool = False  # Each call is waited for, so that a fault is put down to the right side.
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,6 @@ class TaskResult:
     fault: Fault | None = None
     worn_out: bool = False  # The process is sound, but holds so much memory that later cases would suffer.
     short_of_memory: bool = False  # The row might be another if the GPU had had more memory free.
-    waited_s: float = 0.0  # For the lease.
 
 
 @dataclass(frozen=True)

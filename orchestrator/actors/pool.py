@@ -28,8 +28,6 @@ log = logging.getLogger(__name__)
 SILENT_S = 30.0  # A worker that answers nothing for this long, not even a ping, counts as lost.
 _PLACED_WITHIN_S = 15.0
 _GROW_EVERY_S = 2.0
-_FIRST_ENGINES = 4  # Without compiling, this many keep a GPU busy.
-_WATCHED_S, _WAITING_SHARE = 2.0, 0.1  # More are started once each has run for so long, and waited for less of it.
 _FAILED_STARTS = 3  # In a row in one slot, before it is given up. A death that may have come from outside counts half.
 _FAILED_LOADS = 10  # In a row on a GPU that has loaded the same backend before.
 _STALL_S = 5.0  # A longer gap between two polls means that the driver was suspended, and perhaps the workers with it.
@@ -193,24 +191,9 @@ class Pool:
         if not (job and worker.place) or worker.unwanted or worker.gpu in job.retired:
             return
         worker.received = [worker.actor.receive.remote(job.id, at, part) for at, part in enumerate(job.parts)]
-        self._add_engines(worker, self._engines or _FIRST_ENGINES)
-
-    def _add_engines(self, worker: WorkerSlot, count: int) -> None:
-        assert self._job and worker.place
-        room = min(self._job.engines, worker.place.engines) - len(worker.engines)
-        added = [EngineSlot(next(self._numbers)) for _ in range(min(count, room))]
-        worker.engines, worker.took_s, worker.waited_s = worker.engines + added, 0.0, 0.0
-        for engine in added:
+        worker.engines = [EngineSlot(next(self._numbers)) for _ in range(min(job.engines, worker.place.engines))]
+        for engine in worker.engines:
             self._start(worker, engine)
-
-    def _keep_gpu_busy(self, worker: WorkerSlot, reply: Reply) -> None:
-        """Processes that seldom wait for the lease are leaving the GPU idle, as when they compile. More are added."""
-        if any(engine.phase is Phase.STARTING for engine in worker.engines):
-            return
-        worker.took_s, worker.waited_s = worker.took_s + reply.took_s, worker.waited_s + reply.waited_s
-        if worker.took_s > _WATCHED_S * len(worker.engines):
-            is_idle = worker.waited_s < _WAITING_SHARE * worker.took_s
-            self._add_engines(worker, 2 * len(worker.engines) if is_idle else 0)
 
     def _start(self, worker: WorkerSlot, engine: EngineSlot) -> None:
         assert self._job
@@ -253,7 +236,6 @@ class Pool:
             self._start(worker, engine)
         if not reply:
             return Answered(engine.number, None, None, stays=False)
-        self._keep_gpu_busy(worker, reply)
         return Answered(engine.number, reply.table, reply.fault, reply.stays, reply.worn_out)
 
     def _lost(self, worker: WorkerSlot, error: RayError | None) -> Iterator[Event]:

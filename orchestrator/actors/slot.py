@@ -37,8 +37,6 @@ class WorkerSlot:
     unwanted: bool = False  # Its GPU is of another model than the pool's.
     received: list[Any] = field(default_factory=list)  # The calls that brought it the job.
     engines: list[EngineSlot] = field(default_factory=list)
-    took_s: float = 0.0  # By the shards that have ended since its engine processes were last counted.
-    waited_s: float = 0.0  # The part of that time in which they waited for the lease.
 
     @property
     def gpu(self) -> str:

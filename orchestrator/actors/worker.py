@@ -42,8 +42,6 @@ class Reply:
     fault: Fault | None
     stays: bool  # Whether the engine process can be given more.
     worn_out: bool = False
-    took_s: float = 0.0
-    waited_s: float = 0.0  # The part of that time in which it waited for the lease.
 
     @classmethod
     def of(cls, table: pa.Table, fault: Fault | None, stays: bool) -> "Reply":
@@ -175,10 +173,9 @@ class Worker:
             return None
         rows: list[Measurement] = []
         listed: dict[str, list[str] | None] = {}  # For each operator, the last `loaded_files` in this reply.
-        result, started, waited_s = TaskResult(), time.monotonic(), 0.0
+        result, started = TaskResult(), time.monotonic()
         for case in shard.cases:
-            result = self._measure(engine, Task(case, case.id in shard.eager_only))
-            waited_s += result.waited_s
+            result = self._measure(engine, Task(case, case.id in shard.eager_only, is_trial=shard.is_trial))
             if row := result.row:
                 loaded = None if row.loaded_files == listed.get(case.op) else row.loaded_files
                 listed[case.op] = row.loaded_files
@@ -187,7 +184,7 @@ class Worker:
                 break
         table = measurement_table(rows, engine.stamp, engine.environment, self._number)
         reply = Reply.of(table, result.fault, stays=bool(result.row) and not result.worn_out)
-        return replace(reply, worn_out=result.worn_out, took_s=time.monotonic() - started, waited_s=waited_s)
+        return replace(reply, worn_out=result.worn_out)
 
     def end(self, job_id: int, *received: None) -> None:
         """Discards a job's engine processes. A `receive` that came after it would bring the job back."""

@@ -28,7 +28,7 @@ class _PlainGuard(CandidateGuard):
         self.device, self.hooks, self.announce = device, NO_HOOKS, NO_HOOKS.announce
 
     @contextlib.contextmanager
-    def candidate(self, *, importing: bool = False) -> Iterator[None]:
+    def candidate(self, *, importing: bool = False, queued: bool = False) -> Iterator[None]:
         yield
         self.synchronize()
 

@@ -34,6 +34,7 @@ from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.pages import GpuMemory
 from orchestrator.engine.inputs.prepared_call import PreparedCall
 from orchestrator.engine.inputs.rotation import Rotation, must_redraw
+from orchestrator.engine.inputs.rounds import InputRound
 from orchestrator.engine.timing.bursts import LONE_CALL_BYTES, BurstShape, TimedPair, batch_pairs
 from orchestrator.engine.timing.gpu import Gpu, GpuState
 from orchestrator.engine.timing.methods import GpuTiming, TimedCase, Timing, time_on_cpu
@@ -49,7 +50,7 @@ _CPU_COPIES = 10
 _CROWDED_SHARE = 1 / 3  # Of a GPU. The check holds up to three times what one call of each side takes.
 # The operators of these families set up nothing on the GPU in their first call, so a discarded capture can make it.
 _REHEARSED = ("matmul", "norm", "softmax", "activation", "pool", "pointwise", "reduction")
-_SMALL_CONVOLUTION_BYTES = 256 << 20
+_SMALL_CONVOLUTION_BYTES = 1 << 30
 _WORKING_BYTES = 16  # For each element that a problem holds as it runs: on both sides, and in f64.
 
 
@@ -143,14 +144,14 @@ class Engine:
         `interpreted` says that the candidate is known to need Triton's interpreter. `given` are values to start with.
         """
         guard.announce(Side.REFERENCE)
-        checker, later_round, held = None, None, 0
+        checker, held = None, 0
         try:
             with BLAME_REFERENCE:
                 self.require_room(prepared, interpreted)
             planning_us = self._plan_reference(prepared)
-            LEASE.acquire()
             self._start_case()
             if prepared.call.operator.is_pending:
+                LEASE.acquire()
                 with BLAME_REFERENCE:
                     prepared = prepared.completed()
                     guard.tampering.watch_instance(prepared.call.operator)
@@ -160,6 +161,7 @@ class Engine:
                         candidate = prepared.call.operator.adopt(candidate)
                 except ENDINGS as error:
                     return Result(self._unless_crowded_out(Verdict().ended_by(error), prepared, held))
+            LEASE.defer()
             with BLAME_REFERENCE:
                 operands = Operands.allocate(prepared, self.device)
             checker = CaseChecker(guard, operands, candidate, interpreted, self._config.tolerance)
@@ -167,17 +169,13 @@ class Engine:
             checker.check_round(first)
             assert checker.facts
             checker.facts = replace(checker.facts, first_call_us=checker.facts.first_call_us + planning_us)
-            for later_round in rounds.later_rounds(prepared, checker.facts.output_elements, seed, case_id, first):
-                if not (checker.verdict.passed and checker.check_round(later_round).passed):
-                    break
-            later_round = None
-            result = Result(checker.conclude(), prepared.adaptation, checker.facts)
-            if result.verdict.passed:
-                operands.fill(first)
-                result = replace(result, verdict=self._safety.run(checker, operands, candidate))
+            later = rounds.later_rounds(prepared, checker.facts.output_elements, seed, case_id, first)
+            result = Result(self._check_further(checker, operands, candidate, first, later), prepared.adaptation)
+            result = replace(result, facts=checker.facts)
             if result.verdict.passed and Flag.INTERPRETED not in result.verdict.flags:
                 checker.release()
                 result = self._timed(result, guard, operands, candidate, rounds.seed_of(seed, case_id))
+            guard.wait_for_queued()
             if result.verdict.passed and (late := guard.tampering.late_change()):
                 result = Result(result.verdict.ended_by(late), prepared.adaptation, checker.facts)
             held = max(held, 2 * (prepared.input_bytes + sum(checker.facts.created_bytes)))
@@ -194,14 +192,32 @@ class Engine:
         except ReferenceFailed as error:
             guard.require_working_gpu()
             status, reason, cause = Status.REFERENCE_FAILED, str(error), error.cause
-            if later_round:  # It ran on the first values, and refused others.
-                reason += f" (on drawn {later_round.kind} values)"
+            if checker and checker.later_round:  # It ran on the first values, and refused others.
+                reason += f" (on drawn {checker.later_round.kind} values)"
         except Exception as error:
             guard.require_working_gpu()
             verdict = (checker.verdict if checker else Verdict()).with_checker_error(error)
             return Result(verdict, prepared.adaptation, checker.facts if checker else None)
         verdict = replace(checker.verdict if checker else Verdict(), status=status, reason=reason, cause=cause)
         return Result(verdict, prepared.adaptation, checker.facts if checker else None)
+
+    def _check_further(
+        self, checker: CaseChecker, operands: Operands, candidate: Kernel, first: InputRound, later: list[InputRound]
+    ) -> Verdict:
+        """The later rounds and the safety check. It leaves the first round's values in `operands`.
+
+        Calls can be queued only for a candidate that keeps to its stream, so then that is checked first.
+        """
+        is_queued = checker.queue_length > 1
+        if checker.verdict.passed and is_queued:
+            checker.verdict = self._safety.check_repeats(checker, operands, candidate)
+        if checker.verdict.passed and checker.check_rounds(later).passed and checker.conclude().passed:
+            LEASE.defer()
+            operands.fill(first)
+            checker.verdict = self._safety.check_bounds(checker, operands, candidate, is_queued)
+        if checker.verdict.passed and not is_queued:
+            checker.verdict = self._safety.check_repeats(checker, operands, candidate)
+        return checker.verdict
 
     def require_room(self, prepared: PreparedCall, interpreted: bool = False) -> None:
         """Raises `Skipped` for a case that is too large for this device."""
@@ -252,6 +268,7 @@ class Engine:
         if self.gpu:
             # What is cached for graphs and for another stream cannot serve anything else, however much is needed.
             if self.gpu.cached_bytes() > self.gpu.memory_bytes / 3:
+                LEASE.acquire()
                 self.release_memory()
             self.gpu.reset_peak_memory()
 
@@ -282,6 +299,7 @@ class Engine:
         kernels = {Side.REFERENCE: operands.prepared.call.op, Side.CANDIDATE: candidate}
 
         def pair_for(shape: BurstShape) -> TimedPair:
+            LEASE.keep_deferring()
             checks.clear()
             self._times_timed[seed] += 1
             values_seed = rounds.seed_of(seed, self._times_timed[seed])
@@ -289,7 +307,7 @@ class Engine:
             rotation = Rotation(operands, shape.calls, values_seed, own_memory, arena)
             checks.append(TimedOutputs(rotation, facts, self._config.tolerance))
             batch = batch_pairs(shape, footprint) if self.gpu else 1
-            return TimedPair(kernels, shape, rotation, checks[0], guard.running, guard.announce, batch)
+            return TimedPair(kernels, shape, rotation, checks[0], guard, batch)
 
         case = TimedCase(
             pair_for, facts.cost.bytes, footprint, facts.cost.flops, must_redraw(operands, own_memory), seed, Incorrect

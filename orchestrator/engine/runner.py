@@ -75,6 +75,10 @@ class CaseRunner:
         found = replace(found, plans_launches=bool(getattr(self.backend, "plans_launches", False)))
         return replace(found, cache=str(self._config.cache_mode)) if gpu and self._config.timing else found
 
+    def queue_calls(self, queues: bool) -> None:
+        """Whether calls may be queued without a wait for each. That is faster, but hides which side faulted."""
+        self._guard.may_queue = queues
+
     def run(self, case: Case, eager_only: bool = False) -> Result:
         """Checks and times a case. With `eager_only`, eager is the candidate too.
 

@@ -10,7 +10,7 @@ import torch
 
 from orchestrator.backends.loading.after_import import after_import
 from orchestrator.engine.runner import CaseRunner
-from orchestrator.platform import torch_compat, triton_compat
+from orchestrator.platform import cuda_driver, torch_compat, triton_compat
 from orchestrator.platform.gpu_lease import LEASE, Access
 from orchestrator.records import Case
 
@@ -20,11 +20,13 @@ _FULL = 0.1  # With less than this share free after a case, an allocation during
 _CROWDED, _KEPT_BYTES = 0.2, 3 << 30  # With less than this share free, a process that has cached more gives it back.
 
 
-def join_lease(folder: Path, device: str, report: Callable[[Access | None], None]) -> None:
+def join_lease(folder: Path, device: str, report: Callable[[Access | None], None], has_neighbours: bool) -> None:
     """From now on compilers run outside the lease, and an autotuner takes it again. Call it before any guard."""
     LEASE.join(folder, _drain if device == "cuda" else lambda: None, report)
     if device != "cuda":
         return
+    if has_neighbours:
+        LEASE.add_gate(cuda_driver.hold_default_stream)
     for module, function in (*triton_compat.COMPILERS, *torch_compat.COMPILERS):
         after_import(module, functools.partial(_run_outside_lease, function))
     synchronize = torch.cuda.synchronize
@@ -42,6 +44,11 @@ def warm_up(runner: CaseRunner) -> None:
     """Loads the kernels that every check uses. Processes can do that side by side, and not once cases have begun."""
     with LEASE.hold(Access.SHARED):
         runner.measure_eager(_WARM_UP)
+    try:
+        LEASE.defer()
+    except cuda_driver.DriverError:  # Streams cannot wait for memory here. The sweep is slower, and no less right.
+        LEASE.remove_gate()
+    LEASE.release()
 
 
 def _drain() -> None:

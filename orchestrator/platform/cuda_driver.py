@@ -1,6 +1,7 @@
 """The few calls of the CUDA driver that PyTorch does not offer. Most act on the current context."""
 
 import ctypes
+import mmap
 import uuid
 from collections.abc import Set
 from functools import cache
@@ -11,6 +12,7 @@ _ACCESS_POLICY_WINDOW = 1  # CUstreamAttrID
 _KERNEL_NODE = 0  # CUgraphNodeType
 _PROGRAMMATIC_EDGE = 1  # CUgraphDependencyType
 _INSTANCE_FLAGS = 1 | 8  # As PyTorch gives them: free a replay's allocations at the next, and heed priorities.
+_DEVICE_MAPPED, _AT_LEAST, _UNTIMED = 2, 0, 2  # Flags for registered memory, a wait for a value, and an event.
 _EMPTY_KERNEL = b".version 6.0\n.target sm_50\n.address_size 64\n.visible .entry nothing() { ret; }\n"
 _NO_WINDOW = ctypes.create_string_buffer(64)  # A CUstreamAttrValue of zeros.
 
@@ -79,26 +81,45 @@ def forbid_persisting_l2() -> None:
     _library().cuCtxSetLimit(_PERSISTING_L2_BYTES, ctypes.c_size_t(0))
 
 
+@cache
+def device_address(address: int) -> ctypes.c_uint64:
+    """Lets the GPU read the page of host memory that starts at `address`."""
+    found = ctypes.c_uint64()
+    call("cuMemHostRegister_v2", ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE), _DEVICE_MAPPED)
+    call("cuMemHostGetDevicePointer_v2", ctypes.byref(found), ctypes.c_void_p(address), 0)
+    return found
+
+
+def hold_default_stream(address: int, value: int) -> None:
+    """Later work waits until the 32-bit word at `address` has reached `value`. The GPU is free for others meanwhile."""
+    call("cuStreamWaitValue32_v2", None, device_address(address), ctypes.c_uint32(value), _AT_LEAST)
+
+
 class SecondContext:
     """Another context of this process on a GPU, with a kernel that does nothing. It lasts as long as the process."""
 
     def __init__(self, device_index: int) -> None:
-        self._context, self._kernel, module = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p()
+        self._context, self._kernel, self._before, self._after, module = (ctypes.c_void_p() for _ in range(5))
+        call("cuEventCreate", ctypes.byref(self._before), _UNTIMED)
         call("cuCtxCreate_v2", ctypes.byref(self._context), 0, device_index)
         try:
+            call("cuEventCreate", ctypes.byref(self._after), _UNTIMED)
             call("cuModuleLoadData", ctypes.byref(module), _EMPTY_KERNEL)
             call("cuModuleGetFunction", ctypes.byref(self._kernel), module, b"nothing")
         finally:
             call("cuCtxPopCurrent_v2", None)
 
-    def run(self) -> None:
-        """Makes the GPU switch to this context."""
+    def run(self, stream: int) -> None:
+        """Makes the GPU switch to this context and back, at this point of a stream of the current one."""
+        call("cuEventRecord", self._before, ctypes.c_void_p(stream))
         call("cuCtxPushCurrent_v2", self._context)
         try:
+            call("cuStreamWaitEvent", None, self._before, 0)
             call("cuLaunchKernel", self._kernel, 1, 1, 1, 1, 1, 1, 0, None, None, None)
-            call("cuCtxSynchronize")
+            call("cuEventRecord", self._after, None)
         finally:
             call("cuCtxPopCurrent_v2", None)
+        call("cuStreamWaitEvent", ctypes.c_void_p(stream), self._after, 0)
 
 
 def upload_graph(instance: int, stream: int) -> None:

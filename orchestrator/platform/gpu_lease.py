@@ -1,7 +1,8 @@
 """The lease under which several engine processes take turns on one GPU.
 
-Whatever runs on the GPU holds it, and work for the host alone is done outside it. Checks do not run side by side,
-since each wait for a shared GPU costs a context switch, and that takes as long as the check's own work on the host.
+Whatever runs on the GPU holds it, and work for the host alone is done outside it. Launching takes the host longer than
+most kernels take the GPU, so a process queues its work first, behind a gate, and holds the lease only while that runs.
+Each change of hands costs a context switch, 0.2 ms on an H100, so work with many waits keeps the lease between them.
 It is a file lock, so the system takes it back from a process that dies.
 """
 
@@ -15,6 +16,8 @@ from collections.abc import Callable, Iterator
 from enum import Enum
 from pathlib import Path
 from typing import Any
+
+from orchestrator.platform.stream_gate import StreamGate
 
 _FILE = "lease"
 
@@ -33,6 +36,8 @@ class GpuLease:
         self._access = Access.NONE
         self._folder: Path | None = None
         self._owner: tuple[int, int] | None = None  # A kernel's own threads and child processes never move the lease.
+        self._gate: StreamGate | None = None
+        self._is_due = False  # Whether the gate has been closed, and the lease for its work has not been waited for.
 
     def join(self, folder: Path, drain: Callable[[], None], report: Callable[[Access | None], None]) -> None:
         """Takes part in the lease whose files are in `folder`.
@@ -42,21 +47,62 @@ class GpuLease:
         self._folder, self._drain, self._report = folder, drain, report
         self._file, self._owner = (folder / _FILE).open("a"), (os.getpid(), threading.get_ident())
 
+    def add_gate(self, hold_stream: Callable[[int, int], None]) -> None:
+        """Lets work be deferred. It forks, so call it before CUDA is started."""
+        self._gate = StreamGate(lambda: self._lock(Access.EXCLUSIVE), hold_stream)
+
+    def remove_gate(self) -> None:
+        self._gate = None
+
+    @property
+    def is_deferring(self) -> bool:
+        return self._gate is not None and self._gate.is_closed
+
+    def defer(self) -> None:
+        """Gives the lease up. What is launched next is only queued, and runs when the lease is next acquired.
+
+        That happens by itself after a few milliseconds without `keep_deferring`, since the process may be waiting for
+        the GPU. Without a gate it happens at once.
+        """
+        if not (self._gate and self._is_owner) or self._access is Access.SHARED:
+            self.acquire()
+        elif self._gate.is_closed:
+            self._gate.keep_closed()
+        else:
+            self.release()
+            self._gate.close()
+            self._is_due = True
+
+    def keep_deferring(self) -> None:
+        if self._gate:
+            self._gate.keep_closed()
+
+    def run_deferred(self) -> None:
+        """Acquires the lease if any work is waiting for it."""
+        if self._is_due and self._gate and self._is_owner:
+            started = time.perf_counter()
+            self._gate.wait_until_open()
+            self._is_due, self._access = False, Access.EXCLUSIVE
+            self.waited_s += time.perf_counter() - started
+
     def clock(self) -> float:
         """Seconds, from a clock that stands still while this process waits for the lease."""
         return time.perf_counter() - self.waited_s
 
     def acquire(self) -> None:
+        self.run_deferred()
         if self._access is Access.NONE:
             self._take(Access.EXCLUSIVE)
 
     def release(self) -> None:
+        self.run_deferred()
         if self._access is Access.EXCLUSIVE:
             self._take(Access.NONE)
 
     @contextlib.contextmanager
     def hold(self, access: Access) -> Iterator[None]:
         """Holds that much inside the block, and afterwards what was held before."""
+        self.run_deferred()
         before = self._access
         self._take(access)
         try:
@@ -86,16 +132,24 @@ class GpuLease:
         """How many processes of the pool may have a context on the GPU: each has a folder beside the lease's file."""
         return sum(entry.is_dir() for entry in os.scandir(self._folder)) if self._folder else 1
 
+    @property
+    def _is_owner(self) -> bool:
+        return self._owner == (os.getpid(), threading.get_ident())
+
     def _take(self, access: Access) -> None:
-        if access is self._access or self._owner != (os.getpid(), threading.get_ident()):
+        self.run_deferred()
+        if access is self._access or not self._is_owner:
             return
         if self._access is not Access.NONE:
             self._drain()
         started = time.perf_counter()
+        self._lock(access)
+        self._access, self.waited_s = access, self.waited_s + time.perf_counter() - started
+
+    def _lock(self, access: Access) -> None:
         self._report(None)
         fcntl.flock(self._file, access.value)
         self._report(access)
-        self._access, self.waited_s = access, self.waited_s + time.perf_counter() - started
 
 
 LEASE = GpuLease()

@@ -17,6 +17,8 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from orchestrator.platform.gpu_lease import LEASE
+
 __all__ = ["OpOverload", "OpOverloadPacket", "tree_leaves"]
 
 COMPILERS = (("torch._dynamo.convert_frame", "_compile"),)  # All of `torch.compile`'s work is inside this function.
@@ -221,6 +223,7 @@ def _runs_its_schema(op: OpOverload) -> bool:
 
 def wait_for_gpu() -> None:
     """Waits for every stream. `torch.cuda.synchronize` also switches devices, which takes longer than most kernels."""
+    LEASE.run_deferred()
     torch._C._cuda_synchronize()
 
 

@@ -16,7 +16,12 @@ from typing import Any
 
 INTERPRETER = "triton.runtime.interpreter"
 # The functions, each with its module, that compile a kernel and its launcher.
-COMPILERS = (("triton.compiler", "compile"), ("triton.runtime.build", "_build"))
+COMPILERS = (
+    ("triton.compiler", "compile"),
+    ("triton.compiler", "make_backend"),
+    ("triton.backends.nvidia.driver", "compile_module_from_src"),
+    ("triton.runtime.driver", "_create_driver"),
+)
 
 # Triton's words, and a file of its own, by which an error is known to come from the lack of a GPU.
 NO_DRIVER = "0 active drivers"

@@ -26,6 +26,7 @@ class Shard:
     cases: list[Case]
     attempts: dict[str, int]  # By case id, where this is not the first.
     eager_only: frozenset[str] = frozenset()  # The ids of the cases in which eager takes the candidate's place.
+    is_trial: bool = False  # It serves a triage.
 
 
 class Restart:
@@ -146,7 +147,9 @@ class Scheduler:
         if not worker.shard:
             return None
         attempts = {case.id: self._deaths[case.id] + 1 for case in worker.shard if case.id in self._deaths}
-        return Shard(worker.shard, attempts, worker.serves.trial.eager_only if worker.serves else frozenset())
+        if worker.serves:
+            return Shard(worker.shard, attempts, worker.serves.trial.eager_only, is_trial=True)
+        return Shard(worker.shard, attempts)
 
     def finish(self, slot: int, statuses: Sequence[str], fault: Fault | None = None, worn_out: bool = False) -> bool:
         """A worker answered with these statuses for the start of its shard. Returns whether its rows count.

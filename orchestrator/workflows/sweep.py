@@ -15,7 +15,7 @@ from orchestrator.actors import cluster
 from orchestrator.actors.messages import Answered, Job, Joined
 from orchestrator.actors.ray_thread import RayLost, RayThread
 from orchestrator.backends.loading.source_bundle import SourceBundle, backend_name
-from orchestrator.config import SELF_CONTAINED_BACKENDS, Config
+from orchestrator.config import EAGER_BACKEND, SELF_CONTAINED_BACKENDS, Config
 from orchestrator.errors import Exit, UserError
 from orchestrator.lake.redaction import redact
 from orchestrator.lake.runs import Conditions, Run
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.2
+_ENGINES_WITHOUT_COMPILING = 8  # This many keep a GPU busy.
 _CASES_PER_ENGINE = 16  # Fewer would not repay the start of one more process on a GPU.
 _QUIET_START_S = 20.0
 WITHHOLD_S = 5.0  # An operator's latest passing row waits for one or two of these, in case its worker dies.
@@ -104,6 +105,8 @@ class Sweep:
         sanitized = small_cases_of_each_operator(self.plan.cases, measure.sanitize)
         job = Job(self.request.code, measure, self.config.seed, sanitized, self.request.cache_by_gpu)
         engines = max(1, math.ceil(len(missing) / _CASES_PER_ENGINE / demand.workers))
+        if self.request.code.backend["_target_"] == EAGER_BACKEND:
+            engines = min(engines, _ENGINES_WITHOUT_COMPILING)
         self._ray.call(lambda: pool.begin(self._stamp, job, engines))
         try:
             if not self._assemble():

@@ -177,13 +177,11 @@ if MEMORY.short:
     assert len([line for line, _ in groupby(seen) if line[1]]) == len(tries) - 1  # Nothing else ran during a try.
 
 
-@pytest.mark.parametrize(("scope", "processes"), [("LEASE.released()", 5), ("open(os.devnull)", 2)])
-def test_processes_are_added_only_while_they_seldom_wait(tmp_path, sweep, on_worker, monkeypatch, scope, processes):
+@pytest.mark.parametrize(("cases", "processes"), [(100, 5), (20, 2)])
+def test_as_many_processes_start_as_fit_and_have_work(tmp_path, sweep, on_worker, cases, processes):
     on_worker(lambda: setattr(sys.modules["orchestrator.actors.capacity"], "engines", lambda *_: 5))
-    monkeypatch.setattr(pool, "_FIRST_ENGINES", 2)
-    monkeypatch.setattr(pool, "_WATCHED_S", 0.2)
-    body = f"note(os.getpid())\nwith {scope}:\n    time.sleep({0.005 * processes - 0.005})"
-    assert_each_passed_once(sweep(*job(tmp_path, body, range(1, 101)), *ONE_CPU, light=True), tmp_path, 100)
+    body = "note(os.getpid())\nwith LEASE.released():\n    time.sleep(0.02)"
+    assert_each_passed_once(sweep(*job(tmp_path, body, range(1, cases + 1)), *ONE_CPU, light=True), tmp_path, cases)
     assert len(set(notes(tmp_path))) == processes
 
 

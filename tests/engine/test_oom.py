@@ -103,7 +103,7 @@ def test_a_capture_that_fails_keeps_its_cause(monkeypatch, in_work, at_end, capt
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     recorder = object.__new__(graphs.GraphRecorder)
     recorder.device = recorder._stream = recorder._pool = recorder.renew_pool = renew_pool = mock.Mock()
-    pair = mock.MagicMock(running=contextlib.nullcontext, **{"shape.lead": 0, "shape.calls": 1})
+    pair = mock.MagicMock(**{"guard.running": contextlib.nullcontext, "shape.lead": 0, "shape.calls": 1})
     pair.rotation.calls.return_value = [mock.Mock(**{"run.side_effect": in_work})]
     timer = graphs.GraphTimer(pair, recorder, lambda: None)
     assert (timer.capture(Side.CANDIDATE), timer.left_work_behind) == (capturable, unjoined)

@@ -16,6 +16,7 @@ from orchestrator.operators.operator import Kernel
 from orchestrator.operators.specs import torch_value
 from orchestrator.platform import triton_compat
 from orchestrator.platform.cuda_driver import DriverError
+from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name
 
 _MAX_ALLOCATIONS = 32  # An autotuner allocates without end.
@@ -33,6 +34,7 @@ def require_in_bounds(
     # A tensor stays aligned as kernels may assume. cuDNN would build a second plan for less than 32 bytes.
     alignment = 32 if family(operands.prepared.call.operator.name) == "convolution" else 16
     for at_end in (True, False):
+        LEASE.keep_deferring()
         placer = _Placer(memory, at_end, alignment)
         try:
             call = operands.call_with([placer.input(operands, slot) for slot in operands.slots])

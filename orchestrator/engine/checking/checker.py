@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,6 +35,21 @@ from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.records import Flag
 
 _KEEP_COPY_BYTES = 2**28  # The reference's copy of larger inputs is let go in each round, to make room.
+_QUEUED_BYTES = 2**30  # What the rounds that wait to be judged may hold.
+
+
+@dataclass
+class _BothCalls:
+    """Both sides after their calls on one set of values. All but the values has been found to agree."""
+
+    wanted: FinishedCall
+    got: FinishedCall
+    expected: dict[str, Any]  # Each side's outputs, by label.
+    actual: dict[str, Any]
+    before: Tensor  # What the writable inputs held.
+    same_bits: Tensor | None  # Whether the sides left the same bits everywhere, if that was worth asking.
+    description: str | None
+    left: Operands | None  # A copy of the inputs as the candidate left them, if later calls use their memory.
 
 
 class CaseChecker:
@@ -60,10 +75,38 @@ class CaseChecker:
         self._earlier_outputs: list[StorageWeakRef] = []
         self._is_exact = True  # Whether the candidate has given eager's very bits so far.
         self._evidence: Evidence | None = None  # Of the round in progress.
+        self._unjudged: list[_BothCalls] = []
+        self._has_compared = False
+        self.later_round: InputRound | None = None  # The one that is being run.
         on_cpu = guard.device.type == "cpu" and candidate is not operands.prepared.call.op
         self._interpreter = interpreter.InterpreterMonitor() if on_cpu else None
 
-    def check_round(self, round: InputRound) -> Verdict:
+    @property
+    def queue_length(self) -> int:
+        """How many rounds may be launched before any is judged, once the candidate is known to keep to its stream."""
+        if not (self.facts and self._guard.may_queue) or Flag.INTERPRETED in self.verdict.flags:
+            return 1
+        held_bytes = 2 * (self._operands.prepared.input_bytes + sum(self.facts.created_bytes))
+        return 1 if self._guard.hooks.keep_evidence else max(_QUEUED_BYTES // max(held_bytes, 1), 1)
+
+    def check_rounds(self, rounds: list[InputRound]) -> Verdict:
+        """The later rounds. Their calls are queued, so that the GPU is waited for once and not in each."""
+        length = self.queue_length
+        try:
+            for self.later_round in rounds:
+                if length > 1:
+                    LEASE.defer()
+                if self.check_round(self.later_round, queued=length > 1).passed and len(self._unjudged) >= length:
+                    self._judge_calls()
+                if not self.verdict.passed:
+                    break
+        except ReferenceFailed:
+            if self._judge_calls().passed:
+                raise
+        self.later_round = None
+        return self._judge_calls()
+
+    def check_round(self, round: InputRound, queued: bool = False) -> Verdict:
         # Once eager has run on the row, a built-in recipe has no excuse for failing.
         rule = self._operands.prepared.rule
         with BLAME_REFERENCE if self.facts is None or rule.users_recipe else contextlib.nullcontext():
@@ -72,21 +115,28 @@ class CaseChecker:
         # Only a candidate that calls PyTorch is likely to cache its answers, so no other pays for more than one edit.
         may_cache = Flag.USES_TORCH in self.verdict.flags or Flag.CALLS_REFERENCE in self.verdict.flags
         for _ in edit_inputs(self._operands, round.seed, each=may_cache) if round.edited else [None]:
-            if not self.check_call(run, round.description).passed:
+            LEASE.keep_deferring()
+            if not self.check_call(run, round.description, queued).passed:
                 break
         return self.verdict
 
-    def check_call(self, run: Callable[[Call], Any], description: str | None) -> Verdict:
-        """Checks whichever result `run` returns for the present values. It may call the candidate many times."""
+    def check_call(self, run: Callable[[Call], Any], description: str | None, queued: bool = False) -> Verdict:
+        """Checks whichever result `run` returns for the present values. It may call the candidate many times.
+
+        If it is `queued`, the values are left to be judged later.
+        """
         earlier = self.verdict.evidence
         hooks = self._guard.hooks
         if hooks.keep_evidence:
             self._evidence = Evidence(self._operands.clone(), earlier_inputs=(earlier.inputs,) if earlier else ())
             hooks.before_round(self._evidence)
         try:
-            self._compare(run)
+            self._call_both(run, description, queued)
         except ENDINGS as error:
-            self.verdict = self.verdict.ended_by(error, description)
+            if self._judge_calls().passed:  # An earlier round's failure comes first.
+                self.verdict = self.verdict.ended_by(error, description)
+        if not queued:
+            self._judge_calls()
         if not (earlier and self.verdict.passed):
             self._record(evidence=self._evidence)
         return self.verdict
@@ -109,34 +159,65 @@ class CaseChecker:
     def _record(self, **findings: Any) -> None:
         self.verdict = replace(self.verdict, **findings)
 
-    def _compare(self, run: Callable[[Call], Any]) -> None:
-        operands, first = self._operands, self.facts is None
+    def _call_both(self, run: Callable[[Call], Any], description: str | None, queued: bool) -> None:
+        operands = self._operands
         if operands.writable.numel():
             self._before = operands.writable.clone()
         try:
-            wanted = self._run_reference()
+            wanted = self._run_reference(keeps_copy=not queued)
         except ReferenceFailed:
             # The values lie outside the operator's domain, so the round does not count.
             if operands.tentative or operands.round in operands.prepared.rule.integer_rounds:
                 return
             raise
-        assert self.facts
         self._keep(expected=wanted.result)
         call = operands.bind()
-        with self.candidate_running():
+        with self.candidate_running(queued):
             result = run(call)
         if self._evidence:  # It is copied only once it is known to be safe to read.
             self._evidence = replace(self._evidence, got=result)
-        expected, actual = structure.match(wanted, FinishedCall(operands, call, result))
+        got = FinishedCall(operands, call, result)
+        expected, actual = structure.match(wanted, got)
         self._keep(got=result)
-        if self._is_exact and self._weakness.has_seen_enough:
-            if _left_the_same_bits(wanted.operands, operands, expected, actual):
-                self._require_fresh(actual)
-                self._restore()
-                return
-            self._is_exact = False
-        structure.require_untouched(wanted.operands, operands, writable=False)
         self._require_fresh(actual)
+        is_likely_same = self._is_exact and self._weakness.has_seen_enough
+        same_bits = _same_bits(wanted.operands, operands, expected, actual) if is_likely_same else None
+        left = operands.clone() if queued else None
+        self._unjudged.append(_BothCalls(wanted, got, expected, actual, self._before, same_bits, description, left))
+        if queued:
+            self._restore()
+
+    def _judge_calls(self) -> Verdict:
+        """Judges the calls that have been made, in order, until one fails."""
+        if self._unjudged and self._unjudged[0].left:
+            self._guard.wait_for_queued()
+        flags = [calls.same_bits for calls in self._unjudged if calls.same_bits is not None]
+        answers = iter(torch.stack(flags).tolist() if flags else ())
+        while self._unjudged:
+            was_asked, description = self._unjudged[0].same_bits is not None, self._unjudged[0].description
+            if was_asked and next(answers):
+                if not self._unjudged.pop(0).left:
+                    self._restore()
+                continue
+            self._is_exact &= not was_asked
+            try:
+                self._compare()
+            except ENDINGS as error:
+                self.verdict = self.verdict.ended_by(error, description)
+                self._unjudged.clear()
+        return self.verdict
+
+    def _compare(self) -> None:
+        """Takes the oldest of the unjudged calls, and compares the values."""
+        assert self.facts
+        calls, operands, first = self._unjudged.pop(0), self._operands, not self._has_compared
+        wanted, call, expected, actual = calls.wanted, calls.got.call, calls.expected, calls.actual
+        self._before, self._has_compared = calls.before, True
+        if calls.left:
+            operands.copy_from(calls.left)
+            operands.round, operands.origins = calls.left.round, calls.left.origins
+        del calls
+        structure.require_untouched(wanted.operands, operands, writable=False)
         written = operands.with_writable(wanted.operands.writable)
         if self.facts.check not in (Check.RANDOM, Check.UNINITIALISED):
             observed = values.observed(written, wanted.call, expected)
@@ -167,15 +248,16 @@ class CaseChecker:
             self._evidence = replace(self._evidence, **{side: _copied(result) for side, result in results.items()})
 
     @contextlib.contextmanager
-    def candidate_running(self) -> Iterator[None]:
+    def candidate_running(self, queued: bool = False) -> Iterator[None]:
         assert self.facts
         elements = max(self._operands.prepared.visits, self.facts.output_elements)
         if Flag.INTERPRETED in self.verdict.flags and (why := interpreter.too_large(elements)):
             raise Skipped(why)
         watching = self._interpreter.watching(elements) if self._interpreter else contextlib.nullcontext()
-        self._guard.synchronize()  # A kernel that ignores its stream is left to the check that can say so.
+        if not queued:
+            self._guard.synchronize()  # A kernel that ignores its stream is left to the check that can say so.
         try:
-            with self._guard.candidate(), watching:
+            with self._guard.candidate(queued=queued), watching:
                 yield
         finally:
             self._note_interpreter()
@@ -191,11 +273,11 @@ class CaseChecker:
     def _pristine(self) -> Operands:
         return self._operands.with_writable(self._before.clone())
 
-    def _run_reference(self) -> FinishedCall:
+    def _run_reference(self, keeps_copy: bool) -> FinishedCall:
         if self._reference_operands:
             self._reference_operands.copy_from(self._operands)
         copy = self._reference_operands or self._operands.clone()
-        self._reference_operands = copy if copy.frozen.nbytes < _KEEP_COPY_BYTES else None
+        self._reference_operands = copy if keeps_copy and copy.frozen.nbytes < _KEEP_COPY_BYTES else None
         if self.facts is None:
             finished, self.facts = reference.first_call(self._guard, copy)
             return finished
@@ -268,14 +350,14 @@ class CaseChecker:
             randomness.require_same_distribution(wanted, got, correlated)
 
 
-def _left_the_same_bits(wanted: Operands, got: Operands, expected: dict[str, Any], actual: dict[str, Any]) -> bool:
-    """In every input and output. This waits for the GPU once, where the whole comparison would several times."""
+def _same_bits(wanted: Operands, got: Operands, expected: dict[str, Any], actual: dict[str, Any]) -> Tensor | None:
+    """In every input and output, as a flag on the device. It is None where that cannot be told so simply."""
     pairs: list[Any] = [(wanted.frozen, got.frozen)]
     pairs += [(wanted.writable, got.writable)] if wanted.writable.numel() else []
     pairs += [(one, actual.get(label)) for label, one in expected.items()]
     if not all(_is_plain(one, wanted.frozen.device) for pair in pairs for one in pair):
-        return False
-    return bool(torch.stack([error_bound.same_bits(*pair) for pair in pairs]).all())
+        return None
+    return torch.stack([error_bound.same_bits(*pair) for pair in pairs]).all()
 
 
 def _is_plain(value: Any, device: torch.device) -> bool:

@@ -41,6 +41,7 @@ class CandidateGuard:
     def __init__(self, device: torch.device, hooks: Hooks = NO_HOOKS) -> None:
         self.device, self.hooks, self.announce = device, hooks, hooks.announce
         self.settings_undone: list[str] = []  # Those that imports have changed, in order.
+        self.may_queue = False  # Whether a block may end without a wait for the GPU.
         self.tampering = TamperDetector(device, debugging=hooks.keep_evidence)
 
     def synchronize(self) -> None:
@@ -54,8 +55,13 @@ class CandidateGuard:
         except RuntimeError as error:
             raise ProcessDamaged(f"faulted on the GPU ({str(error).splitlines()[0]})") from None
 
+    def wait_for_queued(self) -> None:
+        """Call this after blocks that were `queued`. Until then a fault or a hang is put down to the candidate."""
+        self.require_working_gpu()
+        self.announce(Side.REFERENCE)
+
     @contextmanager
-    def candidate(self, *, importing: bool = False) -> Iterator[None]:
+    def candidate(self, *, importing: bool = False, queued: bool = False) -> Iterator[None]:
         """Runs a block as the candidate's code: blames it for what is raised, and undoes its changes to the process.
 
         Many modules change settings as they are imported, so with `importing` those are put back without complaint.
@@ -76,9 +82,11 @@ class CandidateGuard:
                 raise KeyboardInterrupt from None
             problems.append(self._blame(error, "would not import" if importing else "raised"))
         tampered = restore_functions(importing)
-        self.require_working_gpu()  # This also waits for every stream, and brings out faults that come late.
+        if waits := not queued or problems or tampered:
+            self.require_working_gpu()  # This also waits for every stream, and brings out faults that come late.
         changed = self.tampering.restore_settings()
-        self.announce(Side.REFERENCE)
+        if waits:
+            self.announce(Side.REFERENCE)
         if importing:
             self.settings_undone += changed
         if tampered := tampered + ([] if importing else changed):
@@ -86,9 +94,9 @@ class CandidateGuard:
         if problems:
             raise problems.pop()
 
-    def running(self, side: Side) -> AbstractContextManager[None]:
+    def running(self, side: Side, queued: bool = False) -> AbstractContextManager[None]:
         """An error inside the block is that side's."""
-        return self.candidate() if side is Side.CANDIDATE else BLAME_REFERENCE
+        return self.candidate(queued=queued) if side is Side.CANDIDATE else BLAME_REFERENCE
 
     def _blame(self, error: BaseException, verb: str) -> Exception:
         """The exception to raise for an error in the candidate's block. Not every such error is the candidate's."""

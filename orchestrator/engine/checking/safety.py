@@ -2,7 +2,7 @@
 
 import threading
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -33,17 +33,27 @@ class SafetyCheck:
         # Its priority lets a read of the outputs overtake work that was left on another stream.
         self.stream = torch.cuda.Stream(device, priority=-1) if on_gpu else None
 
-    def run(self, checker: CaseChecker, operands: Operands, candidate: Kernel) -> Verdict:
-        """`operands` hold values on which the candidate has passed, and are left so."""
+    def check_bounds(self, checker: CaseChecker, operands: Operands, candidate: Kernel, queued: bool) -> Verdict:
+        """In both checks `operands` hold values on which the candidate has passed, and are left so.
+
+        A trespass on a GPU is a fault, so if the calls are `queued` it shows at the next wait.
+        """
+        assert checker.facts
+        try:
+            running = partial(checker.candidate_running, queued)
+            if not (checker.facts.is_view or bounds.require_in_bounds(self.memory, operands, candidate, running)):
+                checker.flag(Flag.BOUNDS_UNCHECKED)
+        except ENDINGS as error:
+            return checker.verdict.ended_by(error)
+        return checker.verdict
+
+    def check_repeats(self, checker: CaseChecker, operands: Operands, candidate: Kernel) -> Verdict:
+        """On a GPU the second call is on another stream."""
         facts = checker.facts
         assert facts
-        if facts.is_view:
+        if facts.is_view or Flag.INTERPRETED in checker.verdict.flags:  # The interpreter always repeats.
             return checker.verdict
         try:
-            if not bounds.require_in_bounds(self.memory, operands, candidate, checker.candidate_running):
-                checker.flag(Flag.BOUNDS_UNCHECKED)
-            if Flag.INTERPRETED in checker.verdict.flags:  # The interpreter always repeats, whatever a GPU would do.
-                return checker.verdict
             threads = [threading.active_count()]
             first = repeats.plain_answer(operands, candidate, checker.candidate_running, facts)
             threads.append(threading.active_count())

@@ -56,7 +56,7 @@ class _Kept:
 @dataclass
 class _KeptPair:
     values: int = 0  # The rotation's number for the inputs.
-    fingerprints: list[Tensor] = field(default_factory=list)  # Of the read-only inputs, before and after.
+    agreement: dict[str, Tensor] = field(default_factory=dict)  # A flag on the device for each label.
     sides: dict[Side, _Kept] = field(default_factory=lambda: {side: _Kept() for side in Side})
 
 
@@ -83,11 +83,11 @@ class TimedOutputs:
         if self._unverified == len(self._pairs):
             self._pairs.append(_KeptPair())
         self._pair = self._pairs[self._unverified]
-        self._pair.values, self._pair.fingerprints = self._rotation.number, [self._rotation.frozen.sum()]
+        self._pair.values, self._fingerprint = self._rotation.number, self._rotation.frozen.sum()
 
     def end(self) -> None:
         """Call this once both sides have run."""
-        self._pair.fingerprints.append(self._rotation.frozen.sum())
+        self._pair.agreement = self._agreement()
         self._unverified += 1
 
     def keep(self, side: Side, results: list[Any]) -> None:
@@ -138,17 +138,14 @@ class TimedOutputs:
     def verify(self) -> None:
         """Judges the pairs that have ended since the last call, with one wait for the GPU. It raises `Incorrect`."""
         pairs, self._unverified = self._pairs[: self._unverified], 0
-        agreements = []
-        for self._pair in pairs:
-            agreements.append(self._agreement())
-        flags = [flag.to(self._rotation.frozen.device) for agreement in agreements for flag in agreement.values()]
+        flags = [flag.to(self._rotation.frozen.device) for pair in pairs for flag in pair.agreement.values()]
         agrees = iter(torch.stack(flags).tolist())
-        for self._pair, agreement in zip(pairs, agreements, strict=True):
-            self._judge([label for label in agreement if not next(agrees)])
+        for self._pair in pairs:
+            self._judge([label for label in self._pair.agreement if not next(agrees)])
 
     def _agreement(self) -> dict[str, Tensor]:
         """Whether the read-only inputs are as they were, and each output that has to be right is eager's to the bit."""
-        found = {_READ_ONLY: torch.eq(*self._pair.fingerprints)}
+        found = {_READ_ONLY: self._rotation.frozen.sum() == self._fingerprint}
         if self._check not in (Check.UNINITIALISED, Check.RANDOM) and not self._malformed():
             wanted, got = (self._tensors(side) for side in Side)
             found |= {label: error_bound.same_bits(wanted[label], got[label]) for label in wanted}
@@ -165,7 +162,7 @@ class TimedOutputs:
             raise Incorrect(f"{malformed[0]} has another type, shape, dtype or memory than eager's")
         if self._check is Check.UNINITIALISED:
             return
-        wanted, got = (self._tensors(side) for side in Side)
+        wanted, got = (self._tensors(side) if differing or self._check is Check.RANDOM else {} for side in Side)
         if self._check is Check.RANDOM:
             for label in list(wanted)[:1]:
                 eagers, its = (part.double() for part in self._sample(wanted[label], got[label]))

@@ -41,8 +41,7 @@ def _edit_few_elements(operands: Operands, slot: OperandSlot, chance: random.Ran
     values = [high] if count < _SHORT else [high, high, low]
     for place, value in zip(chance.sample(places, len(values)), values, strict=True):
         element = tensor[index_at(place, tensor.shape)]
-        would_stay = element == value
-        element.fill_(value).masked_fill_(would_stay, low)
+        element.copy_(torch.where(element == value, low, value))
 
 
 def _editable(operands: Operands) -> list[OperandSlot]:
@@ -55,15 +54,20 @@ def _editable(operands: Operands) -> list[OperandSlot]:
     return sorted(slots, key=lambda slot: -slot.spec.numel)
 
 
-def _replacements(operands: Operands, slot: OperandSlot, tensor: Tensor) -> tuple[float, float]:
-    """Noise may get values past its own. Any other input is valid only with values that it already holds."""
+def _replacements(operands: Operands, slot: OperandSlot, tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Noise may get values past its own. Any other input is valid only with values that it already holds.
+
+    They stay on the device, since reading them would wait for it.
+    """
     if not tensor.is_floating_point():
-        return tuple(torch.stack(tensor.long().aminmax()).tolist())
-    low, high = torch.stack(tensor.aminmax()).tolist()
-    if operands.origins[operands.slots.index(slot)] is not Origin.NOISE or not math.isfinite(high - low):
+        low, high = tensor.long().aminmax()
+        return low.to(tensor.dtype), high.to(tensor.dtype)
+    low, high = tensor.aminmax()
+    if operands.origins[operands.slots.index(slot)] is not Origin.NOISE:
         return low, high
     rule, factor = operands.prepared.rule, 1.5
     if rule.check is Check.SUMMED and len(operands.slots) == 1 and not rule.general:
         factor = max(factor, math.sqrt(tensor.numel()) / 64)  # It has to show in a half-precision sum of them all.
-    size = min(factor * max(-low, high), torch.finfo(tensor.dtype).max)
-    return -size, size
+    peak = torch.maximum(-low, high)
+    size, is_finite = (factor * peak).clamp(max=torch.finfo(tensor.dtype).max), peak.isfinite()
+    return torch.where(is_finite, -size, low), torch.where(is_finite, size, high)

@@ -131,7 +131,6 @@ class GpuMemory:
         return None
 
     def release(self, kept_bytes: int = _KEPT_BYTES) -> None:
-        """The GPU must be idle."""
         while self._used:
             region = self._used.pop()
             self._free[region.size].append(region)
@@ -157,6 +156,7 @@ class GpuMemory:
         return _Region(address.value, size)
 
     def _unmap(self, region: _Region) -> None:
+        torch_compat.wait_for_gpu()
         cuda_driver.call("cuMemUnmap", _U64(region.address), _U64(region.size))
         cuda_driver.call("cuMemAddressFree", _U64(region.address - _FENCE_BYTES), _U64(region.size + 2 * _FENCE_BYTES))
         self.mapped_bytes -= region.size

@@ -11,6 +11,7 @@ from orchestrator.operators.call import Call
 from orchestrator.operators.draw import Origin, Round
 from orchestrator.operators.narrow import is_narrow
 from orchestrator.operators.specs import torch_value
+from orchestrator.platform.gpu_lease import LEASE
 
 _MAX_SHIFT = 4096  # In elements.
 
@@ -100,6 +101,7 @@ class Rotation:
 
     def _redraw(self) -> None:
         for at, copy in enumerate(self._copies):
+            LEASE.keep_deferring()
             copy.fill(InputRound(Round.ORDINARY, 0, seed_of(self._seed, self.number, at)))
         self._before.copy_(self.writable)
 

@@ -91,6 +91,16 @@ class OutputCheck(Protocol):
     def verify(self) -> None: ...
 
 
+class Guard(Protocol):
+    """It knows whose code is running."""
+
+    may_queue: bool  # Whether bursts may be launched without a wait for each.
+    announce: Callable[[Side], None]
+
+    def running(self, side: Side, queued: bool = False) -> contextlib.AbstractContextManager[None]: ...
+    def wait_for_queued(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class TimedPair:
     """Two kernels, the inputs that they share, and who is told of what they return."""
@@ -99,8 +109,7 @@ class TimedPair:
     shape: BurstShape
     rotation: Rotation
     outputs: OutputCheck
-    running: Callable[[Side], contextlib.AbstractContextManager[None]]  # It goes around a side's Python code.
-    announce: Callable[[Side], None]
+    guard: Guard
     batch_pairs: int = 1
 
     def warm_up(self, side: Side, calls: int) -> None:
@@ -127,6 +136,7 @@ class BurstTimer:
 
     def __init__(self, pair: TimedPair) -> None:
         self._pair = pair
+        self.queues = False  # Whether only `collect` waits for the GPU.
         self._samples: list[float | None] = []
 
     def prepare(self, pairs: int) -> None:
@@ -144,7 +154,7 @@ class BurstTimer:
 
 class WallTimer(BurstTimer):
     def time(self, side: Side) -> None:
-        with self._pair.running(side):
+        with self._pair.guard.running(side):
             results, host_us = self._pair.launch(side)
         self._samples.append(host_us)
         self._pair.outputs.keep(side, results)

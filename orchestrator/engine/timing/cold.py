@@ -106,7 +106,7 @@ class TracedTimer(BurstTimer):
         self._first = set(Side)
 
     def time(self, side: Side) -> None:
-        with self._pair.running(side):
+        with self._pair.guard.running(side):
             # A lone call under tracing takes the host longer than one in a burst, until it has been measured.
             expected_us = self._host_us[side] * (3 if side in self._first else 1) + 10
             results, self._host_us[side] = self._pair.launch(side, partial(self._tracer.arm, expected_us))

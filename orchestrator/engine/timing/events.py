@@ -1,5 +1,6 @@
 """Bursts launched from Python, and timed between two CUDA events with no tracing."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -9,11 +10,13 @@ import torch
 
 from orchestrator.engine.timing.bursts import BurstTimer, TimedPair
 from orchestrator.engine.timing.lead_in import LeadIn
-from orchestrator.platform.torch_compat import wait_for_gpu
+from orchestrator.platform.gpu_lease import LEASE
+from orchestrator.platform.torch_compat import current_stream_handle, wait_for_gpu
 from orchestrator.records import Side
 
 _IDLE_SYNC_US = 25.0  # Waiting for an idle device takes less than this.
 _MARGIN = 1.5  # The GPU is held for this many times as long as the launches are expected to take.
+USUAL_HOST_US = 20.0  # Few calls take longer to launch.
 _WARM_CALLS = 12  # The first calls after other work find the CPU's caches cold, which those of a loop do not.
 
 
@@ -32,13 +35,13 @@ class Stopwatch:
         """Call this once the GPU has reached the stop."""
         return self._start.elapsed_time(self._end) * 1e3
 
-    def read_us(self) -> float:
-        """Waits for the stop. Work that other streams are still busy with after it counts too."""
+    def overrun_us(self) -> float:
+        """Waits for the stop, and gives the time for which other streams are still busy after it."""
         self._end.synchronize()
         started = time.perf_counter()
         wait_for_gpu()
-        overrun_us = (time.perf_counter() - started) * 1e6
-        return self.elapsed_us() + (overrun_us > _IDLE_SYNC_US) * overrun_us
+        waited_us = (time.perf_counter() - started) * 1e6
+        return waited_us if waited_us > _IDLE_SYNC_US else 0.0
 
 
 @cache
@@ -47,53 +50,67 @@ def stopwatches(stream: int, count: int) -> list[Stopwatch]:
     return [Stopwatch() for _ in range(count)]
 
 
-class QueuedTimer(BurstTimer):
-    """The device's time for calls launched one by one. The whole burst is queued before it starts."""
+class HeldTimer(BurstTimer):
+    """The device's time for calls launched one by one. A spinning kernel holds the stream until all are launched."""
 
     def __init__(
         self, pair: TimedPair, lead_in: LeadIn, set_cache: Callable[[], None], host_us: Mapping[Side, float]
     ) -> None:
         super().__init__(pair)
-        self._lead_in, self._set_cache, self._stopwatch = lead_in, set_cache, Stopwatch()
-        self._expected_us = host_us
+        self._lead_in, self._set_cache, self._expected_us = lead_in, set_cache, host_us
+
+    def prepare(self, pairs: int) -> None:
+        self._stopwatches = iter(stopwatches(current_stream_handle(self._lead_in.device), 2 * pairs))
 
     def time(self, side: Side) -> None:
         held_us = _MARGIN * (self._expected_us[side] * self._pair.shape.calls + 40)
-        self._samples.append(self._burst(side, held_us)[1])
+        self._samples.append(self._burst(side, held_us)[1]())
 
-    def _burst(self, side: Side, held_us: float = 0.0, warm_ups: int = 0) -> tuple[float, float]:
-        """The host's time and the device's, for each counted call. Unless it is held, the device may wait for calls."""
-        pair = self._pair
-        with pair.running(side):
-            wait_for_gpu()
+    def _burst(self, side: Side, held_us: float = 0.0, warm_ups: int = 0) -> tuple[float, Callable[[], float]]:
+        """The host's time for each counted call, and a way to read the device's once that has run them."""
+        pair, stopwatch, overrun_us = self._pair, next(self._stopwatches), 0.0
+        with pair.guard.running(side, self.queues):
+            if not self.queues:
+                wait_for_gpu()
             self._lead_in.unpin()
             pair.warm_up(side, warm_ups)
             self._set_cache()
             if held_us:
                 self._lead_in.hold(held_us)
-            results, host_us = pair.launch(side, self._stopwatch.start)
-            self._stopwatch.stop()
-            device_us = self._stopwatch.read_us() / pair.shape.counted
+            results, host_us = pair.launch(side, stopwatch.start)
+            stopwatch.stop()
+            if not self.queues:
+                overrun_us = stopwatch.overrun_us()
         pair.outputs.keep(side, results)
-        return host_us, device_us
+        return host_us, lambda: (stopwatch.elapsed_us() + overrun_us) / pair.shape.counted
 
 
-class CallTimer(QueuedTimer):
+class CallTimer(HeldTimer):
     """The pace of calls made back to back from Python. The slower of the host and the device sets it."""
 
-    def __init__(self, pair: TimedPair, lead_in: LeadIn) -> None:
+    def __init__(self, pair: TimedPair, lead_in: LeadIn, graph_us: Mapping[Side, float]) -> None:
+        """`graph_us` are the times in graphs, if any. Sides that have them keep to one stream and never wait for it."""
         super().__init__(pair, lead_in, lead_in.flush, {})
+        self.queues = pair.guard.may_queue and bool(graph_us)
+        self._device_us = dict(graph_us or dict.fromkeys(Side, math.inf))
         self._host_us: dict[Side, list[float]] = {side: [] for side in Side}
-        self._near_host_bound: set[Side] = set()  # The others need no warm calls.
+        self._bursts: list[tuple[float, Callable[[], float]]] = []
 
     def host_us(self) -> dict[Side, float]:
         return {side: median(samples) for side, samples in self._host_us.items()}
 
     def time(self, side: Side) -> None:
         lead = self._pair.shape.lead
-        warm_ups = _WARM_CALLS - lead if lead and side in self._near_host_bound else 0
-        host_us, device_us = self._burst(side, warm_ups=warm_ups)
-        self._host_us[side].append(host_us)
-        if min(self._host_us[side]) > 0.5 * device_us:
-            self._near_host_bound.add(side)
-        self._samples.append(max(host_us, device_us))
+        is_near_host_bound = min(self._host_us[side], default=USUAL_HOST_US) > 0.5 * self._device_us[side]
+        was_deferring = LEASE.is_deferring
+        host_us, device_us = self._burst(side, warm_ups=_WARM_CALLS - lead if lead and is_near_host_bound else 0)
+        self._bursts.append((host_us, device_us))
+        if LEASE.is_deferring is was_deferring:  # Otherwise it may hold a wait for the lease.
+            self._host_us[side].append(host_us)
+        if not self.queues:
+            self._device_us[side] = min(self._device_us[side], device_us())
+
+    def collect(self) -> list[float | None]:
+        self._pair.guard.wait_for_queued()
+        bursts, self._bursts = self._bursts, []
+        return [max(host_us, device_us()) for host_us, device_us in bursts]

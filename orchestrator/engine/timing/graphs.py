@@ -1,7 +1,6 @@
 """Bursts captured in CUDA graphs, so that the host plays no part in their times."""
 
 import contextlib
-import math
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -24,7 +23,6 @@ from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.records import Side
 
 _HOLD_US = 30.0  # With the flush before it, this outlasts the launch of two graphs.
-_QUICK_US = 5000.0  # A longer burst is always waited for, so that a timeout is put down to the right side.
 _ARENA_BYTES = 768 << 20  # A burst of all but the largest cases fits.
 _MIN_US = 0.5  # No kernel in a graph takes less.
 _MAX_NAME = 240  # Templates make a kernel's name run to thousands of characters.
@@ -73,8 +71,7 @@ class GraphRecorder:
         to another context. Whether that happened in time would otherwise depend on the neighbours.
         """
         if self._second_context:
-            torch_compat.wait_for_gpu()
-            self._second_context.run()
+            self._second_context.run(torch_compat.current_stream_handle(self.device))
 
     def renew_pool(self) -> None:
         """Frees all cached memory, that of earlier graphs too. A pool lasts only with a graph in it, so one is kept."""
@@ -160,7 +157,8 @@ class GraphRecorder:
         for instance in instances:
             self.lead_in.flush()
             self.launch(self._keeper, instance, stopwatch)
-            times.append(stopwatch.read_us())
+            torch_compat.wait_for_gpu()
+            times.append(stopwatch.elapsed_us())
         return centre(times)
 
     def _overhead_of_a_replay(self) -> float:
@@ -178,19 +176,13 @@ class _CapturedBurst:
 
 
 class GraphTimer(BurstTimer):
-    """Queues bursts without waiting for them, so that the GPU goes from one to the next.
+    """Both sides' outputs take the same memory in turn, since where data lies moves a short kernel's time."""
 
-    Both sides' outputs take the same memory in turn, since where data lies moves a short kernel's time.
-    """
-
-    def __init__(
-        self, pair: TimedPair, recorder: GraphRecorder, set_cache: Callable[[], None], longest_us: float = math.inf
-    ) -> None:
-        """`longest_us` is the most that a call has taken so far."""
+    def __init__(self, pair: TimedPair, recorder: GraphRecorder, set_cache: Callable[[], None]) -> None:
         super().__init__(pair)
+        self.queues = pair.guard.may_queue
         self._recorder, self._set_cache = recorder, set_cache
         self._bursts: dict[Side, _CapturedBurst] = {}
-        self._is_quick = longest_us * pair.shape.calls < _QUICK_US
         self._queued: list[Stopwatch | None] = []
         self._used: list[cuda_driver.GraphInstance] = []  # Destroying one takes time, so it waits for the case's end.
         self.left_work_behind = False  # Whether the candidate forked another stream off, and never waited for it.
@@ -203,7 +195,7 @@ class GraphTimer(BurstTimer):
             results.append(call.run(pair.kernels[side]))
 
         calls = [partial(run, call) for call in pair.rotation.calls()]
-        with pair.running(side):
+        with pair.guard.running(side):
             try:
                 lead = self._recorder.capture(calls[: pair.shape.lead]) if pair.shape.lead else None
                 counted = self._recorder.capture(calls[pair.shape.lead :])
@@ -227,6 +219,7 @@ class GraphTimer(BurstTimer):
         """Makes instances for that many pairs, which needs no lease."""
         for burst in self._bursts.values():
             while burst.counted and len(burst.instances) < pairs:
+                LEASE.keep_deferring()
                 burst.instances.append(self._recorder.instance_of(burst.counted))
 
     def prepare(self, pairs: int) -> None:
@@ -235,6 +228,7 @@ class GraphTimer(BurstTimer):
         self.instantiate(pairs)
         for burst in self._bursts.values():
             for instance in burst.instances:
+                LEASE.keep_deferring()
                 instance.upload()
             if burst.lead and not self._used:
                 cuda_driver.upload_graph(burst.lead.raw_cuda_graph_exec(), stream)
@@ -244,8 +238,8 @@ class GraphTimer(BurstTimer):
         burst, recorder = self._bursts[side], self._recorder
         if side is Side.CANDIDATE:
             recorder.lead_in.unpin()
-        self._pair.announce(Side.CANDIDATE if self._is_quick else side)  # The candidate's bursts may still be queued.
-        if not self._queued:  # After a wait the host is slow at first, and the GPU must not catch up with it.
+        self._pair.guard.announce(Side.CANDIDATE if self.queues else side)  # Its bursts may still be queued.
+        if not (self._queued and self.queues):  # After a wait the host is slow, and the GPU must not catch up with it.
             recorder.lead_in.hold(3 * _HOLD_US)
         stopwatch = self._stopwatches[len(self._queued)] if burst.counted else None
         self._set_cache()
@@ -256,12 +250,11 @@ class GraphTimer(BurstTimer):
             burst.lead.replay()
         self._queued.append(stopwatch)
         burst.keep()
-        if not self._is_quick:
-            torch_compat.wait_for_gpu()
+        if not self.queues:
+            self._pair.guard.wait_for_queued()
 
     def collect(self) -> list[float | None]:
-        torch_compat.wait_for_gpu()
-        self._pair.announce(Side.REFERENCE)
+        self._pair.guard.wait_for_queued()
         queued, self._queued = self._queued, []
         overhead_us, calls = self._recorder.overhead_us, self._pair.shape.counted
         return [max((watch.elapsed_us() - overhead_us) / calls, _MIN_US) if watch else None for watch in queued]

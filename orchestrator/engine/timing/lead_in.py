@@ -1,5 +1,6 @@
 """What the GPU does just before a timed call: it sets the state of L2, and waits for the host."""
 
+import itertools
 import time
 from collections.abc import Callable
 
@@ -21,29 +22,42 @@ class LeadIn:
         self._buffer = torch.ones(2 * properties.L2_cache_size // 4096, 1024, device=device)
         self._sums = self._buffer.sum(1)
         self._set_aside_bytes = cuda_driver.persisting_l2_bytes()
-        self._probe = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._marks = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
         self._cycles_per_us, self.flush_us, self._quiet_us = LEASE.calibrated("lead_in", self._calibrate)
 
     def _calibrate(self) -> tuple[float, float, float]:
         self._cycles_per_us = cycles_per_us = 1e6 / min(elapsed_us(lambda: spin(1_000_000)) for _ in range(3))
         return cycles_per_us, min(elapsed_us(self.flush) for _ in range(3)), min(self._probe_us() for _ in range(32))
 
-    def _probe_us(self) -> float:
-        start, end = self._probe
-        self.flush()  # It writes back what is in L2.
-        self.hold(15)
-        start.record()
-        self.flush()
-        self.flush()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) * 1e3
-
-    def wait_until_quiet(self) -> None:
-        """Waits until memory can be read at its full rate.
+    def probe(self) -> None:
+        """Queues a measurement of the rate at which memory can be read.
 
         The driver clears what any process has freed, in the background, and that slows kernels by up to a sixth.
         """
+        self.flush()  # It writes back what is in L2.
+        self.hold(15)
+        self._marks[0].record()
+        for mark in self._marks[1:]:
+            self.flush()
+            mark.record()
+
+    def was_quiet(self) -> bool:
+        """Whether the last probe read memory at its full rate. Just after a context switch it can be a little slow."""
+        slowness = self._probed_us() / self._quiet_us
+        return slowness <= _QUIET or (slowness <= _QUIET**3 and self._probe_us() <= _QUIET * self._quiet_us)
+
+    def _probed_us(self) -> float:
+        """The slowest of the three reads is left out, since the GPU's scheduler can delay one."""
+        self._marks[-1].synchronize()
+        reads_ms = [start.elapsed_time(end) for start, end in itertools.pairwise(self._marks)]
+        return (sum(reads_ms) - max(reads_ms)) * 1e3
+
+    def _probe_us(self) -> float:
+        self.probe()
+        return self._probed_us()
+
+    def wait_until_quiet(self) -> None:
+        LEASE.acquire()
         deadline, best_us = time.perf_counter() + _MAX_WAIT_S, self._probe_us()
         while best_us > _QUIET * self._quiet_us and time.perf_counter() < deadline:
             best_us = min(best_us, self._probe_us())

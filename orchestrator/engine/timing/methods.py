@@ -1,5 +1,6 @@
 """Which bursts and timers give a case its two times: the device's, and that of a call from Python."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -10,7 +11,7 @@ from orchestrator.config import MeasureConfig
 from orchestrator.engine.timing import bursts
 from orchestrator.engine.timing.bursts import BurstShape, TimedPair, WallTimer
 from orchestrator.engine.timing.cold import TracedTimer, Tracer
-from orchestrator.engine.timing.events import CallTimer, QueuedTimer
+from orchestrator.engine.timing.events import USUAL_HOST_US, CallTimer, HeldTimer
 from orchestrator.engine.timing.graphs import GraphRecorder, GraphTimer
 from orchestrator.engine.timing.lead_in import LeadIn
 from orchestrator.engine.timing.sampling import Samples, StoppingRule, run_untimed_pair, sample
@@ -20,7 +21,7 @@ from orchestrator.records import CacheMode, Side
 
 _MIN_BURSTS = 4  # The fewest of which the slowest and the fastest can be left out.
 _HOST_NOISE = 8  # The time from Python may have an interval this many times as wide as the device's.
-_MIN_LONG_BURSTS = 3  # From Python, where the device sets the pace, and so hardly varies.
+_BYTES_PER_US = 1.5e6  # Half of what an H100 can move.
 _CALL_BUDGETS = 3  # A pair of bursts from Python takes about this many times as long as one from graphs.
 
 
@@ -60,10 +61,11 @@ def rule_for_bursts(config: MeasureConfig, shape: BurstShape) -> StoppingRule:
     return replace(rule, budget_ms=1.5 * rule.budget_ms) if shape.is_full else rule
 
 
-def rule_for_calls(config: MeasureConfig, shape: BurstShape) -> StoppingRule:
+def rule_for_calls(config: MeasureConfig, shape: BurstShape, device_us: float = 0.0) -> StoppingRule:
     """Where the device sets the pace, the fewest pairs do. A host is far noisier, and usually needs more."""
     precision_pct, budget_ms = _HOST_NOISE * config.precision_pct, _CALL_BUDGETS * config.budget_ms
-    least = _least_bursts(config) if shape.is_full else max(_MIN_LONG_BURSTS, _least_bursts(config) - 1)
+    fewer = 0 if shape.is_full else 2 if device_us > 2 * USUAL_HOST_US else 1
+    least = max(_least_bursts(config) - fewer, 2)
     return StoppingRule(least, config.min_samples, precision_pct, budget_ms)
 
 
@@ -96,26 +98,26 @@ class GpuTiming:
                 if config.timer == "cupti":
                     raise UserError(f"measure.timer=cupti cannot be used: {error}.") from None
 
+    def _steady_shape(self, case: TimedCase, moved_bytes: int) -> BurstShape:
+        return bursts.steady_shape(moved_bytes, case.footprint_bytes, case.flops, self._l2_bytes, case.redraws)
+
     def time(self, case: TimedCase) -> Timing:
-        shape = bursts.steady_shape(case.moved_bytes, case.footprint_bytes, case.flops, self._l2_bytes, case.redraws)
-        pair = case.pair_for(shape)
-        calls = CallTimer(pair, self._lead_in)
-        self._lead_in.wait_until_quiet()
-        call, _ = sample(pair, calls, rule_for_calls(self._config, shape), case.seed)
-        timing = Timing("burst", "", call, call, self.cache, calls.host_us())
+        pair = case.pair_for(self._steady_shape(case, case.moved_bytes))
         if self.cache is CacheMode.STEADY:
-            return self._in_bursts(case, pair, timing, self._lead_in.flush)
-        del pair, calls  # Another rotation needs the room.
+            return self._in_bursts(case, pair, self._lead_in.flush, None)
+        timing = self._from_python(case, pair, None)
+        del pair  # Another rotation needs the room.
         if self.cache is CacheMode.COLD:
             return replace(self._cold(case, timing), capturable=self.can_capture(case))
         pair = case.pair_for(bursts.warm_shape(case.footprint_bytes, self._l2_bytes))
-        return self._in_bursts(case, pair, timing, partial(_read_into_cache, pair))
+        return self._in_bursts(case, pair, partial(_read_into_cache, pair), timing)
 
     def can_capture(self, case: TimedCase) -> bool | None:
         """Whether the candidate can be captured in a graph, and replays rightly on new values.
 
         It is not known where the reference cannot be captured.
         """
+        LEASE.acquire()
         pair = case.pair_for(bursts.SINGLE_CALL)
         run_untimed_pair(pair, WallTimer(pair))
         timer = GraphTimer(pair, self.graphs, lambda: None)
@@ -128,29 +130,44 @@ class GpuTiming:
             return False
         return True
 
-    def _in_bursts(self, case: TimedCase, pair: TimedPair, timing: Timing, set_cache: Callable[[], None]) -> Timing:
-        """Both sides are timed in graphs, or neither is. It ends without the lease, if they are."""
-        rule = rule_for_bursts(self._config, pair.shape)
-        longest_us = max(timing.call.reference + timing.call.candidate)
-        timer = GraphTimer(pair, self.graphs, set_cache, longest_us)
-        with LEASE.released():
-            if capturable := self._capture(case, timer):
-                timer.instantiate(min(pair.batch_pairs, rule.most_pairs))
-        self._lead_in.wait_until_quiet()
+    def _from_python(self, case: TimedCase, pair: TimedPair, in_graphs: Samples | None) -> Timing:
+        times = (in_graphs.reference_us, in_graphs.candidate_us) if in_graphs else ()
+        graph_us = {side: microseconds or 0.0 for side, microseconds in zip(Side, times, strict=False)}
+        least_us = min(graph_us.values(), default=0.0)
+        # Calls that are slow for their bytes hide their write-back, so a shorter burst of them shows their pace.
+        shape = self._steady_shape(case, max(case.moved_bytes, int(least_us * _BYTES_PER_US)))
+        if shape.calls < pair.shape.calls:
+            LEASE.defer()
+            pair = case.pair_for(shape)
+        calls, rule = CallTimer(pair, self._lead_in, graph_us), rule_for_calls(self._config, pair.shape, least_us)
+        call, _ = sample(pair, calls, rule, case.seed, self._lead_in)
+        return Timing("burst", "", call, call, self.cache, calls.host_us())
+
+    def _in_bursts(
+        self, case: TimedCase, pair: TimedPair, set_cache: Callable[[], None], from_python: Timing | None
+    ) -> Timing:
+        """Both sides are timed in graphs, or neither is. The time from Python is taken too, unless it is given."""
+        rule, device = rule_for_bursts(self._config, pair.shape), None
+        timer = GraphTimer(pair, self.graphs, set_cache)
+        pair.guard.wait_for_queued()
+        LEASE.release()
+        if capturable := self._capture(case, timer):
+            timer.instantiate(min(pair.batch_pairs, rule.most_pairs))
+            with contextlib.suppress(case.wrong_output):  # It may work on the host, which a replay leaves out.
+                device, stop_reason = sample(pair, timer, rule, case.seed, self._lead_in)
+        timing = from_python or self._from_python(case, pair, device)
+        if device:
+            LEASE.release()
+            timing = replace(timing, reference_kernels=timer.kernel_names(Side.REFERENCE))
+            return replace(timing, device=device, stop_reason=stop_reason, capturable=True, in_graph=True)
         if capturable:
-            try:
-                device, stop_reason = sample(pair, timer, rule, case.seed)
-                LEASE.release()
-                timing = replace(timing, reference_kernels=timer.kernel_names(Side.REFERENCE))
-                return replace(timing, device=device, stop_reason=stop_reason, capturable=True, in_graph=True)
-            except case.wrong_output:  # It does part of its work on the host, which a replay leaves out.
-                _require_own_stream(case, timer)
-                capturable = False
+            _require_own_stream(case, timer)
         del timer
+        LEASE.acquire()
         self.graphs.switch_contexts()
-        queued = QueuedTimer(pair, self._lead_in, set_cache, timing.host_us)
-        device, stop_reason = sample(pair, queued, rule, case.seed)
-        return replace(timing, device=device, stop_reason=stop_reason, capturable=capturable)
+        held = HeldTimer(pair, self._lead_in, set_cache, timing.host_us)
+        device, stop_reason = sample(pair, held, rule, case.seed, self._lead_in)
+        return replace(timing, device=device, stop_reason=stop_reason, capturable=False if capturable else capturable)
 
     def _capture(self, case: TimedCase, timer: GraphTimer) -> bool | None:
         reference, candidate = (timer.capture(side) for side in Side)
@@ -171,8 +188,8 @@ class GpuTiming:
             except TimerFailed:  # The candidate may run a profiler of its own.
                 pass
         pair = case.pair_for(bursts.SINGLE_CALL)
-        queued = QueuedTimer(pair, self._lead_in, self._lead_in.flush, host_us)
-        device, stop_reason = sample(pair, queued, rule, case.seed)
+        held = HeldTimer(pair, self._lead_in, self._lead_in.flush, host_us)
+        device, stop_reason = sample(pair, held, rule, case.seed)
         return replace(timing, timer="events", device=device, stop_reason=stop_reason)
 
 

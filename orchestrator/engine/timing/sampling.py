@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from orchestrator.config import MeasureConfig
 from orchestrator.engine.timing import statistics
 from orchestrator.engine.timing.bursts import BurstTimer, TimedPair
+from orchestrator.engine.timing.lead_in import LeadIn
 from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.records import NOISY_RATIO, Side
 
-_SLOW_PAIRS = 3  # A kernel that takes milliseconds varies little, and gets this many once far past the budget.
+# A kernel that takes milliseconds varies little, and gets this many pairs once it has used this many budgets.
+_SLOW_PAIRS, _SLOW_BUDGETS = 3, 10
+_ROUGH = 2.5  # Times the precision. Nearly all errors of over 1% come with an interval wider than this.
 _NOISY_BUDGET_MS = 1000.0  # An interval that is too wide to use is worth this much more sampling, whatever the budget.
 
 
@@ -57,74 +60,118 @@ class StoppingRule:
     most_pairs: int
     precision_pct: float
     budget_ms: float
+    usual_pairs: int = 0  # With fewer, the budget does not end the sampling of a speedup that is far from precise.
 
     @classmethod
     def of(cls, config: MeasureConfig, least_pairs: int) -> "StoppingRule":
-        return cls(least_pairs, config.max_samples, config.precision_pct, config.budget_ms)
+        return cls(least_pairs, config.max_samples, config.precision_pct, config.budget_ms, config.min_samples)
 
     def reason(self, samples: Samples, spent_ms: float) -> str | None:
         """Why sampling should stop now, if it should."""
         if not (samples.reference and samples.candidate):
             return "no_kernel"
-        if statistics.half_width(samples.reference, samples.candidate) * 100 <= self.precision_pct:
+        width_pct = statistics.half_width(samples.reference, samples.candidate) * 100
+        if width_pct <= self.precision_pct:
             return "precise"
         if len(samples.reference) >= self.most_pairs:
             return "max_samples"
-        if spent_ms < self.budget_ms or (spent_ms < _NOISY_BUDGET_MS and samples.is_noisy):
+        is_rough = width_pct > _ROUGH * self.precision_pct and len(samples.reference) < self.usual_pairs
+        if spent_ms < self.budget_ms * (_SLOW_BUDGETS if is_rough else 1) or (
+            spent_ms < _NOISY_BUDGET_MS and samples.is_noisy
+        ):
             return None
         return "budget"
 
 
-def sample(pair: TimedPair, timer: BurstTimer, rule: StoppingRule, seed: int) -> tuple[Samples, str]:
-    """Gives the samples, and why it stopped.
+def sample(
+    pair: TimedPair, timer: BurstTimer, rule: StoppingRule, seed: int, lead_in: LeadIn | None = None
+) -> tuple[Samples, str]:
+    """Gives the samples, and why it stopped. With a GPU's `lead_in`, none is taken while its memory is being cleared.
 
-    Pairs are taken in batches, with nothing between them that waits for the GPU. Their outputs are checked afterwards.
+    Pairs are taken in batches, whose outputs are checked afterwards. If the timer queues its bursts, all the pairs up
+    to the next use of the stopping rule are queued before the lease is taken.
     """
-    sampler = _Sampler(pair, timer, rule, seed)
+    sampler = _Sampler(pair, timer, rule, seed, lead_in)
     while not sampler.reason:
-        # Values that a recipe has to draw are too slow to make in case they are needed.
-        wanted = sampler.target if pair.rotation.redraws else rule.most_pairs
-        batch = min(pair.batch_pairs, wanted - sampler.pairs)
-        pair.rotation.draw_ahead(batch)
-        timer.prepare(batch)
-        sampler.take(batch)
+        sampler.take_batch()
         pair.outputs.verify()
     return sampler.samples, sampler.reason
 
 
 class _Sampler:
-    def __init__(self, pair: TimedPair, timer: BurstTimer, rule: StoppingRule, seed: int) -> None:
+    def __init__(
+        self, pair: TimedPair, timer: BurstTimer, rule: StoppingRule, seed: int, lead_in: LeadIn | None
+    ) -> None:
         self._pair, self._timer, self._rule, self._shuffler = pair, timer, rule, random.Random(seed)
         self._sides = list(Side)
         self._started: float | None = None  # The budget runs from the first burst.
-        self._uncollected: list[Side] = []
+        self._uncollected: list[Side | None] = []  # None is a burst whose time does not count.
         self._times: dict[Side, list[float | None]] = {side: [] for side in Side}
-        self.pairs, self.target = 0, rule.least_pairs  # The rule is next asked after `target` pairs.
+        self._target = rule.least_pairs  # The rule is next asked after this many pairs.
+        self._defers = timer.queues
+        self._prober = lead_in if timer.queues else None
+        if lead_in and not timer.queues:
+            lead_in.wait_until_quiet()
         self.samples, self.reason = Samples((), ()), ""
 
-    def take(self, batch: int) -> None:
-        """Takes that many pairs, or fewer if the rule says to stop."""
+    @property
+    def _pairs(self) -> int:
+        return len(self._times[Side.REFERENCE]) + self._uncollected.count(Side.REFERENCE)
+
+    def take_batch(self) -> None:
+        """Takes as many pairs as can be kept, or fewer if the rule says to stop."""
+        pair, rule = self._pair, self._rule
+        # Values that a recipe has to draw are too slow to make in case they are needed.
+        wanted = self._target if pair.rotation.redraws else rule.most_pairs
+        batch = min(pair.batch_pairs, wanted - self._pairs)
+        self._defer()
+        pair.rotation.draw_ahead(batch)
+        self._defer()
+        self._timer.prepare(batch)
         self._started = started = self._started or LEASE.clock()
-        for _ in range(batch):
-            if self.pairs % 2 or self._shuffler.random() < 0.5:  # Of every two pairs, each side goes first in one.
-                self._sides.reverse()
-            run_pair(self._pair, self._timer, self._sides)
-            self._uncollected += self._sides
-            self.pairs += 1
-            is_slow = self.pairs >= _SLOW_PAIRS and (LEASE.clock() - started) * 1e3 > 10 * self._rule.budget_ms
-            if self.pairs >= self.target or is_slow:
-                self._collect()
-                self.reason = self._rule.reason(self.samples, (LEASE.clock() - started) * 1e3) or ""
-                self.target = min(self._rule.most_pairs, self.pairs + max(2, self.pairs // 4 * 2))
+        for left in reversed(range(batch)):
+            self._take_pair()
+            is_slow = self._pairs >= _SLOW_PAIRS and (LEASE.clock() - started) * 1e3 > _SLOW_BUDGETS * rule.budget_ms
+            is_due = self._pairs >= self._target or is_slow
+            if is_due or not left:
+                is_due &= self._collect()
+            if is_due:
+                self.reason = rule.reason(self.samples, (LEASE.clock() - started) * 1e3) or ""
+                self._target = min(rule.most_pairs, self._pairs + max(2, self._pairs // 4 * 2))
             if self.reason:
                 return
-        self._collect()
 
-    def _collect(self) -> None:
-        for side, microseconds in zip(self._uncollected, self._timer.collect(), strict=True):
-            self._times[side].append(microseconds)
-        self._uncollected.clear()
+    def _defer(self) -> None:
+        if self._defers:
+            LEASE.defer()
+
+    def _take_pair(self) -> None:
+        if not self._uncollected:
+            self._defer()
+            if self._prober:
+                self._prober.probe()
+        if self._pairs % 2 or self._shuffler.random() < 0.5:  # Of every two pairs, each side goes first in one.
+            self._sides.reverse()
+        was_deferring = LEASE.is_deferring
+        run_pair(self._pair, self._timer, self._sides)
+        if was_deferring and not LEASE.is_deferring:  # A call may have waited for the lease, and would again.
+            self._uncollected += [None, None]
+            self._defers = False
+        else:
+            self._uncollected += self._sides
+
+    def _collect(self) -> bool:
+        """Says whether the new samples count."""
+        taken, self._uncollected = list(zip(self._uncollected, self._timer.collect(), strict=True)), []
+        if self._prober and not self._prober.was_quiet():
+            self._prober.wait_until_quiet()
+            self._defers, self._prober = False, None  # While this process keeps the lease, no other frees memory.
+            return False
+        for side, microseconds in taken:
+            if side:
+                self._times[side].append(microseconds)
         self.samples = Samples(*(() if None in times else tuple(filter(None, times)) for times in self._times.values()))
+        return True
 
 
 def run_pair(pair: TimedPair, timer: BurstTimer, sides: list[Side]) -> None:
@@ -132,8 +179,10 @@ def run_pair(pair: TimedPair, timer: BurstTimer, sides: list[Side]) -> None:
     pair.rotation.refresh()
     pair.outputs.begin()
     for side in sides:
+        LEASE.keep_deferring()
         pair.rotation.restore()
         timer.time(side)
+    LEASE.keep_deferring()
     pair.outputs.end()
 
 
