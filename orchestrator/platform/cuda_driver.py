@@ -5,12 +5,13 @@ import mmap
 import uuid
 from collections.abc import Set
 from functools import cache
+from typing import Any
 
 _MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS = 36, 37  # CUdevice_attribute
 _PERSISTING_L2_BYTES = 6  # CUlimit
 _ACCESS_POLICY_WINDOW = 1  # CUstreamAttrID
 _KERNEL_NODE = 0  # CUgraphNodeType
-_PROGRAMMATIC_EDGE = 1  # CUgraphDependencyType
+_PROGRAMMATIC_EDGE = 1  # CUgraphDependencyType, the third byte of CUgraphEdgeData
 _INSTANCE_FLAGS = 1 | 8  # As PyTorch gives them: free a replay's allocations at the next, and heed priorities.
 _DEVICE_MAPPED, _AT_LEAST, _UNTIMED = 2, 0, 2  # Flags for registered memory, a wait for a value, and an event.
 _EMPTY_KERNEL = b".version 6.0\n.target sm_50\n.address_size 64\n.visible .entry nothing() { ret; }\n"
@@ -169,18 +170,27 @@ def last_captured_nodes(stream: int) -> list[int]:
     return _capture_of(stream)[1]
 
 
+def _edges(graph: int) -> list[tuple[int, int, Any]]:
+    """Each edge's source, its target, and its CUgraphEdgeData. A driver before CUDA 12.3 gives none."""
+    handle, count = ctypes.c_void_p(graph), ctypes.c_size_t()
+    if hasattr(_library(), "cuGraphGetEdges_v2"):
+        call("cuGraphGetEdges_v2", handle, None, None, None, ctypes.byref(count))
+    sources, targets = (ctypes.c_void_p * count.value)(), (ctypes.c_void_p * count.value)()
+    kinds = (ctypes.c_uint8 * 8 * count.value)()
+    if count.value:
+        call("cuGraphGetEdges_v2", handle, sources, targets, kinds, ctypes.byref(count))
+    return list(zip(sources, targets, kinds, strict=True))
+
+
+def has_branches(graph: int) -> bool:
+    edges = _edges(graph)
+    return any(len({edge[end] for edge in edges}) < len(edges) for end in (0, 1))
+
+
 def forbid_early_launches(graph: int, after: Set[int]) -> None:
     """Makes whatever follows these nodes wait for their end, even a programmatic dependent launch."""
-    if not hasattr(_library(), "cuGraphGetEdges_v2"):  # Before CUDA 12.3 a graph has no such edges.
-        return
-    handle, count = ctypes.c_void_p(graph), ctypes.c_size_t()
-    call("cuGraphGetEdges_v2", handle, None, None, None, ctypes.byref(count))
-    if not count.value:
-        return
-    sources, targets = (ctypes.c_void_p * count.value)(), (ctypes.c_void_p * count.value)()
-    kinds = (ctypes.c_uint8 * 8 * count.value)()  # CUgraphEdgeData, whose third byte is the type.
-    call("cuGraphGetEdges_v2", handle, sources, targets, kinds, ctypes.byref(count))
-    for source, target, kind in zip(sources, targets, kinds, strict=True):
+    handle = ctypes.c_void_p(graph)
+    for source, target, kind in _edges(graph):
         if kind[2] == _PROGRAMMATIC_EDGE and source in after:
             ends = [ctypes.byref(ctypes.c_void_p(node)) for node in (source, target)]
             call("cuGraphRemoveDependencies_v2", handle, *ends, kind, ctypes.c_size_t(1))

@@ -21,6 +21,7 @@ def set_environment(device: str) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray hides no GPU from an actor that asked for none
         os.environ["TRITON_INTERPRET"] = "1"
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # A kernel that calls Ray would start one, open to the network.
+    os.environ.setdefault("CUDA_SCALE_LAUNCH_QUEUES", "4x")  # A stream takes only 1,020 launches before the host waits.
     # cuDNN's plans are used for one case and never again, and by default 10,000 of them would be kept.
     os.environ.setdefault("TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT", "64")
     # Triton's default is in the home folder, which is often a network disk where workers race.

@@ -55,6 +55,10 @@ class GpuLease:
         self._gate = None
 
     @property
+    def has_gate(self) -> bool:
+        return self._gate is not None
+
+    @property
     def is_deferring(self) -> bool:
         return self._gate is not None and self._gate.is_closed
 

@@ -1,5 +1,6 @@
 """Several copies of a case's inputs, which timed calls take in turn. No two calls of a kernel get the same values."""
 
+import random
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +14,8 @@ from orchestrator.operators.narrow import is_narrow
 from orchestrator.operators.specs import torch_value
 from orchestrator.platform.gpu_lease import LEASE
 
-_MAX_SHIFT = 4096  # In elements.
+_MAX_SHIFT = 4096  # In steps.
+_LARGE_BYTES, _VECTOR_BYTES = 4 << 20, 16
 
 
 @dataclass(frozen=True)
@@ -129,20 +131,31 @@ class Rotation:
         return _Varied(source.view(dtype)[elements], targets.view(dtype)[:, elements], scaled)
 
     def _shift(self, varied: _Varied, factors: Tensor | None) -> None:
-        """Each copy starts one element further into the source than the copy before, and is padded from its start."""
+        """Each copy starts a step further into the source than the copy before, and is padded from its start.
+
+        A large input gets a launch for each copy, on aligned memory, since PyTorch vectorises only those.
+        """
         source, targets, copies = varied.source, varied.targets, len(self)
-        reach = min(_MAX_SHIFT, len(source) // 2)
-        step = int(reach > copies)
-        first = (self._seed + self.number * (copies if step else 1)) % (reach + 1 - copies * step)
-        body = source.as_strided((copies, len(source) - reach), (step, 1), int(source.storage_offset()) + first)
-        for values, target in (
-            (body, targets[:, : len(source) - reach]),
-            (source[:reach], targets[:, len(source) - reach :]),
-        ):
-            if factors is None:
-                target.copy_(values)
-            else:
-                torch.mul(values, factors, out=target)
+        is_large = source.nbytes >= _LARGE_BYTES
+        unit = _VECTOR_BYTES // source.itemsize if is_large else 1
+        steps = min(_MAX_SHIFT, len(source) // 2)
+        step, kept = int(steps > copies), len(source) - steps * unit
+        first = (self._seed + self.number * (copies if step else 1)) % (steps + 1 - copies * step)
+        body = source.as_strided((copies, kept), (step * unit, 1), int(source.storage_offset()) + first * unit)
+        _scale(source[: steps * unit], factors, targets[:, kept:])
+        if not is_large:
+            _scale(body, factors, targets[:, :kept])
+            return
+        chance = random.Random(self._seed + self.number)
+        for values, target in zip(body, targets[:, :kept], strict=True):
+            _scale(values, None if factors is None else chance.uniform(0.5, 1), target)
+
+
+def _scale(values: Tensor, factor: Tensor | float | None, target: Tensor) -> None:
+    if factor is None:
+        target.copy_(values)
+    else:
+        torch.mul(values, factor, out=target)
 
 
 def must_redraw(operands: Operands, own_memory: bool) -> bool:

@@ -111,6 +111,7 @@ class TimedPair:
     outputs: OutputCheck
     guard: Guard
     batch_pairs: int = 1
+    may_defer: bool = True  # Whether queued bursts may wait behind the lease's gate.
 
     def warm_up(self, side: Side, calls: int) -> None:
         """Calls on the first copy, whose own call is a lead and is not timed."""
@@ -145,6 +146,10 @@ class BurstTimer:
     def time(self, side: Side) -> None:
         """Runs a burst of one side, and hands its results to the check."""
         raise NotImplementedError
+
+    def expected(self) -> list[float | None] | None:
+        """What `collect` is likely to give, if that is known without waiting."""
+        return None
 
     def collect(self) -> list[float | None]:
         """Microseconds for each call, for each burst since the last collection. None is one that launched nothing."""

@@ -16,7 +16,7 @@ from orchestrator.records import Side
 
 _IDLE_SYNC_US = 25.0  # Waiting for an idle device takes less than this.
 _MARGIN = 1.5  # The GPU is held for this many times as long as the launches are expected to take.
-USUAL_HOST_US = 20.0  # Few calls take longer to launch.
+USUAL_HOST_US = 15.0  # Few calls take longer to launch.
 _WARM_CALLS = 12  # The first calls after other work find the CPU's caches cold, which those of a loop do not.
 
 
@@ -94,7 +94,7 @@ class CallTimer(HeldTimer):
         self.queues = pair.guard.may_queue and bool(graph_us)
         self._device_us = dict(graph_us or dict.fromkeys(Side, math.inf))
         self._host_us: dict[Side, list[float]] = {side: [] for side in Side}
-        self._bursts: list[tuple[float, Callable[[], float]]] = []
+        self._bursts: list[tuple[Side, float, Callable[[], float]]] = []
 
     def host_us(self) -> dict[Side, float]:
         return {side: median(samples) for side, samples in self._host_us.items()}
@@ -104,13 +104,16 @@ class CallTimer(HeldTimer):
         is_near_host_bound = min(self._host_us[side], default=USUAL_HOST_US) > 0.5 * self._device_us[side]
         was_deferring = LEASE.is_deferring
         host_us, device_us = self._burst(side, warm_ups=_WARM_CALLS - lead if lead and is_near_host_bound else 0)
-        self._bursts.append((host_us, device_us))
+        self._bursts.append((side, host_us, device_us))
         if LEASE.is_deferring is was_deferring:  # Otherwise it may hold a wait for the lease.
             self._host_us[side].append(host_us)
         if not self.queues:
             self._device_us[side] = min(self._device_us[side], device_us())
 
+    def expected(self) -> list[float | None] | None:
+        return [max(host_us, self._device_us[side]) for side, host_us, _ in self._bursts] if self.queues else None
+
     def collect(self) -> list[float | None]:
         self._pair.guard.wait_for_queued()
         bursts, self._bursts = self._bursts, []
-        return [max(host_us, device_us()) for host_us, device_us in bursts]
+        return [max(host_us, device_us()) for _, host_us, device_us in bursts]

@@ -115,7 +115,7 @@ class GraphRecorder:
             self.capture([call])
 
     def launch(self, lead: CUDAGraph | None, counted: cuda_driver.GraphInstance, stopwatch: Stopwatch) -> None:
-        self.lead_in.hold(_HOLD_US)
+        self.lead_in.hold_for_host(_HOLD_US)
         if lead:
             lead.replay()
         stopwatch.start()
@@ -209,6 +209,11 @@ class GraphTimer(BurstTimer):
         """Whether a captured side put any work on the stream."""
         return self._bursts[side].counted is not None
 
+    def forks(self) -> bool:
+        """Whether a captured side uses several streams."""
+        graphs = (burst.lead or burst.counted for burst in self._bursts.values())
+        return any(cuda_driver.has_branches(graph.raw_cuda_graph()) for graph in graphs if graph)
+
     def kernel_names(self, side: Side) -> list[str] | None:
         """The distinct kernels of a captured side. They show when cuDNN or cuBLAS has made another choice."""
         graph = self._bursts[side].lead or self._bursts[side].counted
@@ -240,7 +245,7 @@ class GraphTimer(BurstTimer):
             recorder.lead_in.unpin()
         self._pair.guard.announce(Side.CANDIDATE if self.queues else side)  # Its bursts may still be queued.
         if not (self._queued and self.queues):  # After a wait the host is slow, and the GPU must not catch up with it.
-            recorder.lead_in.hold(3 * _HOLD_US)
+            recorder.lead_in.hold_for_host(3 * _HOLD_US)
         stopwatch = self._stopwatches[len(self._queued)] if burst.counted else None
         self._set_cache()
         if stopwatch:

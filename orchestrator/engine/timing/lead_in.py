@@ -10,7 +10,9 @@ from orchestrator.platform import cuda_driver, torch_compat
 from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.platform.torch_compat import spin
 
-_QUIET = 1.04  # Reading memory may take this many times as long as it does on an idle GPU.
+# Reading memory usually takes 1.03 times its least time on an H100, and 1.16 times while the driver clears some.
+_QUIET = 1.08
+_IDLE_LAUNCH_S = 0.0007  # A launch and its wait take 15 µs on an idle GPU, and 2 ms during another's time slice.
 _MAX_WAIT_S = 0.3
 
 
@@ -22,7 +24,7 @@ class LeadIn:
         self._buffer = torch.ones(2 * properties.L2_cache_size // 4096, 1024, device=device)
         self._sums = self._buffer.sum(1)
         self._set_aside_bytes = cuda_driver.persisting_l2_bytes()
-        self._marks = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
+        self._marks = [torch.cuda.Event(enable_timing=True) for _ in range(3)]
         self._cycles_per_us, self.flush_us, self._quiet_us = LEASE.calibrated("lead_in", self._calibrate)
 
     def _calibrate(self) -> tuple[float, float, float]:
@@ -35,22 +37,33 @@ class LeadIn:
         The driver clears what any process has freed, in the background, and that slows kernels by up to a sixth.
         """
         self.flush()  # It writes back what is in L2.
-        self.hold(15)
+        self.hold_for_host(15)
         self._marks[0].record()
         for mark in self._marks[1:]:
             self.flush()
             mark.record()
 
     def was_quiet(self) -> bool:
-        """Whether the last probe read memory at its full rate. Just after a context switch it can be a little slow."""
-        slowness = self._probed_us() / self._quiet_us
-        return slowness <= _QUIET or (slowness <= _QUIET**3 and self._probe_us() <= _QUIET * self._quiet_us)
+        """Whether the last probe read memory at its full rate."""
+        return self._probed_us() <= _QUIET * self._quiet_us
+
+    def was_alone(self) -> bool:
+        """Call this after a wait, with the lease still held. It says whether no neighbour has had time slices.
+
+        A stream that waits for one behind a gate, as cuDNN's side streams can, spins through its process's time slices.
+        It does so until that process gets the lease, so if it has begun it is still there.
+        """
+        if not LEASE.has_gate:
+            return True
+        started = time.perf_counter()
+        spin(1)
+        torch_compat.wait_for_gpu()
+        return time.perf_counter() - started < _IDLE_LAUNCH_S
 
     def _probed_us(self) -> float:
-        """The slowest of the three reads is left out, since the GPU's scheduler can delay one."""
+        """The faster of two reads, since the GPU's scheduler can delay one."""
         self._marks[-1].synchronize()
-        reads_ms = [start.elapsed_time(end) for start, end in itertools.pairwise(self._marks)]
-        return (sum(reads_ms) - max(reads_ms)) * 1e3
+        return min(start.elapsed_time(end) for start, end in itertools.pairwise(self._marks)) * 1e3
 
     def _probe_us(self) -> float:
         self.probe()
@@ -72,6 +85,10 @@ class LeadIn:
 
     def flush(self) -> None:
         torch.sum(self._buffer, 1, out=self._sums)
+
+    def hold_for_host(self, microseconds: float) -> None:
+        """Gives the host a lead over the GPU. Behind a gate it has one."""
+        self.hold(0.0 if LEASE.is_deferring else microseconds)
 
     def hold(self, microseconds: float) -> None:
         """Keeps the GPU busy, so that what follows is all queued before any of it starts."""

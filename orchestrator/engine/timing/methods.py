@@ -1,6 +1,5 @@
 """Which bursts and timers give a case its two times: the device's, and that of a call from Python."""
 
-import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -138,9 +137,10 @@ class GpuTiming:
         shape = self._steady_shape(case, max(case.moved_bytes, int(least_us * _BYTES_PER_US)))
         if shape.calls < pair.shape.calls:
             LEASE.defer()
-            pair = case.pair_for(shape)
+            pair = replace(case.pair_for(shape), may_defer=pair.may_defer)
         calls, rule = CallTimer(pair, self._lead_in, graph_us), rule_for_calls(self._config, pair.shape, least_us)
         call, _ = sample(pair, calls, rule, case.seed, self._lead_in)
+        self._lead_in.unpin()
         return Timing("burst", "", call, call, self.cache, calls.host_us())
 
     def _in_bursts(
@@ -153,8 +153,12 @@ class GpuTiming:
         LEASE.release()
         if capturable := self._capture(case, timer):
             timer.instantiate(min(pair.batch_pairs, rule.most_pairs))
-            with contextlib.suppress(case.wrong_output):  # It may work on the host, which a replay leaves out.
+            pair = replace(pair, may_defer=not timer.forks())  # Its other streams would spin, and disturb neighbours.
+            try:
                 device, stop_reason = sample(pair, timer, rule, case.seed, self._lead_in)
+            except case.wrong_output:
+                if self._replays_rightly(case, pair, set_cache):
+                    raise
         timing = from_python or self._from_python(case, pair, device)
         if device:
             LEASE.release()
@@ -168,6 +172,17 @@ class GpuTiming:
         held = HeldTimer(pair, self._lead_in, set_cache, timing.host_us)
         device, stop_reason = sample(pair, held, rule, case.seed, self._lead_in)
         return replace(timing, device=device, stop_reason=stop_reason, capturable=False if capturable else capturable)
+
+    def _replays_rightly(self, case: TimedCase, pair: TimedPair, set_cache: Callable[[], None]) -> bool:
+        """A wrong replay is excused only if a second capture is wrong too, as when the kernel works on the host."""
+        timer = GraphTimer(pair, self.graphs, set_cache)
+        if not self._capture(case, timer):
+            return False
+        try:
+            sample(pair, timer, rule_for_bursts(self._config, pair.shape), case.seed)
+        except case.wrong_output:
+            return False
+        return True
 
     def _capture(self, case: TimedCase, timer: GraphTimer) -> bool | None:
         reference, candidate = (timer.capture(side) for side in Side)
@@ -183,13 +198,14 @@ class GpuTiming:
             pair = case.pair_for(bursts.cold_shape(case.footprint_bytes))
             try:
                 with self._tracer.session():
-                    device, stop_reason = sample(pair, TracedTimer(pair, self._tracer, host_us), rule, case.seed)
+                    traced = TracedTimer(pair, self._tracer, host_us)
+                    device, stop_reason = sample(pair, traced, rule, case.seed, self._lead_in)
                 return replace(timing, timer="cupti", device=device, stop_reason=stop_reason)
             except TimerFailed:  # The candidate may run a profiler of its own.
                 pass
         pair = case.pair_for(bursts.SINGLE_CALL)
         held = HeldTimer(pair, self._lead_in, self._lead_in.flush, host_us)
-        device, stop_reason = sample(pair, held, rule, case.seed)
+        device, stop_reason = sample(pair, held, rule, case.seed, self._lead_in)
         return replace(timing, timer="events", device=device, stop_reason=stop_reason)
 
 

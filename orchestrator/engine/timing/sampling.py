@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 from dataclasses import dataclass
 
 from orchestrator.config import MeasureConfig
@@ -14,6 +15,7 @@ from orchestrator.records import NOISY_RATIO, Side
 # A kernel that takes milliseconds varies little, and gets this many pairs once it has used this many budgets.
 _SLOW_PAIRS, _SLOW_BUDGETS = 3, 10
 _ROUGH = 2.5  # Times the precision. Nearly all errors of over 1% come with an interval wider than this.
+_MAX_RETAKES, _NEIGHBOURS_TURN_S = 16, 0.01  # A process from outside the pool would disturb every one.
 _NOISY_BUDGET_MS = 1000.0  # An interval that is too wide to use is worth this much more sampling, whatever the budget.
 
 
@@ -102,21 +104,27 @@ class _Sampler:
     def __init__(
         self, pair: TimedPair, timer: BurstTimer, rule: StoppingRule, seed: int, lead_in: LeadIn | None
     ) -> None:
-        self._pair, self._timer, self._rule, self._shuffler = pair, timer, rule, random.Random(seed)
-        self._sides = list(Side)
-        self._started: float | None = None  # The budget runs from the first burst.
+        self._pair, self._timer, self._rule, self._lead_in = pair, timer, rule, lead_in
+        self._sides, self._shuffler = list(Side), random.Random(seed)
+        self._started = 0.0  # The budget runs from the first burst that counts.
         self._uncollected: list[Side | None] = []  # None is a burst whose time does not count.
-        self._times: dict[Side, list[float | None]] = {side: [] for side in Side}
+        self._taken: list[tuple[Side | None, float | None]] = []
         self._target = rule.least_pairs  # The rule is next asked after this many pairs.
-        self._defers = timer.queues
-        self._prober = lead_in if timer.queues else None
-        if lead_in and not timer.queues:
-            lead_in.wait_until_quiet()
-        self.samples, self.reason = Samples((), ()), ""
+        self._defers = timer.queues and pair.may_defer
+        self._retakes = 0
+        self.reason = ""
+
+    @property
+    def samples(self) -> Samples:
+        return _samples_of(self._taken)
 
     @property
     def _pairs(self) -> int:
-        return len(self._times[Side.REFERENCE]) + self._uncollected.count(Side.REFERENCE)
+        return len(self._taken) // 2 + self._uncollected.count(Side.REFERENCE)
+
+    @property
+    def _spent_ms(self) -> float:
+        return (LEASE.clock() - self._started) * 1e3
 
     def take_batch(self) -> None:
         """Takes as many pairs as can be kept, or fewer if the rule says to stop."""
@@ -124,32 +132,47 @@ class _Sampler:
         # Values that a recipe has to draw are too slow to make in case they are needed.
         wanted = self._target if pair.rotation.redraws else rule.most_pairs
         batch = min(pair.batch_pairs, wanted - self._pairs)
-        self._defer()
+        self._claim_gpu()
         pair.rotation.draw_ahead(batch)
-        self._defer()
+        self._claim_gpu()
         self._timer.prepare(batch)
-        self._started = started = self._started or LEASE.clock()
         for left in reversed(range(batch)):
             self._take_pair()
-            is_slow = self._pairs >= _SLOW_PAIRS and (LEASE.clock() - started) * 1e3 > _SLOW_BUDGETS * rule.budget_ms
+            is_slow = self._pairs >= _SLOW_PAIRS and self._spent_ms > _SLOW_BUDGETS * rule.budget_ms
             is_due = self._pairs >= self._target or is_slow
-            if is_due or not left:
-                is_due &= self._collect()
-            if is_due:
-                self.reason = rule.reason(self.samples, (LEASE.clock() - started) * 1e3) or ""
-                self._target = min(rule.most_pairs, self._pairs + max(2, self._pairs // 4 * 2))
+            if is_due and left and self._expects_to_go_on():
+                self._raise_target()
+            elif (is_due or not left) and self._collect() and is_due:
+                self.reason = rule.reason(self.samples, self._spent_ms) or ""
+                self._raise_target()
             if self.reason:
                 return
 
-    def _defer(self) -> None:
+    def _claim_gpu(self) -> None:
         if self._defers:
             LEASE.defer()
+        else:
+            LEASE.acquire()
+
+    def _raise_target(self) -> None:
+        self._target = min(self._rule.most_pairs, self._pairs + max(2, self._pairs // 4 * 2))
+
+    def _expects_to_go_on(self) -> bool:
+        """Then more pairs can be queued without a wait."""
+        if (expected := self._timer.expected()) is None:
+            return False
+        samples = _samples_of([*self._taken, *zip(self._uncollected, expected, strict=True)])
+        return not self._rule.reason(samples, self._spent_ms)
 
     def _take_pair(self) -> None:
         if not self._uncollected:
-            self._defer()
-            if self._prober:
-                self._prober.probe()
+            self._claim_gpu()
+            if self._lead_in and LEASE.is_deferring:
+                self._lead_in.probe()
+            elif self._lead_in:
+                self._lead_in.wait_until_quiet()
+        if not self._pairs:
+            self._started = LEASE.clock()
         if self._pairs % 2 or self._shuffler.random() < 0.5:  # Of every two pairs, each side goes first in one.
             self._sides.reverse()
         was_deferring = LEASE.is_deferring
@@ -161,17 +184,24 @@ class _Sampler:
             self._uncollected += self._sides
 
     def _collect(self) -> bool:
-        """Says whether the new samples count."""
+        """Says whether the new samples count. If the GPU was disturbed, they are to be taken again."""
         taken, self._uncollected = list(zip(self._uncollected, self._timer.collect(), strict=True)), []
-        if self._prober and not self._prober.was_quiet():
-            self._prober.wait_until_quiet()
-            self._defers, self._prober = False, None  # While this process keeps the lease, no other frees memory.
-            return False
-        for side, microseconds in taken:
-            if side:
-                self._times[side].append(microseconds)
-        self.samples = Samples(*(() if None in times else tuple(filter(None, times)) for times in self._times.values()))
+        if self._lead_in and self._retakes < _MAX_RETAKES:
+            if not self._lead_in.was_alone():
+                self._retakes += 1
+                with LEASE.released():
+                    time.sleep(_NEIGHBOURS_TURN_S)
+                return False
+            if self._defers and not self._lead_in.was_quiet():
+                self._defers = False  # While this process keeps the lease, no other frees memory.
+                return False
+        self._taken += [one for one in taken if one[0]]
         return True
+
+
+def _samples_of(taken: list[tuple[Side | None, float | None]]) -> Samples:
+    times = ([microseconds for one, microseconds in taken if one is side] for side in Side)
+    return Samples(*(() if None in own else tuple(filter(None, own)) for own in times))
 
 
 def run_pair(pair: TimedPair, timer: BurstTimer, sides: list[Side]) -> None:

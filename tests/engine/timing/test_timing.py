@@ -91,7 +91,7 @@ def test_sampling_says_why_it_stopped(monkeypatch, times, settings, reason, samp
 @pytest.mark.parametrize(("times", "pairs"), [([50.0], 4), ([9.0, 14.0, 11.0, 20.0, 7.0], 8)])
 def test_calls_from_python_are_sampled_longer_where_the_host_is_noisy(times, pairs):
     script, taken = itertools.cycle(times), []
-    timer = Mock(time=lambda side: taken.append(next(script)))
+    timer = Mock(time=lambda side: taken.append(next(script)), expected=lambda: list(taken))
     timer.collect = lambda: [taken.pop(0) for _ in range(len(taken))]
     samples, _ = sample(
         Mock(batch_pairs=3), timer, methods.rule_for_calls(MeasureConfig(budget_ms=1e6), bursts.BurstShape(4, 12)), 0
