@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from orchestrator.backends.loading.after_import import after_import
+from orchestrator.engine.checking import error_bound
 from orchestrator.engine.runner import CaseRunner
+from orchestrator.operators.rules import Check
 from orchestrator.platform import cuda_driver, torch_compat, triton_compat
 from orchestrator.platform.gpu_lease import LEASE, Access
 from orchestrator.records import Case
@@ -44,6 +46,9 @@ def warm_up(runner: CaseRunner) -> None:
     """Loads the kernels that every check uses. Processes can do that side by side, and not once cases have begun."""
     with LEASE.hold(Access.SHARED):
         runner.measure_eager(_WARM_UP)
+        wanted = torch.ones(64, dtype=torch.float16, device=runner.device)  # Eager never differs from itself.
+        error_bound.compare(2 * wanted, wanted, Check.SUMMED)
+        torch.isclose(wanted, wanted, equal_nan=True)
     try:
         LEASE.defer()
     except cuda_driver.DriverError:  # Streams cannot wait for memory here. The sweep is slower, and no less right.

@@ -16,7 +16,7 @@ from orchestrator.records import Side
 
 _IDLE_SYNC_US = 25.0  # Waiting for an idle device takes less than this.
 _MARGIN = 1.5  # The GPU is held for this many times as long as the launches are expected to take.
-USUAL_HOST_US = 15.0  # Few calls take longer to launch.
+USUAL_HOST_US = 20.0  # Few calls take longer to launch.
 _WARM_CALLS = 12  # The first calls after other work find the CPU's caches cold, which those of a loop do not.
 
 

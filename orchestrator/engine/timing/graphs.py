@@ -22,7 +22,7 @@ from orchestrator.platform import cuda_driver, torch_compat
 from orchestrator.platform.gpu_lease import LEASE
 from orchestrator.records import Side
 
-_HOLD_US = 30.0  # With the flush before it, this outlasts the launch of two graphs.
+_HOLD_US = 30.0  # With the flush, it outlasts the launch of two graphs. Without it samples vary a fifth more.
 _ARENA_BYTES = 768 << 20  # A burst of all but the largest cases fits.
 _MIN_US = 0.5  # No kernel in a graph takes less.
 _MAX_NAME = 240  # Templates make a kernel's name run to thousands of characters.
@@ -115,7 +115,7 @@ class GraphRecorder:
             self.capture([call])
 
     def launch(self, lead: CUDAGraph | None, counted: cuda_driver.GraphInstance, stopwatch: Stopwatch) -> None:
-        self.lead_in.hold_for_host(_HOLD_US)
+        self.lead_in.hold(_HOLD_US)
         if lead:
             lead.replay()
         stopwatch.start()
@@ -244,8 +244,9 @@ class GraphTimer(BurstTimer):
         if side is Side.CANDIDATE:
             recorder.lead_in.unpin()
         self._pair.guard.announce(Side.CANDIDATE if self.queues else side)  # Its bursts may still be queued.
-        if not (self._queued and self.queues):  # After a wait the host is slow, and the GPU must not catch up with it.
-            recorder.lead_in.hold_for_host(3 * _HOLD_US)
+        has_waited = not (self._queued and self.queues)
+        if has_waited and not LEASE.is_deferring:  # The host is then slow at first, and the GPU must not catch up.
+            recorder.lead_in.hold(3 * _HOLD_US)
         stopwatch = self._stopwatches[len(self._queued)] if burst.counted else None
         self._set_cache()
         if stopwatch:

@@ -37,7 +37,7 @@ class LeadIn:
         The driver clears what any process has freed, in the background, and that slows kernels by up to a sixth.
         """
         self.flush()  # It writes back what is in L2.
-        self.hold_for_host(15)
+        self.hold(15)
         self._marks[0].record()
         for mark in self._marks[1:]:
             self.flush()
@@ -85,10 +85,6 @@ class LeadIn:
 
     def flush(self) -> None:
         torch.sum(self._buffer, 1, out=self._sums)
-
-    def hold_for_host(self, microseconds: float) -> None:
-        """Gives the host a lead over the GPU. Behind a gate it has one."""
-        self.hold(0.0 if LEASE.is_deferring else microseconds)
 
     def hold(self, microseconds: float) -> None:
         """Keeps the GPU busy, so that what follows is all queued before any of it starts."""

@@ -135,7 +135,7 @@ class GpuTiming:
         least_us = min(graph_us.values(), default=0.0)
         # Calls that are slow for their bytes hide their write-back, so a shorter burst of them shows their pace.
         shape = self._steady_shape(case, max(case.moved_bytes, int(least_us * _BYTES_PER_US)))
-        if shape.calls < pair.shape.calls:
+        if least_us > USUAL_HOST_US and shape.calls < pair.shape.calls:
             LEASE.defer()
             pair = replace(case.pair_for(shape), may_defer=pair.may_defer)
         calls, rule = CallTimer(pair, self._lead_in, graph_us), rule_for_calls(self._config, pair.shape, least_us)

@@ -14,7 +14,7 @@ from orchestrator.records import NOISY_RATIO, Side
 
 # A kernel that takes milliseconds varies little, and gets this many pairs once it has used this many budgets.
 _SLOW_PAIRS, _SLOW_BUDGETS = 3, 10
-_ROUGH = 2.5  # Times the precision. Nearly all errors of over 1% come with an interval wider than this.
+_ROUGH = 1.5  # Times the precision. Most errors of over 1% come with an interval wider than this.
 _MAX_RETAKES, _NEIGHBOURS_TURN_S = 16, 0.01  # A process from outside the pool would disturb every one.
 _NOISY_BUDGET_MS = 1000.0  # An interval that is too wide to use is worth this much more sampling, whatever the budget.
 
