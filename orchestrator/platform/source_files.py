@@ -55,8 +55,8 @@ def syntax_tree(file: Path) -> ast.Module:
 def engine_digest() -> str:
     """A hash of the code that makes a measurement, so that two nodes cannot differ under one version number."""
     package = Path(__file__).parents[1]
-    files = sorted(file for folder in ("engine", "operators") for file in (package / folder).rglob("*.py"))
-    files.append(package / "platform/triton_compat.py")
+    folders = "engine", "operators", "platform/triton_compat"
+    files = sorted(file for folder in folders for file in (package / folder).rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]
 
 

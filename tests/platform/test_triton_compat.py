@@ -47,7 +47,7 @@ NAMES = {
     " InterpretedFunction.run np TritonSemantic.binary_op_type_checking_impl TritonSemantic.tensor"
     " interpreter_builder.options.debug interpreter_builder.options.sanitize_overflow",
     f"{INTERPRETER}:InterpreterBuilder": "set_grid_dim binary_op cast_impl create_masked_load create_masked_store"
-    f" {triton_compat._ARITHMETIC}",
+    f" {triton_compat.interpreter._ARITHMETIC}",
 }
 # What only an instance has, or only a message says, by the file of Triton that spells it.
 WORDS = {
@@ -101,7 +101,7 @@ def private_names_in(source):
 
 
 def test_no_other_module_uses_a_private_name_of_triton():
-    files = [file for file in (ROOT / "orchestrator").rglob("*.py") if file.name != "triton_compat.py"]
+    files = [file for file in (ROOT / "orchestrator").rglob("*.py") if file.parent.name != "triton_compat"]
     assert [f"{file.name}: {name}" for file in files for name in private_names_in(file.read_text())] == []
 
 
@@ -167,7 +167,7 @@ def test_a_name_that_the_interpreter_lost_is_the_checkers_failure(monkeypatch, n
 
 def test_an_interpreter_that_moved_is_the_checkers_failure(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(triton_compat, "INTERPRETER", "not imported yet")
+    monkeypatch.setattr(triton_compat.interpreter, "INTERPRETER", "not imported yet")
     monkeypatch.setitem(sys.modules, INTERPRETER, None)
     row = measure("neg", X, torch.neg)
     assert (row.status, INTERPRETER in row.reason) == ("check_failed", True)

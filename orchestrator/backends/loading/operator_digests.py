@@ -24,7 +24,7 @@ from orchestrator.platform.source_files import SOURCE_SUFFIXES, installed_versio
 
 _PACKAGE = Path(orchestrator.__file__).parent
 # Our code that loads, calls and checks every kernel. A run's versions cover engine/ and operators/.
-_SHARED_CODE = ("*.py", "platform/*.py", "backends/*.py", "backends/loading/*.py", "backends/triton/__init__.py")
+_SHARED_CODE = ("*.py", "platform/**/*.py", "backends/*.py", "backends/loading/*.py", "backends/triton/__init__.py")
 
 _WORD = re.compile(r"\w+")
 _IMPORT = re.compile(r"(?:from\b(?:[\w. \t]|\\\r?\n)*?)?import\b(?:\\\r?\n|\((?:#.*|[^)#])*+\)|.)*")
