@@ -12,6 +12,7 @@ from orchestrator import notation
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.permitted import refusal
 from orchestrator.operators.specs import described_call, spec_of
+from orchestrator.platform import torch_compat
 from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name, tree_leaves
 from orchestrator.suites.foreign_kernels import TritonLaunches, UnexplainedWrites
 
@@ -20,12 +21,6 @@ _NO_WORK = {
     *("_local_scalar_dense", "record_stream", "is_pinned", "is_same_size", "set_", "resize_"),
     *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"),
 }
-_KEYS_OF_KERNELS = (
-    DispatchKey.CPU,
-    DispatchKey.CUDA,
-    DispatchKey.CompositeExplicitAutograd,
-    DispatchKey.CompositeExplicitAutogradNonFunctional,
-)
 
 
 class RecordedCall(NamedTuple):
@@ -127,8 +122,7 @@ def does_no_work(op: OpOverload) -> bool:
 
 def is_composite(op: OpOverload) -> bool:
     """Such as `linear` and `reshape`. Autograd replaces them with their parts, except under `inference_mode`."""
-    has_kernel = op.has_kernel_for_dispatch_key
-    return has_kernel(DispatchKey.CompositeImplicitAutograd) and not any(map(has_kernel, _KEYS_OF_KERNELS))
+    return all(torch_compat.is_composite(op, device_key) for device_key in ("CPU", "CUDA"))
 
 
 def _call_parts(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
