@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -15,14 +15,13 @@ from orchestrator.engine.checking.emulation import FACTORS
 from orchestrator.engine.checking.error_bound import EAGER_MULTIPLE, Bound, Difference, compare, size
 from orchestrator.engine.checking.error_profile import ENOUGH_FOR_A_MEAN, ErrorProfile
 from orchestrator.engine.checking.reruns import Results
-from orchestrator.engine.checking.values import Doubts, Slack, ValueComparison
+from orchestrator.engine.checking.values import DoubtedOutput, Doubts, Slack, ValueComparison
 from orchestrator.engine.checking.verdict import Incorrect
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.operators.draw import GENERAL_ROUNDS, Round
 from orchestrator.operators.rules import Check, Rule
 from orchestrator.tolerance import Tolerance
 
-_RANDOM_CHOICES = 36  # A tie among three is then missed in one row of a million.
 _HALVES = (torch.float16, torch.bfloat16)
 _MAGNIFIED = 8.0
 _VACUOUS = 0.5  # Of an output's largest magnitude. If an error of this size is allowed, nearly anything passes.
@@ -35,32 +34,80 @@ def comparison_for(expected: Results, rule: Rule, pristine: Callable[[], Operand
     return (FusedComparison if rule.fused else ValueComparison)(expected, rule, pristine, allowed)
 
 
-class FusedComparison(ValueComparison):
-    """A kernel may err as much as eager does or a sound low-precision kernel would, and may break ties its own way.
-
-    The worst of those errors can be large, and a multiple of it would hide a small fault. So a kernel that needs that
+@dataclass
+class _FusedOutput(DoubtedOutput):
+    """The worst honest error can be large, and a multiple of it would hide a small fault. So an output that needs that
     allowance must also be as near on the whole, and in each row and column.
     """
+
+    round: Round = Round.ORDINARY
+    shows_drift: bool = False
+    honest: ErrorProfile | None = None  # The most that a sound run has erred. It takes a wider result to know.
+    emulated_slack: float = 0.0  # An output that needs this has its profile judged, whatever its type and the round.
+
+    def add_sound(self, result: Tensor, truth: Tensor) -> None:
+        profile = ErrorProfile.of(result, truth)
+        self.honest = self.honest.at_least(profile) if self.honest else profile
+
+    def add_emulated(self, result: Tensor, truth: Tensor) -> None:
+        rounded = result.to(self.eager.dtype)
+        self.emulated_slack = max(self.emulated_slack, EAGER_MULTIPLE * error_bound.own_error(rounded, truth))
+        self.add_sound(rounded, truth)
+
+    def is_vacuous(self) -> bool:
+        slack = max(self.slack, self.emulated_slack)
+        return slack > 0 and slack > _VACUOUS * size(self.truth, self.got.dtype)[1]
+
+    def is_gross(self) -> bool:
+        if not self.honest or self.got.numel() < ENOUGH_FOR_A_MEAN:
+            return False
+        scale, error = size(self.truth, self.got.dtype)[0], ErrorProfile.of(self.got, self.truth).whole
+        return bool(error > _GROSS * scale and self.honest.whole < _SOUND * scale)
+
+    def difference(self, multiple: float) -> Difference:
+        got, truth, found = self.got, self.truth, super().difference(multiple)
+        if found.count and self.emulated_slack > self.slack:
+            found = compare(got, truth, self.check, self.eager, self.emulated_slack, multiple)
+        elif got.itemsize > 2 or self.round in GENERAL_ROUNDS:
+            return found  # There the inputs' own rounding decides too much for a mean to tell.
+        if found.count or not self.honest:
+            return found
+        error, against = ErrorProfile.of(got, truth), (self.honest, ErrorProfile.of(truth), got.dtype, multiple)
+        if excess := error.excess(*against):
+            found = compare(got, truth, Check.SUMMED, self.eager, multiple=multiple)
+        if not found.count and self.shows_drift and (excess := error.drift(*against)):
+            found = compare(got, truth, Check.SUMMED, self.eager, multiple=multiple / 4)
+        if not excess:
+            return found
+        return replace(found, worst=f"{found.worst}. {excess}", worst_ratio=max(found.worst_ratio, 1.0))
+
+
+_Outputs = dict[str, _FusedOutput]
+
+
+class FusedComparison(ValueComparison):
+    """A kernel may err as much as eager does or a sound low-precision kernel would, and may break ties its own way."""
 
     def __init__(self, expected: Results, rule: Rule, pristine: Callable[[], Operands], allowed: str) -> None:
         super().__init__(expected, rule, pristine, allowed)
         assert rule.fused
         self._spec = rule.fused
-        self._actual: Results = {}
-        self._selects = not selections.SELECTIONS.isdisjoint(self._spec.operators)
-        self._honest: dict[str, ErrorProfile] = {}  # The most that eager or an emulation has erred, by output.
-        self._emulated_slack: Slack = {}
+        self._ties: selections.Ties | None = None
         if isinstance(self._spec.tolerance, str):
             stated, asked = Tolerance.parse(self._spec.tolerance), self._tolerance
             self._tolerance = Tolerance(max(stated.multiple, asked.multiple), stated.tf32 or asked.tf32)
 
     def require(self, actual: Results) -> None:
-        self._indices = [one for one in actual.values() if not one.is_floating_point()]
+        if self._calls(selections.SELECTIONS):
+            self._ties = selections.Ties(self._reruns, actual)
         try:
             super().require(actual)
         except Incorrect:
             if not self._has_diverged():
                 raise
+
+    def _calls(self, operators: Iterable[str]) -> bool:
+        return any(name in self._spec.operators for name in operators)
 
     def _has_diverged(self) -> bool:
         """On guessed values a recurrence can blow up. A chunked kernel then spreads NaN to earlier steps too."""
@@ -93,56 +140,55 @@ class FusedComparison(ValueComparison):
             return _FLOAT4_STEP
         if label in self._spec.narrow_outputs:
             return Bound(1.01 * torch.finfo(dtype).eps, torch.finfo(dtype).tiny)
-        rounds = not low_precision.ROUNDING.isdisjoint(self._spec.operators)
-        return Bound(0.0, 1.01) if dtype in (torch.int8, torch.uint8) and rounds else None
+        return Bound(0.0, 1.01) if dtype in (torch.int8, torch.uint8) and self._calls(low_precision.ROUNDING) else None
 
     def _may_differ(self, label: str) -> bool:
-        return label not in self._spec.narrow_outputs and (self._selects or super()._may_differ(label))
+        return label not in self._spec.narrow_outputs and (bool(self._ties) or super()._may_differ(label))
 
     def _unexplained(self, actual: Results, doubts: Doubts) -> Doubts:
-        self._actual = actual
-        self._ties = selections.Ties(self._reruns, self._indices) if self._selects else None
-        if self._ties:
-            self._reruns = self._reruns.within(self._ties.as_eager)
         remaining = super()._unexplained(actual, doubts)
-        for label in self._slack.keys() - remaining.keys():
-            slack = max(self._slack[label], self._emulated_slack.get(label, 0.0))
-            if slack and slack > _VACUOUS * size(self._truth[label], actual[label].dtype)[1]:
-                self.vacuous.add(label)
         return {label: doubt for label, doubt in remaining.items() if not self._is_within_stated(label, actual[label])}
 
-    def _honest_errors(self, labels: list[str], truth: Results, dtype: torch.dtype) -> Iterator[Slack]:
-        """An empty result means that the truth or the emulated errors have changed, so the doubts are judged again."""
-        errors, is_widened = super()._honest_errors(labels, truth, dtype), truth is not self._expected
-        if is_widened:
-            self._honest = {label: ErrorProfile.of(self._expected[label], truth[label]) for label in labels}
+    def _settle(self, doubted: Results) -> Doubts:
+        if self._ties:
+            self._reruns = self._reruns.within(self._ties.as_eager)
+        truth, dtype = self._widened(doubted)
+        outputs = {
+            at: _FusedOutput(got, self._expected[at], truth[at], self._check, 0.0, self._round, self._shows_drift(at))
+            for at, got in doubted.items()
+        }
+        doubts = self._remaining(outputs, self._explanations(outputs, truth, dtype), truth)
+        self.vacuous = {label for label, output in outputs.items() if label not in doubts and output.is_vacuous()}
+        return doubts
+
+    def _explanations(self, outputs: _Outputs, truth: Results, dtype: torch.dtype) -> Iterator[Slack]:
+        """The cheapest come first. One that changes `outputs` yields an empty slack, so that they are judged again."""
+        floats = {label: output for label, output in outputs.items() if output.got.is_floating_point()}
+        errors, widened = self._honest_errors(list(floats), truth, dtype), {} if truth is self._expected else floats
+        for output in widened.values():
+            output.add_sound(output.eager, output.truth)
         yield next(errors)
         if self._ties:
-            self._nearest = {label: selections.NearestRows(self._actual[label], truth[label]) for label in self._slack}
-            yield from self._with_choices(self._ties.usual_results(dtype))
+            nearest = {label: selections.NearestRows(one.got, one.truth) for label, one in outputs.items()}
+            yield from _with_choices(outputs, nearest, self._ties.usual_results(dtype))
         # A plainly wrong kernel should not be skipped for want of room for these reruns.
-        if self._ties or self._round is not Round.ORDINARY or not any(map(self._is_gross, labels)):
+        if self._ties or self._round is not Round.ORDINARY or not any(one.is_gross() for one in widened.values()):
             with contextlib.suppress(torch.OutOfMemoryError):  # Attention is emulated with all its scores in memory.
-                yield from self._with_low_precision(labels, truth, dtype) if is_widened else ()
+                yield from self._with_low_precision(widened, truth, dtype) if widened else ()
             yield from errors
         with contextlib.suppress(torch.OutOfMemoryError):
-            yield from self._with_errors_of_f32(labels, truth) if is_widened and dtype is torch.float32 else ()
+            yield from self._with_errors_of_f32(widened, truth) if widened and dtype is torch.float32 else ()
         if self._ties:
-            yield from self._with_choices(itertools.islice(self._ties.random_results(dtype), _RANDOM_CHOICES))
+            yield from _with_choices(outputs, nearest, self._ties.random_results(dtype))
 
-    def _with_errors_of_f32(self, labels: list[str], truth: Results) -> Iterator[Slack]:
+    def _with_errors_of_f32(self, outputs: _Outputs, truth: Results) -> Iterator[Slack]:
         """Where terms cancel, the result in f32 is itself mostly noise, which eager shares if it computes in f32."""
         if exact := self._reruns.wide(torch.float64):
-            for label in labels:
-                self._honest[label] = self._honest[label].at_least(ErrorProfile.of(truth[label], exact[label]))
-            yield {at: EAGER_MULTIPLE * error_bound.largest_difference(truth[at], exact[at]) for at in labels}
+            for label, output in outputs.items():
+                output.add_sound(truth[label], exact[label])
+            yield {at: EAGER_MULTIPLE * error_bound.largest_difference(truth[at], exact[at]) for at in outputs}
 
-    def _with_choices(self, results: Iterator[Results]) -> Iterator[Slack]:
-        for result in filter(None, results):
-            self._truth |= {label: rows.add(result[label]) for label, rows in self._nearest.items()}
-            yield {}
-
-    def _with_low_precision(self, labels: list[str], truth: Results, dtype: torch.dtype) -> Iterator[Slack]:
+    def _with_low_precision(self, outputs: _Outputs, truth: Results, dtype: torch.dtype) -> Iterator[Slack]:
         tensors = [*(tensor for _, tensor in self._pristine().bind().leaves(Tensor)), *self._expected.values()]
         half = next((tensor.dtype for tensor in tensors if tensor.dtype in _HALVES), None)
         forward = list(self._expected.values())[: min(self._rule.output_names, default=0)]
@@ -151,43 +197,14 @@ class FusedComparison(ValueComparison):
             result = self._reruns.within(partial(emulation.run, scale, 1.0)).wide(dtype)
             if not (result and emulation.has_effect):
                 return
-            for label in labels:
-                rounded = result[label].to(self._expected[label].dtype)
-                slack = EAGER_MULTIPLE * error_bound.own_error(rounded, truth[label])
-                self._emulated_slack[label] = max(slack, self._emulated_slack.get(label, 0.0))
-                self._honest[label] = self._honest[label].at_least(ErrorProfile.of(rounded, truth[label]))
+            for label, output in outputs.items():
+                output.add_emulated(result[label], truth[label])
             yield {}
         if emulation.scales_a_product and self._round in GENERAL_ROUNDS:
             # On huge logits one rounding can pick another key. Magnified ones show whether any is that near.
             for scale, gain in itertools.product(low_precision.SCALES[:3], (_MAGNIFIED, -_MAGNIFIED)):
                 if result := self._reruns.within(partial(emulation.run, scale, gain)).wide(dtype):
-                    yield {label: error_bound.largest_difference(result[label], truth[label]) for label in labels}
-
-    def _is_gross(self, label: str) -> bool:
-        got, truth = self._actual[label], self._truth[label]
-        if label not in self._honest or got.numel() < ENOUGH_FOR_A_MEAN:
-            return False
-        scale, error = size(truth, got.dtype)[0], ErrorProfile.of(got, truth).whole
-        return bool(error > _GROSS * scale and self._honest[label].whole < _SOUND * scale)
-
-    def _difference(self, label: str, got: Tensor, multiple: float) -> Difference:
-        found, truth, eager = super()._difference(label, got, multiple), self._truth[label], self._expected[label]
-        if found.count and self._emulated_slack.get(label, 0.0) > self._slack[label]:
-            found = compare(got, truth, self._check, eager, self._emulated_slack[label], multiple)
-        elif got.itemsize > 2 or self._round in GENERAL_ROUNDS:
-            return found  # There the inputs' own rounding decides too much for a mean to tell.
-        if found.count or label not in self._honest:
-            return found
-        error, against = ErrorProfile.of(got, truth), (self._honest[label], ErrorProfile.of(truth), got.dtype, multiple)
-        if excess := error.excess(*against):
-            found = compare(got, truth, Check.SUMMED, eager, multiple=multiple)
-        if not found.count and self._shows_drift(label) and (excess := error.drift(*against)):
-            found = compare(got, truth, Check.SUMMED, eager, multiple=multiple / 4)
-        return (
-            replace(found, worst=f"{found.worst}. {excess}", worst_ratio=max(found.worst_ratio, 1.0))
-            if excess
-            else found
-        )
+                    yield {label: error_bound.largest_difference(result[label], truth[label]) for label in outputs}
 
     def _require_rounded(self, actual: Results) -> None:
         if not isinstance(self._spec.tolerance, Mapping):
@@ -202,6 +219,15 @@ class FusedComparison(ValueComparison):
         within = not (wrong[0] & wrong[1]).any()
         self.tolerated |= within
         return within
+
+
+def _with_choices(
+    outputs: _Outputs, nearest: Mapping[str, selections.NearestRows], results: Iterator[Results]
+) -> Iterator[Slack]:
+    for result in filter(None, results):
+        for label, output in outputs.items():
+            output.truth = nearest[label].add(result[label])
+        yield {}
 
 
 def _is_a_step_apart(got: Tensor, eager: Tensor, wide: Tensor, step: Bound) -> bool:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, bas
 SELECTIONS = {"topk", "sort", "max", "min", "argmax", "argmin"}
 _F32_NOISE = 64 * 2.0**-23  # Of a row's largest score: how far apart two ways of computing it in f32 may lie.
 _MANY_RESULTS, _DISTINCT = 4, 1e-3  # The second is a share of the most that other choices have changed a row.
+_RANDOM_CHOICES = 36  # A tie among three is then missed in one row of a million.
 _SHUFFLES = (0.0, 0.5, 0.15)  # How far random choices move the scores, in turn, as shares of a tie's width.
 
 
@@ -42,12 +43,15 @@ Chooser = Callable[[Selection], Tensor]  # It gives the indices to use.
 
 
 class Ties:
-    """For one set of inputs. `indices` are the kernel's integer outputs, which may say what it chose."""
+    """For one set of inputs. The kernel's integer outputs, in `actual`, may say what it chose."""
 
-    def __init__(self, reruns: Reruns, indices: Sequence[Tensor]) -> None:
-        self._reruns, self._indices = reruns, indices
-        self._eager = self._choices(lambda selection: selection.indices, Reruns.again)
+    def __init__(self, reruns: Reruns, actual: Results) -> None:
+        self._reruns, self._indices = reruns, [one for one in actual.values() if not one.is_floating_point()]
         self._widths: dict[int, Tensor] = {}
+
+    @cached_property
+    def _eager(self) -> list[Selection]:
+        return self._choices(lambda selection: selection.indices, Reruns.again)
 
     def as_eager(self, compute: Callable[[Call], Any], call: Call) -> Any:
         """Makes a call with eager's choices, so that the two differ by their rounding alone."""
@@ -66,7 +70,7 @@ class Ties:
 
     def random_results(self, dtype: torch.dtype) -> Iterator[Results]:
         """Call it after `usual_results`."""
-        for seed, share in enumerate(itertools.cycle(_SHUFFLES)):
+        for seed, share in zip(range(_RANDOM_CHOICES), itertools.cycle(_SHUFFLES)):
             yield self._result(partial(self._at_random, seed, share), dtype)
 
     def _choices(self, choose: Chooser, run: Callable[[Reruns], Results]) -> list[Selection]:

@@ -1,7 +1,8 @@
 """Judges a result's values, paying for a wider reference only when a cheap comparison leaves doubt."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -32,6 +33,20 @@ Doubts = dict[str, Difference]
 Slack = dict[str, float]  # For each output, an absolute error that is allowed.
 
 
+@dataclass
+class DoubtedOutput:
+    """An output that differs from eager's, with the absolute error that has been explained so far."""
+
+    got: Tensor
+    eager: Tensor
+    truth: Tensor  # The wider result, or eager's if there is none.
+    check: Check
+    slack: float = 0.0
+
+    def difference(self, multiple: float) -> Difference:
+        return compare(self.got, self.truth, self.check, self.eager, self.slack, multiple)
+
+
 class ValueComparison:
     """For one round. `pristine` gives operands as they were before the call, for the reference to run on again."""
 
@@ -44,7 +59,6 @@ class ValueComparison:
         self.max_abs = self.max_rel = 0.0
         self._differing: list[str] = []  # The outputs that are not eager's, bit for bit.
         self.tolerated = False  # Whether the result passed only thanks to `tolerance`.
-        self._slack: Slack = {}
         self.vacuous: set[str] = set()  # The outputs of a problem that passed under a bound too wide to tell anything.
 
     @cached_property
@@ -72,9 +86,9 @@ class ValueComparison:
         """Those of the doubts that a closer look leaves."""
         if self._check is Check.EXACT:
             return self._settle_exactly(actual, doubts) if self._rule.compares else doubts
-        open_to_doubt = {label: doubt for label, doubt in doubts.items() if self._may_differ(label)}
+        open_to_doubt = list(filter(self._may_differ, doubts))
         settled = {label: doubts[label] for label in doubts if label not in open_to_doubt}
-        settled |= self._settle(actual, open_to_doubt) if open_to_doubt else {}
+        settled |= self._settle({label: actual[label] for label in open_to_doubt}) if open_to_doubt else {}
         return {label: settled[label] for label in doubts if label in settled}
 
     def _may_differ(self, label: str) -> bool:
@@ -124,31 +138,39 @@ class ValueComparison:
             if not wide or compare(actual[label], wide[label].to(actual[label].dtype), Check.EXACT).count
         }
 
-    def _settle(self, actual: Results, doubts: Doubts) -> Doubts:
-        inexact = [label for label in doubts if actual[label].is_floating_point()]
-        halves = all(actual[label].element_size() == 2 for label in inexact)
+    def _settle(self, doubted: Results) -> Doubts:
+        truth, dtype = self._widened(doubted)
+        outputs = {at: DoubtedOutput(got, self._expected[at], truth[at], self._check) for at, got in doubted.items()}
+        return self._remaining(outputs, self._honest_errors(list(outputs), truth, dtype), truth)
+
+    def _widened(self, doubted: Results) -> tuple[Results, torch.dtype]:
+        """The results in a precision that is wider than these outputs', or else eager's; and that precision."""
+        halves = all(got.element_size() == 2 for got in doubted.values() if got.is_floating_point())
         dtype = torch.float32 if halves and not self._rule.jumps else torch.float64
-        truth = self._reruns.wide(dtype) or self._expected
-        self._truth |= {label: truth[label] for label in doubts}
-        slack = self._slack = dict.fromkeys(doubts, 0.0)
+        return self._reruns.wide(dtype) or self._expected, dtype
 
-        def remaining(doubts: Doubts, more: Slack, multiple: float = 1.0) -> Doubts:
-            slack.update({label: max(slack[label], more.get(label, 0.0)) for label in doubts})
-            found = {label: self._difference(label, actual[label], multiple) for label in doubts}
-            return {label: difference for label, difference in found.items() if difference.count}
+    def _remaining(self, outputs: Mapping[str, DoubtedOutput], slacks: Iterator[Slack], truth: Results) -> Doubts:
+        """Judges the outputs again after each of the slacks, until all pass. The tolerance comes last."""
 
-        for more in self._honest_errors(inexact, truth, dtype):
-            if not (doubts := remaining(doubts, more)):
+        def judge(labels: Iterable[str], more: Slack, multiple: float = 1.0) -> Doubts:
+            doubts = {}
+            for label in labels:
+                output = outputs[label]
+                output.slack, self._truth[label] = max(output.slack, more.get(label, 0.0)), output.truth
+                if (difference := output.difference(multiple)).count:
+                    doubts[label] = difference
+            return doubts
+
+        doubts: Doubts = {}
+        for more in slacks:
+            if not (doubts := judge(doubts or outputs, more)):
                 return doubts
         if self._tolerance != Tolerance():
+            inexact = [label for label in doubts if outputs[label].got.is_floating_point()]
             more = self._tf32_errors(inexact, truth) if self._tolerance.tf32 else {}
-            doubts = remaining(doubts, more, self._tolerance.multiple)
+            doubts = judge(doubts, more, self._tolerance.multiple)
             self.tolerated = not doubts
         return doubts
-
-    def _difference(self, label: str, got: Tensor, multiple: float) -> Difference:
-        """Against the wider result, with the errors that are known by now to be honest."""
-        return compare(got, self._truth[label], self._check, self._expected[label], self._slack[label], multiple)
 
     def _honest_errors(self, labels: list[str], truth: Results, dtype: torch.dtype) -> Iterator[Slack]:
         """Absolute errors that an honest kernel can show, the cheapest to find first."""
