@@ -5,12 +5,12 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from orchestrator.engine.checking import error_bound, low_precision, selections
+from orchestrator.engine.checking import accumulation, error_bound, low_precision, selections
 from orchestrator.engine.checking.emulation import FACTORS
 from orchestrator.engine.checking.error_bound import EAGER_MULTIPLE, Bound, Difference, compare, size
 from orchestrator.engine.checking.error_profile import ENOUGH_FOR_A_MEAN, ErrorProfile
@@ -22,6 +22,7 @@ from orchestrator.operators.draw import GENERAL_ROUNDS, Round
 from orchestrator.operators.rules import Check, Rule
 from orchestrator.tolerance import Tolerance
 
+_SUMS = {*FACTORS, "sum", "mean", "cumsum"}
 _HALVES = (torch.float16, torch.bfloat16)
 _MAGNIFIED = 8.0
 _VACUOUS = 0.5  # Of an output's largest magnitude. If an error of this size is allowed, nearly anything passes.
@@ -42,6 +43,7 @@ class _FusedOutput(DoubtedOutput):
 
     round: Round = Round.ORDINARY
     shows_drift: bool = False
+    in_half: Callable[[], Tensor | None] | None = None  # PyTorch's result, where the roundings of a sum are counted.
     honest: ErrorProfile | None = None  # The most that a sound run has erred. It takes a wider result to know.
     emulated_slack: float = 0.0  # An output that needs this has its profile judged, whatever its type and the round.
 
@@ -75,8 +77,10 @@ class _FusedOutput(DoubtedOutput):
         error, against = ErrorProfile.of(got, truth), (self.honest, ErrorProfile.of(truth), got.dtype, multiple)
         if excess := error.excess(*against):
             found = compare(got, truth, Check.SUMMED, self.eager, multiple=multiple)
-        if not found.count and self.shows_drift and (excess := error.drift(*against)):
-            found = compare(got, truth, Check.SUMMED, self.eager, multiple=multiple / 4)
+        if not found.count:
+            drift = error.drift(*against) if self.shows_drift else None
+            if excess := drift or (self.in_half and accumulation.excess(got, truth, self.in_half, multiple)):
+                found = compare(got, truth, Check.SUMMED, self.eager, multiple=multiple / 4)
         if not excess:
             return found
         return replace(found, worst=f"{found.worst}. {excess}", worst_ratio=max(found.worst_ratio, 1.0))
@@ -124,14 +128,23 @@ class FusedComparison(ValueComparison):
             eager = self._expected[label]
             if _is_a_step_apart(actual[label].float(), eager.float(), wide.get(label, eager).float(), step):
                 del doubts[label]
-        for label in filter(self._shows_drift, self._differing):  # Each element may be within its bound all the same.
-            doubts.setdefault(label, compare(actual[label], self._expected[label], self._check))
+        for label in self._differing:
+            if self._shows_drift(label) or self._counts_roundings(label):  # Each element may be within its bound.
+                doubts.setdefault(label, compare(actual[label], self._expected[label], self._check))
         return doubts
 
     def _shows_drift(self, label: str) -> bool:
-        """Where all terms have one sign, rounded factors average out, and a rounded accumulator does not."""
-        has_products = any(name in FACTORS or "attention" in name for name in self._spec.operators)
-        return has_products and self._expected[label].dtype in _HALVES and self._round is Round.SHIFTED
+        return self._has_sums_of_one_sign(label, FACTORS)
+
+    def _counts_roundings(self, label: str) -> bool:
+        """Gradients are left out, since sound kernels add up those of grouped heads in half precision."""
+        is_gradient = any(label == f"output {at}" for at in self._rule.output_names)
+        return self._has_sums_of_one_sign(label, _SUMS) and not is_gradient
+
+    def _has_sums_of_one_sign(self, label: str, operators: Iterable[str]) -> bool:
+        """In those, rounded factors average out, and a rounded accumulator does not."""
+        has_sums = self._calls(operators) or any("attention" in name for name in self._spec.operators)
+        return has_sums and self._expected[label].dtype in _HALVES and self._round is Round.SHIFTED
 
     def _step(self, label: str) -> Bound | None:
         """The distance between neighbouring values, if this output is quantised."""
@@ -153,13 +166,19 @@ class FusedComparison(ValueComparison):
         if self._ties:
             self._reruns = self._reruns.within(self._ties.as_eager)
         truth, dtype = self._widened(doubted)
-        outputs = {
-            at: _FusedOutput(got, self._expected[at], truth[at], self._check, 0.0, self._round, self._shows_drift(at))
-            for at, got in doubted.items()
-        }
+        outputs = {label: self._output(label, got, truth[label]) for label, got in doubted.items()}
         doubts = self._remaining(outputs, self._explanations(outputs, truth, dtype), truth)
         self.vacuous = {label for label, output in outputs.items() if label not in doubts and output.is_vacuous()}
         return doubts
+
+    def _output(self, label: str, got: Tensor, truth: Tensor) -> _FusedOutput:
+        output = _FusedOutput(
+            got, self._expected[label], truth, self._check, 0.0, self._round, self._shows_drift(label)
+        )
+        if self._counts_roundings(label):
+            in_half = self._reruns.within(accumulation.InHalfPrecision(got.dtype).run)
+            output.in_half = cache(lambda: in_half.again().get(label))
+        return output
 
     def _explanations(self, outputs: _Outputs, truth: Results, dtype: torch.dtype) -> Iterator[Slack]:
         """The cheapest come first. One that changes `outputs` yields an empty slack, so that they are judged again."""

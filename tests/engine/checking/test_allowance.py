@@ -87,6 +87,81 @@ def test_a_small_fault_in_attention_fails(kind, reference, device):
     assert check_flash(kind, reference, tokens=384, device=device).status == "incorrect"
 
 
+def blocked_attention(rounded, blocks, q, k, v):
+    """Online softmax over `blocks` of keys. `rounded` says what else than the probabilities is kept in q's type."""
+
+    def kept(name, values):
+        return values.to(q.dtype).float() if name in rounded else values
+
+    scores = causal(q.float() @ k.float().mT * q.shape[-1] ** -0.5)
+    top, weight, total = scores[..., :1], 0, 0
+    for block, values in zip(scores.tensor_split(blocks, -1), v.tensor_split(blocks, -2), strict=True):
+        earlier, top = top, top.maximum(block.amax(-1, keepdim=True))
+        weights, decay = (block - top).exp(), (earlier - top).exp()
+        part, share = weights.to(q.dtype).float() @ values.float(), weights.sum(-1, keepdim=True)
+        part = kept("partial outputs", part / share.clamp(min=1e-30)) * share if "outputs" in rounded else part
+        total, weight = kept("accumulator", total * decay + kept("partial sums", part)), weight * decay + share
+    return (total / kept("denominator", weight)).to(q.dtype)
+
+
+@pytest.mark.parametrize(
+    ("reference", "dtype", "blocks"),
+    [
+        (attention, "bf16", 4),
+        (attention_in_f32, "f16", 4),
+        (builtin_attention_in_f32, "bf16", 4),
+        (attention_in_f32, "bf16", 8),
+        (attention, "f16", 15),
+    ],
+)
+def test_attention_whose_accumulator_is_rounded_a_few_times_fails(reference, dtype, blocks, device):
+    kernel, args = partial(blocked_attention, "accumulator", blocks), f"T([1, 2, 256, 64], {dtype})," * 3
+    assert orchestrator.check(kernel, reference, args, device=device).status == "incorrect"
+    orchestrator.check(kernel, reference, args, device=device, tolerance="2x").raise_for_status()
+
+
+@pytest.mark.parametrize("reference", [attention, builtin_attention_in_f32])
+@pytest.mark.parametrize(
+    ("rounded", "blocks", "dtype"),
+    [("partial outputs", 2, "bf16"), ("partial sums", 8, "f16"), ("partial sums, denominator", 1, "bf16")],
+)
+def test_split_k_attention_may_round_its_partial_results(reference, rounded, blocks, dtype, device):
+    kernel, args = partial(blocked_attention, rounded, blocks), f"T([1, 2, 256, 64], {dtype})," * 3
+    orchestrator.check(kernel, reference, args, device=device).raise_for_status()
+
+
+def test_a_backward_pass_may_add_the_gradients_of_grouped_heads_in_half_precision(device):
+    def grouped(attend, q, k, v):
+        return torch.cat([attend(head, k, v) for head in q.split(1, 1)], 1)
+
+    def reference(q, k, v):
+        return attention(q.float(), k.float(), v.float()).to(q.dtype)
+
+    args = "T([1, 8, 128, 64], bf16)," + "T([1, 1, 128, 64], bf16)," * 2
+    kernel = partial(grouped, partial(Flash.apply, "plain"))
+    orchestrator.check(kernel, reference, args, backward=True, device=device).raise_for_status()
+
+
+LONG_SUMS = {
+    "product": (lambda x, y: x.float() @ y.float().T, "T([128, 528], bf16)," * 2),
+    "sum": (lambda x, y: (x.float() + y.float()).sum(-1), "T([8192, 132], bf16)," * 2),
+}
+
+
+@pytest.mark.parametrize("name", LONG_SUMS)
+@pytest.mark.parametrize(("accumulator", "status"), [(torch.float32, "passed"), (torch.bfloat16, "incorrect")])
+def test_a_long_sum_may_round_its_parts_but_not_its_running_total(name, accumulator, status):
+    part_of, args = LONG_SUMS[name]
+
+    def kernel(x, y):
+        total = torch.zeros((), dtype=accumulator)
+        for blocks in zip(x.chunk(6, -1), y.chunk(6, -1), strict=True):
+            total = (total.float() + part_of(*blocks).bfloat16().float()).to(accumulator)
+        return total.bfloat16()
+
+    assert orchestrator.check(kernel, lambda x, y: part_of(x, y).bfloat16(), args, device="cpu").status == status
+
+
 @pytest.mark.parametrize("kind", ["rounded_lse", "last_key"])
 def test_a_fault_in_attentions_backward_pass_fails(kind):
     assert "the gradient of" in check_flash(kind, attention_in_f32, backward=True).reason
