@@ -188,7 +188,8 @@ class FusedComparison(ValueComparison):
             output.add_sound(output.eager, output.truth)
         yield next(errors)
         if self._ties:
-            nearest = {label: selections.NearestRows(one.got, one.truth) for label, one in outputs.items()}
+            counts = {label for label, output in outputs.items() if self._ties.may_be_counts(output.eager)}
+            nearest = {at: selections.NearestRows(one.got, one.truth, at in counts) for at, one in outputs.items()}
             yield from _with_choices(outputs, nearest, self._ties.usual_results(dtype))
         # A plainly wrong kernel should not be skipped for want of room for these reruns.
         if self._ties or self._round is not Round.ORDINARY or not any(one.is_gross() for one in widened.values()):
@@ -199,6 +200,8 @@ class FusedComparison(ValueComparison):
             yield from self._with_errors_of_f32(widened, truth) if widened and dtype is torch.float32 else ()
         if self._ties:
             yield from _with_choices(outputs, nearest, self._ties.random_results(dtype))
+            if counts or any(output.got.dim() < 2 for output in floats.values()):  # These may be summed over tokens.
+                yield from _with_choices(outputs, nearest, self._ties.extreme_results(dtype))
 
     def _with_errors_of_f32(self, outputs: _Outputs, truth: Results) -> Iterator[Slack]:
         """Where terms cancel, the result in f32 is itself mostly noise, which eager shares if it computes in f32."""

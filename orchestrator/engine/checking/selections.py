@@ -19,6 +19,7 @@ SELECTIONS = {"topk", "sort", "max", "min", "argmax", "argmin"}
 _F32_NOISE = 64 * 2.0**-23  # Of a row's largest score: how far apart two ways of computing it in f32 may lie.
 _MANY_RESULTS, _DISTINCT = 4, 1e-3  # The second is a share of the most that other choices have changed a row.
 _RANDOM_CHOICES = 36  # A tie among three is then missed in one row of a million.
+_MAX_TURNS = 512  # More than a router has experts. Each takes a run of the reference.
 _SHUFFLES = (0.0, 0.5, 0.15)  # How far random choices move the scores, in turn, as shares of a tie's width.
 
 
@@ -73,6 +74,21 @@ class Ties:
         for seed, share in zip(range(_RANDOM_CHOICES), itertools.cycle(_SHUFFLES)):
             yield self._result(partial(self._at_random, seed, share), dtype)
 
+    def extreme_results(self, dtype: torch.dtype) -> Iterator[Results]:
+        """Each index in turn wins all its ties, and the one before it loses all. That gives the least and the most of
+        a count for any index, or any run of indices. Call it after `usual_results`.
+        """
+        count = min(max((selection.scores.shape[-1] for selection in self._eager), default=0), _MAX_TURNS)
+        for turn in range(count):
+            yield self._result(partial(self._in_turn, turn, count), dtype)
+
+    def may_be_counts(self, eager: Tensor) -> bool:
+        """Whether one of eager's outputs has integers for each candidate at most, and is no selection's own indices."""
+        if eager.is_floating_point() or any(eager.flatten().long().equal(one.indices.flatten()) for one in self._eager):
+            return False
+        candidates = (one.scores.shape[-1] for one in self._eager if one.scores.is_floating_point())
+        return torch.atleast_1d(eager).shape[-1] <= max(candidates, default=0) + 1  # Offsets have one more.
+
     def _choices(self, choose: Chooser, run: Callable[[Reruns], Results]) -> list[Selection]:
         run(self._reruns.within((choosing := _Choosing(choose)).run))
         return choosing.made
@@ -93,13 +109,23 @@ class Ties:
         return self._widths.get(selection.place, 0.0) if selection.corresponding(self._eager) else 0.0
 
     def _at_random(self, seed: int, share: float, selection: Selection) -> Tensor:
+        """For an odd seed, each row ranks equal scores in an order of its own."""
         scores = selection.scores
         generator = torch.Generator(scores.device).manual_seed(seed << 16 | selection.place)
-        if scores.is_floating_point():
-            scores = scores + torch.empty_like(scores).uniform_(-share, share, generator=generator) * self._width(
-                selection
-            )
-        return _best(selection, scores, torch.randperm(scores.shape[-1], generator=generator, device=scores.device))
+        draw = partial(torch.rand, generator=generator, device=scores.device)
+        order = draw(scores.shape if seed % 2 else scores.shape[-1:]).argsort()
+        return _best(selection, self._moved(selection, (2 * draw(scores.shape) - 1) * share), order)
+
+    def _in_turn(self, turn: int, turns: int, selection: Selection) -> Tensor:
+        length = selection.scores.shape[-1]
+        order = torch.arange(length, device=selection.scores.device).roll(-(turn * length // turns))
+        favour = (order.argsort() == 0).float() - (order.argsort() == length - 1).float()
+        return _best(selection, self._moved(selection, favour if selection.largest else -favour), order)
+
+    def _moved(self, selection: Selection, shares: Tensor) -> Tensor:
+        """The scores, each moved by its share of a tie's width."""
+        scores = selection.scores
+        return scores + shares * self._width(selection) if scores.is_floating_point() else scores
 
 
 class _Choosing(OperatorObserver):
@@ -145,8 +171,9 @@ def _by_position(lowest_wins: bool, selection: Selection) -> Tensor:
 
 def _best(selection: Selection, scores: Tensor, order: Tensor) -> Tensor:
     """Among equal scores, the one that comes first in `order` wins."""
-    ranked = scores[..., order].argsort(stable=True, dim=-1, descending=selection.largest)
-    return order[ranked[..., : selection.indices.shape[-1]]]
+    order = order.expand(scores.shape)
+    ranked = scores.gather(-1, order).argsort(stable=True, dim=-1, descending=selection.largest)
+    return order.gather(-1, ranked[..., : selection.indices.shape[-1]])
 
 
 def _is_right_choice(selection: Selection, indices: Tensor, width: Tensor | float) -> Tensor:
@@ -167,32 +194,59 @@ def _largest_finite(values: Tensor) -> Tensor:
 class NearestRows:
     """Puts together the result that an output is held to: each row comes from the choices that give the nearest one.
 
-    A row runs along the last dimension, and the rows of a vector are its elements.
+    A row runs along the last dimension. The rows of a vector are its elements, unless it holds counts.
     """
 
-    def __init__(self, got: Tensor, as_eager: Tensor) -> None:
-        self._shape = got.shape
+    def __init__(self, got: Tensor, as_eager: Tensor, holds_counts: bool) -> None:
+        self._shape, self._length = got.shape, got.shape[-1] if got.dim() > (0 if holds_counts else 1) else 1
         self._got, self._first = self._rows(got), self._rows(as_eager)
         self._nearest, self._farthest = self._first, _distance(self._first, self._first)
         self._fingerprints: list[Tensor] = []
+        self._counts = _CountRange(self._first) if holds_counts else None
 
     def add(self, result: Tensor) -> Tensor:
         rows = self._rows(result)
         self._nearest = rows.where(_distance(self._got, rows) < _distance(self._got, self._nearest), self._nearest)
         self._farthest = self._farthest.maximum(_distance(rows, self._first))
-        weights = torch.linspace(1, 2, rows.shape[1], dtype=torch.float64, device=rows.device)
-        self._fingerprints.append(rows.double().nan_to_num(0.0, 0.0, 0.0) @ weights)
-        if not rows.is_floating_point():
-            return self._nearest.view(self._shape)
         # A row that hangs on many ties has too many results to try. It has only to lie among those that were.
+        if self._counts:
+            self._counts.add(rows)
+            among = self._counts.fitting(self._got, self._nearest)
+        elif rows.is_floating_point():
+            among = self._got.to(rows.dtype).where(_distance(self._got, self._nearest) <= self._farthest, self._nearest)
+        else:
+            return self._nearest.view(self._shape)
+        weights = torch.linspace(1, 2, self._length, dtype=torch.float64, device=rows.device)
+        self._fingerprints.append(rows.double().nan_to_num(0.0, 0.0, 0.0) @ weights)
         steps = torch.stack(self._fingerprints, 1).sort().values.diff()
-        has_many = (steps > _DISTINCT * self._farthest).sum(1, keepdim=True) >= _MANY_RESULTS
-        is_among = _distance(self._got, self._nearest) <= self._farthest
-        return self._got.to(rows.dtype).where(has_many & is_among, self._nearest).view(self._shape)
+        has_many = (steps > (0 if self._counts else _DISTINCT * self._farthest)).sum(1, keepdim=True) >= _MANY_RESULTS
+        return among.where(has_many, self._nearest).view(self._shape)
 
-    @staticmethod
-    def _rows(tensor: Tensor) -> Tensor:
-        return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor.reshape(-1, 1)
+    def _rows(self, tensor: Tensor) -> Tensor:
+        return tensor.reshape(-1, self._length)
+
+
+class _CountRange:
+    """What rows of integers have had in common under all the choices so far."""
+
+    def __init__(self, first: Tensor) -> None:
+        self._first = self._low = self._high = first.long()
+        self._step = torch.zeros_like(self._first)  # Such as the size of the blocks that a count is padded to.
+        self._keeps_total = torch.ones_like(self._first[:, :1], dtype=torch.bool)
+
+    def add(self, rows: Tensor) -> None:
+        change = rows.long() - self._first
+        self._low, self._high = self._low.minimum(rows.long()), self._high.maximum(rows.long())
+        self._step = self._step.gcd(change)
+        self._keeps_total &= change.sum(1, keepdim=True) == 0
+
+    def fitting(self, got: Tensor, otherwise: Tensor) -> Tensor:
+        """`got` where it has all that too. A row whose only fault is its total is replaced as a whole."""
+        change = got.long() - self._first
+        margin = (self._high - self._low) // 2  # After a choice among groups, the extremes may not have been tried.
+        fits = (self._low - margin <= got) & (got <= self._high + margin) & (change % self._step.clamp(min=1) == 0)
+        has_other_total = self._keeps_total & (change.sum(1, keepdim=True) != 0)
+        return got.where(fits & ~(has_other_total & fits.all(1, keepdim=True)), otherwise)
 
 
 def _distance(first: Tensor, second: Tensor) -> Tensor:

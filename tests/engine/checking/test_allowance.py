@@ -228,6 +228,101 @@ def test_a_router_that_repeats_an_expert_among_ties_fails():
     assert "output 1" in orchestrator.check(kernel, route, "T([128, 128], bf16)").reason
 
 
+def tokens_by_expert(chosen, experts):
+    return F.one_hot(chosen, experts).sum((0, 1))
+
+
+SUMMARIES = {
+    "counts": tokens_by_expert,
+    "offsets": lambda chosen, experts: tokens_by_expert(chosen, experts).cumsum(0).int(),
+    "padded": lambda chosen, experts: (tokens_by_expert(chosen, experts) + 3) // 4 * 4,
+    "by_rank": lambda chosen, experts: F.one_hot(chosen // 4, experts // 4).amax(1).sum(0),
+    "by_sequence": lambda chosen, experts: F.one_hot(chosen.view(4, -1), experts).sum(1),
+    "load": lambda chosen, experts: tokens_by_expert(chosen, experts) / len(chosen),
+}
+ROUTERS = {
+    "by_lanes": lambda logits: best(logits, 2, "by_lanes"),
+    "by_row": lambda logits: torch.cat([best(rows, 2, at) for rows, at in zip(logits.chunk(3), ORDERS, strict=True)]),
+}
+
+
+def check_counts(summary, router, logits="T([2048, 32], bf16)", spoil=lambda counts: counts, **settings):
+    def kernel(logits):
+        return spoil(SUMMARIES[summary](router(logits), logits.shape[1]))
+
+    def reference(logits):
+        return SUMMARIES[summary](logits.topk(2).indices, logits.shape[1])
+
+    return orchestrator.check(kernel, reference, logits, **settings)
+
+
+@pytest.mark.parametrize("summary", SUMMARIES)
+@pytest.mark.parametrize("router", ROUTERS)
+def test_counts_of_tokens_may_follow_any_way_of_breaking_ties(summary, router, device):
+    check_counts(summary, ROUTERS[router], device=device).raise_for_status()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_counts_of_tokens_may_follow_ties_among_groups_of_experts(seed):
+    def count(choose, logits):
+        scores = logits.float().sigmoid()
+        groups = scores.view(-1, 8, 8).amax(-1)
+        kept = torch.zeros_like(groups).scatter(1, choose(groups, 3), 1).repeat_interleave(8, 1)
+        return choose(scores * kept, 4).flatten().bincount(minlength=64)
+
+    kernel, reference = partial(count, partial(best, order="by_lanes")), partial(count, lambda *a: torch.topk(*a)[1])
+    orchestrator.check(kernel, reference, "T([1024, 64], bf16)", seed=seed, device="cpu").raise_for_status()
+
+
+def test_counts_of_tokens_may_follow_scores_that_are_rounded_otherwise(device):
+    def count(choose, x, router):
+        return tokens_by_expert(choose(x @ router.T), len(router))
+
+    def kernel(x, router):
+        return count(ROUTERS["by_lanes"], x.float(), router.float())
+
+    reference = partial(count, lambda logits: logits.topk(2).indices)
+    orchestrator.check(kernel, reference, "T([2048, 32], bf16), T([32, 32], bf16)", device=device).raise_for_status()
+
+
+@pytest.mark.parametrize(
+    ("summary", "router", "spoil"),
+    [
+        ("counts", lambda logits: ROUTERS["by_lanes"](logits)[:-1], torch.clone),
+        ("offsets", lambda logits: ROUTERS["by_lanes"](logits)[:-1], torch.clone),
+        ("counts", lambda logits: (logits >= logits.topk(2).values[:, -1:]).nonzero()[:, 1:], torch.clone),
+        ("counts", lambda logits: best(logits.to(torch.float8_e4m3fn).float(), 2, "lowest"), torch.clone),
+        ("counts", ROUTERS["by_lanes"], lambda counts: counts + (torch.arange(32) == 5)),
+        ("counts", ROUTERS["by_lanes"], lambda counts: counts.roll(1)),
+        ("padded", ROUTERS["by_lanes"], lambda counts: counts - (torch.arange(32) == 5).long()),
+    ],
+    ids=["last_token", "last_offset", "every_tie", "coarse_scores", "one_more", "shifted", "unaligned"],
+)
+def test_a_wrong_count_of_tokens_fails(summary, router, spoil):
+    assert check_counts(summary, router, spoil=spoil, device="cpu").status == "incorrect"
+
+
+def test_a_count_that_takes_a_worse_expert_for_one_token_fails():
+    def router(logits):
+        chosen = best(logits, 8, "by_lanes")
+        chosen[-1, 1] = chosen[-1, -1]
+        return chosen[:, :2]
+
+    assert check_counts("counts", router, "T([256, 64], bf16)").status == "incorrect"
+
+
+def test_tokens_that_are_sorted_by_expert_are_not_taken_for_counts():
+    def tokens(logits):
+        return logits.topk(2).indices.flatten().argsort() // 2
+
+    def swapped(logits):
+        order = tokens(logits)
+        order[[100, 400]] = order[[400, 100]]
+        return order
+
+    assert orchestrator.check(swapped, tokens, "T([256, 4], f32)").status == "incorrect"
+
+
 MIXTURE = "T([256, 32], bf16), T([16, 32], bf16), T([16, 32], bf16)"
 
 
