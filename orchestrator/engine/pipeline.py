@@ -40,6 +40,7 @@ from orchestrator.engine.timing.gpu import Gpu, GpuState
 from orchestrator.engine.timing.methods import GpuTiming, TimedCase, Timing, time_on_cpu
 from orchestrator.operators.families import family
 from orchestrator.operators.operator import Kernel
+from orchestrator.operators.problems.outputs import DestinationPassing
 from orchestrator.operators.rules import Rule
 from orchestrator.platform import torch_compat
 from orchestrator.platform.gpu_lease import LEASE, Access
@@ -296,7 +297,6 @@ class Engine:
         assert facts
         footprint = operands.prepared.input_bytes + sum(facts.created_bytes)
         own_memory = footprint <= LONE_CALL_BYTES
-        kernels = {Side.REFERENCE: operands.prepared.call.op, Side.CANDIDATE: candidate}
 
         def pair_for(shape: BurstShape) -> TimedPair:
             LEASE.keep_deferring()
@@ -305,6 +305,9 @@ class Engine:
             values_seed = rounds.seed_of(seed, self._times_timed[seed])
             arena = self._gpu_timing.graphs.arena if self._gpu_timing else None
             rotation = Rotation(operands, shape.calls, values_seed, own_memory, arena)
+            kernels = {Side.REFERENCE: operands.prepared.call.op, Side.CANDIDATE: candidate}
+            if isinstance(candidate, DestinationPassing):
+                kernels[Side.CANDIDATE], rotation.outputs = candidate.preallocated(rotation.calls())
             checks.append(TimedOutputs(rotation, facts, self._config.tolerance))
             batch = batch_pairs(shape, footprint) if self.gpu else 1
             return TimedPair(kernels, shape, rotation, checks[0], guard, batch)

@@ -9,7 +9,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from orchestrator.backends.loading import extensions
 from orchestrator.backends.loading.kernel_package import KernelPackage
@@ -17,7 +16,6 @@ from orchestrator.errors import Unsupported
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.problems.files import json_object, text_of
 from orchestrator.operators.problems.problem import Instance, KernelFactory
-from orchestrator.platform import torch_compat
 
 _COMPILED = (".cu", ".cpp", ".cc", ".cxx", ".c")
 
@@ -39,7 +37,7 @@ def load(file: Path) -> Kernel | KernelFactory:
             module = _build(f"solution_{digest}", [folder / "sources" / path for path in sources], spec, folder)
     kernel = getattr(module, function)
     if spec.get("destination_passing_style", True):
-        return KernelFactory(lambda instance: _allocating(kernel, instance))
+        return KernelFactory(lambda instance: _with_outputs(kernel, instance))
     return kernel
 
 
@@ -102,39 +100,13 @@ def _linker_flags(spec: Mapping[str, Any]) -> list[str]:
     return [*flags, "-lcublas"] if needs_cublas else flags
 
 
-def _allocating(kernel: Kernel, instance: Instance) -> Kernel:
-    """The outputs follow the inputs as arguments. They are allocated in each call, as the reference's are.
-
-    A solution may rely on their being zero. Zeroing adds to its time, so it is left out where it changes nothing.
-    """
-    if not (allocate := instance.allocate_outputs):
+def _with_outputs(kernel: Kernel, instance: Instance) -> Kernel:
+    if not instance.with_outputs:
         raise Unsupported("the solution is passed its outputs, and only a JSON definition says what those are")
+    inputs = len(instance.parameters)
 
-    needs_zeros: bool | None = None
+    def returning_outputs(*args: Any) -> Any:
+        kernel(*args)
+        return args[inputs:]
 
-    def run(args: tuple[Any, ...], byte: int | None) -> list[Tensor]:
-        outputs = allocate()
-        if byte is not None:
-            with torch_compat.without_modes():  # This is not the solution's own use of PyTorch.
-                for output in outputs:
-                    _bytes(output).fill_(byte)
-        kernel(*args, *outputs)
-        return outputs
-
-    def with_outputs(*args: Any) -> Any:
-        nonlocal needs_zeros
-        if needs_zeros is not None:
-            return run(args, 0 if needs_zeros else None)
-        outputs = run(args, 0)
-        # Integers may be lengths, and with other ones it may leave a part unwritten.
-        has_integers = any(isinstance(one, Tensor) and not one.is_floating_point() for one in args)
-        others = outputs if has_integers else run(args, 0xFF)
-        with torch_compat.without_modes():
-            needs_zeros = has_integers or not all(map(torch.equal, map(_bytes, outputs), map(_bytes, others)))
-        return outputs
-
-    return with_outputs
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.view(-1).view(torch.uint8)
+    return instance.with_outputs(returning_outputs)

@@ -49,6 +49,7 @@ class Rotation:
         self._before = self.writable.clone()  # What the writable inputs hold before each side's calls.
         self._copies = [self.operands(at) for at in range(copies)]
         self._calls: list[Call] = []
+        self.outputs: Tensor | None = None  # The memory of those that a candidate is passed. `restore` zeroes it.
         self._addresses = [range(one.data_ptr(), one.data_ptr() + one.nbytes) for one in (self.frozen, self.writable)]
         self._generator = torch.Generator(self.frozen.device)
         self.redraws = must_redraw(operands, own_memory)
@@ -120,6 +121,8 @@ class Rotation:
             self._shift(varied, factors[varied.source.dtype] if varied.scaled else None)
 
     def restore(self) -> None:
+        if self.outputs is not None:
+            self.outputs.zero_()
         if self._before.numel():
             self.writable.copy_(self._before)
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from orchestrator.notation import DTYPES, TensorSpec
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.problems import digests, files, modules
 from orchestrator.operators.problems.named_inputs import maker_by_name
+from orchestrator.operators.problems.outputs import DestinationPassing
 from orchestrator.operators.problems.problem import Axes, BrokenProblem, Instance, Point, Problem
 from orchestrator.operators.problems.slicing import UserCode
 
@@ -63,6 +65,8 @@ class Definition(Problem):
         makers, scalars = self._makers(point, device), self._custom_scalars(point, device)
 
         def adopt(kernel: Kernel) -> Kernel:
+            if isinstance(kernel, DestinationPassing):  # It stays outermost, where the timer looks for it.
+                return replace(kernel, kernel=adopt(kernel.kernel))
             return self._returning_in_order(_with_scalars(kernel, scalars) if scalars else kernel)
 
         return Instance(
@@ -70,7 +74,7 @@ class Definition(Problem):
             list(self._inputs),
             point.axes,
             own_inputs=(lambda: {name: made for make in makers for name, made in make().items()}) if makers else None,
-            allocate_outputs=lambda: [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in outputs],
+            with_outputs=partial(DestinationPassing, forms=outputs, device=device),
             adopt=adopt,
         )
 

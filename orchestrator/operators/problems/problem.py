@@ -49,7 +49,7 @@ class Instance:
     tolerance: str | Mapping[str, float] | None = None
     bytes: int | None = None
     flops: int | None = None
-    allocate_outputs: Callable[[], list[Tensor]] | None = None
+    with_outputs: Callable[[Kernel], Kernel] | None = None  # It supplies them to a kernel that is passed its outputs.
     adopt: Callable[[Any], Kernel] = lambda kernel: kernel  # It turns what a backend gave into a function.
 
 

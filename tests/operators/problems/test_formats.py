@@ -1,6 +1,8 @@
 """Other projects' formats, in files written for these tests."""
 
+import itertools
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from orchestrator.errors import UserError
 from orchestrator.operators.problems import files, planning
 from orchestrator.operators.problems.named_inputs import maker_by_name
 from orchestrator.operators.problems.naming import axes_of
-from orchestrator.operators.problems.problem import Instance
+from orchestrator.operators.problems.outputs import DestinationPassing
 from tests.operators.problems.driving import cases, folder_backend, measured, statuses, write
 
 MODEL = """
@@ -148,9 +150,9 @@ def data_set(tmp_path, monkeypatch):
     write(tmp_path, contents | {"blob/notes": ""})
     save_file({"order": torch.tensor([7, 0, 3, 3])}, tmp_path / "blob/a.safetensors")
 
-    def run(found):
+    def run(found, **settings):
         backend = folder_backend(write(tmp_path / "solutions", {"someone/first.json": found}))
-        return measured(tmp_path / "definitions", backend=backend)
+        return measured(tmp_path / "definitions", backend=backend, **settings)
 
     return run
 
@@ -278,17 +280,30 @@ def test_a_problem_whose_name_ends_like_a_solutions_is_found(tmp_path, file):
     assert statuses(measured(tmp_path / "level1", backend=folder_backend(tmp_path / "mine"))) == ["passed"]
 
 
-@pytest.mark.parametrize(("write", "is_zeroed"), [(torch.Tensor.copy_, False), (torch.Tensor.add_, True)])
-def test_outputs_are_zeroed_only_for_a_solution_that_needs_it(write, is_zeroed):
-    def kernel(x, out):
-        found.append(not out.any())
-        write(out, x)
+def test_a_solution_that_adds_to_its_outputs_is_timed_without_their_zeroing(data_set, device, monkeypatch):
+    def zeroing_call(self, *args, original=DestinationPassing.__call__):
+        next(counters[-1])
+        return original(self, *args)
 
-    found, x = [], torch.ones(4)
-    instance = Instance(torch.clone, ["x"], allocate_outputs=lambda: [torch.full([4], 7.0)])
-    with_outputs = solutions._allocating(kernel, instance)
-    assert [with_outputs(x)[0].tolist() for _ in range(2)] == [[1.0] * 4] * 2
-    assert found[-1] == is_zeroed
+    monkeypatch.setattr(DestinationPassing, "__call__", zeroing_call)
+    counters = []
+    for timing in (False, True):
+        counters.append(itertools.count())
+        rows = data_set(solution("def run(t, o, s, out):\n    out += t[:, o] * s"), timing=timing, device=device)
+        assert [(row.status, bool(row.candidate_us)) for row in rows] == [("passed", timing)] * 2
+    assert next(counters[0]) == next(counters[1]) > 0
+
+
+def test_each_timed_call_gets_aligned_outputs_of_its_own():
+    forms = [((3,), torch.bfloat16), ((), torch.int64), ((0, 2), torch.float32), ((2, 5), torch.float8_e4m3fn)]
+    calls = [SimpleNamespace(args=[2, torch.ones(0), torch.ones(1)]) for _ in range(2)]
+    kernel, memory = DestinationPassing(lambda *args: args[3:], forms, torch.device("cpu")).preallocated(calls)
+    first, second = (kernel(*call.args) for call in calls)
+    assert [(tuple(one.shape), one.dtype, one.data_ptr() % 64) for one in first] == [(*form, 0) for form in forms]
+    first[0].add_(1)
+    assert (kernel(*calls[0].args)[0].tolist(), second[0].tolist()) == ([1] * 3, [0] * 3)
+    memory.zero_()
+    assert not first[0].any()
 
 
 def test_lazy_layers_get_the_same_weights_on_both_sides(tmp_path):
