@@ -4,6 +4,7 @@ That kernel keeps its sums in f32. It rounds what it gives to tensor cores, and 
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -83,8 +84,13 @@ class LowPrecision(OperatorObserver):
             return self._rounded(result)
         if name == "_softmax_backward_data":
             gradient, probabilities, dim = args[:3]
-            total = (gradient * probabilities).sum(dim, keepdim=True)
-            return result + probabilities * (total - self._rounded(total))
+            total = (terms := gradient * probabilities).sum(dim, keepdim=True)
+            error = total - self._rounded(total)
+            if self._has_product:
+                return result + probabilities * error
+            # Liger's softmax stays in half precision here, where `tl.sum` rounds at each level of its tree.
+            error += (terms - self._rounded(terms)).sum(dim, keepdim=True) * math.log2(2 * terms.size(dim)) ** 0.5
+            return self._rounded(result + probabilities * error)
         return result
 
     def _factor(self, tensor: Tensor) -> Tensor:

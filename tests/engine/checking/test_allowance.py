@@ -405,7 +405,24 @@ def test_a_backward_pass_may_start_from_the_rounded_output(device):
     ).raise_for_status()
 
 
-def test_a_softmaxs_backward_pass_may_round_its_row_sum():
+def pairwise_sum(terms):
+    """As `tl.sum` adds: each thread's elements in order, and then a tree."""
+    terms = sum(terms.unflatten(-1, (-1, 4)).unbind(-1))
+    while terms.shape[-1] > 1:
+        terms = terms[..., ::2] + terms[..., 1::2]
+    return terms
+
+
+@pytest.mark.parametrize(
+    ("row_sum", "dtype", "status"),
+    [
+        (lambda terms: terms.sum(-1, keepdim=True), "f16", "passed"),
+        (pairwise_sum, "bf16", "passed"),
+        (lambda terms: sum(terms.split(1, -1)), "bf16", "incorrect"),
+    ],
+    ids=["once", "pairwise", "in_order"],
+)
+def test_a_softmaxs_backward_pass_may_round_its_row_sum(row_sum, dtype, status):
     class Softmax(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -415,9 +432,11 @@ def test_a_softmaxs_backward_pass_may_round_its_row_sum():
         @staticmethod
         def backward(ctx, grad):
             (y,) = ctx.saved_tensors
-            return y * (grad - (grad * y).sum(-1, keepdim=True))
+            return y * (grad - row_sum(grad * y))
 
-    orchestrator.check(Softmax.apply, lambda x: x.softmax(-1), "T([256, 512], f16)", backward=True).raise_for_status()
+    args = f"T([256, 512], {dtype})"
+    for reference in (lambda x: x.softmax(-1), lambda x: x.float().softmax(-1).to(x.dtype)):
+        assert orchestrator.check(Softmax.apply, reference, args, backward=True, seed=5).status == status
 
 
 def test_a_kernel_is_not_held_to_the_noise_of_a_reference_in_f32():
