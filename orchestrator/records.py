@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Annotated, Any
 
 # Goes up when inputs or timing change enough to move results. Times are compared only within one version.
-METHOD_VERSION = 2
+METHOD_VERSION = 3
 
 
 class Status(StrEnum):
