@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from orchestrator import Unsupported, check
-from orchestrator.engine.inputs.index_check import try_on_host
 
 
 def given_to_kernel(reference, args, **settings):
@@ -175,14 +174,6 @@ def test_an_index_out_of_range_in_the_reference_leaves_the_device_working(device
         return x.index_select(1, torch.full([1], 11, device=x.device)) * 2
 
     assert {x.shape[1] for (x,) in given_to_kernel(last_column, args)} == {12, 13}
-
-
-def test_indexing_is_tried_on_the_host_without_touching_its_arguments():
-    cache, rows, put = torch.zeros(4, 3), torch.ones(2, 3), torch.ops.aten.index_put_.default
-    try_on_host(put, (cache, [torch.tensor([0, 3])], rows), {})
-    assert not cache.any()
-    with pytest.raises(IndexError):
-        try_on_host(put, (cache, [torch.tensor([0, 4])], rows), {})
 
 
 def test_a_rotary_embedding_keeps_an_even_width_and_its_tables_alike():

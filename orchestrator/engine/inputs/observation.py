@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orchestrator.engine.inputs.dataflow import name_of
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.operators.call import flatten
 from orchestrator.operators.operator import Kernel
@@ -51,7 +52,7 @@ class _Tally(torch_compat.OperatorObserver):
 
     def handle(self, op: torch_compat.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
-        self.operators.add(torch_compat.base_name(op).removesuffix("_"))
+        self.operators.add(name_of(op))
         if formula := self._formulas.get(op.overloadpacket):
             try:
                 self.flops += int(formula(*args, **kwargs, out_val=result))

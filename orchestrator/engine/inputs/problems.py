@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from orchestrator import notation
 from orchestrator.engine.inputs.edge_problems import observed_edge
 from orchestrator.engine.inputs.floats.drawing import FloatInputs
+from orchestrator.engine.inputs.floats.usage import Consumers
 from orchestrator.engine.inputs.integers.edges import with_integer_edges
 from orchestrator.engine.inputs.integers.stated import require_fitting_types
 from orchestrator.engine.inputs.observation import Observation, changed_inputs, is_random, random_state
@@ -142,11 +143,12 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
     places = sorted({names.index(name) for name, _ in with_gradient})
     state = random_state(device)
     gradients = Differentiation(places, places) if backward else None
-    seen = Observation.of(partial(call.op, **call.kwargs), call.args, gradients)
+    with Consumers([tensor for _, tensor in call.leaves(Tensor)]) as uses:
+        seen = Observation.of(partial(call.op, **call.kwargs), call.args, gradients)
     written = changed_inputs(before, operands)
     require_comparable(seen.outputs, written)
     drew = not torch.equal(state, random_state(device))
-    floats.observe(before.bind(), written, backward)
+    floats.observe(before.bind(), uses, written, backward)
     rule = with_integer_edges(rule, before, instance, seen.operators, backward)
     may_be_random = is_random(seen, before, drew)
     scratch = {*instance.overwrites, *(written if instance.writes_are_scratch else ())}

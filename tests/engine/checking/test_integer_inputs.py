@@ -231,6 +231,10 @@ def test_inputs_with_a_structure_that_cannot_be_kept_are_left_alone(check, refer
         lambda x, at: x.index_add(0, at, x[:2]),
         lambda x, at: functional.embedding(at, x),
         lambda x, at: functional.nll_loss(x[:2], at),
+        lambda x, at: x.index_put([at], x[:2]),
+        lambda x, at: functional.multi_margin_loss(x[:2], at),
+        lambda x, at: functional.binary_cross_entropy(at / 3, at / 6),
+        lambda x, at: x[0].masked_scatter(torch.arange(4, device=x.device) < at[1], x[1, :3]),
     ],
 )
 def test_an_index_out_of_range_is_stopped_before_its_operator_runs(lookup, device):

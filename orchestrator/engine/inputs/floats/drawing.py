@@ -19,9 +19,7 @@ _SCALAR_RATIO = 16  # A tensor this much smaller than the largest holds scales o
 _MOST_STUDIED = 2**26  # Elements of an input that the problem makes. Finding its domain takes several copies in f32.
 _CODED = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)  # Every value of these is as good as another.
 _RANKINGS = {"argmax", "argmin", "sort", "topk"}  # The check follows any way of breaking their ties.
-_TIED_STEPS = (
-    32  # In a unit. Many rows then have a tie at the cut, and few have more than a handful of ways to break it.
-)
+_TIED_STEPS = 32  # In a unit. Many rows then have a tie at the cut, and few have many ways to break it.
 # Zeros are ties to the first, and the gradient of the second has no one value at zero.
 _SELECTIONS = {*_RANKINGS, "kthvalue", "median", "multinomial"}
 _KINKS = {"abs", "amax", "amin", "clamp", "clamp_max", "clamp_min", "ge", "gt", "hardtanh", "le", "leaky_relu", "lt"}
@@ -50,11 +48,8 @@ class FloatInputs:
         self._logits: list[int] = []
         self._spoilable: list[int] = []
 
-    def observe(self, call: Call, written: Collection[str], backward: bool) -> None:
-        """Runs the forward pass, on the first round's values."""
-        copy = special_values.on_copies(call, written)
-        with Consumers([tensor for _, tensor in copy.leaves(Tensor)]) as uses:
-            copy.run(copy.op)
+    def observe(self, call: Call, uses: Consumers, written: Collection[str], backward: bool) -> None:
+        """`call` has the first round's values, and `uses` has followed them through the reference."""
         leaves = list(call.leaves(Tensor))
         largest = max((tensor.numel() for _, tensor in leaves), default=0)
         for at, (name, tensor) in enumerate(leaves):

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orchestrator.engine.inputs.dataflow import by_name
 from orchestrator.engine.inputs.floats.usage import Reads
+from orchestrator.engine.inputs.index_check import require_valid_values
 from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.draw import overlaps
 from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name
 
 _BLOCK = 128  # The largest that quantisation commonly uses.
 _MOST_FOLLOWED = 2**29  # Elements. Following one takes five bytes, and more for each copy of it.
-_ASSERTING = ("bernoulli", "binary_cross_entropy", "multinomial")
 _WHOLE = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _FAR_BELOW = 256.0  # A logit this far below zero has an exponential of 0 in f32.
 
@@ -51,8 +52,8 @@ class _StoppingAtNan(OperatorObserver):
     def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         name = base_name(op)
         floats = [one for one in flatten(args) if isinstance(one, Tensor) and one.is_floating_point()]
-        if name in _ASSERTING and any(one.isnan().any() for one in floats):
-            raise ValueError(f"{name} is given NaN")
+        if op.namespace == "aten" and floats and not op.is_view:
+            require_valid_values(op, by_name(op, args, kwargs))
         result = op(*args, **kwargs)
         if not op.is_view and any(isinstance(one, Tensor) and one.dtype in _WHOLE for one in flatten(result)):
             is_cast = name in ("_to_copy", "copy_")

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
+from orchestrator.engine.inputs.dataflow import StorageTable, name_of
 from orchestrator.engine.inputs.floats.domains import MASKED
 from orchestrator.operators.call import flatten, mapped
-from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name, schema_of
+from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, in_backward_pass, schema_of
 
 
 def _names(text: str) -> frozenset[str]:
@@ -31,17 +31,9 @@ _PRODUCTS = _names("addmm attention baddbmm bmm convolution mm mv")
 _ACTIVATIONS = _names("gelu native_group_norm native_layer_norm relu sigmoid silu softplus tanh")
 
 
-def _name(op: OpOverload) -> str:
-    return base_name(op).removesuffix("_")
-
-
 def _floats(values: Any) -> list[Tensor]:
     found = (one for one in flatten(values) if isinstance(one, Tensor))
     return [one for one in found if one.is_floating_point() and one.layout is torch.strided]
-
-
-def _key(tensor: Tensor) -> StorageWeakRef:
-    return StorageWeakRef(tensor.untyped_storage())
 
 
 class Consumers(OperatorObserver):
@@ -52,7 +44,9 @@ class Consumers(OperatorObserver):
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__()
-        self._sources = {_key(one): {at} for at, one in enumerate(tensors) if one.is_floating_point()}
+        self._sources = StorageTable(frozenset[int]())
+        for at, tensor in enumerate(tensors):
+            self._sources[tensor] = frozenset([at])
         self._consumers: dict[int, set[str]] = defaultdict(set)
         self.operators: set[str] = set()  # Those that took a float.
         self.selects_parts = False  # Whether some elements of an input may go unread.
@@ -77,12 +71,12 @@ class Consumers(OperatorObserver):
         return bool(found & _SOFTMAXES or (found & _MAXIMA and found & {"exp", "exp2"}))
 
     def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        result, name, carried = op(*args, **kwargs), _name(op), set[int]()
-        operands, results = _floats([args, list(kwargs.values())]), _floats(result)
+        result, name, carried = op(*args, **kwargs), name_of(op), set[int]()
+        operands, results = [] if in_backward_pass() else _floats([args, list(kwargs.values())]), _floats(result)
         if operands:
             self.operators.add(name)
         for position, operand in enumerate(operands):
-            if not (sources := self._sources.get(_key(operand))) or name in _SHAPE_ONLY:
+            if not (sources := self._sources[operand]) or name in _SHAPE_ONLY:
                 continue
             self.selects_parts |= name in _PARTIAL
             is_scaled = name in ("mul", "div") and _is_the_scaled_one(name, operand, operands)
@@ -93,7 +87,7 @@ class Consumers(OperatorObserver):
             for at in sources:
                 self._consumers[at].add(("attention" if position < 3 else "attention_mask") if is_attention else name)
         for one in results if carried else ():
-            self._sources[_key(one)] = carried | self._sources.get(_key(one), set())
+            self._sources[one] |= carried
         return result
 
 
@@ -112,7 +106,7 @@ class Reads(OperatorObserver):
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__()
         self._tensors, self._firsts, count = tensors, [], 1  # 0 is the number of what comes from no input.
-        self._numbers: dict[StorageWeakRef, Tensor] = {}
+        self._numbers = StorageTable[Tensor | None](None)
         for tensor in tensors:
             self._firsts.append(count)
             self._numbers_of(tensor).copy_(self._numbered(tensor, count))
@@ -123,24 +117,19 @@ class Reads(OperatorObserver):
         """A mask for each input, once the call has returned."""
         for output in _floats(result):
             self._mark(output)
-        for tensor, first in zip(
-            self._tensors, self._firsts, strict=True
-        ):  # What was copied into an input is a result.
+        pairs = list(zip(self._tensors, self._firsts, strict=True))
+        for tensor, first in pairs:  # What was copied into an input is a result.
             numbers = self._numbers_of(tensor)
             self._mark_numbers(numbers[numbers != self._numbered(tensor, first)])
-        pairs = zip(self._tensors, self._firsts, strict=True)
         return [~self._read[first : first + tensor.numel()].view(tensor.shape) for tensor, first in pairs]
 
     def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        result, name = op(*args, **kwargs), _name(op)
+        result, name = op(*args, **kwargs), name_of(op)
         operands = _floats([args, list(kwargs.values())])
-        followed = [one for one in operands if _key(one) in self._numbers]
+        followed = [one for one in operands if self._numbers[one] is not None]
         is_view = op.is_view or name == "_unsafe_view"
-        if (
-            not followed
-            or name in _SHAPE_ONLY
-            or (is_view and all(one.dtype is args[0].dtype for one in flatten(result)))
-        ):
+        keeps_numbers = is_view and all(one.dtype is args[0].dtype for one in flatten(result))
+        if not followed or name in _SHAPE_ONLY or keeps_numbers:
             return result
         is_float = isinstance(result, Tensor) and result.is_floating_point() and result.device == self._read.device
         if is_float and name in _MOVES and not kwargs.get("accumulate") and _only_moves(name, args):
@@ -155,7 +144,7 @@ class Reads(OperatorObserver):
         return result
 
     def _move(self, op: OpOverload, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
-        name = _name(op)
+        name = name_of(op)
         args = [*mapped(args, Tensor, lambda one: self._numbers_of(one) if one.is_floating_point() else one)]
         if name in ("masked_fill", "fill", "constant_pad_nd") and not isinstance(args[-1], Tensor | list):
             args[-1] = 0
@@ -164,7 +153,7 @@ class Reads(OperatorObserver):
             self._numbers_of(result).copy_(moved)
 
     def _mark(self, tensor: Tensor) -> None:
-        if _key(tensor) in self._numbers:
+        if self._numbers[tensor] is not None:
             self._mark_numbers(self._numbers_of(tensor))
 
     def _mark_numbers(self, numbers: Tensor) -> None:
@@ -173,11 +162,10 @@ class Reads(OperatorObserver):
 
     def _numbers_of(self, tensor: Tensor) -> Tensor:
         """They lie as the tensor's storage does, so views and writes need no care."""
-        if (key := _key(tensor)) not in self._numbers:
-            self._numbers = {other: numbers for other, numbers in self._numbers.items() if not other.expired()}
+        if (numbers := self._numbers[tensor]) is None:
             size = tensor.untyped_storage().nbytes() // tensor.itemsize
-            self._numbers[key] = torch.zeros(size, dtype=torch.int32, device=tensor.device)
-        return self._numbers[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            numbers = self._numbers[tensor] = torch.zeros(size, dtype=torch.int32, device=tensor.device)
+        return numbers.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     @staticmethod
     def _numbered(tensor: Tensor, first: int) -> Tensor:

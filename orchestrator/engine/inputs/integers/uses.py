@@ -8,16 +8,15 @@ import math
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
+from orchestrator.engine.inputs.dataflow import StorageTable, by_name, name_of
 from orchestrator.engine.inputs.floats.domains import MASKED
+from orchestrator.engine.inputs.index_check import checked_indices
 from orchestrator.engine.inputs.integers.conditions import ConditionMonitor, Site, uncompiled
 from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.families import ALLOCATORS
@@ -81,7 +80,7 @@ def trace(call: Call, is_first: bool = False, may_be_opaque: bool = False) -> Re
     The first call has the user's own values, which may go to code whose indices cannot be checked.
     """
     flow = _DataFlow([tensor for _, tensor in call.leaves(Tensor)], is_first or may_be_opaque)
-    monitor = ConditionMonitor({}, (lambda mask: bool(flow.of(mask).inputs)) if is_first else None)
+    monitor = ConditionMonitor({}, (lambda mask: bool(flow.lineages[mask].inputs)) if is_first else None)
     try:
         with uncompiled(), flow, _PythonUses(flow), monitor:
             result = call.run(call.op)
@@ -116,34 +115,25 @@ class _DataFlow(torch_compat.OperatorObserver):
         integers = {at: one for at, one in enumerate(inputs) if is_integer(one) and one.numel()}
         self._largest = {at: int(one.max()) for at, one in integers.items()}
         self._may_hold_nothing = {at for at, one in integers.items() if one.min() <= 0}
-        self._lineages: dict[StorageWeakRef, _Lineage] = {}
+        self.lineages = StorageTable(_Lineage())
         for at, tensor in enumerate(inputs):
             self.found.uses[at].is_integer = is_integer(tensor)
-            self._set(tensor, _Lineage(frozenset([at]), frozenset([at] if is_integer(tensor) else []), at))
-
-    def of(self, value: Any) -> _Lineage:
-        if not (isinstance(value, Tensor) and value.layout is torch.strided):
-            return _Lineage()
-        return self._lineages.get(StorageWeakRef(value.untyped_storage()), _Lineage())
+            self.lineages[tensor] = _Lineage(frozenset([at]), frozenset([at] if is_integer(tensor) else []), at)
 
     def uses(self, value: Any) -> list[IntegerUse]:
-        return [self.found.uses[at] for at in self.of(value).integers]
+        return [self.found.uses[at] for at in self.lineages[value].integers]
 
     def note_unchecked(self, value: Any) -> None:
-        if is_integer(value) and self.of(value).inputs:
+        if is_integer(value) and self.lineages[value].inputs:
             self.found.is_opaque = True
             if not self._may_be_opaque:
                 raise IndexError("an index cannot be checked")
 
-    def _set(self, value: Any, lineage: _Lineage) -> None:
-        if isinstance(value, Tensor) and value.layout is torch.strided:
-            self._lineages[StorageWeakRef(value.untyped_storage())] = lineage
-
     def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if op.is_view:  # It shares its storage, and so its lineage.
             return op(*args, **kwargs)
-        name, parameters, writes = _signature(op)
-        self._inspect(op, name, dict(zip(parameters, args, strict=False)) | kwargs, writes)
+        name = name_of(op)
+        self._inspect(op, name, by_name(op, args, kwargs), torch_compat.schema_of(op).is_mutable)
         result = op(*args, **kwargs)
         if name in ALLOCATORS and result.dtype in _FLOATS:
             result.fill_(math.nan)  # So that a part of the result that is never written shows.
@@ -152,7 +142,7 @@ class _DataFlow(torch_compat.OperatorObserver):
         return result
 
     def _propagate(self, op: OpOverload, name: str, operands: list[Any], results: list[Any]) -> None:
-        lineages = list(map(self.of, operands))
+        lineages = [self.lineages[one] for one in operands]
         inputs = frozenset[int]().union(*(one.inputs for one in lineages))
         for at in inputs if name not in _COPIES else ():
             self.found.uses[at].is_read = True
@@ -167,11 +157,11 @@ class _DataFlow(torch_compat.OperatorObserver):
                     lineage = _Lineage(inputs, frozenset[int]().union(*(one.integers for one in sources)), same)
             elif operands and result is operands[0]:  # An input that is written stays that input.
                 lineage = _Lineage(inputs, same=lineages[0].same)
-            self._set(result, lineage)
+            self.lineages[result] = lineage
 
     def _inspect(self, op: OpOverload, name: str, named: dict[str, Any], writes: bool) -> None:
         first = next(iter(named.values()), None)
-        lookups = list(_lookups(name, named)) if op.namespace == "aten" else []
+        lookups = checked_indices(op, named)
         for index, size in lookups:
             ignored = named.get("ignore_index")
             self.note_index(index, size, first, writes, ignored)
@@ -182,7 +172,7 @@ class _DataFlow(torch_compat.OperatorObserver):
             risky = [value for key, value in named.items() if _INDEX_ARGUMENTS.search(key) or op.namespace != "aten"]
             for value in flatten(risky):
                 self.note_unchecked(value)
-        if writes and (written := self.of(named.get("out", first)).same) is not None:
+        if writes and (written := self.lineages[named.get("out", first)].same) is not None:
             self.found.uses[written].is_written = True
         if lookups and _writes_twice(name, named, [index for index, _ in lookups]):
             self.found.hazards.add(("written twice", name))
@@ -193,38 +183,34 @@ class _DataFlow(torch_compat.OperatorObserver):
             use.partitions |= name in _PARTITIONS or "offsets" in named
             use.on_host |= name == "_local_scalar_dense"
             use.is_index |= name in ("bincount", "sort", "_unique2")
-            if name == "bincount" and named.get("minlength") and self.of(first).same is not None:
+            if name == "bincount" and named.get("minlength") and self.lineages[first].same is not None:
                 use.size = min(use.size or named["minlength"], named["minlength"])
         if name in ("_softmax", "_log_softmax", "logsumexp"):
             self._note_softmax(named["self"], flatten(named["dim"])[-1])
-        if _would_fault(name, named):
-            raise ValueError(f"{name} cannot take these values")
 
     def note_index(self, index: Tensor, size: int, source: Any, writes: bool, ignored: int | None = None) -> None:
         live = index if ignored is None else index[index != ignored]
         if live.numel():
             low, high = int(live.min()), int(live.max())
-            if high >= size or low < -size:
-                raise IndexError("an index is out of range")
-            if len(sources := self.of(index).integers) == 1:
+            if len(sources := self.lineages[index].integers) == 1:
                 use, limit = self.found.uses[min(sources)], self._largest.get(min(sources), 0) + size - 1 - high
                 use.limit = min(use.limit or limit, limit)
-            sentinels = self.of(index).integers & self._may_hold_nothing
+            sentinels = self.lineages[index].integers & self._may_hold_nothing
             if low < 0 and sentinels and not writes:
                 self.found.hazards |= {("sentinel wraps", at) for at in sentinels}
             elif low < 0:
                 self.found.hazards.add(("negative index", size))
-        indexed = self.of(source).same
+        indexed = self.lineages[source].same
         for use in self.uses(index):
             use.is_index = True
             use.indexed |= set() if indexed is None else {indexed}
             use.writes |= writes and indexed is not None
-            if self.of(index).same is not None:
+            if self.lineages[index].same is not None:
                 use.size = min(use.size or size, size)
 
     def _note_comparison(self, name: str, value: Any, other: Any) -> None:
-        is_unchanged = self.of(value).same is not None
-        if self.of(other).inputs or not (is_integer(other) or type(other) is int):
+        is_unchanged = self.lineages[value].same is not None
+        if self.lineages[other].inputs or not (is_integer(other) or type(other) is int):
             return
         for use in self.uses(value):
             constants = other.unique().tolist() if isinstance(other, Tensor) else [other]
@@ -249,41 +235,6 @@ class _DataFlow(torch_compat.OperatorObserver):
             self.found.hazards.add(("softmax of nothing",))
 
 
-@cache
-def _signature(op: OpOverload) -> tuple[str, list[str], bool]:
-    """Its name, those of its parameters, and whether it writes one."""
-    schema = torch_compat.schema_of(op)
-    return torch_compat.base_name(op).removesuffix("_"), [one.name for one in schema.arguments], schema.is_mutable
-
-
-def _lookups(name: str, named: dict[str, Any]) -> Iterator[tuple[Tensor, int]]:
-    """Each tensor of indices that an operator takes, with the size that it indexes."""
-    source = named.get("self")
-    if name.startswith(("embedding", "_embedding_bag")) and "weight" in named:
-        _require_not_negative(named["indices"])
-        yield named["indices"], len(named["weight"])
-    elif not isinstance(source, Tensor):
-        return
-    elif isinstance(named.get("indices"), list | tuple):
-        dim = 0
-        for index in named["indices"]:
-            is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
-            if index is not None and not is_mask:
-                yield index, source.shape[dim]
-            dim += index.dim() if is_mask else 1
-    elif isinstance(named.get("index"), Tensor):
-        _require_not_negative(named["index"])
-        yield named["index"], source.shape[named["dim"]] if "dim" in named and source.dim() else source.numel()
-    elif name in ("nll_loss_forward", "nll_loss2d_forward"):
-        _require_not_negative(named["target"][named["target"] != named["ignore_index"]])
-        yield named["target"], source.shape[min(1, source.dim() - 1)]
-
-
-def _require_not_negative(index: Tensor) -> None:
-    if (index < 0).any():
-        raise IndexError("an index is negative")
-
-
 def _writes_twice(name: str, named: dict[str, Any], indices: list[Tensor]) -> bool:
     """Which of two plain writes to one place comes last is not defined."""
     if name == "scatter" and "src" in named and "reduce" not in named and indices[0].dim():
@@ -294,17 +245,6 @@ def _writes_twice(name: str, named: dict[str, Any], indices: list[Tensor]) -> bo
         return False
     places = torch.stack([one.flatten().to(indices[0].device) for one in torch.broadcast_tensors(*indices)], 1)
     return len(places) > 1 and len(places.unique(dim=0)) < len(places)
-
-
-def _would_fault(name: str, named: dict[str, Any]) -> bool:
-    """These raise on the host, and on a GPU they assert or give any value."""
-    if name == "repeat_interleave" and isinstance(repeats := named.get("repeats"), Tensor):
-        return bool((repeats < 0).any()) or named.get("output_size") not in (None, int(repeats.sum()))
-    if name in ("remainder", "fmod", "floor_divide") or named.get("rounding_mode"):
-        return is_integer(named["other"]) and not named["other"].all()
-    if name == "multinomial":
-        return not ((named["self"] >= 0).all() and (named["self"].sum(-1) > 0).all())
-    return name == "_assert_async" and not named["self"].all()
 
 
 def _tests_finiteness(name: str, args: Any) -> bool:
@@ -326,7 +266,7 @@ class _PythonUses(torch.overrides.TorchFunctionMode):
         if name in ("__getitem__", "__setitem__"):
             self._note_subscript(args[0], args[1] if isinstance(args[1], tuple) else (args[1],), name == "__setitem__")
         elif name in ("tolist", "numpy"):
-            for at in self._flow.of(args[0]).inputs:
+            for at in self._flow.lineages[args[0]].inputs:
                 self._found.uses[at].is_read = True
             for use in self._flow.uses(args[0]):
                 use.on_host = True
