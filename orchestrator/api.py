@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -16,9 +16,11 @@ from orchestrator.engine.checking.verdict import ProcessDamaged, Skipped, Verdic
 from orchestrator.engine.checking.wrong_map import describe_wrong_output
 from orchestrator.engine.inputs.arguments import Arguments, Reference
 from orchestrator.engine.inputs.neighbours import Neighbour, Neighbourhood
+from orchestrator.engine.inputs.prepared_call import PreparedCall
 from orchestrator.engine.pipeline import Engine, Result
 from orchestrator.engine.runner import as_row
 from orchestrator.errors import UserError, describe
+from orchestrator.operators.call import flatten
 from orchestrator.operators.operator import EAGER_REPLACED, Kernel
 from orchestrator.operators.problems.integers import IntegerTypes
 from orchestrator.operators.problems.parameters import with_drawn_parameters
@@ -41,7 +43,7 @@ class CheckResult:
     """What `check` found. It is true only if the candidate passed.
 
     `inputs`, `kwargs`, `expected` and `got` are those of the round that failed, or of the first round if none did.
-    With `edge`, `edges` describes the other shapes and layouts that passed, and `declined` those that were declined.
+    With `edge`, `edges` describes the other calls that passed, and `declined` those that were declined.
     """
 
     status: str
@@ -104,45 +106,65 @@ def check(
     `tolerance` is as `measure.tolerance`. With `backward`, gradients are checked too: those of every float tensor, or
     of the arguments that it names. `overwrites` names the arguments that the candidate may leave anything in.
     `integers` maps arguments to `Offsets`, `Counts` or `Indices`, or to None to keep their values.
-    With `edge`, neighbouring shapes and other layouts are checked too, and the smallest that fails is reported.
+    With `edge`, other shapes, layouts and scalars are checked too, and the smallest that fails is reported.
     """
     config = MeasureConfig(timing=False, tolerance=tolerance)
     arguments = Arguments.of(args, kwargs, device)
     arguments = replace(arguments, backward=backward, overwrites=overwrites, integers=integers or {})
-    result = _check_result(_run(candidate, reference, arguments, seed, config))
-    if edge and result.status in (Status.PASSED, Status.INCORRECT):
-        return _with_edges(result, candidate, reference, arguments, seed, config)
-    return result
+    result, prepared = _run(candidate, reference, arguments, seed, config)
+    own = _check_result(result)
+    if not (edge and prepared and own.status in (Status.PASSED, Status.INCORRECT)):
+        return own
+    with _guarded(arguments.device, config):
+        neighbourhood = Neighbourhood(arguments, reference, prepared, seed)
+        waiting = neighbourhood.find(candidate)
+
+    def run(neighbour: Neighbour) -> Result:
+        # A formula that is sound at the author's size may cancel more at many times that size.
+        settings = replace(config, tolerance="4x") if neighbour.is_far and tolerance == "strict" else config
+        return _run(candidate, reference, neighbourhood.arguments_of(neighbour), seed, settings)[0]
+
+    return _with_edges(own, neighbourhood.own, waiting, run)
 
 
 def _with_edges(
-    own: CheckResult, candidate: Kernel, reference: Reference, arguments: Arguments, seed: int, config: MeasureConfig
+    own: CheckResult, given: Neighbour, waiting: list[list[Neighbour]], run: Callable[[Neighbour], Result]
 ) -> CheckResult:
     """Checks the neighbours from the smallest up, until one fails. `own` is the result on the given shapes."""
-    with _guarded(arguments.device, config) as (engine, _):
-        prepared = arguments.prepare(reference, seed, engine.require_room)[0]
-        neighbourhood = Neighbourhood(arguments, reference, prepared, seed)
-        waiting = neighbourhood.find()
     passed, declined, seen = list[str](), list[str](), set[Neighbour]()
     while waiting:
         waiting.sort(key=lambda alternatives: alternatives[0].elements)
         neighbour, *others = waiting.pop(0)
-        if neighbour in seen or (not own and neighbour.elements >= neighbourhood.own.elements):
+        if neighbour in seen or (not own and neighbour.elements >= given.elements):
             continue
         seen.add(neighbour)
-        result = _run(candidate, reference, neighbourhood.arguments_of(neighbour), seed, config)
+        result = run(neighbour)
         status, reason = result.verdict.status, result.verdict.reason
         if status is Status.PASSED:
             passed.append(neighbour.description)
-        elif status is Status.UNSUPPORTED:
+        elif _is_declined(result.verdict, neighbour):
             declined.append(f"{neighbour.description}: {reason}")
             if others:
                 waiting.append(others)
-        elif status not in (Status.REFERENCE_FAILED, Status.SKIPPED):
+        elif status in (Status.REFERENCE_FAILED, Status.SKIPPED):
+            continue
+        elif neighbour.easier and not run(neighbour.easier).verdict.passed:
+            declined.append(f"{neighbour.description}: it is written for the given number of dimensions")
+        else:
             also = "" if own else ". The given shapes fail too"
             own = replace(_check_result(result), reason=f"with {neighbour.description}: {reason}{also}")
             break
     return replace(own, edges=tuple(passed), declined=tuple(declined))
+
+
+def _is_declined(verdict: Verdict, neighbour: Neighbour) -> bool:
+    """A loud refusal is no wrong answer. On a guess, so is any exception, and a result of another shape."""
+    if verdict.status is Status.ERROR:
+        return neighbour.is_guess or bool(verdict.failure and verdict.failure.is_refusal)
+    if verdict.status is Status.INCORRECT and neighbour.is_guess and (found := verdict.evidence):
+        got, expected = ([getattr(one, "shape", None) for one in flatten(side)] for side in (found.got, found.expected))
+        return None not in got and got != expected
+    return verdict.status is Status.UNSUPPORTED
 
 
 def _check_result(result: Result) -> CheckResult:
@@ -189,12 +211,14 @@ def benchmark(
     arguments = replace(arguments, backward=backward, overwrites=overwrites, integers=integers or {})
     config, columns, rows = MeasureConfig(tolerance=tolerance, cache=cache), _BENCHMARK_COLUMNS.split(), []
     for name, candidate in candidates.items():
-        row = as_row(Case("", "", "", ""), _run(candidate, reference, arguments, seed, config))
+        row = as_row(Case("", "", "", ""), _run(candidate, reference, arguments, seed, config)[0])
         rows.append({"name": str(name)} | {column: getattr(row, column) for column in columns})
     return pa.Table.from_pylist(rows, pa.schema([("name", pa.string()), *map(SCHEMAS["measurements"].field, columns)]))
 
 
-def _run(candidate: Kernel, reference: Reference, arguments: Arguments, seed: int, config: MeasureConfig) -> Result:
+def _run(
+    candidate: Kernel, reference: Reference, arguments: Arguments, seed: int, config: MeasureConfig
+) -> tuple[Result, PreparedCall | None]:
     if not callable(candidate):
         raise UserError(f"The candidate is a {type(candidate).__name__}, and has to be a function.")
     with _guarded(arguments.device, config) as (engine, guard):
@@ -204,15 +228,16 @@ def _run(candidate: Kernel, reference: Reference, arguments: Arguments, seed: in
         except UserError:
             raise
         except (NeedsGpu, Skipped, torch.OutOfMemoryError) as error:
-            return Result(Verdict(Status.SKIPPED, str(error)))
+            return Result(Verdict(Status.SKIPPED, str(error))), None
         except Exception as error:  # The reference raised, or a rule has read arguments that do not fit.
-            return Result(Verdict(Status.REFERENCE_FAILED, describe(error)))
+            return Result(Verdict(Status.REFERENCE_FAILED, describe(error))), None
         try:
-            return engine.run(
-                guard, prepared, prepared.call.operator.adopt(candidate), case_id, seed, given=arguments.given
-            )
+            kernel = prepared.call.operator.adopt(candidate)
+            return engine.run(guard, prepared, kernel, case_id, seed, given=arguments.given), prepared
         except ProcessDamaged as error:
-            return Result(Verdict(Status.CRASHED, f"the call {error}. Restart this process before you check again"))
+            return Result(
+                Verdict(Status.CRASHED, f"the call {error}. Restart this process before you check again")
+            ), None
 
 
 @contextlib.contextmanager

@@ -1,9 +1,12 @@
 """`check(..., edge=True)`: which shapes and layouts a kernel is given, and what is said of them."""
 
+from functools import partial
 from itertools import pairwise
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from orchestrator import Unsupported, check
 
@@ -82,12 +85,12 @@ def test_a_kernel_passes_on_what_it_does_not_decline_and_gets_the_next_size_inst
     assert result.passed
     assert "x [6, 33], weight [33]: needs a multiple of 4" in result.declined
     assert "x [6, 36], weight [36]" in result.edges
-    assert "6 declined" in repr(result)
+    assert "7 declined" in repr(result)
 
 
 def test_a_size_that_the_reference_refuses_gives_way_to_the_nearest_that_it_takes():
     calls = given_to_kernel(lambda x: x.reshape(len(x), -1, 16).amax(-1), (torch.randn(3, 64),))
-    assert {x.shape[1] for (x,) in calls} == {16, 48, 64, 80}
+    assert {x.shape[-1] for (x,) in calls} == {16, 48, 64, 80, 65 * 64}
 
 
 @pytest.mark.parametrize("reference", ["mm", torch.mm, lambda a, b: (a @ b).relu()])
@@ -103,7 +106,8 @@ def test_tensors_that_only_the_kernel_needs_alike_stay_alike():
         return (q @ k.mT).softmax(-1) @ v
 
     calls = given_to_kernel(attention, [torch.randn(2, 8, 8) for _ in range(3)])
-    assert all(q.shape == k.shape == v.shape for q, k, v in calls)
+    assert all(q.shape == k.shape and v.shape[:-1] == q.shape[:-1] for q, k, v in calls)
+    assert all(v.shape[-1] >= q.shape[-1] for q, _, v in calls)
     assert {(2, 9, 8), (2, 8, 9)} <= {q.shape for q, _, _ in calls}
 
 
@@ -136,14 +140,14 @@ def test_slots_are_cut_and_never_repeated():
 
     calls = given_to_kernel(store, (torch.randn(16, 6), torch.randn(4, 6), torch.tensor([15, 2, 9, 4])))
     assert {len(slots) for _, _, slots in calls} == {1, 3, 4}
-    assert {len(cache) for cache, _, _ in calls} == {16, 17}
+    assert {len(cache) for cache, _, _ in calls} == {16, 17, 17 * 16}
 
 
 def test_a_python_int_that_states_a_size_follows_it_or_holds_it():
     calls = given_to_kernel(lambda x, width: x.reshape(len(x), width) * 2, (torch.randn(3, 12), 12))
-    assert {(x.shape[1], width) for x, width in calls} == {(1, 1), (11, 11), (12, 12), (13, 13)}
+    assert {(x.shape[-1], width) for x, width in calls} == {(size, size) for size in (1, 11, 12, 13, 65 * 12)}
     calls = given_to_kernel(lambda x, width: x.sum(-1) / width, (torch.randn(3, 12), 12))
-    assert {x.shape[1] for x, _ in calls} == {12}
+    assert {x.shape[-1] for x, _ in calls} == {12}
 
 
 @pytest.mark.parametrize(
@@ -173,7 +177,7 @@ def test_an_index_out_of_range_in_the_reference_leaves_the_device_working(device
     def last_column(x):
         return x.index_select(1, torch.full([1], 11, device=x.device)) * 2
 
-    assert {x.shape[1] for (x,) in given_to_kernel(last_column, args)} == {12, 13}
+    assert {x.shape[1] for (x,) in given_to_kernel(last_column, args)} == {12, 13, 65 * 12}
 
 
 def test_a_rotary_embedding_keeps_an_even_width_and_its_tables_alike():
@@ -182,5 +186,106 @@ def test_a_rotary_embedding_keeps_an_even_width_and_its_tables_alike():
         return q * cos + torch.cat([-second, first], -1) * sin
 
     calls = given_to_kernel(rope, (torch.randn(3, 5, 8), torch.randn(1, 5, 8), torch.randn(1, 5, 8)))
-    assert {q.shape[-1] for q, _, _ in calls} == {2, 6, 8, 10}
+    assert {q.shape[-1] for q, _, _ in calls} == {2, 6, 8, 10, 65 * 8}
     assert all(cos.shape == sin.shape for _, cos, sin in calls)
+
+
+def decayed(x, gradient, decay, is_sorted=True):
+    return x - (gradient + decay * x)
+
+
+def attention(q, k, v, causal):
+    k, v = (one.repeat_interleave(len(q) // len(k), 0) for one in (k, v))
+    behind = torch.arange(q.shape[1])[:, None] + k.shape[1] - q.shape[1] - torch.arange(k.shape[1])
+    return (q @ k.mT).masked_fill((behind < 0) & causal, -torch.inf).softmax(-1) @ v
+
+
+def at_most_16_in_a_group(bug, q, k, v, causal):
+    group = len(q) // len(k)
+    heads = (torch.arange(len(q)) // (min(group, 16) if bug else group)).clamp(max=len(k) - 1)
+    return attention(q, k[heads], v[heads], causal)
+
+
+def aligned_at_the_top(bug, q, k, v, causal):
+    return attention(q, *(one[:, : q.shape[1] if bug and causal else None] for one in (k, v)), causal)
+
+
+def centred(x):
+    return x - x.mean(-1, keepdim=True)
+
+
+def rows_from_the_first_dimension(bug, x):
+    return centred(x.reshape(len(x), -1) if bug else x).reshape(x.shape)
+
+
+def heads():
+    return *(torch.randn(2, 6, 4) for _ in range(3)), True
+
+
+BUGS = {
+    "decay=0.1": (decayed, lambda bug, x, g, decay: x - g - (not bug) * decay * x, lambda: (*torch.randn(2, 40), 0.0)),
+    "causal=False": (attention, lambda bug, q, k, v, causal: attention(q, k, v, causal or bug), heads),
+    "q [34, 6, 4], k [2, 6, 4]": (attention, at_most_16_in_a_group, heads),
+    "q [2, 1, 4], k [2, 6, 4]": (attention, aligned_at_the_top, heads),
+    "x [2, 3, 40]": (centred, rows_from_the_first_dimension, lambda: (torch.randn(6, 40),)),
+}
+
+
+@pytest.mark.parametrize("edge", BUGS)
+def test_a_bug_that_the_given_arguments_hide_is_found_and_its_twin_passes(edge):
+    reference, kernel, make = BUGS[edge]
+    torch.manual_seed(0)
+    assert check(partial(kernel, True), reference, make())
+    wrong, twin = (check(partial(kernel, bug), reference, make(), edge=True) for bug in (True, False))
+    assert wrong.status == "incorrect" and wrong.reason.startswith(f"with {edge}"), wrong.reason
+    assert twin.passed, twin.reason
+
+
+def test_scalars_take_the_values_that_the_reference_tests_for_and_promises_are_kept():
+    def reference(x, activation, cap, is_sorted, dropout):
+        x = x.sigmoid() if activation == "sigmoid" else x.sin() if activation == "sin" else x
+        return torch.nn.functional.dropout((x / cap).tanh() if cap > 0 else x, dropout) * 2
+
+    calls = given_to_kernel(reference, (torch.randn(40), "sigmoid", 30.0, True, 0.0))
+    found = [{call[at] for call in calls} for at in range(1, 5)]
+    assert found == [{"sigmoid", "sin"}, {30.0, 15.0, 0.0}, {True}, {0.0}]
+
+
+def test_a_default_of_the_reference_changes_only_if_the_kernel_has_it_too():
+    def reference(x, scale=1.0):
+        return x.sin() * scale
+
+    assert check(lambda x: x.sin(), reference, (torch.randn(40),), edge=True)
+    assert "scale=0.75" in check(lambda x, scale=1.0: x.sin(), reference, (torch.randn(40),), edge=True).reason
+
+
+def test_a_kernel_for_two_dimensions_is_not_held_to_three():
+    result = check(lambda x: x - x.mean(1, keepdim=True), centred, (torch.randn(6, 40),), edge=True)
+    assert result.passed and result.declined[0].startswith("x [2, 3, 40]")
+
+
+def asserts_its_width(x):
+    assert x.shape[-1] % 8 == 0
+    return centred(x)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "status"), [(asserts_its_width, "passed"), (lambda x: centred(x.view(-1).view(x.shape)), "error")]
+)
+def test_an_assertion_declines_an_edge_and_an_accident_does_not(kernel, status):
+    assert check(kernel, centred, (torch.randn(6, 40),), edge=True).status == status
+    assert check(asserts_its_width, centred, (torch.randn(6, 41),), edge=True).status == "error"
+
+
+def test_a_width_that_triton_refuses_is_declined(device):
+    @triton.jit
+    def affine(out, x, WIDTH: tl.constexpr):
+        tl.store(out + tl.arange(0, WIDTH), tl.load(x + tl.arange(0, WIDTH)) * 2 + 1)
+
+    def kernel(x):
+        affine[(1,)](out := torch.empty_like(x), x, len(x))
+        return out
+
+    result = check(kernel, lambda x: x * 2 + 1, (torch.randn(4, device=device),), edge=True)
+    assert result.passed and "x [8]" in result.edges
+    assert any(one.startswith("x [5]") and "power of 2" in one for one in result.declined)

@@ -104,8 +104,10 @@ class CaseRunner:
             interpreted = not (self.engine.gpu or eager_only) and runs_triton(self.backend, kernel)
             result = self.engine.run(guard, prepared, kernel, case.id, self._seed, interpreted)
         if result.verdict.status is Status.REFERENCE_FAILED and is_derived(case):
-            reason = f"the reference does not take this shape or layout: {result.verdict.reason}"
+            reason = f"the reference does not take these arguments: {result.verdict.reason}"
             result = replace(result, verdict=replace(result.verdict, status=Status.SKIPPED, reason=reason))
+        elif result.verdict.failure and result.verdict.failure.is_refusal and is_derived(case):
+            result = replace(result, verdict=replace(result.verdict, status=Status.UNSUPPORTED, failure=None))
         self._last = result.verdict
         result = replace(result, verdict=self._allowing_for_others(result.verdict, prepared.input_bytes))
         if result.verdict.status in FAILURES and (undone := self._undone.get(op)):

@@ -105,6 +105,7 @@ class CandidateGuard:
         if self.device.type == "cpu" and (limit := interpreter.limit_behind(error)):
             return Skipped(limit)
         where = tracebacks.location(error)
-        failure = Failure(traceback=tracebacks.formatted(error), exception=error if self.hooks.keep_evidence else None)
+        kept = error if self.hooks.keep_evidence else None
+        failure = Failure((), tracebacks.formatted(error), kept, tracebacks.is_refusal(error))
         reason = f"{verb} {describe(error)}"  # A lake stores no cause, so `bisect` tells errors apart by this start.
         return CandidateError(f"{reason} at {where}" if where else reason, failure, oom.classify(error))

@@ -1,6 +1,8 @@
 """Where in the candidate's own code an exception was raised, and its traceback without the engine's frames."""
 
+import dis
 import linecache
+import re
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +16,8 @@ _MAX_CHARACTERS = 20_000
 _OURS = str(Path(orchestrator.__file__).parent)
 _BUILT_IN_KERNELS = f"{_OURS}/backends/triton/"
 _LIBRARIES = ("/site-packages/torch/", "/site-packages/triton/", "/site-packages/numpy/")
+_TRITON_COMPILER = re.compile("/triton/(language/|compiler/|_utils)")
+_REFUSING = re.compile("unsupported|not supported|only support|must be (a multiple|divisible|contiguous)", re.I)
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
@@ -51,6 +55,24 @@ def location(error: BaseException) -> str | None:
         if own and own[-1] is frames[-1]:
             break  # The candidate raised this itself. Only an error that a library wrapped has a better line inside.
     return found
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether it is an `assert` or `raise` of the candidate or of Triton's compiler, or reads like one in C++."""
+    for cause in causes(error):
+        last = cause.__traceback__
+        while last and last.tb_next:
+            last = last.tb_next
+        if last and not isinstance(cause, LookupError | ArithmeticError | MemoryError):
+            code = last.tb_frame.f_code
+            is_own = is_candidates(code.co_filename) or _TRITON_COMPILER.search(code.co_filename)
+            if is_own and (dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS" or _is_refusal_in_cpp(cause)):
+                return True
+    return False
+
+
+def _is_refusal_in_cpp(error: BaseException) -> bool:
+    return type(error) is RuntimeError and bool(_REFUSING.search(str(error)))
 
 
 def is_plumbing(file: str) -> bool:

@@ -39,6 +39,7 @@ class Failure:
     wrong_outputs: tuple[WrongOutput, ...] = ()
     traceback: str | None = None
     exception: BaseException | None = None  # It holds the candidate's frames, so it is kept only with evidence.
+    is_refusal: bool = False  # Whether the kernel or its compiler said that it does not take such a call.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The cases that `suite=edge` derives from a problem: other sizes and layouts of a small point of its grid.
+"""The cases that `suite=edge` derives from a problem: other sizes, layouts and scalars of a small point of its grid.
 
 Like all planning this runs on the meta device. A case whose reference needs values is kept, and tried by its worker.
 """
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.notation import Symbol, TensorSpec, mapped, tensors_in
-from orchestrator.operators import edges, specs
+from orchestrator.operators import edges, scalars, specs
 from orchestrator.operators.call import flatten
 from orchestrator.operators.edges import Shape
 from orchestrator.operators.problems.problem import Point, Problem
@@ -42,6 +42,8 @@ class _Trial:
     names: list[str]  # Of each tensor.
     written: set[int]  # The places of tensors.
     outputs: list[Shape] | None  # None if the reference needs values.
+    calls: list[Any]
+    settings: dict[str, int]  # The place of each flag and float. Empty if the problem's own inputs may use them.
 
     @property
     def tensors(self) -> list[TensorSpec]:
@@ -58,6 +60,7 @@ def edge_cases(problem: Problem, points: Sequence[Point]) -> Iterator[EdgeCase]:
             yield EdgeCase("small", trial.point, trial.arguments)
             yield from _other_sizes(problem, trial.point)
             yield from _other_layouts(problem, trial)
+            yield from _other_scalars(problem, trial)
         else:  # The reference fails on its own point, and the worker says why.
             yield EdgeCase("small", seed, _arguments(problem, seed))
 
@@ -95,6 +98,14 @@ def _other_layouts(problem: Problem, trial: _Trial) -> Iterator[EdgeCase]:
             yield EdgeCase(f"{trial.names[min(changed)]} broadcast", trial.point, other.arguments)
     for name in edges.gradient_layouts(trial.outputs or [spec.shape for spec in trial.tensors]):
         yield EdgeCase(name, trial.point, trial.arguments, backward_only=True)
+
+
+def _other_scalars(problem: Problem, trial: _Trial) -> Iterator[EdgeCase]:
+    for name, at in trial.settings.items():
+        for value in scalars.other_values(name, trial.arguments[at]):
+            other = _tried(problem, trial.point, [*trial.arguments[:at], value, *trial.arguments[at + 1 :]])
+            if other and other.calls != trial.calls:
+                yield EdgeCase(f"{name} scalar", trial.point, other.arguments)
 
 
 def _shrunk(problem: Problem, point: Point) -> Point:
@@ -156,12 +167,13 @@ def _tried(problem: Problem, point: Point, arguments: list[Any] | None = None) -
         return None
     named = [*zip(instance.parameters, call, strict=False)]
     tensors = [(name, one) for name, value in named for one in flatten(value) if isinstance(one, Tensor)]
+    log = scalars.CallLog()
     try:
         made = instance.own_inputs() if instance.own_inputs else {}
         for name, tensor in tensors:
             if isinstance(made.get(name), Tensor):
                 made[name].expand(tensor.shape)  # This raises where `inputs` and `args` part ways, as at an odd size.
-        with torch.no_grad():
+        with torch.no_grad(), log:
             outputs = [tuple(one.shape) for one in flatten(instance.reference(*call)) if isinstance(one, Tensor)]
     except Exception as error:
         if not (isinstance(error, NotImplementedError) or "meta" in str(error).lower()):
@@ -170,4 +182,6 @@ def _tried(problem: Problem, point: Point, arguments: list[Any] | None = None) -
     if any(0 in shape for shape in [*(outputs or ()), *(one.shape for _, one in tensors)]):
         return None
     written = {at for at, (name, one) in enumerate(tensors) if name in instance.overwrites or version_of(one)}
-    return _Trial(point, arguments, [name for name, _ in tensors], written, outputs)
+    free = [] if instance.own_inputs else named
+    settings = {name: at for at, (name, one) in enumerate(free) if type(one) in (bool, float)}
+    return _Trial(point, arguments, [name for name, _ in tensors], written, outputs, log.calls, settings)

@@ -122,6 +122,33 @@ def online_softmax(bug, x, mask):
     return masked_softmax(x, mask).masked_fill(is_spoilt, math.nan)
 
 
+def penalised(logits, history):
+    return logits.scatter(1, history, logits.gather(1, history) / 2)
+
+
+def penalises_each_occurrence(bug, logits, history):
+    counts = torch.zeros_like(logits).scatter_add(1, history, torch.ones_like(history, dtype=logits.dtype))
+    return logits / 2 ** (counts if bug else counts.clamp(max=1))
+
+
+def window_sums(x, lengths, window):
+    return torch.stack([x[at, max(0, end - window) : end].sum(0) for at, end in enumerate(lengths.tolist())])
+
+
+def stops_at_48(bug, x, lengths, window):
+    return window_sums(x, lengths.clamp(max=48) if bug else lengths, window)
+
+
+def moved_states(x, states, offsets, sources, targets):
+    states[targets] = states[sources] + final_states(x, offsets)
+    return states
+
+
+def moves_a_stale_token(bug, x, states, offsets, sources, targets):
+    states[targets] = states[sources] + reads_last_token(bug, x, offsets)
+    return states
+
+
 def packed():
     return torch.randn(100, 8), torch.tensor([0, 23, 41, 70, 100], dtype=torch.int32)
 
@@ -147,6 +174,13 @@ BUGS = {
         lambda: (torch.randn(6, 8), torch.randn(4, PAGE, 8), torch.randperm(63)[:6]),
     ),
     "full last page": (decode, drops_a_full_page, paged),
+    "repeated token": (penalised, penalises_each_occurrence, lambda: (torch.randn(2, 99), torch.arange(8).view(2, 4))),
+    "longer under a window": (window_sums, stops_at_48, lambda: (torch.randn(2, 64, 4), torch.tensor([40, 21]), 8)),
+    "offsets beside two indices": (
+        moved_states,
+        moves_a_stale_token,
+        lambda: (packed()[0], torch.randn(9, 8), packed()[1], *torch.randperm(8).view(2, 4)),
+    ),
     "masked tile": (masked_softmax, online_softmax, lambda: (torch.randn(8, 128), torch.rand(8, 128) < 0.7)),
 }
 

@@ -36,6 +36,10 @@ DECORATED = """
     )
     def scaled(x, cos):
         return x * cos + x
+
+    @orchestrator.problem(args="T([4, 8], f32), 0.0")
+    def shifted(x, offset, is_sorted=True):
+        return x * x + offset
 """
 KERNELBENCH = """
     import torch
@@ -114,6 +118,15 @@ def test_a_kernel_that_ignores_the_row_stride_fails_only_on_layouts(suite):
     assert {edge for (_, edge), status in found.items() if status != "passed"} == {"x padded", "x transposed"}
     assert ("backward", "gradients expanded") in found
     assert ("forward", "gradients expanded") not in found
+
+
+def test_a_scalar_that_the_reference_uses_is_changed_and_an_assertion_declines(suite):
+    def kernel(x, offset, is_sorted):
+        assert x.is_contiguous()
+        return x * x
+
+    found = {edge: status for (_, edge), status in statuses_of(suite, "shifted", kernel).items() if status != "passed"}
+    assert found == {"offset scalar": "incorrect", "x padded": "unsupported", "x transposed": "unsupported"}
 
 
 def test_an_axis_that_offsets_end_at_is_left_alone_and_a_refused_size_is_skipped(suite):

@@ -6,6 +6,7 @@ between inputs, and if the reference, tried on them safely, has an answer that a
 
 import math
 import random
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -27,7 +28,7 @@ from orchestrator.engine.inputs.integers.roles import (
     required_relations,
 )
 from orchestrator.engine.inputs.integers.stated import stated_role
-from orchestrator.engine.inputs.integers.uses import COMPARISONS, ReferenceTrace, is_integer, trace
+from orchestrator.engine.inputs.integers.uses import COMPARISONS, IntegerUse, ReferenceTrace, is_integer, trace
 from orchestrator.engine.inputs.integers.values import Edges, new_indices, new_lengths, new_mask
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.operators.call import Call
@@ -36,9 +37,12 @@ from orchestrator.operators.operator import Operator
 from orchestrator.operators.problems.integers import IntegerTypes
 from orchestrator.operators.problems.problem import Instance
 from orchestrator.operators.rules import Rule
+from orchestrator.operators.scalars import WINDOW
 
 _MAX_ELEMENTS = 2**20  # Larger inputs hold packed weights or whole masks, and would be slow to vary on the host.
 _BOLDEST_FIRST = (Edges(), Edges(empty=False), Edges(beyond=False), Edges(sentinels=False), Edges(False, False, False))
+_PRODUCTS = re.compile("mm$|attention")
+_TOKENS, _MOST_EXPERTS, _FEW_REPEATS = re.compile("token|history|prompt|(in|out)put_ids"), 512, 4
 _PADDING_SHARE = 0.02
 _ATTEMPTS = 4  # At values that keep the relations between inputs.
 
@@ -56,6 +60,11 @@ def with_integer_edges(rule: Rule, operands: Operands, instance: Instance, opera
         return rule
     seen = trace(operands.clone().bind(), is_first=True) or ReferenceTrace(is_opaque=True)
     places = [at for at in places if 0 < tensors[at].numel() <= _MAX_ELEMENTS]
+    seen.result = None
+    for at, (name, tensor) in enumerate(
+        call.leaves(Tensor) if not (backward or any(map(_PRODUCTS.search, operators))) else ()
+    ):
+        seen.uses[at].are_tokens |= _is_history(name, tensor, seen.uses[at])
     own_floats = [at for at in users if instance.own_inputs and places and tensors[at].is_floating_point()]
     edges = IntegerEdges(
         call.operator,
@@ -81,6 +90,14 @@ def with_integer_edges(rule: Rule, operands: Operands, instance: Instance, opera
         return edges.vary(draw)
 
     return replace(rule, fill=fill_and_vary, integer_rounds=rounds, constant_conditions=seen.constant_conditions)
+
+
+def _is_history(name: str, tensor: Tensor, use: IntegerUse) -> bool:
+    """Whether it holds a sampler's earlier tokens, which are distinct only by chance, unlike a token's experts."""
+    if not (use.picks_columns and use.size and tensor.dim() and not use.on_host):
+        return False
+    repeats = tensor.numel() * (tensor.shape[-1] - 1) / (2 * use.size)  # That random rows would have.
+    return repeats < _FEW_REPEATS and (use.size > _MOST_EXPERTS or bool(_TOKENS.search(name)))
 
 
 def _is_zero_padded(tensor: Tensor) -> bool:
@@ -207,7 +224,7 @@ def _groups(roles: Mapping[int, Role]) -> Iterator[list[int]]:
 
 def _within_scalars(call: Call, role: Role, value: Tensor) -> Role:
     """A number among the arguments that no value exceeds may be `max_seqlen`, or `num_experts`."""
-    scalars = [scalar for _, scalar in call.leaves(int)]
+    scalars = [scalar for name, scalar in call.leaves(int) if not WINDOW.search(name)]
     if isinstance(role, LengthsRole):
         return replace(role, high=min([role.high, *(one for one in scalars if one >= role.lengths.max())]))
     if isinstance(role, IndexRole):

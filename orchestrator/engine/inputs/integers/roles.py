@@ -111,10 +111,17 @@ def _inferred(
             for other in values.keys() - stated.keys() - {at}:
                 if form := _form_of(values[other], source):
                     roles[other] = DerivedRole(at, form)
-    if not may_infer or _has_hidden_dependence(call, values, seen, roles, stated):
-        return {at: role for at, role in roles.items() if at in stated or getattr(role, "source", None) in stated}
+    clashing = _clashing_indices(values.keys() - stated.keys(), seen)
+    is_tied = not may_infer or _has_hidden_dependence(call, values, seen, roles, stated)
     limited = {at: role if at in stated else _beside_others(at, roles, values, seen) for at, role in roles.items()}
-    return {at: role for at, role in limited.items() if role}
+    kept = {at: role for at, role in limited.items() if role}
+    if not (is_tied or clashing):
+        return kept
+    # With one slot for each sequence, it does not matter how long the sequences are.
+    rows = {len(values[at]) if values[at].dim() == 1 else 0 for at in clashing}
+    free = {at for at, role in kept.items() if not is_tied and _keeps_sum(role) and rows == {_rows(values[at], role)}}
+    free = (free - clashing) | stated.keys()
+    return {at: role for at, role in kept.items() if at in free or getattr(role, "source", None) in free}
 
 
 def is_padding(role: Role) -> bool:
@@ -151,7 +158,7 @@ def _role(value: Tensor, use: IntegerUse, seen: ReferenceTrace, dims: set[int]) 
         return _partition("offsets", flat.diff())
     if is_vector and not is_label:
         is_length = use.is_length or end_slices(flat)
-        follows_another = end_slices(flat) and not seen.stops.get(high)  # Its slice does not start at 0.
+        follows_another = end_slices(flat) and (not seen.stops.get(high) or set(flat[:-1].tolist()) <= seen.starts)
         if is_rising and high in dims and (follows_another or (use.partitions and int(flat.sum()) not in dims)):
             return _partition("ends", flat.diff(prepend=flat.new_zeros(1)))
         is_split = len(flat) > 1 and (use.partitions or end_slices(flat.cumsum(0)))
@@ -201,7 +208,7 @@ def _index_role(value: Tensor, use: IntegerUse) -> Role | None:
     distinct: bool | Literal["rows"] = len(live.unique()) == len(live)
     if is_table and not distinct and apart.sort().values.diff().all():
         distinct = "rows"
-    distinct = False if use.are_tokens and not use.writes else distinct
+    distinct = False if use.are_tokens and (use.picks_columns or not use.writes) else distinct
     if is_table and value.shape[-1] <= _FEW and not (distinct or size or use.equals):  # Its columns may be fields.
         return RowsRole()
     boundaries = {one for limit in use.thresholds for one in (limit - 1, limit)}
@@ -279,12 +286,17 @@ def _has_hidden_dependence(
         return True
     for one, other in permutations(free, 2):
         use, value = seen.uses[one], values[one].flatten()
-        if use.writes and use.indexed & seen.uses[other].indexed:  # They must agree, or must not meet.
-            return True
         is_order = use.is_index and len(value) > 2 and torch.equal(value.sort().values, torch.arange(len(value)))
-        if is_order and values[one].dim() == 1 and _is_order_of(value, values[other], roles.get(other)):
+        is_order = is_order and values[one].dim() == 1 and (use.size or 0) <= len(value)
+        if is_order and _is_order_of(value, values[other], roles.get(other)):
             return True
     return False
+
+
+def _clashing_indices(places: set[int], seen: ReferenceTrace) -> set[int]:
+    """Inputs that index one written table. They must agree, or must not meet."""
+    pairs = [(at, other) for at, other in permutations(places, 2) if seen.uses[at].indexed & seen.uses[other].indexed]
+    return {at for pair in pairs if seen.uses[pair[0]].writes for at in pair}
 
 
 def _is_order_of(order: Tensor, other: Tensor, role: Role | None) -> bool:

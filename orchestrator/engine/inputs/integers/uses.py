@@ -48,6 +48,7 @@ class IntegerUse:
     size: int | None = None  # Of the smallest dimension that it indexes as it is.
     limit: int | None = None  # The largest value that fits, where it indexes after some arithmetic.
     are_tokens: bool = False  # It is looked up in a vocabulary, so that any value may repeat.
+    picks_columns: bool = False  # It indexes a last dimension, as it would that of logits.
     capacity: int | None = None  # The largest length that those positions allow.
     equals: set[int] = field(default_factory=set)  # The constants that it is tested to equal.
     thresholds: set[int] = field(default_factory=set)  # Each t for which a test tells t - 1 from t.
@@ -66,12 +67,14 @@ class ReferenceTrace:
 
     uses: defaultdict[int, IntegerUse] = field(default_factory=lambda: defaultdict(IntegerUse))
     stops: dict[int, int] = field(default_factory=dict)  # Where slices end, each with the least size that it cut.
+    starts: set[int] = field(default_factory=set)  # Where they begin.
     subscripts: set[int] = field(default_factory=set)  # The Python integers that picked an element.
     # What eager accepts, and a kernel need not agree on: an index that wraps round, a softmax of nothing, a NaN.
     hazards: set[tuple[Any, ...]] = field(default_factory=set)
     is_opaque: bool = False  # Whether integers went to code whose indices cannot be checked.
     work: int = 0  # Counts the calls of PyTorch, and the elements that they returned.
     constant_conditions: dict[Site, bool] = field(default_factory=dict)
+    result: Any = None
 
 
 def trace(call: Call, is_first: bool = False, may_be_opaque: bool = False) -> ReferenceTrace | None:
@@ -93,7 +96,7 @@ def trace(call: Call, is_first: bool = False, may_be_opaque: bool = False) -> Re
         is_float = isinstance(one, Tensor) and one.layout is torch.strided and one.dtype in _FLOATS
         if (is_float and not (one < math.inf).all()) or (isinstance(one, float) and not one < math.inf):
             flow.found.hazards.add(("not finite", at))
-    flow.found.constant_conditions = monitor.constant
+    flow.found.constant_conditions, flow.found.result = monitor.constant, result
     return flow.found
 
 
@@ -106,6 +109,7 @@ class _Lineage:
     inputs: frozenset[int] = frozenset()  # All that a tensor depends on.
     integers: frozenset[int] = frozenset()  # Those that reach it by integer arithmetic alone.
     same: int | None = None  # The input whose own values it holds.
+    copied: int | None = None  # The float input that it is a copy of.
 
 
 class _DataFlow(torch_compat.OperatorObserver):
@@ -157,6 +161,8 @@ class _DataFlow(torch_compat.OperatorObserver):
                     lineage = _Lineage(inputs, frozenset[int]().union(*(one.integers for one in sources)), same)
             elif operands and result is operands[0]:  # An input that is written stays that input.
                 lineage = _Lineage(inputs, same=lineages[0].same)
+            elif name in _COPIES:
+                lineage = _Lineage(inputs, copied=lineages[0].same)
             self.lineages[result] = lineage
 
     def _inspect(self, op: OpOverload, name: str, named: dict[str, Any], writes: bool) -> None:
@@ -167,6 +173,7 @@ class _DataFlow(torch_compat.OperatorObserver):
             self.note_index(index, size, first, writes, ignored)
             for use in self.uses(index):
                 use.are_tokens |= name in ("embedding", "nll_loss_forward", "nll_loss2d_forward")
+                use.picks_columns |= "dim" in named and named["dim"] in (-1, named["self"].dim() - 1)
                 use.equals |= {ignored} if ignored is not None else set()
         if not lookups:
             risky = [value for key, value in named.items() if _INDEX_ARGUMENTS.search(key) or op.namespace != "aten"]
@@ -200,7 +207,8 @@ class _DataFlow(torch_compat.OperatorObserver):
                 self.found.hazards |= {("sentinel wraps", at) for at in sentinels}
             elif low < 0:
                 self.found.hazards.add(("negative index", size))
-        indexed = self.lineages[source].same
+        table = self.lineages[source]
+        indexed = table.copied if table.same is None and not writes else table.same
         for use in self.uses(index):
             use.is_index = True
             use.indexed |= set() if indexed is None else {indexed}
@@ -236,9 +244,11 @@ class _DataFlow(torch_compat.OperatorObserver):
 
 
 def _writes_twice(name: str, named: dict[str, Any], indices: list[Tensor]) -> bool:
-    """Which of two plain writes to one place comes last is not defined."""
+    """Which of two plain writes of different values to one place comes last is not defined."""
     if name == "scatter" and "src" in named and "reduce" not in named and indices[0].dim():
-        return not indices[0].sort(named["dim"]).values.diff(dim=named["dim"]).all()
+        dim, (places, order) = named["dim"], indices[0].sort(named["dim"])
+        written = named["src"].gather(dim, order)
+        return bool(((places.diff(dim=dim) == 0) & (written.diff(dim=dim) != 0)).any())
     if name not in ("index_put", "_index_put_impl", "index_copy") or named.get("accumulate"):
         return False
     if name != "index_copy" and not named["values"].dim():
@@ -299,7 +309,8 @@ class _PythonUses(torch.overrides.TorchFunctionMode):
         for item in items:
             if isinstance(item, slice):
                 start, stop = (None if end is None else operator.index(end) for end in (item.start, item.stop))
-                self._note_stops([] if stop is None else [stop], 0 if start else source.shape[dim])
+                self._note_stops([] if stop is None else [stop], source.shape[dim])
+                self._found.starts.add(start or 0)
                 if min(start or 0, stop or 0) < 0 or (not start and (stop or 0) > source.shape[dim]):
                     self._found.hazards.add(("slice out of range", source.dim(), dim))
             elif type(item) is int:
