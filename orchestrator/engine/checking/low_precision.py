@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from orchestrator.engine.checking.emulation import FACTORS
+from orchestrator.engine.inputs.dataflow import StorageTable, name_of
 from orchestrator.operators.aten import aten_operator
 from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.narrow import is_narrow
@@ -41,14 +41,15 @@ class LowPrecision(OperatorObserver):
     def run(self, scale: float, gain: float, compute: Callable[[Call], Any], call: Call) -> Any:
         """`scale` is one of `SCALES`, and every rounding error is multiplied by `gain`."""
         self._scale, self._gain = scale, gain
-        self._inputs = {_memory_of(tensor) for _, tensor in call.leaves(Tensor)}
-        self._products: set[StorageWeakRef] = set()  # The storages of products, and of sums of them.
+        self._inputs, self._products = StorageTable(False), StorageTable(False)  # A sum of products is one too.
+        for _, tensor in call.leaves(Tensor):
+            self._inputs[tensor] = True
         self._has_product, self._folds_scale = False, self.scales_a_product
         with sdpa_kernel(SDPBackend.MATH), self._saving_rounded_outputs(), self:
             return compute(call)
 
     def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        name = base_name(op).removesuffix("_")
+        name = name_of(op)
         if _quantises(name, args, kwargs):
             self.has_effect = True
             return self._quantised(op, args, kwargs)
@@ -62,7 +63,7 @@ class LowPrecision(OperatorObserver):
             return self._noted_as_product(call.run(op))
         result = op(*args, **kwargs)
         tensors = [one for one in args if isinstance(one, Tensor) and one.layout is torch.strided]
-        takes_product = any(_memory_of(one) in self._products for one in tensors)
+        takes_product = any(self._products[one] for one in tensors)
         self.scales_a_product |= takes_product and name in ("mul", "div", "_safe_softmax")
         if _is_outer_product(name, tensors, result):  # A chunked kernel makes one matrix product of many of these.
             self._has_product = self.has_effect = True
@@ -96,7 +97,7 @@ class LowPrecision(OperatorObserver):
     def _factor(self, tensor: Tensor) -> Tensor:
         if self._folds_scale or not tensor.is_floating_point():
             return self._rounded(tensor)
-        if _memory_of(tensor) in self._inputs:
+        if self._inputs[tensor]:
             return tensor
         return tensor.where(tensor.to(self._dtype) == tensor, self._rounded(tensor))
 
@@ -107,7 +108,8 @@ class LowPrecision(OperatorObserver):
         return rounded if self._gain == 1 else tensor.lerp(rounded, self._gain)
 
     def _noted_as_product(self, result: Any) -> Any:
-        self._products.update(_memory_of(one) for one in flatten(result) if isinstance(one, Tensor))
+        for one in flatten(result):
+            self._products[one] = True
         return result
 
     @contextlib.contextmanager
@@ -121,10 +123,6 @@ class LowPrecision(OperatorObserver):
 
         with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
             yield
-
-
-def _memory_of(tensor: Tensor) -> StorageWeakRef:
-    return StorageWeakRef(tensor.untyped_storage())
 
 
 def _quantises(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
