@@ -71,7 +71,7 @@ def other_values(name: str, value: Any, tests: Collection[Test] = (), may_be_lim
     elif value is None:
         found = [0.3] if _OPTIONAL_FLOATS.search(name) else [5] if name.endswith(("window", "top_k")) else []
     elif type(value) is float and 0 <= value < math.inf:
-        found = [0.1 if value < _SMALL else value // 2 if value > 2 and value.is_integer() else 0.75 * value]
+        found = [0.1 if value < _SMALL else value // 2 if value > 2 and value.is_integer() else round(0.75 * value, 6)]
         found += map(float, [*switches, *([0] if _OFF_AT_ZERO.search(name) else [])])
     elif type(value) is int and not _NO_QUANTITY.search(name):
         choices = {int(one) for kind, one in tests if kind in ("eq", "ne") and not isinstance(one, str)}

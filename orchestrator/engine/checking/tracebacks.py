@@ -16,7 +16,8 @@ _MAX_CHARACTERS = 20_000
 _OURS = str(Path(orchestrator.__file__).parent)
 _BUILT_IN_KERNELS = f"{_OURS}/backends/triton/"
 _LIBRARIES = ("/site-packages/torch/", "/site-packages/triton/", "/site-packages/numpy/")
-_TRITON_COMPILER = re.compile("/triton/(language/|compiler/|_utils)")
+_TRITON_COMPILER = re.compile("/triton/(language/|compiler/|_utils|.*static_assert)")
+_FAULT = re.compile("CUDA error|illegal|out of bounds", re.I)
 _REFUSING = re.compile("unsupported|not supported|only support|must be (a multiple|divisible|contiguous)", re.I)
 
 
@@ -63,9 +64,13 @@ def is_refusal(error: BaseException) -> bool:
         last = cause.__traceback__
         while last and last.tb_next:
             last = last.tb_next
-        if last and not isinstance(cause, LookupError | ArithmeticError | MemoryError):
+        if (
+            last
+            and not isinstance(cause, LookupError | ArithmeticError | MemoryError)
+            and not _FAULT.search(str(cause))
+        ):
             code = last.tb_frame.f_code
-            is_own = is_candidates(code.co_filename) or _TRITON_COMPILER.search(code.co_filename)
+            is_own = is_candidates(code.co_filename) or _TRITON_COMPILER.search(f"{code.co_filename} {code.co_name}")
             if is_own and (dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS" or _is_refusal_in_cpp(cause)):
                 return True
     return False

@@ -43,6 +43,7 @@ _CHECKS_SHAPES = ("matmul", "pointwise")  # Other aten kernels may read past a t
 _MAKERS = ("arange", "ones", "full", "new_ones", "new_full")
 # An odd multiple of a size is as aligned as that size, and ends in a part of any larger tile. Widths take the last two.
 _MULTIPLES = (3, 5, 9, 17, 33, 65)
+_DIVERGING = 1e6  # Times the given call's result, as in a recurrence whose keys are no longer normalised.
 # An axis stops growing once the reference makes this many operator calls, or they return this many elements.
 _MANY_CALLS, _MANY_ELEMENTS = 2000, {"cpu": 2**21, "cuda": 2**27}
 
@@ -73,6 +74,10 @@ class _Trial:
     calls: list[tuple[OpOverload, list[Any], int]]
     oddities: set[Any]
     norms: list[float]  # Of each output, with weights that tell its elements apart.
+
+    def is_as_sound_as(self, own: "_Trial") -> bool:
+        diverges = max(self.norms, default=0) > _DIVERGING * max([*own.norms, 1])
+        return self.oddities <= own.oddities and not diverges
 
 
 class Neighbourhood:
@@ -337,11 +342,11 @@ class Neighbourhood:
         if neighbour not in self._trials:
             try:
                 call = self._call(neighbour, map(_laid_out, self._fitted(neighbour), neighbour.specs))
-                trial = _trial(call, self._arguments.device)
+                trial = _trial(call, self._arguments)
             except Exception:
                 trial = None
             own = self._trials.get(self.own) or trial
-            self._trials[neighbour] = trial if trial and own and trial.oddities <= own.oddities else None
+            self._trials[neighbour] = trial if trial and own and trial.is_as_sound_as(own) else None
         return self._trials[neighbour]
 
 
@@ -372,8 +377,8 @@ class _Probe(scalars.CallLog):
         return result
 
 
-def _trial(call: Call, device: torch.device) -> _Trial | None:
-    state = random_state(device)
+def _trial(call: Call, arguments: Arguments) -> _Trial | None:
+    state = random_state(arguments.device)
     with warnings.catch_warnings(action="ignore"), _Probe() as probe:
         found = trace(call, may_be_opaque=True)
     if not found:
@@ -381,7 +386,9 @@ def _trial(call: Call, device: torch.device) -> _Trial | None:
     outputs = [one for one in flatten(found.result) if isinstance(one, Tensor)]
     oddities = probe.oddities | found.hazards
     oddities |= set() if all(one.numel() for one in outputs) else {"an empty output"}
-    oddities |= set() if torch.equal(state, random_state(device)) else {"random numbers"}
+    oddities |= set() if torch.equal(state, random_state(arguments.device)) else {"random numbers"}
+    # An input that goes unused has no gradient, where a kernel would give zeros.
+    oddities |= {("unread", at) for at, use in found.uses.items() if arguments.backward and not use.is_read}
     return _Trial([tuple(one.shape) for one in outputs], probe.calls, oddities, list(map(_weighted_norm, outputs)))
 
 
