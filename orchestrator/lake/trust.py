@@ -22,6 +22,7 @@ from orchestrator.config import BUILT_IN_BACKENDS, DIRECTORY_BACKEND, Config, fl
 from orchestrator.errors import UserError
 from orchestrator.lake.runs import Run
 from orchestrator.operators.problems import files as problem_files
+from orchestrator.platform.paths import state_folder
 from orchestrator.platform.source_files import is_installed
 
 log = logging.getLogger(__name__)
@@ -156,9 +157,8 @@ def _module_place(dotted: object) -> tuple[str, str | None]:
 
 
 def _record_of(identity: Any) -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
     name = hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()
-    return Path(state, "orchestrator", "trusted", name)
+    return state_folder() / "trusted" / name
 
 
 def _is_recorded(identity: Any) -> bool:

@@ -26,6 +26,11 @@ def user_path(typed: str | os.PathLike[str]) -> Path:
     return path
 
 
+def state_folder() -> Path:
+    """Where this user's commands keep what later ones need."""
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "orchestrator")  # noqa: PTH111
+
+
 def reraise(error: OSError) -> None:
     """The `onerror` of `os.walk`, which otherwise skips a folder that it cannot list, and says nothing."""
     raise error

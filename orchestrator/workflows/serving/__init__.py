@@ -1,0 +1,1 @@
+"""The HTTP service: an evaluator behind a token and a bounded queue."""
