@@ -13,6 +13,7 @@ _HOMES = {
     "Backend": "orchestrator.backends",
     "Counts": "orchestrator.operators.problems.integers",
     "Draw": "orchestrator.operators.draw",
+    "Evaluator": "orchestrator.cli.evaluator",
     "Indices": "orchestrator.operators.problems.integers",
     "Lake": "orchestrator.analysis.lake",
     "Offsets": "orchestrator.operators.problems.integers",

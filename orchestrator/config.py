@@ -58,7 +58,8 @@ class OperatorsConfig:
 @dataclass(frozen=True)
 class MeasureConfig:
     timing: bool = True  # false checks without timing
-    timeout_s: float = 120.0  # for one case, compilation included
+    timeout_s: float = 120.0  # for one case, apart from its builds
+    build_timeout_s: float | None = None  # for the builds of one case; null is five times timeout_s
     tolerance: str = "strict"  # or tf32, or a multiple of the bound such as 4x
     sanitize: int = 0  # how many cases of each operator also run under compute-sanitizer
     cache: str = "auto"  # on a GPU: steady, cold, warm, or auto (the baseline's mode, else steady)
@@ -67,6 +68,10 @@ class MeasureConfig:
     min_samples: int = 8  # a side
     max_samples: int = 64  # a side
     budget_ms: float = 8.0  # past min_samples, sampling stops after this much wall time
+
+    @property
+    def build_limit_s(self) -> float:
+        return self.build_timeout_s or 5 * self.timeout_s
 
     @property
     def cache_mode(self) -> CacheMode:
@@ -128,6 +133,7 @@ def _validate(config: Config) -> None:
         "cluster.wait_s": cluster.wait_s,
         "operators.top": config.operators.top,
         "measure.timeout_s": measure.timeout_s,
+        "measure.build_timeout_s": measure.build_timeout_s,
         "measure.precision_pct": measure.precision_pct,
         "measure.budget_ms": measure.budget_ms,
     }

@@ -110,6 +110,7 @@ class Fault:
     printed: str | None = None
     outside: bool = False  # A signal from elsewhere ended or froze the process.
     raised: bool = False  # The worker's own code raised, outside both sides' calls.
+    in_build: bool = False  # A compiler was running.
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,6 +157,9 @@ class Measurement:
     )
     repeatable: Annotated[
         bool | None, "Whether two calls gave the same bits; null if they did not, and nor did eager's"
+    ] = None
+    custom_kernel: Annotated[
+        bool | None, "Whether a solution's own kernels make its result; only on `passed` rows of a problem"
     ] = None
     findings: Annotated[list[str] | None, "What compute-sanitizer found; null if the case did not run under it"] = None
     loaded_files: Annotated[
@@ -214,3 +218,29 @@ class Measurement:
         """For a fault that is found after the row has been made. Only a row that passed has a speedup."""
         speedups: dict[str, Any] = {name: None for name in self.__slots__ if "speedup" in name}
         return replace(self, status=Status.INCORRECT, reason=reason, **speedups)
+
+
+@dataclass(frozen=True, slots=True)
+class Evaluation:
+    """The result of one submission. Each field is a column of the lake's table `evaluations`."""
+
+    key: Annotated[str, "Hash of the problem, the solution, the settings, the GPU model and the software"]
+    status: Annotated[Status, "That of the first case that did not pass, or `passed`"]
+    compiled: Annotated[bool, "Whether the solution was imported, and all of its kernels built"] = False
+    passed: Annotated[bool, "Whether every case passed, and another process confirmed that"] = False
+    custom_kernel: Annotated[bool, "Whether it passed, and its own kernels make its result"] = False
+    custom_share: Annotated[float | None, "The share of its time on a GPU that its own kernels take"] = None
+    speedup: Annotated[float | None, "On the device; for several cases, the geometric mean. Only if it passed"] = None
+    speedup_low: Annotated[float | None, "Lower end of the speedup's 95% interval"] = None
+    speedup_high: Annotated[float | None, "Upper end of that interval"] = None
+    call_speedup: Annotated[float | None, "The same for calls from Python, launch included"] = None
+    reference_us: Annotated[float | None, "The reference's time on the device, µs, summed over the cases"] = None
+    candidate_us: Annotated[float | None, "The solution's, likewise"] = None
+    feedback: Annotated[str, "What is wrong, or how it did, in a few lines"] = ""
+    flags: Annotated[tuple[str, ...], "Those of its cases"] = ()
+    seconds: Annotated[dict[str, float], "Where the wall time went, by stage, with a `total`"] = field(
+        default_factory=dict
+    )
+    problem: Annotated[str | None, "The problem's name, or the operator"] = None
+    cases: Annotated[int, "How many cases it had to pass"] = 0
+    evaluated_at: Annotated[datetime, "When it was judged"] = field(default_factory=lambda: datetime.now(UTC))

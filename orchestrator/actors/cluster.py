@@ -10,6 +10,7 @@ import socket
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,10 @@ def address_of(config: ClusterConfig) -> str | None:
 
 @contextlib.contextmanager
 def connect(
-    config: ClusterConfig, interrupted: Callable[[], bool] = lambda: False, model: str | None = None
+    config: ClusterConfig,
+    interrupted: Callable[[], bool] = lambda: False,
+    model: str | None = None,
+    takes_submissions: bool = False,
 ) -> Iterator[ResourceRequest]:
     """Waits up to `cluster.wait_s`. Where several GPU models would do, it takes the one that `model` names."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -59,7 +63,7 @@ def connect(
             _attach(address, stack)
             demand = None if config.device == "cpu" else waiting.wait_for_pool(config, deadline, model)
         else:
-            demand = _embed(config, deadline, model, stack)
+            demand = _embed(config, deadline, model, stack, takes_submissions)
         yield demand or ResourceRequest(
             config.cpu_workers or min(usable_cores(), _MAX_CPU_WORKERS), False, None, False, False
         )
@@ -99,22 +103,23 @@ def import_offline_ray() -> Any:
 
 
 def _embed(
-    config: ClusterConfig, deadline: waiting.Deadline, model: str | None, stack: contextlib.ExitStack
+    config: ClusterConfig, deadline: waiting.Deadline, model: str | None, stack: contextlib.ExitStack, submissions: bool
 ) -> ResourceRequest | None:
     """Returns None for a run on the CPU."""
     require(check_ray(embedded=True), checks.check_temporary_space())
+    start = partial(_start_embedded, stack, takes_submissions=submissions)
     if config.device == "cpu":
-        _start_embedded(stack, "cpu", gpus=0)
+        start("cpu", gpus=0)
         return None
     if config.simulate:
         stack.enter_context(_environment(CUDA_VISIBLE_DEVICES=None))  # Ray refuses more GPUs than it lists
-        _start_embedded(stack, "cpu", config.gpus, config.gpu_type)
+        start("cpu", config.gpus, config.gpu_type)
     elif gpus := visible_gpus():
         taken = _take_gpus(config, gpus, deadline, model, stack)
-        _start_embedded(stack, "cuda", len(taken))
+        start("cuda", len(taken))
         return ResourceRequest(len(taken), True, None, False, False)
     else:  # Ray would count a GPU for each word of CUDA_VISIBLE_DEVICES, even one that names none.
-        _start_embedded(stack, "cpu", gpus=0 if hides_every_gpu() or all_gpus() else None)
+        start("cpu", gpus=0 if hides_every_gpu() or all_gpus() else None)
     return waiting.pool_in_embedded_ray(config)
 
 
@@ -135,7 +140,13 @@ def _take_gpus(
     return taken.gpus
 
 
-def _start_embedded(stack: contextlib.ExitStack, device: str, gpus: int | None, gpu_type: str | None = None) -> None:
+def _start_embedded(
+    stack: contextlib.ExitStack,
+    device: str,
+    gpus: int | None,
+    gpu_type: str | None = None,
+    takes_submissions: bool = False,
+) -> None:
     """With `gpus` None, Ray counts them itself. Meanwhile a fork server for `device` imports PyTorch."""
     parent = tempfile.gettempdir()
     if len(parent.encode()) + 13 > _MAX_TEMP_PATH:
@@ -150,7 +161,7 @@ def _start_embedded(stack: contextlib.ExitStack, device: str, gpus: int | None, 
     stack.enter_context(_environment(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=_TOKEN))
     # Without SPT_NOENV, a process that sets its title writes over the environment that others can see.
     with _environment(**{MARK: folder}, SPT_NOENV="1"):
-        server = ForkServer(Path(folder), device).start()
+        server = ForkServer(Path(folder), device, takes_submissions).start()
         stack.callback(server.wait)
         stack.callback(server.kill)
         ray = import_offline_ray()

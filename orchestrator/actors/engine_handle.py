@@ -1,6 +1,7 @@
 """A worker's hold on one engine process: it sends it messages, keeps its time, and says why it died."""
 
 import contextlib
+import math
 import os
 import pickle
 import shutil
@@ -8,14 +9,17 @@ import signal
 import tempfile
 import threading
 import time
+from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from orchestrator.actors import untrusted
 from orchestrator.actors.flight_recorder import FlightRecord
 from orchestrator.actors.fork_server import ForkServer
+from orchestrator.actors.messages import TaskResult
 from orchestrator.platform.gpu_lease import Access, nothing_measured
 from orchestrator.records import Fault, Side, Status
 
@@ -27,9 +31,17 @@ _DYING_S = 20.0  # The driver has to free all of a process's GPU memory.
 _FULL_PERCENT, _HOG_SHARE = 90.0, 0.1
 
 
+@dataclass(frozen=True)
+class TimeLimits:
+    task_s: float
+    build_s: float = math.inf  # Builds count towards this alone.
+    call_s: float = math.inf  # For one call or burst of the candidate, while others wait for the GPU.
+
+
 class EngineHandle:
     def __init__(self, parent_folder: Path, server: ForkServer) -> None:
         """Asks for a fresh process, whose files go in a folder of its own beside the lease."""
+        self.is_trusted = True
         self._server = server
         self._supervisor, self._engine = server.fork()
         self.folder = Path(tempfile.mkdtemp(dir=parent_folder))
@@ -48,12 +60,12 @@ class EngineHandle:
         """Whether the process is waiting for the lease, or its death is being waited for."""
         return self._was_killed or self._record.access is None
 
-    def ask(self, message: object, case_id: str, timeout_s: float) -> Any:
+    def ask(self, message: object, case_id: str, limits: TimeLimits) -> Any:
         """The process's answer, or a `Fault` if it gives none. It is None if the process was stopped on purpose."""
         with self._in_use:
             if self._stopping:
                 return None
-            answer = self._answer_to(message, case_id, timeout_s)
+            answer = self._answer_to(message, case_id, limits)
             return None if self._stopping else answer
 
     def kill(self) -> None:
@@ -77,28 +89,34 @@ class EngineHandle:
                 self._engine.close()
                 shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _answer_to(self, message: object, case_id: str, timeout_s: float) -> Any:
+    def _answer_to(self, message: object, case_id: str, limits: TimeLimits) -> Any:
         clock = _TaskClock(self._record)
         with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError, psutil.NoSuchProcess):
             while not self._process:  # The fork server may still be importing.
                 self._server.thaw()
                 if self._supervisor.poll(_TICK_S):
                     self._parent, self._process = map(psutil.Process, self._supervisor.recv())
-                elif (fault := clock.tick(None, case_id, timeout_s)) or self._stopping:
+                elif (fault := clock.tick(None, case_id, limits)) or self._stopping:
                     return fault
             self._engine.send(message)
             while not self._stopping:
                 if self._engine in (ready := wait([self._engine, self._supervisor], _TICK_S)):
-                    return self._engine.recv()
+                    return self._engine.recv() if self.is_trusted else self._checked_answer(case_id)
                 if ready:
                     break
-                if fault := clock.tick(self._process, case_id, timeout_s):
+                if fault := clock.tick(self._process, case_id, limits):
                     if self._record.has_crashed():
                         break
                     self._reap()
                     return fault
         self._reap()
         return self._record.death(case_id, self._exit_code)
+
+    def _checked_answer(self, case_id: str) -> TaskResult | Fault:
+        if result := untrusted.decoded(self._engine.recv_bytes(untrusted.MAX_BYTES)):
+            return result
+        self._reap()
+        return Fault(case_id, Side.CANDIDATE, Status.CRASHED, "wrote to its process's connection to the worker")
 
     def _send_kill(self) -> None:
         self._was_killed = True
@@ -122,31 +140,42 @@ class EngineHandle:
 
 
 class _TaskClock:
-    """Counts a task's own time, which leaves out its waits for the lease."""
+    """Counts a task's own time, which leaves out its waits for the lease, and apart from that its builds."""
 
     def __init__(self, record: FlightRecord) -> None:
         self._record, self._last = record, time.monotonic()
         self._spent_s, self._frozen_s = dict.fromkeys(Side, 0.0), 0.0
+        self._build_s, self._call_s, self._step = 0.0, 0.0, record.step
         self._first: tuple[float, int] | None = None  # At the first tick: its waits for a core, and its memory.
 
-    def tick(self, process: psutil.Process | None, case_id: str, timeout_s: float) -> Fault | None:
+    def tick(self, process: psutil.Process | None, case_id: str, limits: TimeLimits) -> Fault | None:
         """The fault, if the task has to be ended."""
         record, now = self._record, time.monotonic()
         elapsed_s, self._last = min(now - self._last, _STALL_S), now
         status = process.status() if process else None
         frozen = status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
         self._frozen_s = self._frozen_s + elapsed_s if status == psutil.STATUS_STOPPED else 0.0
-        if frozen or record.access is not None:
+        if record.is_building and record.access is Access.NONE and not frozen:
+            self._build_s += elapsed_s
+        elif frozen or record.access is not None:
             self._spent_s[record.side] += elapsed_s
+        in_call = record.access is Access.EXCLUSIVE and record.side is Side.CANDIDATE and record.step == self._step
+        self._call_s, self._step = self._call_s + elapsed_s if in_call else 0.0, record.step
         queued_s, rss = (_queued_s(process.pid), process.memory_info().rss) if process else (0.0, 0)
         self._first = self._first or (queued_s, rss)
         memory = psutil.virtual_memory()
         if memory.percent > _FULL_PERCENT and rss - self._first[1] > _HOG_SHARE * memory.total:
             return Fault(case_id, record.side, Status.CRASHED, "exhausted the node's memory", printed=record.printed())
-        if sum(self._spent_s.values()) <= timeout_s and self._frozen_s <= _FROZEN_S:
+        if self._build_s > limits.build_s:
+            detail = f"did not build within measure.build_timeout_s={limits.build_s:g}"
+            return Fault(case_id, record.side, Status.TIMEOUT, detail, printed=record.printed(), in_build=True)
+        if self._call_s > limits.call_s and not frozen:
+            detail = f"did not return from a call within {limits.call_s:.3g} s"
+            return Fault(case_id, Side.CANDIDATE, Status.TIMEOUT, detail, printed=record.printed())
+        if sum(self._spent_s.values()) <= limits.task_s and self._frozen_s <= _FROZEN_S:
             return None
-        detail = f"did not finish within measure.timeout_s={timeout_s:g}"
-        starved = queued_s - self._first[0] > timeout_s / 2
+        detail = f"did not finish within measure.timeout_s={limits.task_s:g}"
+        starved = queued_s - self._first[0] > limits.task_s / 2
         if frozen:
             detail = "did not finish, as its process was stopped"
         elif starved:

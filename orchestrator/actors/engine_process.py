@@ -11,6 +11,7 @@ import traceback
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from orchestrator.actors import readiness
 from orchestrator.actors.flight_recorder import FlightRecorder
@@ -20,11 +21,15 @@ from orchestrator.backends.loading.loaded_files import LoadWatcher
 from orchestrator.config import MeasureConfig
 from orchestrator.errors import UserError, describe
 from orchestrator.platform import cuda_driver
+from orchestrator.platform.builds import BUILDS
 from orchestrator.platform.environment import set_environment
 from orchestrator.platform.gpu_lease import LEASE, Access
 from orchestrator.platform.numa import stay_near_gpu
 from orchestrator.records import FAILURES, Case, Environment, Fault, Flag, Measurement, Side, Status
 from orchestrator.redaction import redact
+
+if TYPE_CHECKING:
+    from orchestrator.engine.runner import CaseRunner
 
 RELEASE_MEMORY = "release memory"  # What an engine process is sent, in place of a task, to make room for another's.
 _LEAK_BYTES = 2 << 30  # Held between cases, beyond what was held at the start.
@@ -41,6 +46,7 @@ class EngineStart:
     environment: dict[str, str]
     path: list[str]
     cwd: Path
+    is_builder: bool = False
 
 
 def preload(device: str) -> None:
@@ -73,6 +79,7 @@ class EngineProcess:
         sys.path[:], tempfile.tempdir, sys.breakpointhook = start.path, None, _no_debugger
         os.chdir(start.cwd)
         self._recorder = FlightRecorder(start.folder)
+        BUILDS.report = self._recorder.build
         with contextlib.suppress(OSError):  # When the host's memory runs out, the system is to end this process first.
             Path("/proc/self/oom_score_adj").write_text("1000")
 
@@ -95,8 +102,6 @@ class EngineProcess:
         if device == "cuda":
             stay_near_gpu()
         from orchestrator.engine import sharing
-        from orchestrator.engine.checking.guard import Hooks
-        from orchestrator.engine.runner import CaseRunner
 
         sharing.join_lease(self._folder.parent, device, self._recorder.hold)
         with LEASE.hold(Access.SHARED):
@@ -106,8 +111,7 @@ class EngineProcess:
             if device == "cuda":
                 cuda_driver.forbid_persisting_l2()
         job.code.require_checked_files(self._folder)
-        measure, hooks = _measure_here(job, device), Hooks(self._recorder.enter)
-        self._runner = CaseRunner(self._load, device, measure, job.seed, self._place.memory_share, hooks)
+        self._runner = self._new_runner(device)
         self._memory = sharing.MemoryShare(self._runner, self._has_neighbours)
         if self._has_neighbours and device == "cuda":
             sharing.warm_up(self._runner)
@@ -118,6 +122,13 @@ class EngineProcess:
         self._held = self._runner.held_bytes()
         found = self._runner.environment()
         return replace(found, backend_digest=found.backend_digest + job.code.module_digest)
+
+    def _new_runner(self, device: str) -> "CaseRunner":
+        from orchestrator.engine.checking.guard import Hooks
+        from orchestrator.engine.runner import CaseRunner
+
+        measure, hooks = _measure_here(self._job, device), Hooks(self._recorder.enter)
+        return CaseRunner(self._load, device, measure, self._job.seed, self._place.memory_share, hooks)
 
     def _load(self) -> Backend:
         code = self._job.code
@@ -134,7 +145,7 @@ class EngineProcess:
         self._recorder.begin()
         try:
             self._memory.begin(task.alone)
-            row = self._runner.measure_eager(case) if task.eager_only else self._measure(case)
+            row = self._measure(task)
             short_of_memory = self._memory.end()
         except ProcessDamaged as error:
             return TaskResult(fault=self._fault(case, str(error)))
@@ -159,11 +170,13 @@ class EngineProcess:
         gc.collect()
         return self._runner.held_bytes() > self._held + _LEAK_BYTES
 
-    def _measure(self, case: Case) -> Measurement:
-        row = self._runner.measure(case)
+    def _measure(self, task: Task) -> Measurement:
+        if task.eager_only:
+            return self._runner.measure_eager(task.case)
+        row = self._runner.measure(task.case)
         if self._place.few_cores and row.timer:
             row = replace(row, flags=[*row.flags, Flag.FEW_CORES])
-        return self._sanitized(row) if row.status is Status.PASSED and case.id in self._job.sanitized else row
+        return self._sanitized(row) if row.status is Status.PASSED and task.case.id in self._job.sanitized else row
 
     def _fault(self, case: Case, detail: str, trace: str | None = None) -> Fault:
         texts = self._readable(trace), self._readable(self._recorder.printed())

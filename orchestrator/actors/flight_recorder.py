@@ -11,13 +11,15 @@ import os
 import re
 import signal
 import sys
+import weakref
 from pathlib import Path
 
 from orchestrator.platform.gpu_lease import Access
 from orchestrator.records import Fault, Side, Status
 from orchestrator.redaction import shorten
 
-_SIDE, _LEASE = range(2)  # The bytes of the state.
+_SIDE, _LEASE, _BUILD, _STEP = range(4)  # The bytes of the state.
+_STATE_BYTES = 4
 _LEASE_STATES = (Access.NONE, Access.SHARED, Access.EXCLUSIVE, None)  # The last stands for waiting.
 _SIGNALS = {
     "Segmentation fault": "SIGSEGV",
@@ -36,14 +38,28 @@ _LIBC = ctypes.CDLL(None)
 
 
 class FlightRecord:
-    """The worker's side. It is made before the process."""
+    """The worker's side. It is made before the process, which may do anything to the files."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        (folder / "state").write_bytes(bytes(2))
+        (folder / "state").write_bytes(bytes(_STATE_BYTES))
         for name in ("trace", "printed"):
             (folder / name).touch(0o600)
-        self._state = _mapped(folder / "state")
+        self._file = (folder / "state").open("rb", buffering=0)
+        weakref.finalize(self, self._file.close)
+
+    @property
+    def _state(self) -> bytes:
+        return os.pread(self._file.fileno(), _STATE_BYTES, 0).ljust(_STATE_BYTES, b"\0")
+
+    @property
+    def is_building(self) -> bool:
+        return bool(self._state[_BUILD])
+
+    @property
+    def step(self) -> int:
+        """It changes whenever a side is entered."""
+        return self._state[_STEP]
 
     @property
     def side(self) -> Side:
@@ -52,7 +68,7 @@ class FlightRecord:
     @property
     def access(self) -> Access | None:
         """What the process holds of the GPU's lease, or None while it waits for that."""
-        return _LEASE_STATES[self._state[_LEASE]]
+        return _LEASE_STATES[self._state[_LEASE] % len(_LEASE_STATES)]
 
     def printed(self) -> str | None:
         return _tail(self._folder / "printed")
@@ -108,6 +124,10 @@ class FlightRecorder:
 
     def enter(self, side: Side) -> None:
         self.side, self._state[_SIDE] = side, side is Side.CANDIDATE
+        self._state[_STEP] = (self._state[_STEP] + 1) % 256
+
+    def build(self, is_building: bool) -> None:
+        self._state[_BUILD] = is_building
 
     def hold(self, access: Access | None) -> None:
         self._state[_LEASE] = _LEASE_STATES.index(access)
@@ -126,7 +146,9 @@ def _flush_output() -> None:
 
 def _read(file: Path) -> bytes:
     """Its end. A kernel, or whatever cleans the temporary folder, may have removed it."""
-    with contextlib.suppress(OSError), file.open("rb") as source:
+    # A link or a pipe in its place must not have the worker read another file, or wait.
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    with contextlib.suppress(OSError), os.fdopen(os.open(file, flags), "rb") as source:
         source.seek(max(0, file.stat().st_size - _TAIL_BYTES))
         return source.read(_TAIL_BYTES)
     return b""

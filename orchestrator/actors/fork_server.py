@@ -23,6 +23,7 @@ from typing import NoReturn
 import psutil
 
 ENGINE = "orchestrator.actors.engine_process"  # The module whose `preload` and `serve` are called.
+_SUBMISSIONS = "orchestrator.actors.submission_process"
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36  # prctl. With the second, orphans become a process's children.
 _MAX_SOCKET_PATH = 90
 _STUCK_S = 20  # Half-way through a message, as when the other process is frozen.
@@ -31,8 +32,10 @@ _STUCK_S = 20  # Half-way through a message, as when the other process is frozen
 class ForkServer:
     """A server's address. Any process on the node can ask it for forks, once one has started it."""
 
-    def __init__(self, folder: Path, device: str) -> None:
-        self._folder, self._device, self._pid_file = folder, device, folder / f"{device}.pid"
+    def __init__(self, folder: Path, device: str, takes_submissions: bool = False) -> None:
+        self._folder, self._device, self._engine = folder, device, _SUBMISSIONS if takes_submissions else ENGINE
+        self._name = f"{device}s" if takes_submissions else device
+        self._pid_file = folder / f"{self._name}.pid"
 
     def start(self) -> subprocess.Popen[bytes]:
         """It imports in the background, and a fork waits for that."""
@@ -41,7 +44,7 @@ class ForkServer:
             listener.bind(address)
             listener.listen(socket.SOMAXCONN)
             return subprocess.Popen(
-                [sys.executable, "-m", __name__, ENGINE, self._device, self._pid_file, str(listener.fileno())],
+                [sys.executable, "-m", __name__, self._engine, self._device, self._pid_file, str(listener.fileno())],
                 env={"OMP_NUM_THREADS": "1"} | os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -71,7 +74,7 @@ class ForkServer:
         descriptor = os.open(self._folder, os.O_RDONLY)
         try:
             is_short = len(bytes(self._folder)) < _MAX_SOCKET_PATH
-            yield f"{self._folder if is_short else f'/proc/self/fd/{descriptor}'}/{self._device}.socket"
+            yield f"{self._folder if is_short else f'/proc/self/fd/{descriptor}'}/{self._name}.socket"
         finally:
             os.close(descriptor)
 

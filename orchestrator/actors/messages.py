@@ -21,6 +21,8 @@ class Job:
     seed: int
     sanitized: frozenset[str] = frozenset()  # The ids of the cases that also run under compute-sanitizer.
     cache_by_gpu: Mapping[str, str] = field(default_factory=dict)  # The mode of the baseline on each GPU model.
+    # Its processes start with no candidate, are sent one each, and are not trusted from then on.
+    takes_submissions: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Place:
     engines: int  # How many engine processes it has cores and memory for.
     memory_share: float  # Of the host's memory.
     few_cores: bool
+    builders: int = 1  # How many processes that only build it has cores for.
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,29 @@ class Task:
     case: Case
     eager_only: bool = False  # Eager takes the candidate's place.
     alone: bool = False  # It may use all of the GPU's memory.
+    secret: int | None = None  # The seed of the inputs on which a pass is confirmed.
+    pieces: dict[str, bytes] | None = None  # Another process's results on those, to be judged in place of measuring.
+
+
+@dataclass(frozen=True)
+class LoadCode:
+    """Gives a process that takes submissions its problem, and with `op`, has it import the solution."""
+
+    code: SourceBundle
+    op: str | None = None
+    libraries: dict[str, bytes] = field(default_factory=dict)  # What a builder has made of the solution.
+
+
+@dataclass(frozen=True)
+class ListCases:
+    """Has a process that takes submissions plan the problems in some code."""
+
+    code: SourceBundle
+    edge: bool
+    precision: str
+
+
+Request = Task | LoadCode | ListCases
 
 
 @dataclass(frozen=True)
@@ -62,6 +88,12 @@ class TaskResult:
     worn_out: bool = False  # The process is sound, but holds so much memory that later cases would suffer.
     short_of_memory: bool = False  # The row might be another if the GPU had had more memory free.
     waited_s: float = 0.0  # For the lease.
+    # The rest comes only from a process that takes submissions.
+    build_s: float = 0.0
+    compiled: bool = True
+    custom_share: float | None = None
+    files: dict[str, bytes] = field(default_factory=dict)  # The libraries that it built, or its pieces.
+    planned: list[list[str | None]] = field(default_factory=list)  # The operator, arguments and fault of each case.
 
 
 @dataclass(frozen=True)
@@ -71,6 +103,7 @@ class Joined:
     slot: int
     gpu: str
     environment: Environment
+    is_builder: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,3 +115,4 @@ class Answered:
     fault: Fault | None
     stays: bool
     worn_out: bool = False  # It is gone because it held too much memory.
+    result: TaskResult | None = None  # In place of a table, for a request.

@@ -13,8 +13,8 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from orchestrator.actors import chunked_args
-from orchestrator.actors.capacity import MAX_ENGINES
-from orchestrator.actors.messages import Answered, Job, Joined, Place, Refusal
+from orchestrator.actors.capacity import MAX_ENGINES, SUBMISSION_ENGINES
+from orchestrator.actors.messages import Answered, Job, Joined, Place, Refusal, Request, TaskResult
 from orchestrator.actors.placement import Placement, ResourceRequest
 from orchestrator.actors.slot import EngineSlot, Phase, WorkerSlot
 from orchestrator.actors.worker import START_S, Reply, Worker
@@ -42,12 +42,17 @@ class _OpenJob:
     id: int
     parts: list[Any]
     engines: int  # The most that are worth starting on one GPU.
+    takes_submissions: bool
     retired: set[str] = field(default_factory=set)  # GPUs.
     proven: set[str] = field(default_factory=set)  # The GPUs on which an engine process has started.
 
 
 class Pool:
-    """It serves one job at a time, between `begin` and `end`. A slot is a place for one engine process."""
+    """It serves one job at a time, between `begin` and `end`. A slot is a place for one engine process.
+
+    A job either has one candidate, whose shards go to any process, or takes submissions. Then its processes wait ready,
+    are each sent code of their own, and are replaced after it. Beside them are builders, which only compile.
+    """
 
     def __init__(self, request: ResourceRequest, engines: int | None = None) -> None:
         """`engines` is the number of processes on each GPU, if the workers are not to choose it."""
@@ -55,7 +60,7 @@ class Pool:
         self._request, self._engines, self._placement = request, engines, Placement(request)
         # With Ray's own restarts and retries, a case would run again behind the scheduler's back.
         self._actor_class = ray.remote(max_restarts=0, max_task_retries=0)(Worker)
-        self._threads = 2 * max(engines or 0, MAX_ENGINES) + 2  # A job's calls may outlast the next one's start.
+        self._threads = 2 * max(engines or 0, MAX_ENGINES) + MAX_ENGINES + 2  # A job's calls may outlast it.
         self._workers: list[WorkerSlot] = []
         self._job: _OpenJob | None = None
         self._numbers = itertools.count()
@@ -86,9 +91,15 @@ class Pool:
     def alive(self) -> bool:
         return any(worker.engines for worker in self._workers)
 
-    def begin(self, stamp: Stamp, job: Job, engines: int) -> None:
+    @property
+    def on_gpus(self) -> int:
+        """How many slots are for measuring."""
+        return sum(worker.on_gpu for worker in self._workers)
+
+    def begin(self, stamp: Stamp, job: Job, engines: int = SUBMISSION_ENGINES) -> None:
         """Starts fresh processes for a job: up to `engines` on each GPU."""
-        self._job = _OpenJob(next(self._numbers), chunked_args.parts_of((stamp, job)), self._engines or engines)
+        parts = chunked_args.parts_of((stamp, job))
+        self._job = _OpenJob(next(self._numbers), parts, self._engines or engines, job.takes_submissions)
         self.notes = []
         for worker in self._workers:
             self._open(worker)
@@ -108,9 +119,10 @@ class Pool:
         for worker in self._workers:
             ray.kill(worker.actor)
 
-    def send(self, slot: int, shard: Shard) -> None:
+    def send(self, slot: int, work: Shard | Request) -> None:
         worker, engine = self._find(slot)
-        engine.phase, engine.shard, engine.call = Phase.RUNNING, shard, worker.actor.run.remote(slot, shard)
+        method = worker.actor.run if isinstance(work, Shard) else worker.actor.ask
+        engine.phase, engine.work, engine.call = Phase.RUNNING, work, method.remote(slot, work)
 
     def replace(self, slot: int) -> None:
         self._start(*self._find(slot))
@@ -193,7 +205,10 @@ class Pool:
         if not (job and worker.place) or worker.unwanted or worker.gpu in job.retired:
             return
         worker.received = [worker.actor.receive.remote(job.id, at, part) for at, part in enumerate(job.parts)]
-        self._add_engines(worker, self._engines or _FIRST_ENGINES)
+        self._add_engines(worker, job.engines if job.takes_submissions else self._engines or _FIRST_ENGINES)
+        for _ in range(worker.place.builders if job.takes_submissions else 0):
+            worker.engines.append(EngineSlot(next(self._numbers), is_builder=True))
+            self._start(worker, worker.engines[-1])
 
     def _add_engines(self, worker: WorkerSlot, count: int) -> None:
         assert self._job and worker.place
@@ -214,8 +229,9 @@ class Pool:
 
     def _start(self, worker: WorkerSlot, engine: EngineSlot) -> None:
         assert self._job
-        engine.phase, engine.shard = Phase.STARTING, None
-        engine.call = worker.actor.start.remote(engine.number, self._job.id, len(worker.engines) > 1, *worker.received)
+        engine.phase, engine.work = Phase.STARTING, None
+        arguments = engine.number, self._job.id, worker.on_gpu > 1, engine.is_builder
+        engine.call = worker.actor.start.remote(*arguments, *worker.received)
 
     def _vacate(self, worker: WorkerSlot) -> list[EngineSlot]:
         """The worker keeps its GPU, and does nothing with it."""
@@ -236,7 +252,7 @@ class Pool:
             case Environment():
                 engine.phase, engine.failed_starts = Phase.IDLE, 0
                 self._job.proven.add(worker.gpu)
-                yield Joined(engine.number, worker.gpu, answer)
+                yield Joined(engine.number, worker.gpu, answer, engine.is_builder)
             case Refusal(bad_gpu=False):
                 raise UserError(answer.message)
             case Refusal():
@@ -246,9 +262,13 @@ class Pool:
             case _:  # It was ended to make room for another's case.
                 self._start(worker, engine)
 
-    def _answered(self, worker: WorkerSlot, engine: EngineSlot, reply: Reply | None) -> Answered:
+    def _answered(self, worker: WorkerSlot, engine: EngineSlot, reply: Reply | TaskResult | None) -> Answered:
         self._failures.pop(worker.gpu, None)
-        engine.phase, engine.shard = Phase.IDLE, None
+        engine.phase, engine.work = Phase.IDLE, None
+        if isinstance(reply, TaskResult):
+            if not (stays := bool(reply.row and not reply.fault)):
+                self._start(worker, engine)
+            return Answered(engine.number, None, reply.fault, stays, result=reply)
         if not (reply and reply.stays):
             self._start(worker, engine)
         if not reply:
@@ -272,7 +292,7 @@ class Pool:
         self._spawn(worker)
         node_lives = place and error and any(node["Alive"] and node["NodeID"] == place.node for node in ray.nodes())
         for engine in engines:
-            fault = _suspicion(engine.shard, error) if engine.shard and node_lives else None
+            fault = _suspicion(engine.work, error) if engine.work and node_lives else None
             yield Answered(engine.number, None, fault, stays=False)
 
     def _skip_gpu(self, worker: WorkerSlot, place: Place) -> None:
@@ -307,7 +327,7 @@ class Pool:
         engine.failed_starts += weight
         if engine.failed_starts < _FAILED_STARTS:
             self._start(worker, engine)
-        elif len(worker.engines) > 1:  # The GPU may have room for the others.
+        elif engine.is_builder or worker.on_gpu > 1:  # The GPU may have room for the others.
             worker.engines.remove(engine)
         else:
             self.retire(worker.gpu, why)
@@ -317,8 +337,9 @@ class Pool:
         self.notes.append(note)
 
 
-def _suspicion(shard: Shard, error: RayError | None) -> Fault:
+def _suspicion(work: Shard | Request, error: RayError | None) -> Fault:
     """A worker runs no kernel, so its death is put down to outside causes, unless it keeps coming with one case."""
     memory = "exhausted the node's memory, and Ray killed the worker"
     detail = memory if isinstance(error, OutOfMemoryError) else "ended the worker that had started its process"
-    return Fault(shard.cases[0].id, Side.CANDIDATE, Status.CRASHED, detail, explained=False, outside=True)
+    case_id = work.cases[0].id if isinstance(work, Shard) else ""
+    return Fault(case_id, Side.CANDIDATE, Status.CRASHED, detail, explained=False, outside=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from orchestrator.actors.messages import Place
+from orchestrator.actors.messages import Place, Request
 from orchestrator.platform.gpus import label_of
 from orchestrator.scheduling.scheduler import Shard
 
@@ -19,9 +19,10 @@ class Phase(Enum):
 @dataclass(eq=False)
 class EngineSlot:
     number: int  # No two in a pool's life have the same.
+    is_builder: bool = False  # Its process has no use of the GPU.
     phase: Phase = Phase.STARTING
     call: Any = None
-    shard: Shard | None = None
+    work: Shard | Request | None = None
     failed_starts: float = 0.0  # In a row.
 
 
@@ -39,6 +40,11 @@ class WorkerSlot:
     engines: list[EngineSlot] = field(default_factory=list)
     took_s: float = 0.0  # By the shards that have ended since its engine processes were last counted.
     waited_s: float = 0.0  # The part of that time in which they waited for the lease.
+
+    @property
+    def on_gpu(self) -> int:
+        """How many of its slots are for measuring."""
+        return sum(not engine.is_builder for engine in self.engines)
 
     @property
     def gpu(self) -> str:

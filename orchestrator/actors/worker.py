@@ -3,6 +3,7 @@
 It never loads a candidate and never touches CUDA. Each of its calls has a thread, so its engine processes work at once.
 """
 
+import math
 import os
 import socket
 import sys
@@ -11,7 +12,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,18 +21,19 @@ import ray
 
 from orchestrator.actors import capacity, chunked_args
 from orchestrator.actors.descendants import MARK, Janitor
-from orchestrator.actors.engine_handle import EngineHandle
+from orchestrator.actors.engine_handle import EngineHandle, TimeLimits
 from orchestrator.actors.engine_process import RELEASE_MEMORY, EngineStart, no_room
 from orchestrator.actors.fork_server import ForkServer
-from orchestrator.actors.messages import Place, Refusal, Task, TaskResult
+from orchestrator.actors.messages import Job, Place, Refusal, Request, Task, TaskResult
 from orchestrator.errors import UserError
 from orchestrator.lake.schema import Stamp, measurement_table
 from orchestrator.platform.environment import compile_for
-from orchestrator.records import Environment, Fault, Measurement
+from orchestrator.records import Environment, Fault, Measurement, Side, Status
 from orchestrator.scheduling.scheduler import Shard
 
 START_S = 300.0  # To import torch and the backend, which from a cold network disk can take minutes.
 SLICE_S = 2.0  # No new case of a shard starts after this, so that results flow.
+_CALL_SHARE = 1 / 12  # Of a submission's time limit: how long a hung kernel keeps the GPU from the others.
 _STUCK_PINGS = 6  # In a row. The pool sends one after five seconds of silence.
 
 
@@ -62,7 +64,8 @@ class _Engine:
     handle: EngineHandle
     job_id: int
     stamp: Stamp
-    timeout_s: float
+    limits: TimeLimits
+    is_builder: bool
     environment: Environment | None = None
 
 
@@ -115,7 +118,7 @@ class Worker:
         try:
             shared = os.environ.get(MARK)  # An embedded Ray has a fork server and a janitor for all of its workers.
             self._folder = Path(tempfile.mkdtemp(prefix="orchestrator-worker-", dir=shared))
-            self._server = ForkServer(Path(shared or self._folder), device)
+            self._servers = {kind: ForkServer(Path(shared or self._folder), device, kind) for kind in (False, True)}
             if not shared:
                 self._janitor, os.environ[MARK] = Janitor(self._folder), str(self._folder)
             node, gpu = ray.get_runtime_context().get_node_id(), next(map(str, ray.get_gpu_ids()), None)
@@ -124,9 +127,9 @@ class Worker:
             return no_room(error)
         except UserError as error:
             return Refusal(str(error))
-        few_cores = capacity.short_of_cores(workers, device)
-        self._place = Place(node, socket.gethostname(), gpu, device, engines, 1 / workers, few_cores)
-        self._room = threading.Semaphore(engines)
+        few_cores, builders = capacity.short_of_cores(workers, device), capacity.builders(workers, device)
+        self._place = Place(node, socket.gethostname(), gpu, device, engines, 1 / workers, few_cores, builders)
+        self._room = {False: threading.Semaphore(engines), True: threading.Semaphore(builders)}  # By `is_builder`.
         return self._place
 
     def ping(self) -> None:
@@ -144,27 +147,28 @@ class Worker:
         self._parts[job_id][at] = part
 
     def start(
-        self, slot: int, job_id: int, has_neighbours: bool, *received: None
+        self, slot: int, job_id: int, has_neighbours: bool, is_builder: bool, *received: None
     ) -> Environment | Refusal | Fault | None:
         """Puts a fresh process in a slot. Passing `receive`'s results makes it wait for those."""
         self._discard(slot)
-        self._room.acquire()  # The processes of the last job may still be ending.
+        self._room[is_builder].acquire()  # The processes of the last job may still be ending.
         try:
             with self._lock:
                 if not (parts := self._parts.get(job_id)):
-                    self._room.release()
+                    self._room[is_builder].release()
                     return None
                 stamp, job = chunked_args.value_of([parts[at] for at in sorted(parts)])
-                handle = self._fork()
-                engine = self._engines[slot] = _Engine(handle, job_id, stamp, job.measure.timeout_s)
+                handle = self._fork(job.takes_submissions, is_builder)
+                engine = self._engines[slot] = _Engine(handle, job_id, stamp, _limits_of(job), is_builder)
         except OSError as error:
-            self._room.release()
+            self._room[is_builder].release()
             return no_room(error)
-        with self._turns.together():
-            start = EngineStart(job, self._place, handle.folder, has_neighbours, dict(os.environ), sys.path, Path.cwd())
-            answer = handle.ask(start, "start", START_S)
+        with nullcontext() if is_builder else self._turns.together():
+            surroundings = dict(os.environ), sys.path, Path.cwd()
+            start = EngineStart(job, self._place, handle.folder, has_neighbours, *surroundings, is_builder)
+            answer = handle.ask(start, "start", TimeLimits(START_S, max(START_S, engine.limits.build_s)))
         if isinstance(answer, Environment):
-            engine.environment = answer
+            engine.environment, handle.is_trusted = answer, not job.takes_submissions
         else:
             self._discard(slot)
         return answer
@@ -189,6 +193,12 @@ class Worker:
         reply = Reply.of(table, result.fault, stays=bool(result.row) and not result.worn_out)
         return replace(reply, worn_out=result.worn_out, took_s=time.monotonic() - started, waited_s=waited_s)
 
+    def ask(self, slot: int, request: Request) -> TaskResult:
+        """Passes one request to a process that takes submissions."""
+        if not (engine := self._engines.get(slot)) or not engine.environment:
+            return TaskResult()
+        return self._measure(engine, request) if isinstance(request, Task) else _ask(engine, request)
+
     def end(self, job_id: int, *received: None) -> None:
         """Discards a job's engine processes. A `receive` that came after it would bring the job back."""
         with self._lock:
@@ -210,7 +220,11 @@ class Worker:
                 if engine not in list(self._engines.values()):  # Another's case needed its memory first.
                     return TaskResult()
                 for slot, other in list(self._engines.items()):
-                    if other is not engine and (ends_others or not _has_released_memory(other)):
+                    if (
+                        other is not engine
+                        and not other.is_builder
+                        and (ends_others or not _has_released_memory(other))
+                    ):
                         self._discard(slot)
                 result = _ask(engine, replace(task, alone=True))
         return result
@@ -222,21 +236,32 @@ class Worker:
         with self._lock:
             if self._engines.get(slot) is engine:
                 del self._engines[slot]
-                self._room.release()
+                self._room[engine.is_builder].release()
 
-    def _fork(self) -> EngineHandle:
+    def _fork(self, takes_submissions: bool, is_builder: bool) -> EngineHandle:
+        folder = self._folder / "builders" if is_builder else self._folder  # Those beside the lease count as contexts.
+        if is_builder:
+            folder.mkdir(exist_ok=True)
         try:
-            return EngineHandle(self._folder, self._server)
+            return EngineHandle(folder, self._servers[takes_submissions])
         except (ConnectionError, FileNotFoundError):  # There is no server yet, or it has died.
-            self._server = ForkServer(self._folder, self._place.device)
-            self._server_process = self._server.start()
-            return EngineHandle(self._folder, self._server)
+            server = self._servers[takes_submissions] = ForkServer(self._folder, self._place.device, takes_submissions)
+            self._server_process = server.start()
+            return EngineHandle(folder, server)
 
 
-def _ask(engine: _Engine, task: Task) -> TaskResult:
-    answer = engine.handle.ask(task, task.case.id, engine.timeout_s)
+def _limits_of(job: Job) -> TimeLimits:
+    timeout_s = job.measure.timeout_s
+    call_s = max(_CALL_SHARE * timeout_s, min(timeout_s, 5.0)) if job.takes_submissions else math.inf
+    return TimeLimits(timeout_s, job.measure.build_limit_s, call_s)
+
+
+def _ask(engine: _Engine, request: Request) -> TaskResult:
+    answer = engine.handle.ask(request, request.case.id if isinstance(request, Task) else "", engine.limits)
+    if isinstance(answer, TaskResult) and not (answer.row or answer.fault):
+        answer = Fault("", Side.CANDIDATE, Status.CRASHED, "forged an answer to the worker")
     return TaskResult(fault=answer) if isinstance(answer, Fault) else answer or TaskResult()
 
 
 def _has_released_memory(engine: _Engine) -> bool:
-    return bool(engine.environment) and isinstance(engine.handle.ask(RELEASE_MEMORY, "", engine.timeout_s), TaskResult)
+    return bool(engine.environment) and isinstance(engine.handle.ask(RELEASE_MEMORY, "", engine.limits), TaskResult)

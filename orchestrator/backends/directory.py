@@ -69,10 +69,13 @@ class DirectoryBackend:
         for function in implementation.functions:
             if callable(kernel := getattr(module, function, None)):
                 return kernel
+        raise ImportError(self._missing(implementation, module))
+
+    def _missing(self, implementation: Implementation, module: Any) -> str:
         file = implementation.file.relative_to(self._root)
         near = [name for name in vars(module) if name.endswith("_impl") or name in ("kernel", "kernel_function")]
         advice = f": rename {near[0]}" if len(near) == 1 else ""
-        raise ImportError(f"{file} defines no function {implementation.functions[0]}{advice}")
+        return f"{file} defines no function {implementation.functions[0]}{advice}"
 
 
 def _native_files(implementation: Implementation) -> dict[str, Path]:

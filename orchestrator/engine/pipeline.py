@@ -4,7 +4,7 @@ import contextlib
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -51,6 +51,8 @@ _CROWDED_SHARE = 1 / 3  # Of a GPU. The check holds up to three times what one c
 _REHEARSED = ("matmul", "norm", "softmax", "activation", "pool", "pointwise", "reduction")
 _SMALL_CONVOLUTION_BYTES = 256 << 20
 _WORKING_BYTES = 16  # For each element that a problem holds as it runs: on both sides, and in f64.
+
+Audit = Callable[[Verdict, CaseChecker, Operands, Kernel], Verdict]  # A last look at a candidate that has passed.
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,7 @@ class Engine:
         seed: int,
         interpreted: bool = False,
         given: tuple[torch.Tensor, ...] = (),
+        audit: Audit | None = None,
     ) -> Result:
         """Call this inside `guarded`, which gives the lease back. It raises `ProcessDamaged` if the process is lost.
 
@@ -178,6 +181,10 @@ class Engine:
             if result.verdict.passed and Flag.INTERPRETED not in result.verdict.flags:
                 checker.release()
                 result = self._timed(result, guard, operands, candidate, rounds.seed_of(seed, case_id))
+            if result.verdict.passed and audit:
+                LEASE.acquire()
+                operands.fill(first)
+                result = replace(result, verdict=audit(result.verdict, checker, operands, candidate))
             if result.verdict.passed and (late := guard.tampering.late_change()):
                 result = Result(result.verdict.ended_by(late), prepared.adaptation, checker.facts)
             held = max(held, 2 * (prepared.input_bytes + sum(checker.facts.created_bytes)))

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import psutil
@@ -12,17 +13,22 @@ import torch
 
 import orchestrator
 from orchestrator.backends import Backend, runs_triton
+from orchestrator.backends.directory import DirectoryBackend
 from orchestrator.config import MeasureConfig
-from orchestrator.engine import oom
+from orchestrator.engine import attribution, confirmation, oom
 from orchestrator.engine.checking import settings
+from orchestrator.engine.checking.checker import CaseChecker
 from orchestrator.engine.checking.guard import NO_HOOKS, Hooks
 from orchestrator.engine.checking.verdict import ENDINGS, CandidateError, Incorrect, ProcessDamaged, Skipped, Verdict
 from orchestrator.engine.inputs.edge_problems import is_derived
+from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepare import prepare, require_planned, subject_of
+from orchestrator.engine.inputs.prepared_call import PreparedCall
 from orchestrator.engine.pipeline import Engine, Result
 from orchestrator.errors import Unsupported, UserError, describe
 from orchestrator.operators.migration import current_name
 from orchestrator.operators.operator import Kernel
+from orchestrator.operators.problems.naming import problem_name
 from orchestrator.operators.recipes.sequence import NeedsGpu
 from orchestrator.operators.rules import Check
 from orchestrator.platform import triton_compat
@@ -48,8 +54,15 @@ class CaseRunner:
         self._memory_at_start = self._gpu_memory()
         self._kernels: dict[str, Kernel | Verdict] = {}  # An operator with no usable kernel has its cases' verdict.
         self._undone: dict[str, list[str]] = {}  # The settings that each operator's import changed.
+        self.last, self.pieces = Verdict(), confirmation.Pieces()  # Of the last case.
+        self._confirming: tuple[Case, PreparedCall] | None = None
+        with self.engine.guarded() as self._guard:
+            self.load(load_backend)
+
+    def load(self, load_backend: Callable[[], Backend]) -> None:
+        """Takes a backend in place of the present one, which must not have been asked for a kernel."""
         try:
-            with self.engine.guarded() as self._guard, self._guard.candidate(importing=True):
+            with self.engine.guarded(self._guard), self._guard.candidate(importing=True):
                 self.backend = load_backend()
                 self._digest = str(self.backend.digest())
         except (Skipped, triton_compat.TritonChanged) as error:
@@ -75,12 +88,18 @@ class CaseRunner:
         found = replace(found, plans_launches=bool(getattr(self.backend, "plans_launches", False)))
         return replace(found, cache=str(self._config.cache_mode)) if gpu and self._config.timing else found
 
-    def run(self, case: Case, eager_only: bool = False) -> Result:
+    def import_kernel(self, op: str) -> Verdict:
+        """Imports an operator's kernel ahead of its cases. The verdict is a pass if there is one."""
+        with self.engine.guarded(self._guard) as guard:
+            guard.tampering.watch(subject_of(name := current_name(op)))
+            return kernel if isinstance(kernel := self._kernel(name), Verdict) else Verdict()
+
+    def run(self, case: Case, eager_only: bool = False, secret: int | None = None) -> Result:
         """Checks and times a case. With `eager_only`, eager is the candidate too.
 
-        It raises `ProcessDamaged` when the process cannot go on.
+        With a `secret` seed, a pass leaves `pieces` to `confirm`. It raises `ProcessDamaged` if the process is lost.
         """
-        self._last = Verdict()
+        self.last, self.pieces = Verdict(), {}
         with self.engine.guarded(self._guard) as guard:
             guard.announce(Side.REFERENCE)
             try:
@@ -98,21 +117,52 @@ class CaseRunner:
             except Exception as error:  # The row names no operator, or its arguments do not fit the operator.
                 return Result(Verdict(Status.REFERENCE_FAILED, describe(error)))
             interpreted = not (self.engine.gpu or eager_only) and runs_triton(self.backend, kernel)
-            result = self.engine.run(guard, prepared, kernel, case.id, self._seed, interpreted)
+            is_solution = problem_name(op) and isinstance(self.backend, DirectoryBackend) and not eager_only
+            audit = partial(self._audit, secret) if is_solution or secret is not None else None
+            result = self.engine.run(guard, prepared, kernel, case.id, self._seed, interpreted, audit=audit)
         if result.verdict.status is Status.REFERENCE_FAILED and is_derived(case):
             reason = f"the reference does not take this shape or layout: {result.verdict.reason}"
             result = replace(result, verdict=replace(result.verdict, status=Status.SKIPPED, reason=reason))
-        self._last = result.verdict
+        self.last = result.verdict
         result = replace(result, verdict=self._allowing_for_others(result.verdict, prepared.input_bytes))
         if result.verdict.status in FAILURES and (undone := self._undone.get(op)):
             reason = f"{result.verdict.reason}. Importing it changed {', '.join(undone)}, which was put back"
             return replace(result, verdict=replace(result.verdict, reason=reason))
         return result
 
-    def measure(self, case: Case) -> Measurement:
+    def confirm(self, case: Case, secret: int, pieces: confirmation.Pieces) -> Verdict:
+        """Judges the pieces that a candidate has left in another process."""
+        with self.engine.guarded(self._guard):
+            LEASE.acquire()
+            try:
+                if not self._confirming or self._confirming[0] != case:
+                    prepared = prepare(case, self.device)
+                    self._confirming = case, prepared.completed() if prepared.call.operator.is_pending else prepared
+                operands = Operands.allocate(self._confirming[1], self.device)
+                confirmation.require_right(pieces, operands, secret, self._config.tolerance)
+                self.last = Verdict()
+            except Incorrect as error:
+                where = "on secret inputs, in parts of the result that another process checked"
+                self.last = replace(Verdict().ended_by(error, where), failure=None)
+            except Exception as error:
+                self.last = Verdict().with_checker_error(error)
+        return self.last
+
+    def _audit(
+        self, secret: int | None, verdict: Verdict, checker: CaseChecker, operands: Operands, candidate: Kernel
+    ) -> Verdict:
+        try:  # CUPTI would slow the later cases of a sweep, so only an evaluation has the share.
+            verdict = attribution.attributed(verdict, checker, operands, candidate, shares=secret is not None)
+            if secret is not None:
+                self.pieces = confirmation.pieces_of(checker, operands, candidate, secret)
+        except ENDINGS as error:
+            return verdict.ended_by(error, "when called again")
+        return verdict
+
+    def measure(self, case: Case, secret: int | None = None) -> Measurement:
         """The case's row."""
         measured_at, started = datetime.now(UTC), LEASE.clock()
-        row = as_row(case, self.run(case))
+        row = as_row(case, self.run(case, secret=secret))
         rss = self._process.memory_info().rss
         return replace(row, measured_at=measured_at, worker_rss_bytes=rss, wall_s=LEASE.clock() - started)
 
@@ -127,7 +177,7 @@ class CaseRunner:
 
     def wanted_memory(self, was_refused: bool, gpu_is_full: bool) -> bool:
         """Whether more free memory might have changed the last case. Not every library says why it failed."""
-        verdict, gpu = self._last, self.engine.gpu
+        verdict, gpu = self.last, self.engine.gpu
         if gpu and isinstance(verdict.cause, oom.OutOfMemory):
             return verdict.cause.requested_bytes <= gpu.memory_bytes
         return was_refused or (gpu_is_full and (Flag.BOUNDS_UNCHECKED in verdict.flags or not verdict.passed))

@@ -11,6 +11,7 @@ import torch
 from orchestrator.backends.loading.after_import import after_import
 from orchestrator.engine.runner import CaseRunner
 from orchestrator.platform import torch_compat, triton_compat
+from orchestrator.platform.builds import BUILDS
 from orchestrator.platform.gpu_lease import LEASE, Access
 from orchestrator.records import Case
 
@@ -54,7 +55,7 @@ def _drain() -> None:
 
 def _run_outside_lease(name: str, module: ModuleType) -> None:
     if function := getattr(module, name, None):  # Without it a sweep is slower, and no less right.
-        setattr(module, name, LEASE.released()(function))
+        setattr(module, name, BUILDS.building()(function))
 
 
 class MemoryShare:

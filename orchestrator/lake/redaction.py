@@ -20,7 +20,7 @@ from orchestrator.redaction import (
 )
 
 _JSON_COLUMNS = ("config", "environment")
-_FREE_TEXT_COLUMNS = ("reason", "traceback", "printed", "notes", "findings")
+_FREE_TEXT_COLUMNS = ("reason", "traceback", "printed", "notes", "findings", "feedback")
 # Rows are joined and resumed by these, so a variable that happens to have the same value must not change them.
 _IDENTIFIERS = ("run_id", "parent_id", "case_id", "case_ids", "op", "family", "status", "flags")
 _STRING_ARGUMENT = re.compile(r"""(?:'(\w+)': )?('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")""")

@@ -8,7 +8,7 @@ from typing import Any, get_args
 import pyarrow as pa
 
 from orchestrator.lake.results import TIME_COLUMNS
-from orchestrator.records import METHOD_VERSION, Environment, Flag, Measurement, Status
+from orchestrator.records import METHOD_VERSION, Environment, Evaluation, Flag, Measurement, Status
 
 SCHEMA_VERSION = 3
 
@@ -22,14 +22,16 @@ _ARROW_TYPES: dict[Any, pa.DataType] = {
     bool: pa.bool_(),
     datetime: _TIME,
     list[str]: _TEXTS,
+    tuple[str, ...]: _TEXTS,
+    dict[str, float]: pa.map_(_TEXT, _FLOAT),
     list[float]: pa.list_(pa.float32()),
 }
 
 
-def _columns_of_measurement() -> dict[str, tuple[pa.DataType, str]]:
-    """The Arrow type and the meaning of each column that `Measurement` declares."""
+def _columns_of(record: type) -> dict[str, tuple[pa.DataType, str]]:
+    """The Arrow type and the meaning of each column that a dataclass declares."""
     columns = {}
-    for field in fields(Measurement):
+    for field in fields(record):
         if field.name == "case":
             continue
         kind, meaning = get_args(field.type)
@@ -67,7 +69,7 @@ COLUMNS: dict[str, dict[str, tuple[pa.DataType, str]]] = {
         "family": (_TEXT, "Operator family"),
         "models": (_TEXTS, "Models that make this call"),
         "calls": (_INT, "How often they make it, in all"),
-        **_columns_of_measurement(),
+        **_columns_of(Measurement),
         "worker": (_INT, "The worker's slot in the pool"),
         "host": (_TEXT, "The worker's machine"),
         "gpu_uuid": (_TEXT, "The worker's GPU"),
@@ -121,6 +123,11 @@ COLUMNS["levels"] = {
     "settled": (pa.bool_(), "Whether the level's first row is the median of three runs, from `source_run_id` on"),
     "recovery_speedup": (_FLOAT, "Set while the case is slower: the speedup that ends the alarm in a new series"),
     "based_on": (_TEXTS, "On the first row: the runs, and acceptances by `accepted_at`, that the levels account for"),
+}
+COLUMNS["evaluations"] = {
+    **_EVERY_TABLE,
+    **_columns_of(Evaluation),
+    **{name: _SOFTWARE[name] for name in _SOFTWARE if not name.startswith("backend")},
 }
 SCHEMAS = {
     table: pa.schema([(name, kind) for name, (kind, _) in columns.items()]) for table, columns in COLUMNS.items()

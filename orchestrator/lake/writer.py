@@ -35,7 +35,8 @@ def new_run_id() -> str:
 class Writer:
     """Holds the run's lease from construction to `close`. After a failure it writes nothing more."""
 
-    def __init__(self, store: Store, run_id: str, *, resuming: bool) -> None:
+    def __init__(self, store: Store, run_id: str, *, resuming: bool, table: str = "measurements") -> None:
+        """`table` is where the rows of `add` go."""
         if store.local and _RAY_JOB_FOLDER in os.path.normpath(store.root):
             raise UserError(
                 f"The lake at {store.root} is in a Ray job's working directory, which Ray deletes after the job. "
@@ -43,7 +44,7 @@ class Writer:
             )
         self.run_id = run_id
         self.failure: str | None = None
-        self._store = store
+        self._store, self._table = store, table
         self._lease = Lease(store, run_id)
         self._session = secrets.token_hex(3)  # keeps a resumed run's part names apart from the earlier ones
         self._parts = 0
@@ -72,14 +73,14 @@ class Writer:
     def event(self, event: str, columns: dict[str, Any]) -> None:
         self._publish("runs", schema.build("runs", [columns | {"event": event, "occurred_at": datetime.now(UTC)}]))
 
-    def add(self, measurements: pa.Table) -> None:
-        if measurements.num_rows:
-            self._waiting.put(measurements)
+    def add(self, rows: pa.Table) -> None:
+        if rows.num_rows:
+            self._waiting.put(rows)
 
     def flush(self) -> None:
         with self._lock, self._recording_failure():
             tables = [self._waiting.get() for _ in range(self._waiting.qsize())]
-            self._publish("measurements", pa.concat_tables(tables).combine_chunks() if tables else None)
+            self._publish(self._table, pa.concat_tables(tables).combine_chunks() if tables else None)
 
     def close(self) -> None:
         self._closing.set()

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 __all__ = ["OpOverload", "OpOverloadPacket", "tree_leaves"]
 
 COMPILERS = (("torch._dynamo.convert_frame", "_compile"),)  # All of `torch.compile`'s work is inside this function.
+RUN_NINJA = "_run_ninja_build"  # Of `torch.utils.cpp_extension`. It takes a build's folder, and `verbose`.
 
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
@@ -75,6 +76,12 @@ def _handle(observer: OperatorObserver, op: OpOverload, args: Any, kwargs: dict[
 
 
 _handle_hidden_from_dynamo = torch._disable_dynamo(_handle)
+
+
+def call_device_kernel(op: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[torch.Tensor]) -> Any:
+    """Calls a custom operator from an observer that is entered again, which then sees what the operator calls."""
+    key = torch._C.DispatchKey.CUDA if any(one.is_cuda for one in tensors) else torch._C.DispatchKey.CPU
+    return op.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
 
 
 def in_backward_pass() -> bool:

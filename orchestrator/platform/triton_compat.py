@@ -201,6 +201,13 @@ def build_for(architecture: int, kernel: Any, args: Iterable[Any], options: dict
     return compile_kernel(kernel, (1,), tuple(args), options).metadata.shared
 
 
+def hash_installation() -> None:
+    """Triton hashes hundreds of megabytes of itself before a process's first build. A fork inherits the result."""
+    from triton.runtime.cache import triton_key
+
+    triton_key()
+
+
 def cache_entry(key: str) -> Any:
     """A folder of Triton's cache, named by hexadecimal digits. It has `get_file(name)` and `put(text, name)`."""
     from triton.runtime.cache import get_cache_manager

@@ -33,8 +33,9 @@ class Swept:
 
 
 class Session:
-    def __init__(self, display: Reporter) -> None:
-        self.display = display
+    def __init__(self, display: Reporter | None = None, takes_submissions: bool = False) -> None:
+        """Made directly, and not by `open`, it leaves signals alone, and has to be closed."""
+        self._display, self._takes_submissions = display, takes_submissions
         self._interrupt = Interrupt()
         self._connected: tuple[ClusterConfig, cluster.ResourceRequest] | None = None
         self._ray: RayThread | None = None
@@ -57,7 +58,12 @@ class Session:
             try:
                 yield session
             finally:
-                session._disconnect()
+                session.close()
+
+    @property
+    def display(self) -> Reporter:
+        assert self._display
+        return self._display
 
     @property
     def interrupted(self) -> bool:
@@ -79,16 +85,22 @@ class Session:
                 self.display.tell(f"Run {run_id} is already complete.")
                 return Swept(run_id, Exit.CLEAN)
             demand = self.connect(request.config.cluster, resumed.environment["gpu_name"] if resumed else None)
-            assert self._ray
             self._latest = sweep = Sweep(request, writer, self.display, lambda: self.interrupted, done)
             with contextlib.closing(self.display), self._explaining_loss():
-                self._pool = self._pool or self._ray.call(lambda: _new_pool(demand, request.config.cluster))
-                return Swept(run_id, sweep.run(self._pool, demand, self._ray))
+                pool, ray = self.pool()
+                return Swept(run_id, sweep.run(pool, demand, ray))
+
+    def pool(self) -> tuple["Pool", RayThread]:
+        """The pool on the cluster of `connect`, and the thread that has to make all calls to it."""
+        assert self._ray and self._connected
+        config, demand = self._connected
+        self._pool = self._pool or self._ray.call(lambda: _new_pool(demand, config))
+        return self._pool, self._ray
 
     def connect(self, config: ClusterConfig, model: str | None = None) -> cluster.ResourceRequest:
         """Where several GPU models would do, it takes `model`."""
         if self._connected and self._connected[0] != config:
-            self._disconnect()
+            self.close()
         with self._explaining_loss():
             if self.lost_ray:
                 raise RayLost(self.lost_ray)
@@ -106,11 +118,11 @@ class Session:
         return Stop(Exit.INCOMPLETE if sweep and sweep.begun else Exit.USAGE, ray.health.unnoticed_s)
 
     def _start(self, config: ClusterConfig, model: str | None) -> cluster.ResourceRequest:
-        self._disconnect()  # What an earlier attempt has left.
+        self.close()  # What an earlier attempt has left.
         # Only a process that is about to end can afford to give up on a Ray that is merely slow.
         self._ray = ray = RayThread(lambda: self._interrupt.at if PROCESS.is_ours else None)
         try:
-            connecting = cluster.connect(config, lambda: self.interrupted, model)
+            connecting = cluster.connect(config, lambda: self.interrupted, model, self._takes_submissions)
             demand = ray.call(lambda: ray.connection.enter_context(connecting), tick=self._interrupt.listen)
         except UserError:
             ray.health.stop()
@@ -135,7 +147,7 @@ class Session:
             advice = "`doctor` checks whether this machine and the pool can run a sweep"
             raise UserError(f"{error}, so no case was run. {advice}.") from None
 
-    def _disconnect(self) -> None:
+    def close(self) -> None:
         self._connected, pool, self._pool = None, self._pool, None
         if not (ray := self._ray):
             return

@@ -76,11 +76,13 @@ class Interrupt:
 
     def __init__(self) -> None:
         self.at: float | None = None
+        self._is_catching = False
         free = [number for number in _UNLESS_TAKEN if signal.getsignal(number) is signal.SIG_DFL]  # Not under nohup.
         self._before = {number: signal.getsignal(number) for number in (*_ALWAYS, *free)}
 
     @contextlib.contextmanager
     def caught(self) -> Iterator[None]:
+        self._is_catching = True
         self.listen()
         try:
             yield
@@ -91,7 +93,7 @@ class Interrupt:
 
     def listen(self) -> None:
         """Call this again after Ray has started, since it puts in a handler of its own."""
-        for number in self._before:
+        for number in self._before if self._is_catching else ():
             signal.signal(number, self._note)
 
     def _note(self, *_: object) -> None:

@@ -269,11 +269,11 @@ class Sweep:
     def _admit(self, gpu: str, found: Environment) -> None:
         """A run is one backend, on one GPU model, under one set of versions."""
         if self._environment is None and self.resumed:
-            before = _identity(self.resumed.environment) | {"method": self.resumed.start["method_version"]}
-            if changed := differences(before, _identity(asdict(found)) | {"method": METHOD_VERSION}):
+            before = identity(self.resumed.environment) | {"method": self.resumed.start["method_version"]}
+            if changed := differences(before, identity(asdict(found)) | {"method": METHOD_VERSION}):
                 raise UserError(f"Run {self.resumed.id} cannot be resumed, since this has changed: {changed}.")
         self._environment = first = self._environment or found
-        if changed := differences(_identity(asdict(first)), _identity(asdict(found))):
+        if changed := differences(identity(asdict(first)), identity(asdict(found))):
             raise UserError(
                 f"The workers on {first.host} and {found.host} differ, and a run takes one kind: {changed}."
             )
@@ -304,6 +304,6 @@ def differences(before: dict[str, Any], after: dict[str, Any]) -> str:
     return "; ".join(f"{key} ({before.get(key)} against {after.get(key)})" for key in keys)
 
 
-def _identity(environment: dict[str, Any]) -> dict[str, Any]:
+def identity(environment: dict[str, Any]) -> dict[str, Any]:
     named = {"device": "device", "GPU model": "gpu_name", "the kernels' digest": "backend_digest"}
     return {name: environment[key] for name, key in named.items()} | environment["versions"]

@@ -40,11 +40,11 @@ def test_an_overrun_is_told_from_a_busy_machine(tmp_path, monkeypatch, timeout_s
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     started = warm.Started(["-c", STARVED], cwd=ROOT, **pipes)
     process, clock = psutil.Process(started.pid), engine_handle._TaskClock(FlightRecord(tmp_path))
-    assert not clock.tick(process, "case", 1000)
+    assert not clock.tick(process, "case", engine_handle.TimeLimits(1000))
     os.write(started.stdin.fileno(), b"\n")
     assert started.stdout.readline()
     clock._last -= timeout_s
-    fault = clock.tick(process, "case", timeout_s)
+    fault = clock.tick(process, "case", engine_handle.TimeLimits(timeout_s))
     started.communicate(b"\n")
     assert (fault.case_id, fault.status, fault.explained, fault.outside) == ("case", "timeout", blamed, not blamed)
     assert fault.detail.endswith(said)

@@ -127,7 +127,7 @@ def test_hidden_gpus_are_not_given_to_ray(monkeypatch, visible):
     install(monkeypatch, [FakeGpu()])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     given = []
-    monkeypatch.setattr(cluster, "_start_embedded", lambda stack, device, gpus: given.append(gpus))
+    monkeypatch.setattr(cluster, "_start_embedded", lambda stack, device, gpus, **_: given.append(gpus))
     monkeypatch.setattr(cluster.waiting, "pool_in_embedded_ray", lambda config: None)
     with cluster.connect(ClusterConfig()):
         assert given == [0]

@@ -28,12 +28,15 @@ class ChangingFinder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if name != self._name:
             return None
-        spec, change = machinery.PathFinder.find_spec(name, path), self._change
+        spec, finders = machinery.PathFinder.find_spec(name, path), [self, *sys.meta_path]
+        # Only the first hook for a module is asked, so it makes the others' changes too.
+        changes = [one._change for one in dict.fromkeys(finders) if type(one) is ChangingFinder and one._name == name]
 
         class Loader(machinery.SourceFileLoader):
             def exec_module(self, module: ModuleType) -> None:
                 super().exec_module(module)
-                change(module)
+                for change in changes:
+                    change(module)
 
         if spec and spec.origin:
             spec.loader = Loader(name, spec.origin)

@@ -11,6 +11,7 @@ import fcntl
 import functools
 import hashlib
 import inspect
+import itertools
 import os
 import re
 import shutil
@@ -25,7 +26,7 @@ from typing import Any
 
 from orchestrator.backends.loading.after_import import ChangingFinder, after_import, on_meta_path
 from orchestrator.backends.loading.loaded_files import READ_EVENT
-from orchestrator.platform.gpu_lease import LEASE
+from orchestrator.platform.builds import BUILDS
 from orchestrator.platform.source_files import files_in, is_installed
 
 # The linker's flags keep the worker's paths, since the libraries that they name are not copied.
@@ -51,6 +52,28 @@ def register_sources(origins: dict[Path, Path]) -> None:
 def manage_builds() -> None:
     """Takes charge of builds for the rest of the process's life. Imports nothing of PyTorch's."""
     after_import(_BUILDERS_MODULE, _wrap_builders)
+
+
+def keep_libraries(libraries: dict[str, bytes]) -> None:
+    """From now on a build's library is added to `libraries`, and one that is there already is not built."""
+
+    def wrap(module: ModuleType) -> None:
+        from orchestrator.platform.torch_compat import RUN_NINJA
+
+        run_ninja = getattr(module, RUN_NINJA)
+
+        def run_unless_built(folder: str, *args: Any, **kwargs: Any) -> None:
+            (name,) = re.findall(r"(?m)^default (.+)$", Path(folder, "build.ninja").read_text())
+            if (key := f"{next(numbers)}/{name}") in libraries:
+                Path(folder, name).write_bytes(libraries[key])
+            else:
+                run_ninja(folder, *args, **kwargs)
+                libraries[key] = Path(folder, name).read_bytes()
+
+        setattr(module, RUN_NINJA, run_unless_built)
+
+    numbers = itertools.count()
+    after_import(_BUILDERS_MODULE, wrap)
 
 
 @contextlib.contextmanager
@@ -90,6 +113,7 @@ def _managed(build: Callable[..., Any]) -> Callable[..., Any]:
         places = [place for place in _origins if place.is_dir() and str(place) in repr(arguments)]
         if not places and not any(map(_as_the_user_knows, callers)):
             return build(*args, **kwargs)
+        arguments["verbose"] = False  # Otherwise the error of a failed build leaves out what the compiler said.
         folder = Path(arguments.get("build_directory") or _build_folder(arguments["name"], callers, places))
         with ninja_on_path(), locked(folder):
             if arguments.get("build_directory"):  # the user's own, which gets no copies
@@ -182,7 +206,7 @@ def _update_copy(place: Path, copy: Path) -> None:
 def locked(folder: Path) -> Iterator[None]:
     """Holds a lock that ends with its process. Under it, a lock of PyTorch's that nobody has open is a dead build's."""
     folder.mkdir(parents=True, exist_ok=True)
-    with LEASE.released(), (folder / ".orchestrator-lock").open("w") as ours:  # A build needs no GPU.
+    with BUILDS.building(), (folder / ".orchestrator-lock").open("w") as ours:
         with contextlib.suppress(OSError):  # some network disks have no locks
             fcntl.flock(ours, fcntl.LOCK_EX)
         if (folder / "lock").exists() and not _is_open(folder / "lock"):

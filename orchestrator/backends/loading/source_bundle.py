@@ -61,13 +61,13 @@ class SourceBundle:
     def require_checked_files(self, folder: Path) -> None:
         """On a worker of a resumed run, before `load`: refuses to go on if what the kernels loaded has changed."""
         if self.checked_files:
-            self._unpack(folder, "kernels/")
+            self.unpack(folder, "kernels/")
             if changed := changes(self.checked_files, folder / "kernels"):
                 raise UserError(f"The run cannot be resumed, since its kernels load other code or data now: {changed}.")
 
     def load(self, folder: Path) -> Backend:
         """On a worker: unpack into a folder of its own, import the plugins and build the backend."""
-        self._unpack(folder)
+        self.unpack(folder)
         sys.path.insert(0, str(folder / "modules"))  # for the processes that a kernel starts
         self._prepare_process()
         return self._build({name: folder / name for name in self.origins})
@@ -87,10 +87,11 @@ class SourceBundle:
             return text
         folders = "|".join(re.escape(str(folder)) for folder in (self._unpacked_in.resolve(), self._unpacked_in))
         for name, origin in self.origins.items():
-            text = str(origin).join(re.split(rf"(?:{folders})/{re.escape(name)}(?!\w)", text))
+            place = rf"(?:{folders})/{re.escape(name)}(?!\w)"
+            text = str(origin).join(re.split(place, text)) if origin.parts else re.sub(f"{place}/?", "", text)
         return text
 
-    def _unpack(self, folder: Path, prefix: str = "") -> None:
+    def unpack(self, folder: Path, prefix: str = "") -> None:
         for name, content in self.files.items():
             if name.startswith(prefix):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -115,7 +116,7 @@ class SourceBundle:
             top = next(name for name in places if name.startswith("problems/"))
             catalog.use(places[top] / Path(name).relative_to(top) for name in self.problems)
         config = {key: value for key, value in self.backend.items() if key != "name"}
-        if config["_target_"] == DIRECTORY_BACKEND:
+        if "kernels" in places:
             config["path"] = str(places["kernels"])
         return _instantiated(config)
 
@@ -157,7 +158,7 @@ def collect_sources(backend: dict[str, Any], plugins: list[str], suite: SuiteCon
     try:
         problems = problem_files.of_suite(suite.name, suite.path) if suite else []
         if problems:
-            _add_problems(code, problems)
+            add_problems(code, problems)
         if backend["_target_"] == DIRECTORY_BACKEND:
             _add(code, "kernels", _kernel_root(backend, bool(plugins), problems))
         elif not backend["_target_"].startswith(_BUILT_IN):
@@ -169,7 +170,7 @@ def collect_sources(backend: dict[str, Any], plugins: list[str], suite: SuiteCon
     return code
 
 
-def _add_problems(code: SourceBundle, problems: list[ProblemFile]) -> None:
+def add_problems(code: SourceBundle, problems: list[ProblemFile]) -> None:
     """They keep their places beside each other. Stored tensors go too, the smallest first, as far as there is room."""
     defining = [Path(os.path.normpath(problem.path)) for problem in problems]
     needed = {Path(os.path.normpath(file)) for problem in problems for file in problem_files.companions(problem)}

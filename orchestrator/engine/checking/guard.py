@@ -21,7 +21,7 @@ from orchestrator.engine.checking.verdict import (
     Skipped,
 )
 from orchestrator.errors import TimerFailed, Unsupported, describe
-from orchestrator.platform import torch_compat, triton_compat
+from orchestrator.platform import builds, torch_compat, triton_compat
 from orchestrator.records import Side
 
 
@@ -97,6 +97,11 @@ class CandidateGuard:
         if self.device.type == "cpu" and (limit := interpreter.limit_behind(error)):
             return Skipped(limit)
         where = tracebacks.location(error)
-        failure = Failure(traceback=tracebacks.formatted(error), exception=error if self.hooks.keep_evidence else None)
-        reason = f"{verb} {describe(error)}"  # A lake stores no cause, so `bisect` tells errors apart by this start.
+        # What Triton's interpreter refuses as it runs, a GPU's compiler refuses beforehand.
+        in_build = any(map(builds.is_build_error, tracebacks.causes(error))) or triton_compat.is_interpreter_error(
+            error
+        )
+        failure = Failure((), tracebacks.formatted(error), error if self.hooks.keep_evidence else None, in_build)
+        what = f"{type(error).__name__}: {lines}" if (lines := builds.compiler_errors(error)) else describe(error)
+        reason = f"{verb} {what}"  # A lake stores no cause, so `bisect` tells errors apart by this start.
         return CandidateError(f"{reason} at {where}" if where else reason, failure, oom.classify(error))

@@ -99,8 +99,8 @@ class InterpreterMonitor:
 
     def build_error(self) -> CandidateError | None:
         """Compiles each specialisation that has been launched, and gives the error of the first that is refused."""
-        reasons = map(triton_builds.why_unbuildable, self._specialisations.values())
-        return next((CandidateError(reason, Failure(), None) for reason in reasons if reason), None)
+        reasons = filter(None, map(triton_builds.why_unbuildable, self._specialisations.values()))
+        return next((CandidateError(reason, Failure(in_build=True), None) for reason in reasons), None)
 
     def _note_launch(self, kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
         if not triton_compat.kernel_module(kernel).startswith(_BUILT_IN):

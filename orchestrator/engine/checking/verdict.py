@@ -39,6 +39,7 @@ class Failure:
     wrong_outputs: tuple[WrongOutput, ...] = ()
     traceback: str | None = None
     exception: BaseException | None = None  # It holds the candidate's frames, so it is kept only with evidence.
+    in_build: bool = False  # A compiler refused the candidate's code.
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,8 @@ class Verdict:
     max_rel_error: float | None = None
     first_call_us: float | None = None  # The candidate's, with its compilation.
     repeatable: bool | None = None  # Whether it repeats bit for bit. It is None if it does not and nor does eager.
+    custom_kernel: bool | None = None  # Whether its own kernels make its result, if that was asked.
+    custom_share: float | None = None
     failure: Failure | None = None
     cause: oom.OutOfMemory | None = None  # Code decides by this. The reason is only for people to read.
     evidence: Evidence | None = None  # It holds tensors, so it is kept only on request.

@@ -1,0 +1,1 @@
+"""Judges generated solutions on a pool that stays up: `Evaluator`, `evaluate` and `serve`."""
