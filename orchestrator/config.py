@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from orchestrator.errors import UserError, suggestion
+from orchestrator.platform.sandbox import Sandbox
 from orchestrator.records import CacheMode
 from orchestrator.tolerance import Tolerance
 
@@ -93,6 +94,7 @@ class Config:
     operators: OperatorsConfig = field(default_factory=OperatorsConfig)
     measure: MeasureConfig = field(default_factory=MeasureConfig)
     lake: LakeConfig = field(default_factory=LakeConfig)
+    sandbox: Sandbox = field(default_factory=Sandbox)  # for submissions; a sweep runs your own code, and has none
     plugins: list[str] = field(default_factory=list)  # modules or .py files for workers to import: operators, recipes
     seed: int = 0  # inputs depend on this and the case id alone
     resume: str | None = None  # a run to finish
@@ -136,6 +138,9 @@ def _validate(config: Config) -> None:
         "measure.build_timeout_s": measure.build_timeout_s,
         "measure.precision_pct": measure.precision_pct,
         "measure.budget_ms": measure.budget_ms,
+        "sandbox.memory_gb": config.sandbox.memory_gb,
+        "sandbox.disk_gb": config.sandbox.disk_gb,
+        "sandbox.processes": config.sandbox.processes,
     }
     for key, value in positive.items():
         if value is not None and not value > 0:

@@ -42,7 +42,17 @@ class Janitor:
 def _clean_up(*folders: Path) -> None:
     kill_descendants(str(folders[0]))
     for folder in folders:
+        remove_folder(folder)
+
+
+def remove_folder(folder: Path) -> None:
+    """Also if a kernel has made folders in it that cannot be read, or that are too deep for Python."""
+    with contextlib.suppress(RecursionError):
         shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():
+        for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
+            with contextlib.suppress(OSError):
+                subprocess.run([*command, folder], stderr=subprocess.DEVNULL)
 
 
 def kill_descendants(value: str) -> None:

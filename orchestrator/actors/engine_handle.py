@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import pickle
-import shutil
 import signal
 import tempfile
 import threading
@@ -17,10 +16,12 @@ from typing import Any
 import psutil
 
 from orchestrator.actors import untrusted
+from orchestrator.actors.descendants import remove_folder
 from orchestrator.actors.flight_recorder import FlightRecord
 from orchestrator.actors.fork_server import ForkServer
 from orchestrator.actors.messages import TaskResult
 from orchestrator.platform.gpu_lease import Access, nothing_measured
+from orchestrator.platform.sandbox import Sandbox
 from orchestrator.records import Fault, Side, Status
 
 _TICK_S = 0.1
@@ -42,6 +43,7 @@ class EngineHandle:
     def __init__(self, parent_folder: Path, server: ForkServer) -> None:
         """Asks for a fresh process, whose files go in a folder of its own beside the lease."""
         self.is_trusted = True
+        self.sandbox: Sandbox | None = None  # Its limits hold from the next message on.
         self._server = server
         self._supervisor, self._engine = server.fork()
         self.folder = Path(tempfile.mkdtemp(dir=parent_folder))
@@ -50,6 +52,8 @@ class EngineHandle:
         self._exit_code: int | None = None
         self._in_use = threading.RLock()
         self._stopping = self._was_killed = False
+        self._watcher: threading.Thread | None = None
+        self._exceeded: str | None = None  # The sandbox's limit for which it was killed.
 
     @property
     def has_lease(self) -> bool:
@@ -65,6 +69,9 @@ class EngineHandle:
         with self._in_use:
             if self._stopping:
                 return None
+            if self.sandbox and not self._watcher:
+                self._watcher = threading.Thread(target=self._watch, args=(self.sandbox, self._process), daemon=True)
+                self._watcher.start()
             answer = self._answer_to(message, case_id, limits)
             return None if self._stopping else answer
 
@@ -87,7 +94,7 @@ class EngineHandle:
                 self._reap()
                 self._supervisor.close()
                 self._engine.close()
-                shutil.rmtree(self.folder, ignore_errors=True)
+                remove_folder(self.folder)
 
     def _answer_to(self, message: object, case_id: str, limits: TimeLimits) -> Any:
         clock = _TaskClock(self._record)
@@ -110,6 +117,8 @@ class EngineHandle:
                     self._reap()
                     return fault
         self._reap()
+        if self._exceeded:
+            return Fault(case_id, self._record.side, Status.CRASHED, self._exceeded, printed=self._record.printed())
         return self._record.death(case_id, self._exit_code)
 
     def _checked_answer(self, case_id: str) -> TaskResult | Fault:
@@ -117,6 +126,16 @@ class EngineHandle:
             return result
         self._reap()
         return Fault(case_id, Side.CANDIDATE, Status.CRASHED, "wrote to its process's connection to the worker")
+
+    def _watch(self, sandbox: Sandbox, process: psutil.Process) -> None:
+        """For as long as the process lives, since its threads and children go on between tasks."""
+        while process.is_running():
+            if exceeded := sandbox.exceeded(process.pid, self.folder):
+                self._exceeded = exceeded
+                with contextlib.suppress(OSError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                return
+            time.sleep(_TICK_S)
 
     def _send_kill(self) -> None:
         self._was_killed = True

@@ -8,7 +8,8 @@ import socket
 import sys
 import tempfile
 import traceback
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -47,6 +48,7 @@ class EngineStart:
     path: list[str]
     cwd: Path
     is_builder: bool = False
+    triton_files: Mapping[str, bytes] = field(default_factory=dict)  # What its cache starts with, in a sandbox.
 
 
 def preload(device: str) -> None:

@@ -22,6 +22,8 @@ from typing import NoReturn
 
 import psutil
 
+from orchestrator.platform.sandbox import without_secrets
+
 ENGINE = "orchestrator.actors.engine_process"  # The module whose `preload` and `serve` are called.
 _SUBMISSIONS = "orchestrator.actors.submission_process"
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36  # prctl. With the second, orphans become a process's children.
@@ -39,13 +41,14 @@ class ForkServer:
 
     def start(self) -> subprocess.Popen[bytes]:
         """It imports in the background, and a fork waits for that."""
+        environment = without_secrets(os.environ) if self._engine == _SUBMISSIONS else dict(os.environ)
         with socket.socket(socket.AF_UNIX) as listener, self._address() as address:
             Path(address).unlink(missing_ok=True)
             listener.bind(address)
             listener.listen(socket.SOMAXCONN)
             return subprocess.Popen(
                 [sys.executable, "-m", __name__, self._engine, self._device, self._pid_file, str(listener.fileno())],
-                env={"OMP_NUM_THREADS": "1"} | os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env={"OMP_NUM_THREADS": "1"} | environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,  # An import that fails here fails again in the fork, which reports it.
@@ -113,6 +116,8 @@ def _supervise(engine: str, client: socket.socket) -> NoReturn:
         with contextlib.suppress(OSError):
             control.send((os.getpid(), pid))
         code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        with contextlib.suppress(OSError):  # All at once, since they may be starting others.
+            os.killpg(pid, signal.SIGKILL)
         _end_orphans()
         control.send(code)
     finally:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.config import MeasureConfig
+from orchestrator.platform.sandbox import Sandbox
 from orchestrator.records import Case, Environment, Fault, Measurement
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class Job:
     cache_by_gpu: Mapping[str, str] = field(default_factory=dict)  # The mode of the baseline on each GPU model.
     # Its processes start with no candidate, are sent one each, and are not trusted from then on.
     takes_submissions: bool = False
+    sandbox: Sandbox | None = None
 
 
 @dataclass(frozen=True)

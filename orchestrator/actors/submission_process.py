@@ -8,17 +8,18 @@ import importlib
 import os
 from dataclasses import astuple, replace
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from orchestrator.actors import engine_process, untrusted
+from orchestrator.actors import engine_process, readiness, untrusted
 from orchestrator.actors.engine_process import RELEASE_MEMORY, EngineProcess, EngineStart
 from orchestrator.actors.messages import ListCases, LoadCode, Refusal, Request, Task, TaskResult
 from orchestrator.backends.loading import extensions
 from orchestrator.errors import describe
-from orchestrator.platform import triton_compat
+from orchestrator.platform import sandbox, triton_compat
 from orchestrator.platform.builds import BUILDS
 from orchestrator.platform.environment import set_environment
-from orchestrator.platform.gpu_lease import LEASE
+from orchestrator.platform.gpu_lease import LEASE, lease_files
 from orchestrator.records import Case, Environment, Measurement, Status
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ def preload(device: str) -> None:
             importlib.import_module(module)
     if device == "cuda":
         triton_compat.hash_installation()
+    sandbox.why_unsupported()
     engine_process.preload(device)
 
 
@@ -56,16 +58,29 @@ class SubmissionProcess(EngineProcess):
     def __init__(self, start: EngineStart) -> None:
         super().__init__(start)
         self._is_builder, self._libraries = start.is_builder, dict[str, bytes]()
+        self._triton_files = start.triton_files
         os.environ["TORCH_EXTENSIONS_DIR"] = str(start.folder / "builds")
         extensions.manage_builds()
         extensions.keep_libraries(self._libraries)
 
     def _start(self) -> Environment | Refusal:
+        if self._job.sandbox:
+            self._confine(self._job.sandbox)
         if not self._is_builder:
-            return super()._start()
+            started = super()._start()
+            if self._place.device == "cuda" and isinstance(started, Environment):
+                readiness.compiler("cuda")  # Triton loads its helper now, and not while a submission waits.
+            return started
         set_environment(self._place.device)
         self._runner = self._new_runner("cpu")  # It makes no context on the GPU, and takes no part in the lease.
         return self._runner.environment()
+
+    def _confine(self, limits: sandbox.Sandbox) -> None:
+        figures, locks = lease_files(self._folder.parent)
+        limits.confine(self._folder, read=figures, write=locks, listed=[self._folder.parent])
+        for name, content in self._triton_files.items():
+            (file := Path(os.environ["TRITON_CACHE_DIR"], name)).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
 
     def answer(self, request: Request | str) -> TaskResult:
         if request == RELEASE_MEMORY:

@@ -12,7 +12,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -28,6 +28,7 @@ from orchestrator.actors.messages import Job, Place, Refusal, Request, Task, Tas
 from orchestrator.errors import UserError
 from orchestrator.lake.schema import Stamp, measurement_table
 from orchestrator.platform.environment import compile_for
+from orchestrator.platform.sandbox import without_secrets
 from orchestrator.records import Environment, Fault, Measurement, Side, Status
 from orchestrator.scheduling.scheduler import Shard
 
@@ -110,6 +111,8 @@ class Worker:
         self._lock, self._turns = threading.Lock(), _Turns()
         self._parts: defaultdict[int, dict[int, bytes]] = defaultdict(dict)  # Of each job that has not ended.
         self._engines: dict[int, _Engine] = {}  # By slot.
+        self._priming = threading.Lock()
+        self._triton_files: dict[str, bytes] | None = None
 
     def place(self, device: str, workers: int, engines: int | None, gpu_type: str | None) -> Place | Refusal:
         """`workers` is the size of the pool, and `engines` the user's choice. Even a broken GPU can be placed."""
@@ -164,11 +167,14 @@ class Worker:
             self._room[is_builder].release()
             return no_room(error)
         with nullcontext() if is_builder else self._turns.together():
-            surroundings = dict(os.environ), sys.path, Path.cwd()
+            surroundings = without_secrets(os.environ) if job.sandbox else dict(os.environ), sys.path, Path.cwd()
             start = EngineStart(job, self._place, handle.folder, has_neighbours, *surroundings, is_builder)
+            if job.sandbox and not is_builder:
+                start = replace(start, triton_files=self._primed(start))
             answer = handle.ask(start, "start", TimeLimits(START_S, max(START_S, engine.limits.build_s)))
         if isinstance(answer, Environment):
             engine.environment, handle.is_trusted = answer, not job.takes_submissions
+            handle.sandbox = job.sandbox
         else:
             self._discard(slot)
         return answer
@@ -208,6 +214,21 @@ class Worker:
             engine.handle.kill()
         for slot in ending:
             self._discard(slot)
+
+    def _primed(self, start: EngineStart) -> dict[str, bytes]:
+        """Sandboxed processes may leave nothing for each other, so first one that is sent no code starts unconfined.
+
+        It measures the GPU's figures for the lease, and builds Triton's helper, whose files this returns.
+        """
+        with self._priming, suppress(OSError):  # Each process then does that for itself, or reports the error.
+            if self._triton_files is None:
+                with closing(self._fork(takes_submissions=True, is_builder=False)) as handle:
+                    cache, job = handle.folder / "triton", replace(start.job, sandbox=None)
+                    environment = start.environment | {"TRITON_CACHE_DIR": str(cache)}
+                    unconfined = replace(start, job=job, folder=handle.folder, environment=environment)
+                    handle.ask(unconfined, "start", TimeLimits(START_S, START_S))
+                    self._triton_files = {str(one.relative_to(cache)): one.read_bytes() for one in cache.rglob("*.so")}
+        return self._triton_files or {}
 
     def _measure(self, engine: _Engine, task: Task) -> TaskResult:
         """A case that was short of GPU memory runs again once the others have given theirs up, and then with none."""

@@ -20,6 +20,7 @@ VERBS = (
     "debug",
     "query",
     "capture",
+    "serve",
     "doctor",
     "lake",
 )
@@ -45,7 +46,7 @@ def _run_verb(argv: list[str]) -> int:
             hint = suggestion(argv[0], VERBS) or f" The commands are {', '.join(VERBS)}; settings are KEY=VALUE."
             raise UserError(f"'{argv[0]}' is not a command.{hint}")
         # A verb that runs no sweep and no script makes many small objects and no cycles, so collecting only slows it.
-        if verb not in ("run", "bisect", "capture"):
+        if verb not in ("run", "bisect", "capture", "serve"):
             gc.disable()
         return import_module(f"orchestrator.cli.{verb}").main(rest)
     except UserError as error:

@@ -3,7 +3,7 @@
 from orchestrator.cli import composition
 from orchestrator.workflows.evaluation.service import EvaluationService
 
-GROUPS = ("cluster", "suite", "operators", "measure", "lake", "plugins", "seed")
+GROUPS = ("cluster", "suite", "operators", "measure", "lake", "sandbox", "plugins", "seed")
 
 
 class Evaluator(EvaluationService):

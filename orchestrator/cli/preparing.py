@@ -24,6 +24,8 @@ def prepare(overrides: list[str], config_dir: str | None) -> SweepRequest:
     config = composition.settle(composition.composed(overrides, config_dir), absolute_paths=True)
     if config.resume:
         raise UserError("Give resume=RUN on the command line, not in a config file.")
+    if any(composition.key_of(override).startswith("sandbox.") for override in overrides):
+        raise UserError("A sweep has no sandbox. The settings sandbox.* are for `evaluate` and `serve`.")
     code = collect_sources(config.backend, config.plugins, config.suite)
     command = [*(["--config-dir", config_dir] if config_dir else []), *overrides]
     plan = suites.load(config.suite, config.operators)

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 from orchestrator.cli import composition
 from orchestrator.cli.arguments import Parser, positive
+from orchestrator.cli.evaluator import GROUPS
 from orchestrator.errors import Exit, UserError
 from orchestrator.platform.paths import state_folder, user_path
 
@@ -23,7 +24,7 @@ def main(argv: list[str]) -> Exit:
         raise UserError("serve needs FastAPI and uvicorn. In the project's folder, run pip install '.[serve]'.")
     from orchestrator.workflows.serving.server import serve
 
-    config = composition.resolve(*composition.expand(args.overrides, multirun=False), args.config_dir)
+    config = composition.resolve_only(args.overrides, args.config_dir, GROUPS)
 
     def ready(url: str) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray's own handler would abort the process.

@@ -78,8 +78,11 @@ class GpuLease:
         if not file.exists():
             with self.hold(Access.EXCLUSIVE):
                 if not file.exists():
-                    file.with_suffix(".new").write_text(json.dumps(measure()))
-                    file.with_suffix(".new").replace(file)
+                    figure = measure()
+                    with contextlib.suppress(PermissionError):  # A sandboxed process keeps its figure to itself.
+                        file.with_suffix(".new").write_text(json.dumps(figure))
+                        file.with_suffix(".new").replace(file)
+                    return figure
         return json.loads(file.read_text())
 
     def processes(self) -> int:
@@ -99,6 +102,12 @@ class GpuLease:
 
 
 LEASE = GpuLease()
+
+
+def lease_files(folder: Path) -> tuple[list[Path], list[Path]]:
+    """What a sandboxed process needs of the lease's folder: the files that it reads, and those that it locks."""
+    (folder / _FILE).touch()
+    return list(folder.glob("*.json")), [folder / _FILE]
 
 
 @contextlib.contextmanager

@@ -18,12 +18,13 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import psutil
 
 from orchestrator.errors import UserError
+from orchestrator.platform.paths import user_path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _MIN_ABI, _SIGNAL_ABI = 3, 6  # Landlock guards truncation since Linux 6.2, and signals since 6.12.
@@ -71,9 +72,22 @@ class Sandbox:
     processes: int = 512  # threads count too
     read: list[str] = field(default_factory=list)  # more folders that it may read, such as CUTLASS's headers
 
+    def checked(self, lake: Path | None) -> "Sandbox | None":
+        """On the driver: what to send to the workers, which is None for no sandbox."""
+        if not self.enabled:
+            return None
+        require_support()
+        folders = [user_path(folder).absolute() for folder in self.read]
+        if missing := [folder for folder in folders if not folder.exists()]:
+            raise UserError(f"sandbox.read names {missing[0]}, which does not exist.")
+        checked = replace(self, read=list(map(str, folders)))
+        if lake:
+            checked.require_hidden(lake, "The lake")
+        return checked
+
     def require_hidden(self, path: Path, what: str) -> None:
         for folder in self._readable() if self.enabled else ():
-            if path.resolve().is_relative_to(folder.resolve()):
+            if path.resolve().is_relative_to(user_path(folder).resolve()):
                 raise UserError(f"{what} is inside {folder}, which submissions can read. Put it elsewhere.")
 
     def confine(self, scratch: Path, read: list[Path], write: list[Path], listed: list[Path]) -> None:
@@ -88,7 +102,7 @@ class Sandbox:
         _move_into(scratch)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if resource.getrlimit(resource.RLIMIT_FSIZE)[1] == resource.RLIM_INFINITY:
-            resource.setrlimit(resource.RLIMIT_FSIZE, (int(self.disk_gb * 2**30),) * 2)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (int(min(self.disk_gb, 1e6) * 2**30),) * 2)
         _restrict_files(scratch, readable, write, listed)
         _restrict_calls()
         _drop_capabilities()

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future, InvalidStateError, wait
 from dataclasses import asdict
 from functools import cached_property
+from pathlib import Path
 from typing import Self
 
 from orchestrator import suites
@@ -39,7 +40,8 @@ class EvaluationService:
         """Starts the pool, and returns once a process is ready."""
         if config.measure.sanitize:
             raise UserError("measure.sanitize is for sweeps. Run the solutions that pass with suite=problems.")
-        self.config = config
+        store = Store(config.lake.uri)
+        self.config, self._sandbox = config, config.sandbox.checked(Path(store.root) if store.local else None)
         self.failure: str | None = None  # Why no more submissions can be judged, if that is so.
         self._base = collect_sources({"_target_": EAGER_BACKEND}, config.plugins)
         self._problems, self._ages = ProblemCache(), itertools.count()
@@ -47,7 +49,7 @@ class EvaluationService:
         self._waiting: dict[str, list[Future[Evaluation]]] = {}  # The callers of each submission in flight, by key.
         self._tasks: set[asyncio.Task[None]] = set()
         with contextlib.ExitStack() as stack:
-            self._table = stack.enter_context(contextlib.closing(EvaluationTable(Store(config.lake.uri))))
+            self._table = stack.enter_context(contextlib.closing(EvaluationTable(store)))
             self.environment = self._start(stack)
             self._loop = stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
             self._thread = threading.Thread(target=self._serve, name="evaluations", daemon=True)
@@ -58,7 +60,7 @@ class EvaluationService:
         config, session = self.config, stack.enter_context(contextlib.closing(Session(takes_submissions=True)))
         self._stamp = Stamp(self._table.run_id, "submission", session.connect(config.cluster).simulated)
         pool, ray = session.pool()
-        job = Job(self._base, config.worker_measure, config.seed, takes_submissions=True)
+        job = Job(self._base, config.worker_measure, config.seed, takes_submissions=True, sandbox=self._sandbox)
         ray.call(lambda: pool.begin(self._stamp, job))
         self._processes = Processes(pool, ray, config.cluster.wait_s)
         stack.callback(self._processes.close)
@@ -85,6 +87,10 @@ class EvaluationService:
         """The latest result with this key, if the lake had one at the start or has been given one since."""
         return self._table.get(key)
 
+    def stored_verdict(self, key: str) -> Evaluation | None:
+        """The stored result, unless `submit` would judge it again."""
+        return stored if (stored := self.lookup(key)) and stored.status in _REUSED else None
+
     def submit(self, problem: Source, solution: Source, name: str | None = None) -> Future[Evaluation]:
         """`name` picks one of several problems in a source. A stored verdict is reused, with its `seconds`.
 
@@ -97,7 +103,7 @@ class EvaluationService:
                 raise UserError(self.failure or "The evaluator has been closed.")
             if key in self._waiting:
                 self._waiting[key].append(future)
-            elif (stored := self.lookup(key)) and stored.status in _REUSED:
+            elif stored := self.stored_verdict(key):
                 future.set_result(stored)
             else:
                 self._waiting[key] = [future]
@@ -142,7 +148,8 @@ class EvaluationService:
         config, found = self.config, self.environment
         settings = asdict(config.worker_measure), config.seed, config.suite.precision, config.suite.name == "edge"
         machine = found.gpu_name, found.versions, config.cluster.gpu_type if not found.gpu_name else None
-        return digest(problem.key, sorted(solution.files.items()), solution.entry, settings, machine, METHOD_VERSION)
+        code = problem.key, sorted(solution.files.items()), solution.entry
+        return digest(*code, settings, self._sandbox, machine, METHOD_VERSION)
 
     def _serve(self) -> None:
         async def poll() -> None:

@@ -79,11 +79,11 @@ class _RequireToken:
             await refusal(scope, receive, send)
 
 
-def _unusable(request: Request, error: UserError) -> JSONResponse:
+async def _unusable(request: Request, error: UserError) -> JSONResponse:
     return JSONResponse({"detail": str(error).encode(errors="replace").decode()}, 422)
 
 
-def _invalid(request: Request, error: RequestValidationError) -> JSONResponse:
+async def _invalid(request: Request, error: RequestValidationError) -> JSONResponse:
     """FastAPI's own reply would send the sources back."""
     found = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:10])
-    return _unusable(request, UserError("; ".join(found)))
+    return await _unusable(request, UserError("; ".join(found)))

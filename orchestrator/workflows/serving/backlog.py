@@ -16,7 +16,7 @@ class SubmissionRequest(BaseModel):
 
     problem: str | dict[str, str] = Field(description="Its source, its files by name, or an aten operator's name")
     solution: str | dict[str, str] = Field(description="Its source, or its files by name")
-    name: str | None = Field(None, max_length=200, description="Which problem, if the source defines several")
+    name: str | None = Field(default=None, max_length=200, description="Which problem, if the source defines several")
 
 
 class SubmissionReply(BaseModel):
@@ -46,7 +46,7 @@ class Backlog:
         keys = await asyncio.to_thread(lambda: [self._service.key(*one) for one in sources])
         async with self._admitting:
             others = {key: one for key, one in zip(keys, sources, strict=True) if key not in self._pending}
-            new = await asyncio.to_thread(lambda: [key for key in others if not self._service.lookup(key)])
+            new = await asyncio.to_thread(lambda: [key for key in others if not self._service.stored_verdict(key)])
             if len(new) > self.limit:
                 raise HTTPException(413, f"The batch is larger than the queue, which holds {self.limit} submissions.")
             if len(new) + len(self) > self.limit:

@@ -51,8 +51,8 @@ class GymReply(BaseModel):
     compiled: bool | None = None
     correctness: bool | None = None
     decoy_kernel: bool | None = None
-    reference_runtime: float | None = Field(None, description="In milliseconds, or -1")
-    kernel_runtime: float | None = Field(None, description="In milliseconds, or -1")
+    reference_runtime: float | None = Field(default=None, description="In milliseconds, or -1")
+    kernel_runtime: float | None = Field(default=None, description="In milliseconds, or -1")
     speedup: float | None = None
     metadata: dict[str, Any] | None = None
     error_message: str | None = None

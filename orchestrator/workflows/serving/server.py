@@ -41,7 +41,7 @@ def serve(
         host, port = listener.getsockname()[:2]
         if not ipaddress.ip_address(host).is_loopback:
             log.warning("Other machines can reach this service, and HTTP hides neither the token nor the sources.")
-        with contextlib.closing(EvaluationService(config)) as service:
+        with EvaluationService(config) as service:
             settings = uvicorn.Config(
                 create_app(service, token, task_keys, max_queue, max_bytes),
                 lifespan="off",
