@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from orchestrator.engine.checking.verdict import Verdict
 
 _NO_CASE = Case("", "", "", "")
-_JUDGE_KEEPS_BYTES = 1 << 30
+_KEPT_BYTES = 2 << 30
 
 
 def preload(device: str) -> None:
@@ -106,8 +106,8 @@ class SubmissionProcess(EngineProcess):
 
     def _run_task(self, task: Task) -> TaskResult:
         result, runner = self.run(task), self._runner
-        if (task.eager_only or task.pieces is not None) and runner.engine.cached_bytes() > _JUDGE_KEEPS_BYTES:
-            self._memory.release()  # A judge stays, and others need the room.
+        if result.row and runner.engine.cached_bytes() > _KEPT_BYTES:
+            self._memory.release()  # The next case is another process's.
         compiled = not (runner.last.failure and runner.last.failure.in_build)
         return replace(result, compiled=compiled, custom_share=runner.last.custom_share, files=runner.pieces)
 

@@ -11,6 +11,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 from orchestrator.actors.messages import TaskResult
 
 MAX_BYTES = 256 << 20
+_PARSERS: dict[type, Any] = {bytes: base64.b64decode, datetime: datetime.fromisoformat}
 _fields_of = cache(get_type_hints)
 
 
@@ -43,4 +44,4 @@ def _typed(kind: Any, value: Any) -> Any:
         return kind(**{name: _typed(_fields_of(kind)[name], item) for name, item in value.items()})
     if kind is str:
         return value.encode(errors="replace").decode()
-    return {bytes: base64.b64decode, datetime: datetime.fromisoformat}.get(kind, kind)(value)
+    return _PARSERS.get(kind, kind)(value)

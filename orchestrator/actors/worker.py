@@ -108,6 +108,7 @@ class Worker:
         sys.meta_path.insert(0, WithoutPandas)
         self._number, self._stuck_pings = number, 0
         self._lock, self._turns = threading.Lock(), _Turns()
+        self._large_case = threading.Lock()  # A case holds its memory while it compiles, and two such would not fit.
         self._parts: defaultdict[int, dict[int, bytes]] = defaultdict(dict)  # Of each job that has not ended.
         self._engines: dict[int, _Engine] = {}  # By slot.
 
@@ -197,7 +198,13 @@ class Worker:
         """Passes one request to a process that takes submissions."""
         if not (engine := self._engines.get(slot)) or not engine.environment:
             return TaskResult()
-        return self._measure(engine, request) if isinstance(request, Task) else _ask(engine, request)
+        if not isinstance(request, Task):
+            return _ask(engine, request)
+        started = time.monotonic()
+        with self._large_case if request.alone else nullcontext():
+            waited_s = time.monotonic() - started
+            result = self._measure(engine, request)
+        return replace(result, waited_s=result.waited_s + waited_s)
 
     def end(self, job_id: int, *received: None) -> None:
         """Discards a job's engine processes. A `receive` that came after it would bring the job back."""

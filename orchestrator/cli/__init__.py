@@ -18,6 +18,7 @@ VERBS = (
     "history",
     "bisect",
     "debug",
+    "evaluate",
     "query",
     "capture",
     "doctor",
@@ -45,7 +46,7 @@ def _run_verb(argv: list[str]) -> int:
             hint = suggestion(argv[0], VERBS) or f" The commands are {', '.join(VERBS)}; settings are KEY=VALUE."
             raise UserError(f"'{argv[0]}' is not a command.{hint}")
         # A verb that runs no sweep and no script makes many small objects and no cycles, so collecting only slows it.
-        if verb not in ("run", "bisect", "capture"):
+        if verb not in ("run", "bisect", "capture", "evaluate"):
             gc.disable()
         return import_module(f"orchestrator.cli.{verb}").main(rest)
     except UserError as error:

@@ -35,10 +35,10 @@ class Display(Messages):
     def __init__(self) -> None:
         self._bar: Progress | None = None
 
-    def start(self, run_id: str, total: int, statuses: Counter[str], pool: str) -> None:
+    def start(self, run_id: str, total: int, statuses: Counter[str], pool: str, noun: str = "case") -> None:
         self._total, self._last_line, self._printed = total, "", time.monotonic()
         missing = f"{total - statuses.total():,} of " if statuses.total() else ""
-        print(f"Run {run_id}: {missing}{counted(total, 'case')} on {pool}", file=sys.stderr, flush=True)
+        print(f"Run {run_id}: {missing}{counted(total, noun)} on {pool}", file=sys.stderr, flush=True)
         if sys.stderr.isatty():
             columns = BarColumn(), TextColumn("{task.description}")
             self._bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)

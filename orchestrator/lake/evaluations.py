@@ -56,5 +56,9 @@ class EvaluationTable:
 
 
 def _evaluation(row: dict[str, Any]) -> Evaluation:
-    typed = {"status": Status(row["status"]), "flags": tuple(row["flags"]), "seconds": dict(row["seconds"])}
+    typed: dict[str, Any] = {
+        "status": Status(row["status"]),
+        "flags": tuple(row["flags"]),
+        "seconds": dict(row["seconds"]),
+    }
     return Evaluation(**{name: row[name] for name in Evaluation.__slots__} | typed)

@@ -256,13 +256,23 @@ class Scheduler:
         if fault:
             at = [case.id for case in rest].index(fault.case_id)
             # A crash takes the rows of the cases before it too, so those run again.
-            triage = CrashTriage(Death(rest[at], fault, worker.gpu, (*worker.earlier, *rest[:at])), self._convicted)
-            steps = triage.steps()
-            self._triages.append(_OpenTriage(triage.death, steps, next(steps), triage, alone=not self._triages))
+            self._look_into(Death(rest[at], fault, worker.gpu, (*worker.earlier, *rest[:at])))
             rest = rest[:at] + rest[at + 1 :]
         self._backlog.put_back(rest)
         if op:
             self._give_up_if_hopeless(op)
+
+    def _look_into(self, death: Death) -> None:
+        """A problem's solution has its process to itself, so its hang needs no triage, and is not run again."""
+        case, fault = death.case, death.fault
+        is_own_hang = fault.status is Status.TIMEOUT and fault.side is Side.CANDIDATE and fault.explained
+        if is_own_hang and self._candidate_of(case.op):
+            self._decide(case, Status.TIMEOUT, f"the candidate {fault.detail}", fault)
+            self._blamed[case.op] += 1
+            return
+        triage = CrashTriage(death, self._convicted)
+        steps = triage.steps()
+        self._triages.append(_OpenTriage(death, steps, next(steps), triage, alone=not self._triages))
 
     def _finish_trial(self, worker: _Worker, rest: list[Case], result: TrialResult, worn_out: bool, gone: bool) -> None:
         found, worker.to_come = worker.serves, rest

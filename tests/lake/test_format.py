@@ -33,6 +33,7 @@ TYPES = {
     "list of float32": pa.list_(pa.float32()),
     "map of string": pa.map_(pa.string(), pa.string()),
     "map of int64": pa.map_(pa.string(), pa.int64()),
+    "map of float64": pa.map_(pa.string(), pa.float64()),
     "timestamp, UTC": pa.timestamp("us", "UTC"),
 }
 

@@ -24,7 +24,8 @@ _EVENTS_HINT = "`runs` has one row for each run, and no column `event`. The tabl
 
 def answer(reader: Reader, text: str, only: Run | None = None) -> pa.Table:
     """The result of a query. With `only`, every table has that run's rows alone."""
-    reader.require_runs()
+    if not reader.run_ids("evaluations"):
+        reader.require_runs()
     tables = {table: StoredTable(reader, table, only) for table in SCHEMAS if table != "runs"}
     tables["events"] = StoredTable(reader, "runs", only)
     tables["runs"] = RunsView(reader, "runs", only)

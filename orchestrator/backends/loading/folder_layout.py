@@ -1,11 +1,11 @@
 """Which file of a kernel folder implements which operator. Nothing here imports the files."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from orchestrator.operators.problems.files import NEW_MODEL, json_object, text_of
-from orchestrator.operators.problems.naming import plain_name, problem_name
+from orchestrator.operators.problems.files import NEW_MODEL, json_object, problem_files, text_of
+from orchestrator.operators.problems.naming import ANY_LEVEL, plain_name, problem_name
 from orchestrator.platform.source_files import files_in
 
 NATIVE_SUFFIXES = (".cpp", ".cu")
@@ -14,6 +14,7 @@ FLAT_SUFFIX = "_kernel.py"
 _FLAT_ENTRY = re.compile(rb"(?m)^(def +)?(\w*_kernel_impl|kernel_function) *[(=]")
 # What may follow the name of a problem, in the name of a file with its ModelNew.
 _MODEL_SUFFIX = re.compile(r"(_sample_\d+_kernel|_implementation.*|_(new|solution|kernel|v\d+))$")
+_NAMES_A_FILE = re.compile(r'(?m)^\s*(?:import|from) .*|"path": *"[^"]*"')
 _GENERATED_RUN = re.compile(r"(?:llm|llm_relay|kernel_agent)_run_(.+)")
 
 
@@ -21,6 +22,7 @@ _GENERATED_RUN = re.compile(r"(?:llm|llm_relay|kernel_agent)_run_(.+)")
 class Implementation:
     name: str  # the operator, as the folder spells it: add__Tensor
     file: Path  # for C++ and CUDA, either one of the pair
+    has_entry: bool = True  # Otherwise only its name says that it is a solution, as with a file that was left empty.
 
     @property
     def is_native(self) -> bool:
@@ -29,6 +31,8 @@ class Implementation:
     @property
     def functions(self) -> list[str]:
         """What its function may be called, the usual name first."""
+        if not self.has_entry:
+            return ["ModelNew", f"{self.name}_kernel_impl"]
         if self.file.suffix == ".py" and NEW_MODEL.search(text_of(self.file)):
             return [f"{self.name}_kernel_impl", "ModelNew"]
         if self.is_native:
@@ -83,24 +87,44 @@ def implementations_of(root: Path, op: object, known: list[Implementation] | Non
     if name := problem_name(str(op)):
         names, laid_out = (name, *getattr(op, "aliases", ())), {one.file for one in found}
         known = solutions(root) if known is None else known
-        found += [Implementation(name, one.file) for one in known if _solves(one, names, laid_out)]
+        if len(levels := levels_of(known)) == 1:
+            names += tuple(alias.replace(ANY_LEVEL, *levels) for alias in names)
+        found += [replace(one, name=name) for one in known if _solves(one, names, laid_out)]
     return found
 
 
 def solutions(root: Path) -> list[Implementation]:
     """Those in other projects' formats, which may lie anywhere. Each is named as its file names its problem."""
+    texts = {file: text_of(file) for file in files_in(root) if file.suffix in (".py", ".json")}
+    helpers = {
+        word for text in texts.values() for line in _NAMES_A_FILE.findall(text) for word in re.split(r"\W", line)
+    }
     found = []
-    for file in files_in(root):
-        text = text_of(file) if file.suffix in (".py", ".json") else ""
+    for file, text in texts.items():
+        name, fields = plain_name(_MODEL_SUFFIX.sub("", file.stem)), json_object(text) if file.suffix == ".json" else {}
         if file.suffix == ".py" and NEW_MODEL.search(text):
-            found.append(Implementation(plain_name(_MODEL_SUFFIX.sub("", file.stem)), file))
-        elif file.suffix == ".json" and {"definition", "sources"} <= (fields := json_object(text)).keys():
+            found.append(Implementation(name, file))
+        elif {"definition", "sources"} <= fields.keys():
             found.append(Implementation(plain_name(str(fields["definition"])), file))
+        elif not (fields or file.stem in (*helpers, "__init__") or _is_problem(file, text)):
+            found.append(Implementation(name, file, has_entry=False))
     return found
+
+
+def _is_problem(file: Path, text: str) -> bool:
+    """A sample is none, though a model that fails to rename `Model` makes it look like one."""
+    return "_sample_" not in file.name and bool(text and problem_files([file]))
+
+
+def levels_of(solutions: list[Implementation]) -> set[str]:
+    """The levels of KernelBench that their names tell of."""
+    return {found[1] for one in solutions if (found := re.match(r"level_(\d+)_problem_", one.name))}
 
 
 def _solves(solution: Implementation, names: tuple[str, ...], laid_out: set[Path]) -> bool:
     is_in_its_folder = solution.file.suffix == ".py" and solution.file.parent.name == names[0]
+    if laid_out and not solution.has_entry:  # Beside kernels that are laid out, it is a script or a helper.
+        return False
     return solution.file not in laid_out and (solution.name in names or is_in_its_folder)
 
 

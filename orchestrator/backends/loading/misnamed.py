@@ -9,6 +9,7 @@ from orchestrator.backends.loading import folder_layout
 from orchestrator.errors import suggestion
 from orchestrator.operators.aten_list import aten_operators
 from orchestrator.operators.migration import MIGRATIONS
+from orchestrator.operators.problems import naming
 from orchestrator.operators.problems.files import ProblemFile
 from orchestrator.platform.source_files import files_in
 
@@ -35,6 +36,13 @@ def naming_mistakes(
             spelled = name.removeprefix("aten.").replace(".", "__").removesuffix("__default")
             hint = suggestion(spelled, operators)
             yield f"{first.file} will not run, since PyTorch has no operator {name}.{hint} A custom one needs plugins=."
+    levels = folder_layout.levels_of([kernels[0] for kernels in found.values()])
+    unplaced = [one.path for one in problems if any(naming.ANY_LEVEL in alias for alias in naming.aliases(one.path))]
+    if len(levels) > 1 and unplaced:
+        yield (
+            f"The solutions are named for several levels of KernelBench, and none will run for {unplaced[0]}, whose "
+            "level is not known. Name its folder for it, as in level1."
+        )
     yield from _stray_files(root, found)
     for path in sorted([*root.glob("[!.]*"), *root.glob("[!.]*/[!.]*_implementation*")]):
         if ("_implementation" in path.name or path.name in operators) and path.is_symlink() and not path.exists():

@@ -24,6 +24,8 @@ _COMPILED = (".cu", ".cpp", ".cc", ".cxx", ".c")
 
 def load(file: Path) -> Kernel | KernelFactory:
     solution = json_object(text_of(file))
+    if "sources" not in solution:
+        raise ImportError(f"{file.name} is not a JSON object with sources")
     spec = solution.get("spec") or {}
     entry, _, function = str(spec.get("entry_point")).partition("::")
     sources = _sources(solution, file)

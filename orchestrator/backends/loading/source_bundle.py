@@ -191,7 +191,10 @@ def _kernel_root(backend: dict[str, Any], has_plugins: bool, problems: list[Prob
     root = folder_layout.kernel_root(folder)
     found = folder_layout.all_implementations(root)
     if problems:
-        for solution in folder_layout.solutions(root):
+        solutions = folder_layout.solutions(root)
+        served = variants.by_operator(root, (op_of(one.name) for one in problems if one.name), problems, solutions)
+        named = {one.file for found_for_one in served.values() for one in found_for_one.values()}
+        for solution in (one for one in solutions if one.has_entry or one.file in named):
             if all(solution.file != known.file for known in found.setdefault(solution.name, [])):
                 found[solution.name].append(solution)
     mistakes = list(naming_mistakes(root, found, problems, has_plugins))

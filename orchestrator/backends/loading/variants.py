@@ -45,15 +45,19 @@ def _own_name(implementation: Implementation, aliases: Sequence[str]) -> str:
     stem = implementation.file.stem
     if "_implementation" in stem:
         return stem.partition("_implementation")[2].lstrip("_-.") or UNNAMED
-    for prefix in (implementation.name, *aliases):
+    numbered = re.match(r"level_\d+_problem_\d+", stem)
+    for prefix in (implementation.name, *aliases, *([numbered[0]] if numbered else [])):
         if f"{plain_name(stem)}_".startswith(f"{prefix}_"):
             return stem[len(prefix) :].removesuffix("_kernel").lstrip("_-.") or UNNAMED
     return stem
 
 
-def by_operator(root: Path, ops: Iterable[str], problems: Sequence[ProblemFile]) -> dict[str, Variants]:
+def by_operator(
+    root: Path, ops: Iterable[str], problems: Sequence[ProblemFile], solutions: list[Implementation] | None = None
+) -> dict[str, Variants]:
     """Those of each operator or problem that has any."""
-    solutions = folder_layout.solutions(root) if problems else []
+    if solutions is None:
+        solutions = folder_layout.solutions(root) if problems else []
     aliases = {one.name: naming.aliases(one.path) for one in problems if one.format is Format.KERNELBENCH}
     subjects = [_Subject(op, aliases.get(problem_name(op) or "", ())) for op in sorted(set(ops))]
     return {subject.op: found for subject in subjects if (found := variants_of(root, subject, solutions))}

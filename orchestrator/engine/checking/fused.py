@@ -10,11 +10,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from orchestrator.engine.checking import error_bound, low_precision, selections
+from orchestrator.engine.checking import error_bound, low_precision, piecewise, selections
 from orchestrator.engine.checking.emulation import FACTORS
 from orchestrator.engine.checking.error_bound import EAGER_MULTIPLE, Bound, Difference, compare, size
 from orchestrator.engine.checking.error_profile import ENOUGH_FOR_A_MEAN, ErrorProfile
-from orchestrator.engine.checking.reruns import Results
+from orchestrator.engine.checking.reruns import Reruns, Results
 from orchestrator.engine.checking.values import Doubts, Slack, ValueComparison
 from orchestrator.engine.checking.verdict import Incorrect
 from orchestrator.engine.inputs.operands import Operands
@@ -45,7 +45,7 @@ class FusedComparison(ValueComparison):
     def __init__(self, expected: Results, rule: Rule, pristine: Callable[[], Operands], allowed: str) -> None:
         super().__init__(expected, rule, pristine, allowed)
         assert rule.fused
-        self._spec = rule.fused
+        self._spec, self._allowed = rule.fused, allowed
         self._actual: Results = {}
         self._selects = not selections.SELECTIONS.isdisjoint(self._spec.operators)
         self._honest: dict[str, ErrorProfile] = {}  # The most that eager or an emulation has erred, by output.
@@ -100,6 +100,29 @@ class FusedComparison(ValueComparison):
         return label not in self._spec.narrow_outputs and (self._selects or super()._may_differ(label))
 
     def _unexplained(self, actual: Results, doubts: Doubts) -> Doubts:
+        if not piecewise.is_large(self._expected, self._pristine):
+            return self._unexplained_whole(actual, doubts)
+        if pieces := piecewise.pieces(self._expected, self._pristine):
+            for rows, inputs in pieces:
+                self._require_rows(actual, rows, inputs)
+            return {}
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return self._unexplained_whole(actual, doubts)
+        self._truth, self._honest = dict(self._expected), {}
+        self._reruns = Reruns(self._expected, partial(piecewise.never_widened, self._pristine))
+        return self._unexplained_whole(actual, doubts)
+
+    def _require_rows(self, actual: Results, rows: slice, inputs: Callable[[], Operands]) -> None:
+        piece = FusedComparison(piecewise.rows_of(self._expected, rows), self._rule, inputs, self._allowed)
+        try:
+            piece.require(piecewise.rows_of(actual, rows))
+        except Incorrect as error:
+            where = f"in rows {rows.start:,} to {rows.stop - 1:,} of the batch, with indices from the first of them"
+            raise Incorrect(f"{where}: {error}", error.failure.wrong_outputs) from None
+        self.tolerated |= piece.tolerated
+        self.vacuous |= piece.vacuous
+
+    def _unexplained_whole(self, actual: Results, doubts: Doubts) -> Doubts:
         self._actual = actual
         self._ties = selections.Ties(self._reruns, self._indices) if self._selects else None
         if self._ties:

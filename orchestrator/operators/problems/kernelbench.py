@@ -13,6 +13,7 @@ from orchestrator.operators.problems import digests, modules
 from orchestrator.operators.problems.parameters import DrawnParameters
 from orchestrator.operators.problems.problem import Axes, Instance, Point, Problem
 from orchestrator.operators.problems.slicing import UserCode
+from orchestrator.platform.gpu_lease import LEASE
 
 _SEED = 42  # Both models are built from it, which is how they come to have the same weights.
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -77,7 +78,7 @@ class KernelBenchProblem(Problem):
         """As KernelBench does it: on the host, and left in training mode."""
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(_SEED)
-            with torch.device("meta" if device.type == "meta" else "cpu"):
+            with torch.device("meta" if device.type == "meta" else "cpu"), LEASE.released():
                 arguments = _cast(self._module.get_init_inputs(), point)
                 torch.manual_seed(_SEED)
                 model = model_class(*(one.to(device) if isinstance(one, Tensor) else one for one in arguments))

@@ -13,6 +13,7 @@ from orchestrator import notation
 DIGEST = "_reference"  # A hash of the reference's code, so that a case's id changes with it.
 EDGE = "_edge"  # What `suite=edge` changed, such as "x padded".
 BROKEN = "_broken"  # Why the case could not be planned.
+ANY_LEVEL = "*"
 
 _OP = re.compile(r"problem\.(\w+)\.(forward|backward)", re.ASCII)
 
@@ -36,9 +37,12 @@ def plain_name(name: str) -> str:
 
 
 def aliases(path: Path) -> tuple[str, ...]:
-    """KernelBench's generators name a solution by the level and the number of its problem."""
-    level, number = re.fullmatch(r"level(\d+)", path.parent.name), re.match(r"\d+", path.name)
-    numbered = [f"level_{level[1]}_problem_{number[0]}"] if level and number else []
+    """KernelBench's generators name a solution by the level and the number of its problem.
+
+    Only a problem's folder tells its level. Otherwise that is `ANY_LEVEL`.
+    """
+    level, number = re.fullmatch(r"(?i)level[_-]?(\d+)", path.parent.name), re.match(r"\d+", path.name)
+    numbered = [f"level_{level[1] if level else ANY_LEVEL}_problem_{number[0]}"] if number else []
     # Many a problem's own name ends in a word that a solution's file may add, and that is dropped from its name.
     return *numbered, re.sub(r"_(new|solution|kernel|v\d+)$", "", plain_name(path.stem))
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from statistics import fmean, geometric_mean
+from typing import Any
 
 from orchestrator.actors.messages import TaskResult
 from orchestrator.records import Evaluation, Flag, Measurement, Status
@@ -28,7 +29,7 @@ def of_pass(key: str, cases: list[tuple[TaskResult, Measurement]], left_out: int
     is_custom = bool(verdicts) and all(verdicts)
     shares = [result.custom_share for result, _ in cases if result.custom_share and 0 < result.custom_share <= 1]
     share = (fmean(shares) if shares else None) if is_custom else 0.0
-    times = _times([(row, alone) for row, alone in rows if alone.speedup])
+    times: dict[str, Any] = _times([(row, alone) for row, alone in rows if alone.speedup])
     feedback = ["The result is correct.", *([] if is_custom else [_NOT_CUSTOM])]
     if times:
         feedback.append(

@@ -1,14 +1,16 @@
 """Takes submissions from any thread, and gives each exactly one result, which is in the lake by then."""
 
 import asyncio
+import atexit
 import contextlib
 import itertools
 import logging
+import sys
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future, InvalidStateError, wait
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 from orchestrator import suites
@@ -39,6 +41,8 @@ class EvaluationService:
         """Starts the pool, and returns once a process is ready."""
         if config.measure.sanitize:
             raise UserError("measure.sanitize is for sweeps. Run the solutions that pass with suite=problems.")
+        if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+            raise UserError("This process already uses Ray, as an open evaluator does. Evaluate in another process.")
         self.config = config
         self.failure: str | None = None  # Why no more submissions can be judged, if that is so.
         self._base = collect_sources({"_target_": EAGER_BACKEND}, config.plugins)
@@ -48,15 +52,18 @@ class EvaluationService:
         self._tasks: set[asyncio.Task[None]] = set()
         with contextlib.ExitStack() as stack:
             self._table = stack.enter_context(contextlib.closing(EvaluationTable(Store(config.lake.uri))))
+            self.run_id = self._table.run_id  # What its rows in the lake have.
             self.environment = self._start(stack)
             self._loop = stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
             self._thread = threading.Thread(target=self._serve, name="evaluations", daemon=True)
             self._thread.start()
+            atexit.register(abandon := partial(self.close, finish=False))  # It runs before Ray's own.
+            stack.callback(atexit.unregister, abandon)
             self._resources = stack.pop_all()
 
     def _start(self, stack: contextlib.ExitStack) -> Environment:
         config, session = self.config, stack.enter_context(contextlib.closing(Session(takes_submissions=True)))
-        self._stamp = Stamp(self._table.run_id, "submission", session.connect(config.cluster).simulated)
+        self._stamp = Stamp(self.run_id, "submission", session.connect(config.cluster).simulated)
         pool, ray = session.pool()
         job = Job(self._base, config.worker_measure, config.seed, takes_submissions=True)
         ray.call(lambda: pool.begin(self._stamp, job))

@@ -11,6 +11,7 @@ A judge never loads a solution, and serves one problem, since a problem is other
 
 import asyncio
 import contextlib
+import math
 import secrets
 import time
 from collections import OrderedDict, defaultdict
@@ -26,6 +27,7 @@ from orchestrator.errors import suggestion
 from orchestrator.operators.families import family
 from orchestrator.operators.problems.naming import plain_name, problem_name
 from orchestrator.records import Case, Evaluation, Fault, Measurement, Side, Status
+from orchestrator.suites.selection import input_bytes
 from orchestrator.workflows.evaluation import scoring
 from orchestrator.workflows.evaluation.processes import PoolProcess, Processes
 from orchestrator.workflows.evaluation.sources import ProblemSource, SolutionSource
@@ -33,6 +35,7 @@ from orchestrator.workflows.evaluation.sources import ProblemSource, SolutionSou
 T = TypeVar("T")
 
 _KEPT_PROBLEMS = 512
+_LARGE_SHARE, _COPIES = 0.2, 5  # Of the GPU's memory; of its inputs, which the check of a case holds.
 _UNCOMPARED = ("random", "uninitialised")  # The checks under which two processes' results need not agree.
 _NO_PROBLEM = "the source has no KernelBench Model with get_inputs, no @orchestrator.problem and no definition in JSON"
 
@@ -107,7 +110,7 @@ class Submission:
         async with self._lock():
             for case, result in self._results.items():
                 if problem.references[case].check not in _UNCOMPARED:
-                    task = Task(case, secret=self._secret, pieces=result.files)
+                    task = Task(case, False, self._is_large(case), self._secret, result.files)
                     await _retrying(partial(self._ask_judge, task, "confirm"))
         pairs = [(self._results[case], reference) for case, reference in problem.references.items()]
         return scoring.of_pass(key, pairs, len(problem.cases) - len(pairs))
@@ -130,7 +133,8 @@ class Submission:
         rows, failures = {}, []
         for case in self._problem.cases:
             try:
-                rows[case] = await _retrying(partial(self._ask_judge, Task(case, eager_only=True), "reference"))
+                task = Task(case, eager_only=True, alone=self._is_large(case))
+                rows[case] = await _retrying(partial(self._ask_judge, task, "reference"))
             except Rejected as rejected:
                 failures.append(rejected)
         if not rows:
@@ -147,7 +151,14 @@ class Submission:
             await self._ask(process, LoadCode(self._code, self._problem.cases[0].op, libraries), "import")
             for case in self._problem.references:
                 if case not in self._results:
-                    self._results[case] = await self._ask(process, Task(case, secret=self._secret), "run")
+                    task = Task(case, alone=self._is_large(case), secret=self._secret)
+                    self._results[case] = await self._ask(process, task, "run")
+
+    def _is_large(self, case: Case) -> bool:
+        """Whether it may need more of the GPU's memory than a process gets beside others."""
+        row, environment = self._problem.references.get(case), self._processes.environment
+        needed = (row and row.peak_memory_bytes) or _COPIES * input_bytes(case.args)
+        return bool(environment and needed > _LARGE_SHARE * (environment.gpu_memory_bytes or math.inf))
 
     async def _ask_judge(self, task: Task, stage: str) -> Measurement:
         """Call it under the problem's lock."""
