@@ -2,11 +2,12 @@
 
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from harness.helpers import ONE_CPU, finish, rows
+from harness.helpers import ONE_CPU, finish, rows, wait_until
 from harness.service import COPY, PROBLEM, SOLUTION, WRONG, Service
 from orchestrator.platform import sandbox
 
@@ -27,9 +28,11 @@ def service(folder):
     # A warm process's /proc/self/environ is that of the tests, whatever it was started with.
     started = Service(folder, *limits, *SETTINGS, env={"DATABASE": "secret"}, cold=True)
     yield started
-    started.call("/submissions", submission("import time; time.sleep(600)"))  # A stop does not wait for it.
-    started.process.terminate()
-    assert finish(started.process, timeout=60).returncode == 130
+    with ThreadPoolExecutor() as client:  # A stop does not wait for a submission, and tells its client to try again.
+        waiting = client.submit(started.call, "/evaluate", task("last", "import time; time.sleep(600)"))
+        wait_until(lambda: started.call("/status/last").ok)
+        started.process.terminate()
+    assert (waiting.result().status_code, finish(started.process, timeout=60).returncode) == (503, 130)
 
 
 def submission(solution):

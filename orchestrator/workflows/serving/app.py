@@ -14,16 +14,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from orchestrator import __version__
 from orchestrator.errors import UserError
-from orchestrator.workflows.evaluation.service import EvaluationService
 from orchestrator.workflows.serving import kernelgym
 from orchestrator.workflows.serving.backlog import Backlog, SubmissionReply, SubmissionRequest
 
 Wait = Annotated[float, Query(ge=0, le=3600, description="Seconds to wait for the result before answering `pending`")]
 
 
-def create_app(
-    service: EvaluationService, token: str, task_keys: sqlite3.Connection, max_queue: int, max_bytes: int
-) -> FastAPI:
+def create_app(backlog: Backlog, token: str, task_keys: sqlite3.Connection, max_bytes: int) -> FastAPI:
     app = FastAPI(
         title="Kernel orchestrator",
         version=__version__,
@@ -33,7 +30,6 @@ def create_app(
         redoc_url=None,
     )
     app.add_middleware(_RequireToken, token=token)
-    backlog = Backlog(service, max_queue)
 
     @app.post("/submissions")
     async def submit(submission: SubmissionRequest, wait: Wait = 0) -> SubmissionReply:
@@ -53,8 +49,8 @@ def create_app(
     async def health() -> dict[str, Any]:
         """Answers 503 once the pool or the lake is lost."""
         backlog.require_service()
-        facts = {"gpu": service.environment.gpu_name, "sandbox": service.config.sandbox.enabled}
-        return {"status": "healthy", "pending": len(backlog), "max_queue": max_queue, **facts}
+        facts = {"gpu": backlog.service.environment.gpu_name, "sandbox": backlog.service.config.sandbox.enabled}
+        return {"status": "healthy", "pending": len(backlog), "max_queue": backlog.limit, **facts}
 
     app.include_router(kernelgym.routes(backlog, task_keys))
     return app

@@ -29,31 +29,38 @@ class Backlog:
     """Call it on the event loop. Whatever may read the lake runs in a thread, and a waiting client holds none."""
 
     def __init__(self, service: EvaluationService, limit: int) -> None:
-        self.limit, self._service, self._admitting = limit, service, asyncio.Lock()
+        self.limit, self.service, self._admitting, self._is_stopping = limit, service, asyncio.Lock(), False
         self._pending: dict[str, asyncio.Future[Evaluation]] = {}
 
     def __len__(self) -> int:
         return len(self._pending)
 
     def require_service(self) -> None:
-        if self._service.failure:
-            raise HTTPException(503, self._service.failure)
+        if self.service.failure or self._is_stopping:
+            raise HTTPException(503, self.service.failure or "The service is stopping.")
+
+    async def stop(self) -> None:
+        """The clients that are waiting get a 503, which tells them to try again."""
+        async with self._admitting:
+            self._is_stopping = True
+        for future in list(self._pending.values()):
+            future.cancel()
 
     async def admit(self, submissions: Sequence[SubmissionRequest]) -> list[str]:
         """Takes all of them or none, and returns their keys. One that is stored or under way needs no room."""
-        self.require_service()
         sources = [(one.problem, one.solution, one.name) for one in submissions]
-        keys = await asyncio.to_thread(lambda: [self._service.key(*one) for one in sources])
+        keys = await asyncio.to_thread(lambda: [self.service.key(*one) for one in sources])
         async with self._admitting:
+            self.require_service()
             others = {key: one for key, one in zip(keys, sources, strict=True) if key not in self._pending}
-            new = await asyncio.to_thread(lambda: [key for key in others if not self._service.stored_verdict(key)])
+            new = await asyncio.to_thread(lambda: [key for key in others if not self.service.stored_verdict(key)])
             if len(new) > self.limit:
                 raise HTTPException(413, f"The batch is larger than the queue, which holds {self.limit} submissions.")
             if len(new) + len(self) > self.limit:
                 message = f"The queue has room for {self.limit - len(self)} more submissions. Try again later."
                 raise HTTPException(429, message, {"Retry-After": "1"})
             for key in new:
-                future = await asyncio.to_thread(self._service.submit, *others[key])
+                future = await asyncio.to_thread(self.service.submit, *others[key])
                 self._pending[key] = asyncio.wrap_future(future)
                 self._pending[key].add_done_callback(lambda done, key=key: self._forget(key))  # type: ignore[misc]
         return keys
@@ -67,14 +74,14 @@ class Backlog:
 
     async def _reply(self, key: str, future: asyncio.Future[Evaluation] | None) -> SubmissionReply:
         if future is None:
-            if result := await asyncio.to_thread(self._service.lookup, key):
+            if result := await asyncio.to_thread(self.service.lookup, key):
                 return SubmissionReply(key=key, state="done", result=result)
             self.require_service()
             raise HTTPException(404, "There is no such submission. If the service was restarted, submit it again.")
         if not future.done():
             return SubmissionReply(key=key, state="pending")
         if future.cancelled() or future.exception():
-            raise HTTPException(503, self._service.failure or "The service is stopping.")
+            self.require_service()
         return SubmissionReply(key=key, state="done", result=future.result())
 
     def _forget(self, key: str) -> None:

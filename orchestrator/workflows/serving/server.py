@@ -20,6 +20,7 @@ from orchestrator.lake.store import Store
 from orchestrator.platform.paths import state_folder
 from orchestrator.workflows.evaluation.service import EvaluationService
 from orchestrator.workflows.serving.app import create_app
+from orchestrator.workflows.serving.backlog import Backlog
 
 log = logging.getLogger(__name__)
 
@@ -42,16 +43,27 @@ def serve(
         if not ipaddress.ip_address(host).is_loopback:
             log.warning("Other machines can reach this service, and HTTP hides neither the token nor the sources.")
         with EvaluationService(config) as service:
+            backlog = Backlog(service, max_queue)
             settings = uvicorn.Config(
-                create_app(service, token, task_keys, max_queue, max_bytes),
+                create_app(backlog, token, task_keys, max_bytes),
                 lifespan="off",
                 ws="none",
                 log_level="warning",
                 timeout_keep_alive=_KEEP_ALIVE_S,
-                timeout_graceful_shutdown=1,
+                timeout_graceful_shutdown=10,
             )
             ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
-            uvicorn.Server(settings).run([listener])
+            _Server(settings, backlog).run([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, settings: uvicorn.Config, backlog: Backlog) -> None:
+        super().__init__(settings)
+        self._backlog = backlog
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._backlog.stop()
+        await super().shutdown(sockets)
 
 
 def _listen(host: str, port: int) -> socket.socket:
