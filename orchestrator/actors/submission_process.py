@@ -14,12 +14,11 @@ from orchestrator.actors import engine_process, untrusted
 from orchestrator.actors.engine_process import RELEASE_MEMORY, EngineProcess, EngineStart
 from orchestrator.actors.messages import ListCases, LoadCode, Refusal, Request, Task, TaskResult
 from orchestrator.backends.loading import extensions
-from orchestrator.errors import describe
 from orchestrator.platform import triton_compat
 from orchestrator.platform.builds import BUILDS
 from orchestrator.platform.environment import set_environment
 from orchestrator.platform.gpu_lease import LEASE
-from orchestrator.records import Case, Environment, Measurement, Status
+from orchestrator.records import Case, Environment, Measurement
 
 if TYPE_CHECKING:
     from orchestrator.engine.checking.verdict import Verdict
@@ -99,7 +98,7 @@ class SubmissionProcess(EngineProcess):
         except ProcessDamaged as error:
             return TaskResult(fault=self._fault(_NO_CASE, str(error)))
         except Exception as error:
-            verdict = Verdict(Status.REFERENCE_FAILED, describe(error))
+            verdict = Verdict().with_checker_error(error)
         row = self._row(_NO_CASE, verdict)
         row = replace(row, reason=self._readable(row.reason), printed=self._readable(self._recorder.printed()))
         return TaskResult(row, compiled=verdict.passed, files=self._libraries if self._is_builder else {})

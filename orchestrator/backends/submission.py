@@ -9,7 +9,7 @@ from orchestrator.backends.loading.folder_layout import Implementation, folder_n
 
 @dataclass(frozen=True)
 class _Submitted(Implementation):
-    names: tuple[str, ...]  # The operator, with its overload and without.
+    names: tuple[str, ...] = ()  # The operator, with its overload and without.
 
     @property
     def functions(self) -> list[str]:
@@ -24,8 +24,8 @@ class SubmissionBackend(DirectoryBackend):
 
     def _chosen(self, op: object) -> Implementation:
         names = folder_names(str(op))
-        return _Submitted(names[0], self._entry, tuple(names))
+        return _Submitted(names[0], self._entry, names=tuple(names))
 
     def _missing(self, implementation: Implementation, module: Any) -> str:
-        name = implementation.names[-1]  # type: ignore[attr-defined]
+        name = implementation.name
         return f"{self._entry.name} defines neither a class ModelNew nor a function {name}_kernel_impl"

@@ -20,7 +20,7 @@ from orchestrator.workflows.evaluation import scoring
 from orchestrator.workflows.evaluation.folders import Sample, samples_in
 from orchestrator.workflows.evaluation.service import EvaluationService
 
-_EPILOG = """Each result is stored as it comes. Run the same command again to resume: only what is new or changed is judged.
+_EPILOG = """Each result is stored as it comes. Run the command again to resume, or to judge only what has changed.
 
 examples:
   python -m orchestrator evaluate KernelBench/KernelBench/level1 runs/mine

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 
 from orchestrator.errors import describe
 from orchestrator.platform import triton_compat
+from orchestrator.platform.builds import BUILDS
 from orchestrator.platform.environment import TARGET_VARIABLE
 from orchestrator.platform.gpu_models import SHARED_MEMORY_KIB
 from orchestrator.platform.triton_transfer import Specialisation
@@ -86,7 +87,8 @@ def _can_compile(architecture: int) -> bool:
 def _run_compiler(packed: bytes, architecture: int, **settings: str) -> subprocess.CompletedProcess[bytes]:
     environment = os.environ | settings | {"TRITON_INTERPRET": "0", TARGET_VARIABLE: f"sm{architecture}"}
     command = [sys.executable, "-c", _PROGRAM.format(list(map(str, sys.path)), architecture)]
-    return subprocess.run(command, input=packed, capture_output=True, env=environment)
+    with BUILDS.building():
+        return subprocess.run(command, input=packed, capture_output=True, env=environment)
 
 
 def _failure_in(done: subprocess.CompletedProcess[bytes]) -> BuildFailure | None:
