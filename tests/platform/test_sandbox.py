@@ -22,11 +22,12 @@ PROGRAM = """
 import ctypes, fcntl, mmap, os, resource, shutil, signal, socket, subprocess, sys, tempfile, threading, time
 from pathlib import Path
 import landlockpy
+from orchestrator.platform.gpu_lease import LEASE, lease_files
 from orchestrator.platform.sandbox import Sandbox
 top = Path({top!r})
 {before}
 if {confined}:
-    Sandbox(disk_gb=0.01, read=[str(top / "shared")]).confine(Path.cwd(), [], [top / "lease"], [])
+    Sandbox(disk_gb=0.01, read=[str(top / "shared")]).confine(Path.cwd(), *lease_files(top), [])
 """
 
 
@@ -172,6 +173,13 @@ def test_a_limit_that_is_passed_is_named(tmp_path, start, code, limit):
     print(file=process.stdin, flush=True)
     process.stdout.readline()
     assert f"sandbox.{limit}=" in limits.exceeded(process.pid, tmp_path)
+
+
+def test_it_reads_the_leases_figures_and_leaves_none(tmp_path, start):
+    (tmp_path / "known.json").write_text("1")
+    code = "LEASE.join(top, int, str); print([LEASE.calibrated(name, lambda: 2) for name in ('known', 'new')])"
+    assert start(code).communicate()[0] == "[1, 2]\n"
+    assert not list(tmp_path.glob("new*"))
 
 
 def test_no_single_file_outgrows_the_disk_limit(working):
