@@ -83,7 +83,7 @@ def test_bad_requests_get_clear_errors(service, folder):
         ("/submissions", {"problem": PROBLEM}, "solution: Field required"),
         ("/submissions", submission({"../a.py": ""}), "plain relative paths"),
         ("/submissions", {"problem": "aten.no_such.default", "solution": ""}, "has no case"),
-        ("/submissions", submission("") | {"\ud800": 1}, "body"),
+        ("/evaluate/batch", {"batch_id": "\ud800", "tasks": []}, "batch_id"),
         ("/evaluate", task("a", COPY, reference_backend="torch_compile"), "reference_backend"),
     ]:
         reply = service.call(path, body)

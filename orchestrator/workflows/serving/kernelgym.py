@@ -41,7 +41,7 @@ class GymTask(BaseModel):
 
 
 class GymBatch(BaseModel):
-    batch_id: str
+    batch_id: str = Field(max_length=200)
     tasks: list[GymTask]
 
 

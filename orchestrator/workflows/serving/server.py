@@ -68,9 +68,11 @@ class _Server(uvicorn.Server):
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError, TypeError) as error:
-        raise UserError(f"Cannot listen on {host}, port {port}: {error}. Choose with --host and --port.") from None
+        raise UserError(f"Cannot listen on {host}, port {port} ({error}). Choose with --host and --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or a reply's body waits 40 ms behind its head.
+    return listener
 
 
 def _token_in(file: Path) -> str:
