@@ -50,6 +50,15 @@ def test_an_overrun_is_told_from_a_busy_machine(tmp_path, monkeypatch, timeout_s
     assert fault.detail.endswith(said)
 
 
+def test_a_build_counts_towards_its_own_limit_alone(tmp_path, sweep):
+    head = "from orchestrator.platform.builds import BUILDS"
+    job = kernels(tmp_path, head, neg="with BUILDS.building():\n    time.sleep(0.35 if x == -8 else 60)\nreturn -x")
+    limits = "measure.timeout_s=1", "measure.build_timeout_s=2"
+    sweep(*job, *suite(tmp_path, vectors("neg", [8, 9])), *ONE_CPU, *limits, light=True)
+    found = sorted((row["status"], row["reason"]) for row in rows(tmp_path))
+    assert found == [("passed", None), ("timeout", "the candidate did not build within measure.build_timeout_s=2")]
+
+
 def test_a_slow_death_is_a_crash_and_not_a_timeout(tmp_path, sweep):
     dying = "(HERE.folder / 'trace').write_text('Fatal Python error: Segmentation fault')\ntime.sleep(60)"
     job = *kernels(tmp_path, "from harness.light_workers import HERE", neg=dying), *suite(tmp_path, vectors("neg", [8]))

@@ -66,6 +66,14 @@ def test_a_worker_is_replaced_before_it_gets_another_candidate_and_only_then():
     assert scheduler.assign(0).cases[0].op == "op2"
 
 
+def test_the_hang_of_a_problems_solution_is_not_run_again():
+    (case,) = cases(1)
+    scheduler = Scheduler([case], candidate_of=lambda op: op)
+    scheduler.join(0, "gpu0"), scheduler.assign(0)
+    scheduler.finish(0, [], Fault(case.id, Side.CANDIDATE, Status.TIMEOUT, "hung"))
+    assert [row.status for row in scheduler.take_verdicts()] == [Status.TIMEOUT] and not scheduler.remaining
+
+
 def test_a_failure_is_replayed_after_its_own_candidates_cases_only():
     other, own, failed = cases(1, 1, 1)
     failure = EarlierFailure(failed, Status.INCORRECT, "wrong", [own, other, failed], 2)

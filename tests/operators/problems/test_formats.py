@@ -307,3 +307,31 @@ def test_lazy_layers_get_the_same_weights_on_both_sides(tmp_path):
     """
     write(tmp_path, {"problems/1_lazy.py": model, "solutions/1_lazy.py": model.replace("Model(", "ModelNew(")})
     assert statuses(measured(tmp_path / "problems", backend=folder_backend(tmp_path / "solutions"))) == ["passed"]
+
+
+@pytest.mark.parametrize("text", ["", "import torch", MODEL.format(name="Model", result="x")], ids=len)
+def test_a_sample_without_a_new_model_is_an_error_wherever_its_problem_lies(tmp_path, text):
+    write(tmp_path, {"copied/5_Neg.py": MODEL.format(name="Model", result="-x")})
+    write(tmp_path, {"mine/level_1_problem_5_sample_0_kernel.py": text})
+    (row,) = measured(tmp_path / "copied", backend=folder_backend(tmp_path / "mine"))
+    assert row.status == "error" and "defines no function ModelNew" in row.reason
+
+
+def test_solutions_of_several_levels_need_to_know_their_problems_level(tmp_path, caplog):
+    write(tmp_path, {"copied/5_Neg.py": MODEL.format(name="Model", result="-x")})
+    solution = MODEL.format(name="ModelNew", result="-x")
+    write(tmp_path, {f"mine/level_{level}_problem_5_sample_0_kernel.py": solution for level in (1, 2)})
+    assert statuses(measured(tmp_path / "copied", backend=folder_backend(tmp_path / "mine"))) == ["unsupported"]
+    assert "Name its folder for it, as in level1" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("result", "is_custom", "is_copy"),
+    [("-x", False, True), ("x * -1", False, False), ("negated(x, torch.empty_like(x))", True, False)],
+)
+def test_a_row_says_whether_the_solution_has_a_kernel(tmp_path, result, is_custom, is_copy):
+    kernel = "def negated(x, out):\n    out.numpy()[:] = -x.numpy()\n    return out\n"
+    write(tmp_path, {"level1/5_Neg.py": MODEL.format(name="Model", result="-x")})
+    write(tmp_path, {"mine/5_Neg.py": MODEL.format(name="ModelNew", result=result) + kernel})
+    (row,) = measured(tmp_path / "level1", backend=folder_backend(tmp_path / "mine"))
+    assert (row.status, row.custom_kernel, "calls_reference" in row.flags) == ("passed", is_custom, is_copy)
