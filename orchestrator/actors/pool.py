@@ -59,7 +59,8 @@ class Pool:
         self.notes: list[str] = []  # What an operator of the cluster should hear of the present job.
         self._request, self._engines, self._placement = request, engines, Placement(request)
         # With Ray's own restarts and retries, a case would run again behind the scheduler's back.
-        self._actor_class = ray.remote(max_restarts=0, max_task_retries=0)(Worker)
+        # Its record of each call would keep growing in a pool that stays up.
+        self._actor_class = ray.remote(max_restarts=0, max_task_retries=0, enable_task_events=False)(Worker)
         self._threads = 2 * max(engines or 0, MAX_ENGINES) + MAX_ENGINES + 2  # A job's calls may outlast it.
         self._workers: list[WorkerSlot] = []
         self._job: _OpenJob | None = None
