@@ -54,6 +54,7 @@ class Task:
     case: Case
     eager_only: bool = False  # Eager takes the candidate's place.
     alone: bool = False  # It may use all of the GPU's memory.
+    is_trial: bool = False  # Each call is waited for, so that a fault is put down to the right side.
     secret: int | None = None  # The seed of the inputs on which a pass is confirmed.
     pieces: dict[str, bytes] | None = None  # Another process's results on those, to be judged in place of measuring.
 
@@ -87,8 +88,8 @@ class TaskResult:
     fault: Fault | None = None
     worn_out: bool = False  # The process is sound, but holds so much memory that later cases would suffer.
     short_of_memory: bool = False  # The row might be another if the GPU had had more memory free.
-    waited_s: float = 0.0  # For the lease.
     # The rest comes only from a process that takes submissions.
+    waited_s: float = 0.0  # For the lease.
     build_s: float = 0.0
     compiled: bool = True
     custom_share: float | None = None
