@@ -88,6 +88,10 @@ class CaseRunner:
         found = replace(found, plans_launches=bool(getattr(self.backend, "plans_launches", False)))
         return replace(found, cache=str(self._config.cache_mode)) if gpu and self._config.timing else found
 
+    def queue_calls(self, queues: bool) -> None:
+        """Whether calls may be queued without a wait for each. That is faster, but hides which side faulted."""
+        self._guard.may_queue = queues
+
     def import_kernel(self, op: str) -> Verdict:
         """Imports an operator's kernel ahead of its cases. The verdict is a pass if there is one."""
         with self.engine.guarded(self._guard) as guard:

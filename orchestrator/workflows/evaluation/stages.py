@@ -110,7 +110,7 @@ class Submission:
         async with self._lock():
             for case, result in self._results.items():
                 if problem.references[case].check not in _UNCOMPARED:
-                    task = Task(case, False, self._is_large(case), self._secret, result.files)
+                    task = Task(case, alone=self._is_large(case), secret=self._secret, pieces=result.files)
                     await _retrying(partial(self._ask_judge, task, "confirm"))
         pairs = [(self._results[case], reference) for case, reference in problem.references.items()]
         return scoring.of_pass(key, pairs, len(problem.cases) - len(pairs))
