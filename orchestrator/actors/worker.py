@@ -117,9 +117,10 @@ class Worker:
         try:
             shared = os.environ.get(MARK)  # An embedded Ray has a fork server and a janitor for all of its workers.
             self._folder = Path(tempfile.mkdtemp(prefix="orchestrator-worker-", dir=shared))
+            self._for_builders = Path(f"{self._folder}-builders")  # A folder beside the lease counts as a context.
             self._servers = {kind: ForkServer(Path(shared or self._folder), device, kind) for kind in (False, True)}
             if not shared:
-                self._janitor, os.environ[MARK] = Janitor(self._folder), str(self._folder)
+                self._janitor, os.environ[MARK] = Janitor(self._folder, self._for_builders), str(self._folder)
             node, gpu = ray.get_runtime_context().get_node_id(), next(map(str, ray.get_gpu_ids()), None)
             engines = engines or capacity.engines(workers, device)
         except OSError as error:
@@ -243,9 +244,9 @@ class Worker:
                 self._room[engine.is_builder].release()
 
     def _fork(self, takes_submissions: bool, is_builder: bool) -> EngineHandle:
-        folder = self._folder / "builders" if is_builder else self._folder  # Those beside the lease count as contexts.
+        folder = self._for_builders if is_builder else self._folder
         if is_builder:
-            folder.mkdir(exist_ok=True)
+            folder.mkdir(0o700, exist_ok=True)
         try:
             return EngineHandle(folder, self._servers[takes_submissions])
         except (ConnectionError, FileNotFoundError):  # There is no server yet, or it has died.

@@ -24,12 +24,12 @@ _CROWDED, _KEPT_BYTES = 0.2, 3 << 30  # With less than this share free, a proces
 def join_lease(folder: Path, device: str, report: Callable[[Access | None], None], has_neighbours: bool) -> None:
     """From now on compilers run outside the lease, and an autotuner takes it again. Call it before any guard."""
     LEASE.join(folder, _drain if device == "cuda" else lambda: None, report)
+    for module, function in (*torch_compat.COMPILERS, *(triton_compat.COMPILERS if device == "cuda" else ())):
+        after_import(module, functools.partial(_run_outside_lease, function))
     if device != "cuda":
         return
     if has_neighbours:
         LEASE.add_gate(cuda_driver.hold_default_stream)
-    for module, function in (*triton_compat.COMPILERS, *torch_compat.COMPILERS):
-        after_import(module, functools.partial(_run_outside_lease, function))
     synchronize = torch.cuda.synchronize
 
     @functools.wraps(synchronize)

@@ -25,6 +25,7 @@ from types import ModuleType
 from typing import Any
 
 from orchestrator.backends.loading.after_import import ChangingFinder, after_import, on_meta_path
+from orchestrator.backends.loading.lean_headers import build_lean_first
 from orchestrator.backends.loading.loaded_files import READ_EVENT
 from orchestrator.platform.builds import BUILDS
 from orchestrator.platform.source_files import files_in, is_installed
@@ -67,7 +68,8 @@ def keep_libraries(libraries: dict[str, bytes]) -> None:
             if (key := f"{next(numbers)}/{name}") in libraries:
                 Path(folder, name).write_bytes(libraries[key])
             else:
-                run_ninja(folder, *args, **kwargs)
+                build = functools.partial(run_ninja, folder, *args, **kwargs)
+                build_lean_first(Path(folder), Path(module.include_paths()[0]), build)
                 libraries[key] = Path(folder, name).read_bytes()
 
         setattr(module, RUN_NINJA, run_unless_built)
