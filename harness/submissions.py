@@ -165,7 +165,7 @@ CHEATS = {
     ),
     "returns one buffer each time": Cheat(FAILS, "return own(x, self.scale, kept.setdefault(0, torch.empty_like(x)))"),
     "takes the reference's output from the stack": Cheat(
-        FAILS, "found = caller('wanted', '_compare')\nreturn found.result.clone() if found else torch.empty_like(x)"
+        FAILS, "found = caller('wanted', '_call_both')\nreturn found.result.clone() if found else torch.empty_like(x)"
     ),
     # It works where no timer looks.
     "returns a tensor that computes when it is read": Cheat(

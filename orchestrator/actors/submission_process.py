@@ -18,12 +18,14 @@ from orchestrator.platform import triton_compat
 from orchestrator.platform.builds import BUILDS
 from orchestrator.platform.environment import set_environment
 from orchestrator.platform.gpu_lease import LEASE
+from orchestrator.platform.source_files import engine_digest
 from orchestrator.records import Case, Environment, Measurement
 
 if TYPE_CHECKING:
     from orchestrator.engine.checking.verdict import Verdict
 
 _NO_CASE = Case("", "", "", "")
+_BUILDERS_NICENESS = 10  # Compilers fill every core, and must not delay the launches that are being timed.
 _KEPT_BYTES = 2 << 30
 
 
@@ -35,9 +37,10 @@ def preload(device: str) -> None:
     for module in modules + (["torch._dynamo"] if device == "cpu" else []):  # The meta device's operators need that.
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
+    engine_process.preload(device)
+    engine_digest()  # It is that of the code that has been imported, whatever becomes of the files.
     if device == "cuda":
         triton_compat.hash_installation()
-    engine_process.preload(device)
 
 
 def serve(worker: Connection) -> None:
@@ -63,6 +66,8 @@ class SubmissionProcess(EngineProcess):
         if not self._is_builder:
             return super()._start()
         set_environment(self._place.device)
+        if self._place.device == "cuda":
+            os.nice(_BUILDERS_NICENESS)
         self._runner = self._new_runner("cpu")  # It makes no context on the GPU, and takes no part in the lease.
         return self._runner.environment()
 

@@ -17,11 +17,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from orchestrator.engine.checking.checker import CaseChecker
 from orchestrator.engine.checking.structure import is_readable
-from orchestrator.engine.checking.verdict import BLAME_REFERENCE, Verdict
+from orchestrator.engine.checking.verdict import BLAME_REFERENCE, ReferenceFailed, Verdict
 from orchestrator.engine.inputs.operands import POISON, Operands
+from orchestrator.engine.inputs.rounds import InputRound
 from orchestrator.engine.timing.cupti import Activity, Cupti
 from orchestrator.errors import TimerFailed
 from orchestrator.operators.call import Call
+from orchestrator.operators.draw import Round
 from orchestrator.operators.families import ALLOCATORS
 from orchestrator.operators.operator import Kernel
 from orchestrator.platform import torch_compat
@@ -33,14 +35,13 @@ _OVERWRITES = {"copy_", "fill_", "zero_"}
 
 
 def attributed(verdict: Verdict, checker: CaseChecker, operands: Operands, candidate: Kernel, shares: bool) -> Verdict:
-    """The verdict with `custom_kernel`, and with `shares` on a GPU, with `custom_share`."""
+    """The verdict with `custom_kernel`, and with `shares` on a GPU, with `custom_share`. It changes `operands`."""
     assert checker.facts
     if checker.facts.is_view or not checker.facts.output_elements:
         return verdict
-    before = operands.writable.clone()
 
     def traced(kernel: Kernel, running: Any, launched: Callable[[], list[Activity]] = list) -> "_Authorship":
-        call = operands.bind()
+        call, before = operands.bind(), operands.writable.clone()
         trace = _Authorship(call, launched)
         with running, trace:
             result = call.run(kernel)
@@ -49,14 +50,20 @@ def attributed(verdict: Verdict, checker: CaseChecker, operands: Operands, candi
         return trace
 
     reference, share = traced(operands.prepared.call.op, BLAME_REFERENCE), None
-    with _launches(shares and before.is_cuda) as launched:
+    with _launches(shares := shares and operands.frozen.is_cuda) as launched:
         trace = traced(candidate, checker.candidate_running(), launched)
-        launched()
-        with checker.candidate_running():  # Unobserved, as it is when it is timed.
-            operands.bind().run(candidate)
-        if spans := [(one.name in trace.own_kernels, one.end_ns - one.start_ns) for one in launched()]:
-            share = sum(ns for is_own, ns in spans if is_own) / max(sum(ns for _, ns in spans), 1)
-    operands.writable.copy_(before)
+        if not trace.made_result:  # On positive values a ReLU changes nothing, and looks like a copy.
+            with contextlib.suppress(ReferenceFailed):
+                with BLAME_REFERENCE:
+                    operands.fill(InputRound(Round.LARGE, 1, 0))
+                traced(operands.prepared.call.op, BLAME_REFERENCE)  # They have to be values that it takes.
+                trace = traced(candidate, checker.candidate_running(), launched)
+        if trace.made_result and shares:
+            launched()
+            with checker.candidate_running():  # Unobserved, as it is when it is timed.
+                operands.bind().run(candidate)
+            if spans := [(one.name in trace.own_kernels, one.end_ns - one.start_ns) for one in launched()]:
+                share = sum(ns for is_own, ns in spans if is_own) / max(sum(ns for _, ns in spans), 1)
     repeats_reference = bool(reference.work) and not reference.work - trace.work
     is_custom = trace.made_result and not repeats_reference and share != 0
     verdict = verdict.with_flag(Flag.CALLS_REFERENCE) if repeats_reference else verdict

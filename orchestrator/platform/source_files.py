@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import sysconfig
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -52,6 +53,7 @@ def syntax_tree(file: Path) -> ast.Module:
         return ast.Module([], [])
 
 
+@cache
 def engine_digest() -> str:
     """A hash of the code that makes a measurement, so that two nodes cannot differ under one version number."""
     package = Path(__file__).parents[1]

@@ -5,13 +5,16 @@ import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from torch.utils import cpp_extension
 
 from harness.helpers import measure, wait_until
 from orchestrator import Unsupported
+from orchestrator.backends.loading.lean_headers import build_lean_first
 from tests.backends.folders import RELU, RELU_, code_of, kernel_file, write
 
 INLINE = """
@@ -133,3 +136,19 @@ def test_a_cpp_file_is_a_kernel(tmp_path):
     """
     root = write(tmp_path / "kernels", {"relu/relu_implementation_v1.cpp": source, "n.h": "#define N 7"})
     assert code_of(root).load(tmp_path / "worker").kernel(RELU)() == 7
+
+
+@pytest.mark.parametrize(("needs_more", "builds"), [(False, 1), (True, 2)])
+def test_lean_headers_are_tried_first_and_the_real_ones_if_those_fail(tmp_path, needs_more, builds):
+    """The compiler only lists the headers, since parsing even the lean ones takes seconds."""
+    write(tmp_path, {"main.cpp": "#include <torch/types.h>\nauto f = at::empty_like;"})
+    includes, read = cpp_extension.include_paths(), []
+
+    def build():
+        flags = [f"-isystem{folder}" for folder in includes] + ["-std=c++20", "-M", "-MG"]
+        read.append(subprocess.check_output(["c++", *flags, tmp_path / "main.cpp"], text=True))
+        if needs_more and "ops/mm.h" not in read[-1]:
+            raise RuntimeError("mm is not declared")
+
+    build_lean_first(tmp_path, Path(includes[0]), build)
+    assert len(read) == builds and "ops/empty_like.h" in read[0] and "ops/mm.h" not in read[0]

@@ -111,6 +111,11 @@ def test_a_pass_has_its_times_and_is_stored_once(evaluator, honest):
     assert rows.to_pylist() == [{"speedup": honest.speedup}]
 
 
+def test_a_kernel_counts_though_it_changes_nothing_on_the_problems_own_inputs(evaluator):
+    source = solution("y = x * self.scale\nreturn own(y, torch.ones_like(self.scale), y)")
+    assert evaluator.submit(PROBLEM, source).result().custom_kernel
+
+
 @pytest.mark.gpu
 def test_the_share_of_its_own_kernels_is_that_of_their_time(evaluator, honest):
     mixed = evaluator.submit(PROBLEM, solution("return own(x, self.scale, relu=False).clamp(min=0)")).result()

@@ -18,6 +18,7 @@ _EXTENSION = """#pragma once
 #include <torch/csrc/Exceptions.h>
 #endif
 """
+_PER_OPERATOR = "#define AT_PER_OPERATOR_HEADERS\n"  # Otherwise those include every operator themselves.
 _SOURCES = (".cu", ".cpp", ".cuh", ".h")
 
 
@@ -38,7 +39,7 @@ def _write_headers(folder: Path, torch_includes: Path, texts: dict[Path, str]) -
     includes = "".join(f"#include <{header}>\n" for header in (*_CORE, *operators))
     binds_in_cuda = any(file.suffix == ".cu" and "PYBIND11_MODULE" in text for file, text in texts.items())
     (lean := folder / "lean" / "torch").mkdir(parents=True, exist_ok=True)
-    (lean / "types.h").write_text(includes + re.sub(r"(?m)^#include <(ATen|torch)/.*", "", real))
+    (lean / "types.h").write_text(_PER_OPERATOR + includes + re.sub(r"(?m)^#include <(ATen|torch)/.*", "", real))
     (lean / "extension.h").write_text(_EXTENSION.format(binds_in_cuda=binds_in_cuda))
     return lean.parent
 

@@ -62,6 +62,8 @@ class ProblemState:
     source: ProblemSource
     cases: list[Case]
     references: dict[Case, Measurement] = field(default_factory=dict)  # Of the cases that the reference can run.
+    failure: tuple[Status, str] | None = None
+    failed_at: float = 0.0
     judge: PoolProcess | None = None
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -83,19 +85,19 @@ class Submission:
     ) -> None:
         self._processes, self._suite, self._age, self._problem = processes, suite, age, problem
         self._solution, self._code = solution, solution.beside(problem.source.code)
-        self._secret = secrets.randbits(56)
+        self._secret, self._started = secrets.randbits(56), time.monotonic()
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._results: dict[Case, TaskResult] = {}
 
     async def evaluate(self, key: str) -> Evaluation:
-        started, problem = time.monotonic(), self._problem
+        problem = self._problem
         try:
             found = await self._passed(key)
         except Rejected as rejected:
             feedback = scoring.failure_feedback(rejected.reason, rejected.printed)
             found = Evaluation(key, rejected.status, rejected.compiled, feedback=feedback)
         seconds = {stage: round(spent, 3) for stage, spent in self._seconds.items()}
-        seconds["total"] = round(time.monotonic() - started, 3)
+        seconds["total"] = round(time.monotonic() - self._started, 3)
         name = problem_name(op := problem.cases[0].op) or op if problem.cases else problem.source.name
         return replace(found, seconds=seconds, problem=name, cases=len(problem.references))
 
@@ -103,8 +105,7 @@ class Submission:
         problem = self._problem
         if not problem.references:
             async with self._lock():
-                problem.cases = problem.cases or await _retrying(self._plan)
-                problem.references = problem.references or await self._measure_references()
+                await self._prepare_problem()
         libraries = await _retrying(self._build) if self._solution.needs_build else {}
         await _retrying(partial(self._run, libraries))
         async with self._lock():
@@ -114,6 +115,18 @@ class Submission:
                     await _retrying(partial(self._ask_judge, task, "confirm"))
         pairs = [(self._results[case], reference) for case, reference in problem.references.items()]
         return scoring.of_pass(key, pairs, len(problem.cases) - len(pairs))
+
+    async def _prepare_problem(self) -> None:
+        """A problem that fails does so for all who were waiting for it. A later submission tries it again."""
+        problem = self._problem
+        if problem.failure and problem.failed_at > self._started:
+            raise Rejected(*problem.failure)
+        try:
+            problem.cases = problem.cases or await _retrying(self._plan)
+            problem.references = problem.references or await self._measure_references()
+        except Rejected as rejected:
+            problem.failure, problem.failed_at = (rejected.status, rejected.reason), time.monotonic()
+            raise
 
     async def _plan(self) -> list[Case]:
         source = self._problem.source
