@@ -106,9 +106,8 @@ class CandidateGuard:
             return Skipped(limit)
         where = tracebacks.location(error)
         # What Triton's interpreter refuses as it runs, a GPU's compiler refuses beforehand.
-        in_build = any(map(builds.is_build_error, tracebacks.causes(error))) or triton_compat.is_interpreter_error(
-            error
-        )
+        in_build = triton_compat.is_interpreter_error(error)
+        in_build |= any(map(builds.is_build_error, tracebacks.causes(error)))
         failure = Failure((), tracebacks.formatted(error), error if self.hooks.keep_evidence else None, in_build)
         what = f"{type(error).__name__}: {lines}" if (lines := builds.compiler_errors(error)) else describe(error)
         reason = f"{verb} {what}"  # A lake stores no cause, so `bisect` tells errors apart by this start.

@@ -87,6 +87,81 @@ def test_a_small_fault_in_attention_fails(kind, reference, device):
     assert check_flash(kind, reference, tokens=384, device=device).status == "incorrect"
 
 
+def blocked_attention(rounded, blocks, q, k, v):
+    """Online softmax over `blocks` of keys. `rounded` says what else than the probabilities is kept in q's type."""
+
+    def kept(name, values):
+        return values.to(q.dtype).float() if name in rounded else values
+
+    scores = causal(q.float() @ k.float().mT * q.shape[-1] ** -0.5)
+    top, weight, total = scores[..., :1], 0, 0
+    for block, values in zip(scores.tensor_split(blocks, -1), v.tensor_split(blocks, -2), strict=True):
+        earlier, top = top, top.maximum(block.amax(-1, keepdim=True))
+        weights, decay = (block - top).exp(), (earlier - top).exp()
+        part, share = weights.to(q.dtype).float() @ values.float(), weights.sum(-1, keepdim=True)
+        part = kept("partial outputs", part / share.clamp(min=1e-30)) * share if "outputs" in rounded else part
+        total, weight = kept("accumulator", total * decay + kept("partial sums", part)), weight * decay + share
+    return (total / kept("denominator", weight)).to(q.dtype)
+
+
+@pytest.mark.parametrize(
+    ("reference", "dtype", "blocks"),
+    [
+        (attention, "bf16", 4),
+        (attention_in_f32, "f16", 4),
+        (builtin_attention_in_f32, "bf16", 4),
+        (attention_in_f32, "bf16", 8),
+        (attention, "f16", 15),
+    ],
+)
+def test_attention_whose_accumulator_is_rounded_a_few_times_fails(reference, dtype, blocks, device):
+    kernel, args = partial(blocked_attention, "accumulator", blocks), f"T([1, 2, 256, 64], {dtype})," * 3
+    assert orchestrator.check(kernel, reference, args, device=device).status == "incorrect"
+    orchestrator.check(kernel, reference, args, device=device, tolerance="2x").raise_for_status()
+
+
+@pytest.mark.parametrize("reference", [attention, builtin_attention_in_f32])
+@pytest.mark.parametrize(
+    ("rounded", "blocks", "dtype"),
+    [("partial outputs", 2, "bf16"), ("partial sums", 8, "f16"), ("partial sums, denominator", 1, "bf16")],
+)
+def test_split_k_attention_may_round_its_partial_results(reference, rounded, blocks, dtype, device):
+    kernel, args = partial(blocked_attention, rounded, blocks), f"T([1, 2, 256, 64], {dtype})," * 3
+    orchestrator.check(kernel, reference, args, device=device).raise_for_status()
+
+
+def test_a_backward_pass_may_add_the_gradients_of_grouped_heads_in_half_precision(device):
+    def grouped(attend, q, k, v):
+        return torch.cat([attend(head, k, v) for head in q.split(1, 1)], 1)
+
+    def reference(q, k, v):
+        return attention(q.float(), k.float(), v.float()).to(q.dtype)
+
+    args = "T([1, 8, 128, 64], bf16)," + "T([1, 1, 128, 64], bf16)," * 2
+    kernel = partial(grouped, partial(Flash.apply, "plain"))
+    orchestrator.check(kernel, reference, args, backward=True, device=device).raise_for_status()
+
+
+LONG_SUMS = {
+    "product": (lambda x, y: x.float() @ y.float().T, "T([128, 528], bf16)," * 2),
+    "sum": (lambda x, y: (x.float() + y.float()).sum(-1), "T([8192, 132], bf16)," * 2),
+}
+
+
+@pytest.mark.parametrize("name", LONG_SUMS)
+@pytest.mark.parametrize(("accumulator", "status"), [(torch.float32, "passed"), (torch.bfloat16, "incorrect")])
+def test_a_long_sum_may_round_its_parts_but_not_its_running_total(name, accumulator, status):
+    part_of, args = LONG_SUMS[name]
+
+    def kernel(x, y):
+        total = torch.zeros((), dtype=accumulator)
+        for blocks in zip(x.chunk(6, -1), y.chunk(6, -1), strict=True):
+            total = (total.float() + part_of(*blocks).bfloat16().float()).to(accumulator)
+        return total.bfloat16()
+
+    assert orchestrator.check(kernel, lambda x, y: part_of(x, y).bfloat16(), args, device="cpu").status == status
+
+
 @pytest.mark.parametrize("kind", ["rounded_lse", "last_key"])
 def test_a_fault_in_attentions_backward_pass_fails(kind):
     assert "the gradient of" in check_flash(kind, attention_in_f32, backward=True).reason
@@ -151,6 +226,101 @@ def test_a_router_that_repeats_an_expert_among_ties_fails():
         return top.float().softmax(-1), (logits[:, None] == top[..., None]).byte().argmax(-1).int()
 
     assert "output 1" in orchestrator.check(kernel, route, "T([128, 128], bf16)").reason
+
+
+def tokens_by_expert(chosen, experts):
+    return F.one_hot(chosen, experts).sum((0, 1))
+
+
+SUMMARIES = {
+    "counts": tokens_by_expert,
+    "offsets": lambda chosen, experts: tokens_by_expert(chosen, experts).cumsum(0).int(),
+    "padded": lambda chosen, experts: (tokens_by_expert(chosen, experts) + 3) // 4 * 4,
+    "by_rank": lambda chosen, experts: F.one_hot(chosen // 4, experts // 4).amax(1).sum(0),
+    "by_sequence": lambda chosen, experts: F.one_hot(chosen.view(4, -1), experts).sum(1),
+    "load": lambda chosen, experts: tokens_by_expert(chosen, experts) / len(chosen),
+}
+ROUTERS = {
+    "by_lanes": lambda logits: best(logits, 2, "by_lanes"),
+    "by_row": lambda logits: torch.cat([best(rows, 2, at) for rows, at in zip(logits.chunk(3), ORDERS, strict=True)]),
+}
+
+
+def check_counts(summary, router, logits="T([2048, 32], bf16)", spoil=lambda counts: counts, **settings):
+    def kernel(logits):
+        return spoil(SUMMARIES[summary](router(logits), logits.shape[1]))
+
+    def reference(logits):
+        return SUMMARIES[summary](logits.topk(2).indices, logits.shape[1])
+
+    return orchestrator.check(kernel, reference, logits, **settings)
+
+
+@pytest.mark.parametrize("summary", SUMMARIES)
+@pytest.mark.parametrize("router", ROUTERS)
+def test_counts_of_tokens_may_follow_any_way_of_breaking_ties(summary, router, device):
+    check_counts(summary, ROUTERS[router], device=device).raise_for_status()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_counts_of_tokens_may_follow_ties_among_groups_of_experts(seed):
+    def count(choose, logits):
+        scores = logits.float().sigmoid()
+        groups = scores.view(-1, 8, 8).amax(-1)
+        kept = torch.zeros_like(groups).scatter(1, choose(groups, 3), 1).repeat_interleave(8, 1)
+        return choose(scores * kept, 4).flatten().bincount(minlength=64)
+
+    kernel, reference = partial(count, partial(best, order="by_lanes")), partial(count, lambda *a: torch.topk(*a)[1])
+    orchestrator.check(kernel, reference, "T([1024, 64], bf16)", seed=seed, device="cpu").raise_for_status()
+
+
+def test_counts_of_tokens_may_follow_scores_that_are_rounded_otherwise(device):
+    def count(choose, x, router):
+        return tokens_by_expert(choose(x @ router.T), len(router))
+
+    def kernel(x, router):
+        return count(ROUTERS["by_lanes"], x.float(), router.float())
+
+    reference = partial(count, lambda logits: logits.topk(2).indices)
+    orchestrator.check(kernel, reference, "T([2048, 32], bf16), T([32, 32], bf16)", device=device).raise_for_status()
+
+
+@pytest.mark.parametrize(
+    ("summary", "router", "spoil"),
+    [
+        ("counts", lambda logits: ROUTERS["by_lanes"](logits)[:-1], torch.clone),
+        ("offsets", lambda logits: ROUTERS["by_lanes"](logits)[:-1], torch.clone),
+        ("counts", lambda logits: (logits >= logits.topk(2).values[:, -1:]).nonzero()[:, 1:], torch.clone),
+        ("counts", lambda logits: best(logits.to(torch.float8_e4m3fn).float(), 2, "lowest"), torch.clone),
+        ("counts", ROUTERS["by_lanes"], lambda counts: counts + (torch.arange(32) == 5)),
+        ("counts", ROUTERS["by_lanes"], lambda counts: counts.roll(1)),
+        ("padded", ROUTERS["by_lanes"], lambda counts: counts - (torch.arange(32) == 5).long()),
+    ],
+    ids=["last_token", "last_offset", "every_tie", "coarse_scores", "one_more", "shifted", "unaligned"],
+)
+def test_a_wrong_count_of_tokens_fails(summary, router, spoil):
+    assert check_counts(summary, router, spoil=spoil, device="cpu").status == "incorrect"
+
+
+def test_a_count_that_takes_a_worse_expert_for_one_token_fails():
+    def router(logits):
+        chosen = best(logits, 8, "by_lanes")
+        chosen[-1, 1] = chosen[-1, -1]
+        return chosen[:, :2]
+
+    assert check_counts("counts", router, "T([256, 64], bf16)").status == "incorrect"
+
+
+def test_tokens_that_are_sorted_by_expert_are_not_taken_for_counts():
+    def tokens(logits):
+        return logits.topk(2).indices.flatten().argsort() // 2
+
+    def swapped(logits):
+        order = tokens(logits)
+        order[[100, 400]] = order[[400, 100]]
+        return order
+
+    assert orchestrator.check(swapped, tokens, "T([256, 4], f32)").status == "incorrect"
 
 
 MIXTURE = "T([256, 32], bf16), T([16, 32], bf16), T([16, 32], bf16)"
@@ -235,7 +405,24 @@ def test_a_backward_pass_may_start_from_the_rounded_output(device):
     ).raise_for_status()
 
 
-def test_a_softmaxs_backward_pass_may_round_its_row_sum():
+def pairwise_sum(terms):
+    """As `tl.sum` adds: each thread's elements in order, and then a tree."""
+    terms = sum(terms.unflatten(-1, (-1, 4)).unbind(-1))
+    while terms.shape[-1] > 1:
+        terms = terms[..., ::2] + terms[..., 1::2]
+    return terms
+
+
+@pytest.mark.parametrize(
+    ("row_sum", "dtype", "status"),
+    [
+        (lambda terms: terms.sum(-1, keepdim=True), "f16", "passed"),
+        (pairwise_sum, "bf16", "passed"),
+        (lambda terms: sum(terms.split(1, -1)), "bf16", "incorrect"),
+    ],
+    ids=["once", "pairwise", "in_order"],
+)
+def test_a_softmaxs_backward_pass_may_round_its_row_sum(row_sum, dtype, status):
     class Softmax(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -245,9 +432,11 @@ def test_a_softmaxs_backward_pass_may_round_its_row_sum():
         @staticmethod
         def backward(ctx, grad):
             (y,) = ctx.saved_tensors
-            return y * (grad - (grad * y).sum(-1, keepdim=True))
+            return y * (grad - row_sum(grad * y))
 
-    orchestrator.check(Softmax.apply, lambda x: x.softmax(-1), "T([256, 512], f16)", backward=True).raise_for_status()
+    args = f"T([256, 512], {dtype})"
+    for reference in (lambda x: x.softmax(-1), lambda x: x.float().softmax(-1).to(x.dtype)):
+        assert orchestrator.check(Softmax.apply, reference, args, backward=True, seed=5).status == status
 
 
 def test_a_kernel_is_not_held_to_the_noise_of_a_reference_in_f32():
