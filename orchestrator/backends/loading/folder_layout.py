@@ -88,7 +88,7 @@ def implementations_of(root: Path, op: object, known: list[Implementation] | Non
         names, laid_out = (name, *getattr(op, "aliases", ())), {one.file for one in found}
         known = solutions(root) if known is None else known
         if len(levels := levels_of(known)) == 1:
-            names += tuple(alias.replace(ANY_LEVEL, *levels) for alias in names)
+            names += tuple(alias.replace(ANY_LEVEL, min(levels)) for alias in names)
         found += [replace(one, name=name) for one in known if _solves(one, names, laid_out)]
     return found
 
