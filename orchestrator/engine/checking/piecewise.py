@@ -21,7 +21,7 @@ _SAME_BOUNDS = 2.0  # On fewer rows eager may sum in another order.
 
 
 def is_large(expected: Results, pristine: Pristine) -> bool:
-    return not isinstance(operands := pristine(), _Rows) and _bytes(expected, operands) >= LARGE_BYTES
+    return _bytes(expected, pristine) >= LARGE_BYTES
 
 
 def pieces(expected: Results, pristine: Pristine) -> list[tuple[slice, Pristine]]:
@@ -29,7 +29,7 @@ def pieces(expected: Results, pristine: Pristine) -> list[tuple[slice, Pristine]
     batch, *others = {tuple(one.shape[:1]) for one in expected.values()}
     if others or not batch or batch[0] < 2:
         return []
-    step = max(1, batch[0] * LARGE_BYTES // (_PIECES_OF_LARGE * _bytes(expected, pristine())))
+    step = max(1, batch[0] * LARGE_BYTES // (_PIECES_OF_LARGE * _bytes(expected, pristine)))
     ranges = [slice(start, min(start + step, batch[0])) for start in range(0, batch[0], step)]
     slots = [slot for slot in pristine().slots if slot.spec.shape[:1] == batch]
     for cut in (slots, slots[:1]):  # The second factor of a square product has as many rows, and is not to be cut.
@@ -62,8 +62,8 @@ class _Rows(Operands):
         return super().tensor(slot)[self._rows] if slot in self._cut else super().tensor(slot)
 
 
-def _bytes(expected: Results, operands: Operands) -> int:
-    return operands.prepared.input_bytes + sum(one.nbytes for one in expected.values())
+def _bytes(expected: Results, pristine: Pristine) -> int:
+    return pristine().prepared.input_bytes + sum(one.nbytes for one in expected.values())
 
 
 def _gives(expected: Results, inputs: Pristine) -> bool:
