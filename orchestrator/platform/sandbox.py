@@ -44,7 +44,7 @@ _PRIVATE_FOLDERS = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENS
 
 # System calls, by the error that they get.
 _ANSWERS = {
-    errno.EPERM: "ptrace process_vm_readv process_vm_writev process_madvise pidfd_getfd setpriority ioprio_set "
+    errno.EPERM: "ptrace process_vm_readv process_vm_writev process_madvise pidfd_getfd ioprio_set "
     "sched_setscheduler sched_setparam sched_setattr migrate_pages unshare setns bpf perf_event_open userfaultfd "
     "io_uring_setup keyctl add_key request_key syslog inotify_add_watch fanotify_init shmget shmat shmctl msgget "
     "msgsnd msgrcv msgctl semget semop semtimedop semctl mq_open mq_unlink chown fchown lchown fchownat setxattr "
@@ -233,6 +233,8 @@ def _restrict_calls() -> None:
         *((call, Arg(1, MASKED_EQ, 0xE, socket.SOCK_DGRAM)) for call in ("socket", "socketpair")),
         ("clone", Arg(0, MASKED_EQ, _CLONE_NEWUSER, _CLONE_NEWUSER)),
         ("prlimit64", Arg(0, NE, 0)),
+        ("setpriority", Arg(0, NE, os.PRIO_PROCESS)),
+        ("setpriority", Arg(1, NE, 0)),
         *(("prctl", Arg(0, MASKED_EQ, _INT, option)) for option in (_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE)),
     ]
     calls = pyseccomp.SyscallFilter(pyseccomp.ALLOW)

@@ -128,7 +128,7 @@ def test_another_process_can_be_neither_signalled_nor_inspected(start, working, 
         f"resource.prlimit({other.pid}, resource.RLIMIT_CORE, (0, 0))",
         f"os.setpriority(os.PRIO_PROCESS, {other.pid}, 19)",
     ]
-    own = "os.kill(os.getpid(), signal.SIGCONT)"
+    own = "os.kill(os.getpid(), signal.SIGCONT); os.nice(1)"
     before = f"landlockpy._syscall.abi_version = lambda: {abi}" if abi else ""
     assert working([*statements, own], before=before) == [own]
     assert working(statements, confined=False) == statements
