@@ -58,7 +58,8 @@ class Pool:
         self._request, self._engines, self._placement = request, engines, Placement(request)
         # With Ray's own restarts and retries, a case would run again behind the scheduler's back.
         # Its record of each call would keep growing in a pool that stays up.
-        self._actor_class = ray.remote(max_restarts=0, max_task_retries=0, enable_task_events=False)(Worker)
+        options: dict[str, Any] = {"max_restarts": 0, "max_task_retries": 0, "enable_task_events": False}
+        self._actor_class = ray.remote(**options)(Worker)
         self._threads = 2 * max(engines or 0, MAX_ENGINES) + MAX_ENGINES + 2  # A job's calls may outlast it.
         self._workers: list[WorkerSlot] = []
         self._job: _OpenJob | None = None

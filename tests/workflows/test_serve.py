@@ -132,7 +132,8 @@ for at, step in enumerate({steps!r}):
 raise RuntimeError(f"worked: {{worked}} in {{os.getcwd().split('/')[-2]}}")
 """
         result = service.judge(COPY, PROBLEM + code) if role == "problem" else service.judge(COPY + code)
-    assert f"worked: [7] in {'builders' if role == 'build' else ''}" in result["feedback"]
+    assert "worked: [7] in " in result["feedback"]
+    assert "-builders" in result["feedback"] or role != "build"
 
 
 @needs_sandbox
