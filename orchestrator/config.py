@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from orchestrator.errors import UserError, suggestion
+from orchestrator.platform.sandbox import Sandbox
 from orchestrator.records import CacheMode
 from orchestrator.tolerance import Tolerance
 
@@ -58,7 +59,8 @@ class OperatorsConfig:
 @dataclass(frozen=True)
 class MeasureConfig:
     timing: bool = True  # false checks without timing
-    timeout_s: float = 120.0  # for one case, compilation included
+    timeout_s: float = 120.0  # for one case, apart from its builds
+    build_timeout_s: float | None = None  # for the builds of one case; null is five times timeout_s
     tolerance: str = "strict"  # or tf32, or a multiple of the bound such as 4x
     sanitize: int = 0  # how many cases of each operator also run under compute-sanitizer
     cache: str = "auto"  # on a GPU: steady, cold, warm, or auto (the baseline's mode, else steady)
@@ -67,6 +69,10 @@ class MeasureConfig:
     min_samples: int = 8  # a side
     max_samples: int = 64  # a side
     budget_ms: float = 8.0  # past min_samples, sampling stops after this much wall time
+
+    @property
+    def build_limit_s(self) -> float:
+        return self.build_timeout_s or 5 * self.timeout_s
 
     @property
     def cache_mode(self) -> CacheMode:
@@ -88,6 +94,7 @@ class Config:
     operators: OperatorsConfig = field(default_factory=OperatorsConfig)
     measure: MeasureConfig = field(default_factory=MeasureConfig)
     lake: LakeConfig = field(default_factory=LakeConfig)
+    sandbox: Sandbox = field(default_factory=Sandbox)  # for submissions; a sweep runs your own code, and has none
     plugins: list[str] = field(default_factory=list)  # modules or .py files for workers to import: operators, recipes
     seed: int = 0  # inputs depend on this and the case id alone
     resume: str | None = None  # a run to finish
@@ -128,8 +135,12 @@ def _validate(config: Config) -> None:
         "cluster.wait_s": cluster.wait_s,
         "operators.top": config.operators.top,
         "measure.timeout_s": measure.timeout_s,
+        "measure.build_timeout_s": measure.build_timeout_s,
         "measure.precision_pct": measure.precision_pct,
         "measure.budget_ms": measure.budget_ms,
+        "sandbox.memory_gb": config.sandbox.memory_gb,
+        "sandbox.disk_gb": config.sandbox.disk_gb,
+        "sandbox.processes": config.sandbox.processes,
     }
     for key, value in positive.items():
         if value is not None and not value > 0:

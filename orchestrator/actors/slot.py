@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from orchestrator.actors.messages import Place
+from orchestrator.actors.messages import Place, Request
 from orchestrator.platform.gpus import label_of
 from orchestrator.scheduling.scheduler import Shard
 
@@ -19,9 +19,10 @@ class Phase(Enum):
 @dataclass(eq=False)
 class EngineSlot:
     number: int  # No two in a pool's life have the same.
+    is_builder: bool = False  # Its process has no use of the GPU.
     phase: Phase = Phase.STARTING
     call: Any = None
-    shard: Shard | None = None
+    work: Shard | Request | None = None
     failed_starts: float = 0.0  # In a row.
 
 
@@ -37,6 +38,11 @@ class WorkerSlot:
     unwanted: bool = False  # Its GPU is of another model than the pool's.
     received: list[Any] = field(default_factory=list)  # The calls that brought it the job.
     engines: list[EngineSlot] = field(default_factory=list)
+
+    @property
+    def on_gpu(self) -> int:
+        """How many of its slots are for measuring."""
+        return sum(not engine.is_builder for engine in self.engines)
 
     @property
     def gpu(self) -> str:

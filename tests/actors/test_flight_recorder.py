@@ -40,14 +40,23 @@ def test_an_overrun_is_told_from_a_busy_machine(tmp_path, monkeypatch, timeout_s
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     started = warm.Started(["-c", STARVED], cwd=ROOT, **pipes)
     process, clock = psutil.Process(started.pid), engine_handle._TaskClock(FlightRecord(tmp_path))
-    assert not clock.tick(process, "case", 1000)
+    assert not clock.tick(process, "case", engine_handle.TimeLimits(1000))
     os.write(started.stdin.fileno(), b"\n")
     assert started.stdout.readline()
     clock._last -= timeout_s
-    fault = clock.tick(process, "case", timeout_s)
+    fault = clock.tick(process, "case", engine_handle.TimeLimits(timeout_s))
     started.communicate(b"\n")
     assert (fault.case_id, fault.status, fault.explained, fault.outside) == ("case", "timeout", blamed, not blamed)
     assert fault.detail.endswith(said)
+
+
+def test_a_build_counts_towards_its_own_limit_alone(tmp_path, sweep):
+    head = "from orchestrator.platform.builds import BUILDS"
+    job = kernels(tmp_path, head, neg="with BUILDS.building():\n    time.sleep(0.35 if x == -8 else 60)\nreturn -x")
+    limits = "measure.timeout_s=1", "measure.build_timeout_s=2"
+    sweep(*job, *suite(tmp_path, vectors("neg", [8, 9])), *ONE_CPU, *limits, light=True)
+    found = sorted((row["status"], row["reason"]) for row in rows(tmp_path))
+    assert found == [("passed", None), ("timeout", "the candidate did not build within measure.build_timeout_s=2")]
 
 
 def test_a_slow_death_is_a_crash_and_not_a_timeout(tmp_path, sweep):

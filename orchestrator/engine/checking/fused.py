@@ -10,11 +10,11 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from orchestrator.engine.checking import accumulation, error_bound, low_precision, selections
+from orchestrator.engine.checking import accumulation, error_bound, low_precision, piecewise, selections
 from orchestrator.engine.checking.emulation import FACTORS
 from orchestrator.engine.checking.error_bound import EAGER_MULTIPLE, Bound, Difference, compare, size
 from orchestrator.engine.checking.error_profile import ENOUGH_FOR_A_MEAN, ErrorProfile
-from orchestrator.engine.checking.reruns import Results
+from orchestrator.engine.checking.reruns import Reruns, Results
 from orchestrator.engine.checking.values import DoubtedOutput, Doubts, Slack, ValueComparison
 from orchestrator.engine.checking.verdict import Incorrect
 from orchestrator.engine.inputs.operands import Operands
@@ -32,7 +32,7 @@ _FLOAT4_STEP = Bound(0.51, 0.51)
 
 
 def comparison_for(expected: Results, rule: Rule, pristine: Callable[[], Operands], allowed: str) -> ValueComparison:
-    return (FusedComparison if rule.fused else ValueComparison)(expected, rule, pristine, allowed)
+    return (PiecewiseComparison if rule.fused else ValueComparison)(expected, rule, pristine, allowed)
 
 
 @dataclass
@@ -241,6 +241,38 @@ class FusedComparison(ValueComparison):
         within = not (wrong[0] & wrong[1]).any()
         self.tolerated |= within
         return within
+
+
+class PiecewiseComparison(FusedComparison):
+    """Settles the doubts of a large problem without holding all of it in a wider precision."""
+
+    def __init__(self, expected: Results, rule: Rule, pristine: Callable[[], Operands], allowed: str) -> None:
+        super().__init__(expected, rule, pristine, allowed)
+        self._allowed = allowed
+
+    def _unexplained(self, actual: Results, doubts: Doubts) -> Doubts:
+        if not piecewise.is_large(self._expected, self._pristine):
+            return super()._unexplained(actual, doubts)
+        if pieces := piecewise.pieces(self._expected, self._pristine):
+            for rows, inputs in pieces:
+                self._require_rows(actual, rows, inputs)
+            return {}
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return super()._unexplained(actual, doubts)
+        self._truth = dict(self._expected)
+        self._reruns = Reruns(self._expected, partial(piecewise.never_widened, self._pristine))
+        self._ties = self._ties and selections.Ties(self._reruns, actual)
+        return super()._unexplained(actual, doubts)
+
+    def _require_rows(self, actual: Results, rows: slice, inputs: Callable[[], Operands]) -> None:
+        piece = FusedComparison(piecewise.rows_of(self._expected, rows), self._rule, inputs, self._allowed)
+        try:
+            piece.require(piecewise.rows_of(actual, rows))
+        except Incorrect as error:
+            where = f"in rows {rows.start:,} to {rows.stop - 1:,} of the batch, with indices from the first of them"
+            raise Incorrect(f"{where}: {error}", error.failure.wrong_outputs) from None
+        self.tolerated |= piece.tolerated
+        self.vacuous |= piece.vacuous
 
 
 def _with_choices(
