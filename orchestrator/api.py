@@ -15,8 +15,9 @@ from orchestrator.engine.checking.random_state import keeping_random_state
 from orchestrator.engine.checking.verdict import ProcessDamaged, Skipped, Verdict
 from orchestrator.engine.checking.wrong_map import describe_wrong_output
 from orchestrator.engine.inputs.arguments import Arguments, Reference
-from orchestrator.engine.inputs.neighbours import Neighbour, Neighbourhood
+from orchestrator.engine.inputs.neighbours import Neighbourhood
 from orchestrator.engine.inputs.prepared_call import PreparedCall
+from orchestrator.engine.inputs.trials import Neighbour
 from orchestrator.engine.pipeline import Engine, Result
 from orchestrator.engine.runner import as_row
 from orchestrator.errors import UserError, describe
@@ -25,7 +26,7 @@ from orchestrator.operators.operator import EAGER_REPLACED, Kernel
 from orchestrator.operators.problems.integers import IntegerTypes
 from orchestrator.operators.problems.parameters import with_drawn_parameters
 from orchestrator.operators.recipes.sequence import NeedsGpu
-from orchestrator.records import Case, Status
+from orchestrator.records import Case, Flag, Status
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -106,7 +107,7 @@ def check(
     `tolerance` is as `measure.tolerance`. With `backward`, gradients are checked too: those of every float tensor, or
     of the arguments that it names. `overwrites` names the arguments that the candidate may leave anything in.
     `integers` maps arguments to `Offsets`, `Counts` or `Indices`, or to None to keep their values.
-    With `edge`, other shapes, layouts and scalars are checked too, and the smallest that fails is reported.
+    With `edge`, other shapes, layouts, dtypes and scalars are checked too, and the smallest that fails is reported.
     """
     config = MeasureConfig(timing=False, tolerance=tolerance)
     arguments = Arguments.of(args, kwargs, device)
@@ -117,21 +118,25 @@ def check(
         return own
     with _guarded(arguments.device, config):
         neighbourhood = Neighbourhood(arguments, reference, prepared, seed)
-        waiting = neighbourhood.find(candidate)
+        waiting = neighbourhood.find(candidate, Flag.INTERPRETED in result.flags, tolerance == "strict")
 
     def run(neighbour: Neighbour) -> Result:
-        # A formula that is sound at the author's size may cancel more at many times that size.
-        settings = replace(config, tolerance="4x") if neighbour.is_far and tolerance == "strict" else config
+        settings = replace(config, tolerance=f"{neighbour.slack}x") if tolerance == "strict" else config
         return _run(candidate, reference, neighbourhood.arguments_of(neighbour), seed, settings)[0]
 
-    return _with_edges(own, neighbourhood.own, waiting, run)
+    found, passed = _with_edges(own, neighbourhood.own, waiting, run)
+    if not found:
+        return found
+    with _guarded(arguments.device, config):
+        waiting = [[one] for one in neighbourhood.mixes(passed)]
+    return _with_edges(found, neighbourhood.own, waiting, run)[0]
 
 
 def _with_edges(
     own: CheckResult, given: Neighbour, waiting: list[list[Neighbour]], run: Callable[[Neighbour], Result]
-) -> CheckResult:
-    """Checks the neighbours from the smallest up, until one fails. `own` is the result on the given shapes."""
-    passed, declined, seen = list[str](), list[str](), set[Neighbour]()
+) -> tuple[CheckResult, list[Neighbour]]:
+    """Checks the neighbours from the smallest up, until one fails. It gives `own` extended, and those that passed."""
+    edges, passed, declined, seen = own.edges, list[Neighbour](), list(own.declined), set[Neighbour]()
     while waiting:
         waiting.sort(key=lambda alternatives: alternatives[0].elements)
         neighbour, *others = waiting.pop(0)
@@ -141,7 +146,7 @@ def _with_edges(
         result = run(neighbour)
         status, reason = result.verdict.status, result.verdict.reason
         if status is Status.PASSED:
-            passed.append(neighbour.description)
+            passed.append(neighbour)
         elif _is_declined(result.verdict, neighbour):
             declined.append(f"{neighbour.description}: {reason}")
             if others:
@@ -154,15 +159,18 @@ def _with_edges(
             also = "" if own else ". The given shapes fail too"
             own = replace(_check_result(result), reason=f"with {neighbour.description}: {reason}{also}")
             break
-    return replace(own, edges=tuple(passed), declined=tuple(declined))
+    return replace(own, edges=(*edges, *(one.description for one in passed)), declined=tuple(declined)), passed
 
 
 def _is_declined(verdict: Verdict, neighbour: Neighbour) -> bool:
-    """A loud refusal is no wrong answer. On a guess, so is any exception, and a result of another shape."""
+    """A loud refusal is no wrong answer. On a guess, so is any exception, and a result of another shape or dtype."""
     if verdict.status is Status.ERROR:
         return neighbour.is_guess or bool(verdict.failure and verdict.failure.is_refusal)
     if verdict.status is Status.INCORRECT and neighbour.is_guess and (found := verdict.evidence):
-        got, expected = ([getattr(one, "shape", None) for one in flatten(side)] for side in (found.got, found.expected))
+        got, expected = (
+            [(one.shape, one.dtype) if isinstance(one, torch.Tensor) else None for one in flatten(side)]
+            for side in (found.got, found.expected)
+        )
         return None not in got and got != expected
     return verdict.status is Status.UNSUPPORTED
 
@@ -250,7 +258,7 @@ def _guarded(device: torch.device, config: MeasureConfig) -> Iterator[tuple[Engi
         yield engine, guard
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=8)
 def _engine(device: torch.device, config: MeasureConfig) -> Engine:
     """Starts an engine and keeps it, since one that times measures its GPU's rates as it starts."""
     validate_measure(config)

@@ -46,6 +46,7 @@ class Round(StrEnum):
     SHIFTED = "shifted"  # every input has a positive mean, so a term that would average out to nothing shows
     SIGNED = "signed"  # rows with means of both signs, and rows and blocks of zeros
     MASKED = "masked"  # logits with runs and rows of -inf
+    PEAKED = "peaked"  # each row's target has most of the probability
     FAINT = "faint"  # every input is nearly zero, so an epsilon decides the result
     EMPTY = "empty"  # integer inputs give empty sequences and experts, and hold their sentinels
     FULL = "full"  # one sequence or expert takes all that it can

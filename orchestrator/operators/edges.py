@@ -54,23 +54,54 @@ def expanded(spec: TensorSpec) -> TensorSpec:
     return replace(spec, stride=(0, *contiguous_strides(spec.shape[1:])))
 
 
-_INPUT_LAYOUTS = {"padded": padded, "transposed": transposed, "permuted": permuted, "expanded": expanded}
+def sliced(spec: TensorSpec) -> TensorSpec:
+    """Only the first dimension has gaps, as in the queries of a fused QKV, or in one column of a table."""
+    strides = contiguous_strides(spec.shape)
+    return spec if len(strides) in (0, 2) else replace(spec, stride=(3 * strides[0], *strides[1:]))
+
+
+def strided(spec: TensorSpec) -> TensorSpec:
+    """As `x[..., ::2]` is. Unlike a transposed tensor, it can be viewed as a matrix without a copy."""
+    return spec if _is_statistic(spec) else _spread(spec, padding=0, step=2)
+
+
+def column_major(spec: TensorSpec) -> TensorSpec:
+    *outer, rows, columns = range(max(len(spec.shape), 2))
+    return spec if _is_statistic(spec) else _in_order(spec, [*outer, columns, rows])
+
+
+def channels_last(spec: TensorSpec) -> TensorSpec:
+    return spec if len(spec.shape) < 4 or _is_statistic(spec) else _in_order(spec, [0, *range(2, len(spec.shape)), 1])
+
+
+INPUT_LAYOUTS: dict[str, Layout] = {
+    layout.__name__: layout
+    for layout in (padded, transposed, permuted, expanded, sliced, strided, column_major, channels_last)
+}
+SHARED_GRADIENTS = "gradients shared"  # Autograd gives both terms of a sum one tensor, so it may not be overwritten.
 GRADIENT_LAYOUTS: dict[str, Layout] = {
     "gradients padded": lambda spec: _spread(spec, 0, step=2) if len(spec.shape) == 1 else padded(spec),
     "gradients transposed": transposed,
     "gradients permuted": permuted,
     "gradients expanded": lambda spec: replace(spec, stride=(0,) * len(spec.shape)),  # As `sum().backward()` gives.
+    SHARED_GRADIENTS: lambda spec: spec,
 }
 
 
-def other_layouts(specs: Sequence[TensorSpec], written: Collection[int]) -> Iterator[tuple[int, str, TensorSpec]]:
+def other_layouts(
+    specs: Sequence[TensorSpec], written: Collection[int], is_fused: bool = True
+) -> Iterator[tuple[int, str, TensorSpec]]:
     """A tensor's place, a layout's name, and the tensor in that layout.
 
-    One tensor changes at a time, which shows a kernel that takes the strides of one for those of another.
+    One tensor changes at a time, which shows a kernel that takes the strides of one for those of another. A vector
+    gets gaps only in a fused kernel, and only if it has an entry for each row: a weight or bias has none in practice.
     """
+    rows = {spec.shape[0] for spec in specs if len(spec.shape) > 1}
+    rows -= {spec.shape[-1] for spec in specs if len(spec.shape) > 1}
     for at in sorted(sorted(range(len(specs)), key=lambda at: -specs[at].numel)[:_MAX_TENSORS]):
         seen = {_used_strides(specs[at])}
-        for kind, layout in _INPUT_LAYOUTS.items():
+        may_have_gaps = not _is_statistic(specs[at]) or (is_fused and specs[at].numel in rows)
+        for kind, layout in INPUT_LAYOUTS.items() if may_have_gaps else ():
             spec = layout(specs[at])
             if _used_strides(spec) not in seen and not (layout is expanded and at in written):
                 seen.add(_used_strides(spec))
@@ -82,7 +113,7 @@ def gradient_layouts(outputs: Sequence[Shape]) -> Iterator[str]:
     specs = [TensorSpec(shape, "f32") for shape in outputs]
     seen = [list(map(_used_strides, specs))]
     for name, layout in GRADIENT_LAYOUTS.items():
-        if (strides := [_used_strides(layout(spec)) for spec in specs]) not in seen:
+        if (strides := [_used_strides(layout(spec)) for spec in specs]) not in seen or name == SHARED_GRADIENTS:
             seen.append(strides)
             yield name
 

@@ -20,6 +20,9 @@ Test = tuple[str, Any]  # A comparison, such as "eq", and the constant in it.
 
 WINDOW = re.compile("window")  # It looks like `max_seqlen` or a tile's size, and yet any length may pass it.
 TILE_NAME = re.compile("block|group|chunk|tile|page")
+TOP_K = re.compile("^(top_?)?k$")
+ID_COUNT = re.compile("^(num|n)_.*(experts|classes|bins|segments)$|^vocab")
+_CAP = re.compile("cap(ping)?$")
 _OFF_AT_ZERO = re.compile("decay|smoothing|momentum")
 _OPTIONAL_FLOATS = re.compile("scale|cap$|limit|clamp|temperature|_p$")
 _NO_QUANTITY = re.compile(r"^(dim|axis|args\[\d+\])$|seed|bits")
@@ -72,6 +75,7 @@ def other_values(name: str, value: Any, tests: Collection[Test] = (), may_be_lim
         found = [0.3] if _OPTIONAL_FLOATS.search(name) else [5] if name.endswith(("window", "top_k")) else []
     elif type(value) is float and 0 <= value < math.inf:
         found = [0.1 if value < _SMALL else value // 2 if value > 2 and value.is_integer() else round(0.75 * value, 6)]
+        found += [2.0] if _CAP.search(name) and value > 2 else []  # Under a high cap, exp(-cap) is as good as 0.
         found += map(float, [*switches, *([0] if _OFF_AT_ZERO.search(name) else [])])
     elif type(value) is int and not _NO_QUANTITY.search(name):
         choices = {int(one) for kind, one in tests if kind in ("eq", "ne") and not isinstance(one, str)}

@@ -45,6 +45,7 @@ class Arguments:
     backward: bool | Collection[str] = False  # These two are as a problem's settings.
     overwrites: Collection[str] = ()
     gradient_layout: str | None = None
+    is_brief: bool = False
     integers: IntegerTypes = field(default_factory=dict)
 
     @classmethod
@@ -118,6 +119,7 @@ class Arguments:
             overwrites=_names("overwrites", self.overwrites, parameters),
             differentiated=differentiated,
             gradient_layout=self.gradient_layout,
+            is_brief=self.is_brief,
             adopt=adopt,
         )
 

@@ -160,7 +160,8 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
         with_backward = Differentiation(places, overwritten, tracked).around
         upstream = [f"gradient of output {at}" for at in tracked]
         args = [*args, *(_like(seen.outputs[at], instance.gradient_layout) for at in tracked)]
-        names, scratch = [*names, *upstream], {*scratch, *upstream}
+        names += upstream
+        scratch |= set() if instance.gradient_layout == edges.SHARED_GRADIENTS else set(upstream)
         labels = [f"the gradient of {name}" for name, _ in with_gradient]
         rule = replace(rule, output_names=dict(enumerate(labels, len(seen.outputs))))
     rule = replace(
@@ -168,7 +169,7 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
         scratch=scratch,
         rounds=_rounds(instance, seen, floats),
         structured=floats.structured,
-        tentative=set(Round) - {Round.ORDINARY, Round.TIED, *INTEGER_ROUNDS},
+        tentative=set(Round) - {Round.ORDINARY, Round.TIED, Round.JUMPS, *INTEGER_ROUNDS},
         aliasing_matters=False,
         fused=_fused_spec(instance, seen, call, backward),
     )
@@ -221,6 +222,8 @@ def _fused_spec(instance: Instance, seen: Observation, call: Call, backward: boo
 
 
 def _rounds(instance: Instance, seen: Observation, floats: FloatInputs) -> Any:
+    if instance.is_brief:
+        return always(*floats.rounds)
     # A layer's bias swallows inputs near zero, and a norm after it would magnify nothing but rounding errors.
     has_layers = isinstance(instance.reference, nn.Module) and seen.operators & {"addmm", "convolution"}
     if has_layers or seen.operators & _COARSE_NEAR_ZERO:

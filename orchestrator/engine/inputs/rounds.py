@@ -35,6 +35,7 @@ _DESCRIPTIONS = {
     Round.SHIFTED: "on values with a positive mean",
     Round.SIGNED: "on values with negative means, which may have rows and blocks of zeros",
     Round.MASKED: "on logits with runs of -inf, or far below zero",
+    Round.PEAKED: "on logits that give each target most of the probability",
     Round.FAINT: "with every input near zero, where an epsilon matters",
 }
 

@@ -5,7 +5,7 @@ held between the integers and the sizes has to hold afterwards too, although it 
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import combinations
 from typing import Any
 
@@ -13,10 +13,14 @@ import torch
 from torch import Tensor
 
 _Change = tuple[int, int]  # A size, before and after.
+_PACKED = 2**24
 
 
-def integers_stay_valid(before: Any, after: Any) -> bool:
-    """Each is a call's arguments, in nested lists, tuples and dicts. They differ only in shapes and numbers."""
+def integers_stay_valid(before: Any, after: Any, may_repeat: Collection[Tensor] = ()) -> bool:
+    """Each is a call's arguments, in nested lists, tuples and dicts. They differ only in shapes and numbers.
+
+    The tensors of `before` that `may_repeat` have distinct rows only by chance.
+    """
     pairs = list(zip(_leaves(before), _leaves(after), strict=True))
     sizes = Counter[_Change]()  # Each with the most times that it occurs in one tensor.
     for old, new in pairs:
@@ -25,8 +29,10 @@ def integers_stay_valid(before: Any, after: Any) -> bool:
         if not isinstance(old, Tensor):
             if not _numbers_fit(torch.tensor(old), torch.tensor(new), set(sizes)):
                 return False
-        elif _may_be_metadata(old) and not _tensor_fits(old.cpu().long(), new.cpu().long(), sizes):
-            return False
+        elif may_be_metadata(old):
+            kept_distinct = range(any(old is one for one in may_repeat), old.dim())
+            if not _tensor_fits(old.cpu().long(), new.cpu().long(), sizes, kept_distinct):
+                return False
     return True
 
 
@@ -47,9 +53,11 @@ def _is_size_like(value: Any) -> bool:
     return type(value) is int and abs(value) < 2**48
 
 
-def _may_be_metadata(tensor: Tensor) -> bool:
-    """Integers of one byte hold quantised or packed values."""
-    return tensor.numel() > 0 and tensor.itemsize > 1 and not (tensor.is_floating_point() or tensor.is_complex())
+def may_be_metadata(tensor: Tensor) -> bool:
+    """Integers of one byte hold quantised or packed values, and so does a matrix that uses all 32 bits."""
+    if not tensor.numel() or tensor.itemsize == 1 or tensor.is_floating_point() or tensor.is_complex():
+        return False
+    return not (tensor.dtype is torch.int32 and tensor.dim() > 1 and tensor.float().abs().median() > _PACKED)
 
 
 def _changes(old: Tensor, new: Tensor) -> Counter[_Change]:
@@ -64,7 +72,7 @@ def _numbers_fit(old: Tensor, new: Tensor, sizes: set[_Change]) -> bool:
     return _totals_fit(old, new, sizes)
 
 
-def _tensor_fits(old: Tensor, new: Tensor, sizes: Counter[_Change]) -> bool:
+def _tensor_fits(old: Tensor, new: Tensor, sizes: Counter[_Change], kept_distinct: range) -> bool:
     top, new_top = int(old.max()), int(new.max())
     # An axis that it is cut along bounds it only if it is a permutation of that axis.
     cut = Counter((size, other) for size, other in _changes(old, new) if other < size)
@@ -72,7 +80,7 @@ def _tensor_fits(old: Tensor, new: Tensor, sizes: Counter[_Change]) -> bool:
     bounds = _with_products(sizes - cut) | {(old.shape[dim], new.shape[dim]) for dim in permuted}
     if any(top <= size and new_top + (top < size) > other for size, other in bounds):
         return False
-    if any(new.shape[dim] > size and _are_distinct(old, dim) for dim, size in enumerate(old.shape)):
+    if any(new.shape[dim] > old.shape[dim] and _are_distinct(old, dim) for dim in (*kept_distinct, *permuted)):
         return False
     return _totals_fit(old, new, _with_products(sizes) if old.dim() == 1 else set(sizes))
 

@@ -1,5 +1,6 @@
 """The values of a problem's float inputs in each round: as varied as their domains and the reference allow."""
 
+import math
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from orchestrator.operators.narrow import is_narrow
 
 _FAINT_GAIN = 2.0**-20  # A variance of 1e-12, which is the smallest epsilon in common use.
 _FAINT_F16_GAIN = 2.0**-11  # Near the end of its normal numbers.
+_NEARLY_ZERO = 1e-3  # A test against less than this is a test for zero.
 _SCALAR_RATIO = 16  # A tensor this much smaller than the largest holds scales or rates.
 _MOST_STUDIED = 2**26  # Elements of an input that the problem makes. Finding its domain takes several copies in f32.
 _CODED = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)  # Every value of these is as good as another.
@@ -46,6 +48,8 @@ class FloatInputs:
         self.is_observed = self.takes_zeros = False
         self._written: Collection[str] = ()
         self._logits: list[int] = []
+        self._lowered: list[int] = []  # Logits that may have a row far below zero.
+        self._tested: dict[int, list[float]] = {}
         self._spoilable: list[int] = []
 
     def observe(self, call: Call, uses: Consumers, written: Collection[str], backward: bool) -> None:
@@ -68,11 +72,18 @@ class FloatInputs:
                 self.structured.add(name)
             if not (is_narrow(tensor.dtype) or overlaps(tensor) or not tensor.dim()):
                 self._logits += [at] if _are_logits(uses, at, tensor, domain) and _may_be_masked(domain) else []
+                self._lowered += [at] if domain.is_free and (at in self._logits or uses.are_capped_logits(at)) else []
                 self._spoilable += [] if domain.copies else [at]
+                is_rate = tensor.numel() * _SCALAR_RATIO <= largest
+                if not (backward or domain.is_structured) and (tested := _worth_planting(uses.tested[at], is_rate)):
+                    self._tested[at] = tested
         selects = bool(uses.operators & _SELECTIONS)
         self.is_observed, self._written = True, written
         self.takes_zeros = not selects and not (backward and uses.operators & _KINKS)
-        self.rounds = [Round.SIGNED, *([Round.MASKED] if self._logits else [])]
+        self.rounds = [Round.SIGNED, *([Round.MASKED] if self._logits or self._lowered else [])]
+        self.rounds += [Round.JUMPS] if self._tested else []
+        halves = [leaves[at][1] for at in self._lowered if backward and leaves[at][1].itemsize == 2]
+        self.rounds += [Round.PEAKED] if any(special_values.labels_of(call, logits) for logits in halves) else []
         if uses.operators & _RANKINGS and not backward:
             self.rounds.append(Round.TIED)
         if self._spoilable and (uses.selects_parts or written) and not selects:  # A tie may decide what is read.
@@ -101,15 +112,26 @@ class FloatInputs:
         return special_values.is_well_defined(draw.call, self._written)
 
     def plant(self, draw: Draw) -> None:
-        """Adds the round's -inf or NaN, once every tensor is filled."""
-        if draw.round is Round.MASKED:
-            tensors = [tensor for _, tensor in draw.call.leaves(Tensor)]
-            for at in self._logits:
-                if self.domains.get(at, Domain()).is_free:
-                    special_values.lower_a_row(tensors[at])
+        """Adds the round's special values, once every tensor is filled."""
+        tensors = [tensor for _, tensor in draw.call.leaves(Tensor)]
+        if draw.round is Round.PEAKED:
+            for at in self._lowered:
+                special_values.favour_targets(draw.call, tensors[at])
+        elif draw.round is Round.JUMPS:
+            for at, constants in self._tested.items():
+                special_values.plant_constants(draw.call, self._written, tensors[at], constants)
+        elif draw.round is Round.MASKED:
+            for at in self._lowered:
+                special_values.lower_a_row(tensors[at])
             special_values.mask_logits(draw.call, self._written, [tensors[at] for at in self._logits], draw.generator)
         elif draw.round is Round.IRRELEVANT:
             special_values.spoil_unread(draw.call, self._written, self._spoilable)
+
+
+def _worth_planting(tested: list[float], is_rate: bool) -> list[float]:
+    """NaN and infinities. Also 0 and 1 in a tensor of scales or rates, where they switch a row's sampling off."""
+    switches = [float(round(one)) for one in tested if is_rate and (abs(one) < _NEARLY_ZERO or abs(one) == 1)]
+    return list(dict.fromkeys([*switches, *(one for one in tested if not math.isfinite(one))]))
 
 
 def _signed_means(draw: Draw, tensor: Tensor) -> None:

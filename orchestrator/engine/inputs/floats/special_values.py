@@ -18,6 +18,7 @@ from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, bas
 _BLOCK = 128  # The largest that quantisation commonly uses.
 _MOST_FOLLOWED = 2**29  # Elements. Following one takes five bytes, and more for each copy of it.
 _WHOLE = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_TARGET_MARGIN = 3.0  # The target's probability is then 0.95.
 _FAR_BELOW = 256.0  # A logit this far below zero has an exponential of 0 in f32.
 
 
@@ -80,7 +81,7 @@ def plant_zeros(tensor: Tensor) -> None:
 def mask_logits(call: Call, written: Collection[str], logits: Sequence[Tensor], generator: torch.Generator) -> None:
     """Gives them runs of -inf, and whole rows of it too if the reference has an answer for those."""
     originals = [tensor.clone() for tensor in logits]
-    for whole_rows in (True, False):
+    for whole_rows in (True, False) if logits else ():
         for turn, tensor in enumerate(logits):
             tensor.masked_fill_(_runs(call, tensor, turn, whole_rows, generator), -math.inf)
         if is_well_defined(call, written):
@@ -93,6 +94,28 @@ def lower_a_row(logits: Tensor) -> None:
     """Shows a running maximum that starts from zero."""
     if logits.dim() > 1:
         logits[tuple(size // 2 for size in logits.shape[:-1])] -= _FAR_BELOW
+
+
+def labels_of(call: Call, logits: Tensor) -> list[Tensor]:
+    """The integer inputs that have an entry for each row, as indices into it."""
+    *rows, width = logits.shape
+    found = (one for _, one in call.leaves(Tensor) if one.dtype in (torch.int32, torch.int64))
+    return [one.long().clamp(0, width - 1).reshape(*rows, 1) for one in found if one.numel() == math.prod(rows)]
+
+
+def favour_targets(call: Call, logits: Tensor) -> None:
+    """As a trained model does. The gradient p - 1 then cancels, which shows a probability that was rounded first."""
+    for labels in labels_of(call, logits)[:1]:
+        logits.sub_(logits.float().logsumexp(-1, keepdim=True) + _TARGET_MARGIN).scatter_(-1, labels, 0.0)
+
+
+def plant_constants(call: Call, written: Collection[str], tensor: Tensor, constants: Sequence[float]) -> None:
+    """Each goes into a few elements, if the reference has an answer for it."""
+    for turn, constant in enumerate(constants):
+        original, places = tensor.clone(), torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape)
+        tensor.masked_fill_(places % max(len(constants) + 1, tensor.numel() // 3 | 1) == turn, constant)
+        if not is_well_defined(call, written):
+            tensor.copy_(original)
 
 
 def _runs(call: Call, tensor: Tensor, turn: int, whole_rows: bool, generator: torch.Generator) -> Tensor:
@@ -108,10 +131,9 @@ def _runs(call: Call, tensor: Tensor, turn: int, whole_rows: bool, generator: to
         mask[start + 1 :: 8, -run:] = True
         if len(mask) > 4 and width > 16:
             mask[start + 2 :: 8].bernoulli_(0.25, generator=generator)
-    for _, labels in call.leaves(Tensor):  # A target's own logit is never masked.
-        if labels.dtype in (torch.int32, torch.int64) and labels.numel() == len(mask):
-            mask.scatter_(1, labels.reshape(-1, 1).long().clamp(0, width - 1), False)
-            whole_rows = False
+    for labels in labels_of(call, tensor):  # A target's own logit is never masked.
+        mask.scatter_(1, labels.view(-1, 1), False)
+        whole_rows = False
     if whole_rows and len(mask) > 1:
         mask[-1] = True
     return mask.view(tensor.shape)

@@ -1,5 +1,6 @@
 """What a reference does with each float input: which operators take it, and which of its elements are never read."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +27,8 @@ _SHAPE_ONLY = _names("empty_like full_like new_empty new_full new_ones new_zeros
 _PARTIAL = _names("copy embedding gather index index_select masked_fill select slice split_with_sizes unbind where")
 _SOFTMAXES = _names("_softmax _log_softmax _safe_softmax logsumexp logaddexp attention_mask")
 _MAXIMA = _names("amax max maximum")
-_RANKING = _names("argmax eq ge gt le lt ne sort topk") | _MAXIMA
+_COMPARISONS = _names("eq ge gt le lt ne")
+_RANKING = _names("argmax sort topk") | _COMPARISONS | _MAXIMA
 _PRODUCTS = _names("addmm attention baddbmm bmm convolution mm mv")
 _ACTIVATIONS = _names("gelu native_group_norm native_layer_norm relu sigmoid silu softplus tanh")
 
@@ -44,9 +46,10 @@ class Consumers(OperatorObserver):
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__()
-        self._sources = StorageTable(frozenset[int]())
+        self._sources, self._copied = StorageTable(frozenset[int]()), StorageTable[int | None](None)
         for at, tensor in enumerate(tensors):
-            self._sources[tensor] = frozenset([at])
+            self._sources[tensor], self._copied[tensor] = frozenset([at]), at
+        self.tested: dict[int, list[float]] = defaultdict(list)  # The constants that an input, as it is, is tested for.
         self._consumers: dict[int, set[str]] = defaultdict(set)
         self.operators: set[str] = set()  # Those that took a float.
         self.selects_parts = False  # Whether some elements of an input may go unread.
@@ -54,6 +57,9 @@ class Consumers(OperatorObserver):
     def are_logits(self, at: int) -> bool:
         """Whether it goes into a softmax, and into nothing that a kernel could compute in a way that -inf spoils."""
         return self._is_normalised(at) and not self._consumers[at] & (_PRODUCTS | _ACTIVATIONS | {"cumsum"})
+
+    def are_capped_logits(self, at: int) -> bool:
+        return "tanh" in self._consumers[at] and bool(self.operators & _SOFTMAXES)
 
     def is_only_ranked(self, at: int) -> bool:
         return "topk" in self._consumers[at] and self._consumers[at] <= _RANKING
@@ -75,6 +81,7 @@ class Consumers(OperatorObserver):
         operands, results = [] if in_backward_pass() else _floats([args, list(kwargs.values())]), _floats(result)
         if operands:
             self.operators.add(name)
+            self._note_test(name, args, result)
         for position, operand in enumerate(operands):
             if not (sources := self._sources[operand]) or name in _SHAPE_ONLY:
                 continue
@@ -89,6 +96,18 @@ class Consumers(OperatorObserver):
         for one in results if carried else ():
             self._sources[one] |= carried
         return result
+
+    def _note_test(self, name: str, args: Any, result: Any) -> None:
+        if not args or (at := self._copied[args[0]]) is None:
+            return
+        if name in ("_to_copy", "clone"):
+            self._copied[result] = at
+        elif name in ("isnan", "nan_to_num"):
+            self.tested[at].append(math.nan)
+        elif name in _COMPARISONS and type(args[1]) in (int, float):
+            self.tested[at].append(args[1])
+        elif result is args[0]:  # It is changed in place.
+            self._copied[result] = None
 
 
 def _is_the_scaled_one(name: str, operand: Tensor, operands: list[Tensor]) -> bool:

@@ -28,10 +28,17 @@ from orchestrator.engine.inputs.integers.roles import (
     required_relations,
 )
 from orchestrator.engine.inputs.integers.stated import stated_role
-from orchestrator.engine.inputs.integers.uses import COMPARISONS, IntegerUse, ReferenceTrace, is_integer, trace
+from orchestrator.engine.inputs.integers.uses import (
+    COMPARISONS,
+    FINITE_MASKED_ROW,
+    IntegerUse,
+    ReferenceTrace,
+    is_integer,
+    trace,
+)
 from orchestrator.engine.inputs.integers.values import Edges, new_indices, new_lengths, new_mask
 from orchestrator.engine.inputs.operands import Operands
-from orchestrator.operators.call import Call
+from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.draw import INTEGER_ROUNDS, Draw, Origin, Round, overlaps
 from orchestrator.operators.operator import Operator
 from orchestrator.operators.problems.integers import IntegerTypes
@@ -126,7 +133,15 @@ class IntegerEdges:
                 self._try_python_uses(call, at, values[at])
             roles = self._roles(call, values)
         has_edges = any(not isinstance(role, RowsRole) for role in roles.values())
-        return INTEGER_ROUNDS if has_edges else (Round.REARRANGED,) if roles else ()
+        empty = (Round.EMPTY,) if self._patterns(call, values, roles) else ()
+        return INTEGER_ROUNDS if has_edges else (Round.REARRANGED, *empty) if roles else empty
+
+    def _patterns(self, call: Call, values: Values, roles: Mapping[int, Role]) -> list[int]:
+        """The masks of a softmax that are otherwise kept, such as causal ones."""
+        leaves = list(call.leaves(Tensor)) if self.may_infer and self.seen.has_softmax else []
+        masks = [at for at, (name, one) in enumerate(leaves) if name not in self.types and not overlaps(one)]
+        masks = [at for at in masks if at in values and values[at].dim() > 1 and not self.seen.uses[at].is_integer]
+        return [at for at in masks if isinstance(roles.get(at), RowsRole | None)]
 
     def _values(self, call: Call) -> Values:
         tensors = [tensor for _, tensor in call.leaves(Tensor)]
@@ -142,30 +157,36 @@ class IntegerEdges:
         ends = [at for at, role in roles.items() if is_padding(role) and at not in stated] if self.is_padded else []
         return {at: role for at, role in roles.items() if at not in ends}
 
-    def _trace(self, call: Call, changed: Values) -> ReferenceTrace | None:
+    def _trace(self, call: Call, changed: Values, spoils: bool = False) -> ReferenceTrace | None:
         copy = Call(self.forward, call.args[: self.arguments], call.kwargs).map(Tensor, Tensor.clone)
         for at, (_, tensor) in enumerate(copy.leaves(Tensor)):
             if at in changed:
                 tensor.copy_(changed[at])
-        return trace(copy, may_be_opaque=self.seen.is_opaque)
+        return trace(copy, may_be_opaque=self.seen.is_opaque, spoils_masked_rows=spoils)
 
-    def _has_answer(self, found: ReferenceTrace | None) -> bool:
-        if not found:
-            return False
+    def _answer(self, call: Call, changed: Values) -> ReferenceTrace | None:
+        """The call with these values, if a kernel can be held to its result."""
+        if not (found := self._trace(call, changed)):
+            return None
+        if FINITE_MASKED_ROW in found.hazards - self.seen.hazards and (spoiled := self._trace(call, changed, True)):
+            pairs = zip(flatten(found.result), flatten(spoiled.result), strict=False)
+            if not found.updates and all(torch.equal(*pair) for pair in pairs if isinstance(pair[0], Tensor)):
+                found.hazards.remove(FINITE_MASKED_ROW)  # The reference says itself what such a row gives.
         # A sentinel that the reference tests for may wrap round, in a read whose result is then masked.
         masked = {("sentinel wraps", at) for at, use in self.seen.uses.items() if use.tests_for_nothing}
         if found.hazards - self.seen.hazards - masked:
-            return False
+            return None
         # An input that goes unused has no gradient, where a kernel would give zeros.
-        return not self.backward or all(found.uses[at].is_read >= use.is_read for at, use in self.seen.uses.items())
+        reads_all = all(found.uses[at].is_read >= use.is_read for at, use in self.seen.uses.items())
+        return found if reads_all or not self.backward else None
 
     def _try_python_uses(self, call: Call, at: int, value: Tensor) -> None:
         """What Python does with a number leaves no operator to see, but shows in how much work the reference does."""
 
         def work_with(largest: int) -> float:
             changed = value.flatten().index_fill(0, value.argmax(), largest).view(value.shape)
-            found = self._trace(call, {at: changed})
-            return found.work if found and self._has_answer(found) else math.inf
+            found = self._answer(call, {at: changed})
+            return found.work if found else math.inf
 
         use, largest = self.seen.uses[at], int(value.max())
         if value.dim() > 1 or use.size or largest < 1:
@@ -186,10 +207,21 @@ class IntegerEdges:
                 continue
             tried.append(new)
             changed = {at: new[at] for at in roles}
-            if self._has_answer(self._trace(call, changed)):
+            if self._answer(call, changed):
                 for at, value in changed.items():
                     draw.assign(tensors[at], value)
-                return
+                break
+        for at in self._patterns(call, values, roles) if draw.round is Round.EMPTY else ():
+            self._mask_a_row(draw, at, tensors[at])
+
+    def _mask_a_row(self, draw: Draw, at: int, mask: Tensor) -> None:
+        """As for a padding token. Only the reference shows which value masks, and whether it allows for such a row."""
+        rows = torch.tensor([mask.shape[-2] // 2], device=mask.device)
+        options = [mask.index_fill(-2, rows, value) for value in (False, True)]
+        answers = [self._answer(draw.call, {at: option}) for option in options]
+        for option, found, other in zip(options, answers, reversed(answers), strict=True):
+            if found and other and found.masked_rows > other.masked_rows:
+                draw.assign(mask, option)
 
 
 def _fits(value: Tensor, dtype: torch.dtype) -> bool:

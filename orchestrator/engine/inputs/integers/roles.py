@@ -175,8 +175,13 @@ def _role(value: Tensor, use: IntegerUse, seen: ReferenceTrace, dims: set[int]) 
         return None
     firsts = value[..., 0] if value.dim() > 1 else flat  # A table may be read only as far as a length.
     is_subscript = use.on_host and set(firsts[firsts >= 0].tolist()) <= seen.subscripts
+    slots = set(flat[flat >= 0].tolist()) if use.on_host and value.dim() == 1 else set()
+    pages = (size for size in dims if 1 < size < high)
+    is_slot = bool(slots) and any(all(set(divmod(one, size)) <= seen.subscripts for one in slots) for size in pages)
+    is_subscript |= is_slot
     if use.is_index or use.equals or use.thresholds or is_subscript or (_counts_up(flat) and not use.on_host):
-        return None if use.is_length and _counts_up(flat) else _index_role(value, use)
+        starts_at_0 = use.is_split or use.writes or is_subscript
+        return None if use.is_length and _counts_up(flat) else _index_role(value, use, starts_at_0)
     return RowsRole() if value.dim() and len(value) > 1 and not (use.is_length or _is_sorted(flat)) else None
 
 
@@ -187,7 +192,7 @@ def _partition(form: str, lengths: Tensor, high: int | None = None) -> Role | No
     return LengthsRole(form, lengths, True, 0, high or int(lengths.sum()), step if step >= _MIN_ALIGNMENT else 1)
 
 
-def _index_role(value: Tensor, use: IntegerUse) -> Role | None:
+def _index_role(value: Tensor, use: IntegerUse, starts_at_0: bool) -> Role | None:
     labels = {one for one in use.equals if one >= 0}
     labels = labels if len(labels) > 1 else set()  # A loop over experts tests for each of them.
     sentinels, size = use.equals - labels, use.size
@@ -203,6 +208,7 @@ def _index_role(value: Tensor, use: IntegerUse) -> Role | None:
         low = 0 if use.size else min(low, *labels)
     elif use.is_index and not use.thresholds:  # It may be a length, of which the last element is picked.
         low, high = min(low, 1), max(high, use.limit or 0)
+    low = 0 if starts_at_0 and not (labels or use.thresholds) else low
     apart = torch.where(is_live, value, high + 1 + torch.arange(value.numel()).view(value.shape))
     is_table = value.dim() > 1 and value.shape[-1] > 1
     distinct: bool | Literal["rows"] = len(live.unique()) == len(live)

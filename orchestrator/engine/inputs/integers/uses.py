@@ -28,9 +28,11 @@ _COPIES = {"_to_copy", "clone", "_unsafe_view", "repeat"}
 _SELECTIONS = {"index", "index_select", "gather", "masked_select", "masked_fill", "clamp", "clamp_min", "clamp_max"}
 _SELECTIONS |= {"sort", "_unique2", "unique_consecutive", "flip", "constant_pad_nd"}
 _PARTITIONS = {"cumsum", "repeat_interleave", "searchsorted", "bucketize"}
+_SCATTERS = ("scatter", "index_put", "_index_put", "index_add", "index_copy", "index_reduce")
 _INDEX_ARGUMENTS = re.compile("index|indices|target|offs|length|seq_[qk]|seqlen|seqused|sorter|batch_sizes")
 COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FINITE_MASKED_ROW = ("a row of stand-ins for -inf",)
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 
 
@@ -54,6 +56,7 @@ class IntegerUse:
     thresholds: set[int] = field(default_factory=set)  # Each t for which a test tells t - 1 from t.
     indexed: set[int] = field(default_factory=set)  # The inputs that it picks elements of.
     writes: bool = False  # Whether it says where an input is written.
+    is_split: bool = False  # It is taken modulo a number, as a slot is by the size of a page.
 
     @property
     def tests_for_nothing(self) -> bool:
@@ -71,18 +74,24 @@ class ReferenceTrace:
     subscripts: set[int] = field(default_factory=set)  # The Python integers that picked an element.
     # What eager accepts, and a kernel need not agree on: an index that wraps round, a softmax of nothing, a NaN.
     hazards: set[tuple[Any, ...]] = field(default_factory=set)
+    masked_rows: int = 0  # Those of its softmaxes that have only -inf, or a stand-in for it.
+    has_softmax: bool = False
+    updates: bool = False  # Whether it writes an input or a copy of one, or scatters by an input.
     is_opaque: bool = False  # Whether integers went to code whose indices cannot be checked.
     work: int = 0  # Counts the calls of PyTorch, and the elements that they returned.
     constant_conditions: dict[Site, bool] = field(default_factory=dict)
     result: Any = None
 
 
-def trace(call: Call, is_first: bool = False, may_be_opaque: bool = False) -> ReferenceTrace | None:
+def trace(
+    call: Call, is_first: bool = False, may_be_opaque: bool = False, spoils_masked_rows: bool = False
+) -> ReferenceTrace | None:
     """Runs the reference, which may write the call's tensors. Gives None if it raises or an index is out of range.
 
     The first call has the user's own values, which may go to code whose indices cannot be checked.
+    `spoils_masked_rows` changes a softmax's result in rows that are all masked, to show whether they matter.
     """
-    flow = _DataFlow([tensor for _, tensor in call.leaves(Tensor)], is_first or may_be_opaque)
+    flow = _DataFlow([tensor for _, tensor in call.leaves(Tensor)], is_first or may_be_opaque, spoils_masked_rows)
     monitor = ConditionMonitor({}, (lambda mask: bool(flow.lineages[mask].inputs)) if is_first else None)
     try:
         with uncompiled(), flow, _PythonUses(flow), monitor:
@@ -113,9 +122,9 @@ class _Lineage:
 
 
 class _DataFlow(torch_compat.OperatorObserver):
-    def __init__(self, inputs: list[Tensor], may_be_opaque: bool) -> None:
+    def __init__(self, inputs: list[Tensor], may_be_opaque: bool, spoils_masked_rows: bool) -> None:
         super().__init__()
-        self.found, self._may_be_opaque = ReferenceTrace(), may_be_opaque
+        self.found, self._may_be_opaque, self._spoils = ReferenceTrace(), may_be_opaque, spoils_masked_rows
         integers = {at: one for at, one in enumerate(inputs) if is_integer(one) and one.numel()}
         self._largest = {at: int(one.max()) for at, one in integers.items()}
         self._may_hold_nothing = {at for at, one in integers.items() if one.min() <= 0}
@@ -139,6 +148,8 @@ class _DataFlow(torch_compat.OperatorObserver):
         name = name_of(op)
         self._inspect(op, name, by_name(op, args, kwargs), torch_compat.schema_of(op).is_mutable)
         result = op(*args, **kwargs)
+        if name in ("_softmax", "_log_softmax", "logsumexp"):
+            self._note_softmax(args[0], flatten(args[1])[-1], result)
         if name in ALLOCATORS and result.dtype in _FLOATS:
             result.fill_(math.nan)  # So that a part of the result that is never written shows.
         if not (name.endswith("_like") or name.startswith("new_") or _tests_finiteness(name, args)):
@@ -181,6 +192,9 @@ class _DataFlow(torch_compat.OperatorObserver):
                 self.note_unchecked(value)
         if writes and (written := self.lineages[named.get("out", first)].same) is not None:
             self.found.uses[written].is_written = True
+        target = self.lineages[named.get("out", first)]
+        self.found.updates |= writes and (target.same, target.copied) != (None, None)
+        self.found.updates |= bool(lookups) and name.startswith(_SCATTERS)
         if lookups and _writes_twice(name, named, [index for index, _ in lookups]):
             self.found.hazards.add(("written twice", name))
         if name in COMPARISONS:
@@ -188,12 +202,11 @@ class _DataFlow(torch_compat.OperatorObserver):
             self._note_comparison(_MIRRORED.get(name, name), named["other"], named["self"])
         for use in self.uses(named.get("offsets", named.get("boundaries", first))):
             use.partitions |= name in _PARTITIONS or "offsets" in named
+            use.is_split |= name == "remainder" and self.lineages[first].same is not None
             use.on_host |= name == "_local_scalar_dense"
             use.is_index |= name in ("bincount", "sort", "_unique2")
             if name == "bincount" and named.get("minlength") and self.lineages[first].same is not None:
                 use.size = min(use.size or named["minlength"], named["minlength"])
-        if name in ("_softmax", "_log_softmax", "logsumexp"):
-            self._note_softmax(named["self"], flatten(named["dim"])[-1])
 
     def note_index(self, index: Tensor, size: int, source: Any, writes: bool, ignored: int | None = None) -> None:
         live = index if ignored is None else index[index != ignored]
@@ -232,14 +245,18 @@ class _DataFlow(torch_compat.OperatorObserver):
             elif is_unchanged:
                 use.thresholds |= {constant + (name in ("gt", "le")) for constant in constants}
 
-    def _note_softmax(self, scores: Tensor, dim: int) -> None:
+    def _note_softmax(self, scores: Tensor, dim: int, result: Tensor) -> None:
         """A row of -inf needs no note: its NaN reaches the result, unless the reference says what it should be."""
+        self.found.has_softmax = True
         if scores.numel():
-            top = scores.amax(dim)
-            is_undefined = bool(((top <= MASKED * 0.9) & (top > -math.inf)).any())
-        else:
-            is_undefined = scores.shape.count(0) == 1 and not scores.shape[dim]
-        if is_undefined:
+            top = scores.amax(dim, keepdim=result.dim() == scores.dim())
+            is_masked = top <= MASKED * 0.9
+            self.found.masked_rows += int(is_masked.sum())
+            if (is_masked & (top > -math.inf)).any():
+                self.found.hazards.add(FINITE_MASKED_ROW)
+                if self._spoils:
+                    result += is_masked if is_masked.dim() == result.dim() else 1
+        elif scores.shape.count(0) == 1 and not scores.shape[dim]:
             self.found.hazards.add(("softmax of nothing",))
 
 

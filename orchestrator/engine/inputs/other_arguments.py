@@ -1,0 +1,137 @@
+"""The scalars, optional tensors and dtypes beside those that a caller gives to `check`."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator.engine.inputs.trials import WIDER, Axis, Neighbour, NewTensor, Trial, Trials, least_unions
+from orchestrator.notation import TensorSpec
+from orchestrator.operators import scalars
+from orchestrator.operators.operator import Kernel
+from orchestrator.operators.specs import torch_value
+
+_MANY_IDS = 1024  # The most threads that a block has.
+_LEAST_GROUP = 16
+_VECTORS = re.compile("^(?!att).*bias|weight|gamma|beta|sink|slope|^[dD]$")
+_WHOLE_TENSORS = re.compile("residual|state|gate|^(z|h0)$")
+# A kernel is held to the precision of the dtype that it was given, so a finer one has a wider bound.
+_OTHER_DTYPES = {
+    "bf16": {"f16": 32, "f32": 2048},
+    "f16": {"bf16": WIDER, "f32": 2048},
+    "f32": {"bf16": WIDER, "f16": WIDER},
+    "i32": {"i64": 1},
+    "i64": {"i32": 1},
+}
+
+
+def other_scalars(trials: Trials, own: Trial, candidate: Kernel) -> Iterator[Neighbour]:
+    """One at a time, and then all together. A default of the reference counts if the kernel has that parameter."""
+    given = dict(zip(trials.operator.parameters, trials.arguments.positional, strict=False)) | trials.arguments.keywords
+    defaults, shared = _defaults(trials.operator.reference), _defaults(candidate)
+    values = given | {name: one for name, one in defaults.items() if name in shared and name not in given}
+    sizes = {size for spec in trials.specs for size in spec.shape if size > 1}
+
+    def used(changed: dict[str, Any], **fields: Any) -> list[Neighbour]:
+        trial = trials.tried(neighbour := trials.described(trials.specs, scalars=changed, **fields))
+        is_guess = any(None in (one, values[name]) for name, one in changed.items())
+        return [replace(neighbour, is_guess=is_guess)] if trial and trial.calls != own.calls else []
+
+    together: dict[str, Any] = {}
+    for name, value in values.items():
+        if not (type(value) is int and value in sizes) or scalars.WINDOW.search(name):
+            for other in scalars.other_values(name, value, _tests_of(trials, name, value), bool(trials.integers)):
+                for neighbour in used({name: other}):
+                    together.setdefault(name, other)
+                    yield neighbour
+        if type(value) is int and value > 1:
+            far = (used({name: value * by}, stretch=ids) for by, ids in _far_counts(trials, name, value, sizes))
+            yield from (replace(one, slack=WIDER) for one in next(filter(None, far), []))
+            yield from _other_groups(trials, name, value) if scalars.TILE_NAME.search(name) else ()
+        elif isinstance(value, TensorSpec) and defaults.get(name, 0) is None:
+            yield from used({name: None})
+        elif value is None:
+            added = (one for new in _new_tensors(trials, name) for one in used({name: new}))
+            yield from islice((one for one in added if (trials.tried(one) or own).outputs == own.outputs), 1)
+    yield from used(together) if len(together) > 1 else ()
+
+
+def other_dtypes(trials: Trials) -> Iterator[Neighbour]:
+    """All tensors of the first float's dtype, and all integers. Then the vectors alone in f32, as weights often are."""
+    floats = [at for at, domain in enumerate(trials.domains) if domain][:1]
+    for first in (*floats, *trials.integers[:1]):
+        old = trials.specs[first].dtype
+        alike = [at for at, spec in enumerate(trials.specs) if spec.dtype == old]
+        alike = [at for at in alike if at in trials.integers or (trials.domains[at] and first in floats)]
+        vectors = [at for at in alike if len(trials.specs[at].shape) == 1 and at not in (first, *trials.written)]
+        for new, slack in _OTHER_DTYPES.get(old, {}).items():
+            for places in filter(None, (alike, vectors if new == "f32" else [])):
+                specs = tuple(replace(one, dtype=new) if at in places else one for at, one in enumerate(trials.specs))
+                neighbour = trials.described(
+                    specs, slack=slack if places is alike else WIDER, is_guess=True, is_brief=new != "f16"
+                )
+                if all(_survives(trials.values[at], torch_value(new)) for at in places):
+                    calls = (trial := trials.tried(neighbour)) and trial.calls
+                    # A reference that never widens its inputs was written for f32 alone.
+                    if calls and (old != "f32" or any(torch.float32 in plain for _, plain, _ in calls)):
+                        yield neighbour
+
+
+def _survives(values: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a conversion only rounds them."""
+    before, after = values.double(), values.to(dtype).double()
+    is_near = torch.isclose(after, before, rtol=0.01, atol=1e-3 * float(before.nan_to_num(0, 0, 0).abs().max()))
+    return bool(is_near.all())
+
+
+def _tests_of(trials: Trials, name: str, value: Any) -> set[scalars.Test]:
+    tests = set[scalars.Test]()
+    for one in [value] if type(value) in (int, float) else [value, "?"] if type(value) is str else []:
+        trials.tried(Neighbour(f"{name} {one}", trials.specs, scalars={name: scalars.watched(one, tests)}))
+    return tests
+
+
+def _far_counts(trials: Trials, name: str, value: int, sizes: set[int]) -> list[tuple[int, int]]:
+    """Multiples of a k or of a number of experts, the largest first. Each comes with the factor for the ids."""
+    multiples = [by for by in (1025, 513, 257, 129, 65, 33, 17, 9) if by == 9 or (value - 1) * (by // 2) < _MANY_IDS]
+    if scalars.ID_COUNT.search(name) and len(trials.integers) == 1 and trials.values[trials.integers[0]].max() < value:
+        return [(by, by) for by in multiples]
+    is_free = scalars.TOP_K.search(name) and not (value in sizes or trials.integers)
+    return [(by, 0) for by in multiples if value * by <= max(sizes, default=0)] if is_free else []
+
+
+def _other_groups(trials: Trials, name: str, value: int) -> Iterator[Neighbour]:
+    """A quantisation group of another size, with as many more or fewer scales."""
+    for other in (one for one in (value // 4, value // 2, value * 2) if one >= _LEAST_GROUP and value % 4 == 0):
+
+        def changed(axis: Axis, other: int = other) -> Neighbour | None:
+            size, rest = divmod(trials.size_of(axis) * value, other)
+            found = trials.described(trials.resized(axis, size).specs, scalars={name: other}, is_guess=True)
+            return found if not rest and trials.tried(found) and trials.keeps_integers_valid(found) else None
+
+        if not trials.tried(trials.described(trials.specs, scalars={name: other})):
+            yield from filter(None, map(changed, least_unions(trials.groups(), lambda axis: bool(changed(axis)))[:1]))
+
+
+def _new_tensors(trials: Trials, name: str) -> list[NewTensor]:
+    """The shapes that an optional tensor of this name may have."""
+    floats = [at for at, domain in enumerate(trials.domains) if domain]
+    dims = [tuple((at, dim) for dim in range(len(trials.specs[at].shape))) for at in floats]
+    if _VECTORS.search(name):
+        dims = [(dim,) for one in dims for dim in reversed(one) if trials.specs[dim[0]].shape[dim[1]] > 1]
+    elif not _WHOLE_TENSORS.search(name):
+        return []
+    return [NewTensor(one, floats[0]) for one in dims]
+
+
+def _defaults(function: Kernel) -> dict[str, Any]:
+    try:
+        found = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # Built-in functions have no signature.
+        return {}
+    return {one.name: one.default for one in found if one.default is not one.empty and one.kind != one.POSITIONAL_ONLY}

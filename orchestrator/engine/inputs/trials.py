@@ -1,0 +1,317 @@
+"""A call that differs from the one given to `check`: its arguments, and whether the reference takes them."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator.engine.inputs.arguments import Arguments, Reference
+from orchestrator.engine.inputs.floats.domains import MASKED, Domain
+from orchestrator.engine.inputs.integers.uses import ReferenceTrace, trace
+from orchestrator.engine.inputs.observation import random_state
+from orchestrator.engine.inputs.operands import Operands
+from orchestrator.engine.inputs.prepared_call import PreparedCall, with_torch_values
+from orchestrator.engine.inputs.rounds import first_round
+from orchestrator.engine.inputs.size_ties import integers_stay_valid, may_be_metadata
+from orchestrator.notation import TensorSpec, mapped, tensors_in
+from orchestrator.operators import edges, scalars
+from orchestrator.operators.call import Call, flatten
+from orchestrator.operators.edges import Shape
+from orchestrator.operators.function import FunctionOperator
+from orchestrator.operators.narrow import as_bytes
+from orchestrator.operators.specs import spec_of, torch_value
+from orchestrator.platform.torch_compat import OpOverload
+
+Dim = tuple[int, int]  # A tensor's place among the call's, and one of its dimensions.
+# Dimensions that change together, in proportion. Its size is their greatest common divisor.
+Axis = frozenset[Dim]
+
+WIDER = 4  # Times the bound. A formula that is sound on the author's arguments may cancel more far from them.
+_MAX_PARTS = 8  # Every subset of a group's parts may cost a call of the reference.
+_DIVERGING = 1e6  # Times the given call's result, as in a recurrence whose keys are no longer normalised.
+
+
+@dataclass(frozen=True)
+class NewTensor:
+    """It takes the place of an argument that was None."""
+
+    dims: tuple[Dim, ...]  # Those of the call's tensors whose sizes it has.
+    like: int  # The place of the tensor whose dtype it has.
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    description: str
+    specs: tuple[TensorSpec, ...]
+    numbers: tuple[tuple[int, int], ...] = ()  # Python ints of a pair's first value state a size, and get its second.
+    layout: tuple[int, str] | None = None  # A tensor's place, and the name of its layout.
+    gradient_layout: str | None = None
+    stretch: int = 0  # Offsets, counts or ids are multiplied by this, as what they cover is.
+    scalars: Mapping[str, Any] = field(default_factory=dict, compare=False)  # The description has them too.
+    # Whether it is a form of call that a kernel's author may never have meant, such as another rank.
+    is_guess: bool = field(default=False, compare=False)
+    slack: int = field(default=1, compare=False)  # A multiple of the bound.
+    is_brief: bool = field(default=False, compare=False)  # Whether it gets fewer input sets.
+    easier: "Neighbour | None" = None  # A kernel that fails on this too was not written for the form.
+
+    @property
+    def elements(self) -> int:
+        return sum(spec.numel for spec in self.specs)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A call that the reference took."""
+
+    outputs: list[Shape]
+    calls: list[tuple[OpOverload, list[Any], int]]
+    oddities: set[Any]
+    norms: list[float]  # Of each output, with weights that tell its elements apart.
+    trace: ReferenceTrace
+
+    def is_as_sound_as(self, own: "Trial") -> bool:
+        diverges = max(self.norms, default=0) > _DIVERGING * max([*own.norms, 1])
+        return self.oddities <= own.oddities and not diverges
+
+
+class Trials:
+    def __init__(self, arguments: Arguments, reference: Reference, prepared: PreparedCall, seed: int) -> None:
+        """`prepared` is the call with the caller's own shapes."""
+        function = arguments.function_of(reference)
+        operator = FunctionOperator.of(function, len(arguments.positional), list(arguments.keywords))
+        self.arguments, self.operator = arguments, operator
+        self.specs = tuple(replace(one, data=None) for one in tensors_in([arguments.positional, arguments.keywords]))
+        operands = Operands.allocate(prepared, arguments.device)
+        operands.fill(first_round(seed, operator.name, arguments.given))
+        slots = operands.slots[: len(self.specs)]  # The gradients of its outputs come after them.
+        self.values, self.names = list(map(operands.tensor, slots)), [slot.name for slot in slots]
+        self.domains = [Domain.of(one) if _is_plain_float(one) else None for one in self.values]
+        self.integers = [at for at, one in enumerate(self.values) if may_be_metadata(one)]
+        self.written = {at for at, slot in enumerate(slots) if slot.writable}
+        self._has_values = bool(arguments.given) or prepared.has_values
+        self.op = arguments.operator_name(reference) or prepared.call.operator.name
+        self._trials: dict[Neighbour, Trial | None] = {}
+        self.own = Neighbour("the given shapes", self.specs)
+        self.ints = [(name, one) for name, one in self._call(self.own, self.specs).leaves(int) if type(one) is int]
+
+    def tried(self, neighbour: Neighbour) -> Trial | None:
+        """None if the reference raises, or shows an oddity that it does not show on the given call."""
+        if neighbour not in self._trials:
+            try:
+                call = self._call(neighbour, map(_laid_out, self._fitted(neighbour), neighbour.specs))
+                trial = _trial(call, self.arguments)
+            except Exception:
+                trial = None
+            own = self._trials.get(self.own) or trial
+            self._trials[neighbour] = trial if trial and own and trial.is_as_sound_as(own) else None
+        return self._trials[neighbour]
+
+    def arguments_of(self, neighbour: Neighbour) -> Arguments:
+        described = mapped(self._substituted(neighbour, neighbour.specs), Tensor, spec_of)
+        given = [one for _, one in self._call(neighbour, self._fitted(neighbour)).leaves(Tensor)]
+        return replace(
+            self.arguments,
+            positional=described[0],
+            keywords=described[1],
+            given=tuple(given) if self._has_values else (),
+            gradient_layout=neighbour.gradient_layout,
+            is_brief=neighbour.is_brief,
+        )
+
+    def keeps_integers_valid(self, neighbour: Neighbour, ints_too: bool = True) -> bool:
+        if neighbour.stretch:
+            return True
+        fitted, own = self._fitted(neighbour), self.tried(self.own)
+        if self.op.startswith("aten.") or not own:  # It checks its own Python ints.
+            return integers_stay_valid(self.values, fitted)
+        may_repeat = [self.values[at] for at in self.integers if _may_repeat(self.values[at], at, own.trace)]
+        # A k is no count of tokens, so it holds only an axis whose size it may state.
+        sizes = {size for spec in self.specs for size in spec.shape}
+        free = {
+            name: None for name, one in self.ints if not ints_too or (scalars.TOP_K.search(name) and one not in sizes)
+        }
+        free |= {name: one for name, one in neighbour.scalars.items() if type(one) is int and name not in free}
+        before = self._substituted(replace(self.own, scalars=free), self.values)
+        return integers_stay_valid(before, self._substituted(replace(neighbour, scalars=free), fitted), may_repeat)
+
+    def groups(self) -> list[Axis]:
+        """The dimensions of each size."""
+        groups: dict[int, set[Dim]] = {}
+        for at, spec in enumerate(self.specs):
+            for dim, size in enumerate(spec.shape):
+                if size > 1 or (size == 1 and dim == 0 and len(spec.shape) > 1):  # Other ones are mostly broadcast.
+                    groups.setdefault(size, set()).add((at, dim))
+        return list(map(frozenset, groups.values()))
+
+    def size_of(self, axis: Axis) -> int:
+        return math.gcd(*(self.specs[at].shape[dim] for at, dim in axis))
+
+    def resized(self, axis: Axis, size: int) -> Neighbour:
+        unit, specs = self.size_of(axis), []
+        for at, spec in enumerate(self.specs):
+            shape = tuple(old * size // unit if (at, dim) in axis else old for dim, old in enumerate(spec.shape))
+            specs.append(edges.resized(spec, shape))
+        return self.described(tuple(specs))
+
+    def described(self, specs: tuple[TensorSpec, ...], **changes: Any) -> Neighbour:
+        """The neighbour with these tensors and other fields."""
+        found, parts = Neighbour("", specs, **changes), []
+        if any(new.shape != old.shape for new, old in zip(specs, self.specs, strict=True)):
+            parts += [f"{name} {list(spec.shape)}" for name, spec in zip(self.names, specs, strict=True)]
+        pairs = zip(self.names, specs, self.specs, strict=True)
+        parts += [f"{name} in {new.dtype}" for name, new, old in pairs if new.dtype != old.dtype]
+        parts += [f"{name}={new}" for name, one in self.ints for old, new in found.numbers if one == old]
+        for name, one in found.scalars.items():
+            parts.append(f"{name} {_shape(one, specs)}" if isinstance(one, NewTensor) else f"{name}={one!r}")
+        if found.layout:
+            at, kind = found.layout
+            parts.append(f"{self.names[at]} {list(specs[at].shape)} {kind} to strides {specs[at].strides}")
+        parts += [f"the incoming {found.gradient_layout}"] if found.gradient_layout else []
+        return replace(found, description=", ".join(parts))
+
+    def combined(self, first: Neighbour, second: Neighbour) -> Neighbour | None:
+        """Both changes at once, unless they change the same thing."""
+        specs, layout = [], first.layout or second.layout
+        if first.scalars.keys() & second.scalars.keys() or (first.layout and second.layout):
+            return None
+        for at, (own, one, other) in enumerate(zip(self.specs, first.specs, second.specs, strict=True)):
+            choices = [*zip((own.dtype, *own.shape), (one.dtype, *one.shape), (other.dtype, *other.shape), strict=True)]
+            if any(old not in (a, b) for old, a, b in choices):
+                return None
+            merged: list[Any] = [b if a == old else a for old, a, b in choices]
+            spec = edges.resized(replace(own, dtype=merged[0]), tuple(merged[1:]))
+            specs.append(edges.INPUT_LAYOUTS[layout[1]](spec) if layout and layout[0] == at else spec)
+        return self.described(
+            tuple(specs),
+            numbers=first.numbers + second.numbers,
+            layout=layout,
+            gradient_layout=first.gradient_layout or second.gradient_layout,
+            scalars={**first.scalars, **second.scalars},
+            is_guess=first.is_guess or second.is_guess,
+            slack=max(first.slack, second.slack, WIDER),
+            is_brief=True,
+        )
+
+    def _fitted(self, neighbour: Neighbour) -> list[Tensor]:
+        fitted = list(map(_fitted, self.values, self.domains, neighbour.specs))
+        if neighbour.stretch:
+            old = fitted[self.integers[0]]
+            fitted[self.integers[0]] = old.where(old < 0, old * neighbour.stretch)
+        return fitted
+
+    def _substituted(self, neighbour: Neighbour, tensors: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
+        remaining, numbers = iter(tensors), dict(neighbour.numbers)
+        values = mapped((self.arguments.positional, self.arguments.keywords), TensorSpec, lambda _: next(remaining))
+        values = mapped(values, int, lambda one: numbers.get(one, one) if type(one) is int else one)
+        changed = mapped(dict(neighbour.scalars), NewTensor, partial(self._new_values, neighbour.specs))
+        positional = [changed.pop(name, one) for name, one in zip(self.operator.parameters, values[0], strict=False)]
+        return positional, values[1] | changed
+
+    def _new_values(self, specs: tuple[TensorSpec, ...], new: NewTensor) -> Tensor:
+        """They are positive, which suits scales and slopes as well as biases."""
+        values = torch.rand(_shape(new, specs), generator=torch.Generator().manual_seed(0), device="cpu") + 0.5
+        return values.to(self.arguments.device, torch_value(specs[new.like].dtype))
+
+    def _call(self, neighbour: Neighbour, tensors: Iterable[Any]) -> Call:
+        positional, keywords = self._substituted(neighbour, tensors)
+        operator = FunctionOperator.of(self.operator.reference, len(positional), list(keywords))
+        return with_torch_values(Call(operator, positional, keywords), self.arguments.device)
+
+
+def _shape(new: NewTensor, specs: tuple[TensorSpec, ...]) -> list[int]:
+    return [specs[at].shape[dim] for at, dim in new.dims]
+
+
+def _may_repeat(values: Tensor, at: int, seen: ReferenceTrace) -> bool:
+    """Lengths, targets and pages that are only read may. Values that rise may be offsets."""
+    use = seen.uses[at]
+    may_be_offsets = values.dim() == 1 and not use.size and bool((values.diff() >= 0).all())
+    return use.is_read and not (may_be_offsets or seen.is_opaque or (seen.updates and not use.are_tokens))
+
+
+def least_unions(parts: list[Axis], is_axis: Callable[[Axis], bool]) -> list[Axis]:
+    found: list[Axis] = []
+    for count in range(1, len(parts)) if len(parts) <= _MAX_PARTS else ():
+        for chosen in combinations(parts, count):
+            axis = frozenset().union(*chosen)
+            if not any(axis & other for other in found) and is_axis(axis):
+                found.append(axis)
+    return found
+
+
+class _Probe(scalars.CallLog):
+    """Watches a call of the reference for signs that it was not written for these arguments."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.oddities = set[Any]()
+
+    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = super().handle(op, args, kwargs)
+        if op is torch.ops.aten.cat.default and len(args[0]) == 2:
+            if args[0][0].shape[-1] - args[0][1].shape[-1] in (1, -1) and result.shape[:-1] == args[0][0].shape[:-1]:
+                self.oddities.add("a rotary embedding of an odd width")
+        elif op is torch.ops.aten.topk.default and result[0].is_floating_point() and (result[0] <= MASKED).any():
+            self.oddities.add("a masked score among the best")
+        return result
+
+
+def _trial(call: Call, arguments: Arguments) -> Trial | None:
+    state = random_state(arguments.device)
+    with warnings.catch_warnings(action="ignore"), _Probe() as probe:
+        found = trace(call, may_be_opaque=True)
+    if not found:
+        return None
+    outputs = [one for one in flatten(found.result) if isinstance(one, Tensor)]
+    oddities = probe.oddities | found.hazards
+    oddities |= set() if all(one.numel() for one in outputs) else {"an empty output"}
+    oddities |= set() if torch.equal(state, random_state(arguments.device)) else {"random numbers"}
+    # An input that goes unused has no gradient, where a kernel would give zeros.
+    oddities |= {("unread", at) for at, use in found.uses.items() if arguments.backward and not use.is_read}
+    norms = list(map(_weighted_norm, outputs))
+    return Trial([tuple(one.shape) for one in outputs], probe.calls, oddities, norms, replace(found, result=None))
+
+
+def _weighted_norm(output: Tensor) -> float:
+    values = (output.view(torch.uint8) if output.itemsize == 1 else output).detach().flatten().abs().float()
+    weights = torch.arange(len(values), device=values.device).remainder_(97)
+    return float((values.nan_to_num_(0.0, 0.0, 0.0) * (weights + 1)).norm())
+
+
+def _is_plain_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel() > 0
+
+
+def _fitted(values: Tensor, domain: Domain | None, spec: TensorSpec) -> Tensor:
+    """Cuts each dimension, or repeats slices in place, which keeps the values' range and their order."""
+    values = values.to(torch_value(spec.dtype))
+    if values.dim() != len(spec.shape) or values.shape == spec.shape:
+        return values.reshape(spec.shape)
+    fitted = as_bytes(values)
+    for dim, (old, size) in enumerate(zip(values.shape, spec.shape, strict=True)):
+        places = torch.arange(size, device=values.device)
+        fitted = fitted.index_select(dim, places * old // size if size >= 2 * old else places.clamp_(max=old - 1))
+    fitted = fitted.view(values.dtype)
+    is_far = spec.numel >= 2 * values.numel()
+    if domain and is_far and not replace(domain, normalised=None).is_structured:
+        generator = torch.Generator(values.device).manual_seed(0)  # Equal values would tie, and all round alike.
+        fitted *= torch.empty_like(fitted).uniform_(0.5, 1, generator=generator)
+    if domain and domain.normalised:
+        normalise, dim = domain.normalised
+        if is_far or spec.shape[dim] != values.shape[dim]:
+            return normalise(fitted.float(), dim).nan_to_num_(0.0).to(values.dtype)
+    return fitted
+
+
+def _laid_out(values: Tensor, spec: TensorSpec) -> Tensor:
+    """A copy, since the reference may write it."""
+    tensor = values.new_empty_strided(spec.shape, spec.strides)
+    stored = tuple(slice(None if step else 1) for step in spec.strides)
+    as_bytes(tensor)[stored].copy_(as_bytes(values)[stored])
+    return tensor
