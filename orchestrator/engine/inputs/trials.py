@@ -133,7 +133,7 @@ class Trials:
         may_repeat = [self.values[at] for at in self.integers if _may_repeat(self.values[at], at, own.trace)]
         # A k is no count of tokens, so it holds only an axis whose size it may state.
         sizes = {size for spec in self.specs for size in spec.shape}
-        free = {
+        free: dict[str, Any] = {
             name: None for name, one in self.ints if not ints_too or (scalars.TOP_K.search(name) and one not in sizes)
         }
         free |= {name: one for name, one in neighbour.scalars.items() if type(one) is int and name not in free}
