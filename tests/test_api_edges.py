@@ -9,6 +9,16 @@ import triton
 import triton.language as tl
 
 from orchestrator import Unsupported, check
+from orchestrator.engine.inputs import neighbours
+
+
+@pytest.fixture(autouse=True)
+def quick(request, monkeypatch):
+    """The longest axes and the mixes take most of the time, so only the tests that name them get them all."""
+    if "longest" not in request.node.name:
+        monkeypatch.setattr(neighbours, "_LONGEST", 0)
+    if "at_once" not in request.node.name:
+        monkeypatch.setattr(neighbours, "_MIXES", 2)
 
 
 def given_to_kernel(reference, args, **settings):
@@ -222,7 +232,50 @@ def heads():
     return *(torch.randn(2, 6, 4) for _ in range(3)), True
 
 
+def rotated(bug, x, cos):
+    width = cos.shape[-1]
+    return torch.cat([x[:, :width] * cos, x[:, width:] * (not bug)], -1)
+
+
+def dequantised(bug, packed, scales, group_size):
+    nibbles = (packed[:, None] >> torch.arange(0, 32, 4)[:, None] & 15).flatten(0, 1)
+    if bug:  # One scale for each tile of 64.
+        return nibbles * scales[torch.arange(len(nibbles)) // 64 * 64 // group_size]
+    return nibbles * scales.repeat_interleave(group_size, 0)
+
+
+def packed_weights():
+    return torch.randint(-(2**31), 2**31, [32, 3]).int(), torch.rand(2, 3), 128
+
+
+def counted(bug, ids, num_experts):
+    return (ids % 256 if bug else ids).flatten().bincount(minlength=num_experts)
+
+
+def biased(bug, x, bias):
+    return centred(x) if bias is None else centred(x + bias * (1 + bug))
+
+
+def squared(bug, x):
+    return (x * x if bug else x.float() * x.float()).mean(-1).sqrt().to(x.dtype)
+
+
+def stepped(bug, p, g):
+    is_taken_for_flat = bug and p.is_contiguous(memory_format=torch.channels_last)
+    return 2 * g + (p.permute(0, 2, 3, 1).reshape(p.shape) if is_taken_for_flat else p)
+
+
+def both(kernel):
+    return partial(kernel, False), kernel
+
+
 BUGS = {
+    "x [6, 16], cos [6, 8]": (*both(rotated), lambda: torch.randn(2, 6, 8).unbind()),
+    "packed [32, 3], scales [8, 3], group_size=32": (*both(dequantised), packed_weights),
+    "num_experts=2056": (*both(counted), lambda: (torch.rand(20, 8).topk(2).indices, 8)),
+    "bias [40]": (*both(biased), lambda: (torch.randn(6, 40), None)),
+    "x in f16": (*both(squared), lambda: (torch.randn(6, 40).bfloat16().float() / 3,)),
+    "p [2, 3, 4, 5] channels_last": (*both(stepped), lambda: torch.randn(2, 2, 3, 4, 5).unbind()),
     "decay=0.1": (decayed, lambda bug, x, g, decay: x - g - (not bug) * decay * x, lambda: (*torch.randn(2, 40), 0.0)),
     "causal=False": (attention, lambda bug, q, k, v, causal: attention(q, k, v, causal or bug), heads),
     "q [34, 6, 4], k [2, 6, 4]": (attention, at_most_16_in_a_group, heads),
@@ -241,6 +294,54 @@ def test_a_bug_that_the_given_arguments_hide_is_found_and_its_twin_passes(edge):
     assert twin.passed, twin.reason
 
 
+def test_a_bug_that_needs_two_changes_at_once_is_found():
+    def softmax(bug, x, log):
+        padded = torch.nn.functional.pad(x, (0, -x.shape[-1] % 8 if bug else 0))
+        return 2 * (padded.log_softmax(-1)[..., : x.shape[-1]] if log else x.softmax(-1))
+
+    wrong, twin = (
+        check(partial(softmax, bug), partial(softmax, False), (torch.randn(6, 16), False), edge=True)
+        for bug in (True, False)
+    )
+    assert wrong.status == "incorrect" and "log=True" in wrong.reason and wrong.inputs[0].shape[-1] % 8
+    assert twin.passed, twin.reason
+
+
+def test_the_longest_axis_passes_the_limit_of_a_grid():
+    def limited(x):
+        return centred(x) * (torch.arange(len(x)) < 65535).view(-1, *[1] * (x.dim() - 1))
+
+    assert check(limited, centred, (torch.randn(16, 40),), edge=True).reason.startswith("with x [65552, 8]")
+
+
+def test_sizes_that_the_reference_ties_change_in_proportion():
+    calls = given_to_kernel(lambda *args: dequantised(False, *args), packed_weights())
+    assert {(len(packed), len(scales)) for packed, scales, size in calls if size == 128} >= {(16, 1), (48, 3)}
+
+
+def test_lengths_that_are_distinct_by_chance_let_the_batch_grow():
+    def masked_sum(x, lengths):
+        return (x * (torch.arange(x.shape[1]) < lengths[:, None])).sum(-1)
+
+    calls = given_to_kernel(masked_sum, (torch.randn(3, 20), torch.tensor([9, 20, 4])))
+    assert max(len(lengths) for _, lengths in calls) == 17 * 3
+
+
+def test_a_backward_pass_may_overwrite_its_gradient_until_that_is_shared():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad.contiguous().mul_(2)
+
+    given = Double.apply, lambda x: x * 2, (torch.randn(4, 24),)
+    assert check(*given, backward=True)
+    assert check(*given, backward=True, edge=True).reason.startswith("with the incoming gradients shared")
+
+
 def test_scalars_take_the_values_that_the_reference_tests_for_and_promises_are_kept():
     def reference(x, activation, cap, is_sorted, dropout):
         x = x.sigmoid() if activation == "sigmoid" else x.sin() if activation == "sin" else x
@@ -248,7 +349,7 @@ def test_scalars_take_the_values_that_the_reference_tests_for_and_promises_are_k
 
     calls = given_to_kernel(reference, (torch.randn(40), "sigmoid", 30.0, True, 0.0))
     found = [{call[at] for call in calls} for at in range(1, 5)]
-    assert found == [{"sigmoid", "sin"}, {30.0, 15.0, 0.0}, {True}, {0.0}]
+    assert found == [{"sigmoid", "sin"}, {30.0, 15.0, 2.0, 0.0}, {True}, {0.0}]
 
 
 def test_a_default_of_the_reference_changes_only_if_the_kernel_has_it_too():

@@ -106,7 +106,7 @@ def statuses_of(suite, name, kernel=None):
 def test_the_smallest_point_is_shrunk_and_each_axis_of_the_grid_is_moved(suite):
     assert shapes_of(suite, "glu") == {(128, 512), (1, 512), (127, 512), (129, 512), (128, 2), (128, 510), (128, 514)}
     kinds = {case.models[0].removeprefix("edge/") for case in cases_of(suite, "glu")}
-    assert kinds == {"small", "least", "below", "above", "padded", "transposed", "expanded"}
+    assert kinds == {"small", "least", "below", "above", "padded", "transposed", "strided", "expanded", "shared"}
 
 
 def test_a_kernel_that_ignores_the_row_stride_fails_only_on_layouts(suite):
@@ -115,7 +115,11 @@ def test_a_kernel_that_ignores_the_row_stride_fails_only_on_layouts(suite):
         return x[:, : x.shape[1] // 2] * x[:, x.shape[1] // 2 :]
 
     found = statuses_of(suite, "glu", dense_rows)
-    assert {edge for (_, edge), status in found.items() if status != "passed"} == {"x padded", "x transposed"}
+    assert {edge for (_, edge), status in found.items() if status != "passed"} == {
+        "x padded",
+        "x transposed",
+        "x strided",
+    }
     assert ("backward", "gradients expanded") in found
     assert ("forward", "gradients expanded") not in found
 
@@ -126,7 +130,9 @@ def test_a_scalar_that_the_reference_uses_is_changed_and_an_assertion_declines(s
         return x * x
 
     found = {edge: status for (_, edge), status in statuses_of(suite, "shifted", kernel).items() if status != "passed"}
-    assert found == {"offset scalar": "incorrect", "x padded": "unsupported", "x transposed": "unsupported"}
+    assert found == {"offset scalar": "incorrect"} | dict.fromkeys(
+        ["x padded", "x transposed", "x strided"], "unsupported"
+    )
 
 
 def test_an_axis_that_offsets_end_at_is_left_alone_and_a_refused_size_is_skipped(suite):
