@@ -116,7 +116,18 @@ def zero_probability(wrong, p, log_q):
     return ((p * p.log() if wrong else p.xlogy(p)) - p * log_q).sum(-1)
 
 
+def capped_padding(wrong, x):
+    lanes = functional.pad(x, (0, 14 * wrong), value=-INF)
+    return (30 * (lanes / 30).tanh()).logsumexp(-1)
+
+
+def greedy_rows(wrong, x, temperature):
+    return x / (temperature if wrong else torch.where(temperature == 0, 1, temperature))[:, None]
+
+
 FAULTS = {
+    capped_padding: (None, noise(8, 50)),
+    greedy_rows: (None, noise(8, 64), noise(8).exp()),
     factored_decay: (None, noise(32, 4), -noise(32).abs()),
     unfloored_norm: (None, noise(8, 64)),
     online_cross_entropy: (lambda x, t: functional.cross_entropy(x, t), noise(16, 64), torch.arange(16) * 3),
@@ -134,6 +145,20 @@ def test_a_fault_that_only_special_values_show_is_found(kernel):
     torch.testing.assert_close(wrong(*args), reference(*args))
     orchestrator.check(right, reference, args).raise_for_status()
     assert orchestrator.check(wrong, reference, args).status == "incorrect"
+
+
+@pytest.mark.parametrize("rounded", [False, True])
+def test_a_probability_that_is_rounded_before_1_is_subtracted_is_found(rounded):
+    def kernel(x, target):
+        p = x.float().softmax(-1).detach()
+        gradient = (p.to(x.dtype).float() if rounded else p) - (torch.arange(200) == target[:, None]).float()
+        return reference(x.detach(), target) + ((x - x.detach()) * gradient * (target >= 0)[:, None]).sum(-1)
+
+    def reference(x, target):
+        return functional.cross_entropy(x.float(), target, reduction="none")
+
+    result = orchestrator.check(kernel, reference, (noise(16, 200).bfloat16(), torch.arange(16) * 3), backward=True)
+    assert "most of the probability" in result.reason if rounded else result.passed
 
 
 def test_an_output_is_zero_only_if_it_was_given_so():

@@ -163,7 +163,29 @@ def paged():
     return torch.randn(4, 8), torch.randn(20, PAGE, 8), table, lengths
 
 
+def skips_slot_0(bug, rows, cache, slots):
+    for row, slot in zip(rows, slots.tolist(), strict=True):
+        if slot >= bug:
+            cache[slot // PAGE, slot % PAGE] = row
+    return cache
+
+
+def zero_where_masked(bug, x, mask):
+    probabilities = x.masked_fill(mask, -1e4).softmax(-1)
+    return probabilities if bug else probabilities * ~mask
+
+
 BUGS = {
+    "slot 0": (
+        partial(skips_slot_0, False),
+        skips_slot_0,
+        lambda: (torch.randn(6, 8), torch.randn(4, PAGE, 8), torch.randperm(60)[:6] + 2),
+    ),
+    "a whole row of a causal mask": (
+        partial(zero_where_masked, False),
+        zero_where_masked,
+        lambda: (torch.randn(8, 8), torch.ones(8, 8).triu(1).bool()),
+    ),
     "empty sequence": (final_states, reads_last_token, packed),
     "plan kept by address": (final_states, planning_once(), packed),
     "one expert takes all": (experts, with_capacity, routed),
