@@ -46,6 +46,7 @@ class Arguments:
     overwrites: Collection[str] = ()
     gradient_layout: str | None = None
     is_brief: bool = False
+    keeps_floats: bool = False
     integers: IntegerTypes = field(default_factory=dict)
 
     @classmethod
@@ -120,6 +121,7 @@ class Arguments:
             differentiated=differentiated,
             gradient_layout=self.gradient_layout,
             is_brief=self.is_brief,
+            keeps_floats=self.keeps_floats,
             adopt=adopt,
         )
 

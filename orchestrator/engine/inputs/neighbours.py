@@ -11,8 +11,11 @@ from dataclasses import replace
 from functools import partial
 from itertools import combinations
 
+import torch
+
 from orchestrator.engine.inputs.dataflow import name_of
 from orchestrator.engine.inputs.other_arguments import other_dtypes, other_scalars
+from orchestrator.engine.inputs.other_values import other_values
 from orchestrator.engine.inputs.trials import WIDER, Axis, Dim, Neighbour, Trial, Trials, least_unions
 from orchestrator.notation import TensorSpec
 from orchestrator.operators import edges, scalars
@@ -40,7 +43,7 @@ class Neighbourhood(Trials):
     def _checks_shapes(self) -> bool:
         return not self.op.startswith("aten.") or family(self.op) in _CHECKS_SHAPES
 
-    def find(self, candidate: Kernel, is_interpreted: bool, with_dtypes: bool) -> list[list[Neighbour]]:
+    def find(self, candidate: Kernel, is_interpreted: bool, is_strict: bool) -> list[list[Neighbour]]:
         """Lists of alternatives. Where a kernel declines one, the next takes its place."""
         own, is_fixed = self.tried(self.own), edges.has_fixed_layout(self.op)
         if own is None or (is_fixed and ("backward" in self.op or "_cudnn_rnn" in self.op)):
@@ -64,8 +67,10 @@ class Neighbourhood(Trials):
             linked = self._linked_axes()
             found += [sizes for axis in linked for sizes in self._beside(axis)]
             others = [*self._other_rank(own), *self._past_slices(own), *other_scalars(self, own, candidate)]
-            others += other_dtypes(self) if with_dtypes else ()
-            others += () if is_interpreted else self._longest(self.groups())
+            others += [one for axis in (*self.groups(), *linked) for one in self._round_sizes(axis)]
+            others += self._longer_keys()
+            others += (*other_dtypes(self), *other_values(self, own)) if is_strict else ()
+            others += () if is_interpreted else self._longest(self.groups(), own)
             found += [[one] for one in others]
         return found
 
@@ -73,8 +78,7 @@ class Neighbourhood(Trials):
         """Several of these changes at once, for a bug that needs a flag and a ragged tail, or two sizes together."""
         ranks, chance, found = [len(spec.shape) for spec in self.specs], random.Random(0), []
         parts = [one for one in passed if [len(spec.shape) for spec in one.specs] == ranks and not one.stretch]
-        parts = [one for one in parts if one.elements <= _MULTIPLES[-1] * self.own.elements]
-        parts = [one for one in parts if one.slack <= WIDER and not (one.is_brief and self._resizes(one))]
+        parts = [one for one in parts if not one.is_longest and (one.values or one.slack <= WIDER)]
         largest = 2 * max((one.elements for one in parts), default=0)
         for _ in range(_MIXES if self._is_fused else 0):
             mix = self.own
@@ -86,9 +90,6 @@ class Neighbourhood(Trials):
                     mix = both
             found += [] if mix is self.own or mix in passed else [mix]
         return found
-
-    def _resizes(self, neighbour: Neighbour) -> bool:
-        return any(new.shape != old.shape for new, old in zip(neighbour.specs, self.specs, strict=True))
 
     def _is_quick(self, trial: Trial | None, multiple: int = 1) -> bool:
         if not trial or len(trial.calls) > multiple * _MANY_CALLS:
@@ -133,9 +134,31 @@ class Neighbourhood(Trials):
             for axis in axes or filter(passes_the_slice, [group]):
                 yield replace(self.resized(axis, 2 * size), is_guess=True)
 
-    def _longest(self, axes: list[Axis]) -> Iterator[Neighbour]:
+    def _round_sizes(self, axis: Axis) -> Iterator[Neighbour]:
+        """A fast path may take 2, a power of two, or whole vectors or tiles that fill no larger tile."""
+        size = self.size_of(axis)
+        steps = [step for step in (8, 32, 64) if size % (2 * step) == 0]
+        for other in {2, 2 * size, *([size // 2] if steps else []), *(size + step for step in steps)} - {
+            size + 1,
+            size - 1,
+        }:
+            taken = self._taken(axis, other) if other > size or self._taken(axis, 2 * size) else None
+            if taken and self.keeps_integers_valid(taken) and (other < size or self._may_grow_far(axis)):
+                yield replace(taken, slack=WIDER, is_brief=True)
+
+    def _longer_keys(self) -> Iterator[Neighbour]:
+        """Two arguments with equal offsets are those of queries and keys, and the keys may be more."""
+        if len(self.integers) == 2 and torch.equal(*(self.values[at].long() for at in self.integers)):
+            for group in (one for one in self.groups() if len(one) > 1 and self._partitions(one)):
+                keys = frozenset(dim for dim in group if dim[0] != min(group)[0] and dim[0] not in self.written)
+                specs = self.resized(keys, 3 * self.size_of(group)).specs
+                longer = self.described(specs, stretch=((self.integers[1], 3),), is_guess=True)
+                yield from [longer] if keys and self.tried(longer) else ()
+
+    def _longest(self, axes: list[Axis], own: Trial) -> Iterator[Neighbour]:
         """Each axis past the limit of a grid or of 16 bits, or as near as is quick, while the others are cut."""
-        for axis in filter(self._may_grow_far, axes):
+        looped = {at for at in self.integers if own.trace.uses[at].on_host}
+        for axis in (one for one in axes if self._may_grow_far(one) and not any(at in looped for at, _ in one)):
             small, last, size = self.own, None, self.size_of(axis)
             for other in axes:
                 sizes = (one for one in (4, 8, 16, 32) if one < self.size_of(other) and other != axis)
@@ -148,7 +171,7 @@ class Neighbourhood(Trials):
                 last = taken if multiple > _MULTIPLES[-3] else None
                 if not self._is_quick(self.tried(taken)):
                     break
-            yield from [replace(last, slack=WIDER, is_brief=True)] if last else ()
+            yield from [replace(last, slack=WIDER, is_brief=True, is_longest=True)] if last else ()
 
     def _may_grow_far(self, axis: Axis) -> bool:
         return self._is_fused and not any((domain := self.domains[at]) and domain.fixed for at, _ in axis)
@@ -265,23 +288,21 @@ class Neighbourhood(Trials):
             scalars.TILE_NAME.search(name) and numbers.get(one, 1).bit_count() > 1 for name, one in self.ints
         )
         options = [plain]
-        if self._is_fused and size >= 2 * old and self._is_partitioned(axis):
-            options = [] if beside else [replace(plain, stretch=size // old)]
+        if self._is_fused and size >= 2 * old and (places := self._partitions(axis)):
+            options = [] if beside else [replace(plain, stretch=tuple((at, size // old) for at in places))]
         elif numbers and not has_odd_tile:
             options.append(self.described(plain.specs, numbers=tuple(numbers.items())))
         found = (self.combined(beside, one) if beside else one for one in options if size != old)
         return next((one for one in found if one and self.tried(one)), None)
 
-    def _is_partitioned(self, axis: Axis) -> bool:
-        """Whether offsets or counts cover it, with no other integer that could follow from them."""
-        if len(self.integers) != 1 or not all(scalars.WINDOW.search(name) for name, _ in self.ints):
-            return False
-        at = self.integers[0]
-        values, is_resized = self.values[at], any(at == other for other, _ in axis)
-        if is_resized or values.dim() != 1 or len(values) < 2:
-            return False
-        is_offsets = values[0] == 0 and (values.diff() >= 0).all()
-        return int(values[-1] if is_offsets else values.sum()) == self.size_of(axis)
+    def _partitions(self, axis: Axis) -> list[int]:
+        """The offsets or counts that cover it, if there is no other integer that could follow from them."""
+        if not all(scalars.WINDOW.search(name) for name, _ in self.ints):
+            return []
+        vectors = [at for at in self.integers if self.values[at].dim() == 1 and len(self.values[at]) > 1]
+        totals = {at: int(self.values[at][-1] if self.is_offsets(at) else self.values[at].sum()) for at in vectors}
+        found = [at for at in vectors if totals[at] == self.size_of(axis) and all(at != other for other, _ in axis)]
+        return found if found == self.integers else []
 
     def _is_free(self, axis: Axis, size: int) -> bool:
         """It has to both grow and shrink, since a tensor that is too long often goes unnoticed."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.engine.inputs.trials import WIDER, Axis, Neighbour, NewTensor, Trial, Trials, least_unions
+from orchestrator.engine.inputs.trials import WIDER, Neighbour, NewTensor, Trial, Trials
 from orchestrator.notation import TensorSpec
 from orchestrator.operators import scalars
 from orchestrator.operators.operator import Kernel
@@ -52,7 +52,7 @@ def other_scalars(trials: Trials, own: Trial, candidate: Kernel) -> Iterator[Nei
         if type(value) is int and value > 1:
             far = (used({name: value * by}, stretch=ids) for by, ids in _far_counts(trials, name, value, sizes))
             yield from (replace(one, slack=WIDER) for one in next(filter(None, far), []))
-            yield from _other_groups(trials, name, value) if scalars.TILE_NAME.search(name) else ()
+            yield from _other_groups(trials, own, name, value) if scalars.TILE_NAME.search(name) else ()
         elif isinstance(value, TensorSpec) and defaults.get(name, 0) is None:
             yield from used({name: None})
         elif value is None:
@@ -96,26 +96,29 @@ def _tests_of(trials: Trials, name: str, value: Any) -> set[scalars.Test]:
     return tests
 
 
-def _far_counts(trials: Trials, name: str, value: int, sizes: set[int]) -> list[tuple[int, int]]:
+def _far_counts(trials: Trials, name: str, value: int, sizes: set[int]) -> list[tuple[int, Any]]:
     """Multiples of a k or of a number of experts, the largest first. Each comes with the factor for the ids."""
     multiples = [by for by in (1025, 513, 257, 129, 65, 33, 17, 9) if by == 9 or (value - 1) * (by // 2) < _MANY_IDS]
     if scalars.ID_COUNT.search(name) and len(trials.integers) == 1 and trials.values[trials.integers[0]].max() < value:
-        return [(by, by) for by in multiples]
+        return [(by, ((trials.integers[0], by),)) for by in multiples]
     is_free = scalars.TOP_K.search(name) and not (value in sizes or trials.integers)
-    return [(by, 0) for by in multiples if value * by <= max(sizes, default=0)] if is_free else []
+    return [(by, ()) for by in multiples if value * by <= max(sizes, default=0)] if is_free else []
 
 
-def _other_groups(trials: Trials, name: str, value: int) -> Iterator[Neighbour]:
-    """A quantisation group of another size, with as many more or fewer scales."""
+def _other_groups(trials: Trials, own: Trial, name: str, value: int) -> Iterator[Neighbour]:
+    """A group of another size. An axis that counts the groups, as that of scales does, follows it."""
+    sizes = {size for spec in trials.specs for size in spec.shape}
+    counts = [one for one in trials.groups() if trials.size_of(one) * value in sizes]
     for other in (one for one in (value // 4, value // 2, value * 2) if one >= _LEAST_GROUP and value % 4 == 0):
-
-        def changed(axis: Axis, other: int = other) -> Neighbour | None:
-            size, rest = divmod(trials.size_of(axis) * value, other)
-            found = trials.described(trials.resized(axis, size).specs, scalars={name: other}, is_guess=True)
-            return found if not rest and trials.tried(found) and trials.keeps_integers_valid(found) else None
-
-        if not trials.tried(trials.described(trials.specs, scalars={name: other})):
-            yield from filter(None, map(changed, least_unions(trials.groups(), lambda axis: bool(changed(axis)))[:1]))
+        axes = [
+            axis for axis in (frozenset().union(*counts), *counts) if axis and not trials.size_of(axis) * value % other
+        ]
+        options = [trials.resized(axis, trials.size_of(axis) * value // other).specs for axis in axes]
+        options += [trials.specs] if value in sizes and re.search("group|chunk", name) else []
+        found = (trials.described(specs, scalars={name: other}, is_guess=True) for specs in options)
+        taken = (one for one in found if (trial := trials.tried(one)) and trial.calls != own.calls)
+        kept = (one for one in taken if (trials.tried(one) or own).outputs[:1] == own.outputs[:1])
+        yield from islice(filter(trials.keeps_integers_valid, kept), 1)
 
 
 def _new_tensors(trials: Trials, name: str) -> list[NewTensor]:

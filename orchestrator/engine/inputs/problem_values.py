@@ -25,7 +25,8 @@ def fill(instance: Instance, floats: FloatInputs, draw: Draw) -> None:
     if instance.own_inputs and draw.unfilled():
         _fill_own(instance, floats, draw, zeros)
     for tensor, values in zip(draw.unfilled(), instance.given, strict=False):
-        if not (tensor.is_floating_point() or tensor.is_complex()):  # It may hold indices, lengths or a mask.
+        # Others may hold indices, lengths or a mask.
+        if instance.keeps_floats or not (tensor.is_floating_point() or tensor.is_complex()):
             draw.assign(tensor, values)
     fill_typed(instance.integers, draw)
     for tensor in draw.unfilled():

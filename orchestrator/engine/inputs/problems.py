@@ -223,7 +223,7 @@ def _fused_spec(instance: Instance, seen: Observation, call: Call, backward: boo
 
 def _rounds(instance: Instance, seen: Observation, floats: FloatInputs) -> Any:
     if instance.is_brief:
-        return always(*floats.rounds)
+        return always(*(() if instance.keeps_floats else floats.rounds))
     # A layer's bias swallows inputs near zero, and a norm after it would magnify nothing but rounding errors.
     has_layers = isinstance(instance.reference, nn.Module) and seen.operators & {"addmm", "convolution"}
     if has_layers or seen.operators & _COARSE_NEAR_ZERO:

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from orchestrator.engine.inputs.arguments import Arguments, Reference
 from orchestrator.engine.inputs.floats.domains import MASKED, Domain
-from orchestrator.engine.inputs.integers.uses import ReferenceTrace, trace
+from orchestrator.engine.inputs.floats.usage import Consumers
+from orchestrator.engine.inputs.integers.uses import FINITE_MASKED_ROW, ReferenceTrace, trace
 from orchestrator.engine.inputs.observation import random_state
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepared_call import PreparedCall, with_torch_values
@@ -31,6 +32,7 @@ from orchestrator.platform.torch_compat import OpOverload
 Dim = tuple[int, int]  # A tensor's place among the call's, and one of its dimensions.
 # Dimensions that change together, in proportion. Its size is their greatest common divisor.
 Axis = frozenset[Dim]
+Change = Callable[[Tensor], Tensor]
 
 WIDER = 4  # Times the bound. A formula that is sound on the author's arguments may cancel more far from them.
 _MAX_PARTS = 8  # Every subset of a group's parts may cost a call of the reference.
@@ -52,12 +54,14 @@ class Neighbour:
     numbers: tuple[tuple[int, int], ...] = ()  # Python ints of a pair's first value state a size, and get its second.
     layout: tuple[int, str] | None = None  # A tensor's place, and the name of its layout.
     gradient_layout: str | None = None
-    stretch: int = 0  # Offsets, counts or ids are multiplied by this, as what they cover is.
+    stretch: tuple[tuple[int, int], ...] = ()  # The places of offsets, counts or ids, and what they are multiplied by.
+    values: tuple[tuple[str, Mapping[int, Change]], ...] = field(default=(), compare=False)  # In words, and by place.
     scalars: Mapping[str, Any] = field(default_factory=dict, compare=False)  # The description has them too.
     # Whether it is a form of call that a kernel's author may never have meant, such as another rank.
     is_guess: bool = field(default=False, compare=False)
     slack: int = field(default=1, compare=False)  # A multiple of the bound.
     is_brief: bool = field(default=False, compare=False)  # Whether it gets fewer input sets.
+    is_longest: bool = field(default=False, compare=False)  # It is too slow to mix with other changes.
     easier: "Neighbour | None" = None  # A kernel that fails on this too was not written for the form.
 
     @property
@@ -73,6 +77,7 @@ class Trial:
     calls: list[tuple[OpOverload, list[Any], int]]
     oddities: set[Any]
     norms: list[float]  # Of each output, with weights that tell its elements apart.
+    dtypes: list[torch.dtype]
     trace: ReferenceTrace
 
     def is_as_sound_as(self, own: "Trial") -> bool:
@@ -108,6 +113,8 @@ class Trials:
                 trial = _trial(call, self.arguments)
             except Exception:
                 trial = None
+            if trial and neighbour.values and not _has_finite_mask(trial):
+                trial.oddities.discard(FINITE_MASKED_ROW)  # Its logits are that low, and not masked.
             own = self._trials.get(self.own) or trial
             self._trials[neighbour] = trial if trial and own and trial.is_as_sound_as(own) else None
         return self._trials[neighbour]
@@ -119,9 +126,10 @@ class Trials:
             self.arguments,
             positional=described[0],
             keywords=described[1],
-            given=tuple(given) if self._has_values else (),
+            given=tuple(given) if self._has_values or neighbour.values else (),
             gradient_layout=neighbour.gradient_layout,
             is_brief=neighbour.is_brief,
+            keeps_floats=bool(neighbour.values),
         )
 
     def keeps_integers_valid(self, neighbour: Neighbour, ints_too: bool = True) -> bool:
@@ -139,6 +147,17 @@ class Trials:
         free |= {name: one for name, one in neighbour.scalars.items() if type(one) is int and name not in free}
         before = self._substituted(replace(self.own, scalars=free), self.values)
         return integers_stay_valid(before, self._substituted(replace(neighbour, scalars=free), fitted), may_repeat)
+
+    def consumers(self) -> Consumers:
+        """What the reference does with each of the given tensors."""
+        call = self._call(self.own, map(_laid_out, self.values, self.specs))
+        with torch.no_grad(), Consumers([one for _, one in call.leaves(Tensor)]) as uses:
+            call.run(call.op)
+        return uses
+
+    def is_offsets(self, at: int) -> bool:
+        values = self.values[at]
+        return values.dim() == 1 and len(values) > 1 and bool(values[0] == 0 and (values.diff() >= 0).all())
 
     def groups(self) -> list[Axis]:
         """The dimensions of each size."""
@@ -169,6 +188,7 @@ class Trials:
         parts += [f"{name}={new}" for name, one in self.ints for old, new in found.numbers if one == old]
         for name, one in found.scalars.items():
             parts.append(f"{name} {_shape(one, specs)}" if isinstance(one, NewTensor) else f"{name}={one!r}")
+        parts += [what for what, _ in found.values]
         if found.layout:
             at, kind = found.layout
             parts.append(f"{self.names[at]} {list(specs[at].shape)} {kind} to strides {specs[at].strides}")
@@ -178,7 +198,11 @@ class Trials:
     def combined(self, first: Neighbour, second: Neighbour) -> Neighbour | None:
         """Both changes at once, unless they change the same thing."""
         specs, layout = [], first.layout or second.layout
-        if first.scalars.keys() & second.scalars.keys() or (first.layout and second.layout):
+        if (
+            first.scalars.keys() & second.scalars.keys()
+            or (first.layout and second.layout)
+            or (first.values and second.values)
+        ):
             return None
         for at, (own, one, other) in enumerate(zip(self.specs, first.specs, second.specs, strict=True)):
             choices = [*zip((own.dtype, *own.shape), (one.dtype, *one.shape), (other.dtype, *other.shape), strict=True)]
@@ -190,6 +214,7 @@ class Trials:
         return self.described(
             tuple(specs),
             numbers=first.numbers + second.numbers,
+            values=first.values or second.values,
             layout=layout,
             gradient_layout=first.gradient_layout or second.gradient_layout,
             scalars={**first.scalars, **second.scalars},
@@ -200,9 +225,10 @@ class Trials:
 
     def _fitted(self, neighbour: Neighbour) -> list[Tensor]:
         fitted = list(map(_fitted, self.values, self.domains, neighbour.specs))
-        if neighbour.stretch:
-            old = fitted[self.integers[0]]
-            fitted[self.integers[0]] = old.where(old < 0, old * neighbour.stretch)
+        for at, factor in neighbour.stretch:
+            fitted[at] = fitted[at].where(fitted[at] < 0, fitted[at] * factor)
+        for at, change in (pair for _, changes in neighbour.values for pair in changes.items()):
+            fitted[at] = change(fitted[at])
         return fitted
 
     def _substituted(self, neighbour: Neighbour, tensors: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -222,6 +248,11 @@ class Trials:
         positional, keywords = self._substituted(neighbour, tensors)
         operator = FunctionOperator.of(self.operator.reference, len(positional), list(keywords))
         return with_torch_values(Call(operator, positional, keywords), self.arguments.device)
+
+
+def _has_finite_mask(trial: Trial) -> bool:
+    numbers = (one for _, plain, _ in trial.calls for one in plain if type(one) in (int, float))
+    return any(-math.inf < one <= MASKED for one in numbers)
 
 
 def _shape(new: NewTensor, specs: tuple[TensorSpec, ...]) -> list[int]:
@@ -275,7 +306,14 @@ def _trial(call: Call, arguments: Arguments) -> Trial | None:
     # An input that goes unused has no gradient, where a kernel would give zeros.
     oddities |= {("unread", at) for at, use in found.uses.items() if arguments.backward and not use.is_read}
     norms = list(map(_weighted_norm, outputs))
-    return Trial([tuple(one.shape) for one in outputs], probe.calls, oddities, norms, replace(found, result=None))
+    return Trial(
+        [tuple(one.shape) for one in outputs],
+        probe.calls,
+        oddities,
+        norms,
+        [one.dtype for one in outputs],
+        replace(found, result=None),
+    )
 
 
 def _weighted_norm(output: Tensor) -> float:

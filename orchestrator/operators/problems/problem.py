@@ -45,6 +45,7 @@ class Instance:
     overwrites: Collection[str] = ()
     gradient_layout: str | None = None  # That of the incoming gradients, by its name. None is contiguous.
     is_brief: bool = False  # Whether to leave out the input sets that only try other magnitudes.
+    keeps_floats: bool = False  # Whether every input set has the given floats, since they show no domain.
     writes_are_scratch: bool = False  # Whether what the reference leaves in its inputs is no part of its result.
     differentiated: Collection[str] | None = None  # The inputs that get a gradient. None is every float.
     tolerance: str | Mapping[str, float] | None = None

@@ -34,6 +34,10 @@ def gain_of(draw: Draw, dtype: torch.dtype) -> float:
     return _FAINT_F16_GAIN if dtype is torch.float16 else _FAINT_GAIN
 
 
+def takes_zeros(uses: Consumers, backward: bool) -> bool:
+    return not (uses.operators & _SELECTIONS or (backward and uses.operators & _KINKS))
+
+
 class FloatInputs:
     """What is known of one case's float tensors, each by its place among the call's. At first that is little."""
 
@@ -79,7 +83,7 @@ class FloatInputs:
                     self._tested[at] = tested
         selects = bool(uses.operators & _SELECTIONS)
         self.is_observed, self._written = True, written
-        self.takes_zeros = not selects and not (backward and uses.operators & _KINKS)
+        self.takes_zeros = takes_zeros(uses, backward)
         self.rounds = [Round.SIGNED, *([Round.MASKED] if self._logits or self._lowered else [])]
         self.rounds += [Round.JUMPS] if self._tested else []
         halves = [leaves[at][1] for at in self._lowered if backward and leaves[at][1].itemsize == 2]

@@ -61,6 +61,9 @@ class Consumers(OperatorObserver):
     def are_capped_logits(self, at: int) -> bool:
         return "tanh" in self._consumers[at] and bool(self.operators & _SOFTMAXES)
 
+    def is_factor(self, at: int) -> bool:
+        return bool(self._consumers[at] & _PRODUCTS)
+
     def is_only_ranked(self, at: int) -> bool:
         return "topk" in self._consumers[at] and self._consumers[at] <= _RANKING
 

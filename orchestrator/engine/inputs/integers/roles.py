@@ -159,7 +159,12 @@ def _role(value: Tensor, use: IntegerUse, seen: ReferenceTrace, dims: set[int]) 
     if is_vector and not is_label:
         is_length = use.is_length or end_slices(flat)
         follows_another = end_slices(flat) and (not seen.stops.get(high) or set(flat[:-1].tolist()) <= seen.starts)
-        if is_rising and high in dims and (follows_another or (use.partitions and int(flat.sum()) not in dims)):
+        if (
+            is_rising
+            and low < high
+            and high in dims
+            and (follows_another or (use.partitions and int(flat.sum()) not in dims))
+        ):
             return _partition("ends", flat.diff(prepend=flat.new_zeros(1)))
         is_split = len(flat) > 1 and (use.partitions or end_slices(flat.cumsum(0)))
         sizes = [seen.stops.get(one) for one in flat.tolist()] if use.on_host else []

@@ -39,6 +39,9 @@ def new_lengths(role: LengthsRole, round: Round, edges: Edges, seed: int) -> Ten
         room = min(high, max(max(old) - 1, sum(old) // 2 * role.keeps_sum))
         tiles = [tile // role.step for tile in _TILES if low <= tile // role.step <= room]
         wanted = [max(tiles), min(tiles) + 1] if tiles else [max(low, max(old) - 1)]
+        if tiles and not role.keeps_sum:  # A larger batch has room for both sides of every edge, and for any lengths.
+            wanted += [tile + by for by in (1, -1, 0) for tile in reversed(tiles)]
+            wanted += [chance.randint(low, high) for _ in old]
         fixed = dict(zip(order[: max(1, len(old) - role.keeps_sum)], wanted, strict=False))
         if role.keeps_sum and not inner and role.step == 1:  # Of two sequences, no other input set has one token.
             fixed = {last: low}

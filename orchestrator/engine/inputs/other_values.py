@@ -1,0 +1,92 @@
+"""Values that `check(edge=True)` puts in place of the given ones. They are too bold for an input set of every check."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from orchestrator.engine.inputs.floats.domains import Domain
+from orchestrator.engine.inputs.floats.drawing import takes_zeros
+from orchestrator.engine.inputs.floats.usage import Consumers
+from orchestrator.engine.inputs.trials import WIDER, Change, Neighbour, Trial, Trials
+from orchestrator.operators import scalars
+
+_MAX_TENSORS = 6
+_APART = 6.0  # Queries and keys with means this far from zero have scores below -100.
+_FAR_BELOW = 2.0**17  # Below the -1e4 or -5e4 that a running maximum may start from.
+# Scores so large are themselves coarse. These multiples of the bound allow an error of a few percent.
+_COARSE = {torch.float32: 4096, torch.float16: 64, torch.bfloat16: 8}
+_UNPACKING = re.compile("shift|bitwise_and|__and__")
+
+
+def other_values(trials: Trials, own: Trial) -> Iterator[Neighbour]:
+    uses, coarse = trials.consumers(), max([WIDER, *(_COARSE.get(dtype, 1) for dtype in own.dtypes)])
+    floats = [at for at, domain in enumerate(trials.domains) if domain and not domain.is_structured]
+    found: list[tuple[str, dict[int, Change], int]] = []
+    for at in floats[:_MAX_TENSORS]:
+        name, domain = trials.names[at], trials.domains[at] or Domain()
+        if takes_zeros(uses, bool(trials.arguments.backward)):
+            if domain.sign <= 0 or re.search("weight$|gamma", name):
+                found.append((f"{name} all 0", {at: torch.zeros_like}, WIDER))
+            elif domain.is_bounded:
+                found.append((f"{name} all 1", {at: torch.ones_like}, WIDER))
+        if "bias" in name:
+            found.append((f"{name} all negative", {at: lambda one: one - one.max() - 2}, WIDER))
+        elif domain.is_free and uses.are_logits(at) and not any(one and one.fixed for one in trials.domains):
+            found.append((f"{name} far below zero", {at: _lowered}, coarse))
+    if own.trace.has_softmax or any("attention" in name for name in uses.operators):
+        found += _opposed(trials, uses, floats, coarse)
+    if any(_UNPACKING.search(str(op)) for op, _, _ in own.calls):
+        kinds = (torch.uint8, torch.int32)
+        packed = [at for at, one in enumerate(trials.values) if one.dtype in kinds and at not in trials.integers]
+        found += [("every pattern of packed bits", dict.fromkeys(packed, _random_bits), 1)] if packed else []
+    if offsets := _aligned_offsets(trials):
+        found.append(("sequences of unaligned lengths", dict.fromkeys(offsets, _unaligned), 1))
+    for what, changes, slack in found:
+        neighbour = trials.described(trials.specs, values=((what, changes),), slack=slack, is_brief=True)
+        if trials.tried(neighbour):
+            yield replace(neighbour, is_guess=True)
+
+
+def _opposed(
+    trials: Trials, uses: Consumers, floats: list[int], slack: int
+) -> list[tuple[str, dict[int, Change], int]]:
+    """Queries and keys that point apart, so that scores are far below zero."""
+    factors = [at for at in floats if uses.is_factor(at) and (trials.domains[at] or Domain()).is_free]
+    alike = [at for at in factors if trials.specs[at].shape[-1:] == trials.specs[factors[0]].shape[-1:]]
+    if len(alike) < 2:
+        return []
+    q, k = alike[:2]
+    what = f"{trials.names[q]} and {trials.names[k]} of opposite signs"
+    return [
+        (what + where, {q: lambda one: one + _APART, k: lowered}, slack)
+        for where, lowered in (("", lambda one: one - _APART), (" in the first keys", _with_first_half_lowered))
+    ]
+
+
+def _with_first_half_lowered(keys: Tensor) -> Tensor:
+    dim, lowered = max(range(keys.dim() - 1), key=keys.size, default=0), keys.clone()
+    lowered.narrow(dim, 0, keys.size(dim) // 2).sub_(_APART)
+    return lowered
+
+
+def _aligned_offsets(trials: Trials) -> list[int]:
+    """Groups of experts may be padded to a tile. Sequences are so only by chance, unless a number says how long."""
+    found = [at for at in trials.integers if "seq" in trials.names[at] and trials.is_offsets(at)]
+    is_alone = found == trials.integers and all(scalars.WINDOW.search(name) for name, _ in trials.ints)
+    return found if is_alone and not any((trials.values[at] % 8).any() for at in found) else []
+
+
+def _unaligned(offsets: Tensor) -> Tensor:
+    return offsets - 3 * ((offsets > 0) & (offsets < offsets[-1])).to(offsets.dtype)
+
+
+def _lowered(logits: Tensor) -> Tensor:
+    return logits - min(_FAR_BELOW, 0.9 * torch.finfo(logits.dtype).max)
+
+
+def _random_bits(packed: Tensor) -> Tensor:
+    info, generator = torch.iinfo(packed.dtype), torch.Generator().manual_seed(packed.numel())
+    return torch.randint(info.min, info.max + 1, packed.shape, generator=generator, device="cpu").to(packed)
