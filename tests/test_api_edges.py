@@ -265,11 +265,32 @@ def stepped(bug, p, g):
     return 2 * g + (p.permute(0, 2, 3, 1).reshape(p.shape) if is_taken_for_flat else p)
 
 
+def trust_ratio(bug, p, update):
+    return p - update * (p.norm() / update.norm() if bug or p.norm() > 0 else 1)
+
+
+def from_a_finite_maximum(bug, logits):
+    top = logits.amax(-1, keepdim=True).clamp(min=-5e4 if bug else -torch.inf)
+    return (logits - top).exp().sum(-1).log() + top[:, 0]
+
+
+def packed_sums(bug, q, k, cu_seqlens_q, cu_seqlens_k):
+    spans = zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True)
+    return torch.cat([q[a:b] + k[c : c + b - a if bug else d].sum(0) for (a, b), (c, d) in spans])
+
+
 def both(kernel):
     return partial(kernel, False), kernel
 
 
 BUGS = {
+    "p all 0": (*both(trust_ratio), lambda: torch.randn(2, 40).unbind()),
+    "logits far below zero": (
+        lambda logits: logits.logsumexp(-1) * 1,
+        from_a_finite_maximum,
+        lambda: (torch.randn(1, 40),),
+    ),
+    "q [20, 4], k [60, 4]": (*both(packed_sums), lambda: (*torch.randn(2, 20, 4), *torch.tensor([[0, 7, 20]] * 2))),
     "x [6, 16], cos [6, 8]": (*both(rotated), lambda: torch.randn(2, 6, 8).unbind()),
     "packed [32, 3], scales [8, 3], group_size=32": (*both(dequantised), packed_weights),
     "num_experts=2056": (*both(counted), lambda: (torch.rand(20, 8).topk(2).indices, 8)),

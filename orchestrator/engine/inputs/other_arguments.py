@@ -43,9 +43,11 @@ def other_scalars(trials: Trials, own: Trial, candidate: Kernel) -> Iterator[Nei
         return [replace(neighbour, is_guess=is_guess)] if trial and trial.calls != own.calls else []
 
     together: dict[str, Any] = {}
+    tops = [int(trials.values[at].max()) for at in trials.integers]
     for name, value in values.items():
+        may_be_limit = type(value) is int and any(value >= top or scalars.TILE_NAME.search(name) for top in tops)
         if not (type(value) is int and value in sizes) or scalars.WINDOW.search(name):
-            for other in scalars.other_values(name, value, _tests_of(trials, name, value), bool(trials.integers)):
+            for other in scalars.other_values(name, value, _tests_of(trials, name, value), may_be_limit):
                 for neighbour in used({name: other}):
                     together.setdefault(name, other)
                     yield neighbour
