@@ -40,7 +40,7 @@ def scaled_sum(x, weight):
 
 def test_a_dropped_tail_is_reported_at_the_smallest_shape_with_the_given_values():
     def whole_blocks(x, weight):
-        width = max(x.shape[1] // 8 * 8, 1)
+        width = x.shape[1] // 8 * 8 or x.shape[1]
         return scaled_sum(x[:, :width], weight[:width])
 
     args = torch.rand(6, 32), torch.rand(32)
@@ -100,7 +100,7 @@ def test_a_kernel_passes_on_what_it_does_not_decline_and_gets_the_next_size_inst
 
 def test_a_size_that_the_reference_refuses_gives_way_to_the_nearest_that_it_takes():
     calls = given_to_kernel(lambda x: x.reshape(len(x), -1, 16).amax(-1), (torch.randn(3, 64),))
-    assert {x.shape[-1] for (x,) in calls} == {16, 48, 64, 80, 65 * 64}
+    assert {x.shape[-1] for (x,) in calls} == {16, 32, 48, 64, 80, 96, 128, 65 * 64}
 
 
 @pytest.mark.parametrize("reference", ["mm", torch.mm, lambda a, b: (a @ b).relu()])
@@ -149,13 +149,13 @@ def test_slots_are_cut_and_never_repeated():
         return cache * 2
 
     calls = given_to_kernel(store, (torch.randn(16, 6), torch.randn(4, 6), torch.tensor([15, 2, 9, 4])))
-    assert {len(slots) for _, _, slots in calls} == {1, 3, 4}
-    assert {len(cache) for cache, _, _ in calls} == {16, 17, 17 * 16}
+    assert {len(slots) for _, _, slots in calls} == {1, 2, 3, 4}
+    assert {len(cache) for cache, _, _ in calls} == {16, 17, 24, 32, 17 * 16}
 
 
 def test_a_python_int_that_states_a_size_follows_it_or_holds_it():
     calls = given_to_kernel(lambda x, width: x.reshape(len(x), width) * 2, (torch.randn(3, 12), 12))
-    assert {(x.shape[-1], width) for x, width in calls} == {(size, size) for size in (1, 11, 12, 13, 65 * 12)}
+    assert {(x.shape[-1], width) for x, width in calls} == {(size, size) for size in (1, 2, 11, 12, 13, 24, 65 * 12)}
     calls = given_to_kernel(lambda x, width: x.sum(-1) / width, (torch.randn(3, 12), 12))
     assert {x.shape[-1] for x, _ in calls} == {12}
 
@@ -187,7 +187,7 @@ def test_an_index_out_of_range_in_the_reference_leaves_the_device_working(device
     def last_column(x):
         return x.index_select(1, torch.full([1], 11, device=x.device)) * 2
 
-    assert {x.shape[1] for (x,) in given_to_kernel(last_column, args)} == {12, 13, 65 * 12}
+    assert {x.shape[1] for (x,) in given_to_kernel(last_column, args)} == {12, 13, 24, 65 * 12}
 
 
 def test_a_rotary_embedding_keeps_an_even_width_and_its_tables_alike():
@@ -196,7 +196,7 @@ def test_a_rotary_embedding_keeps_an_even_width_and_its_tables_alike():
         return q * cos + torch.cat([-second, first], -1) * sin
 
     calls = given_to_kernel(rope, (torch.randn(3, 5, 8), torch.randn(1, 5, 8), torch.randn(1, 5, 8)))
-    assert {q.shape[-1] for q, _, _ in calls} == {2, 6, 8, 10, 65 * 8}
+    assert {q.shape[-1] for q, _, _ in calls} == {2, 6, 8, 10, 16, 65 * 8}
     assert all(cos.shape == sin.shape for _, cos, sin in calls)
 
 
@@ -270,7 +270,7 @@ def trust_ratio(bug, p, update):
 
 
 def from_a_finite_maximum(bug, logits):
-    top = logits.amax(-1, keepdim=True).clamp(min=-5e4 if bug else -torch.inf)
+    top = logits.amax(-1, keepdim=True).clamp(min=-5e4 if bug else -1e38)
     return (logits - top).exp().sum(-1).log() + top[:, 0]
 
 
@@ -288,7 +288,7 @@ BUGS = {
     "logits far below zero": (
         lambda logits: logits.logsumexp(-1) * 1,
         from_a_finite_maximum,
-        lambda: (torch.randn(1, 40),),
+        lambda: (torch.randn(6, 40),),
     ),
     "q [20, 4], k [60, 4]": (*both(packed_sums), lambda: (*torch.randn(2, 20, 4), *torch.tensor([[0, 7, 20]] * 2))),
     "x [6, 16], cos [6, 8]": (*both(rotated), lambda: torch.randn(2, 6, 8).unbind()),

@@ -109,7 +109,7 @@ def _far_counts(trials: Trials, name: str, value: int, sizes: set[int]) -> list[
 
 def _other_groups(trials: Trials, own: Trial, name: str, value: int) -> Iterator[Neighbour]:
     """A group of another size. An axis that counts the groups, as that of scales does, follows it."""
-    sizes = {size for spec in trials.specs for size in spec.shape}
+    sizes = {size for shape in (*(spec.shape for spec in trials.specs), *own.outputs) for size in shape}
     counts = [one for one in trials.groups() if trials.size_of(one) * value in sizes]
     for other in (one for one in (value // 4, value // 2, value * 2) if one >= _LEAST_GROUP and value % 4 == 0):
         axes = [
