@@ -86,6 +86,24 @@ class LakeConfig:
 
 
 @dataclass(frozen=True)
+class TuneConfig:
+    """Only `tune` takes these, so they are no part of a `Config`."""
+
+    space: dict[str, list[Any]] = field(default_factory=dict)  # the values to try for each keyword argument
+    trials: int = 1000  # the most settings that are screened on one case
+    budget_s: float | None = None  # screening stops after this much wall time
+    within_pct: float = 3.0  # how much slower than its best a case may be, so as to share a config
+    reuse: bool = True  # take the lake's trials of the same code, settings and GPU model
+
+    def __post_init__(self) -> None:
+        for name, value in {"trials": self.trials, "budget_s": self.budget_s}.items():
+            if value is not None and not value > 0:
+                raise UserError(f"tune.{name} must be above 0, not {value}.")
+        if not self.within_pct >= 0:
+            raise UserError(f"tune.within_pct cannot be {self.within_pct}.")
+
+
+@dataclass(frozen=True)
 class Config:
     backend: dict[str, Any] = field(default_factory=dict)  # _target_, an optional name, and the class's arguments
     cluster: ClusterConfig = field(default_factory=ClusterConfig)

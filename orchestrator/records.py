@@ -244,3 +244,34 @@ class Evaluation:
     problem: Annotated[str | None, "The problem's name, or the operator"] = None
     cases: Annotated[int, "How many cases it had to pass"] = 0
     evaluated_at: Annotated[datetime, "When it was judged"] = field(default_factory=lambda: datetime.now(UTC))
+
+
+Setting = dict[str, Any]  # A value for each of a kernel's launch parameters.
+
+
+class Stage(StrEnum):
+    """What a trial of `tune` does."""
+
+    LIST = "list"  # It finds out which settings the case has.
+    SCREEN = "screen"  # It times a few calls, and checks nothing.
+    CHECK = "check"  # It checks and times the case, as a sweep does.
+    CONFIRM = "confirm"  # The same again, for the winner.
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    stage: Stage
+    setting: Setting  # To list the settings: the values of each keyword.
+    cutoff_us: float = float("inf")  # Screening ends early for a setting that is slower.
+
+
+@dataclass(frozen=True, slots=True)
+class SearchSpace:
+    """A case's settings. Each joins one option from every axis."""
+
+    axes: list[list[Setting]]
+    default: Setting | None  # What the kernel does if it is left alone, where that is known.
+    arguments: tuple[Any, ...]  # Of the case's call, as a table of tuned settings describes them.
+
+
+StoredTrials = dict[str, dict[tuple[Stage, str], Measurement]]  # By case id, and then by stage and setting as JSON.

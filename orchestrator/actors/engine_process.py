@@ -30,6 +30,7 @@ from orchestrator.redaction import redact
 
 if TYPE_CHECKING:
     from orchestrator.engine.runner import CaseRunner
+    from orchestrator.engine.trials import TrialRunner
 
 RELEASE_MEMORY = "release memory"  # What an engine process is sent, in place of a task, to make room for another's.
 _LEAK_BYTES = 2 << 30  # Held between cases, beyond what was held at the start.
@@ -52,7 +53,7 @@ class EngineStart:
 def preload(device: str) -> None:
     """Imports, in the fork server, what every engine process needs. Nothing here may start CUDA or a thread."""
     set_environment(device)
-    for module in ("orchestrator.engine.runner", "orchestrator.engine.sharing", "hydra.utils"):
+    for module in ("orchestrator.engine.trials", "orchestrator.engine.sharing", "hydra.utils"):
         importlib.import_module(module)
     if device == "cuda":
         importlib.import_module("triton")
@@ -74,6 +75,7 @@ class EngineProcess:
         self._job, self._place, self._folder = start.job, start.place, start.folder
         self._has_neighbours = start.has_neighbours
         self._watcher: LoadWatcher | None = None  # Only once the process has loaded a user's code.
+        self._trials: TrialRunner | None = None
         os.environ.clear()
         os.environ.update(start.environment)
         sys.path[:], tempfile.tempdir, sys.breakpointhook = start.path, None, _no_debugger
@@ -113,6 +115,10 @@ class EngineProcess:
         job.code.require_checked_files(self._folder)
         self._runner = self._new_runner(device)
         self._memory = sharing.MemoryShare(self._runner, self._has_neighbours)
+        if job.tunes:
+            from orchestrator.engine.trials import TrialRunner
+
+            self._trials = TrialRunner(self._runner, job.seed)
         if self._has_neighbours and device == "cuda":
             sharing.warm_up(self._runner)
         readiness.require_compiler(job.code, self._runner.backend, device)
@@ -146,7 +152,8 @@ class EngineProcess:
         try:
             self._memory.begin(task.alone)
             self._runner.queue_calls(not task.is_trial and self._place.device == "cuda")
-            row = self._measure(task)
+            trials = self._trials
+            row, space = trials.run(case, task.tuning) if trials and task.tuning else (self._measure(task), None)
             short_of_memory = self._memory.end()
         except ProcessDamaged as error:
             return TaskResult(fault=self._fault(case, str(error)))
@@ -159,9 +166,12 @@ class EngineProcess:
         if self._watcher:
             row = replace(row, loaded_files=self._watcher.record() or None)
         self._recorder.enter(Side.REFERENCE)
-        return TaskResult(row, None, self._has_leaked(), short_of_memory)
+        has_leaked = not (trials and trials.holds_inputs) and self._has_leaked()
+        return TaskResult(row, None, has_leaked, short_of_memory, space=space)
 
     def release_memory(self) -> TaskResult:
+        if self._trials:
+            self._trials.release()
         self._memory.release()
         return TaskResult()
 

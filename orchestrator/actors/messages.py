@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.config import MeasureConfig
-from orchestrator.records import Case, Environment, Fault, Measurement
+from orchestrator.records import Case, Environment, Fault, Measurement, SearchSpace, Trial
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -23,6 +23,7 @@ class Job:
     cache_by_gpu: Mapping[str, str] = field(default_factory=dict)  # The mode of the baseline on each GPU model.
     # Its processes start with no candidate, are sent one each, and are not trusted from then on.
     takes_submissions: bool = False
+    tunes: bool = False  # Any of its settings may hang, so a call has a time limit of its own.
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Task:
     is_trial: bool = False  # Each call is waited for, so that a fault is put down to the right side.
     secret: int | None = None  # The seed of the inputs on which a pass is confirmed.
     pieces: dict[str, bytes] | None = None  # Another process's results on those, to be judged in place of measuring.
+    tuning: Trial | None = None  # One of `tune`'s, in place of measuring.
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class TaskResult:
     fault: Fault | None = None
     worn_out: bool = False  # The process is sound, but holds so much memory that later cases would suffer.
     short_of_memory: bool = False  # The row might be another if the GPU had had more memory free.
+    space: SearchSpace | None = None  # From a trial that lists it.
     # The rest comes only from a process that takes submissions.
     waited_s: float = 0.0  # For the lease.
     build_s: float = 0.0

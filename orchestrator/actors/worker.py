@@ -193,7 +193,7 @@ class Worker:
         return replace(reply, worn_out=result.worn_out)
 
     def ask(self, slot: int, request: Request) -> TaskResult:
-        """Passes one request to a process that takes submissions."""
+        """Passes one request to a process that takes submissions, or one trial."""
         if not (engine := self._engines.get(slot)) or not engine.environment:
             return TaskResult()
         if not isinstance(request, Task):
@@ -257,7 +257,7 @@ class Worker:
 
 def _limits_of(job: Job) -> TimeLimits:
     timeout_s = job.measure.timeout_s
-    call_s = max(_CALL_SHARE * timeout_s, min(timeout_s, 5.0)) if job.takes_submissions else math.inf
+    call_s = max(_CALL_SHARE * timeout_s, min(timeout_s, 5.0)) if job.takes_submissions or job.tunes else math.inf
     return TimeLimits(timeout_s, job.measure.build_limit_s, call_s)
 
 

@@ -39,6 +39,14 @@ def spell_axes(axes: dict[str, object]) -> str:
     return " ".join(f"{axis}={value}" for axis, value in axes.items())
 
 
+def spell_setting(setting: dict[str, object]) -> str:
+    """The parameters of several kernels read `forward: BLOCK=64; backward: BLOCK=32`."""
+    kernels: dict[str, dict[str, object]] = {}
+    for name, value in setting.items():
+        kernels.setdefault(name.rpartition(".")[0], {})[name.rpartition(".")[2]] = value
+    return "; ".join(f"{kernel}: {spell_axes(own)}".removeprefix(": ") for kernel, own in kernels.items())
+
+
 def case_args(op: str, args: str) -> str:
     """A problem's case reads better as its point of the grid."""
     return spell_axes(case_axes(op, args)) or args

@@ -19,6 +19,7 @@ VERBS = (
     "bisect",
     "debug",
     "evaluate",
+    "tune",
     "query",
     "capture",
     "doctor",
@@ -46,7 +47,7 @@ def _run_verb(argv: list[str]) -> int:
             hint = suggestion(argv[0], VERBS) or f" The commands are {', '.join(VERBS)}; settings are KEY=VALUE."
             raise UserError(f"'{argv[0]}' is not a command.{hint}")
         # A verb that runs no sweep and no script makes many small objects and no cycles, so collecting only slows it.
-        if verb not in ("run", "bisect", "capture", "evaluate"):
+        if verb not in ("run", "bisect", "capture", "evaluate", "tune"):
             gc.disable()
         return import_module(f"orchestrator.cli.{verb}").main(rest)
     except UserError as error:

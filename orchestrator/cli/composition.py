@@ -5,6 +5,7 @@
 
 import contextlib
 import itertools
+import json
 import re
 from dataclasses import asdict, is_dataclass, replace
 from pathlib import Path
@@ -26,7 +27,7 @@ from omegaconf.errors import (
 from yaml import YAMLError
 
 from orchestrator.cli import text_settings
-from orchestrator.config import DIRECTORY_BACKEND, Config, flattened
+from orchestrator.config import DIRECTORY_BACKEND, Config, TuneConfig, flattened
 from orchestrator.errors import UserError, suggestion
 from orchestrator.operators.problems import files as problem_files
 from orchestrator.platform.paths import user_path
@@ -173,6 +174,24 @@ def resolve_only(overrides: list[str], config_dir: str | None, groups: tuple[str
     return config
 
 
+def tune_config(overrides: list[str]) -> TuneConfig:
+    """From overrides of `tune.*`. A keyword's values are a list, or a sweep in Hydra's grammar."""
+    settings: dict[str, Any] = {"space": {}}
+    for override in overrides:
+        name, keyword = key_of(override).removeprefix("tune."), key_of(override).removeprefix("tune.space.")
+        texts = _hydra_choices(override)
+        parse = OverridesParser.create().parse_override
+        values = [parse(f"value={text}").value() for text in texts or [override.partition("=")[2]]]
+        if name.partition(".")[0] != "space":
+            settings[name] = values if texts else values[0]
+            continue
+        values = values[0] if not texts and isinstance(values[0], list) else values
+        if not keyword.isidentifier() or not values or "" in values:
+            raise UserError(f"'{override}' is not a keyword with its values, as in tune.space.block=128,256.")
+        settings["space"][keyword] = list({json.dumps(value): value for value in values}.values())
+    return TuneConfig(**_typed_fields(TuneConfig, settings, "tune."))
+
+
 def settle(config: DictConfig, absolute_paths: bool = False) -> Config:
     """Makes the final config: resolved, typed, validated and frozen.
 
@@ -226,6 +245,8 @@ def _make_paths_absolute(settings: dict[str, Any]) -> None:
     backend, suite = settings["backend"], settings["suite"]
     if backend["_target_"] == DIRECTORY_BACKEND:
         backend["path"] = absolute(backend["path"])
+    if backend.get("tuned"):
+        backend["tuned"] = absolute(backend["tuned"])
     if suite.path and (suite.name == "problems" or problem_files.of_suite(suite.name, suite.path)):
         settings["suite"] = replace(suite, path=absolute(suite.path))
     settings["plugins"] = [absolute(name) if name.endswith(".py") else name for name in settings.get("plugins", [])]

@@ -21,7 +21,7 @@ class Messages:
     def tell(self, message: str) -> None:
         print(printable(redact(message)), file=sys.stderr, flush=True)
 
-    def start(self, run_id: str, total: int, statuses: Counter[str], pool: str) -> None:
+    def start(self, run_id: str, total: int, statuses: Counter[str], pool: str, noun: str = "case") -> None:
         pass
 
     def update(self, statuses: Counter[str], left_s: float | None) -> None:

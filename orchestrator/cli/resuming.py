@@ -17,7 +17,8 @@ from orchestrator.suites import SweepPlan
 from orchestrator.workflows.sweep import differences
 
 # What may change between sittings. Code is compared by its digest, wherever it now lies.
-_FREE = ("cluster.", "lake.", "tags", "resume", "baseline", "backend.path", "plugins", "operators.changed_since")
+_CODE = ("backend.path", "backend.tuned", "plugins")
+_FREE = ("cluster.", "lake.", "tags", "resume", "baseline", "operators.changed_since", *_CODE)
 _ONLY_RECORDED = ("lake.", "tags.", "suite.")  # A resumed run takes its cases from the lake, not from its suite.
 
 

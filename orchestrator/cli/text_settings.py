@@ -32,8 +32,10 @@ def _setting_types(schema: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 _TYPES = dict(_setting_types(Config))
 _LISTS = {key for key, kind in _TYPES.items() if kind == list[str]}
-_TEXTS = {key for key, kind in _TYPES.items() if kind in (str, str | None)} | {"backend.path", "backend.variant"}
+_TEXTS = {key for key, kind in _TYPES.items() if kind in (str, str | None)}
+_TEXTS |= {"backend.path", "backend.variant", "backend.tuned"}
 _PLACES = {"lake.uri", "suite.path", "backend.path", "cluster.address", "resume", "baseline", "operators.changed_since"}
+_PLACES |= {"backend.tuned"}
 _INTERPOLATED = {"oc", "now", *(field.name for field in fields(Config))}
 _QUOTED = re.compile(r"'(?:[^'\\]|\\.)*+'" r'|"(?:[^"\\]|\\.)*+"', re.DOTALL)
 
@@ -92,7 +94,7 @@ def set_text(config: DictConfig, override: str) -> None:
         raise UserError(f"'{override}' names no tag. A tag is written tags.NAME=TEXT.")
     group, _, name = key.partition(".")
     parent, name = (config[group], name) if name else (config, group)
-    if group == "backend" and written_key == key and name not in ("name", *parent):
+    if group == "backend" and written_key == key and name not in ("name", "tuned", *parent):
         raise UserError(no_backend_setting(key))
     parent[name] = _value_of(key, value)
 

@@ -72,7 +72,7 @@ def _of_each_variant(request: SweepRequest) -> list[SweepRequest]:
         variants.require_among(str(variant), names, "for the chosen operators")
     requests = [_with(request, "variant", name) for name in names] if variant == variants.ALL else [request]
     if parameters := parameters_in(backend):
-        _require_known(request.code.origins["kernels"], parameters)
+        require_known(request.code.origins["kernels"], parameters)
         for one in requests:
             _warn_of_unused(one, found)
     return requests
@@ -85,17 +85,17 @@ def _variants_in(request: SweepRequest) -> list[variants.Variants]:
     return list(variants.by_operator(request.code.origins["kernels"], ops, problems).values())
 
 
-def _require_known(root: Path, parameters: dict[str, Any]) -> None:
+def require_known(root: Path, parameters: dict[str, Any], group: str = "backend") -> None:
     """A misspelt parameter would give runs that differ in name alone."""
     kernels = [*chain.from_iterable(folder_layout.all_implementations(root).values()), *folder_layout.solutions(root)]
     declared = {name for kernel in kernels for name in declared_names(root, kernel)}
     for key, value in parameters.items():
         if redact_setting(f"backend.{key}", value) != value:
-            raise UserError(f"backend.{key} looks like a secret, and a kernel's parameter is part of its run's name.")
+            raise UserError(f"{group}.{key} looks like a secret, and a kernel's parameter is part of its run's name.")
         if key not in declared:
             usage = f" A kernel takes it as a keyword: def NAME_kernel_impl(..., *, {key}={value!r})."
             advice = suggestion(key, sorted(declared)) or usage
-            raise UserError(f"No kernel in {root} has an argument {key}, for backend.{key}.{advice}")
+            raise UserError(f"No kernel in {root} has an argument {key}, for {group}.{key}.{advice}")
 
 
 def _warn_of_unused(request: SweepRequest, found: list[variants.Variants]) -> None:

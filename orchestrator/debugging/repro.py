@@ -51,11 +51,11 @@ class SavedInputs:
 
 def write(file: Path, case: Case, inputs: SavedInputs, verdict: Verdict, code: SourceBundle, backend: Backend) -> None:
     prepared, operator = inputs.prepared, inputs.prepared.call.operator
-    if operator.reference_source:
+    if operator.reference_source and not code.tuned:
         needs = "PyTorch"
         both_sides = f"{_kernel_source(code, backend, operator.name)}\nreference = {operator.reference_source}"
     else:
-        needs = "PyTorch, the orchestrator, the problem"
+        needs = "PyTorch, the orchestrator" + ("" if operator.reference_source else ", the problem")
         both_sides = sides.source(code, case, inputs.device)
     wrong = verdict.failure.wrong_outputs if verdict.failure else ()
     located = () if prepared.rule.observe else wrong  # What such a rule compares is derived, and is in no output.

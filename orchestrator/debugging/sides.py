@@ -1,4 +1,4 @@
-"""Both sides of a problem's case as plain functions. A script from `--repro` starts with this."""
+"""Both sides of a problem's case, or of a tuned one, as plain functions. A script from `--repro` starts with this."""
 
 from pathlib import Path
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from orchestrator.backends.loading.source_bundle import SourceBundle
+from orchestrator.backends.loading.tuning.table import read_table
 from orchestrator.debugging.script_secrets import settings_source
 from orchestrator.engine.checking import settings
 from orchestrator.engine.inputs.prepare import prepare, subject_of
@@ -34,7 +35,9 @@ def load(
 ) -> tuple[Kernel, Kernel]:
     """From the user's own files, as they are now."""
     code = SourceBundle(backend, plugins, origins=mapped(origins, str, Path), problems=problems)
+    code.tuned = read_table(backend["tuned"]) if backend.get("tuned") else None
     with settings.pinned():
         kernel: Any = code.load_in_place().kernel(subject_of(op))
-        prepared = prepare(Case("", op, args, ""), torch.empty(0, device=device).device).completed()
+        prepared = prepare(Case("", op, args, ""), torch.empty(0, device=device).device)
+        prepared = prepared.completed() if prepared.call.operator.is_pending else prepared
         return prepared.call.op, prepared.call.operator.adopt(kernel)

@@ -57,7 +57,7 @@ class RunKernels:
             raise UserError(f"The kernels of run {run.id} cannot be found. {advice}") from None
         self._folder = code.origins.get("kernels") and folder_layout.kernel_root(code.origins["kernels"])
         if not run.backend_digest.endswith(code.module_digest):
-            raise self._changed("the files of its class or its plugins differ")
+            raise self._changed("the files of its class, its plugins or its backend.tuned differ")
         self._require_same(loaded := loaded_by(reader, run))
         self._not_imported = loaded_files.module_entries(loaded)
         self._check_imported_modules()

@@ -37,6 +37,7 @@ from orchestrator.engine.inputs.rotation import Rotation, must_redraw
 from orchestrator.engine.inputs.rounds import InputRound
 from orchestrator.engine.timing.bursts import LONE_CALL_BYTES, BurstShape, TimedPair, batch_pairs
 from orchestrator.engine.timing.gpu import Gpu, GpuState
+from orchestrator.engine.timing.graphs import GraphRecorder
 from orchestrator.engine.timing.methods import GpuTiming, TimedCase, Timing, time_on_cpu
 from orchestrator.operators.families import family
 from orchestrator.operators.operator import Kernel
@@ -261,6 +262,10 @@ class Engine:
             if elsewhere:
                 with contextlib.suppress(RuntimeError):  # After a fault on the GPU, that fault is the error to report.
                     torch.cuda.set_device(before)
+
+    @property
+    def graphs(self) -> GraphRecorder | None:
+        return self._gpu_timing.graphs if self._gpu_timing else None
 
     def cached_bytes(self) -> int:
         """GPU memory that is kept for later cases."""

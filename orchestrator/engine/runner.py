@@ -18,7 +18,7 @@ from orchestrator.config import MeasureConfig
 from orchestrator.engine import attribution, confirmation, oom
 from orchestrator.engine.checking import settings
 from orchestrator.engine.checking.checker import CaseChecker
-from orchestrator.engine.checking.guard import NO_HOOKS, Hooks
+from orchestrator.engine.checking.guard import NO_HOOKS, CandidateGuard, Hooks
 from orchestrator.engine.checking.verdict import ENDINGS, CandidateError, Incorrect, ProcessDamaged, Skipped, Verdict
 from orchestrator.engine.inputs.edge_problems import is_derived
 from orchestrator.engine.inputs.operands import Operands
@@ -98,8 +98,25 @@ class CaseRunner:
             guard.tampering.watch(subject_of(name := current_name(op)))
             return kernel if isinstance(kernel := self._kernel(name), Verdict) else Verdict()
 
-    def run(self, case: Case, eager_only: bool = False, secret: int | None = None) -> Result:
-        """Checks and times a case. With `eager_only`, eager is the candidate too.
+    def find_kernel(self, case: Case) -> Kernel | None:
+        """Imports the case's kernel. Where that gives none, `run` says why."""
+        try:
+            require_planned(case)
+            self.import_kernel(case.op)
+        except ProcessDamaged:
+            raise
+        except Exception:
+            return None
+        return self.kernel_for(case)
+
+    @property
+    def guard(self) -> CandidateGuard:
+        return self._guard
+
+    def run(
+        self, case: Case, eager_only: bool = False, secret: int | None = None, given: Kernel | None = None
+    ) -> Result:
+        """Checks and times a case. The candidate is the backend's, or one that is `given`, or with `eager_only` eager.
 
         With a `secret` seed, a pass leaves `pieces` to `confirm`. It raises `ProcessDamaged` if the process is lost.
         """
@@ -110,7 +127,7 @@ class CaseRunner:
                 require_planned(case)
                 op = current_name(case.op)
                 guard.tampering.watch(subject_of(op))
-                kernel = subject_of(op) if eager_only else self._kernel(op)
+                kernel = subject_of(op) if eager_only else given or self._kernel(op)
                 if isinstance(kernel, Verdict):
                     return Result(kernel)
                 prepared = prepare(case, self.device)
@@ -163,10 +180,10 @@ class CaseRunner:
             return verdict.ended_by(error, "when called again")
         return verdict
 
-    def measure(self, case: Case, secret: int | None = None) -> Measurement:
+    def measure(self, case: Case, secret: int | None = None, kernel: Kernel | None = None) -> Measurement:
         """The case's row."""
         measured_at, started = datetime.now(UTC), LEASE.clock()
-        row = as_row(case, self.run(case, secret=secret))
+        row = as_row(case, self.run(case, secret=secret, given=kernel))
         rss = self._process.memory_info().rss
         return replace(row, measured_at=measured_at, worker_rss_bytes=rss, wall_s=LEASE.clock() - started)
 

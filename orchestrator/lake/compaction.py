@@ -18,7 +18,7 @@ from orchestrator.lake.event_index import write_index
 from orchestrator.lake.lease import Lease, held_leases, upkeep_lease
 from orchestrator.lake.parts import COMPACT_GUARDS, GUARD_BYTES, Catalog, Guard, Part, merged_path
 from orchestrator.lake.reader import Reader
-from orchestrator.lake.schema import SCHEMAS
+from orchestrator.lake.schema import SCHEMAS, WITHOUT_EVENTS
 from orchestrator.lake.store import Store
 from orchestrator.lake.writer import as_parquet
 
@@ -48,7 +48,7 @@ class _Merge:
 
 
 def compact(store: Store) -> Compaction:
-    if not (reader := Reader(store)).run_ids("evaluations"):
+    if not (reader := Reader(store)).ids_without_events():
         reader.require_runs()
     done = Compaction()
     with upkeep_lease(store) as lease:
@@ -65,7 +65,7 @@ def compact(store: Store) -> Compaction:
 def _batches(reader: Reader, lease: Lease, done: Compaction) -> Iterator[list[_Merge]]:
     """The merges of whole runs. There is always a last batch, even if it is empty."""
     batch, size = [], 0
-    for run_id in [*reader.run_ids(), *reader.run_ids("evaluations")]:
+    for run_id in [*reader.run_ids(), *reader.ids_without_events()]:
         lease.renew()
         try:
             for merge in _merges(reader, run_id, done):
@@ -83,7 +83,7 @@ def _merges(reader: Reader, run_id: str, done: Compaction) -> Iterator[_Merge]:
     listed = {table: reader.catalog.of_table(table).get(run_id, []) for table in SCHEMAS}
     if not (waiting := {table: parts for table, parts in listed.items() if _may_shrink(table, parts)}):
         return
-    if not ((run := reader.get(run_id)) or "evaluations" in waiting):  # An evaluator writes no events.
+    if not ((run := reader.get(run_id)) or waiting.keys() & WITHOUT_EVENTS):
         raise UserError(f"The files named after {run_id} hold another run.")
     if not (run.complete if run else run_id not in held_leases(reader.store)):
         done.unfinished.append(run_id)

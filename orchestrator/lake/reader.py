@@ -17,7 +17,7 @@ from orchestrator.lake.parts import Catalog, Part
 from orchestrator.lake.results import RESULT_COLUMNS, Results, typed_results
 from orchestrator.lake.runs import Run
 from orchestrator.lake.scan import PartVanished, read_parts
-from orchestrator.lake.schema import SCHEMAS
+from orchestrator.lake.schema import SCHEMAS, WITHOUT_EVENTS
 from orchestrator.lake.store import Store
 from orchestrator.lake.upgrade import columns_to_read, upgrade_rows
 from orchestrator.records import Status, SuiteRow
@@ -79,6 +79,10 @@ class Reader:
         if table == "runs":
             return list(self.catalog.run_ids)
         return [one for one in self.catalog.of_table(table) if one not in self.catalog.pruned]
+
+    def ids_without_events(self) -> list[str]:
+        """Of the commands that evaluated or tuned."""
+        return [run_id for table in WITHOUT_EVENTS for run_id in self.run_ids(table)]
 
     def require_runs(self) -> None:
         if not self.run_ids():

@@ -24,6 +24,7 @@ _KEYS = {
     "cases": ["case_id"],
     "levels": ["case_id"],
     "evaluations": ["key", "evaluated_at"],
+    "trials": ["case_id", "stage", "setting"],
 }
 REPEATS_WITHIN_A_PART = ("cases", "levels")  # Each is written as one part, with several rows for a case.
 _SOURCE = "_part"  # While rows are being read, this column says which part each came from.

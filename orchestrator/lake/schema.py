@@ -11,6 +11,8 @@ from orchestrator.lake.results import TIME_COLUMNS
 from orchestrator.records import METHOD_VERSION, Environment, Evaluation, Flag, Measurement, Status
 
 SCHEMA_VERSION = 3
+TRIAL_RESULTS = ["status", "reason", "flags", "candidate_us", "candidate_samples_us", "reference_us", "speedup"]
+TRIAL_RESULTS += ["wall_s", "measured_at"]
 
 _TEXT, _INT, _FLOAT, _TIME = pa.string(), pa.int64(), pa.float64(), pa.timestamp("us", "UTC")
 _TEXTS = pa.list_(_TEXT)
@@ -129,6 +131,16 @@ COLUMNS["evaluations"] = {
     **_columns_of(Evaluation),
     **{name: _SOFTWARE[name] for name in _SOFTWARE if not name.startswith("backend")},
 }
+COLUMNS["trials"] = {
+    **_EVERY_TABLE,
+    **_CASE,
+    "key": (_TEXT, "Hash of the code, the measuring settings, the GPU model and the software"),
+    "stage": (_TEXT, "`screen`, which checks nothing; `check`; or `confirm`, the winner's second measurement"),
+    "setting": (_TEXT, "The parameters, as JSON. Each also has a column of its own, `param_NAME`"),
+    **{name: COLUMNS["measurements"][name] for name in TRIAL_RESULTS},
+    **_SOFTWARE,
+}
+WITHOUT_EVENTS = ("evaluations", "trials")  # The commands that write these make no run.
 SCHEMAS = {
     table: pa.schema([(name, kind) for name, (kind, _) in columns.items()]) for table, columns in COLUMNS.items()
 }

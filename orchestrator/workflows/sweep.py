@@ -49,7 +49,7 @@ _ADOPTED = (
 
 
 class Progress(Protocol):
-    def start(self, run_id: str, total: int, statuses: Counter[str], pool: str) -> None: ...
+    def start(self, run_id: str, total: int, statuses: Counter[str], pool: str, noun: str = "case") -> None: ...
     def update(self, statuses: Counter[str], left_s: float | None) -> None: ...
 
 
@@ -143,6 +143,8 @@ class Sweep:
     def _open(self, demand: cluster.ResourceRequest) -> None:
         assert self._environment
         self._stored_config = self._config_as_run(self._environment)
+        if (tuned := self.request.code.tuned) and tuned["gpu_name"] != self._environment.gpu_name:
+            log.warning("backend.tuned was tuned on another device: %s.", tuned["gpu_name"] or "a CPU")
         if not self.resumed:
             # First, so that any run that can be found can be resumed.
             self.writer.plan(self.plan.rows, self.request.operator_digests)

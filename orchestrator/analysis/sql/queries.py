@@ -14,6 +14,7 @@ from orchestrator.lake.reader import Reader
 from orchestrator.lake.redaction import redact
 from orchestrator.lake.runs import Run
 from orchestrator.lake.schema import SCHEMAS
+from orchestrator.lake.trials import with_parameters
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ _EVENTS_HINT = "`runs` has one row for each run, and no column `event`. The tabl
 
 def answer(reader: Reader, text: str, only: Run | None = None) -> pa.Table:
     """The result of a query. With `only`, every table has that run's rows alone."""
-    if not reader.run_ids("evaluations"):
+    if not reader.ids_without_events():
         reader.require_runs()
     tables = {table: StoredTable(reader, table, only) for table in SCHEMAS if table != "runs"}
     tables["events"] = StoredTable(reader, "runs", only)
@@ -32,8 +33,9 @@ def answer(reader: Reader, text: str, only: Run | None = None) -> pa.Table:
     tables["results"] = ResultsView(reader, "measurements", only)
     words = set(re.findall(r"\w+", _TEXTS_AND_COMMENTS.sub(" ", text).lower()))
     _mention_misspelt_operator(text, words & set(tables))
+    trials = {"trials": with_parameters(tables["trials"].scanner().to_reader().read_all())} if "trials" in words else {}
     try:
-        relation = connection.connect(**tables).sql(text)  # A statement, such as COPY, gives None.
+        relation = connection.connect(**tables | trials).sql(text)  # A statement, such as COPY, gives None.
         rows = pa.table({}) if relation is None else relation.to_arrow_table()
         if not reader.pruned_since:
             return rows

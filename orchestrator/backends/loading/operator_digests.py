@@ -24,7 +24,7 @@ from orchestrator.platform.source_files import SOURCE_SUFFIXES, installed_versio
 
 _PACKAGE = Path(orchestrator.__file__).parent
 # Our code that loads, calls and checks every kernel. A run's versions cover engine/ and operators/.
-_SHARED_CODE = ("*.py", "platform/**/*.py", "backends/*.py", "backends/loading/*.py", "backends/triton/__init__.py")
+_SHARED_CODE = ("*.py", "platform/**/*.py", "backends/*.py", "backends/loading/**/*.py", "backends/triton/__init__.py")
 
 _WORD = re.compile(r"\w+")
 _IMPORT = re.compile(r"(?:from\b(?:[\w. \t]|\\\r?\n)*?)?import\b(?:\\\r?\n|\((?:#.*|[^)#])*+\)|.)*")
@@ -54,6 +54,7 @@ def operator_digests(code: SourceBundle, ops: Iterable[str], problems: list[Prob
     shared = _hash(
         sorted((key, value) for key, value in code.backend.items() if key not in ignored),
         code.plugins,
+        code.tuned and code.tuned["operators"],
         sorted((name, _hash(content)) for name, content in code.files.items() if name.startswith("modules/")),
         [_hash(file.read_bytes()) for pattern in _SHARED_CODE for file in sorted(_PACKAGE.glob(pattern))],
         installed_version("flag_gems") if target.endswith(".FlagGemsBackend") else None,

@@ -10,7 +10,7 @@ from typing import Any
 from orchestrator.backends.loading.folder_layout import Implementation
 from orchestrator.platform.source_files import files_in, syntax_tree
 
-_SETTINGS = ("_target_", "name", "path", "variant")
+_SETTINGS = ("_target_", "name", "path", "variant", "tuned")
 
 
 def parameters_in(backend: Mapping[str, Any]) -> dict[str, Any]:

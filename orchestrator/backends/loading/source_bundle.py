@@ -22,6 +22,7 @@ from orchestrator.backends.loading.fresh_import import user_modules
 from orchestrator.backends.loading.loaded_files import changes
 from orchestrator.backends.loading.misnamed import naming_mistakes
 from orchestrator.backends.loading.parameters import parameters_in
+from orchestrator.backends.loading.tuning.table import read_table, use_table
 from orchestrator.config import DIRECTORY_BACKEND, SELF_CONTAINED_BACKENDS, SuiteConfig, holds_target
 from orchestrator.errors import UserError, suggestion
 from orchestrator.operators.problems import files as problem_files
@@ -44,6 +45,7 @@ class SourceBundle:
     origins: dict[str, Path] = field(default_factory=dict)  # where kernels, and each entry of modules/, came from
     problems: list[str] = field(default_factory=list)  # the files that define them, by their names in `files`
     checked_files: list[str] = field(default_factory=list)  # what a resumed run's rows have as `loaded_files`
+    tuned: dict[str, Any] | None = None  # the table of `backend.tuned`
     _unpacked_in: Path | None = field(default=None, init=False, compare=False)
 
     @property
@@ -51,6 +53,7 @@ class SourceBundle:
         """A suffix for the backend's digest, which knows no plugins or problems, and may forget a helper module."""
         modules = sorted((name, content) for name, content in self.files.items() if name.startswith("modules/"))
         modules += sorted(("", content) for name, content in self.files.items() if name.startswith("problems/"))
+        modules += [("tuned", repr(self.tuned["operators"]).encode())] if self.tuned else []
         return "+" + hashlib.sha256(repr(modules).encode()).hexdigest()[:8] if modules else ""
 
     @property
@@ -115,10 +118,13 @@ class SourceBundle:
 
             top = next(name for name in places if name.startswith("problems/"))
             catalog.use(places[top] / Path(name).relative_to(top) for name in self.problems)
-        config = {key: value for key, value in self.backend.items() if key != "name"}
+        config = {key: value for key, value in self.backend.items() if key not in ("name", "tuned")}
         if "kernels" in places:
             config["path"] = str(places["kernels"])
-        return _instantiated(config)
+        backend = _instantiated(config)
+        if self.tuned:
+            use_table(backend, self.tuned)
+        return backend
 
 
 def _instantiated(config: dict[str, Any]) -> Backend:
@@ -142,7 +148,7 @@ def backend_name(backend: dict[str, Any]) -> str:
     if backend["_target_"] == DIRECTORY_BACKEND:
         parts += [] if backend.get("variant") is None else [backend["variant"]]
         parts += [f"{key}={spelled(value)}" for key, value in parameters_in(backend).items()]
-    return "/".join(map(str, parts))
+    return "/".join(map(str, parts + (["tuned"] if backend.get("tuned") else [])))
 
 
 def spelled(value: object) -> str:
@@ -165,6 +171,7 @@ def collect_sources(backend: dict[str, Any], plugins: list[str], suite: SuiteCon
             _add_module(code, "backend._target_", backend["_target_"])
         for plugin in plugins:
             _add_plugin(code, plugin)
+        code.tuned = read_table(backend["tuned"]) if backend.get("tuned") else None
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
     return code

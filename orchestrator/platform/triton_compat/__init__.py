@@ -3,6 +3,8 @@
 Importing this does not import Triton, which takes time and settles TRITON_INTERPRET for the process.
 """
 
+import copy
+import functools
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -21,6 +23,7 @@ from orchestrator.platform.triton_compat.interpreter import (  # noqa: F401
     watching_interpreter,
 )
 
+AUTOTUNER = "triton.runtime.autotuner"
 # The functions, each with its module, that compile a kernel and its launcher.
 COMPILERS = (
     ("triton.compiler", "compile"),
@@ -173,6 +176,44 @@ def facts_of(compiled: Any) -> BuildFacts:
         parameter_types=tuple(compiled.src.signature.values()),
         boxes=tuple((box["block_size"], box["swizzle"]) for box in facts.tensordesc_meta or () if box),
     )
+
+
+# Choosing for an autotuner.
+
+
+def configs_of(autotuner: Any) -> list[dict[str, Any]]:
+    return [config.all_kwargs() for config in autotuner.configs]
+
+
+def without_benchmarks(autotuner: Any, choose: Callable[[list[dict[str, Any]]], int | None], launches: bool) -> Any:
+    """A copy that asks `choose` for one of the configs that the kernel's pruning leaves. With none, it tunes itself."""
+    twin = copy.copy(autotuner)
+
+    def prune_configs(kwargs: dict[str, Any]) -> list[Any]:
+        allowed = type(twin).prune_configs(twin, kwargs)
+        if (at := choose([config.all_kwargs() for config in allowed])) is None:
+            twin.do_bench, twin.pre_hook = autotuner.do_bench, autotuner.pre_hook
+            return allowed
+        twin.do_bench = twin.pre_hook = lambda *_, **__: [0.0] * 3  # The hook undoes what benchmarks wrote.
+        return [allowed[at]]
+
+    twin.cache, twin.cache_results, twin.prune_configs = {}, False, prune_configs
+    if not launches:
+        twin.fn = SimpleNamespace(run=lambda *_, **__: None)
+    return twin
+
+
+def redirect_autotuners(module: Any, in_place_of: Callable[[Any], Any]) -> None:
+    """From now on, each launch of an autotuner is made by the one that `in_place_of` gives for it."""
+    run = module.Autotuner.run
+
+    @functools.wraps(run)
+    def redirected(autotuner: Any, *args: Any, **kwargs: Any) -> Any:
+        launched = run(other := in_place_of(autotuner), *args, **kwargs)
+        autotuner.best_config = other.best_config
+        return launched
+
+    module.Autotuner.run = redirected
 
 
 # Building for a GPU that is not there.
