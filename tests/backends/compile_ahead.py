@@ -31,6 +31,7 @@ from orchestrator.records import Case
 from tests.backends.quick_builds import build_quickly
 
 COMPILE, CONTEXT = triton.compiler.compile, ir.context()
+MULTIPROCESSORS = {80: 108, 90: 132}  # Of an A100, and of an H100 SXM.
 
 
 def blank(spec):
@@ -107,11 +108,19 @@ def launches_of(op, args):
         sys.exit(f"{op} {args}: {error} {error.__cause__ or ''}")
 
 
-def main(capability):
+def pretend_to_have(capability):
+    """The tiles depend on the number of multiprocessors too."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("orchestrator.backends.triton.") and hasattr(module, "multiprocessors"):
+            module.multiprocessors = lambda device: MULTIPROCESSORS[capability]
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
+
+
+def main(capability):
+    pretend_to_have(capability)
     triton.compiler.compile = Translation
     ir.load_dialects(CONTEXT)
     launches = [launch for op, args in json.load(sys.stdin) for launch in launches_of(op, args)]

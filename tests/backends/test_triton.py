@@ -146,8 +146,11 @@ def built_for(capability, cases):
 
 
 def test_every_kernel_compiles_for_an_a100_within_its_shared_memory():
-    built = built_for(80, CASES + LARGE_CASES[-1:])
+    square = replace(LARGE_CASES[-1], args="((T([4096, 4096], f16), T([4096, 4096], f16)), {})")
+    built = built_for(80, [*CASES, LARGE_CASES[-1], square])
     assert set(built["launched_in_source"]) - set(built["shared"]) == {ONLY_ON_AN_H100}
+    # The widest tile, of whose four stages one is in registers.
+    assert built["shared"]["orchestrator.backends.triton.kernels.matmul.kernel._matmul"] == 3 * 2 * 64 * (128 + 256)
 
 
 def test_the_kernels_that_differ_on_an_h100_compile_for_it():

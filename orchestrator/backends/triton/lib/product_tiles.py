@@ -7,7 +7,14 @@ import torch
 import triton
 import triton.language as tl
 
-from orchestrator.backends.triton.lib.common import cdiv, clamped, multiprocessors, power_of_two, shared_bytes
+from orchestrator.backends.triton.lib.common import (
+    architecture,
+    cdiv,
+    clamped,
+    multiprocessors,
+    power_of_two,
+    shared_bytes,
+)
 
 # These were fitted on an H100, together with the paces.
 _BYTES_A_US = 2.7e6
@@ -21,6 +28,11 @@ class MatmulTile(NamedTuple):
     stages: int  # Steps whose factors are in shared memory, or on their way there.
     warps: int
     residents: int = 0  # With so many programs on each multiprocessor, they stay and take one tile after another.
+
+    def fits(self, device: torch.device, itemsize: int = 2) -> bool:
+        """Before sm_90, one of the stages is in registers and takes no shared memory."""
+        buffers = self.stages - (architecture(device) < 90)
+        return itemsize * buffers * self.k * (self.m + self.n) <= shared_bytes(device)
 
 
 class Pace(NamedTuple):
@@ -61,11 +73,11 @@ def side_for(length: int, most: int) -> int:
 
 def quickest(product: Product, paces: Mapping[MatmulTile, Pace]) -> TileChoice:
     """Each tile that fits is tried whole, and split to give each multiprocessor one program or two."""
-    units, room = multiprocessors(product.device), shared_bytes(product.device)
+    units = multiprocessors(product.device)
     return min(
         TileChoice(_estimate_us(product, tile, pace, splits), tile, splits)
         for tile, pace in paces.items()
-        if 2 * tile.stages * tile.k * (tile.m + tile.n) <= room
+        if tile.fits(product.device)
         for splits in {product.split_among(tile, programs, 2) for programs in (0, units, 2 * units)}
         if splits == 1 or not tile.residents
     )

@@ -31,6 +31,7 @@ from orchestrator.backends.triton.lib.addressing import (
 )
 from orchestrator.backends.triton.lib.common import (
     INTERPRETED,
+    architecture,
     cdiv,
     flatten_tile,
     load,
@@ -46,6 +47,8 @@ _PACES = {
     MatmulTile(128, 128, 64, 3, 8): Pace(1.93, 0.38, 1.73, 0.40),
     MatmulTile(128, 256, 64, 3, 8): Pace(0.82, 0.70, 4.11, 0.0),
 }
+# Before sm_90 the factors pass through registers, and beside their addresses the widest tile then spills.
+_PACES_BEFORE_SM_90 = {tile: pace for tile, pace in _PACES.items() if tile.n < 256}
 
 
 @dataclass(frozen=True)
@@ -198,7 +201,7 @@ def _tile_and_splits(product: Product, itemsize: int) -> tuple[MatmulTile, int]:
             128 if product.tiles(MatmulTile(128, 64, 0, 0, 0)) >= units else 64, side_for(product.n, 64), 32, 4, 4
         )
     else:
-        return quickest(product, _PACES)[1:]
+        return quickest(product, _PACES if architecture(product.device) >= 90 else _PACES_BEFORE_SM_90)[1:]
     return tile, product.split_among(tile, 4 * units, 16)
 
 
