@@ -26,16 +26,17 @@ Planner = Callable[[Kernel, tuple[Any, ...], dict[str, Any]], Kernel | None]
 
 def with_launch_cache(wrapper: Kernel, writes: Writes = _NO_WRITES) -> Kernel:
     """The same kernel, launched from plans. Its `for_layout` gives the function that serves one call's layout, and
-    leaves it to its caller to keep the written tensors apart from the others.
+    leaves it to its caller to keep the written tensors apart from the others. Its `replanned` decorates the wrapper,
+    and gives a kernel with plans of its own.
     """
-    if PLANS_LAUNCHES:
-        return with_plans(wrapper, _planned, writes)
 
     @functools.wraps(wrapper)
     def interpreted(*args: Any, **kwargs: Any) -> Any:
         return AliasCheck(wrapper, writes, args, kwargs).guard(wrapper)(*args, **kwargs)
 
-    return interpreted
+    kernel: Any = with_plans(wrapper, _planned, writes) if PLANS_LAUNCHES else interpreted
+    kernel.replanned = lambda decorate: with_launch_cache(decorate(wrapper), writes)
+    return kernel
 
 
 def with_plans(wrapper: Kernel, planned: Planner, writes: Writes = _NO_WRITES) -> Kernel:

@@ -1,12 +1,14 @@
 """The tiles of a matrix product, and an estimate of time by which to choose among them. Convolutions share both."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from orchestrator.backends.loading.tuning import choices
 from orchestrator.backends.triton.lib.common import (
     architecture,
     cdiv,
@@ -19,6 +21,10 @@ from orchestrator.backends.triton.lib.common import (
 # These were fitted on an H100, together with the paces.
 _BYTES_A_US = 2.7e6
 _SPLIT_US, _US_FOR_A_PART = 1.5, 1.1e-6  # For the launch that adds up the parts of a split sum, and for each element.
+
+# What `tune` tries: the sides of a tile, and the terms of a step with the number of stages.
+_SIDES, _PIPELINES = (16, 32, 64, 128, 256), ((32, 4), (64, 3), (64, 4), (64, 6), (128, 4))
+_LEAST_SPLIT_SUM = 512
 
 
 class MatmulTile(NamedTuple):
@@ -66,6 +72,12 @@ class TileChoice(NamedTuple):
     splits: int
 
 
+class Schedule(NamedTuple):
+    tile: MatmulTile
+    splits: int
+    mapped: bool = False  # Whether it is for the kernel that reads through tensor maps.
+
+
 def side_for(length: int, most: int) -> int:
     """Of a tile, so that little of it is wasted. The tensor cores take no less than 16."""
     return clamped(power_of_two(length), 16, most)
@@ -81,6 +93,34 @@ def quickest(product: Product, paces: Mapping[MatmulTile, Pace]) -> TileChoice:
         for splits in {product.split_among(tile, programs, 2) for programs in (0, units, 2 * units)}
         if splits == 1 or not tile.residents
     )
+
+
+def tunable(
+    name: str, by_rule: Schedule, product: Product, itemsize: int, mapped_tiles: Iterable[MatmulTile] = ()
+) -> Schedule:
+    """The rule's schedule, unless `tune` or its table picks another.
+
+    A sum is split to give each multiprocessor `waves` programs, which suits other sizes better than a count of splits.
+    """
+    if not choices.ACTIVE.pins:
+        return by_rule
+    units, options, schedules = multiprocessors(product.device), [{"rule": 1}], [by_rule]
+    tiles = [*((tile, False) for tile in _tiles_for(product, itemsize)), *((tile, True) for tile in mapped_tiles)]
+    for tile, mapped in tiles:
+        for waves in (0, 1, 2) if product.k >= _LEAST_SPLIT_SUM and not tile.residents else (0,):
+            options.append(tile._asdict() | {"mapped": int(mapped), "waves": waves})
+            schedules.append(Schedule(tile, product.split_among(tile, waves * units, 2), mapped))
+    return schedules[choices.choose(name, options)]
+
+
+def _tiles_for(product: Product, itemsize: int) -> Iterable[MatmulTile]:
+    """None is much larger than the product. A tile of f32 has no tensor cores, and takes long to build if large."""
+    most = 128 * 256 if itemsize == 2 else 64 * 128
+    for m, n, (k, stages) in itertools.product(_SIDES, _SIDES, _PIPELINES):
+        tile = MatmulTile(m, n, k, stages, 8 if m * n >= most // 2 else 4 if m * n > 1024 else 2)
+        is_small = m <= side_for(product.m, 256) and n <= side_for(product.n, 256) and k <= max(2 * product.k - 1, 32)
+        if is_small and m * n <= most and tile.fits(product.device, itemsize):
+            yield tile
 
 
 def _estimate_us(product: Product, tile: MatmulTile, pace: Pace, splits: int) -> float:

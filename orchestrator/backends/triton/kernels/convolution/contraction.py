@@ -37,7 +37,15 @@ from orchestrator.backends.triton.lib.common import (
     load,
     multiprocessors,
 )
-from orchestrator.backends.triton.lib.product_tiles import MatmulTile, Pace, Product, quickest, side_for
+from orchestrator.backends.triton.lib.product_tiles import (
+    MatmulTile,
+    Pace,
+    Product,
+    Schedule,
+    quickest,
+    side_for,
+    tunable,
+)
 
 # These are a matrix product's, with longer steps for the work on addresses. They were not fitted by themselves.
 _PACES = {
@@ -205,14 +213,15 @@ def _tile_and_splits(product: Product, itemsize: int) -> tuple[MatmulTile, int]:
     return tile, product.split_among(tile, 4 * units, 16)
 
 
-def contract(out: Tensor, left: Matrices, right: Matrices, bias: Tensor | None = None) -> None:
+def contract(name: str, out: Tensor, left: Matrices, right: Matrices, bias: Tensor | None = None) -> None:
     """`out` has the seven dimensions too. `bias` is [group, the first dimension of the columns].
 
-    A factor may be padded with zeros, beyond the rows or columns that its partner or `out` has.
+    A factor may be padded with zeros, beyond the rows or columns that its partner or `out` has. `name` is for `tune`.
     """
     target, terms = Matrices.of(out), min(left.columns, right.rows)
     groups = len(out)
-    tile, splits = _tile_and_splits(Product(groups, target.rows, target.columns, terms, out.device), out.itemsize)
+    product = Product(groups, target.rows, target.columns, terms, out.device)
+    tile, splits, _ = tunable(name, Schedule(*_tile_and_splits(product, out.itemsize)), product, out.itemsize)
     steps = cdiv(terms, tile.k)
     chunk = cdiv(steps, splits)
     if splits > 1:

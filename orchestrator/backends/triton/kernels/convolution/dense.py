@@ -24,7 +24,7 @@ def forward(out: Tensor, image: Tensor, weight: Tensor, bias: Tensor | None, win
     if not _can_stay(_filter_matrices(filters), patches):
         filters = _staged_for(patches, filters, 0, 0, *weight.shape[2:])
     target = _grouped(out, groups).permute(1, 0, 3, 4, 2)[..., None, None]
-    contract(target, patches, _filter_matrices(filters), _by_group(bias, groups))
+    contract("forward", target, patches, _filter_matrices(filters), _by_group(bias, groups))
 
 
 def weight_gradient(out: Tensor, grad: Tensor, image: Tensor, windows: Windows, groups: int) -> None:
@@ -33,10 +33,10 @@ def weight_gradient(out: Tensor, grad: Tensor, image: Tensor, windows: Windows, 
     grads = _patches(_grouped(grad, groups), _POINT, grad.shape[2:], summed=False)
     target = out.unflatten(0, (groups, -1)).permute(0, 3, 4, 2, 1)[..., None, None]
     if _lines_up(target.shape[1:4], patches.shape[4:]):
-        contract(target, patches.transposed(), grads)
+        contract("weight_gradient", target, patches.transposed(), grads)
     else:
         padded = out.new_empty((groups, *patches.shape[4:], *target.shape[4:]))
-        contract(padded, patches.transposed(), grads)
+        contract("weight_gradient", padded, patches.transposed(), grads)
         copy(target, padded[:, :, :, : target.shape[3]])
 
 
@@ -76,7 +76,7 @@ def input_gradient(
     target = out if whole == out.shape else out.new_empty(whole)
     by_block = _grouped(target, groups).unflatten(4, (-1, across.phases)).unflatten(3, (-1, down.phases))
     mirrored = _mirrored_filter_matrices(filters, down.phases, across.phases)
-    contract(by_block.permute(1, 0, 3, 5, 2, 4, 6), patches, mirrored, _by_group(bias, groups))
+    contract("input_gradient", by_block.permute(1, 0, 3, 5, 2, 4, 6), patches, mirrored, _by_group(bias, groups))
     if target is not out:
         copy(out, target[:, :, : out.shape[2], : out.shape[3]])
 

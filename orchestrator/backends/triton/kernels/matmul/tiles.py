@@ -1,13 +1,20 @@
 """Chooses how a product is divided among programs."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 
 from orchestrator.backends.triton.kernels.matmul.factors import FULL_ALIGNMENT, Factor
 from orchestrator.backends.triton.lib.common import INTERPRETED, architecture, multiprocessors
-from orchestrator.backends.triton.lib.product_tiles import MatmulTile, Pace, Product, quickest, side_for
+from orchestrator.backends.triton.lib.product_tiles import (
+    MatmulTile,
+    Pace,
+    Product,
+    Schedule,
+    quickest,
+    side_for,
+    tunable,
+)
 
 # Fitted on an H100, to the times of each tile on the products of half of the corpus's models.
 _PACES = {
@@ -31,13 +38,6 @@ _MAPPED_PACES = {
 _MIN_MAPPED_US = 8.0  # A shorter kernel would gain less than the host takes to make its maps.
 
 
-@dataclass(frozen=True)
-class Schedule:
-    tile: MatmulTile
-    splits: int
-    mapped: bool = False
-
-
 def product_of(a: Factor, b: Factor) -> Product:
     (batches, m, k), n = a.tensor.shape, b.tensor.shape[2]
     return Product(batches, m, n, k, a.tensor.device)
@@ -51,6 +51,11 @@ def worth_padding(factor: Factor, product: Product) -> bool:
 
 def schedule_for(a: Factor, b: Factor, mappable: bool) -> Schedule:
     product = product_of(a, b)
+    mapped_tiles = _MAPPED_PACES if mappable and architecture(product.device) == 90 else ()
+    return tunable("product", _by_rule(product, a, b, mappable), product, a.tensor.itemsize, mapped_tiles)
+
+
+def _by_rule(product: Product, a: Factor, b: Factor, mappable: bool) -> Schedule:
     if INTERPRETED:
         return _for_the_interpreter(product, mappable)
     if min(a.align, b.align) < FULL_ALIGNMENT or product.k <= 32 or a.tensor.dtype is torch.float32:
