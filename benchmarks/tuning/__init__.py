@@ -1,0 +1,1 @@
+"""How fast `tune` is, and how good its results are."""
