@@ -97,7 +97,7 @@ def graph_of(config, copies, pool):
 
     try:
         kernel.launch(kernel.matmul, *copies[0], **config)
-    except triton.OutOfResources:
+    except triton.TritonError:
         return None
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):  # `torch.cuda.graph` would empty the allocator's cache each time.

@@ -20,7 +20,7 @@ from orchestrator.backends.loading.tuning.table import around
 from orchestrator.engine import oom
 from orchestrator.engine.checking.guard import CandidateGuard
 from orchestrator.engine.checking.interpreter import InterpreterMonitor
-from orchestrator.engine.checking.reference import first_call
+from orchestrator.engine.checking.reference import ReferenceFacts, first_call
 from orchestrator.engine.checking.verdict import BLAME_REFERENCE, ENDINGS, ReferenceFailed, Verdict
 from orchestrator.engine.inputs import rounds
 from orchestrator.engine.inputs.operands import Operands
@@ -67,6 +67,7 @@ class TrialRunner:
     def __init__(self, runner: CaseRunner, seed: int) -> None:
         self._runner, self._engine, self._seed = runner, runner.engine, seed
         self._held: _HeldInputs | None = None
+        self._facts: dict[str, ReferenceFacts] = {}  # By case id.
 
     @property
     def holds_inputs(self) -> bool:
@@ -127,7 +128,8 @@ class TrialRunner:
             prepared = prepared.completed() if prepared.call.operator.is_pending else prepared
             operands = Operands.allocate(prepared, device)
             operands.fill(rounds.first_round(self._seed, case.id))
-        facts = first_call(guard, operands.with_writable(operands.writable.clone()))[1]
+        if not (facts := self._facts.get(case.id)):
+            facts = self._facts[case.id] = first_call(guard, operands.with_writable(operands.writable.clone()))[1]
         footprint = prepared.input_bytes + sum(facts.created_bytes)
         shape = bursts.cpu_shape(footprint)
         if graphs:

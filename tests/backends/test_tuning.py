@@ -135,6 +135,8 @@ def test_the_built_in_tiles_are_listed_and_a_table_picks_one(tmp_path, monkeypat
     backend = collect_sources({"_target_": TRITON_BACKEND, "tuned": tmp_path / "t.json"}, []).load_as_guest()
     torch.testing.assert_close(backend.kernel(MM)(a, b).float(), a.float() @ b.float(), atol=0.05, rtol=2e-3)
     assert launched[0][-1][:3] == (16, 16, 32) and len(launched[0][0]) > 1
+    backend.kernel(MM)(a.repeat(4, 1), b)
+    assert (16, 16, 32) not in [args[-1][:3] for args in launched[1:]]  # It is far from the tuned case.
     assert hasattr(backend.kernel(MM), "for_layout") == backend.plans_launches
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import math
 import pprint
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -19,6 +20,7 @@ FORMAT = 1
 SUFFIXES = (".py", ".json")
 _EMPTY = '{"operators": {}}'
 _MAX_LAYOUTS = 4096
+_BUILT_IN_REACH = 2.5  # Further from any tuned case, as with three sizes doubled, a built-in kernel keeps its rule.
 
 Kernel = Callable[..., Any]
 
@@ -60,7 +62,8 @@ def use_table(backend: Backend, table: dict[str, Any]) -> None:
         found, tuned = untuned(op), operators.get(str(op))
         if found is None or not tuned:
             return found
-        return around(found, functools.partial(_looking_up, tuned, getattr(op, "backward", False)))
+        reach = _BUILT_IN_REACH if hasattr(found, "replanned") else math.inf
+        return around(found, functools.partial(_looking_up, tuned, reach, getattr(op, "backward", False)))
 
     object.__setattr__(backend, "kernel", kernel)
     if any("." in name for tuned in operators.values() for config in tuned["configs"] for name in config):
@@ -93,7 +96,7 @@ def _built_on_demand(model_class: type, build: Callable[[type], Kernel]) -> Kern
     return call
 
 
-def _looking_up(tuned: dict[str, Any], has_backward: bool, kernel: Kernel) -> Kernel:
+def _looking_up(tuned: dict[str, Any], reach: float, has_backward: bool, kernel: Kernel) -> Kernel:
     from orchestrator.backends.call_key import call_key
 
     known: dict[Hashable, tuple[dict[str, Any], choices.Pins]] = {}
@@ -104,7 +107,9 @@ def _looking_up(tuned: dict[str, Any], has_backward: bool, kernel: Kernel) -> Ke
         if not (found := known.get(key := call_key(args))):
             if len(known) >= _MAX_LAYOUTS:
                 known.clear()
-            setting = lookup.nearest(tuned, lookup.describe(args))
+            arguments = lookup.describe(args)
+            is_near = any(lookup.distance(case["arguments"], arguments) <= reach for case in tuned["cases"])
+            setting = lookup.nearest(tuned, arguments) if is_near else {}
             keywords = {name: value for name, value in setting.items() if "." not in name}
             found = known[key] = keywords, choices.Pins(setting, *others)
         before, choices.ACTIVE.pins = choices.ACTIVE.pins, found[1]
