@@ -183,14 +183,17 @@ class CaseSearch:
             if time_us < math.inf and key not in self.screened:  # It has failed the check.
                 heapq.heapreplace(self._frontier, (math.inf, key))
                 continue
-            yield from self._untried.setdefault(key, itertools.chain.from_iterable(self._lines_through(key)))
+            # Leaving this loop early would close a bare generator, and does not close a chain.
+            yield from self._untried.setdefault(key, itertools.chain(self._changes_of(json.loads(key))))
             del self._untried[heapq.heappop(self._frontier)[1]]
 
-    def _lines_through(self, key: str) -> Iterator[list[str]]:
+    def _changes_of(self, centre: Setting) -> Iterator[str]:
+        """An option may hold several parameters, as an autotuner's config does. The smallest changes come first."""
         assert self.space
-        for names, axis in zip(self._names, self.space.axes, strict=True):
-            rest = {name: value for name, value in json.loads(key).items() if name not in names}
-            yield [key_of(rest | option) for option in axis]
+        changes = [(names, option) for names, axis in zip(self._names, self.space.axes, strict=True) for option in axis]
+        changes.sort(key=lambda change: sum(centre.get(name) != change[1].get(name) for name in change[0]))
+        for names, option in changes:
+            yield key_of({name: value for name, value in centre.items() if name not in names} | option)
 
 
 class Search:

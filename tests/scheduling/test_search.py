@@ -1,5 +1,6 @@
 """The search of `tune`, on simulated kernels."""
 
+import itertools
 import json
 import math
 import random
@@ -20,10 +21,20 @@ def bowl(size, setting):
     return 10 * math.prod(1 + 0.02 * (value - ideal[name]) ** 2 for name, value in setting.items())
 
 
-def simulate(names="abc", outcome=lambda size, setting, stage: None, noise=0.0, stop_after=math.inf, stored=None, **kw):
+def simulate(
+    names="abc",
+    outcome=lambda size, setting, stage: None,
+    noise=0.0,
+    stop_after=math.inf,
+    stored=None,
+    is_listed=False,
+    **kw,
+):
     """Eight processes answer in turn. `outcome` may give a time or a status in place of the bowl's."""
     search = Search([Case(str(size), "op", "", "") for size in SIZES], TuneConfig(**kw))
     search.stored, axes = stored or {}, [[{name: value} for value in range(6)] for name in names]
+    if is_listed:  # As an autotuner's configs are.
+        axes = [[{name: one[name] for one in options for name in one} for options in itertools.product(*axes)]]
     running, log, rng = deque(), [], random.Random(1)
     while not search.is_done:
         while len(running) < 8 and (found := search.assign()):
@@ -61,6 +72,10 @@ def test_a_large_space_is_searched_with_few_builds():
     search, log = simulate("abcdefg", noise=0.003, trials=250)
     assert max(regrets(search)) <= 1.021
     assert len({key_of(trial.setting) for _, trial, _ in log}) < 4 * 250  # Of 279,936, for six cases.
+
+
+def test_a_long_list_of_configs_is_searched_by_their_parameters():
+    assert max(regrets(simulate("abcd", is_listed=True, trials=100)[0])) <= 1.021
 
 
 def test_each_case_has_passed_the_check_with_a_config_that_others_share():
