@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.config import MeasureConfig
 from orchestrator.platform.sandbox import Sandbox
-from orchestrator.records import Case, Environment, Fault, Measurement
+from orchestrator.records import Case, Environment, Fault, Measurement, SearchSpace, Trial
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -25,6 +25,7 @@ class Job:
     # Its processes start with no candidate, are sent one each, and are not trusted from then on.
     takes_submissions: bool = False
     sandbox: Sandbox | None = None
+    tunes: bool = False  # Any of its settings may hang, so a call has a time limit of its own.
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Task:
     is_trial: bool = False  # Each call is waited for, so that a fault is put down to the right side.
     secret: int | None = None  # The seed of the inputs on which a pass is confirmed.
     pieces: dict[str, bytes] | None = None  # Another process's results on those, to be judged in place of measuring.
+    tuning: Trial | None = None  # One of `tune`'s, in place of measuring.
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ class TaskResult:
     fault: Fault | None = None
     worn_out: bool = False  # The process is sound, but holds so much memory that later cases would suffer.
     short_of_memory: bool = False  # The row might be another if the GPU had had more memory free.
+    space: SearchSpace | None = None  # From a trial that lists it.
     # The rest comes only from a process that takes submissions.
     waited_s: float = 0.0  # For the lease.
     build_s: float = 0.0
