@@ -33,9 +33,11 @@ _KEPT_BYTES = 2 << 30
 def preload(device: str) -> None:
     """Each submission has a process of its own, so whatever they all do is done once, here. None of it starts CUDA."""
     set_environment(device)
-    modules = ["torch.utils.flop_counter", "triton.language", "triton.compiler", "setuptools.command.build_ext"]
+    from orchestrator.platform import torch_compat
+
+    modules = ["torch.utils.flop_counter", "triton.language", "setuptools.command.build_ext"]
     modules += ["orchestrator.operators.problems.planning", "orchestrator.backends.submission"]
-    for module in modules + (["torch._dynamo"] if device == "cpu" else []):  # The meta device's operators need that.
+    for module in modules + ([torch_compat.DYNAMO] if device == "cpu" else []):  # The meta device needs that.
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
     sandbox.why_unsupported()

@@ -21,6 +21,7 @@ from orchestrator.platform.gpu_lease import LEASE
 
 __all__ = ["OpOverload", "OpOverloadPacket", "tree_leaves"]
 
+DYNAMO = "torch._dynamo"
 COMPILERS = (("torch._dynamo.convert_frame", "_compile"),)  # All of `torch.compile`'s work is inside this function.
 RUN_NINJA = "_run_ninja_build"  # Of `torch.utils.cpp_extension`. It takes a build's folder, and `verbose`.
 

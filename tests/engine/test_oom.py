@@ -73,7 +73,7 @@ def test_it_excuses_the_reference_and_the_checker_too(monkeypatch, owner, name, 
 def test_others_are_not_blamed_for_a_case_that_an_empty_gpu_could_not_hold(monkeypatch):
     runner = crowded(monkeypatch, torch.neg, 70, 70, True)
     too_large = Verdict(Status.SKIPPED, "too large for the GPU's 80.0 GB", cause=oom.OutOfMemory())
-    monkeypatch.setattr(runner.engine, "run", lambda *_: Result(too_large))
+    monkeypatch.setattr(runner.engine, "run", lambda *_, audit: Result(too_large))
     assert runner.measure(case("neg", "T([500000, 1000000], f16)")).reason.startswith("too large")
     assert runner.measure(case("neg", "T([8], f16)")).reason.startswith("other processes")
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from traceback import StackSummary, TracebackException, extract_tb
 
 import orchestrator
+from orchestrator.errors import message_of
 from orchestrator.platform import triton_compat
 from orchestrator.redaction import shorten
 
@@ -67,7 +68,7 @@ def is_refusal(error: BaseException) -> bool:
         if (
             last
             and not isinstance(cause, LookupError | ArithmeticError | MemoryError)
-            and not _FAULT.search(str(cause))
+            and not _FAULT.search(message_of(cause))
         ):
             code = last.tb_frame.f_code
             is_own = is_candidates(code.co_filename) or _TRITON_COMPILER.search(f"{code.co_filename} {code.co_name}")
@@ -77,7 +78,7 @@ def is_refusal(error: BaseException) -> bool:
 
 
 def _is_refusal_in_cpp(error: BaseException) -> bool:
-    return type(error) is RuntimeError and bool(_REFUSING.search(str(error)))
+    return type(error) is RuntimeError and bool(_REFUSING.search(message_of(error)))
 
 
 def is_plumbing(file: str) -> bool:
