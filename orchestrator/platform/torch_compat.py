@@ -272,7 +272,7 @@ def opinfo_database() -> list[Any]:
 
 
 def dynamo_is_loaded() -> bool:
-    return "torch._dynamo" in sys.modules
+    return DYNAMO in sys.modules
 
 
 def has_compiled() -> bool:
