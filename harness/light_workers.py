@@ -104,7 +104,7 @@ class LightRunner:
 
 def preload(device):
     """This and `serve` stand in for those of `engine_process`."""
-    engine_process.readiness.self_test = lambda device: None
+    engine_process.readiness.self_test = lambda *_: None
     engine_process.EngineProcess = LightProcess
     sys.modules["orchestrator.engine.runner"] = SimpleNamespace(CaseRunner=LightRunner)
     sys.modules["orchestrator.engine.checking.guard"] = SimpleNamespace(Hooks=lambda announce: announce)

@@ -109,7 +109,7 @@ class EngineProcess:
 
         sharing.join_lease(self._folder.parent, device, self._recorder.hold, self._has_neighbours)
         with LEASE.hold(Access.SHARED):
-            if problem := readiness.self_test(device):
+            if problem := readiness.self_test(device, self._has_neighbours):  # A short run may need no cuBLAS.
                 readiness.require_no_set_up_fault(problem)
                 return Refusal(f"fails with PyTorch eager ({problem})", bad_gpu=True)
             if device == "cuda":

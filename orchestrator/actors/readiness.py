@@ -19,13 +19,13 @@ def require_node(device: str) -> None:
     _require_here(*space(), *([checks.check_driver()] if device == "cuda" else []))
 
 
-def self_test(device: str) -> str | None:
-    """What goes wrong with a small matrix product in PyTorch eager, if anything does."""
+def self_test(device: str, with_blas: bool = True) -> str | None:
+    """What goes wrong with a small matrix product in PyTorch eager, if anything does. Loading cuBLAS is slow."""
     import torch
 
     try:
         ones = torch.ones(64, 64, device=device)
-        total = (ones @ ones).sum().item()
+        total = (ones @ ones if with_blas else ones * 64).sum().item()
     except RuntimeError as error:
         return describe(error)
     return None if total == 64**3 else "a matrix product came out wrong"

@@ -63,7 +63,7 @@ def test_torchs_build_is_read_without_importing_it(monkeypatch):
     ],
 )
 def test_a_fault_in_the_set_up_is_told_from_a_gpus(monkeypatch, error, check, cure):
-    monkeypatch.setattr(readiness, "self_test", lambda device: error)
+    monkeypatch.setattr(readiness, "self_test", lambda *_: error)
     monkeypatch.setattr("ray.get_gpu_ids", lambda: [3])
     (found,) = DoctorProbe(None, MeasureConfig(), "cuda", 1).gpu().findings
     assert (found.check, found.level, cure in found.cure) == (check, Severity.FAULT, True)
