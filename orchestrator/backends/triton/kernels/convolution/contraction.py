@@ -31,12 +31,21 @@ from orchestrator.backends.triton.lib.addressing import (
 )
 from orchestrator.backends.triton.lib.common import (
     INTERPRETED,
+    architecture,
     cdiv,
     flatten_tile,
     load,
     multiprocessors,
 )
-from orchestrator.backends.triton.lib.product_tiles import MatmulTile, Pace, Product, quickest, side_for
+from orchestrator.backends.triton.lib.product_tiles import (
+    MatmulTile,
+    Pace,
+    Product,
+    Schedule,
+    quickest,
+    side_for,
+    tunable,
+)
 
 # These are a matrix product's, with longer steps for the work on addresses. They were not fitted by themselves.
 _PACES = {
@@ -46,6 +55,8 @@ _PACES = {
     MatmulTile(128, 128, 64, 3, 8): Pace(1.93, 0.38, 1.73, 0.40),
     MatmulTile(128, 256, 64, 3, 8): Pace(0.82, 0.70, 4.11, 0.0),
 }
+# Before sm_90 the factors pass through registers, and beside their addresses the widest tile then spills.
+_PACES_BEFORE_SM_90 = {tile: pace for tile, pace in _PACES.items() if tile.n < 256}
 
 
 @dataclass(frozen=True)
@@ -198,18 +209,19 @@ def _tile_and_splits(product: Product, itemsize: int) -> tuple[MatmulTile, int]:
             128 if product.tiles(MatmulTile(128, 64, 0, 0, 0)) >= units else 64, side_for(product.n, 64), 32, 4, 4
         )
     else:
-        return quickest(product, _PACES)[1:]
+        return quickest(product, _PACES if architecture(product.device) >= 90 else _PACES_BEFORE_SM_90)[1:]
     return tile, product.split_among(tile, 4 * units, 16)
 
 
-def contract(out: Tensor, left: Matrices, right: Matrices, bias: Tensor | None = None) -> None:
+def contract(name: str, out: Tensor, left: Matrices, right: Matrices, bias: Tensor | None = None) -> None:
     """`out` has the seven dimensions too. `bias` is [group, the first dimension of the columns].
 
-    A factor may be padded with zeros, beyond the rows or columns that its partner or `out` has.
+    A factor may be padded with zeros, beyond the rows or columns that its partner or `out` has. `name` is for `tune`.
     """
     target, terms = Matrices.of(out), min(left.columns, right.rows)
     groups = len(out)
-    tile, splits = _tile_and_splits(Product(groups, target.rows, target.columns, terms, out.device), out.itemsize)
+    product = Product(groups, target.rows, target.columns, terms, out.device)
+    tile, splits, _ = tunable(name, Schedule(*_tile_and_splits(product, out.itemsize)), product, out.itemsize)
     steps = cdiv(terms, tile.k)
     chunk = cdiv(steps, splits)
     if splits > 1:
