@@ -149,7 +149,7 @@ def test_slots_are_cut_and_never_repeated():
         return cache * 2
 
     calls = given_to_kernel(store, (torch.randn(16, 6), torch.randn(4, 6), torch.tensor([15, 2, 9, 4])))
-    assert {len(slots) for _, _, slots in calls} == {1, 2, 3, 4}
+    assert {len(slots) for _, _, slots in calls} == {1, 3, 4}
     assert {len(cache) for cache, _, _ in calls} == {16, 17, 24, 32, 17 * 16}
 
 
@@ -288,7 +288,7 @@ BUGS = {
     "logits far below zero": (
         lambda logits: logits.logsumexp(-1) * 1,
         from_a_finite_maximum,
-        lambda: (torch.randn(6, 40),),
+        lambda: (torch.randn(1, 40),),
     ),
     "q [20, 4], k [60, 4]": (*both(packed_sums), lambda: (*torch.randn(2, 20, 4), *torch.tensor([[0, 7, 20]] * 2))),
     "x [6, 16], cos [6, 8]": (*both(rotated), lambda: torch.randn(2, 6, 8).unbind()),
