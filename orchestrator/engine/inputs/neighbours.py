@@ -78,7 +78,7 @@ class Neighbourhood(Trials):
         """Several of these changes at once, for a bug that needs a flag and a ragged tail, or two sizes together."""
         ranks, chance, found = [len(spec.shape) for spec in self.specs], random.Random(0), []
         parts = [one for one in passed if [len(spec.shape) for spec in one.specs] == ranks and not one.stretch]
-        parts = [one for one in parts if not one.is_longest and (one.values or one.slack <= WIDER)]
+        parts = [one for one in parts if not one.is_longest and one.slack <= WIDER]
         largest = 2 * max((one.elements for one in parts), default=0)
         for _ in range(_MIXES if self._is_fused else 0):
             mix = self.own

@@ -36,7 +36,8 @@ def other_values(trials: Trials, own: Trial) -> Iterator[Neighbour]:
             found.append((f"{name} all negative", {at: lambda one: one - one.max() - 2}, WIDER))
         elif domain.is_free and uses.are_logits(at) and not any(one and one.fixed for one in trials.domains):
             found.append((f"{name} far below zero", {at: _lowered}, coarse))
-    if own.trace.has_softmax or any("attention" in name for name in uses.operators):
+    has_scores = own.trace.has_softmax or any("attention" in name for name in uses.operators)
+    if has_scores and not trials.arguments.backward:  # The keys' mean cancels in the gradient of the queries.
         found += _opposed(trials, uses, floats, coarse)
     if any(_UNPACKING.search(str(op)) for op, _, _ in own.calls):
         kinds = (torch.uint8, torch.int32)
