@@ -65,7 +65,7 @@ def _operand(case):
 
 
 class LightRunner:
-    def __init__(self, load_backend, device, config, seed, memory_share, announce):
+    def __init__(self, load_backend, device, config, seed, memory_share, announce, group):
         self.backend, self._device, self._announce, self._kernels = load_backend(), device, announce, {}
         announce(Side.REFERENCE)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from typing import Annotated, Any
 
 # Goes up when inputs or timing change enough to move results. Times are compared only within one version.
@@ -39,6 +39,7 @@ class Flag(StrEnum):
     NO_GRAPH = "no_graph"
     NO_KERNEL = "no_kernel"
     OVERCOUNTED = "overcounted"
+    RANKS_SHARE_GPU = "ranks_share_gpu"
     SHARED = "shared"
     SIMULATED = "simulated"
     THROTTLED = "throttled"
@@ -211,6 +212,10 @@ class Measurement:
     reference_kernels: Annotated[
         list[str] | None, "The CUDA kernels that eager launched, sorted; null unless timed in a graph"
     ] = None
+    ranks: Annotated[int | None, "How many ranks the case has; null if it does not use `torch.distributed`"] = None
+    interconnect: Annotated[str | None, "What joins its ranks, such as `NVLink`, `PCIe`, `shared GPU` or `gloo`"] = None
+    rank_us: Annotated[list[float] | None, "The candidate's time on each rank, µs"] = None
+    bus_gb_per_s: Annotated[float | None, "The candidate's bus bandwidth, GB/s, as nccl-tests defines it"] = None
     wall_s: Annotated[float | None, "Wall time that the worker spent on the case, s"] = None
     measured_at: Annotated[datetime, "When the case started"] = field(default_factory=lambda: datetime.now(UTC))
 
@@ -218,6 +223,63 @@ class Measurement:
         """For a fault that is found after the row has been made. Only a row that passed has a speedup."""
         speedups: dict[str, Any] = {name: None for name in self.__slots__ if "speedup" in name}
         return replace(self, status=Status.INCORRECT, reason=reason, **speedups)
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    """Where one rank runs."""
+
+    node: str
+    gpu: str | None  # As CUDA_VISIBLE_DEVICES names it.
+    address: str  # The one by which the cluster knows the node.
+    port: int  # It is kept for the group's store, should this be rank 0 of several nodes.
+
+
+@dataclass(frozen=True, slots=True)
+class Rank:
+    """One of the processes of a case that spans GPUs."""
+
+    number: int
+    seats: tuple[Seat, ...]  # Of all the ranks. Those on one node are together.
+    store_file: str  # Where the ranks meet if they are all on one node.
+
+    @property
+    def here(self) -> Seat:
+        return self.seats[self.number]
+
+    @property
+    def on_this_node(self) -> list[Seat]:
+        return [seat for seat in self.seats if seat.node == self.here.node]
+
+    @property
+    def first_on_node(self) -> int:
+        return self.seats.index(self.on_this_node[0])
+
+    @property
+    def nodes(self) -> int:
+        return len({seat.node for seat in self.seats})
+
+    @property
+    def shares_gpus(self) -> bool:
+        return len(set(self.seats)) < len(self.seats)
+
+
+class Waits(IntEnum):
+    """What a rank that did not finish was waiting for. The lower it is, the likelier that it held up the others."""
+
+    NOTHING = 0
+    COLLECTIVE = 1  # Or its GPU.
+    RANKS = 2  # It had made its call.
+
+
+@dataclass(frozen=True, slots=True)
+class RankResult:
+    """It has a row or a fault. A rank that was halted because another had failed has the fault of a timeout."""
+
+    rank: int
+    row: Measurement | None = None
+    fault: Fault | None = None
+    waits: Waits = Waits.NOTHING
 
 
 @dataclass(frozen=True, slots=True)

@@ -66,7 +66,6 @@ class Backlog:
 
     def drop(self, op: str) -> list[Case]:
         """Remove and return what is left of an operator."""
-        dropped = list(self._by_op[op])
-        self._by_op[op].clear()
+        dropped, self._by_op[op] = list(self._by_op.get(op, ())), deque()
         self._count -= len(dropped)
         return dropped

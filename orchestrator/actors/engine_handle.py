@@ -8,7 +8,8 @@ import signal
 import tempfile
 import threading
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,12 @@ import psutil
 
 from orchestrator.actors import untrusted
 from orchestrator.actors.descendants import remove_folder
-from orchestrator.actors.flight_recorder import FlightRecord
+from orchestrator.actors.flight_recorder import STACK_SIGNAL, FlightRecord
 from orchestrator.actors.fork_server import ForkServer
 from orchestrator.actors.messages import TaskResult
 from orchestrator.platform.gpu_lease import Access, nothing_measured
 from orchestrator.platform.sandbox import Sandbox
-from orchestrator.records import Fault, Side, Status
+from orchestrator.records import Fault, Side, Status, Waits
 
 _TICK_S = 0.1
 _STALL_S = 2.0  # A longer tick means that the worker was suspended, and perhaps the process with it.
@@ -37,6 +38,7 @@ class TimeLimits:
     task_s: float
     build_s: float = math.inf  # Builds count towards this alone.
     call_s: float = math.inf  # For one call or burst of the candidate, while others wait for the GPU.
+    is_over: Callable[[], bool] | None = None  # Only a rank has this. It is not killed when its time is over.
 
 
 class EngineHandle:
@@ -74,6 +76,16 @@ class EngineHandle:
                 self._watcher.start()
             answer = self._answer_to(message, case_id, limits)
             return None if self._stopping else answer
+
+    def located(self, timeout: Fault) -> tuple[Fault, Waits]:
+        """Adds where a rank is that has not finished, and what it waits for."""
+        if self._process:
+            with contextlib.suppress(psutil.Error):
+                self._process.send_signal(STACK_SIGNAL)
+            time.sleep(2 * _TICK_S)
+        stack, waits = self._record.whereabouts()
+        side = Side.CANDIDATE if self._record.side is Side.CANDIDATE else timeout.side
+        return replace(timeout, side=side, traceback=stack), waits
 
     def kill(self) -> None:
         """Any thread may call this. It does not wait."""
@@ -114,7 +126,8 @@ class EngineHandle:
                 if fault := clock.tick(self._process, case_id, limits):
                     if self._record.has_crashed():
                         break
-                    self._reap()
+                    if not limits.is_over:
+                        self._reap()
                     return fault
         self._reap()
         if self._exceeded:
@@ -191,7 +204,8 @@ class _TaskClock:
         if self._call_s > limits.call_s and not frozen:
             detail = f"did not return from a call within {limits.call_s:.3g} s"
             return Fault(case_id, Side.CANDIDATE, Status.TIMEOUT, detail, printed=record.printed())
-        if sum(self._spent_s.values()) <= limits.task_s and self._frozen_s <= _FROZEN_S:
+        is_over = limits.is_over is not None and limits.is_over()
+        if sum(self._spent_s.values()) <= limits.task_s and self._frozen_s <= _FROZEN_S and not is_over:
             return None
         detail = f"did not finish within measure.timeout_s={limits.task_s:g}"
         starved = queued_s - self._first[0] > limits.task_s / 2

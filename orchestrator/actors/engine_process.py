@@ -26,12 +26,13 @@ from orchestrator.platform.builds import BUILDS
 from orchestrator.platform.environment import set_environment
 from orchestrator.platform.gpu_lease import LEASE, Access
 from orchestrator.platform.numa import stay_near_gpu
-from orchestrator.records import FAILURES, Case, Environment, Fault, Flag, Measurement, Side, Status
+from orchestrator.records import FAILURES, Case, Environment, Fault, Flag, Measurement, Rank, Side, Status
 from orchestrator.redaction import redact
 
 if TYPE_CHECKING:
     from orchestrator.engine.runner import CaseRunner
     from orchestrator.engine.trials import TrialRunner
+    from orchestrator.platform.process_group import ProcessGroup
 
 RELEASE_MEMORY = "release memory"  # What an engine process is sent, in place of a task, to make room for another's.
 _LEAK_BYTES = 2 << 30  # Held between cases, beyond what was held at the start.
@@ -50,6 +51,7 @@ class EngineStart:
     cwd: Path
     is_builder: bool = False
     triton_files: Mapping[str, bytes] = field(default_factory=dict)  # What its cache starts with, in a sandbox.
+    rank: Rank | None = None  # It is then one of a case's processes, which have their GPUs to themselves.
 
 
 def preload(device: str) -> None:
@@ -75,7 +77,8 @@ def serve(worker: Connection) -> None:
 class EngineProcess:
     def __init__(self, start: EngineStart) -> None:
         self._job, self._place, self._folder = start.job, start.place, start.folder
-        self._has_neighbours = start.has_neighbours
+        self._has_neighbours, self._rank = start.has_neighbours, start.rank
+        self._group: ProcessGroup | None = None
         self._watcher: LoadWatcher | None = None  # Only once the process has loaded a user's code.
         self._trials: TrialRunner | None = None
         os.environ.clear()
@@ -103,11 +106,15 @@ class EngineProcess:
         job, device = self._job, self._place.device
         set_environment(device)
         readiness.require_node(device)
-        if device == "cuda":
+        if self._rank:
+            self._join_group(self._rank, device)
+        elif device == "cuda":
             stay_near_gpu()
         from orchestrator.engine import sharing
 
-        sharing.join_lease(self._folder.parent, device, self._recorder.hold, self._has_neighbours)
+        # Ranks on one GPU have to run at once, so they take no part in its lease.
+        lease_folder = None if self._rank else self._folder.parent
+        sharing.join_lease(lease_folder, device, self._recorder.hold, self._has_neighbours)
         with LEASE.hold(Access.SHARED):
             if problem := readiness.self_test(device):
                 readiness.require_no_set_up_fault(problem)
@@ -131,12 +138,22 @@ class EngineProcess:
         found = self._runner.environment()
         return replace(found, backend_digest=found.backend_digest + job.code.module_digest)
 
+    def _join_group(self, rank: Rank, device: str) -> None:
+        from orchestrator.platform import process_group
+
+        self._recorder.show_stack_on_request()
+        process_group.enter(rank, device)
+        if device == "cuda":
+            stay_near_gpu(int(os.environ["LOCAL_RANK"]))
+        patience_s = 2 * (self._job.measure.timeout_s + self._job.measure.build_limit_s)
+        self._group = process_group.ProcessGroup(rank, device, patience_s, self._recorder.wait_for_ranks)
+
     def _new_runner(self, device: str) -> "CaseRunner":
         from orchestrator.engine.checking.guard import Hooks
         from orchestrator.engine.runner import CaseRunner
 
         measure, hooks = _measure_here(self._job, device), Hooks(self._recorder.enter)
-        return CaseRunner(self._load, device, measure, self._job.seed, self._place.memory_share, hooks)
+        return CaseRunner(self._load, device, measure, self._job.seed, self._place.memory_share, hooks, self._group)
 
     def _load(self) -> Backend:
         code = self._job.code
@@ -153,7 +170,7 @@ class EngineProcess:
         self._recorder.begin()
         try:
             self._memory.begin(task.alone)
-            self._runner.queue_calls(not task.is_trial and self._place.device == "cuda")
+            self._runner.queue_calls(not (task.is_trial or self._rank) and self._place.device == "cuda")
             trials = self._trials
             row, space = trials.run(case, task.tuning) if trials and task.tuning else (self._measure(task), None)
             short_of_memory = self._memory.end()

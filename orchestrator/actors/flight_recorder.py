@@ -15,7 +15,7 @@ import weakref
 from pathlib import Path
 
 from orchestrator.platform.gpu_lease import Access
-from orchestrator.records import Fault, Side, Status
+from orchestrator.records import Fault, Side, Status, Waits
 from orchestrator.redaction import shorten
 
 _SIDE, _LEASE, _BUILD, _STEP = range(4)  # The bytes of the state.
@@ -30,10 +30,12 @@ _SIGNALS = {
 }
 # What operators, batch systems and terminals send. No fault of a kernel raises any of these.
 _FROM_OUTSIDE = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+STACK_SIGNAL = signal.SIGURG  # A process that has no handler for it yet ignores it.
 _PRINTED_CHARACTERS = 4000
 _TAIL_BYTES = 1 << 16
 _WORKERS_FOLDER = re.compile(r'(?<=File ").*/(?:kernels|modules)/')
 _ENGINES_FRAMES = re.compile(r'(?m)^  File ".*/orchestrator/(?!backends/)|^\nExtension modules')
+_IN_COLLECTIVE = re.compile(r'File "[^"]*/(torch/(distributed|cuda|_ops)|orchestrator/(?!backends/))')
 _LIBC = ctypes.CDLL(None)
 
 
@@ -90,8 +92,15 @@ class FlightRecord:
             cause, explained, outside = "ended the worker with a signal such as SIGTERM", False, True
         else:
             cause, explained = "ended the worker: it was killed, as by SIGKILL", False
-        frames_of_candidate = _WORKERS_FOLDER.sub("", _ENGINES_FRAMES.split(trace)[0]) or None
-        return Fault(case_id, self.side, Status.CRASHED, cause, explained, frames_of_candidate, self.printed(), outside)
+        traceback = _frames_of_candidate(trace)
+        return Fault(case_id, self.side, Status.CRASHED, cause, explained, traceback, self.printed(), outside)
+
+    def whereabouts(self) -> tuple[str | None, Waits]:
+        """After a rank has been sent `STACK_SIGNAL`: its candidate's frames, and what they show it to wait for."""
+        stack = self._trace()
+        innermost = next(iter(re.findall(r"File .*", stack)), "")
+        waits = Waits.COLLECTIVE if _IN_COLLECTIVE.match(innermost) else Waits.NOTHING
+        return _frames_of_candidate(stack), Waits.RANKS if self.access is None else waits
 
     def _trace(self) -> str:
         return _read(self._folder / "trace").decode(errors="replace")
@@ -131,6 +140,17 @@ class FlightRecorder:
 
     def hold(self, access: Access | None) -> None:
         self._state[_LEASE] = _LEASE_STATES.index(access)
+
+    def wait_for_ranks(self, is_waiting: bool) -> None:
+        """Like a wait for the lease, it is no part of this process's time."""
+        self.hold(None if is_waiting else Access.NONE)
+
+    def show_stack_on_request(self) -> None:
+        faulthandler.register(STACK_SIGNAL, self._trace, all_threads=False)
+
+
+def _frames_of_candidate(trace: str) -> str | None:
+    return _WORKERS_FOLDER.sub("", _ENGINES_FRAMES.split(trace)[0]) or None
 
 
 def _mapped(file: Path) -> mmap.mmap:

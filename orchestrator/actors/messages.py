@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.config import MeasureConfig
 from orchestrator.platform.sandbox import Sandbox
-from orchestrator.records import Case, Environment, Fault, Measurement, SearchSpace, Trial
+from orchestrator.records import Case, Environment, Fault, Measurement, RankResult, SearchSpace, Trial
+from orchestrator.scheduling.groups import Group
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -40,6 +41,10 @@ class Place:
     memory_share: float  # Of the host's memory.
     few_cores: bool
     builders: int = 1  # How many processes that only build it has cores for.
+    # Where the ranks of a case can meet, if the first of them runs here.
+    folder: str = ""
+    address: str = ""
+    port: int = 0
 
 
 @dataclass(frozen=True)
@@ -122,3 +127,11 @@ class Answered:
     stays: bool
     worn_out: bool = False  # It is gone because it held too much memory.
     result: TaskResult | None = None  # In place of a table, for a request.
+
+
+@dataclass(frozen=True)
+class GroupAnswered:
+    """A case with ranks has ended, and its processes are gone."""
+
+    group: Group
+    results: list[RankResult] | None  # None if a worker was lost.

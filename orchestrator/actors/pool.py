@@ -14,13 +14,15 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from orchestrator.actors import chunked_args
 from orchestrator.actors.capacity import MAX_ENGINES, SUBMISSION_ENGINES
-from orchestrator.actors.messages import Answered, Job, Joined, Place, Refusal, Request, TaskResult
+from orchestrator.actors.messages import Answered, GroupAnswered, Job, Joined, Place, Refusal, Request, TaskResult
 from orchestrator.actors.placement import Placement, ResourceRequest
+from orchestrator.actors.running_group import RunningGroup
 from orchestrator.actors.slot import EngineSlot, Phase, WorkerSlot
 from orchestrator.actors.worker import START_S, Reply, Worker
 from orchestrator.errors import UserError
 from orchestrator.lake.schema import Stamp
 from orchestrator.records import Environment, Fault, Side, Status
+from orchestrator.scheduling.groups import Group
 from orchestrator.scheduling.scheduler import Shard
 
 log = logging.getLogger(__name__)
@@ -32,7 +34,7 @@ _FAILED_STARTS = 3  # In a row in one slot, before it is given up. A death that 
 _FAILED_LOADS = 10  # In a row on a GPU that has loaded the same backend before.
 _STALL_S = 5.0  # A longer gap between two polls means that the driver was suspended, and perhaps the workers with it.
 
-Event = Joined | Answered
+Event = Joined | Answered | GroupAnswered
 
 
 @dataclass
@@ -63,6 +65,7 @@ class Pool:
         self._threads = 2 * max(engines or 0, MAX_ENGINES) + MAX_ENGINES + 2  # A job's calls may outlast it.
         self._workers: list[WorkerSlot] = []
         self._job: _OpenJob | None = None
+        self._groups: list[RunningGroup] = []
         self._numbers = itertools.count()
         self._failures: Counter[str] = Counter()  # Of workers that were lost before a row came from them, by GPU.
         self._ending: list[Any] = []
@@ -85,7 +88,7 @@ class Pool:
 
     @property
     def busy(self) -> bool:
-        return any(engine.phase is Phase.RUNNING for _, engine in self._slots())
+        return bool(self._groups) or any(engine.phase is Phase.RUNNING for _, engine in self._slots())
 
     @property
     def alive(self) -> bool:
@@ -108,7 +111,7 @@ class Pool:
         """Discards the job's processes, without waiting for that."""
         assert self._job
         self._ending = [self._end_job(worker) for worker in self._workers if worker.received]
-        self._job = None
+        self._job, self._groups = None, []
         for worker in self._workers:
             worker.engines, worker.received = [], []
 
@@ -123,6 +126,13 @@ class Pool:
         worker, engine = self._find(slot)
         method = worker.actor.run if isinstance(work, Shard) else worker.actor.ask
         engine.phase, engine.work, engine.call = Phase.RUNNING, work, method.remote(slot, work)
+
+    def send_group(self, group: Group) -> None:
+        """Starts a case's ranks, in processes of their own, on GPUs whose slots are idle."""
+        assert self._job
+        holders = {worker.gpu: worker for worker in self._workers if worker.place}
+        key = self._job.id, next(self._numbers)
+        self._groups.append(RunningGroup(key, group, [holders[gpu] for gpu in group.gpus]))
 
     def replace(self, slot: int) -> None:
         self._start(*self._find(slot))
@@ -140,6 +150,7 @@ class Pool:
     def poll(self, timeout_s: float) -> Iterator[Event]:
         calls = [worker.call for worker in self._workers if worker.call]
         calls += [engine.call for _, engine in self._slots() if engine.call]
+        calls += [call for group in self._groups for call in group.calls]
         if calls:
             ray.wait(calls, timeout=timeout_s)
         else:
@@ -153,6 +164,10 @@ class Pool:
                 yield from self._hear(worker, ready, now)
             except RayError as error:
                 yield from self._lost(worker, error)
+        for group in list(self._groups):
+            if answered := group.hear(ready):
+                self._groups.remove(group)
+                yield answered
         # While a worker is being replaced its own GPU looks free.
         if self._request.grows and now - self._grown > _GROW_EVERY_S and not self.placing:
             self._grown = now

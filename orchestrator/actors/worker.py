@@ -12,8 +12,10 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -27,14 +29,16 @@ from orchestrator.actors.fork_server import ForkServer
 from orchestrator.actors.messages import Job, Place, Refusal, Request, Task, TaskResult
 from orchestrator.errors import UserError
 from orchestrator.lake.schema import Stamp, measurement_table
+from orchestrator.platform.cores import usable_cores
 from orchestrator.platform.environment import compile_for
 from orchestrator.platform.sandbox import without_secrets
-from orchestrator.records import Environment, Fault, Measurement, Side, Status
+from orchestrator.records import Case, Environment, Fault, Measurement, Rank, RankResult, Side, Status
 from orchestrator.scheduling.scheduler import Shard
 
 START_S = 300.0  # To import torch and the backend, which from a cold network disk can take minutes.
 SLICE_S = 2.0  # No new case of a shard starts after this, so that results flow.
 _CALL_SHARE = 1 / 12  # Of a submission's time limit: how long a hung kernel keeps the GPU from the others.
+_GRACE_S = 1.0  # After one rank has failed, for the others to say the same.
 _STUCK_PINGS = 6  # In a row. The pool sends one after five seconds of silence.
 
 
@@ -66,6 +70,20 @@ class _Engine:
     limits: TimeLimits
     is_builder: bool
     environment: Environment | None = None
+
+
+@dataclass
+class _Ranks:
+    """This worker's processes of one case."""
+
+    handles: list[EngineHandle] = field(default_factory=list)
+    deadline: float = math.inf
+
+    def halt(self) -> None:
+        self.deadline = min(self.deadline, time.monotonic() + _GRACE_S)
+
+    def is_over(self) -> bool:
+        return time.monotonic() > self.deadline
 
 
 class _Turns:
@@ -110,6 +128,7 @@ class Worker:
         self._large_case = threading.Lock()  # A case holds its memory while it compiles, and two such would not fit.
         self._parts: defaultdict[int, dict[int, bytes]] = defaultdict(dict)  # Of each job that has not ended.
         self._engines: dict[int, _Engine] = {}  # By slot.
+        self._ranks: defaultdict[tuple[int, int], _Ranks] = defaultdict(_Ranks)  # By job and group.
         self._priming = threading.Lock()
         self._triton_files: dict[str, bytes] | None = None
 
@@ -126,12 +145,14 @@ class Worker:
                 self._janitor, os.environ[MARK] = Janitor(self._folder, self._for_builders), str(self._folder)
             node, gpu = ray.get_runtime_context().get_node_id(), next(map(str, ray.get_gpu_ids()), None)
             engines = engines or capacity.engines(workers, device)
+            self._reserved = _reserve_port(ray.util.get_node_ip_address())
         except OSError as error:
             return no_room(error)
         except UserError as error:
             return Refusal(str(error))
         few_cores, builders = capacity.short_of_cores(workers, device), capacity.builders(workers, device)
-        self._place = Place(node, socket.gethostname(), gpu, device, engines, 1 / workers, few_cores, builders)
+        host, meeting = socket.gethostname(), (str(self._folder), *self._reserved.getsockname()[:2])
+        self._place = Place(node, host, gpu, device, engines, 1 / workers, few_cores, builders, *meeting)
         self._room = {False: threading.Semaphore(engines), True: threading.Semaphore(builders)}  # By `is_builder`.
         return self._place
 
@@ -210,6 +231,43 @@ class Worker:
             result = self._measure(engine, request)
         return replace(result, waited_s=result.waited_s + waited_s)
 
+    def run_ranks(
+        self, key: tuple[int, int], case: Case, ranks: list[Rank], *received: None
+    ) -> list[RankResult] | None:
+        """Runs some of a case's ranks, each in a fresh process, and leaves those for `close_ranks`.
+
+        `key` has the ids of the job and of the group. It gives None if the job has ended.
+        """
+        with self._turns.alone():
+            for slot, other in list(self._engines.items()) if self._place.device == "cuda" else ():
+                if self._place.engines == 1 or not _has_released_memory(other):  # The GPU may allow only one process.
+                    self._discard(slot)
+            with self._lock:
+                if not (parts := self._parts.get(key[0])):
+                    return None
+                job, own = chunked_args.value_of([parts[at] for at in sorted(parts)])[1], self._ranks[key]
+                own.handles += [self._fork(False, False) for _ in ranks]
+            few_cores = self._place.few_cores or len(ranks[0].on_this_node) > usable_cores()
+            place = replace(self._place, memory_share=self._place.memory_share / len(ranks), few_cores=few_cores)
+            job = replace(job, sanitized=frozenset())
+            start = EngineStart(job, place, self._folder, False, dict(os.environ), sys.path, Path.cwd())
+            starts = [
+                replace(start, folder=one.folder, rank=rank) for one, rank in zip(own.handles, ranks, strict=True)
+            ]
+            with ThreadPoolExecutor(len(ranks)) as threads:
+                results = list(threads.map(partial(_run_rank, own, case), own.handles, starts))
+        return list(filter(None, results)) if all(results) else None
+
+    def halt_ranks(self, key: tuple[int, int]) -> None:
+        self._ranks[key].halt()
+
+    def close_ranks(self, key: tuple[int, int]) -> None:
+        handles = self._ranks.pop(key, _Ranks()).handles
+        for handle in handles:
+            handle.kill()
+        for handle in handles:
+            handle.close()
+
     def end(self, job_id: int, *received: None) -> None:
         """Discards a job's engine processes. A `receive` that came after it would bring the job back."""
         with self._lock:
@@ -217,6 +275,8 @@ class Worker:
             ending = {slot: engine for slot, engine in self._engines.items() if engine.job_id == job_id}
         for engine in ending.values():
             engine.handle.kill()
+        for key in [key for key in list(self._ranks) if key[0] == job_id]:
+            self.close_ranks(key)
         for slot in ending:
             self._discard(slot)
 
@@ -287,6 +347,32 @@ def _ask(engine: _Engine, request: Request) -> TaskResult:
     if isinstance(answer, TaskResult) and not (answer.row or answer.fault):
         answer = Fault("", Side.CANDIDATE, Status.CRASHED, "forged an answer to the worker")
     return TaskResult(fault=answer) if isinstance(answer, Fault) else answer or TaskResult()
+
+
+def _run_rank(own: _Ranks, case: Case, handle: EngineHandle, start: EngineStart) -> RankResult | None:
+    """It is None if the process was ended for a reason of the pool's own."""
+    assert start.rank
+    number, limits = start.rank.number, replace(_limits_of(start.job), is_over=own.is_over)
+    answer = handle.ask(start, case.id, replace(limits, task_s=START_S))
+    if isinstance(answer, Environment):
+        answer = handle.ask(Task(case), case.id, limits)
+    if isinstance(answer, Refusal):
+        answer = Fault(case.id, Side.REFERENCE, Status.CRASHED, f"could not start: {answer.message}")
+    row, fault = (answer.row, answer.fault) if isinstance(answer, TaskResult) else (None, answer)
+    if not (row and row.status is Status.PASSED):
+        own.halt()
+    if fault and fault.status is Status.TIMEOUT:
+        return RankResult(number, None, *handle.located(fault))
+    return RankResult(number, row, fault) if answer else None
+
+
+def _reserve_port(address: str) -> socket.socket:
+    """It never listens. It keeps its port from all but a process that asks for that very one."""
+    reserved = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    with suppress(OSError):  # Behind NAT the address is not the node's own, and only ranks on several nodes need it.
+        reserved.bind((address, 0))
+    return reserved
 
 
 def _has_released_memory(engine: _Engine) -> bool:

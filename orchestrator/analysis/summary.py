@@ -41,6 +41,7 @@ _TIMING_CAVEATS = {
     Flag.NOISY: "had times too noisy to give a speedup, and no figure here includes them. "
     "Measure them again on an idle machine, or with measure=precise.",
     Flag.NO_GRAPH: "could not be captured in a CUDA graph, so the device's times hold the gaps between launches.",
+    Flag.RANKS_SHARE_GPU: "had fewer GPUs than ranks. The ranks shared them, and were checked and not timed.",
     Flag.SHARED: "shared a GPU with another process, which may have slowed either side.",
 }
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import psutil
 import torch
@@ -169,7 +170,7 @@ class Engine:
             LEASE.defer()
             with BLAME_REFERENCE:
                 operands = Operands.allocate(prepared, self.device)
-            checker = CaseChecker(guard, operands, candidate, interpreted, self._config.tolerance)
+            checker = self._new_checker(guard, operands, candidate, interpreted, self._config.tolerance)
             first = rounds.first_round(seed, case_id, given)
             checker.check_round(first)
             assert checker.facts
@@ -209,6 +210,9 @@ class Engine:
             return Result(verdict, prepared.adaptation, checker.facts if checker else None)
         verdict = replace(checker.verdict if checker else Verdict(), status=status, reason=reason, cause=cause)
         return Result(verdict, prepared.adaptation, checker.facts if checker else None)
+
+    def _new_checker(self, *arguments: Any) -> CaseChecker:
+        return CaseChecker(*arguments)
 
     def _check_further(
         self, checker: CaseChecker, operands: Operands, candidate: Kernel, first: InputRound, later: list[InputRound]

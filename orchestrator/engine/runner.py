@@ -25,14 +25,16 @@ from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepare import prepare, require_planned, subject_of
 from orchestrator.engine.inputs.prepared_call import PreparedCall
 from orchestrator.engine.pipeline import Engine, Result
+from orchestrator.engine.ranks import RankEngine
 from orchestrator.errors import Unsupported, UserError, describe
 from orchestrator.operators.migration import current_name
 from orchestrator.operators.operator import Kernel
-from orchestrator.operators.problems.naming import problem_name
+from orchestrator.operators.problems.naming import problem_name, ranks_of
 from orchestrator.operators.recipes.sequence import NeedsGpu
 from orchestrator.operators.rules import Check
 from orchestrator.platform import triton_compat
 from orchestrator.platform.gpu_lease import LEASE
+from orchestrator.platform.process_group import ProcessGroup
 from orchestrator.platform.source_files import engine_digest, installed_version
 from orchestrator.records import FAILURES, Case, Environment, Flag, Measurement, Side, Status
 
@@ -46,10 +48,12 @@ class CaseRunner:
         seed: int = 0,
         memory_share: float = 1.0,
         hooks: Hooks = NO_HOOKS,
+        group: ProcessGroup | None = None,
     ) -> None:
-        self.device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
-        self.engine = Engine(self.device, config, memory_share, hooks)
-        self._config, self._seed = config, seed
+        """With a `group`, it is one rank, and runs a case that has as many."""
+        self.device = torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device("cpu")
+        self.engine = (partial(RankEngine, group) if group else Engine)(self.device, config, memory_share, hooks)
+        self._config, self._seed, self._group = config, seed, group
         self._process = psutil.Process()
         self._memory_at_start = self._gpu_memory()
         self._kernels: dict[str, Kernel | Verdict] = {}  # An operator with no usable kernel has its cases' verdict.
@@ -125,6 +129,8 @@ class CaseRunner:
             guard.announce(Side.REFERENCE)
             try:
                 require_planned(case)
+                if not self._group and (ranks := ranks_of(case.op, case.args)):
+                    return Result(Verdict(Status.SKIPPED, f"it has ranks={ranks}, and only a sweep starts those"))
                 op = current_name(case.op)
                 guard.tampering.watch(subject_of(op))
                 kernel = subject_of(op) if eager_only else given or self._kernel(op)
@@ -139,7 +145,7 @@ class CaseRunner:
                 return Result(Verdict(Status.REFERENCE_FAILED, describe(error)))
             interpreted = not (self.engine.gpu or eager_only) and runs_triton(self.backend, kernel)
             is_solution = problem_name(op) and isinstance(self.backend, DirectoryBackend) and not eager_only
-            audit = partial(self._audit, secret) if is_solution or secret is not None else None
+            audit = partial(self._audit, secret) if (is_solution and not self._group) or secret is not None else None
             result = self.engine.run(guard, prepared, kernel, case.id, self._seed, interpreted, audit=audit)
         if result.verdict.status is Status.REFERENCE_FAILED and is_derived(case):
             reason = f"the reference does not take these arguments: {result.verdict.reason}"
@@ -187,6 +193,7 @@ class CaseRunner:
         measured_at, started = datetime.now(UTC), LEASE.clock()
         row = as_row(case, self.run(case, secret=secret, given=kernel))
         rss = self._process.memory_info().rss
+        row = replace(row, interconnect=self._group.interconnect) if self._group else row
         return replace(row, measured_at=measured_at, worker_rss_bytes=rss, wall_s=LEASE.clock() - started)
 
     def measure_eager(self, case: Case) -> Measurement:

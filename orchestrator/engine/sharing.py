@@ -23,9 +23,10 @@ _FULL = 0.1  # With less than this share free after a case, an allocation during
 _CROWDED, _KEPT_BYTES = 0.2, 3 << 30  # With less than this share free, a process that has cached more gives it back.
 
 
-def join_lease(folder: Path, device: str, report: Callable[[Access | None], None], has_neighbours: bool) -> None:
+def join_lease(folder: Path | None, device: str, report: Callable[[Access | None], None], has_neighbours: bool) -> None:
     """From now on compilers run outside the lease, and an autotuner takes it again. Call it before any guard."""
-    LEASE.join(folder, _drain if device == "cuda" else lambda: None, report)
+    if folder:
+        LEASE.join(folder, _drain if device == "cuda" else lambda: None, report)
     for module, function in (*torch_compat.COMPILERS, *(triton_compat.COMPILERS if device == "cuda" else ())):
         after_import(module, functools.partial(_run_outside_lease, function))
     if device != "cuda":

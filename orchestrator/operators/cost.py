@@ -3,11 +3,12 @@
 import math
 import re
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from orchestrator.operators.call import Call
+from orchestrator.operators.call import Call, flatten
 from orchestrator.operators.rules import Check, Rule
 
 _IN_PLACE_BY_INDEX = re.compile(r"_?(scatter(_add|_reduce)?|index_(add|copy|reduce|put(_impl)?))_")
@@ -18,6 +19,20 @@ def distinct_bytes(tensor: Tensor) -> int:
     if tensor.layout is not torch.strided or not tensor.numel():
         return 0
     return tensor.element_size() * math.prod(n for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
+
+
+def bus_bytes(name: str, values: Sequence[Any], ranks: int) -> float:
+    """A collective's size, times the factor by which nccl-tests turns its bandwidth into that of a rank's link.
+
+    The size is that of the largest among its arguments and its result: what is gathered, or what is scattered.
+    """
+    size = max(sum(one.nbytes for one in flatten(value) if isinstance(one, Tensor)) for value in values)
+    name, others = name.replace("_", ""), (ranks - 1) / ranks
+    if name.startswith("allreduce"):
+        return 2 * others * size
+    if "gather" in name or "scatter" in name or name.startswith("alltoall"):
+        return others * size
+    return size if name in ("broadcast", "reduce", "send") else 0.0
 
 
 def bytes_moved(call: Call, rule: Rule, created: list[Tensor], written: Collection[str]) -> int:

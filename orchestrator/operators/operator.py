@@ -39,6 +39,7 @@ class Cost:
     flops: int | None
     avoidable_bytes: int = 0  # Those that a kernel might skip, and that give no floor on its time.
     flops_are_least: bool = True  # False where a kernel could do with fewer.
+    bus_bytes: float = 0.0  # What its collectives send over each rank's link, as nccl-tests counts that.
 
     @property
     def least_bytes(self) -> int:

@@ -53,6 +53,7 @@ class FusedSpec:
     tolerance: str | Mapping[str, float] | None  # The problem's own.
     operators: Collection[str]  # The base names of those that its reference calls.
     narrow_outputs: Mapping[str, torch.dtype]  # The outputs that are floats of one byte, by label.
+    has_ranks: bool = False  # Its reference uses a process group, so it cannot be run on a part of its inputs.
 
 
 @dataclass(frozen=True)

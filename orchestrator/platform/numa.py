@@ -11,12 +11,13 @@ from orchestrator.platform.gpus import GpuInfo, all_gpus, visible_gpus
 _MASK_WORDS = 64  # Of 64 cores each.
 
 
-def stay_near_gpu() -> None:
-    """Pins this process to the cores beside its one GPU. Linux then gives it that node's memory too.
+def stay_near_gpu(index: int | None = None) -> None:
+    """Pins this process to the cores beside its one GPU, or the visible one with this index.
 
-    It is left alone where the command may use too few of those cores for the GPUs that share them.
+    Linux then gives it that node's memory too. It is left alone where the command may use too few of those cores for
+    the GPUs that share them.
     """
-    if len(gpus := visible_gpus()) != 1:
+    if len(gpus := visible_gpus() if index is None else visible_gpus()[index : index + 1]) != 1:
         return
     near, allowed = _cores_near(gpus[0]), os.sched_getaffinity(0)
     neighbours = sum(_cores_near(gpu) == near for gpu in all_gpus())

@@ -86,6 +86,18 @@ def call_device_kernel(op: OpOverload, args: Any, kwargs: dict[str, Any], tensor
     return op.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
 
 
+def is_collective(op: OpOverload) -> bool:
+    return "c10d" in op.namespace
+
+
+def group_size(args: Any) -> int:
+    """That of the process group among a collective's arguments, where a functional one has it last, by its name."""
+    if isinstance(args[-1], str):
+        return int(torch.distributed.distributed_c10d._resolve_process_group(args[-1]).size())  # type: ignore[arg-type]
+    boxed = next((one for one in args if isinstance(one, torch.ScriptObject)), None)
+    return torch.distributed.ProcessGroup.unbox(boxed).size() if boxed is not None else 1
+
+
 def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 

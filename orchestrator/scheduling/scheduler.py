@@ -3,15 +3,18 @@
 Each death of a worker starts a triage (crash_triage.py), whose trials go to fresh workers before any other work. Rows
 that it may yet overrule are withheld: that of the case in question, and one of each operator (blame.py).
 In a second measurement, a case that passes after having failed starts one too (order_triage.py).
+A case with ranks takes whole GPUs, ahead of the others (groups.py).
 """
 
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from orchestrator.records import FAILURES, Case, Fault, Flag, Measurement, Side, Status
+from orchestrator.operators.problems.naming import ranks_of
+from orchestrator.records import FAILURES, Case, Fault, Flag, Measurement, RankResult, Side, Status
 from orchestrator.scheduling.blame import BlameLedger
 from orchestrator.scheduling.crash_triage import Cause, Conclusion, CrashTriage, Death, Trial, TrialResult
+from orchestrator.scheduling.groups import Group, GroupQueue
 from orchestrator.scheduling.order_triage import EarlierFailure, find_needed_cases
 from orchestrator.sharding import Backlog
 
@@ -74,8 +77,10 @@ class Scheduler:
         """No worker is given operators for which `candidate_of` differs."""
         self._candidate_of = candidate_of
         self.notes: list[str] = []  # Deaths that no row tells of.
-        self._backlog = Backlog(cases)
-        self._ledger = BlameLedger(len(self._backlog))
+        ranks = [(case, ranks_of(case.op, case.args)) for case in cases]
+        self._backlog = Backlog(case for case, count in ranks if not count)
+        self._groups = GroupQueue({case: count for case, count in ranks if count})
+        self._ledger = BlameLedger(len(ranks))
         self._workers: dict[int, _Worker] = {}
         self._triages: list[_OpenTriage] = []
         self._convictions: list[tuple[_OpenTriage, Conclusion]] = []  # Those that wait for a row to go on.
@@ -123,9 +128,26 @@ class Scheduler:
     def join(self, slot: int, gpu: str, slow: bool = False) -> None:
         self._workers[slot] = _Worker(gpu, slow=slow)
 
+    def start_groups(self, expecting: bool = False) -> list[Group]:
+        """The cases with ranks that can start now. Call it before `assign`, which leaves their GPUs alone."""
+        if not self._groups:
+            return []
+        workers = sorted(self._workers.values(), key=lambda worker: (worker.slow, worker.gpu))
+        busy = {worker.gpu for worker in workers if worker.shard or worker.serves}
+        return self._groups.start(list(dict.fromkeys(worker.gpu for worker in workers)), busy, expecting)
+
+    def finish_group(self, group: Group, results: Sequence[RankResult] | None) -> None:
+        """Its row is among the verdicts, unless it has to run again."""
+        if row := self._groups.finish(group, results):
+            self._ledger.add_verdict(row)
+            self._blamed[row.case.op] += row.status in (Status.CRASHED, Status.TIMEOUT)
+            self._give_up_if_hopeless(row.case.op)
+
     def assign(self, slot: int, expecting: bool = False) -> Shard | Restart | None:
         """Chooses an idle worker's next work, if it has any. `expecting` says that a fresh worker is about to join."""
         worker = self._workers[slot]
+        if worker.gpu in self._groups.held and not worker.serves:
+            return None
         if not worker.serves and (waiting := self._trial_for(worker.gpu, expecting)):
             if worker.fresh:
                 worker.serves, worker.to_come, waiting.running = waiting, list(waiting.trial.cases), True
@@ -362,7 +384,7 @@ class Scheduler:
             return
         waiting = [one for one in self._triages if one.case.op == op and not one.running and not one.status]
         self._triages = [one for one in self._triages if one not in waiting]
-        for case in [one.case for one in waiting] + self._backlog.drop(op):
+        for case in [one.case for one in waiting] + self._backlog.drop(op) + self._groups.drop(op):
             self._decide(case, Status.SKIPPED, f"not run: {GIVE_UP_AFTER} other cases of this operator crashed or hung")
 
     def _decide(

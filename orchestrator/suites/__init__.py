@@ -29,7 +29,8 @@ class SweepPlan:
 
 def load(suite: SuiteConfig, operators: OperatorsConfig) -> SweepPlan:
     if problem_files.of_suite(suite.name, suite.path):
-        rows = problems.rows_under(suite.path, operators.include, suite.name == "edge", suite.precision)
+        path = str(problem_files.COLLECTIVES) if suite.name == "collectives" else suite.path
+        rows = problems.rows_under(path, operators.include, suite.name == "edge", suite.precision)
         return SweepPlan.of(selection.by_case(selection.by_name(rows, operators), operators))
     if suite.precision != "fp32":
         raise UserError(f"suite.precision is for KernelBench's problems, and these are rows of suite={suite.name}.")
@@ -44,7 +45,7 @@ def load(suite: SuiteConfig, operators: OperatorsConfig) -> SweepPlan:
 
 
 def _source(suite: SuiteConfig) -> str:
-    require_choice("suite.name", suite.name, [*_SHIPPED, *_FETCHED, "file", "problems"])
+    require_choice("suite.name", suite.name, [*_SHIPPED, *_FETCHED, "file", "problems", "collectives"])
     if suite.path and suite.name not in ("file", "edge"):
         raise UserError(f"suite={suite.name} takes no suite.path. To read {suite.path}, add suite=file.")
     if suite.name == "file" and not suite.path:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from orchestrator.actors import cluster
-from orchestrator.actors.messages import Answered, Job, Joined
+from orchestrator.actors.messages import Answered, GroupAnswered, Job, Joined
 from orchestrator.actors.ray_thread import RayLost, RayThread
 from orchestrator.backends.loading.source_bundle import SourceBundle, backend_name
 from orchestrator.config import EAGER_BACKEND, SELF_CONTAINED_BACKENDS, Config
@@ -221,6 +221,8 @@ class Sweep:
                 self._scheduler.leave(slot)
 
     def _dispatch(self) -> None:
+        for group in self._scheduler.start_groups(self._pool.expecting):
+            self._ray.call(partial(self._pool.send_group, group))
         for slot in self._scheduler.idle():
             match self._scheduler.assign(slot, self._pool.expecting):
                 case Shard() as shard:
@@ -229,13 +231,18 @@ class Sweep:
                     self._ray.call(partial(self._pool.replace, slot))
 
     def _poll(self) -> None:
-        events: list[Joined | Answered] = []
+        events: list[Joined | Answered | GroupAnswered] = []
         try:
             self._ray.call(lambda: events.extend(self._pool.poll(_POLL_S)))
         finally:  # The rows that arrived before an error are kept.
             for event in list(events):
                 if isinstance(event, Joined):  # In order, since a process may join and be lost in one poll.
                     self._scheduler.join(event.slot, event.gpu, event.environment.gpu_uuid in self.request.slow_gpus)
+                elif isinstance(event, GroupAnswered):
+                    has_fault = any(one.fault for one in event.results or ())
+                    self._scheduler.finish_group(
+                        event.group, None if has_fault and self.interrupted() else event.results
+                    )
                 else:
                     self._take(event)
             self._settle()

@@ -78,7 +78,7 @@ def _explain_range(wrong: WrongOutput, run: Callable[[Emulation], Tensor | None]
     if error_bound.out_of_bounds(wrong.got, emulated, emulated, wrong.difference.bound).any():
         return None
     # The emulation runs on copies, and so does not write the inputs. Nor may the kernel have.
-    unchanged = run(NarrowInputs(lambda tensor: tensor))
+    unchanged = run(NarrowInputs(Tensor.detach))
     if (
         unchanged is None
         or error_bound.out_of_bounds(unchanged, wrong.truth, wrong.eager, wrong.difference.bound).any()

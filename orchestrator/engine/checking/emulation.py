@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from orchestrator.operators.aten import aten_operator
 from orchestrator.operators.call import Call, mapped
-from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name
+from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name, is_collective
 
 Narrowing = Callable[[Tensor], Tensor]
 
@@ -53,7 +54,11 @@ def rounded_to_tf32(tensor: Tensor) -> Tensor:
 
 def through(dtype: torch.dtype) -> Narrowing:
     """Floats of one byte are narrow already, and converting packed ones is a fault on a GPU."""
-    return lambda one: one.to(dtype).to(one.dtype) if one.is_floating_point() and one.itemsize > 1 else one
+    return partial(_through, dtype)
+
+
+def _through(dtype: torch.dtype, one: Tensor) -> Tensor:
+    return one.to(dtype).to(one.dtype) if one.is_floating_point() and one.itemsize > 1 else one
 
 
 @dataclass(frozen=True)
@@ -158,6 +163,8 @@ class _Rewriter(OperatorObserver):
         return result
 
     def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        if is_collective(op):
+            return op(*args, **kwargs)
         call = Call(aten_operator(op), list(args), dict(kwargs))
         if "attention" in base_name(op) and (formula := call.operator.rule().formula):
             with self:

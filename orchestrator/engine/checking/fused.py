@@ -251,7 +251,7 @@ class PiecewiseComparison(FusedComparison):
         self._allowed = allowed
 
     def _unexplained(self, actual: Results, doubts: Doubts) -> Doubts:
-        if not piecewise.is_large(self._expected, self._pristine):
+        if self._spec.has_ranks or not piecewise.is_large(self._expected, self._pristine):
             return super()._unexplained(actual, doubts)
         if pieces := piecewise.pieces(self._expected, self._pristine):
             for rows, inputs in pieces:

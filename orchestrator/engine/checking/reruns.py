@@ -1,7 +1,9 @@
 """The reference, run again on one round's inputs: as it is, in a wider precision, on nudged inputs, or emulated."""
 
+import contextlib
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -18,6 +20,17 @@ Results = dict[str, Tensor]
 Around = Callable[[Callable[[Call], Any], Call], Any]  # It is given a way to make a call, and the call.
 
 _FORMULA_AGREEMENT = 0.25  # Of an output's largest magnitude.
+_listener: ContextVar[Callable[..., None] | None] = ContextVar("listener", default=None)
+
+
+@contextlib.contextmanager
+def announced(listener: Callable[..., None]) -> Iterator[None]:
+    """Before each rerun in the block, `listener` gets the method of `Reruns`, its arguments, and what it is within."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 def observed(operands: Operands, call: Call, outputs: dict[str, Any]) -> Results:
@@ -51,6 +64,7 @@ class Reruns:
 
     def emulated(self, emulation: Callable[[Call], Any]) -> Results:
         operands = self._pristine()
+        self._announce(Reruns.emulated, emulation)
         return self._run(operands, operands.bind(), emulation)
 
     def wide(self, dtype: torch.dtype, nudge: float = 0.0, seed: int = 0) -> Results:
@@ -59,6 +73,7 @@ class Reruns:
         rule = operands.prepared.rule
         if not rule.widens or any(t.dtype is torch.float64 for t in self._expected.values()):
             return {}
+        self._announce(Reruns.wide, dtype, nudge, seed)
 
         def wider(narrow: torch.dtype) -> torch.dtype:
             if narrow.is_complex:
@@ -80,6 +95,7 @@ class Reruns:
     def last_bit_changed(self, seed: int) -> Results:
         """Reruns in the inputs' own precision, with each moved at random by about one rounding."""
         operands, seeds = self._pristine(), random.Random(seed)
+        self._announce(Reruns.last_bit_changed, seed)
 
         def change(tensor: Tensor) -> Tensor:
             if not is_inexact(tensor.dtype):
@@ -87,6 +103,10 @@ class Reruns:
             return _nudged(tensor, tensor.dtype, torch.finfo(tensor.dtype).eps, seeds)
 
         return self._run(operands, operands.bind().map(Tensor, change), _eager)
+
+    def _announce(self, method: Callable[..., Results], *arguments: Any) -> None:
+        if listener := _listener.get():
+            listener(method, arguments, self._arounds)
 
     def _is_near_eager(self, found: Results) -> bool:
         """Whether a formula agrees with eager. Otherwise the gap would count as eager's error, and excuse any."""

@@ -18,6 +18,10 @@ class StorageTable(Generic[_T]):
     def __init__(self, default: _T) -> None:
         self._default, self._values = default, WeakKeyDictionary[torch.UntypedStorage, _T]()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process has none of these tensors, and gets an empty table."""
+        return StorageTable, (self._default,)
+
     def __getitem__(self, value: Any) -> _T:
         return self._values.get(value.untyped_storage(), self._default) if _has_storage(value) else self._default
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from orchestrator.engine.inputs.dataflow import name_of
 from orchestrator.engine.inputs.operands import Operands
+from orchestrator.operators import cost
 from orchestrator.operators.call import flatten
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.problems.gradients import Differentiation, can_have_gradient, is_tracked
@@ -25,6 +26,7 @@ class Observation:
     gradients: list[Tensor | None]
     operators: set[str]
     flops: int
+    bus_bytes: float
     is_lone: bool = False  # Whether the result was one value, and no sequence.
 
     @classmethod
@@ -32,12 +34,13 @@ class Observation:
         with _Tally(costs) as tally, torch.set_grad_enabled(bool(how)):
             if not how:
                 result = reference(*args)
-                return cls(flatten(result), [], tally.operators, tally.flops, not isinstance(result, list | tuple))
+                is_lone = not isinstance(result, list | tuple)
+                return cls(flatten(result), [], tally.operators, tally.flops, tally.bus_bytes, is_lone)
             outputs, leaves = how.forward(reference, args)
             if not (roots := list(filter(is_tracked, outputs))):
                 raise BrokenProblem("it has backward set, and none of its outputs has a gradient")
             gradients = torch.autograd.grad(roots, leaves, list(map(torch.ones_like, roots)), allow_unused=True)
-        return cls(outputs, list(gradients), tally.operators, tally.flops)
+        return cls(outputs, list(gradients), tally.operators, tally.flops, tally.bus_bytes)
 
 
 class _Tally(torch_compat.OperatorObserver):
@@ -47,12 +50,14 @@ class _Tally(torch_compat.OperatorObserver):
         from torch.utils.flop_counter import flop_registry
 
         super().__init__()
-        self.operators, self.flops = set[str](), 0
+        self.operators, self.flops, self.bus_bytes = set[str](), 0, 0.0
         self._formulas = flop_registry if count_flops else {}
 
     def handle(self, op: torch_compat.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         self.operators.add(name_of(op))
+        if torch_compat.is_collective(op):
+            self.bus_bytes += cost.bus_bytes(name_of(op), [*args, result], torch_compat.group_size(args))
         if formula := self._formulas.get(op.overloadpacket):
             try:
                 self.flops += int(formula(*args, **kwargs, out_val=result))

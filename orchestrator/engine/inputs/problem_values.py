@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from orchestrator.engine.inputs.floats.domains import Domain
@@ -21,6 +22,17 @@ _OF_ORDINARY_SIZE = (Round.ORDINARY, Round.MASKED, Round.IRRELEVANT)
 
 
 def fill(instance: Instance, floats: FloatInputs, draw: Draw) -> None:
+    """Each rank draws values of its own, and then takes rank 0's for the arguments that are replicated."""
+    if instance.ranks:
+        draw.random.seed(seed := draw.random.getrandbits(48) + dist.get_rank())
+        draw.generator.manual_seed(seed)
+    _fill(instance, floats, draw)
+    for name, tensor in draw.call.leaves(Tensor) if instance.replicated else ():
+        if name in instance.replicated:
+            dist.broadcast(tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()), 0)
+
+
+def _fill(instance: Instance, floats: FloatInputs, draw: Draw) -> None:
     zeros = draw.round is Round.SIGNED and floats.takes_zeros
     if instance.own_inputs and draw.unfilled():
         _fill_own(instance, floats, draw, zeros)

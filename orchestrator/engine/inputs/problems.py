@@ -149,8 +149,12 @@ def observed_call(instance: Instance, planned: Call, backward: bool, device: tor
     require_comparable(seen.outputs, written)
     drew = not torch.equal(state, random_state(device))
     floats.observe(before.bind(), uses, written, backward)
-    rule = with_integer_edges(rule, before, instance, seen.operators, backward)
-    may_be_random = is_random(seen, before, drew)
+    if instance.ranks:  # The input sets that are left out each call the reference as often as their values need.
+        floats.takes_zeros, floats.rounds = False, [Round.SIGNED]
+    else:
+        rule = with_integer_edges(rule, before, instance, seen.operators, backward)
+    if (may_be_random := is_random(seen, before, drew)) and instance.ranks:
+        raise BrokenProblem("its reference is random, and one with ranks cannot be checked by its distribution")
     scratch = {*instance.overwrites, *(written if instance.writes_are_scratch else ())}
     counted = _cost(instance, seen, call, written - scratch, backward)
     with_backward: Callable[[Kernel], Kernel] = _forward_only
@@ -209,6 +213,7 @@ def _cost(instance: Instance, seen: Observation, call: Call, written: set[str], 
         flops=seen.flops or None if stated_flops is None else stated_flops,
         avoidable_bytes=moved if stated_bytes is None and may_need_less else 0,
         flops_are_least=stated_flops is not None,
+        bus_bytes=seen.bus_bytes,
     )
 
 
@@ -217,7 +222,7 @@ def _fused_spec(instance: Instance, seen: Observation, call: Call, backward: boo
     results = [*zip(labels, seen.outputs, strict=True)]
     results += [(f"input '{name}' after the call", tensor) for name, tensor in call.leaves(Tensor)]
     narrow = {label: one.dtype for label, one in results if isinstance(one, Tensor) and is_narrow(one.dtype)}
-    return FusedSpec(instance.tolerance, seen.operators, narrow)
+    return FusedSpec(instance.tolerance, seen.operators, narrow, bool(instance.ranks))
 
 
 def _rounds(instance: Instance, seen: Observation, floats: FloatInputs) -> Any:

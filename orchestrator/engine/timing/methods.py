@@ -35,6 +35,8 @@ class Timing:
     capturable: bool | None = None  # Whether the candidate ran rightly in a CUDA graph, if that was tried.
     in_graph: bool = False
     reference_kernels: list[str] | None = None
+    rank_us: list[float] | None = None
+    bus_gb_per_s: float | None = None
 
     @property
     def wants_graph(self) -> bool:

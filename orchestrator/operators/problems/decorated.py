@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 
 from orchestrator import notation
 from orchestrator.errors import UserError, describe, suggestion
@@ -19,6 +20,7 @@ from orchestrator.operators.function import positional_names
 from orchestrator.operators.operator import Kernel
 from orchestrator.operators.problems import digests, modules
 from orchestrator.operators.problems.integers import IntegerTypes
+from orchestrator.operators.problems.naming import RANKS
 from orchestrator.operators.problems.problem import Axes, BrokenProblem, Instance, Point, Problem
 from orchestrator.operators.problems.slicing import UserCode
 from orchestrator.tolerance import Tolerance
@@ -27,7 +29,7 @@ Function = TypeVar("Function", bound=Kernel)
 Grid = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Cost = int | Callable[..., float]
 
-_MAX_POINTS = 100_000
+_MAX_POINTS, _MAX_RANKS = 100_000, 1024
 _declared: list[tuple["Decorated", Path, int]] = []  # Since the last file began to load, each with its file and line.
 
 
@@ -43,6 +45,8 @@ def problem(
     flops: Cost | None = None,
     name: str | None = None,
     integers: IntegerTypes | Callable[..., IntegerTypes] | None = None,
+    ranks: int | Sequence[int] | None = None,
+    replicated: Sequence[str] = (),
 ) -> Callable[[Function], Function]:
     """Makes a function the reference of a case at each point of `grid`. The function itself is not changed.
 
@@ -54,6 +58,8 @@ def problem(
     `tolerance` is as `measure.tolerance`, or a dict of `rtol` and `atol`.
     `bytes` and `flops` are the forward pass's, as numbers or functions.
     `integers` maps arguments to `Offsets`, `Counts` or `Indices`, or is a function that gives such a dict.
+    `ranks` is the size of the process group that the function uses. It is an axis, and may stand in `grid` instead.
+    `replicated` names the arguments that are the same on all ranks. Each rank has its own values in the others.
 
     The functions among these are given the axes that they name as parameters.
     """
@@ -61,7 +67,7 @@ def problem(
     def declare(function: Function) -> Function:
         called = name or getattr(function, "__name__", "")
         declared = Decorated(called, function, grid, args, inputs, backward, overwrites, tolerance, bytes, flops)
-        declared.integers = integers
+        declared.integers, declared.ranks, declared.replicated = integers, ranks, replicated
         for frame, line in traceback.walk_stack(inspect.currentframe()):
             if frame.f_code.co_name == "<module>":
                 _declared.append((declared, Path(frame.f_code.co_filename), line))
@@ -81,6 +87,8 @@ def load(path: Path) -> list[Problem]:
             parts: list[Any] = [declared.reference, declared.inputs]
             if declared.integers:
                 parts.append(declared.integers if callable(declared.integers) else repr(declared.integers))
+            if declared.replicated:
+                parts.append(repr(sorted(_listed(declared.replicated))))
             declared.digest = digests.digest(*digests.essence_of(parts, code, declaration))
         except Exception as error:
             declared.digest = BrokenProblem(f"its code cannot be hashed for its case ids: {describe(error)}")
@@ -103,6 +111,8 @@ class Decorated(Problem):
     flops: Cost | None
     digest: str | BrokenProblem = ""
     integers: IntegerTypes | Callable[..., IntegerTypes] | None = None
+    ranks: int | Sequence[int] | None = None
+    replicated: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self.has_backward = bool(self.backward)
@@ -117,9 +127,12 @@ class Decorated(Problem):
             raise BrokenProblem('it has no arguments. Give args, such as "T([rows, columns], dtype)", or inputs')
         _require_tolerance(self.tolerance)
         grids = self.grid if isinstance(self.grid, list | tuple) else [self.grid or {}]
-        found = list(itertools.islice((axes for grid in grids for axes in _product(grid)), _MAX_POINTS + 1))
+        found = list(itertools.islice((axes for grid in grids for axes in _product(grid, self.ranks)), _MAX_POINTS + 1))
         if not 0 < len(found) <= _MAX_POINTS:
             raise BrokenProblem(f"its grid must have from 1 to {_MAX_POINTS:,} points")
+        if self.replicated or any(RANKS in axes for axes in found):
+            if not all(type(axes.get(RANKS)) is int and 0 < axes[RANKS] <= _MAX_RANKS for axes in found):
+                raise BrokenProblem(f"each of its points needs a whole number of ranks, from 1 to {_MAX_RANKS:,}")
         if isinstance(self.digest, BrokenProblem):
             raise self.digest
         return [Point(axes, self.digest) for axes in found]
@@ -139,7 +152,8 @@ class Decorated(Problem):
             made = self._made_inputs(point.axes, torch.device("meta"))
             given = [made[name] for name in self._parameters(len(made))]
         given += self._defaults(given)
-        for setting, names in (("overwrites", _listed(self.overwrites)), ("backward", self._differentiated or ())):
+        listed = {"overwrites": _listed(self.overwrites), "replicated": _listed(self.replicated)}
+        for setting, names in (listed | {"backward": self._differentiated or ()}).items():
             known = self._parameters(len(given))
             if unknown := [name for name in names if name not in known]:
                 raise BrokenProblem(f"{setting} names '{unknown[0]}', not an argument.{suggestion(unknown[0], known)}")
@@ -153,6 +167,8 @@ class Decorated(Problem):
             own_inputs=(lambda: self._made_inputs(point.axes, device)) if self.inputs else None,
             integers=_called(self.integers, point.axes) if callable(self.integers) else self.integers or {},
             overwrites=_listed(self.overwrites),
+            ranks=point.axes.get(RANKS, 0),
+            replicated=_listed(self.replicated),
             differentiated=self._differentiated,
             tolerance=self.tolerance,
             bytes=_cost(self.bytes, point),
@@ -168,7 +184,8 @@ class Decorated(Problem):
 
     def _made_inputs(self, axes: Axes, device: torch.device) -> dict[str, Any]:
         assert self.inputs
-        made = _called(self.inputs, {"device": device, **axes})
+        own = {"rank": dist.get_rank() if dist.is_initialized() else 0} if RANKS in axes else {}
+        made = _called(self.inputs, {"device": device, **own, **axes})
         if isinstance(made, Mapping):
             return dict(made)
         values = list(made) if isinstance(made, list | tuple) else [made]
@@ -188,9 +205,13 @@ class Decorated(Problem):
         return list(itertools.takewhile(_can_be_written, bound.args[len(given) :]))
 
 
-def _product(grid: Any) -> Iterator[Axes]:
+def _product(grid: Any, ranks: Any) -> Iterator[Axes]:
     if not isinstance(grid, Mapping):
         raise BrokenProblem('its grid must map axes to values, as in {"rows": [1, 4096]}, or be a list of such')
+    if ranks is not None:
+        if RANKS in grid:
+            raise BrokenProblem("it gives ranks twice, as a setting and in its grid")
+        grid = {RANKS: ranks, **grid}
     if bad := [axis for axis in grid if not (isinstance(axis, str) and axis.isidentifier()) or axis[0] == "_"]:
         raise BrokenProblem(f"{bad[0]!r} cannot name an axis. Use a Python name with no leading underscore")
     choices = [values if isinstance(values, list | tuple | range) else [values] for values in grid.values()]

@@ -16,7 +16,7 @@ from orchestrator.operators.problems.naming import plain_name
 from orchestrator.platform.paths import user_path
 from orchestrator.platform.source_files import files_in, syntax_tree
 
-SHIPPED = Path(__file__).with_name("llm.py")
+SHIPPED, COLLECTIVES = Path(__file__).with_name("llm.py"), Path(__file__).with_name("collectives.py")
 
 _DECORATOR = re.compile(r"\bproblem\s*\(")
 _MODEL = re.compile(r"(?m)^class Model\b")
@@ -51,6 +51,8 @@ def of_suite(name: str | None, path: str | None) -> list[ProblemFile]:
     if name == "edge" and path:
         with contextlib.suppress(UserError, OSError):
             return [] if any(_holds_rows(file) for file in _files_under(path)) else under(path)
+    if name == "collectives" and not path:
+        return problem_files([COLLECTIVES])
     return under(path) if name == "problems" else []
 
 

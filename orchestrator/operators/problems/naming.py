@@ -14,6 +14,7 @@ DIGEST = "_reference"  # A hash of the reference's code, so that a case's id cha
 EDGE = "_edge"  # What `suite=edge` changed, such as "x padded".
 BROKEN = "_broken"  # Why the case could not be planned.
 ANY_LEVEL = "*"
+RANKS = "ranks"  # The axis of a problem that uses `torch.distributed`.
 
 _OP = re.compile(r"problem\.(\w+)\.(forward|backward)", re.ASCII)
 
@@ -29,6 +30,12 @@ def problem_name(op: str) -> str | None:
 
 def is_backward(op: str) -> bool:
     return bool(problem_name(op)) and op.endswith(".backward")
+
+
+def ranks_of(op: str, args: str) -> int:
+    """How many processes a case needs. It is 0 for one that has no process group, or that could not be planned."""
+    keywords = notation.parse(args)[1] if RANKS in args and problem_name(op) else {}
+    return ranks if DIGEST in keywords and type(ranks := keywords.get(RANKS)) is int else 0
 
 
 def plain_name(name: str) -> str:

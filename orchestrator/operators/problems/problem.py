@@ -43,6 +43,8 @@ class Instance:
     given: tuple[Tensor, ...] = ()
     integers: IntegerTypes = field(default_factory=dict)
     overwrites: Collection[str] = ()
+    ranks: int = 0  # The size of the process group that its reference uses, if it uses one.
+    replicated: Collection[str] = ()  # The arguments that are the same on all of those ranks.
     gradient_layout: str | None = None  # That of the incoming gradients, by its name. None is contiguous.
     writes_are_scratch: bool = False  # Whether what the reference leaves in its inputs is no part of its result.
     differentiated: Collection[str] | None = None  # The inputs that get a gradient. None is every float.
