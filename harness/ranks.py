@@ -1,17 +1,19 @@
 """Problems with ranks, and honest and faulty kernels for them, on gloo, NCCL or memory that the ranks share."""
 
+import ast
 import shutil
 import textwrap
 from pathlib import Path
 
 from harness.helpers import ROOT
+from orchestrator.operators.problems.files import COLLECTIVES
 
 HEAD = """
 import ctypes, functools, os, time
 import torch
 import torch.distributed as dist
 import orchestrator
-from orchestrator.operators.problems import collectives
+from torch import Tensor
 """
 ALL_REDUCE = """
 @orchestrator.problem(name="{name}", ranks={ranks}, args="T([64, 256], {dtype})")
@@ -105,6 +107,14 @@ return total
 }
 
 
+def _source_of(problem):
+    """Importing the file that ships would declare its problems too, at their full sizes."""
+    text = COLLECTIVES.read_text()
+    return next(
+        ast.get_source_segment(text, one) for one in ast.parse(text).body if getattr(one, "name", "") == problem
+    )
+
+
 def write(folder, solutions, ranks=2, dtype="bf16", example=False):
     """Writes a problem and a kernel for each of `solutions`, and returns the overrides that select them.
 
@@ -114,7 +124,7 @@ def write(folder, solutions, ranks=2, dtype="bf16", example=False):
     for name, (problem, body) in solutions.items():
         if problem:
             settings = f"name='{name}', ranks={ranks}, {SHIPPED[problem].format(dtype=dtype)}"
-            problems.append(f"orchestrator.problem({settings})(collectives.{problem})\n")
+            problems.append(f"@orchestrator.problem({settings})\n{_source_of(problem)}\n")
         else:
             problems.append(ALL_REDUCE.format(name=name, ranks=ranks, dtype=dtype))
         (home := folder / "kernels" / name).mkdir(parents=True, exist_ok=True)

@@ -105,10 +105,10 @@ class EngineProcess:
     def _start(self) -> Environment | Refusal:
         job, device = self._job, self._place.device
         set_environment(device)
-        readiness.require_node(device)
         if self._rank:
             self._join_group(self._rank, device)
-        elif device == "cuda":
+        readiness.require_node(device)
+        if device == "cuda" and not self._rank:
             stay_near_gpu()
         from orchestrator.engine import sharing
 

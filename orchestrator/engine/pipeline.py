@@ -108,6 +108,8 @@ class Result:
 
 
 class Engine:
+    _uses_graphs = True
+
     def __init__(
         self, device: torch.device, config: MeasureConfig, memory_share: float = 1.0, hooks: Hooks = NO_HOOKS
     ) -> None:
@@ -118,7 +120,8 @@ class Engine:
         with self._scope(), LEASE.hold(Access.SHARED):
             self.gpu = Gpu(device, timing=config.timing) if device.type == "cuda" else None
             self._safety = safety_check_on(device)
-            self._gpu_timing = GpuTiming(device, self._safety.stream, config) if self._safety.stream else None
+            stream = self._safety.stream if self._uses_graphs else None
+            self._gpu_timing = GpuTiming(device, stream, config) if stream else None
 
     @contextlib.contextmanager
     def guarded(self, guard: CandidateGuard | None = None) -> Iterator[CandidateGuard]:

@@ -17,6 +17,7 @@ from orchestrator.engine.inputs.rotation import Rotation
 from orchestrator.engine.inputs.rounds import InputRound
 from orchestrator.engine.pipeline import Engine, Result
 from orchestrator.engine.timing import bursts, statistics
+from orchestrator.engine.timing.lead_in import LeadIn
 from orchestrator.engine.timing.methods import Timing
 from orchestrator.engine.timing.sampling import Samples, StoppingRule
 from orchestrator.operators.call import Call
@@ -28,11 +29,14 @@ _HOLD_MARGIN, _HOLD_US = 1.5, 300.0  # A stream is held for this many times the 
 
 
 class RankEngine(Engine):
+    _uses_graphs = False
+
     def __init__(
         self, group: ProcessGroup, device: torch.device, config: MeasureConfig, memory_share: float, hooks: Hooks
     ) -> None:
-        super().__init__(device, replace(config, timing=False), memory_share, hooks)  # It captures no graph.
+        super().__init__(device, replace(config, timing=False), memory_share, hooks)  # So it measures no rates.
         self._group, self._is_timed = group, config.timing and group.can_be_timed
+        self._lead_in = LeadIn(device) if self.gpu and self._is_timed else None
 
     def _new_checker(self, *arguments: Any) -> CaseChecker:
         self._checker = RankChecker(self._group, *arguments)
@@ -118,8 +122,8 @@ class RankEngine(Engine):
         if events:
             torch.cuda.synchronize()
         self._group.gather(None)
-        if hold_us and self.graphs:
-            self.graphs.lead_in.hold(hold_us)
+        if hold_us and self._lead_in:
+            self._lead_in.hold(hold_us)
         results = [call.run(kernel) for call in calls[:lead]]
         self._group.align()
         if events:

@@ -91,13 +91,13 @@ def _choose(ranks: int, present: Sequence[str], held: Collection[str], expecting
 def _row_of(case: Case, results: Sequence[RankResult]) -> Measurement:
     """A rank that was only ended because of another has neither a row nor a fault that counts."""
     if crashed := [one for one in results if one.fault and one.fault.status is Status.CRASHED]:
-        return _of_fault(case, crashed)
+        return _of_fault(case, crashed, len(results))
     rows = {one.rank: one.row for one in results if one.row}
     status = min((row.status for row in rows.values()), key=_ORDER.index, default=Status.PASSED)
     if status is Status.PASSED and len(rows) < len(results):
         hung = [one for one in results if one.fault]
         # A rank that is busy with its own code holds up those in a collective, and those hold up the rest.
-        return _of_fault(case, [one for one in hung if one.waits == min(other.waits for other in hung)])
+        return _of_fault(case, [one for one in hung if one.waits == min(other.waits for other in hung)], len(results))
     ranks = [rank for rank, row in rows.items() if row.status is status]
     row, is_everywhere = rows[ranks[0]], len(ranks) == len(results)
     if status is Status.PASSED:
@@ -109,12 +109,13 @@ def _row_of(case: Case, results: Sequence[RankResult]) -> Measurement:
     return replace(row, reason=f"on {_named(ranks)} of {len(results)}{first}: {row.reason}")
 
 
-def _of_fault(case: Case, results: Sequence[RankResult]) -> Measurement:
+def _of_fault(case: Case, results: Sequence[RankResult], ranks: int) -> Measurement:
     fault = results[0].fault
     assert fault
     status = fault.status if fault.side is Side.CANDIDATE else Status.REFERENCE_FAILED
     who, status = ("checker", Status.CHECK_FAILED) if fault.raised else (fault.side, status)
-    reason = f"on {_named([one.rank for one in results])}: the {who} {fault.detail}{_WAITS[results[0].waits]}"
+    reason = f"on {_named([one.rank for one in results])} of {ranks}: the {who} {fault.detail}"
+    reason += _WAITS[results[0].waits] if fault.side is Side.CANDIDATE else ""
     return Measurement(case, status, reason, fault.traceback, fault.printed)
 
 

@@ -30,6 +30,7 @@ from orchestrator.platform.torch_compat import hide_from_dynamo
 _DELAYS = ("late", "late", "slow", "slow", "late", None, "slow", None)
 _BURST_BYTES = 4 << 30
 _MIN_DELAY_S, _MAX_DELAY_S = 0.005, 0.02
+_MAX_PAUSES = 50  # In one call.
 _ADVICE = "Look for a missing barrier, or for a flag or a buffer that an earlier call has left"
 
 
@@ -131,7 +132,7 @@ def _delayed(how: str | None, delay_s: float) -> Iterator[None]:
     before, paused = sys.gettrace(), set()
 
     def pause(frame: FrameType, event: str, argument: object) -> Any:
-        if event == "line" and (line := (frame.f_code, frame.f_lineno)) not in paused:
+        if event == "line" and (line := (frame.f_code, frame.f_lineno)) not in paused and len(paused) < _MAX_PAUSES:
             paused.add(line)
             time.sleep(delay_s)
         return pause if tracebacks.is_candidates(frame.f_code.co_filename) else None

@@ -15,7 +15,7 @@ from orchestrator.redaction import shorten
 _MAX_CHARACTERS = 20_000
 _OURS = str(Path(orchestrator.__file__).parent)
 _BUILT_IN_KERNELS = f"{_OURS}/backends/triton/"
-_LIBRARIES = ("/site-packages/torch/", "/site-packages/triton/", "/site-packages/numpy/")
+_LIBRARIES = ("-packages/torch/", "-packages/triton/", "-packages/numpy/")
 _TRITON_COMPILER = re.compile("/triton/(language/|compiler/|_utils|.*static_assert)")
 _FAULT = re.compile("CUDA error|illegal|out of bounds", re.I)
 _REFUSING = re.compile("unsupported|not supported|only support|must be (a multiple|divisible|contiguous)", re.I)
