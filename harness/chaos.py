@@ -12,6 +12,9 @@ import psutil
 
 from harness.helpers import kernels, rows, start, suite, vectors, wait_until
 from harness.nodes import nodes
+from orchestrator import suites
+from orchestrator.config import OperatorsConfig, SuiteConfig
+from orchestrator.operators.problems.naming import axes_of
 
 LIMIT_S = 15
 SIZES = range(100, 160)
@@ -22,7 +25,7 @@ VICTIMS = {"holder": 6, "supervisor": 1, "server": 1, "actor": 2}
 GONE_WITHIN_S = {"holder": 25, "actor": 60}
 # The kernel that is first to see the file `wanted` names its process, and keeps the lease until that has been read.
 VOLUNTEER = """
-CALLS = []
+CALLS, WITNESS = [], open('{folder}/witness', 'a')
 
 def volunteer():
     try:
@@ -32,6 +35,19 @@ def volunteer():
     os.symlink(str(os.getpid()), '{folder}/holder')
     while os.path.islink('{folder}/holder'):
         time.sleep(0.05)
+"""
+# With ranks, the same operators are problems, beside one whose cases take 2, 3 or 4 GPUs.
+PROBLEMS = f"""
+import torch
+import orchestrator
+
+for op in {OPS}:
+    orchestrator.problem(name=op + "__default", grid={{"size": {SIZES}}}, args="T([size], f32)")(getattr(torch, op))
+
+@orchestrator.problem(ranks=[2, 3, 4], grid={{"size": {SIZES[:3]}}}, args="T([size], f32)")
+def all_reduce__default(x):
+    torch.distributed.all_reduce(total := x.clone())
+    return total
 """
 # How the first sitting ends: the signal, who gets it, and the exit code that must follow.
 ENDINGS = {
@@ -57,9 +73,10 @@ class Script:
     seed: int = 0
     gpus: int = 4
     engines: int = 3  # For each GPU.
+    ranks: bool = False
 
     @classmethod
-    def drawn(cls, seed):
+    def drawn(cls, seed, ranks=False):
         """Eighteen seeds in a row have each ending, both embedded and attached."""
         chance, attached = random.Random(seed), bool(seed % 2)
         victims = chance.choices(list(VICTIMS), list(VICTIMS.values()), k=chance.randint(1, 4))
@@ -68,7 +85,8 @@ class Script:
         chance.shuffle(upsets)
         guilt = chance.choice(["honest", "guilty", "flaky"])
         ending = list(ENDINGS)[seed % len(ENDINGS)]
-        return cls(ending, attached, tuple(upsets), guilt, chance.random() < 0.3, seed, engines=chance.randint(2, 3))
+        closed_pipes, engines = chance.random() < 0.3, chance.randint(2, 3)
+        return cls(ending, attached, tuple(upsets), guilt, closed_pipes, seed, engines=engines, ranks=ranks)
 
     def __str__(self):
         ray = "attached" if self.attached else "embedded"
@@ -83,14 +101,32 @@ class Round:
         self.problems, self.stop_s = [], 0.0
         self._chance, self._temporary = random.Random(script.seed), folder / "tmp"
         self._temporary.mkdir()
-        self._truth = {case.id: "passed" for op in OPS for case in vectors(op, SIZES)}
+        self._cases = {(op, size): vectors(op, [size])[0] for op in OPS for size in SIZES}
+        if script.ranks:
+            (folder / "problems.py").write_text(PROBLEMS)
+            planned = suites.load(SuiteConfig("problems", str(folder / "problems.py")), OperatorsConfig()).cases
+            names = (case.op.split(".")[1].removesuffix("__default") for case in planned)
+            self._cases = {
+                (op, *axes_of(case.op, case.args).values()): case for op, case in zip(names, planned, strict=True)
+            }
+        self._truth = {case.id: "passed" for case in self._cases.values()}
 
     def play(self):
         """Returns what was false."""
         with nodes() if self.script.attached else contextlib.nullcontext() as cluster:
             self._first_sitting(cluster)
         self._second_sitting()
+        self._expect(_soon(lambda: not self._engines(), 10), f"it left {self._engines()}")
         return self.problems
+
+    def _engines(self):
+        """The engine processes and ranks of either sitting that still run."""
+        found = psutil.process_iter(["open_files"])
+        return [
+            one
+            for one in found
+            if any(file.path.startswith(f"{self.folder}/witness") for file in one.info["open_files"] or ())
+        ]
 
     def _expect(self, holds, problem):
         if not holds:
@@ -101,21 +137,32 @@ class Round:
         slow = f"os.path.exists('{self.folder}/slow')"
         bodies = dict.fromkeys(OPS, f"volunteer()\ntime.sleep(0.06 * {slow})\n")
         bodies["neg"] = f"volunteer()\ntime.sleep({1.5 if 'SIGSTOP actor' in self.script.upsets else 0.6} * {slow})\n"
-        wrong = None
+        bodies["all_reduce"], wrong = f"volunteer()\ntime.sleep(0.06 * {slow})\n", None
         if self.script.kernels == "guilty":
             crashing, wrong = self._chance.sample(SIZES, 2)
             bodies["abs"] += f"if x.numel() == {crashing}:\n    ctypes.string_at(0)\n"
-            self._truth |= {vectors("abs", [crashing])[0].id: "crashed", vectors("neg", [wrong])[0].id: "incorrect"}
+            self._truth |= {self._cases["abs", crashing].id: "crashed", self._cases["neg", wrong].id: "incorrect"}
+            if self.script.ranks:
+                bodies["all_reduce"] += (
+                    f"if x.numel() == {SIZES[1]} and os.environ['RANK'] == '2':\n    ctypes.string_at(0)\n"
+                )
+                self._truth |= {self._cases["all_reduce", ranks, SIZES[1]].id: "crashed" for ranks in (3, 4)}
         if self.script.kernels == "flaky":
             crash = f"open('{self.folder}/flaked', 'a').close()\n    ctypes.string_at(0)"
             bodies["neg"] += f"CALLS.append(1)\nif len(CALLS) == 30:\n    {crash}\n"
         results = {"abs": "x.abs()", "clone": "x.clone()", "neg": f"-x + (x.numel() == {wrong})"}
+        if self.script.ranks:
+            results["all_reduce"] = "torch.distributed.all_reduce(total := x.clone()) or total"
         (self.folder / "slow").touch()
         preamble = VOLUNTEER.format(folder=self.folder)
-        backend = kernels(self.folder, preamble, **{op: f"{bodies[op]}return {results[op]}" for op in OPS})
-        cases = suite(self.folder, [case for op in OPS for case in vectors(op, SIZES)])
+        backend = kernels(self.folder, preamble, **{op: f"{bodies[op]}return {results[op]}" for op in results})
+        cases = (
+            ("suite=problems", "suite.path=problems.py")
+            if self.script.ranks
+            else suite(self.folder, self._cases.values())
+        )
         pool = f"cluster.gpus={self.script.gpus}", f"cluster.engines={self.script.engines}", "cluster.simulate=true"
-        return *backend, *cases, *pool, "measure.timeout_s=12"
+        return *backend, *cases, *pool, f"measure.timeout_s={60 if self.script.ranks else 12}"
 
     def _first_sitting(self, cluster):
         members = [cluster.add(self.script.gpus // 2) for _ in range(2)] if cluster else []
@@ -204,7 +251,8 @@ class Round:
         found, flaked = rows(self.folder), (self.folder / "flaked").exists()
         self._expect(sorted(row["case_id"] for row in found) == sorted(self._truth), f"{len(found)} rows")
         self._expect(kept.items() <= {row["case_id"]: row["measured_at"] for row in found}.items(), "rows changed")
-        blamed = [row for row in found if row["op"] == "aten.neg.default" and row["status"] in ("crashed", "skipped")]
+        neg = self._cases["neg", SIZES[0]].op
+        blamed = [row for row in found if row["op"] == neg and row["status"] in ("crashed", "skipped")]
         excused = blamed if flaked or flaked_before else []
         self._expect(blamed or not flaked, "the flaky kernel passed")
         for row in found:

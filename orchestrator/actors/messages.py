@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 from orchestrator.backends.loading.source_bundle import SourceBundle
 from orchestrator.config import MeasureConfig
 from orchestrator.platform.sandbox import Sandbox
-from orchestrator.records import Case, Environment, Fault, Measurement, RankResult, SearchSpace, Trial
-from orchestrator.scheduling.groups import Group
+from orchestrator.records import Case, Environment, Fault, Measurement, SearchSpace, Trial
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -127,11 +126,3 @@ class Answered:
     stays: bool
     worn_out: bool = False  # It is gone because it held too much memory.
     result: TaskResult | None = None  # In place of a table, for a request.
-
-
-@dataclass(frozen=True)
-class GroupAnswered:
-    """A case with ranks has ended, and its processes are gone."""
-
-    group: Group
-    results: list[RankResult] | None  # None if a worker was lost.

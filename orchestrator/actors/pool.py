@@ -14,7 +14,7 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from orchestrator.actors import chunked_args
 from orchestrator.actors.capacity import MAX_ENGINES, SUBMISSION_ENGINES
-from orchestrator.actors.messages import Answered, GroupAnswered, Job, Joined, Place, Refusal, Request, TaskResult
+from orchestrator.actors.messages import Answered, Job, Joined, Place, Refusal, Request, TaskResult
 from orchestrator.actors.placement import Placement, ResourceRequest
 from orchestrator.actors.running_group import RunningGroup
 from orchestrator.actors.slot import EngineSlot, Phase, WorkerSlot
@@ -34,7 +34,7 @@ _FAILED_STARTS = 3  # In a row in one slot, before it is given up. A death that 
 _FAILED_LOADS = 10  # In a row on a GPU that has loaded the same backend before.
 _STALL_S = 5.0  # A longer gap between two polls means that the driver was suspended, and perhaps the workers with it.
 
-Event = Joined | Answered | GroupAnswered
+Event = Joined | Answered
 
 
 @dataclass
@@ -134,6 +134,12 @@ class Pool:
         key = self._job.id, next(self._numbers)
         self._groups.append(RunningGroup(key, group, [holders[gpu] for gpu in group.gpus]))
 
+    def take_ended_groups(self) -> list[RunningGroup]:
+        """Those whose processes were gone at the last `poll`."""
+        ended = [group for group in self._groups if not group.calls]
+        self._groups = [group for group in self._groups if group.calls]
+        return ended
+
     def replace(self, slot: int) -> None:
         self._start(*self._find(slot))
 
@@ -164,10 +170,8 @@ class Pool:
                 yield from self._hear(worker, ready, now)
             except RayError as error:
                 yield from self._lost(worker, error)
-        for group in list(self._groups):
-            if answered := group.hear(ready):
-                self._groups.remove(group)
-                yield answered
+        for group in self._groups:
+            group.hear(ready)
         # While a worker is being replaced its own GPU looks free.
         if self._request.grows and now - self._grown > _GROW_EVERY_S and not self.placing:
             self._grown = now

@@ -6,7 +6,6 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from orchestrator.actors.messages import GroupAnswered
 from orchestrator.actors.slot import WorkerSlot
 from orchestrator.records import Rank, RankResult, Seat, Status
 from orchestrator.scheduling.groups import Group
@@ -17,8 +16,8 @@ class RunningGroup:
 
     def __init__(self, key: tuple[int, int], group: Group, workers: Sequence[WorkerSlot]) -> None:
         """`key` has the ids of the job and of the group, and `workers` has each rank's worker."""
-        self._key, self._group, self._actors = key, group, {worker: worker.actor for worker in workers}
-        self._results: list[RankResult] | None = []  # None once a worker is lost.
+        self._key, self.group, self._actors = key, group, {worker: worker.actor for worker in workers}
+        self.results: list[RankResult] | None = []  # None once a worker is lost.
         self._is_halted = self._is_closing = False
         places = [worker.place for worker in workers if worker.place]
         seats = tuple(Seat(place.node, place.gpu, place.address, place.port) for place in places)
@@ -30,19 +29,15 @@ class RunningGroup:
             for worker, actor in self._actors.items()
         ]
 
-    def hear(self, ready: set[Any]) -> GroupAnswered | None:
-        """The answer comes once the processes are gone, and the GPUs are free."""
+    def hear(self, ready: set[Any]) -> None:
+        """No call is left once the processes are gone, and the GPUs are free."""
         for call in [call for call in self.calls if call in ready]:
             self.calls.remove(call)
             if not self._is_closing:
                 self._take(call)
-        if self.calls:
-            return None
-        if self._is_closing:
-            return GroupAnswered(self._group, self._results and sorted(self._results, key=lambda one: one.rank))
-        self.calls = [actor.close_ranks.remote(self._key) for actor in self._actors.values()]
-        self._is_closing = True
-        return None
+        if not (self.calls or self._is_closing):
+            self.calls = [actor.close_ranks.remote(self._key) for actor in self._actors.values()]
+            self._is_closing = True
 
     def _take(self, call: Any) -> None:
         try:
@@ -51,7 +46,7 @@ class RunningGroup:
             raise
         except RayError:
             results = None
-        self._results = None if results is None or self._results is None else self._results + results
+        self.results = None if results is None or self.results is None else self.results + results
         has_failed = results is None or not all(one.row and one.row.status is Status.PASSED for one in results)
         if has_failed and self.calls and not self._is_halted:
             self._is_halted = True

@@ -145,13 +145,13 @@ class Worker:
                 self._janitor, os.environ[MARK] = Janitor(self._folder, self._for_builders), str(self._folder)
             node, gpu = ray.get_runtime_context().get_node_id(), next(map(str, ray.get_gpu_ids()), None)
             engines = engines or capacity.engines(workers, device)
-            self._reserved = _reserve_port(ray.util.get_node_ip_address())
+            self._reserved = _reserve_port(address := ray.util.get_node_ip_address())
         except OSError as error:
             return no_room(error)
         except UserError as error:
             return Refusal(str(error))
         few_cores, builders = capacity.short_of_cores(workers, device), capacity.builders(workers, device)
-        host, meeting = socket.gethostname(), (str(self._folder), *self._reserved.getsockname()[:2])
+        host, meeting = socket.gethostname(), (str(self._folder), address, self._reserved.getsockname()[1])
         self._place = Place(node, host, gpu, device, engines, 1 / workers, few_cores, builders, *meeting)
         self._room = {False: threading.Semaphore(engines), True: threading.Semaphore(builders)}  # By `is_builder`.
         return self._place

@@ -97,8 +97,9 @@ class RankEngine(Engine):
                 times[held, side].append(group.gather(spent_us))
                 at = chance.randrange(shape.calls)
                 if side is Side.CANDIDATE:
-                    if not self._checker.check_result(rotation, at, results[at], "in a timed call").passed:
-                        return None
+                    self._checker.check_result(rotation, at, results[at], "in a timed call")
+                if not self._checker.verdict.passed:
+                    return None
             if (pairs := pairs + 1) > rule.least_pairs:
                 reason = group.decided(rule.reason(slowest(holds[-1]), (time.perf_counter() - started) * 1e3))
         device, timer = slowest(holds[-1]), f"burst over {group.interconnect}" if self.gpu else "wall"

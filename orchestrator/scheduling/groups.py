@@ -7,6 +7,7 @@ case's processes run nothing else, so a crash or a hang needs no triage.
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from orchestrator.records import Case, Measurement, RankResult, Side, Status
 
@@ -38,8 +39,10 @@ class GroupQueue:
         """The cases that can start now. `present` has the best GPUs first. `expecting` says that more may come."""
         self.held, started = {gpu for group in self._running for gpu in group.gpus}, []
         for case in list(self._waiting):
-            usable = [gpu for gpu in present if gpu not in self._avoided.get(case, ())] or present
-            if not (gpus := _choose(self._ranks[case], usable, self.held, expecting)):
+            usable = [gpu for gpu in present if gpu not in self._avoided.get(case, ())]
+            if not (
+                gpus := _choose(self._ranks[case], usable if usable or expecting else present, self.held, expecting)
+            ):
                 break
             self.held.update(gpus)
             if not any(gpu in busy for gpu in gpus):
@@ -59,7 +62,7 @@ class GroupQueue:
             self._waiting.append(case)
             return None
         lost = Measurement(case, Status.CRASHED, f"a worker of its ranks was lost {MAX_ATTEMPTS} times")
-        row = _row_of(case, results) if results else lost
+        row = _row_of(case, sorted(results, key=lambda one: one.rank)) if results else lost
         if row.status is Status.REFERENCE_FAILED and faults and case not in self._avoided:  # The GPU may be at fault.
             self._avoided[case] = {group.gpus[rank] for rank, fault in faults if fault.status is Status.CRASHED}
             if self._avoided[case]:
@@ -101,7 +104,7 @@ def _row_of(case: Case, results: Sequence[RankResult]) -> Measurement:
     ranks = [rank for rank, row in rows.items() if row.status is status]
     row, is_everywhere = rows[ranks[0]], len(ranks) == len(results)
     if status is Status.PASSED:
-        errors = {name: max(getattr(one, name) or 0 for one in rows.values()) for name in _ERRORS}
+        errors: dict[str, Any] = {name: max(getattr(one, name) or 0 for one in rows.values()) for name in _ERRORS}
         return replace(row, flags=sorted({flag for one in rows.values() for flag in one.flags}), **errors)
     if is_everywhere and status not in (Status.INCORRECT, Status.ERROR):
         return row

@@ -12,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from orchestrator.actors import cluster
-from orchestrator.actors.messages import Answered, GroupAnswered, Job, Joined
+from orchestrator.actors.messages import Answered, Job, Joined
 from orchestrator.actors.ray_thread import RayLost, RayThread
 from orchestrator.backends.loading.source_bundle import SourceBundle, backend_name
 from orchestrator.config import EAGER_BACKEND, SELF_CONTAINED_BACKENDS, Config
@@ -231,20 +231,18 @@ class Sweep:
                     self._ray.call(partial(self._pool.replace, slot))
 
     def _poll(self) -> None:
-        events: list[Joined | Answered | GroupAnswered] = []
+        events: list[Joined | Answered] = []
         try:
             self._ray.call(lambda: events.extend(self._pool.poll(_POLL_S)))
         finally:  # The rows that arrived before an error are kept.
             for event in list(events):
                 if isinstance(event, Joined):  # In order, since a process may join and be lost in one poll.
                     self._scheduler.join(event.slot, event.gpu, event.environment.gpu_uuid in self.request.slow_gpus)
-                elif isinstance(event, GroupAnswered):
-                    has_fault = any(one.fault for one in event.results or ())
-                    self._scheduler.finish_group(
-                        event.group, None if has_fault and self.interrupted() else event.results
-                    )
                 else:
                     self._take(event)
+            for ended in self._pool.take_ended_groups():
+                is_upset = self.interrupted() and any(one.fault for one in ended.results or ())
+                self._scheduler.finish_group(ended.group, None if is_upset else ended.results)
             self._settle()
         for event in events:
             if isinstance(event, Joined):

@@ -179,7 +179,7 @@ def test_an_operator_that_always_crashes_costs_a_bounded_number_of_workers(worke
 def test_a_gpu_that_fails_with_eager_is_retired_and_no_case_is_blamed(workers, bad):
     for played in plays(cases(2000), workers, lambda case, on, _: on.gpu < bad and crash(case, Side.REFERENCE)):
         assert {row.status for row in played.rows.values()} == {Status.PASSED}
-        assert played.scheduler.bad_gpus == {f"gpu{number}" for number in range(bad)}
+        assert played.scheduler.bad_gpus == set(played.gpus[:bad])
         assert bad > 1 or played.deaths == 2 * RETIRE_AFTER
 
 

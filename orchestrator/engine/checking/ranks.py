@@ -129,7 +129,7 @@ class RankChecker(CaseChecker):
 @contextlib.contextmanager
 def _delayed(how: str | None, delay_s: float) -> Iterator[None]:
     """A rank that is only late would catch up at the first barrier. A slow one pauses at each line of the kernel."""
-    before, paused = sys.gettrace(), set()
+    before, paused = sys.gettrace(), set[object]()
 
     def pause(frame: FrameType, event: str, argument: object) -> Any:
         if event == "line" and (line := (frame.f_code, frame.f_lineno)) not in paused and len(paused) < _MAX_PAUSES:

@@ -130,9 +130,9 @@ class Decorated(Problem):
         found = list(itertools.islice((axes for grid in grids for axes in _product(grid, self.ranks)), _MAX_POINTS + 1))
         if not 0 < len(found) <= _MAX_POINTS:
             raise BrokenProblem(f"its grid must have from 1 to {_MAX_POINTS:,} points")
-        if self.replicated or any(RANKS in axes for axes in found):
-            if not all(type(axes.get(RANKS)) is int and 0 < axes[RANKS] <= _MAX_RANKS for axes in found):
-                raise BrokenProblem(f"each of its points needs a whole number of ranks, from 1 to {_MAX_RANKS:,}")
+        has_ranks = self.replicated or any(RANKS in axes for axes in found)
+        if has_ranks and not all(type(axes.get(RANKS)) is int and 0 < axes[RANKS] <= _MAX_RANKS for axes in found):
+            raise BrokenProblem(f"each of its points needs a whole number of ranks, from 1 to {_MAX_RANKS:,}")
         if isinstance(self.digest, BrokenProblem):
             raise self.digest
         return [Point(axes, self.digest) for axes in found]
