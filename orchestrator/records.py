@@ -192,7 +192,9 @@ class Measurement:
     candidate_first_call_us: Annotated[
         float | None, "Wall time of the candidate's first call, µs, compilation included"
     ] = None
-    timer: Annotated[str | None, "`burst`, `cupti`, `events` or `wall`"] = None
+    timer: Annotated[
+        str | None, "`burst`, `cupti`, `events` or `wall`; with ranks on GPUs, `burst over INTERCONNECT`"
+    ] = None
     stop_reason: Annotated[str | None, "Why sampling stopped: `precise`, `budget`, `max_samples` or `no_kernel`"] = None
     bytes: Annotated[
         int | None,

@@ -24,6 +24,7 @@ _FLAG_MEANINGS: dict[str, str] = {
     Flag.NO_GRAPH: "Timed without a CUDA graph, so the device's time holds the gaps between launches.",
     Flag.NO_KERNEL: "A side launched nothing, as views do, so there is no speedup on the device.",
     Flag.OVERCOUNTED: "Eager was faster than the case's bytes or FLOPs allow, so those counts are too high.",
+    Flag.RANKS_SHARE_GPU: "There were fewer GPUs than ranks, so the case was checked and not timed.",
     Flag.SHARED: "Another process was using the GPU, which may have slowed either side.",
     Flag.SIMULATED: "Run on a simulated pool, and not timed.",
     SLOW_GPU: "The GPU was slower than the others, so the case is judged by its speedup alone.",

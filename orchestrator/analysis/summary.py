@@ -31,17 +31,18 @@ _FIGURES = f"""count(*) AS cases, {_COUNTS}, count(*) FILTER ({_FAILED}) AS fail
     count(*) FILTER (above_roofline) AS above_roofline"""
 _NOT_MEASURED = """SELECT status, op, count(*) AS cases, min(reason) AS reason FROM m
     WHERE status IN ('skipped', 'reference_failed', 'check_failed') GROUP BY ALL ORDER BY status, cases DESC, op"""
+_WITH_RANKS = """SELECT case_id, op, args, ranks, interconnect, candidate_us, rank_us, speedup, bus_gb_per_s FROM m
+    WHERE rank_us IS NOT NULL ORDER BY op, ranks, bytes, case_id"""
 # A case that beats the roofline by far has a wrong count or a wrong time. It would hide how slow the others are.
 _ROWS = f"CREATE TEMP VIEW m AS SELECT *, least_us > {HIGHEST_SHARE} * candidate_us AS above_roofline FROM measured"
 _COLUMNS = ["case_id", "op", "args", "family", "status", "reason", "flags", "speedup", "candidate_us", "bytes", "flops"]
-_COLUMNS += ["call_speedup", "timer"]
+_COLUMNS += ["call_speedup", "timer", "ranks", "interconnect", "rank_us", "bus_gb_per_s"]
 _TIMING_CAVEATS = {
     Flag.FEW_CORES: "had too few cores for the workers of a node, so waits for the CPU may be in the times. "
     "Give each worker a core; under Slurm, add --cpus-per-gpu=2.",
     Flag.NOISY: "had times too noisy to give a speedup, and no figure here includes them. "
     "Measure them again on an idle machine, or with measure=precise.",
     Flag.NO_GRAPH: "could not be captured in a CUDA graph, so the device's times hold the gaps between launches.",
-    Flag.RANKS_SHARE_GPU: "had fewer GPUs than ranks. The ranks shared them, and were checked and not timed.",
     Flag.SHARED: "shared a GPU with another process, which may have slowed either side.",
 }
 
@@ -59,6 +60,7 @@ class Summary:
     statuses: dict[str, int] = field(default_factory=dict)  # Those that occur, with any from a later version.
     untimed: dict[str, int] = field(default_factory=dict)  # The flags of the cases that passed and have no speedup.
     timed_by_events: int = 0
+    with_ranks: list[Figures] = field(default_factory=list)  # The timed cases that span ranks.
 
     @property
     def exit_code(self) -> Exit:
@@ -152,6 +154,7 @@ def summarise(reader: Reader, run: Run) -> Summary:
         statuses={status: statuses[status] for status in (*map(str, Status), *statuses) if status in statuses},
         untimed=counts("SELECT unnest(flags) FROM m WHERE status = 'passed' AND speedup IS NULL"),
         timed_by_events=counts("SELECT timer FROM m WHERE timer IS NOT NULL").get("events", 0),
+        with_ranks=rows(_WITH_RANKS),
     )
 
 

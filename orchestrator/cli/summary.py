@@ -19,6 +19,7 @@ _MAX_NOTES = 5
 def show(summary: Summary, store: Store, just_ended: bool = True) -> None:
     total, run = summary.total, summary.run
     _operators(summary)
+    _bus_bandwidths(summary)
     _failures(summary, store, just_ended)
     for group in summary.not_measured[:_MAX_NOTES]:
         say(f"{group['cases']:,} {group['status']} in {short_op(group['op'])}, such as: {group['reason']}", "dim")
@@ -73,6 +74,17 @@ def _operators(summary: Summary) -> None:
 
     if rows:
         show_table(["operator", *statuses, *figures], map(cells, rows))
+        say()
+
+
+def _bus_bandwidths(summary: Summary) -> None:
+    def cells(row: dict[str, Any]) -> list[Any]:
+        case = f"{short_op(row['op'])} {short_args(case_args(row['op'], row['args']))}"
+        bandwidth = f"{row['bus_gb_per_s']:.3g}" if row["bus_gb_per_s"] else ""
+        return [case, row["interconnect"], f"{row['candidate_us']:,.1f}", times(row["speedup"]), bandwidth]
+
+    if summary.with_ranks:
+        show_table(["case", "interconnect", "slowest rank, us", "speedup", "bus GB/s"], map(cells, summary.with_ranks))
         say()
 
 

@@ -29,7 +29,7 @@ from orchestrator.engine.ranks import RankEngine
 from orchestrator.errors import Unsupported, UserError, describe
 from orchestrator.operators.migration import current_name
 from orchestrator.operators.operator import Kernel
-from orchestrator.operators.problems.naming import problem_name, ranks_of
+from orchestrator.operators.problems.naming import problem_name
 from orchestrator.operators.recipes.sequence import NeedsGpu
 from orchestrator.operators.rules import Check
 from orchestrator.platform import triton_compat
@@ -129,8 +129,6 @@ class CaseRunner:
             guard.announce(Side.REFERENCE)
             try:
                 require_planned(case)
-                if not self._group and (ranks := ranks_of(case.op, case.args)):
-                    return Result(Verdict(Status.SKIPPED, f"it has ranks={ranks}, and only a sweep starts those"))
                 op = current_name(case.op)
                 guard.tampering.watch(subject_of(op))
                 kernel = subject_of(op) if eager_only else given or self._kernel(op)

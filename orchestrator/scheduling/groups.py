@@ -30,7 +30,7 @@ class GroupQueue:
         self._ranks, self._waiting = ranks, sorted(ranks, key=lambda case: -ranks[case])
         self._running: set[Group] = set()
         self._attempts: Counter[Case] = Counter()
-        self._avoided: dict[Case, set[str]] = {}  # The GPUs on which a case's reference died.
+        self._avoided: dict[Case, set[str]] = {}  # The GPUs on which a case's reference died. They may be at fault.
 
     def __bool__(self) -> bool:
         return bool(self._waiting or self.held)
@@ -63,11 +63,11 @@ class GroupQueue:
             return None
         lost = Measurement(case, Status.CRASHED, f"a worker of its ranks was lost {MAX_ATTEMPTS} times")
         row = _row_of(case, sorted(results, key=lambda one: one.rank)) if results else lost
-        if row.status is Status.REFERENCE_FAILED and faults and case not in self._avoided:  # The GPU may be at fault.
-            self._avoided[case] = {group.gpus[rank] for rank, fault in faults if fault.status is Status.CRASHED}
-            if self._avoided[case]:
-                self._waiting.append(case)
-                return None
+        died = (rank for rank, fault in faults if (fault.side, fault.status) == (Side.REFERENCE, Status.CRASHED))
+        if (suspects := {group.gpus[rank] for rank in died}) and case not in self._avoided:
+            self._avoided[case] = suspects
+            self._waiting.append(case)
+            return None
         return replace(row, ranks=len(group.gpus), attempts=self._attempts[case])
 
     def drop(self, op: str) -> list[Case]:

@@ -393,4 +393,4 @@ class Scheduler:
         traceback, printed = (fault.traceback, fault.printed) if fault else (None, None)
         attempts = self._deaths[case.id] + (Flag.INTERMITTENT in flags)
         row = Measurement(case, status, reason, traceback, printed, flags=list(flags), attempts=attempts)
-        self._ledger.add_verdict(row)
+        self._ledger.add_verdict(replace(row, ranks=ranks_of(case.op, case.args) or None))

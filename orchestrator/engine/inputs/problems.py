@@ -106,6 +106,8 @@ def prepare_problem(case: Case, device: torch.device) -> PreparedCall:
     point = Point(axes, keywords.get(naming.DIGEST, ""))
     if point.digest not in {known.digest for known in op.problem.points()}:
         raise BrokenProblem(f"{op.name} has changed since this case was planned, and its cases have new ids")
+    if naming.ranks_of(case.op, case.args) and not torch.distributed.is_initialized():
+        raise BrokenProblem(f"{op.name} has ranks, and only a sweep starts a process for each")
     edge = keywords.get(naming.EDGE)
     parameters = {f"args[{at}]": Parameter(at) for at in range(len(positional))}
     operator = PendingProblem(op, str(op), parameters, Rule(), op=op, point=point, device=device, edge=edge)
