@@ -15,7 +15,7 @@ from pathlib import Path
 from harness.helpers import rows, run
 from orchestrator.operators.problems.naming import axes_of, problem_name
 
-# `size` is in bytes, of the whole buffer, as in nccl-tests. Its all-reduce is compared in place, and the others are not.
+# `size` is in bytes, of the whole buffer, as in nccl-tests. The all-reduce is in place, and the others are not.
 PROBLEMS = """
 import torch.distributed as dist
 import orchestrator

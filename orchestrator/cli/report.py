@@ -91,7 +91,7 @@ def _state(reader: Reader, summary: Summary) -> Exit:
 def _as_data(summary: Summary, impact: ModelImpact) -> dict[str, Any]:
     run = summary.run
     about = {name: run.start[name] for name in ("run_id", "backend", "backend_digest", "gpu_name", "suite")}
-    figures = ("state", "total", "scores", "families", "operators", "failures", "not_measured", "flags")
+    figures = ("state", "total", "scores", "families", "operators", "failures", "not_measured", "flags", "with_ranks")
     about |= {"tags": run.tags, "measured": what_was_measured(summary), "caveats": summary.caveats}
     return about | {name: getattr(summary, name) for name in figures} | asdict(impact)
 

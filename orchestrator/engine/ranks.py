@@ -79,13 +79,12 @@ class RankEngine(Engine):
         kernels = {Side.REFERENCE: operands.prepared.call.op, Side.CANDIDATE: candidate}
         holds = (False, True) if self.gpu else (False,)  # From Python, and on the device.
         times: dict[tuple[bool, Side], list[list[float]]] = {(held, side): [] for held in holds for side in Side}
-        host_us, sides = dict.fromkeys(Side, 0.0), list(Side)
+        host_us, sides, spent_ms = dict.fromkeys(Side, 0.0), list(Side), 0.0
         rule, pairs, reason = StoppingRule.of(self._config, self._config.min_samples), 0, None
 
         def slowest(held: bool) -> Samples:  # The first pair pays for fresh memory, and does not count.
             return Samples(*(tuple(map(max, times[held, side][1:])) for side in Side))
 
-        started = time.perf_counter()
         while not reason:
             sides.reverse()
             for held, side in ((held, side) for held in holds for side in sides):
@@ -95,13 +94,14 @@ class RankEngine(Engine):
                 with guard.running(side):
                     results, spent_us, host_us[side] = self._burst(kernels[side], rotation.calls(), shape.lead, hold_us)
                 times[held, side].append(group.gather(spent_us))
+                spent_ms += max(times[held, side][-1]) * shape.calls / 1e3  # The checks take far longer.
                 at = chance.randrange(shape.calls)
                 if side is Side.CANDIDATE:
                     self._checker.check_result(rotation, at, results[at], "in a timed call")
                 if not self._checker.verdict.passed:
                     return None
             if (pairs := pairs + 1) > rule.least_pairs:
-                reason = group.decided(rule.reason(slowest(holds[-1]), (time.perf_counter() - started) * 1e3))
+                reason = group.decided(rule.reason(slowest(holds[-1]), spent_ms))
         device, timer = slowest(holds[-1]), f"burst over {group.interconnect}" if self.gpu else "wall"
         assert device.candidate_us
         return Timing(

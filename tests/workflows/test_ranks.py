@@ -1,0 +1,103 @@
+"""Problems with ranks, swept on real processes over gloo."""
+
+import os
+import re
+import subprocess
+
+import pytest
+
+from harness import ranks, warm
+from harness.helpers import ONE_CPU, ROOT, rows, run
+from harness.nodes import nodes
+from orchestrator import suites
+from orchestrator.config import OperatorsConfig, SuiteConfig
+from orchestrator.operators.problems.naming import ranks_of
+
+DELAYED = r".* \(in call {}, made back to back on new values with rank \d delayed\. Look for a missing barrier"
+FOUND = {
+    "missing_reduction": ("incorrect", "on ranks 0 and 1 of 2; on rank 0: output: [^(]*$"),
+    "wrong_shard_order": ("incorrect", "on ranks 0 and 1 of 2; on rank 0: output: [^(]*$"),
+    "wrong_on_one_rank": ("incorrect", "on rank 1 of 2: output: [^(]*$"),
+    "missing_barrier": ("incorrect", DELAYED.format(r"\d+")),
+    "stale_flag": ("incorrect", "on rank 1 of 2: " + DELAYED.format(2)),
+    "segfaults": ("crashed", "on rank 1 of 2: the candidate killed the worker with SIGSEGV .* at segfaults/"),
+    "raises": ("error", "on rank 1 of 2: raised ValueError: no luck"),
+    "one_shot": ("passed", ""),
+}
+
+
+def by_name(folder):
+    return {row["op"].split(".")[1]: row for row in rows(folder)}
+
+
+def test_each_fault_is_found_with_its_cause_and_its_rank(tmp_path):
+    overrides = ranks.write(tmp_path, {name: (ranks.HONEST | ranks.FAULTY)[name] for name in FOUND})
+
+    done = run(tmp_path, *overrides, "cluster=cpu", "cluster.cpu_workers=2", "measure=check")
+
+    assert done.returncode == 5 and len(rows(tmp_path)) == len(FOUND)
+    for name, row in by_name(tmp_path).items():
+        assert (row["status"], row["ranks"]) == (FOUND[name][0], 2), row["reason"]
+        assert re.match(FOUND[name][1], row["reason"] or ""), row["reason"]
+
+
+def test_another_order_of_summation_passes_on_four_ranks(tmp_path):
+    overrides = ranks.write(tmp_path, {"ring_order": ranks.HONEST["ring_order"]}, ranks=4)
+
+    done = run(tmp_path, *overrides, *ONE_CPU, "measure=quick")
+
+    (row,) = rows(tmp_path)
+    assert (row["status"], row["ranks"], len(row["rank_us"]), row["interconnect"]) == ("passed", 4, 4, "gloo")
+    assert row["max_abs_error"] > 0 and "bus GB/s" in done.stdout
+    assert row["bus_gb_per_s"] * row["candidate_us"] * 1e3 == pytest.approx(3 / 4 * 64 * 128 * 2)
+
+
+def test_a_rank_that_hangs_is_named_across_two_nodes(tmp_path):
+    overrides = ranks.write(tmp_path, {"hangs": ranks.FAULTY["hangs"]})
+    with nodes() as cluster:
+        cluster.add(1), cluster.add(1)
+        pool = f"cluster.address={cluster.address}", "cluster.gpus=2", "cluster.simulate=true"
+        run(tmp_path, *overrides, *pool, "measure.timeout_s=4")
+
+    (row,) = rows(tmp_path)
+    assert row["reason"] == "on rank 1 of 2: the candidate did not finish within measure.timeout_s=4"
+    assert row["status"] == "timeout" and "in hangs_kernel_impl" in row["traceback"]
+
+
+def test_the_guide_works_and_a_delay_in_one_rank_is_a_regression(tmp_path):
+    env = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    for kind, block in re.findall(r"```(sh|text)\n(.*?)```", (ROOT / "docs/collectives.md").read_text(), re.DOTALL):
+        if kind == "sh":
+            command = block.replace("python -m", f"{warm.python()} -m")
+            done = subprocess.run(["bash", "-ec", command], cwd=tmp_path, env=env, capture_output=True, text=True)
+            assert done.returncode == (5 if "# exits 5" in block else 0), done.stdout + done.stderr
+        else:
+            assert block.strip() in done.stdout
+    (kernel,) = tmp_path.glob("kernels/*/*.py")
+    delay = "__import__('time').sleep(0.03 * dist.get_rank())\n    return total"
+    kernel.write_text(kernel.read_text().replace("return total", delay))
+
+    overrides = "suite=problems", "suite.path=problems.py", "backend=directory", "backend.path=kernels"
+    done = run(tmp_path, *overrides, *ONE_CPU, "baseline=latest")
+
+    assert done.returncode == 6, done.stdout
+    last = max(rows(tmp_path), key=lambda row: row["measured_at"])
+    assert last["candidate_us"] >= 30_000 and last["rank_us"][1] >= 30_000 > last["rank_us"][0]
+
+
+def test_ranks_are_planned_and_mistakes_are_named(tmp_path):
+    shipped = suites.load(SuiteConfig("collectives"), OperatorsConfig()).cases
+    assert sorted(ranks_of(case.op, case.args) for case in shipped) == [2] * 6 + [4] * 6 + [8] * 6
+    mistakes = {
+        "ranks=0": "a whole number of ranks",
+        "replicated=['x']": "a whole number of ranks",
+        "ranks=2, grid={'ranks': 4}": "gives ranks twice",
+        "ranks=2, replicated=['y']": "replicated names",
+    }
+    declared = (f"orchestrator.problem(name='p{at}', args='T([4], f32)', {how})(f)" for at, how in enumerate(mistakes))
+    (tmp_path / "problems.py").write_text("import orchestrator\nf = lambda x: x\n" + "\n".join(declared))
+
+    broken = suites.load(SuiteConfig("problems", str(tmp_path / "problems.py")), OperatorsConfig()).cases
+
+    for case, message in zip(broken, mistakes.values(), strict=True):
+        assert message in case.args and not ranks_of(case.op, case.args)
