@@ -116,7 +116,7 @@ class EngineProcess:
         lease_folder = None if self._rank else self._folder.parent
         sharing.join_lease(lease_folder, device, self._recorder.hold, self._has_neighbours)
         with LEASE.hold(Access.SHARED):
-            if problem := readiness.self_test(device):
+            if problem := readiness.self_test(device, self._has_neighbours):  # A short run may need no cuBLAS.
                 readiness.require_no_set_up_fault(problem)
                 return Refusal(f"fails with PyTorch eager ({problem})", bad_gpu=True)
             if device == "cuda":
