@@ -68,8 +68,9 @@ def _plan_problem(problem: Problem, file: ProblemFile, edge: bool) -> Iterator[P
             sound.append(point)
             yield from (Planned(op, args) for op in ops[: 1 + problem.has_backward] if not edge)
     try:
-        alone = [point for point in sound if naming.RANKS not in point.axes]  # Edges come from calling the reference.
-        yield from _plan_edges(problem, alone, ops) if edge else ()
+        if edge and any(naming.RANKS in point.axes for point in sound):
+            raise BrokenProblem("it has ranks, so its reference cannot be called as it is planned")
+        yield from _plan_edges(problem, sound, ops) if edge else ()
     except (Exception, SystemExit) as error:
         yield _broken(ops[0], {}, f"its edge cases cannot be derived: {_why(error, file)}")
 
