@@ -40,6 +40,10 @@ class Place:
     memory_share: float  # Of the host's memory.
     few_cores: bool
     builders: int = 1  # How many processes that only build it has cores for.
+    # Where the ranks of a case can meet, if the first of them runs here.
+    folder: str = ""
+    address: str = ""
+    port: int = 0
 
 
 @dataclass(frozen=True)

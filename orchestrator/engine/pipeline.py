@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import psutil
 import torch
@@ -107,6 +108,8 @@ class Result:
 
 
 class Engine:
+    _uses_graphs = True
+
     def __init__(
         self, device: torch.device, config: MeasureConfig, memory_share: float = 1.0, hooks: Hooks = NO_HOOKS
     ) -> None:
@@ -117,7 +120,8 @@ class Engine:
         with self._scope(), LEASE.hold(Access.SHARED):
             self.gpu = Gpu(device, timing=config.timing) if device.type == "cuda" else None
             self._safety = safety_check_on(device)
-            self._gpu_timing = GpuTiming(device, self._safety.stream, config) if self._safety.stream else None
+            stream = self._safety.stream if self._uses_graphs else None
+            self._gpu_timing = GpuTiming(device, stream, config) if stream else None
 
     @contextlib.contextmanager
     def guarded(self, guard: CandidateGuard | None = None) -> Iterator[CandidateGuard]:
@@ -169,7 +173,7 @@ class Engine:
             LEASE.defer()
             with BLAME_REFERENCE:
                 operands = Operands.allocate(prepared, self.device)
-            checker = CaseChecker(guard, operands, candidate, interpreted, self._config.tolerance)
+            checker = self._new_checker(guard, operands, candidate, interpreted, self._config.tolerance)
             first = rounds.first_round(seed, case_id, given)
             checker.check_round(first)
             assert checker.facts
@@ -209,6 +213,9 @@ class Engine:
             return Result(verdict, prepared.adaptation, checker.facts if checker else None)
         verdict = replace(checker.verdict if checker else Verdict(), status=status, reason=reason, cause=cause)
         return Result(verdict, prepared.adaptation, checker.facts if checker else None)
+
+    def _new_checker(self, *arguments: Any) -> CaseChecker:
+        return CaseChecker(*arguments)
 
     def _check_further(
         self, checker: CaseChecker, operands: Operands, candidate: Kernel, first: InputRound, later: list[InputRound]

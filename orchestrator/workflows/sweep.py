@@ -221,6 +221,8 @@ class Sweep:
                 self._scheduler.leave(slot)
 
     def _dispatch(self) -> None:
+        for group in self._scheduler.start_groups(self._pool.expecting):
+            self._ray.call(partial(self._pool.send_group, group))
         for slot in self._scheduler.idle():
             match self._scheduler.assign(slot, self._pool.expecting):
                 case Shard() as shard:
@@ -238,6 +240,9 @@ class Sweep:
                     self._scheduler.join(event.slot, event.gpu, event.environment.gpu_uuid in self.request.slow_gpus)
                 else:
                     self._take(event)
+            for ended in self._pool.take_ended_groups():
+                is_upset = self.interrupted() and any(one.fault for one in ended.results or ())
+                self._scheduler.finish_group(ended.group, None if is_upset else ended.results)
             self._settle()
         for event in events:
             if isinstance(event, Joined):

@@ -43,6 +43,8 @@ class Instance:
     given: tuple[Tensor, ...] = ()
     integers: IntegerTypes = field(default_factory=dict)
     overwrites: Collection[str] = ()
+    ranks: int = 0  # The size of the process group that its reference uses, if it uses one.
+    replicated: Collection[str] = ()  # The arguments that are the same on all of those ranks.
     gradient_layout: str | None = None  # That of the incoming gradients, by its name. None is contiguous.
     is_brief: bool = False  # Whether to leave out the input sets that only try other magnitudes.
     keeps_floats: bool = False  # Whether every input set has the given floats, since they show no domain.
