@@ -20,23 +20,23 @@ from harness.lakes import Synthetic, cases
 CASES = 18_208
 
 
-def generate(path, runs, parts):
+def generate(path, runs, parts, count=CASES):
     """Each run is a copy of one, with noise of its own, cut into as many parts as a six-minute sweep leaves."""
     seed, lake = Synthetic(path / "seed"), Synthetic(path / "lake")
     samples = {f"{side}_samples_us": np.linspace(1, 2, 12).tolist() for side in ("reference", "candidate")}
-    seed.add(cases(CASES, [f"aten.op{at}.default" for at in range(180)]), lambda row: samples)
+    seed.add(cases(count, [f"aten.op{at}.default" for at in range(180)]), lambda row: samples)
     template = {table: seed.reader().read(table) for table in ("cases", "measurements")}
     noise = np.random.default_rng(0)
     for _ in range(runs):
-        run_id = lake.add([], cases=CASES)  # its events; the tables are written over below
+        run_id = lake.add([], cases=count)  # its events; the tables are written over below
         for table, rows in template.items():
-            changed = {"run_id": pa.repeat(run_id, CASES)}
+            changed = {"run_id": pa.repeat(run_id, count)}
             if table == "measurements":
-                factor = np.exp(noise.normal(0, 0.01, CASES))
+                factor = np.exp(noise.normal(0, 0.01, count))
                 changed |= {name: pc.multiply(rows[name], factor) for name in ("reference_us", "candidate_us")}
             rows = pa.table({name: changed.get(name, rows[name]) for name in rows.column_names}, rows.schema)
-            size = -(-CASES // (parts if table == "measurements" else 1))
-            for part, start in enumerate(range(0, CASES, size)):
+            size = -(-count // (parts if table == "measurements" else 1))
+            for part, start in enumerate(range(0, count, size)):
                 lake.write(table, run_id, rows.slice(start, size), part)
         (events,) = (path / "lake/runs").glob(f"*/{run_id}-*")
         for part, event in enumerate(pq.ParquetFile(events).read().to_batches(1)):  # a file for each, as a sweep leaves
