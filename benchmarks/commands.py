@@ -3,8 +3,8 @@
     python -m benchmarks.commands FOLDER [--only REGEX] [--repeats 3]
 
 The inputs are generated in FOLDER, and kept for the next time. A cell has the least wall time and the least CPU time of
-the repeats. A command's times include Python's start, and its CPU time leaves out Ray's workers. A function is called in
-this process, so only its first repeat pays for imports.
+the repeats. A command's times include Python's start, and its CPU time leaves out Ray's workers. A function is called
+in this process, so only its first repeat pays for imports.
 """
 
 import argparse

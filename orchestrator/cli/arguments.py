@@ -32,6 +32,11 @@ class Parser(argparse.ArgumentParser):
         if csv:
             formats.add_argument("--csv", action="store_true", help="print CSV")
 
+    def add_file_flags(self) -> None:
+        self.add_argument("--html", metavar="FILE", help="also write a self-contained page")
+        self.add_argument("--markdown", metavar="FILE", help="also write Markdown for a pull request; - is stdout")
+        self.add_argument("--junit", metavar="FILE", help="also write JUnit XML; - is stdout")
+
     def add_overrides(self) -> None:
         self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
         self.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder with more options for the config groups")

@@ -8,7 +8,7 @@ from orchestrator.analysis.regression.accepted import named_baseline
 from orchestrator.analysis.regression.compare import CaseChange, Comparison, compare
 from orchestrator.analysis.regression.verdicts import ChangeKind
 from orchestrator.cli.arguments import ReadingParser, write_output
-from orchestrator.cli.outputs import Outputs, add_file_flags
+from orchestrator.cli.outputs import Outputs
 from orchestrator.cli.terminal import say, show_csv, show_json, show_table
 from orchestrator.errors import Exit
 from orchestrator.lake.reader import Reader
@@ -21,7 +21,7 @@ _MAX_CASES = 10
 
 def main(argv: list[str]) -> Exit:
     parser = ReadingParser("compare", "Judge run NEW against run BASE, or against `accepted`.", "BASE NEW", csv=True)
-    add_file_flags(parser)
+    parser.add_file_flags()
     args = parser.read(argv, at_least=2, at_most=2)
     outputs = Outputs.of(args)
     reader = Reader(Store(args.lake))

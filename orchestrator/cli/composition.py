@@ -27,14 +27,11 @@ from omegaconf.errors import (
 from yaml import YAMLError
 
 from orchestrator.cli import text_settings
+from orchestrator.cli.groups import CONF, GROUPS, options
 from orchestrator.config import DIRECTORY_BACKEND, Config, TuneConfig, flattened
 from orchestrator.errors import UserError, suggestion
 from orchestrator.operators.problems import files as problem_files
 from orchestrator.platform.paths import user_path
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # in a wheel, or a checkout
-GROUPS = ("backend", "cluster", "suite", "operators", "measure")
 
 _MAX_CHOICES = 10_000
 _SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|sort|shuffle|tag|str)\(.*\)")
@@ -50,11 +47,6 @@ def _writable_schema() -> DictConfig:
 
 
 ConfigStore.instance().store(name="schema", node=_writable_schema())
-
-
-def options(group: str, config_dir: str | None = None) -> list[str]:
-    folders = [CONF, *([user_path(config_dir)] if config_dir else [])]
-    return sorted({file.stem for folder in folders for file in (folder / group).glob("*.yaml")})
 
 
 def key_of(override: str) -> str:

@@ -18,12 +18,6 @@ if TYPE_CHECKING:
     from orchestrator.workflows.outcome import Outcome
 
 
-def add_file_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--html", metavar="FILE", help="also write a self-contained page")
-    parser.add_argument("--markdown", metavar="FILE", help="also write Markdown for a pull request; - is stdout")
-    parser.add_argument("--junit", metavar="FILE", help="also write JUnit XML; - is stdout")
-
-
 @dataclass(frozen=True)
 class Outputs:
     json: bool

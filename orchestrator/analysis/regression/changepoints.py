@@ -1,5 +1,6 @@
 """Where a series of times steps to a new level. Pure. Times are logarithms."""
 
+import itertools
 import math
 
 import numpy as np
@@ -17,10 +18,13 @@ def common_level(times: Floats) -> Floats:
     """
     offsets = np.full(times.shape[1], np.nan)
     levels = np.zeros(len(times))
-    for at, run in enumerate(times):
-        known = (run - offsets)[np.isfinite(run - offsets)]
-        levels[at] = known.mean() if len(known) else levels[at - 1] if at else 0.0
-        offsets = np.where(np.isnan(offsets), run - levels[at], offsets)
+    present = np.isfinite(times)
+    # Offsets change only where the set of cases does, so the runs between two such places are taken together.
+    changes = np.flatnonzero(np.diff(present, axis=0, prepend=~present[:1]).any(axis=1))
+    for start, stop in itertools.pairwise(sorted({*changes, *(changes + 1), len(times)})):
+        known = (times[start:stop] - offsets).compress(present[start] & np.isfinite(offsets), axis=1)
+        levels[start:stop] = known.mean(axis=1) if known.size else levels[start - 1] if start else 0.0
+        offsets = np.where(np.isnan(offsets), times[start] - levels[start], offsets)
     return levels
 
 
