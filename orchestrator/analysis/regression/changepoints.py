@@ -40,8 +40,25 @@ def find(series: Floats, assumed_noise: float, least_noise: float) -> list[int]:
     scaled = (series - series.mean(axis=0)) / deviations
     # What a step must take off the squared error: several times the textbook's, since real noise has a long tail.
     penalty = 10 * math.log(count)
-    if (scaled**2).sum() <= penalty:
+    # K steps make K + 1 levels, so they cannot pay for themselves unless one level gains more than half the penalty.
+    if _most_gain(scaled) < penalty / 2:
         return []
-    import ruptures  # which imports SciPy, and takes a second
+    import ruptures  # It imports SciPy, which takes a second, and its search is quadratic in the runs between steps.
 
     return [int(at) for at in ruptures.KernelCPD(kernel="linear", min_size=1).fit(scaled).predict(pen=penalty)[:-1]]
+
+
+def _most_gain(centred: Floats) -> float:
+    """An upper bound on the squared error that any stretch of runs loses by having a level of its own.
+
+    That loss is the stretch's sum, squared, over its length. The sum is at most the range of the running sums in a
+    window that holds the stretch, and each pass widens the windows by a quarter.
+    """
+    high = low = np.cumsum(np.pad(centred.T, ((0, 0), (1, 0))), axis=1)
+    most, length = 0.0, 1
+    while length <= len(centred):
+        more = min(1 + length // 4, len(centred) + 1 - length)
+        high, low = np.maximum(high[:, :-more], high[:, more:]), np.minimum(low[:, :-more], low[:, more:])
+        most = max(most, ((high - low) ** 2).sum(axis=0).max() / length)
+        length += more
+    return most

@@ -17,6 +17,7 @@ from orchestrator.lake.runs import Run
 from orchestrator.records import FAILURES, Status, SuiteRow
 
 _AROUND = 10  # a step's size is taken from this many runs on each side, at most
+_ROWS_AT_ONCE = 100_000  # Each read of the lake has a fixed cost, so small runs are read together.
 _PASSED, _FAILED, _UNMEASURED = 1, 2, 3  # and 0 for a case that a run did not plan
 
 
@@ -67,10 +68,13 @@ def _read(reader: Reader, runs: list[Run], case_ids: list[str]) -> _Series:
     timers = np.full(shape, -1, np.int8)
     names: list[str] = []
     place = {run.id: at for at, run in enumerate(runs)}
-    for run in (*runs, *(other for other in reader.runs.values() if other.parent_id in place)):
-        table = reader.read("measurements", [run.id], ["case_id", "status", "timer", *columns])
+    size = 1 + _ROWS_AT_ONCE // max(1, *(run.planned for run in runs))
+    batches = [runs[start : start + size] for start in range(0, len(runs), size)]
+    for batch in (*batches, *([other] for other in reader.runs.values() if other.parent_id in place)):
+        ids, places = [run.id for run in batch], np.array([place[run.parent_id or run.id] for run in batch])
+        table = reader.read("measurements", ids, ["run_id", "case_id", "status", "timer", *columns])
         table = table.filter(pc.is_in(table["case_id"], wanted))
-        where = place[run.parent_id or run.id], pc.index_in(table["case_id"], wanted).to_numpy()
+        where = places[pc.index_in(table["run_id"], pa.array(ids))], pc.index_in(table["case_id"], wanted).to_numpy()
         passed = pc.is_in(table["status"], pa.array([Status.PASSED])).to_numpy()
         failed = pc.is_in(table["status"], pa.array(FAILURES)).to_numpy()
         statuses[where] = np.select([passed, failed], [_PASSED, _FAILED], _UNMEASURED)
@@ -88,10 +92,10 @@ def _read(reader: Reader, runs: list[Run], case_ids: list[str]) -> _Series:
 
 def _status_steps(series: _Series, op: str, members: list[int]) -> Iterator[Step]:
     statuses = series.statuses[:, members]
-    if len(np.unique(statuses[statuses > 0])) < 2:
-        return
     last, last_run = np.zeros(len(members), np.int8), np.zeros(len(members), int)
-    for at, now in enumerate(statuses):
+    differs = np.flatnonzero(np.diff(statuses, axis=0).any(axis=1)).tolist()
+    for at in sorted({*differs, *(before + 1 for before in differs)}):  # the runs on either side of a difference
+        now = statuses[at]
         kinds = {
             "failing": (now == _FAILED) & np.isin(last, (_PASSED, _UNMEASURED)),
             "lost": (now == _UNMEASURED) & (last == _PASSED),
