@@ -15,6 +15,7 @@ import re
 import runpy
 import shlex
 import shutil
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -129,6 +130,7 @@ def main():
                 if re.search(args.only, name):
                     wall, cpu = map(min, zip(*(timed(job) for _ in range(args.repeats)), strict=True))
                     table.setdefault(name, {})[label] = f"{wall:.2f} ({cpu:.2f})"
+                    print(f"{label}, {name}: {table[name][label]}", file=sys.stderr)
     print(f"\n| Seconds: wall (CPU) | {' | '.join(SIZES)} |\n|---{'|---' * len(SIZES)}|")
     for name, cells in table.items():
         print(f"| {name} | {' | '.join(cells.get(label, '') for label in SIZES)} |")
