@@ -8,6 +8,8 @@ from orchestrator.redaction import redact_structured
 
 # Terminal controls, what XML cannot hold, and the marks that reorder text.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_TENSOR = re.compile(r"\bT\(\[([\d, ]*)\], ?'?(\w+)'?((?:, ?\w+=(?:\([^()]*\)|[^,()]*))*)\)")
+_ARGUMENTS = re.compile(r"\(\((.*?),?\), ?\{(.*)\}\)")
 TWO_SPEEDUPS = (
     "On the device is what a CUDA graph gets. Called from Python includes each launch, and is what eager code gets."
 )
@@ -52,8 +54,22 @@ def case_args(op: str, args: str) -> str:
     return spell_axes(case_axes(op, args)) or args
 
 
+def signature(op: str, args: str) -> str:
+    """Writes a case's arguments compactly, as in `f16[64,128] stride=(1,64), [0,1], alpha=2`."""
+    if (spelled := case_args(op, args)) != args or not (parts := _ARGUMENTS.fullmatch(args)):
+        return spelled
+
+    def tensor(found: re.Match[str]) -> str:
+        layout = re.findall(r"(?:stride|offset)=(?:\([^()]*\)|\d+)", found[3])
+        return " ".join([f"{found[2]}[{found[1]}]", *layout])
+
+    keywords = re.sub(r"'(\w+)': ", r"\1=", parts[2])
+    text = _TENSOR.sub(tensor, ", ".join(filter(None, (parts[1], keywords))))
+    return re.sub(r"[\[(][-\d, ]+[\])]", lambda sizes: sizes[0].replace(" ", ""), text)
+
+
 def times(speedup: float | None) -> str:
-    return "" if speedup is None else f"{speedup:.2f}x"
+    return "" if speedup is None else f"{speedup:.1g}x" if speedup < 0.01 else f"{speedup:.2f}x"
 
 
 def speedup_columns(has_call_times: bool) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from orchestrator.analysis.formatting import counted
+from orchestrator.analysis.formatting import counted, short_args
 from orchestrator.lake.results import SLOW_GPU
 from orchestrator.records import FAILURES, Flag, Status
 
@@ -33,7 +33,7 @@ _FLAG_MEANINGS: dict[str, str] = {
     Flag.WEAK: "It passed on inputs that could not tell a wrong kernel from a right one.",
 }
 _NOT_CHECKED: dict[str, str] = {
-    Status.UNSUPPORTED: "that the backend declined",
+    Status.UNSUPPORTED: "unsupported",
     Status.SKIPPED: "skipped",
     Status.REFERENCE_FAILED: "that eager itself could not run",
     Status.CHECK_FAILED: "on which the checker itself raised",
@@ -68,11 +68,15 @@ def what_was_measured(summary: "Summary", subject: str = "This run") -> str:
 
 
 def _not_checked(summary: "Summary") -> str:
-    parts = [
-        f"{count:,} {_NOT_CHECKED.get(status, f'with the status {status}, from a later version')}"
-        for status, count in summary.statuses.items()
-        if status not in (Status.PASSED, *FAILURES)
-    ]
+    parts = []
+    for status, count in summary.statuses.items():
+        if status not in (Status.PASSED, *FAILURES):
+            sharing, reason = summary.main_reasons.get(status, (0, ""))
+            some = "" if sharing == count else f"{sharing:,} of them: "
+            why = f" ({some}{short_args(reason)})" if reason else ""
+            parts.append(
+                f"{count:,} {_NOT_CHECKED.get(status, f'with the status {status}, from a later version')}{why}"
+            )
     if (missing := summary.run.planned - summary.total["cases"]) > 0:
         parts.append(f"{missing:,} with no result")
     return f"Not checked: {', '.join(parts)}." if parts else ""

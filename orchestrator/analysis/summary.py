@@ -31,6 +31,11 @@ _FIGURES = f"""count(*) AS cases, {_COUNTS}, count(*) FILTER ({_FAILED}) AS fail
     count(*) FILTER (above_roofline) AS above_roofline"""
 _NOT_MEASURED = """SELECT status, op, count(*) AS cases, min(reason) AS reason FROM m
     WHERE status IN ('skipped', 'reference_failed', 'check_failed') GROUP BY ALL ORDER BY status, cases DESC, op"""
+# Reasons that differ only in their numbers are one reason, which is given without the details that hold those numbers.
+_MAIN_REASONS = r"""SELECT status, count(*) AS cases,
+    if(min(reason) = max(reason), min(reason), regexp_replace(min(reason), ' \([^)]*\d[^)]*\)|: .*\d.*', '', 'g'))
+    FROM m WHERE reason IS NOT NULL GROUP BY status, regexp_replace(reason, '\b\d[\d,.]*', '', 'g')
+    QUALIFY row_number() OVER (PARTITION BY status ORDER BY cases DESC, min(reason)) = 1"""
 # A case that beats the roofline by far has a wrong count or a wrong time. It would hide how slow the others are.
 _ROWS = f"CREATE TEMP VIEW m AS SELECT *, least_us > {HIGHEST_SHARE} * candidate_us AS above_roofline FROM measured"
 _COLUMNS = ["case_id", "op", "args", "family", "status", "reason", "flags", "speedup", "candidate_us", "bytes", "flops"]
@@ -58,6 +63,7 @@ class Summary:
     statuses: dict[str, int] = field(default_factory=dict)  # Those that occur, with any from a later version.
     untimed: dict[str, int] = field(default_factory=dict)  # The flags of the cases that passed and have no speedup.
     timed_by_events: int = 0
+    main_reasons: dict[str, tuple[int, str]] = field(default_factory=dict)  # By status: the commonest, with its count.
 
     @property
     def exit_code(self) -> Exit:
@@ -151,6 +157,7 @@ def summarise(reader: Reader, run: Run) -> Summary:
         statuses={status: statuses[status] for status in (*map(str, Status), *statuses) if status in statuses},
         untimed=counts("SELECT unnest(flags) FROM m WHERE status = 'passed' AND speedup IS NULL"),
         timed_by_events=counts("SELECT timer FROM m WHERE timer IS NOT NULL").get("events", 0),
+        main_reasons={status: (count, reason) for status, count, reason in db.sql(_MAIN_REASONS).fetchall()},
     )
 
 

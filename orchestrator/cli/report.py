@@ -1,6 +1,7 @@
 """`report`: what a run shows, or several side by side."""
 
 import argparse
+import itertools
 import logging
 from dataclasses import asdict
 from typing import Any
@@ -15,10 +16,11 @@ from orchestrator.analysis.scope import what_was_measured
 from orchestrator.analysis.summary import Summary, summarise
 from orchestrator.cli import leaderboard
 from orchestrator.cli import summary as summary_view
-from orchestrator.cli.arguments import ReadingParser, write_output
+from orchestrator.cli.arguments import ReadingParser, positive, write_output
 from orchestrator.cli.commands import how_to_finish
 from orchestrator.cli.terminal import say, show_csv, show_json, show_table
 from orchestrator.errors import Exit, UserError
+from orchestrator.lake.names import LATEST, RunName
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
 from orchestrator.lake.store import Store
@@ -33,18 +35,29 @@ def main(argv: list[str]) -> Exit:
         "report", "Summarise a run (by default the latest), or set several side by side.", "RUN", csv=True
     )
     parser.add_argument("--html", metavar="FILE", help="also write a self-contained page")
+    parser.add_argument("--last", type=positive, metavar="N", help="the latest N runs; filters such as @gpu:H100 apply")
     parser.add_argument("--cases", action="store_true", help="of several runs: list every case's winner, however many")
     parser.add_argument("--across-gpus", action="store_true", help="of several runs: let their GPU models differ")
     args = parser.read(argv)
     if args.html == "-" and (args.json or args.csv):
         raise UserError("Only one output can go to stdout.")
     reader = Reader(Store(args.lake))
-    runs = list({run.id: run for run in map(reader.find, args.words or ["latest"])}.values())
+    found = _last(reader, args.last, args.words) if args.last else map(reader.find, args.words or ["latest"])
+    runs = list({run.id: run for run in found}.values())
     if len(runs) > 1:
         return _several(reader, runs, args)
     if args.cases or args.across_gpus:
         raise UserError("--cases and --across-gpus need two runs or more.")
     return _one(reader, runs[0], args)
+
+
+def _last(reader: Reader, count: int, filters: list[str]) -> list[Run]:
+    """Finds the latest sweeps that pass the filters, and returns them oldest first."""
+    if named := [word for word in filters if ":" not in word]:
+        raise UserError(f"--last takes only filters, such as @branch:main, and '{named[0]}' is not one.")
+    name = RunName(LATEST, RunName.of_filters(filters).filters)
+    reader.find(str(name))  # It says why, if there is none.
+    return list(itertools.islice(filter(name.admits, reader.sweeps()), count))[::-1]
 
 
 def _several(reader: Reader, runs: list[Run], args: argparse.Namespace) -> Exit:
@@ -150,7 +163,7 @@ def _from_python(model: ModelFigures) -> str:
 
 def _show_models(impact: ModelImpact) -> None:
     models = impact.forecasts
-    figures = {"from Python": "from_python", "in a graph": "in_graph"}
+    figures = {"from Python": "from_python", "in a CUDA graph": "in_graph"}
     figures = {title: name for title, name in figures.items() if any(getattr(one, name) for one in models)}
     rows: list[tuple[Any, ...]] = []
     for one in models:

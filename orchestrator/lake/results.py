@@ -18,6 +18,9 @@ class Floor(NamedTuple):
     share: float
     us: float
 
+    def __str__(self) -> str:
+        return f"{self.share:.0%} and {self.us:g} µs"
+
 
 @dataclass(frozen=True)
 class WatchedTime:

@@ -13,13 +13,13 @@ from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
 
 FORECAST = (
-    "A model's figures forecast its step under orchestrator.apply, which keeps eager wherever no kernel passed and is "
-    "faster. They take the suite's calls to be the whole step. The figure from Python depends on how fast the "
-    "host runs the model's Python, which apply(...).time_step measures."
+    "Each speedup is a forecast for one step of the model under orchestrator.apply, which uses a kernel only where it "
+    "passed and beat eager. It assumes that the suite has all of the step's calls. From Python, launch overhead "
+    "counts; in a CUDA graph, only GPU time does. apply(...).time_step measures the real step."
 )
 SAVING = (
-    "What could be saved is the time above the roofline, over all of the suite's calls: an upper limit. Views, skipped "
-    "cases and cases bound by latency count for nothing."
+    "Could save is an upper limit: the time above the roofline, summed over the suite's calls. Views, skipped cases "
+    "and latency-bound cases are left out."
 )
 BY_EAGER_TIME = "They are ranked by eager's time, since there is no roofline to tell how much of it could be saved."
 

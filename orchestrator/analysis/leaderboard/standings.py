@@ -58,6 +58,11 @@ class Leaderboard:
         return dict(Counter(map(outcome, filter(None, winners))).most_common())
 
     @property
+    def unopposed(self) -> dict[str, int]:
+        """How many of each entrant's wins on the device are of cases in which no other has a time."""
+        return Counter(case.winners[0] for case in self.cases if len(case.timed) == 1)
+
+    @property
     def opening(self) -> str:
         timed = [self.summaries.keys() & case.timed for case in self.cases]
         by_all, by_none = sum(len(labels) == len(self.summaries) for labels in timed), timed.count(set())

@@ -161,7 +161,21 @@ def _by_time(base: CaseResult, new: CaseResult, at: int, bounds: Callable[[int, 
         note = f"the GPU was {' and '.join(states)}" if disturbed else "within this case's noise"
         blind = noisy or bool(disturbed - {SLOW_GPU})  # On a slow GPU, the speedup still shows a slower kernel.
         return CaseFinding(ChangeKind.INCONCLUSIVE, note=note, suspect=maybe_slower, blind=blind, watched=at)
-    return _SAME
+    return _SAME if at else CaseFinding(ChangeKind.SAME, note=_why_same(before, after, *floors(WATCHED[0], new.timer)))
+
+
+def _why_same(before: CaseTimes, after: CaseTimes, controlled: Floor, uncontrolled: Floor) -> str | None:
+    """Says why a change in time does not count, if its percentage makes it look as if it should."""
+    change_us, eager_us = after.candidate_us - before.candidate_us, after.reference_us - before.reference_us
+    if abs(math.log(after.candidate_us / before.candidate_us)) < math.log1p(controlled.share):
+        eager_is_slower = eager_us >= uncontrolled.share * before.reference_us
+        return f"eager's {eager_us:+.2f} µs is under the floor of {uncontrolled}" if eager_is_slower else None
+    if abs(change_us) < controlled.us:
+        return f"{change_us:+.2f} µs is under the floor of {controlled}"
+    eager = f"eager's time changed by {eager_us / before.reference_us:+.1%}"
+    return (
+        f"{eager}, so the speedup shows no clear change, and {change_us:+.2f} µs is under the floor of {uncontrolled}"
+    )
 
 
 def _moves(

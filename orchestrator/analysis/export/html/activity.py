@@ -30,15 +30,22 @@ def plots(run: Run, cases: list[Fields]) -> list[Plot]:
         left, right = (rounded(seconds[inside] / unit_s, 7) for seconds in (start_s, start_s + wall_s))
         return Marks("bars", name, legend[name], left, lanes[inside].tolist(), table_rows[inside].tolist(), ends=right)
 
-    busy = np.minimum(np.bincount(lanes, wall_s) / span_s, 1)
+    busy = [_covered_s(start_s[lanes == lane], wall_s[lanes == lane]) / span_s for lane in range(len(workers))]
     labelled = range(0, len(workers), -(-len(workers) // _MAX_LABELS))
     y = Axis("", names={lane: f"worker {workers[lane]}, {busy[lane]:.0%} busy" for lane in labelled})
-    caption = "A bar is the wall time of a case: making inputs, compiling, checking and timing."
+    caption = "A bar is the wall time of a case: making inputs, compiling, checking and timing. "
+    caption += "A worker can have several cases at once. It is busy while it has any, even if its GPU is idle."
     if resumes_s:
         caption += " An upright line is a resume; the pause before it is left out."
     x, height = Axis(f"{unit} from the first case"), min(100 + 24 * len(workers), 700)
     views, resumes = {"": [*map(bars, legend)]}, [resume_s / unit_s for resume_s in resumes_s]
     return [Plot("Cases on each worker, by family", caption, x, y, views, height, x_rules=resumes)]
+
+
+def _covered_s(start_s: np.ndarray, wall_s: np.ndarray) -> float:
+    """The time in which at least one of these cases was running."""
+    starts, ends = np.sort(start_s), np.sort(start_s + wall_s)
+    return float(ends[-1] - starts[0] - np.maximum(starts[1:] - ends[:-1], 0).sum())
 
 
 def _timeline(run: Run, started: np.ndarray, wall_s: np.ndarray) -> tuple[np.ndarray, list[float]]:

@@ -7,13 +7,21 @@ from orchestrator.analysis.commands import debug_command
 from orchestrator.analysis.export.html import table
 from orchestrator.analysis.export.html.plot import rounded
 from orchestrator.analysis.export.html.table import Column, Fields
-from orchestrator.analysis.formatting import case_args, printable, short_op
+from orchestrator.analysis.formatting import amount, case_args, printable, short_args, short_op, signature, times
 from orchestrator.analysis.scope import flag_meaning
 from orchestrator.analysis.tensors import tensors_of
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.runs import Run
+from orchestrator.notation import DTYPES
 
+# Each kind of time, by what its columns' names have in common.
+_TIMES = {"On the device": "", "From Python": "call_"}
+_TIME_COLUMNS = ("reference_{}us", "candidate_{}us", "{}speedup", "{}speedup_low", "{}speedup_high")
 _DETAILS = ["case_id", "reference_samples_us", "candidate_samples_us", "traceback", "printed"]
+_DETAILS += [name.format(kind) for kind in _TIMES.values() for name in _TIME_COLUMNS]
+_DTYPE_NAMES = {name: short for short, (name, _) in DTYPES.items()}
+_DTYPE_NAMES |= {"half": "f16", "fp16": "f16", "float": "f32", "fp32": "f32", "double": "f64", "fp64": "f64"}
+_DTYPE_NAMES |= {"long": "i64"}
 
 
 @dataclass(frozen=True)
@@ -30,10 +38,13 @@ class CaseTable:
     page_size: int
     ids: list[str]
     args: list[str]
+    signatures: list[str]
     notes: list[str]
     facets: dict[str, Facet]  # By the filter's name.
     groups: Mapping[str, list[int]]  # Rows that the status filter can name beside the labels, such as `failed`.
     flag_meanings: dict[str, str]
+    model_calls: list[list[int | None]]  # How often each of a case's models calls it, where the suite says.
+    dtype_names: dict[str, str]  # What else a search may call each dtype.
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,7 @@ class Detail:
 
     title: str
     debug: str
+    times: list[str]
     samples: dict[str, list[float]]
     traceback: str
     printed: str
@@ -50,7 +62,10 @@ class Detail:
 def case_table(
     rows: Sequence[Fields], label: Column, numbers: Sequence[Column], groups: Mapping[str, Iterable[object]]
 ) -> CaseTable | None:
-    """A row has `case_id`, `op`, `args`, `models`, `flags` and `note`. A group says of each row whether it is in."""
+    """Makes the table of cases. A group says of each row whether it is in.
+
+    A row has `case_id`, `op`, `args`, `models`, `flags` and `note`, and may have `model_calls`, a count for each model.
+    """
     if not rows:
         return None
     tensors = [tensors_of(row["args"]) for row in rows]
@@ -66,10 +81,13 @@ def case_table(
         page_size=25,
         ids=table.texts(row["case_id"] for row in rows),
         args=table.texts(case_args(row["op"], row["args"]) for row in rows),
+        signatures=table.texts(short_args(signature(row["op"], row["args"])) for row in rows),
         notes=table.texts(row["note"] for row in rows),
         facets=facets,
         groups={name: [at for at, inside in enumerate(members) if inside] for name, members in groups.items()},
         flag_meanings={flag: flag_meaning(flag) for flag in facets["flag"].names},
+        model_calls=[[*map(row.get("model_calls", {}).get, dict.fromkeys(row["models"] or ()))] for row in rows],
+        dtype_names=_DTYPE_NAMES,
     )
 
 
@@ -82,9 +100,22 @@ def details(reader: Reader, runs: Mapping[str, Run], rows: Sequence[Fields]) -> 
                 sides = {"eager": row["reference_samples_us"], "candidate": row["candidate_samples_us"]}
                 samples = {side: rounded(values) for side, values in sides.items() if values}
                 debug = printable(debug_command(run, row["case_id"], reader.store))
+                timed = _times(row, _TIMES if run.gpu_name else {"On the CPU": ""})
                 traceback, printed = table.texts((row["traceback"], row["printed"]))
-                found[row["case_id"]].append(Detail(printable(title), debug, samples, traceback, printed))
+                found[row["case_id"]].append(Detail(printable(title), debug, timed, samples, traceback, printed))
     return list(found.values())
+
+
+def _times(row: Fields, kinds: Mapping[str, str]) -> list[str]:
+    """Writes a line for each kind of time that a measurement has."""
+    lines = []
+    for title, kind in kinds.items():
+        eager_us, candidate_us, speedup, low, high = (row[name.format(kind)] for name in _TIME_COLUMNS)
+        if eager_us and candidate_us:
+            ratio = f", speedup {times(speedup)}" if speedup else ""
+            interval = f" (95% interval {times(low)} to {times(high)})" if speedup and low and high else ""
+            lines.append(f"{title}: eager {amount(eager_us)} µs, candidate {amount(candidate_us)} µs{ratio}{interval}")
+    return lines
 
 
 def _facet(names_of_cases: Iterable[Iterable[str]]) -> Facet:

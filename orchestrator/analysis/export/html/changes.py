@@ -1,11 +1,16 @@
 """Plots of how each case's time moved between two runs."""
 
+import itertools
+from typing import Literal
+
 from orchestrator.analysis.export.html.plot import AMBER, GREEN, GREY, RED, Axis, Marks, Plot, rounded
 from orchestrator.analysis.export.html.table import Fields
 from orchestrator.analysis.regression.verdicts import ChangeKind
+from orchestrator.lake.results import WATCHED
 
 # The last is drawn on top.
 _COLOURS = {ChangeKind.SAME: GREY, ChangeKind.INCONCLUSIVE: AMBER, ChangeKind.FASTER: GREEN, ChangeKind.SLOWER: RED}
+_TIMES = dict(zip((watched.name for watched in WATCHED), ("", " from Python"), strict=True))
 
 
 def plots(cases: list[Fields]) -> list[Plot]:
@@ -17,15 +22,16 @@ def plots(cases: list[Fields]) -> list[Plot]:
     y = Axis("change in time", "change", log=True, includes=[min(*both, 0.97), max(*both, 1.03)])
     sides = [
         ("change", "The candidate", "Above the line, the new run is slower."),
-        ("reference_change", "Eager, timed beside it", "A change here is not the kernel's doing."),
+        ("reference_change", "Eager, timed beside it", "A change here comes from PyTorch or the machine."),
     ]
     return [Plot(title, caption, x, y, {"": _dots(rows, key)}, y_rules=[1]) for key, title, caption in sides]
 
 
 def _dots(rows: list[Fields], key: str) -> list[Marks]:
     marks = []
-    for verdict, colour in _COLOURS.items():
-        if found := [row for row in rows if row["verdict"] == verdict]:
+    for (verdict, colour), (time, suffix) in itertools.product(_COLOURS.items(), _TIMES.items()):
+        if found := [row for row in rows if (row["verdict"], row["time"]) == (verdict, time)]:
             x, y = rounded(row["base_us"] for row in found), rounded(1 + row[key] for row in found)
-            marks.append(Marks("dots", verdict, colour, x, y, [row["at"] for row in found]))
+            kind: Literal["rings", "dots"] = "rings" if suffix else "dots"
+            marks.append(Marks(kind, verdict + suffix, colour, x, y, [row["at"] for row in found]))
     return marks

@@ -7,13 +7,13 @@ from orchestrator.analysis.export.html.case_table import CaseTable, case_table, 
 from orchestrator.analysis.export.html.render import render
 from orchestrator.analysis.export.html.table import Column, Fields, Table
 from orchestrator.analysis.regression.compare import Comparison
-from orchestrator.analysis.regression.verdicts import ChangeKind
+from orchestrator.analysis.regression.verdicts import ChangeKind, floors
 from orchestrator.analysis.scope import what_was_compared
 from orchestrator.analysis.summary import summarise
 from orchestrator.errors import Exit
 from orchestrator.lake.lookup import second_measurements
 from orchestrator.lake.reader import Reader
-from orchestrator.lake.results import WATCHED
+from orchestrator.lake.results import WATCHED, Floor
 from orchestrator.lake.runs import Run
 
 ALARMS = (ChangeKind.NEWLY_FAILING, ChangeKind.SLOWER)
@@ -38,6 +38,7 @@ def comparison_page(reader: Reader, comparison: Comparison) -> str:
         flags=Counter(flag for row in cases for flag in row["flags"]),
         tone=_OUTCOMES.get(comparison.exit_code, "warn"),
         tones=_TONES,
+        floors=_floors(comparison.new),
         runs=[(name, run, reader.state(run)) for name, run in (("Base", comparison.base), ("New", comparison.new))],
         unconfirmed=comparison.unconfirmed,
         plots={"changes": changes.plots(cases)},
@@ -51,11 +52,18 @@ def comparison_page(reader: Reader, comparison: Comparison) -> str:
     )
 
 
+def _floors(run: Run) -> dict[str, tuple[Floor, Floor]]:
+    """The two floors of each kind of time that a run is judged on."""
+    if not run.gpu_name:
+        return {"on a CPU": floors(WATCHED[0], "wall")}
+    return dict(zip(("on the device", "from Python"), (floors(watched, None) for watched in WATCHED), strict=True))
+
+
 def _rows(comparison: Comparison) -> list[Fields]:
     rows: list[Fields] = [case._asdict() | {"at": at} for at, case in enumerate(comparison.cases)]
     for row in rows:
         latest = comparison.judgement.cases[row["case_id"]].latest
-        kind = None if row["time"] == WATCHED[0].name else "the times are of calls from Python"
+        kind = None if row["time"] == WATCHED[0].name else "these times are from Python, with the launch overhead"
         row["note"] = "; ".join(filter(None, (row["note"], _SIDES.get(row["side"]), kind)))
         row |= {"flags": (latest and latest.flags) or [], "failed": bool(latest and latest.failed)}
     return rows

@@ -40,9 +40,10 @@ def plots(trend: Trend) -> list[Plot]:
     labelled = range(len(points) - 1, -1, -math.ceil(len(points) / _MAX_LABELS))
     names = {at: points[at].run.started_at.strftime("%b %d\n%H:%M") for at in labelled} | {len(points) - 1: "this run"}
     x = Axis("runs in order, by start (UTC)", names=names)
-    speedup, change = Axis("", "times", log=True, includes=[1]), Axis("", "change", log=True, includes=[0.97, 1.03])
+    speedup = Axis("speedup", "times", log=True, includes=[1])
+    change = Axis("change in time", "change", log=True, includes=[0.97, 1.03])
     shared = f"Every dot is over the same {counted(trend.cases, 'case')}."
-    cause = "Where eager moves too, the cause is the machine or PyTorch."
+    cause = "Above the line, that run was slower. Where eager moves too, the cause is the machine or PyTorch."
     return [
         Plot("Speedup over eager", shared, x, speedup, {"": marks}, height=260, y_rules=[1]),
         Plot("Time against this run", cause, x, change, {"": lines}, height=260, y_rules=[1]),

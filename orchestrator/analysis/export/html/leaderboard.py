@@ -6,14 +6,14 @@ from orchestrator.analysis.export.html import table, variants
 from orchestrator.analysis.export.html.case_table import CaseTable, case_table, details
 from orchestrator.analysis.export.html.render import render
 from orchestrator.analysis.export.html.table import Fields, Table
-from orchestrator.analysis.leaderboard.ranking import CaseRanking
+from orchestrator.analysis.leaderboard.ranking import DEVICE_NOISE, HOST_NOISE, CaseRanking
 from orchestrator.analysis.leaderboard.standings import TIE, Leaderboard, best_of, outcome, spell_winners
 from orchestrator.analysis.scope import what_was_measured
 from orchestrator.lake.reader import Reader
 from orchestrator.records import FAILURES
 
 _NOBODY = "none"
-_FIGURES = {"time_us": "µs", "gb_per_s": "GB/s", "tflop_per_s": "TFLOP/s", "call_us": "µs from Python"}
+_FIGURES = {"time_us": "µs", "call_us": "µs from Python", "gb_per_s": "GB/s", "tflop_per_s": "TFLOP/s"}
 
 
 def leaderboard_page(reader: Reader, leaderboard: Leaderboard) -> str:
@@ -22,6 +22,7 @@ def leaderboard_page(reader: Reader, leaderboard: Leaderboard) -> str:
         "leaderboard.html",
         leaderboard=leaderboard,
         tie=TIE,
+        noise={"device": DEVICE_NOISE, "host": HOST_NOISE},
         measured={label: what_was_measured(summary, "It") for label, summary in leaderboard.summaries.items()},
         flags=Counter(flag for row in rows for flag in row["flags"]),
         plots={"variants": variants.plots(leaderboard)},
@@ -33,7 +34,7 @@ def leaderboard_page(reader: Reader, leaderboard: Leaderboard) -> str:
 def _row(case: CaseRanking) -> Fields:
     entries = case.entries.items()
     notes = [spell_winners(case.winners)] if len(case.winners) > 1 else []
-    notes += [f"from Python, {spell_winners(case.call_winners)}"] if case.call_winners else []
+    notes += [f"winner from Python: {spell_winners(case.call_winners)}"] if case.call_winners else []
     notes += [f"{label} {entry.status}: {entry.reason}" for label, entry in entries if entry.status in FAILURES]
     notes += [f"{label} is flagged {', '.join(entry.flags)}" for label, entry in entries if entry.flags]
     flags = list(dict.fromkeys(flag for _, entry in entries for flag in entry.flags))
@@ -48,8 +49,8 @@ def _operators(leaderboard: Leaderboard) -> Table | None:
     for label in leaderboard.runs:
         rows = [{name: group[name].get(label) for name in ("speedup", "call_speedup", "failed")} for group in groups]
         columns += [
-            table.number(label, rows, "speedup", "times"),
-            table.number(f"{label} from Python", rows, "call_speedup", "times"),
+            *table.in_view("speedup on the device", table.number(label, rows, "speedup", "times")),
+            *table.in_view("speedup from Python", table.number(f"{label} from Python", rows, "call_speedup", "times")),
             table.failed(names, rows, f"{label} failed"),
         ]
     return table.table(*columns, table.text("best", map(best_of, groups)))
@@ -57,11 +58,10 @@ def _operators(leaderboard: Leaderboard) -> Table | None:
 
 def _cases(leaderboard: Leaderboard, rows: list[Fields]) -> CaseTable | None:
     winners = [outcome(case.winners) or _NOBODY for case in leaderboard.cases]
-    numbers = [
-        table.number(f"{label} {unit}", rows, f"{label} {name}", "amount")
-        for name, unit in _FIGURES.items()
-        for label in leaderboard.entrants
-    ]
+    numbers = []
+    for name, unit in _FIGURES.items():
+        columns = (table.number(f"{one} {unit}", rows, f"{one} {name}", "amount") for one in leaderboard.entrants)
+        numbers += table.in_view(unit, *columns)
     failed = (any(entry.status in FAILURES for entry in case.entries.values()) for case in leaderboard.cases)
     labels = table.label("winner", winners, dict.fromkeys(leaderboard.entrants, "good"))
     return case_table(rows, labels, numbers, {"failed": failed})

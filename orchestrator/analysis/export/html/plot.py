@@ -7,8 +7,8 @@ from typing import Literal
 from orchestrator.analysis.export.html.table import Format
 
 # Colours are named after page.css's variables, so that they follow the theme.
-INK, BLUE, GREY, RED, GREEN, AMBER = "ink", "blue", "grey", "bad", "good", "amber"
-SERIES = (BLUE, "orange", "teal", "violet", "sky", "pink", "lime", "brown")  # No red, which means a failure.
+INK, BLUE, GREY, RED, GREEN, AMBER, ORANGE = "ink", "blue", "grey", "bad", "good", "amber", "orange"
+SERIES = (BLUE, ORANGE, "teal", "violet", "sky", "pink", "lime", "brown")  # No red, which means a failure.
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,9 @@ class Axis:
 
 @dataclass(frozen=True)
 class Marks:
-    """Dots, a line through dots, bars from `x` to `ends`, short upright ticks, or a plain line that guides the eye."""
+    """Dots, rings, a line through dots, bars from `x` to `ends`, short upright ticks, or a plain guide line."""
 
-    kind: Literal["dots", "line", "bars", "ticks", "guide"]
+    kind: Literal["dots", "rings", "line", "bars", "ticks", "guide"]
     name: str  # For the legend, which leaves out marks with none.
     colour: str
     x: list[float]
@@ -47,8 +47,8 @@ class Plot:
     y_rules: Sequence[float] = ()
 
     @property
-    def legend(self) -> dict[str, str]:
-        return {marks.name: marks.colour for view in self.views.values() for marks in view if marks.name}
+    def legend(self) -> dict[str, Marks]:
+        return {marks.name: marks for view in self.views.values() for marks in view if marks.name}
 
 
 def rounded(values: Iterable[float], digits: int = 4) -> list[float]:

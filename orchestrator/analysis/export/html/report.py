@@ -1,6 +1,7 @@
 """The page of one run."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 from orchestrator.analysis.export.html import activity, history, roofline, speedups, table
@@ -8,7 +9,7 @@ from orchestrator.analysis.export.html.case_table import CaseTable, case_table, 
 from orchestrator.analysis.export.html.render import render
 from orchestrator.analysis.export.html.table import Column, Fields, Table
 from orchestrator.analysis.forecast.impact import BY_EAGER_TIME, FORECAST, SAVING, ModelImpact
-from orchestrator.analysis.formatting import TWO_SPEEDUPS, speedup_columns
+from orchestrator.analysis.formatting import speedup_columns
 from orchestrator.analysis.noisy import read_usable
 from orchestrator.analysis.regression.gpus import measure_gpus, warnings
 from orchestrator.analysis.regression.trend import trend
@@ -16,11 +17,11 @@ from orchestrator.analysis.roofline import Roofline, rates
 from orchestrator.analysis.scope import what_was_measured
 from orchestrator.analysis.summary import Summary
 from orchestrator.lake.reader import Reader
-from orchestrator.records import FAILURES, VERDICTS, Status
+from orchestrator.records import FAILURES, VERDICTS, Status, SuiteRow
 
 _COLUMNS = ["case_id", "op", "args", "family", "models", "calls", "status", "reason", "flags", "adaptation"]
 _COLUMNS += ["reference_us", "candidate_us", "speedup", "bytes", "flops", "measured_at", "wall_s", "worker"]
-_COLUMNS += ["call_speedup"]
+_COLUMNS += ["reference_call_us", "candidate_call_us", "call_speedup"]
 _TONES: dict[str, str] = {
     **dict.fromkeys(FAILURES, "bad"),
     Status.CHECK_FAILED: "bad",
@@ -38,7 +39,7 @@ def notice_page(headline: str, notes: list[str]) -> str:
 
 def report_page(reader: Reader, summary: Summary, impact: ModelImpact, notices: Sequence[str] = ()) -> str:
     run = summary.run
-    cases = _rows(read_usable(reader, [run.id], _COLUMNS).to_pylist())
+    cases = _rows(read_usable(reader, [run.id], _COLUMNS).to_pylist(), reader.plan(run))
     timed = [row for row in cases if row["speedup"]]
     earlier, gpus = trend(reader, run), measure_gpus(reader, run)
     return render(
@@ -46,7 +47,7 @@ def report_page(reader: Reader, summary: Summary, impact: ModelImpact, notices: 
         run=run,
         opening=what_was_measured(summary),
         notices=[*notices, *summary.caveats, *warnings(gpus)],
-        words={"two_speedups": TWO_SPEEDUPS, "forecast": FORECAST, "saving": SAVING, "by_eager_time": BY_EAGER_TIME},
+        words={"forecast": FORECAST, "saving": SAVING, "by_eager_time": BY_EAGER_TIME},
         summary=summary,
         impact=impact,
         trend=earlier,
@@ -70,13 +71,18 @@ def report_page(reader: Reader, summary: Summary, impact: ModelImpact, notices: 
     )
 
 
-def _rows(cases: list[Fields]) -> list[Fields]:
+def _rows(cases: list[Fields], plan: list[SuiteRow]) -> list[Fields]:
     """Sorts failures first, then the lowest speedups. `at` is a row's place, by which a plot's dot finds it."""
+    calls: dict[str, dict[str, int]] = defaultdict(dict)
+    for one in plan:
+        if one.model and one.calls is not None:
+            calls[one.case_id][one.model] = calls[one.case_id].get(one.model, 0) + one.calls
     rank = {status: at for at, status in enumerate(_TONES)}
     cases.sort(key=lambda row: (row["speedup"] or math.inf, row["op"], row["case_id"]))
     cases.sort(key=lambda row: rank.get(row["status"], len(rank)))
     for at, row in enumerate(cases):
         row |= {"at": at, "note": "; ".join(filter(None, (row["reason"], row["adaptation"])))}
+        row["model_calls"] = calls[row["case_id"]]
         row |= rates(row["bytes"], row["flops"], row["candidate_us"] if row["speedup"] else None)
     return cases
 
@@ -108,7 +114,7 @@ def _models(rows: list[Fields]) -> Table | None:
         table.number("from Python", rows, "from_python", "times"),
         table.number("on a slow host", rows, "on_slow_host", "times"),
         table.number("on a quick host", rows, "on_quick_host", "times"),
-        table.number("in a graph", rows, "in_graph", "times"),
+        table.number("in a CUDA graph", rows, "in_graph", "times"),
         table.text("why there is no figure", (None if row["covered"] else row["reason"] for row in rows)),
     )
 
@@ -135,13 +141,21 @@ def _slow_kernels(rows: list[Fields]) -> Table | None:
 
 
 def _cases(rows: list[Fields], has_call_times: bool) -> CaseTable | None:
-    numbers = [
-        table.number("calls", rows, "calls", "whole"),
-        table.number("bytes", rows, "bytes", "size"),
+    on_device = [
         table.number("eager µs", rows, "reference_us", "amount"),
         table.number("candidate µs", rows, "candidate_us", "amount"),
         table.number("GB/s", rows, "gb_per_s", "amount"),
         table.number("TFLOP/s", rows, "tflop_per_s", "amount"),
+    ]
+    from_python = [
+        table.number("eager µs from Python", rows, "reference_call_us", "amount"),
+        table.number("candidate µs from Python", rows, "candidate_call_us", "amount"),
+    ]
+    numbers = [
+        table.number("calls", rows, "calls", "whole"),
+        table.number("bytes", rows, "bytes", "size"),
+        *table.in_view("times on the device", *on_device),
+        *table.in_view("times from Python", *(from_python if has_call_times else ())),
         *_speedups(rows, has_call_times),
     ]
     groups = {

@@ -21,8 +21,10 @@ def _memory(rows: list[Fields], roof: Roofline | None) -> Plot:
     caption = f"The cases with no FLOP count: {len(rows):,}. Small ones are bound by latency."
     if roof:
         rate = roof.copy_gb_per_s
-        marks.append(Marks("guide", f"copy rate, {rate:,.0f} GB/s", INK, [min(moved) / 2, max(moved) * 2], [rate] * 2))
-    caption += " The line is a measured copy, not a hard limit, and a case can lie above it." if roof else _NO_ROOF
+        marks.append(
+            Marks("guide", f"copy bandwidth, {rate:,.0f} GB/s", INK, [min(moved) / 2, max(moved) * 2], [rate] * 2)
+        )
+    caption += " The line is the measured bandwidth of a copy, which a case can exceed." if roof else _NO_ROOF
     axes = Axis("bytes read and written", "size", log=True), Axis("GB/s", log=True)
     return Plot("Memory-bound cases", caption, *axes, {"": marks})
 
@@ -37,9 +39,9 @@ def _compute(rows: list[Fields], roof: Roofline | None) -> Plot:
         left, right = min(*intensity, ridge) / 2, max(*intensity, ridge) * 2
         name = f"roof, {copy:,.0f} GB/s and {matmul:,.0f} TFLOP/s"
         marks.append(Marks("guide", name, INK, [left, ridge, right], [left * copy / 1e3, matmul, matmul]))
-    caption += " The flat roof is an f16 matrix product's rate, which wider types cannot reach." if roof else _NO_ROOF
-    axes = Axis("FLOPs per byte", log=True), Axis("TFLOP/s", log=True)
-    return Plot("Products, convolutions and attention", caption, *axes, {"": marks})
+    caption += " The flat roof is the measured f16 matmul rate, which f32 cannot reach." if roof else _NO_ROOF
+    axes = Axis("arithmetic intensity, FLOPs per byte", log=True), Axis("TFLOP/s", log=True)
+    return Plot("Matmuls, convolutions and attention", caption, *axes, {"": marks})
 
 
 def _both_sides(rows: list[Fields], x: list[float], work: str, unit: float) -> list[Marks]:

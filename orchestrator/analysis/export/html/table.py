@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 from urllib.parse import urlencode
 
@@ -23,6 +23,7 @@ class Column:
     tone: str = ""
     tones: Mapping[str, str] = field(default_factory=dict)  # Each label's colour, in the order in which they sort.
     links: Sequence[str] = ()
+    view: str = ""  # A menu chooses which view's columns are shown. Those with none always are.
 
     @property
     def is_blank(self) -> bool:
@@ -39,6 +40,10 @@ def table(*columns: Column, page_size: int = 10) -> Table | None:
     """Makes a table of the columns that have something in them. It is None if none has."""
     filled = [column for column in columns if not column.is_blank]
     return Table(filled, page_size) if filled else None
+
+
+def in_view(view: str, *columns: Column) -> list[Column]:
+    return [replace(column, view=view) for column in columns]
 
 
 def cases_link(**filters: str) -> str:
@@ -65,6 +70,9 @@ def failed(names: Column, rows: Sequence[Fields], title: str = "failed") -> Colu
 
 
 def gpus(found: Sequence[GpuSpeed]) -> Table | None:
+    """Tabulates each GPU's speed. A single GPU with nothing to be compared with needs no table."""
+    if len(found) == 1 and not found[0].against_past:
+        return None
     rows = [gpu.as_changes() for gpu in found]
     return table(
         text("GPU", (gpu.uuid for gpu in found)),

@@ -13,6 +13,16 @@ function link(href, text) {
   return Object.assign(element("a", "", text), { href });
 }
 
+// A search ignores case, underscores and hyphens in names, so that "ResNet-50" finds "resnet50".
+const fold = (text) => text.toLowerCase().replace(/_|(?<=[a-z])-/g, "");
+
+// The next Tab goes on from here, as it does after a plain link.
+function goTo(section) {
+  section.tabIndex = -1;
+  section.focus({ preventScroll: true });
+  section.scrollIntoView();
+}
+
 function casesLink(filters) {
   return `#cases?${new URLSearchParams(filters)}`;
 }

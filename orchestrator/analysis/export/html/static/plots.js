@@ -64,14 +64,13 @@ function styleAxis(figure, side, axis, pixels) {
   placeTicks();
 }
 
-function addMarks(figure, marks) {
+function addMarks(figure, marks, count) {
   const { kind, x, y, ends } = marks;
   const color = colourOf(marks.colour);
-  if (kind === "dots") {
-    // The more dots, the finer each.
-    const [size, alpha] = x.length < 300 ? [7, 0.8] : x.length < 3000 ? [4.5, 0.55] : [3.2, 0.4];
-    figure.scatter({ x, y, size, fill_color: color, fill_alpha: alpha, line_color: null });
-  }
+  // The more dots a plot has, the finer each.
+  const [size, alpha] = count < 300 ? [7, 0.8] : count < 3000 ? [4.5, 0.55] : [3.2, 0.4];
+  if (kind === "dots") figure.scatter({ x, y, size, fill_color: color, fill_alpha: alpha, line_color: null });
+  if (kind === "rings") figure.scatter({ x, y, size, fill_color: null, line_color: color, line_width: 1.5 });
   if (kind === "line" || kind === "guide") figure.line({ x, y, line_color: color, line_width: 1.5 });
   if (kind === "line") figure.scatter({ x, y, size: 6, fill_color: color, line_color: null });
   if (kind === "ticks") figure.segment({ x0: x, x1: x, y0: y.map((at) => at - 0.38), y1: y.map((at) => at + 0.38), line_color: color, line_width: 2.5 });
@@ -98,7 +97,7 @@ function makeFigure(plot, allMarks, area) {
   for (const [dimension, rules] of [["height", plot.x_rules], ["width", plot.y_rules]]) {
     for (const location of rules) figure.add_layout(new Bokeh.Span({ dimension, location, line_color: colourOf("muted") }));
   }
-  for (const marks of allMarks) addMarks(figure, marks);
+  for (const marks of allMarks) addMarks(figure, marks, Math.max(...allMarks.map((one) => one.x.length)));
   return figure;
 }
 
@@ -156,9 +155,8 @@ class PlotArea {
       const { label, format } = this.plot[side];
       return `${label ? `${label}: ` : ""}${FORMATS[format](marks[side][at])}`;
     });
-    const series = this.marks.filter((one) => one.kind === marks.kind).length > 1 && marks.name !== name ? [marks.name] : [];
-    const shown = args.length > 240 ? `${args.slice(0, 240)}…` : args;
-    showTooltip(event, element("b", "", name), " ", element("code", "", shown), element("div", "", [...series, ...figures].join(" · ")));
+    const series = this.marks.filter((one) => !["ticks", "guide"].includes(one.kind)).length > 1 && marks.name !== name ? [marks.name] : [];
+    showTooltip(event, element("b", "", name), " ", element("code", "", args), element("div", "", [...series, ...figures].join(" · ")));
   }
 
   click(event) {

@@ -10,8 +10,19 @@ function mountTheme(button) {
     redrawPlots();
   }
 
+  // A sandboxed page, as some CI servers show one, may not use storage.
+  function withStorage(use) {
+    try {
+      return use(localStorage);
+    } catch {
+      return null;
+    }
+  }
+
+  style.colorScheme = withStorage((storage) => storage.getItem("orchestrator-theme")) ?? "";
   button.addEventListener("click", () => {
     style.colorScheme = isDark() ? "light" : "dark";
+    withStorage((storage) => storage.setItem("orchestrator-theme", style.colorScheme));
     update();
   });
   system.addEventListener("change", update);
@@ -22,7 +33,7 @@ function mountTheme(button) {
 // The URL holds the filter, so a jump to another section leaves it as it is.
 function jump(event) {
   event.preventDefault();
-  document.querySelector(event.currentTarget.hash).scrollIntoView();
+  goTo(document.querySelector(event.currentTarget.hash));
 }
 
 mountTheme(document.querySelector(".theme"));

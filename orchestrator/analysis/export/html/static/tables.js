@@ -25,42 +25,55 @@ function sorted(rows, column, direction) {
   return [...rows].sort((a, b) => (keys[a] === null) - (keys[b] === null) || direction * (keys[a] - keys[b]));
 }
 
-// A sort is a column's title, after a minus if it descends. `onSort` is told of the one that a click asks for.
+// Its state is a URLSearchParams with `sort`, `view` and `page`, and `onChange(key, value)` is told what a click asks for.
+// A sort is a column's title, after a minus if it descends.
 class PagedTable {
-  constructor(root, data, makeRow, onSort) {
-    Object.assign(this, { root, data, makeRow, matching: [], first: 0, sort: "" });
+  constructor(root, data, makeCell, onChange) {
+    Object.assign(this, { data, makeCell, find: (selector) => root.querySelector(selector), matching: [], sort: "", page: 1 });
     this.all = data.columns[0].values.map((_, row) => row);
     this.headers = data.columns.map(({ title, kind }) => {
       const header = Object.assign(element("th", kind, element("button", "", title)), { scope: "col" });
       // Ascending, descending, then back to the page's own order.
-      header.addEventListener("click", () => onSort(this.sort === title ? `-${title}` : this.sort === `-${title}` ? "" : title));
+      header.addEventListener("click", () => onChange("sort", this.sort === title ? `-${title}` : this.sort === `-${title}` ? "" : title));
       return header;
     });
-    root.querySelector("thead tr").append(...this.headers);
-    root.querySelector(".previous").addEventListener("click", () => this.turnTo(this.first - data.page_size));
-    root.querySelector(".next").addEventListener("click", () => this.turnTo(this.first + data.page_size));
+    this.find("thead tr").append(...this.headers);
+    this.find(".previous").addEventListener("click", () => onChange("page", this.page - 1));
+    this.find(".next").addEventListener("click", () => onChange("page", this.page + 1));
+    this.views = [...new Set(data.columns.map((column) => column.view).filter(Boolean))];
+    const menu = this.find(".view");
+    for (const view of this.views) menu.add(new Option(`Show ${view}`, view));
+    menu.hidden = this.views.length < 2;
+    menu.addEventListener("input", () => onChange("view", menu.value));
   }
 
-  show(rows, sort) {
-    Object.assign(this, { matching: rows, sort });
-    this.data.columns.forEach((column, at) => {
-      const order = sort === column.title ? "ascending" : sort === `-${column.title}` ? "descending" : null;
-      this.headers[at].ariaSort = order;
+  show(rows, state) {
+    const { data: { columns, page_size: size }, find } = this;
+    const view = (find(".view").value = this.views.find((name) => name === state.get("view")) ?? this.views[0]);
+    const page = Math.max(1, Math.min(parseInt(state.get("page")) || 1, Math.ceil(rows.length / size)));
+    Object.assign(this, { matching: rows, sort: state.get("sort") ?? "", page });
+    const inView = columns.filter((column) => !column.view || column.view === view);
+    columns.forEach((column, at) => {
+      const order = this.sort === column.title ? "ascending" : this.sort === `-${column.title}` ? "descending" : null;
+      Object.assign(this.headers[at], { ariaSort: order, hidden: !inView.includes(column) });
       if (order) this.matching = sorted(rows, column, order === "ascending" ? 1 : -1);
     });
-    this.turnTo(0);
+    const first = (page - 1) * size;
+    const shown = this.matching.slice(first, first + size);
+    find("tbody").replaceChildren(...shown.map((row) => element("tr", "", ...inView.map((column) => this.makeCell(column, row)))));
+    const [low, high, count] = [first + 1, first + shown.length, rows.length].map(whole);
+    find("output").textContent = shown.length ? `${low}\u2013${high} of ${count}` : "No match";
+    find(".previous").disabled = page === 1;
+    find(".next").disabled = first + shown.length >= rows.length;
   }
+}
 
-  turnTo(first) {
-    this.first = first;
-    const find = (selector) => this.root.querySelector(selector);
-    const page = this.matching.slice(first, first + this.data.page_size);
-    find("tbody").replaceChildren(...page.map(this.makeRow));
-    const [low, high, count] = [first + 1, first + page.length, this.matching.length].map(whole);
-    find("output").textContent = page.length ? `${low}\u2013${high} of ${count}` : "No match";
-    find(".previous").disabled = first === 0;
-    find(".next").disabled = first + page.length >= this.matching.length;
-  }
+// Any change but that of the view starts again from the first page.
+function setState(state, key, value) {
+  if (key !== "view") state.delete("page");
+  if (value) state.set(key, value);
+  else state.delete(key);
+  return state;
 }
 
 // A table of operators, models or runs. A search for a whole name finds only that, and any other finds parts of texts.
@@ -68,16 +81,18 @@ function mountPlainTable(root) {
   const data = readData(root);
   const box = root.querySelector("input");
   const texts = data.columns.filter((column) => column.kind !== "number");
-  const table = new PagedTable(root, data, (row) => element("tr", "", ...data.columns.map((one) => cell(one, row))), show);
+  const state = new URLSearchParams();
+  const table = new PagedTable(root, data, cell, change);
 
-  function show(sort) {
+  function change(key, value) {
     const words = shortOperator(box.value.trim().toLowerCase());
     const exact = table.all.filter((row) => data.columns[0].values[row].toLowerCase() === words);
-    const holds = (row, word) => texts.some((column) => column.values[row].toLowerCase().includes(word));
-    table.show(exact.length ? exact : table.all.filter((row) => words.split(/\s+/).every((word) => holds(row, word))), sort);
+    const holds = (row, word) => texts.some((column) => fold(column.values[row]).includes(fold(word)));
+    const rows = exact.length ? exact : table.all.filter((row) => words.split(/\s+/).every((word) => holds(row, word)));
+    table.show(rows, setState(state, key, value));
   }
 
-  box.addEventListener("input", () => show(table.sort));
-  root.querySelector(".tools").hidden = table.all.length <= data.page_size;
-  show("");
+  box.addEventListener("input", () => change("page", 1));
+  root.classList.toggle("short", table.all.length <= data.page_size);
+  change("page", 1);
 }
