@@ -4,7 +4,9 @@ import re
 import shlex
 import subprocess
 import sys
-from datetime import UTC, datetime
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,12 +14,15 @@ from harness.helpers import ROOT
 from harness.lakes import Synthetic, cases, config, config_of, problem_cases
 from orchestrator.analysis.export.html import activity, comparison_page, report_page
 from orchestrator.analysis.forecast.impact import model_impact
+from orchestrator.analysis.formatting import signature
 from orchestrator.analysis.regression.compare import compare
 from orchestrator.analysis.regression.trend import trend
 from orchestrator.analysis.scope import flag_meaning, what_was_measured
 from orchestrator.analysis.summary import summarise
+from orchestrator.cli import tune
 from orchestrator.lake import schema
-from orchestrator.records import Flag
+from orchestrator.records import Flag, Stage, Status
+from tests.scheduling.test_search import simulate
 
 pytestmark = pytest.mark.xdist_group("browser")
 HOSTILE = "$\\bad{$ </script><!--<script><img src=x onerror=\"document.title='ran'\"> &amp; {{ 7 }} 漢"
@@ -69,6 +74,13 @@ def sort(page, title):
     return column(page, title) if title != "case" else page.locator("#cases summary").all_text_contents()
 
 
+def saved(page):
+    with page.expect_download() as download:
+        page.click(".save")
+    with download.value.path().open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
 def drawn(page, title):
     area = page.locator("figure", has=page.get_by_role("heading", name=title)).locator(".plot")
     area.evaluate("area => area.scrollIntoView({block: 'center'})")
@@ -96,7 +108,7 @@ def test_failures_come_first_and_open_to_their_traceback_and_command(lake, visit
     run_id = lake.add(rows, noise=0, tags={"branch": "main"})
     page = visit(report(lake))
     assert page.text_content(".opening").startswith(
-        "This run has 39 of its 40 cases checked (2 failed) and 37 timed, on H100. Not checked: 1 that the backend"
+        "This run has 39 of its 40 cases checked (2 failed) and 37 timed, on H100. Not checked: 1 unsupported"
     )
     assert column(page, "status")[:3] == ["incorrect", "timeout", "passed"]
     assert page.locator("#cases .note").all_inner_texts() == ["3 of 64 elements differ", "no answer in 120 s"]
@@ -134,7 +146,7 @@ def test_a_dot_names_and_opens_its_case_and_a_narrow_dark_window_loses_nothing(l
     lake.add(rows, noise=0)
     page = visit(report(lake))
     place = point_at(page, "By size of case", 900, 9)
-    assert page.inner_text(".tooltip").startswith("add.Tensor ((T([6, 64], f16),), {})")
+    assert page.inner_text(".tooltip").startswith("add.Tensor f16[6,64]")
     page.mouse.click(*place)
     page.locator(".opened .drawn").wait_for()
     assert (shown(page), page.url.endswith(f"#cases?case={rows[5]['case_id']}")) == (1, True)
@@ -206,7 +218,7 @@ def test_a_comparison_puts_the_worst_first_and_says_what_changed(lake, visit):
     assert column(page, "operator", "operators")[:2] == ["mm", "_softmax"]
     assert column(page, "model", "models")[0] == "model2"
     point_at(page, "The candidate", 100, 2)
-    assert "[12, 64]" in page.inner_text(".tooltip")
+    assert "[12,64]" in page.inner_text(".tooltip")
     assert sort(page, "change")[0] == "-50.0%"
     assert [search(page, words) for words in ("newly_failing", "failed", "")] == [1, 1, 40]
     assert follow(page, page.locator(".figure", has_text="Slower").locator("a")) == 2
@@ -221,12 +233,183 @@ def test_variants_are_plotted_along_an_axis_and_each_case_has_its_winner(lake, v
     page = visit(in_process("report", first, second, "--html", "-", lake.uri)[1])
     assert "checked 4 cases: 3 timed by every run, 1 by only some" in page.text_content(".opening")
     assert column(page, "winner") == ["tie", "tie", "v_1", "v_2"]
+    page.select_option("#cases .view", "GB/s")
     assert column(page, "v_2 GB/s") == ["4.00", "4.00", "", "21.0"]
     drawn(page, "along tokens")
     page.locator("figure select").first.select_option("hidden=128")
     point_at(page, "along tokens", 4096, 100)
     assert re.search(r"tokens=4096 hidden=128\s+v_2", page.inner_text(".tooltip"))
     assert [search(page, words) for words in ("tokens=512", "tokens=51", "swiglu", "failed")] == [2, 0, 4, 1]
+
+
+def test_three_runs_fit_side_by_side_and_a_win_with_no_rival_is_named(lake, visit, in_process):
+    calls = {"reference_call_us": 30.0, "candidate_call_us": 60.0, "call_speedup": 0.5}
+    rows = [row | {"reference_us": 20.0, "candidate_us": 10.0, "flops": 10**9} | calls for row in cases(3)]
+    lake.add(rows, noise=0, backend="eager", change=lambda row: {"candidate_us": 20.0})
+    lake.add([rows[0], rows[1] | {"status": "crashed", "reason": "SIGSEGV"}], noise=0, backend="directory/v1")
+    lake.add([rows[0] | {"candidate_us": 15.0}, rows[1] | {"candidate_call_us": 10.0, "call_speedup": 3.0}], noise=0)
+    page = visit(in_process("report", "--last", "3", "--html", "-", lake.uri)[1])
+    assert column(page, "winner") == ["triton", "eager", "directory/v1"]
+    assert "1 with no other run timed" in page.locator(".figure", has_text="eager").inner_text()
+    assert page.locator("#cases .note").first.inner_text() == "directory/v1 crashed: SIGSEGV"
+    assert (column(page, "triton µs"), column(page, "triton µs from Python")) == (["10.0", "", "15.0"], [])
+    assert page.eval_on_selector_all(".scroll", "all => all.every(one => one.scrollWidth <= one.clientWidth)")
+    page.select_option("#cases .view", "µs from Python")
+    assert column(page, "triton µs from Python") == ["10.0", "", "60.0"]
+    page.select_option("#operators .view", "speedup from Python")
+    assert column(page, "triton from Python", "operators") == ["3.00x", "", "0.50x"]
+    page.locator("#cases summary").first.click()
+    page.locator(".opened h4").first.wait_for()
+    assert page.locator(".opened h4").all_inner_texts() == ["eager", "directory/v1", "triton"]
+
+
+def test_an_exception_a_crash_and_a_timeout_open_to_what_is_known_of_them(lake, visit):
+    failures = [
+        {"status": "error", "reason": "raised ValueError", "traceback": "Traceback\n  " + "x" * 500, "printed": "n=1"},
+        {"status": "crashed", "reason": "SIGSEGV at k.py:7", "traceback": "Fatal Python error", "printed": "n=2"},
+        {"status": "timeout", "reason": "did not finish", "printed": "n=3"},
+    ]
+    lake.add([row | failure | {"bytes": None} for row, failure in zip(cases(3), failures, strict=True)])
+    page = visit(report(lake))
+    for at, failure in enumerate(failures):
+        page.locator("#cases summary").nth(at).click()
+        panel = page.locator(".opened").nth(at)
+        panel.locator(".command").wait_for()
+        assert (column(page, "status")[at], page.locator(".note").nth(at).inner_text()) == tuple(failure.values())[:2]
+        assert panel.locator("pre").all_inner_texts() == list(failure.values())[2:]
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_a_model_has_its_own_calls_and_a_case_its_times_from_python(lake, visit):
+    calls = {"reference_call_us": 12.5, "candidate_call_us": 25.0, "call_speedup": 0.5}
+    args = "((T([30522], f16), T([4096, 768], f16), T([768, 30522], f16, stride=(1, 768))), {'beta': 2})"
+    counts = {"TIMM/resnet50": 4, "TorchBench/resnet50": 6, "bert": 200}
+    row = cases(1)[0] | calls | {"op": "aten.addmm.default", "args": args, "models": [*counts], "calls": 210}
+    run_id = lake.add([row, cases(2)[1] | calls | {"args": "((T([8], bf16),), {})"}], noise=0)
+    plan = [row | {"run_id": run_id, "model": model, "calls": count} for model, count in counts.items()]
+    lake.write("cases", run_id, schema.build("cases", plan))
+    page = visit(report(lake), "#cases?model=TorchBench/resnet50")
+    assert (column(page, "calls"), "calls by this model" in page.inner_text("#cases thead")) == (["6"], True)
+    (line,) = saved(page)
+    assert [line[name] for name in ("calls", "reference_call_us", "candidate_call_us")] == ["6", "12.5", "25"]
+    summary = page.locator("#cases summary")
+    assert summary.inner_text() == "addmm f16[30522], f16[4096,768], f16[768,30522] stride=(1,768), beta=2"
+    assert summary.evaluate("one => one.scrollWidth <= one.clientWidth")
+    summary.click()
+    assert page.locator(".times").nth(1).inner_text() == "From Python: eager 12.5 µs, candidate 25.0 µs, speedup 0.50x"
+    assert ("bert (200 calls)" in page.inner_text(".opened"), args in page.inner_text(".opened")) == (True, True)
+    page.select_option("#cases .view", "times from Python")
+    assert (column(page, "candidate µs from Python"), column(page, "candidate µs")) == (["25.0"], [])
+
+    follow(page, page.locator(".clear"))
+    for words, count in {
+        "ResNet-50": "10",
+        "float16": "210",
+        "torch.half addmm": "210",
+        "f16[4096,768]": "210",
+    }.items():
+        assert (search(page, words), column(page, "calls")) == (1, [count]), words
+    for words, hint in {"addmm resnext": 'matches "resnext". Search', "addmm bfloat16": '"bfloat16" together'}.items():
+        assert (search(page, words), hint in page.inner_text(".hint")) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("args", "written"),
+    [
+        ("(([T([2, 3], 'f32'), T([], i64, offset=1, data='AA==')], -1), {})", "[f32[2,3], i64[] offset=1], -1"),
+        ("((), {'size': [2, -1], 'dtype': f16})", "size=[2,-1], dtype=f16"),
+        ("a later notation", "a later notation"),
+    ],
+)
+def test_arguments_are_written_compactly(args, written):
+    assert signature("aten.cat.default", args) == written
+
+
+def test_the_keyboard_the_back_button_and_a_reload_keep_the_readers_place(lake, visit):
+    rows = cases(240)
+    rows[0] |= {"reference_us": 9000.0, "candidate_us": 100.0}
+    lake.add(rows, noise=0)
+    page = visit(report(lake))
+    page.locator("nav a").last.press("Enter")
+    page.keyboard.press("Tab")
+    assert page.evaluate("document.activeElement.name") == "q"
+
+    def place():
+        return page.evaluate("scrollY"), page.text_content("#cases output"), page.locator(".opened").count()
+
+    search(page, "relu")
+    page.click("#cases .next")
+    dot, before = point_at(page, "By size of case", 9000, 90), place()
+    page.mouse.click(*dot)
+    page.locator(".opened .command").wait_for()
+    follow(page, None)
+    assert (place(), before[1]) == (before, "26\u201350 of 60")
+
+    page.locator("#cases summary").last.click()
+    page.locator(".opened .command").scroll_into_view_if_needed()
+    before = place()
+    follow(page, page.locator(".opened a").last)
+    follow(page, None)
+    page.locator(".opened .command").wait_for()
+    assert place() == before
+
+    page.click(".theme")
+    page.reload()
+    assert (page.inner_text(".theme"), page.text_content("#cases output")) == ("Light theme", before[1])
+    page.evaluate("localStorage.clear()")
+
+
+def test_a_large_percentage_that_does_not_count_says_why(lake, visit):
+    rows = [row | {"reference_us": 1.25, "candidate_us": 1.22} for row in cases(4)]
+    lake.add(rows, noise=0)
+    changes = [{"reference_us": 2.42, "candidate_us": 2.36}, {"candidate_us": 1.72}, {"reference_us": 2.0}, {}]
+    lake.add([row | change for row, change in zip(rows, changes, strict=True)], noise=0)
+    page = visit(comparison(lake))
+    assert column(page, "verdict") == ["same"] * 4
+    assert page.locator("#cases .note").all_inner_texts() == [
+        "+1.14 µs is under the floor of 8% and 2 µs, "
+        "and the speedup shows no clear change, with eager's time at +93.6%",
+        "+0.50 µs is under the floor of 5% and 1 µs",
+        "eager's +0.75 µs is under the floor of 8% and 2 µs",
+    ]
+    assert page.locator("#rule td").all_inner_texts()[:3] == ["on the device", "5% and 1 µs", "8% and 2 µs"]
+
+
+def test_the_history_plots_name_each_run_and_show_which_side_moved(lake, visit):
+    rows = [row | {"reference_us": 100.0, "candidate_us": 50.0} for row in cases(8)]
+    first = lake.add(rows, lambda row: {"candidate_us": 80.0}, noise=0)
+    second = lake.add([*rows[:7], rows[7] | {"status": "error"}], lambda row: {"reference_us": 150.0}, noise=0)
+    lake.add(rows, noise=0)
+    page = visit(report(lake))
+    for title, x, y, said in [
+        ("Speedup over eager", 1, 3, f"{second} geometric mean · speedup: 3.00x"),
+        ("Time against this run", 0, 1.6, f"{first} candidate · change in time: +60%"),
+        ("Time against this run", 1, 1.5, f"{second} eager · change in time: +50%"),
+    ]:
+        point_at(page, title, x, y)
+        assert " ".join(page.inner_text(".tooltip").split()) == said
+    assert (column(page, "speedup", "history"), column(page, "failed", "history")) == (
+        ["2.00x", "3.00x", "1.25x"],
+        ["", "1", ""],
+    )
+
+
+def test_the_page_of_tune_plots_each_cases_settings_and_lists_those_that_failed(visit, tmp_path):
+    def outcome(size, setting, stage):
+        return setting["a"] == 5 and (1.0 if stage is Stage.SCREEN else Status.INCORRECT)
+
+    found, _ = simulate("ab", outcome)
+    for one in found.cases:
+        one.case = replace(one.case, args=f"((T([{one.case.id}], f16),), {{}})")
+    tuning = SimpleNamespace(search=found, run_id="r", table=lambda: {"gpu_name": "H100", "operators": {}})
+    tune._report(tuning, None, str(tmp_path / "tuning.html"), as_json=True)
+    page = visit((tmp_path / "tuning.html").read_text())
+    assert page.locator("td[data-title='best setting']").all_inner_texts()[:3] == ["a=0 b=2", "a=1 b=2", "a=2 b=2"]
+    assert set(page.locator("td[data-title='status']").all_inner_texts()) == {"incorrect"}
+    page.locator("figure select").first.select_option("f16[64]")
+    for x, y, said in ((2, 10, "a=2 b=2 best · time: 10 µs"), (5, 1, "failed the check · time: 1 µs")):
+        point_at(page, re.compile("^a$"), x, y)
+        assert " ".join(page.inner_text(".tooltip").split()).endswith(said)
 
 
 def test_text_from_users_stays_text(lake, visit):
@@ -249,10 +432,7 @@ def test_text_from_users_stays_text(lake, visit):
         assert page.locator("#cases summary").first.text_content() == f"{HOSTILE} {HOSTILE}"
         assert [column(page, "operator", "operators")[0]] == column(page, "model", "models") == [HOSTILE]
     page = visit(pages[0], "#cases?status=passed")
-    with page.expect_download() as saved:
-        page.click(".save")
-    with saved.value.path().open(encoding="utf-8-sig", newline="") as file:
-        assert sorted(row["op"] for row in csv.DictReader(file)) == [HOSTILE, HOSTILE, '\'=HYPERLINK("x"),\n']
+    assert sorted(row["op"] for row in saved(page)) == [HOSTILE, HOSTILE, '\'=HYPERLINK("x"),\n']
     drawn(page, "By operator")
 
 
@@ -283,6 +463,17 @@ def test_a_run_with_nothing_timed_says_why(tmp_path, visit):
             page = visit(html)
             assert (figure(page, "Speedup"), says in page.inner_text(".opening")) == ("none", True)
             assert not re.search(r"\b(NaN|null|undefined)\b|1\.00x", page.inner_text("main")), name
+
+
+def test_the_opening_gives_the_reason_that_skipped_cases_share(lake):
+    rows = [
+        row | {"status": "skipped", "reason": f"too large ({900 + 50 * at:,} elements), so it needs a GPU"}
+        for at, row in enumerate(cases(4))
+    ]
+    for last, some in ((rows[3], ""), (rows[3] | {"reason": "ran out of memory"}, "3 of them: ")):
+        lake.add([*rows[:3], last], **NO_GPU)
+        opening = what_was_measured(summarise(lake.reader(), lake.reader().find("latest")))
+        assert f"Not checked: 4 skipped ({some}too large, so it needs a GPU)." in opening
 
 
 def test_a_cpus_times_are_not_passed_off_as_a_gpus(lake):
@@ -340,6 +531,17 @@ def test_activity_has_a_lane_for_each_worker_and_leaves_out_the_pause_before_a_r
         "seconds from the first case",
         [pytest.approx(0.05, abs=1e-4)],
     )
+
+
+def test_cases_that_run_at_once_have_a_line_each_and_count_once_as_busy(lake):
+    starts = [Synthetic.first_day + timedelta(seconds=seconds) for seconds in (0, 1, 8)]
+    rows = [
+        row | {"worker": 0, "wall_s": 2.0, "at": 0, "measured_at": at}
+        for row, at in zip(cases(3, ["op"]), starts, strict=True)
+    ]
+    run_id = lake.add(rows)
+    (plot,) = activity.plots(lake.reader().find(run_id), rows)
+    assert (plot.y.names, plot.views[""][0].y) == ({0: "worker 0, 50% busy"}, [-0.19, 0.19, -0.19])
 
 
 def test_both_verbs_write_a_page_without_torch_ray_or_bokehs_python(lake, tmp_path):

@@ -57,14 +57,32 @@ def test_eager_competes_and_python_has_its_own_winner(lake, in_process):
 
     runs = add(lake, "a", 50.0, **calls(300.0)), add(lake, "b", 50.5, **calls(200.0))
     out = " ".join(in_process("report", *runs, lake.uri)[1].split())
-    assert "50.0 us, 1,200 GB/s, 20.0 TFLOP/s" in out
-    assert ("tie: a, b eager" in out, "Cases won from Python: eager (1)." in out) == (True, True)
+    assert "a * 50.0 1,200 20.0 300 b * 50.5 1,188 19.8 200 eager 100 600 10.0 * 100" in out
+    assert "Cases won from Python: eager (1)." in out
     rows = csv.DictReader(io.StringIO(in_process("report", *runs, "--csv", lake.uri)[1]))
     assert [(row["entrant"], row["result"], row["call_result"]) for row in rows] == [
         ("a", "tied", ""),
         ("b", "tied", ""),
         ("eager", "", "won"),
     ]
+
+
+def test_the_last_runs_need_no_ids_and_more_of_them_make_no_table_wider(lake, in_process):
+    args = "((T([128, 36, 14, 14], f16), T([36, 36, 3, 3], f16), None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1), {})"
+    calls = {"reference_call_us": 100.0, "candidate_call_us": 50.0, "call_speedup": 2.0}
+    ids = [add(lake, f"directory/v{at}", 50.0 + 10 * at, args=args, **calls) for at in range(8)]
+    add(lake, "other", 1.0, gpu_name="A100")
+    shown = {count: in_process("report", "--last", str(count), "@gpu:H100", lake.uri)[1] for count in (2, 6)}
+    assert shown[6] == in_process("report", *ids[2:], lake.uri)[1]
+    widths = [max(len(line) for line in out.splitlines() if line.startswith("─")) for out in shown.values()]
+    assert widths[1] - widths[0] < 3 and widths[1] <= 100  # A figure may have one more digit.
+    for words, code, said in (
+        (["0"], 2, "above 0"),
+        (["2", ids[0]], 2, "only filters"),
+        (["2", "@gpu:B200"], 4, "B200"),
+    ):
+        found, _, error = in_process("report", "--last", *words, lake.uri)
+        assert (found, said in error) == (code, True)
 
 
 def test_two_gpu_models_are_compared_only_when_asked_and_then_by_time(lake, in_process):

@@ -62,7 +62,7 @@ def test_side_by_side_the_best_backend_is_fastest_on_shared_cases_and_right(lake
         ("rel", 1, "inductor"),
     ]
     assert found[2]["speedup"] == pytest.approx({"triton": 1, "inductor": 1.25})
-    assert "0.50x (1 failing)" in in_process("report", ours, theirs, lake.uri)[1]
+    assert "triton 1 0.50x 1 failing" in " ".join(in_process("report", ours, theirs, lake.uri)[1].split())
 
 
 def test_query_and_the_api_return_the_three_tables(lake, in_process):

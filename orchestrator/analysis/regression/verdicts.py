@@ -172,10 +172,8 @@ def _why_same(before: CaseTimes, after: CaseTimes, controlled: Floor, uncontroll
         return f"eager's {eager_us:+.2f} µs is under the floor of {uncontrolled}" if eager_is_slower else None
     if abs(change_us) < controlled.us:
         return f"{change_us:+.2f} µs is under the floor of {controlled}"
-    eager = f"eager's time changed by {eager_us / before.reference_us:+.1%}"
-    return (
-        f"{eager}, so the speedup shows no clear change, and {change_us:+.2f} µs is under the floor of {uncontrolled}"
-    )
+    unclear = f"the speedup shows no clear change, with eager's time at {eager_us / before.reference_us:+.1%}"
+    return f"{change_us:+.2f} µs is under the floor of {uncontrolled}, and {unclear}"
 
 
 def _moves(

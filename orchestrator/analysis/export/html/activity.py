@@ -24,11 +24,16 @@ def plots(run: Run, cases: list[Fields]) -> list[Plot]:
     legend = _legend(rows)
     names = np.array([row["family"] if row["family"] in legend else _THE_REST for row in rows])
     table_rows = np.array([row["at"] for row in rows])
+    slots = _slots(lanes, start_s, start_s + wall_s)
+    depth = int(slots.max()) + 1
+    thickness = Marks.thickness / depth
+    places = (lanes + (slots - (depth - 1) / 2) * thickness).round(3)
 
     def bars(name: str) -> Marks:
         inside = names == name
         left, right = (rounded(seconds[inside] / unit_s, 7) for seconds in (start_s, start_s + wall_s))
-        return Marks("bars", name, legend[name], left, lanes[inside].tolist(), table_rows[inside].tolist(), ends=right)
+        y, found = places[inside].tolist(), table_rows[inside].tolist()
+        return Marks("bars", name, legend[name], left, y, found, ends=right, thickness=thickness)
 
     busy = [_covered_s(start_s[lanes == lane], wall_s[lanes == lane]) / span_s for lane in range(len(workers))]
     labelled = range(0, len(workers), -(-len(workers) // _MAX_LABELS))
@@ -37,9 +42,19 @@ def plots(run: Run, cases: list[Fields]) -> list[Plot]:
     caption += "A worker can have several cases at once. It is busy while it has any, even if its GPU is idle."
     if resumes_s:
         caption += " An upright line is a resume; the pause before it is left out."
-    x, height = Axis(f"{unit} from the first case"), min(100 + 24 * len(workers), 700)
+    x, height = Axis(f"{unit} from the first case"), min(100 + max(24, 8 * depth) * len(workers), 700)
     views, resumes = {"": [*map(bars, legend)]}, [resume_s / unit_s for resume_s in resumes_s]
     return [Plot("Cases on each worker, by family", caption, x, y, views, height, x_rules=resumes)]
+
+
+def _slots(lanes: np.ndarray, start_s: np.ndarray, end_s: np.ndarray) -> np.ndarray:
+    """Gives each case a line within its worker's lane, so that cases that run at once do not hide each other."""
+    slots, free_from = np.zeros_like(lanes), defaultdict[int, dict[int, float]](dict)
+    for at in np.argsort(start_s):
+        lines = free_from[lanes[at]]
+        slots[at] = slot = next((one for one, free_s in lines.items() if free_s <= start_s[at] + 1e-3), len(lines))
+        lines[slot] = end_s[at]
+    return slots
 
 
 def _covered_s(start_s: np.ndarray, wall_s: np.ndarray) -> float:

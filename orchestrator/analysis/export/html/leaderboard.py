@@ -33,11 +33,12 @@ def leaderboard_page(reader: Reader, leaderboard: Leaderboard) -> str:
 
 def _row(case: CaseRanking) -> Fields:
     entries = case.entries.items()
-    notes = [spell_winners(case.winners)] if len(case.winners) > 1 else []
-    notes += [f"winner from Python: {spell_winners(case.call_winners)}"] if case.call_winners else []
-    notes += [f"{label} {entry.status}: {entry.reason}" for label, entry in entries if entry.status in FAILURES]
-    notes += [f"{label} is flagged {', '.join(entry.flags)}" for label, entry in entries if entry.flags]
     flags = list(dict.fromkeys(flag for _, entry in entries for flag in entry.flags))
+    notes = [f"{label} {entry.status}: {entry.reason}" for label, entry in entries if entry.status in FAILURES]
+    notes += [spell_winners(case.winners)] if len(case.winners) > 1 else []
+    if case.call_winners and set(case.call_winners) != set(case.winners):
+        notes.append(f"fastest from Python: {', '.join(case.call_winners)}")
+    notes += [f"{flag} in {', '.join(label for label, one in entries if flag in one.flags)}" for flag in flags]
     figures = {f"{label} {name}": getattr(entry, name) for label, entry in entries for name in _FIGURES}
     return vars(case) | figures | {"note": "; ".join(notes), "flags": flags}
 

@@ -33,6 +33,7 @@ class Marks:
     cases: Sequence[int] = ()  # Each one's row in the table of cases.
     labels: Sequence[str] = ()  # What hovering says of those that are not cases.
     ends: Sequence[float] = ()
+    thickness: float = 0.76  # Of a bar, in the units of y.
 
 
 @dataclass(frozen=True)

@@ -100,8 +100,9 @@ function mountCases(root) {
 
   async function openCase(row, toggle) {
     const line = toggle.closest("tr");
-    if (line.nextElementSibling?.className === "opened") line.nextElementSibling.remove();
-    if (!toggle.open) return;
+    const hasPanel = line.nextElementSibling?.className === "opened";
+    if (hasPanel && !toggle.open) line.nextElementSibling.remove();
+    if (hasPanel || !toggle.open) return;
     const panel = Object.assign(element("td", "", ...describeCase(data, row)), { colSpan: line.cells.length });
     line.after(element("tr", "opened", panel));
     details ??= unpackData(root);
@@ -137,14 +138,16 @@ function mountCases(root) {
     show();
   }
 
-  function follow() {
+  async function follow() {
     const place = history.state;
     history.replaceState(null, "");
     typingIn = null;
     show();
-    for (const row of place?.open ?? []) root.querySelector(`details[data-row="${row}"]`)?.setAttribute("open", "");
-    if (place) scrollTo(0, place.top);
-    else if (location.hash.startsWith("#cases?")) goTo(root.closest("section"));
+    if (!place) return location.hash.startsWith("#cases?") && goTo(root.closest("section"));
+    for (const toggle of root.querySelectorAll("details")) {
+      if (place.open.includes(toggle.dataset.row)) await openCase(toggle.dataset.row, Object.assign(toggle, { open: true }));
+    }
+    scrollTo(0, place.top);
   }
 
   // A link to the filter that is already set changes no URL, and must still lead to the table.

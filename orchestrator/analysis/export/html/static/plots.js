@@ -75,7 +75,7 @@ function addMarks(figure, marks, count) {
   if (kind === "line") figure.scatter({ x, y, size: 6, fill_color: color, line_color: null });
   if (kind === "ticks") figure.segment({ x0: x, x1: x, y0: y.map((at) => at - 0.38), y1: y.map((at) => at + 0.38), line_color: color, line_width: 2.5 });
   // Most bars are narrower than a pixel, and their outline keeps them from washing out.
-  if (kind === "bars") figure.hbar({ left: x, right: ends, y, height: 0.76, fill_color: color, line_color: color, line_width: 0.3 });
+  if (kind === "bars") figure.hbar({ left: x, right: ends, y, height: marks.thickness, fill_color: color, line_color: color, line_width: 0.3 });
 }
 
 function makeFigure(plot, allMarks, area) {
@@ -130,11 +130,11 @@ class PlotArea {
     const [left, top] = [event.clientX - corner.left, event.clientY - corner.top];
     if (!this.view?.frame.bbox.contains(left, top)) return null;
     const { x_scale: xScale, y_scale: yScale } = this.view.frame;
-    const halfLane = Math.abs(yScale.compute(0.38) - yScale.compute(0));
+    const halfLane = Math.abs(yScale.compute(0.5) - yScale.compute(0));
     let best = { distance: REACH };
     for (const marks of this.marks.filter((one) => one.cases.length || one.labels.length)) {
       const [xs, ys] = [xScale.v_compute(marks.x), yScale.v_compute(marks.y)];
-      const [ends, thickness] = marks.kind === "bars" ? [xScale.v_compute(marks.ends), halfLane] : [xs, 0];
+      const [ends, thickness] = marks.kind === "bars" ? [xScale.v_compute(marks.ends), halfLane * marks.thickness] : [xs, 0];
       xs.forEach((x, at) => {
         const off = Math.hypot(Math.max(x - left, left - ends[at], 0), Math.max(Math.abs(ys[at] - top) - thickness, 0));
         // A case wins over a mean that lies on it.
