@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from orchestrator.analysis.formatting import counted
+from orchestrator.analysis.formatting import counted, short_args
 from orchestrator.lake.results import SLOW_GPU
 from orchestrator.records import FAILURES, Flag, Status
 
@@ -15,14 +15,14 @@ _FLAG_MEANINGS: dict[str, str] = {
     Flag.BELOW_FLOOR: "The candidate was timed as faster than the GPU can be, so it gets no speedup.",
     Flag.BOOST_CLOCKS: "So near the GPU's peak FLOP rate that a sustained load would be slower, at the power limit.",
     Flag.BOUNDS_UNCHECKED: "The kernel could not be run with guard pages around all its tensors.",
-    Flag.CALLS_REFERENCE: "The candidate called the very operator that it stands in for.",
+    Flag.CALLS_REFERENCE: "The candidate called the PyTorch operator that it is meant to replace.",
     Flag.FEW_CORES: "The workers had too few cores, so waits for the CPU may be in the times.",
     Flag.INTERMITTENT: "The case passes alone, but its kernel kills a worker now and then, or fails after other cases.",
     Flag.INTERPRETED: "Checked in Triton's interpreter on a CPU, and not timed.",
     Flag.NOISY: "The interval of a speedup spans more than a factor of two, so summaries leave it out.",
     Flag.NOT_SANITIZED: "compute-sanitizer was asked for, and could not finish.",
     Flag.NO_GRAPH: "Timed without a CUDA graph, so the device's time holds the gaps between launches.",
-    Flag.NO_KERNEL: "A side launched nothing, as views do, so there is no speedup on the device.",
+    Flag.NO_KERNEL: "Eager or the candidate launched no kernel, as views do, so there is no speedup on the device.",
     Flag.OVERCOUNTED: "Eager was faster than the case's bytes or FLOPs allow, so those counts are too high.",
     Flag.RANKS_SHARE_GPU: "There were fewer GPUs than ranks, so the case was checked and not timed.",
     Flag.SHARED: "Another process was using the GPU, which may have slowed either side.",
@@ -34,7 +34,7 @@ _FLAG_MEANINGS: dict[str, str] = {
     Flag.WEAK: "It passed on inputs that could not tell a wrong kernel from a right one.",
 }
 _NOT_CHECKED: dict[str, str] = {
-    Status.UNSUPPORTED: "that the backend declined",
+    Status.UNSUPPORTED: "unsupported",
     Status.SKIPPED: "skipped",
     Status.REFERENCE_FAILED: "that eager itself could not run",
     Status.CHECK_FAILED: "on which the checker itself raised",
@@ -69,11 +69,15 @@ def what_was_measured(summary: "Summary", subject: str = "This run") -> str:
 
 
 def _not_checked(summary: "Summary") -> str:
-    parts = [
-        f"{count:,} {_NOT_CHECKED.get(status, f'with the status {status}, from a later version')}"
-        for status, count in summary.statuses.items()
-        if status not in (Status.PASSED, *FAILURES)
-    ]
+    parts = []
+    for status, count in summary.statuses.items():
+        if status not in (Status.PASSED, *FAILURES):
+            sharing, reason = summary.main_reasons.get(status, (0, ""))
+            some = "" if sharing == count else f"{sharing:,} of them: "
+            why = f" ({some}{short_args(reason)})" if reason else ""
+            parts.append(
+                f"{count:,} {_NOT_CHECKED.get(status, f'with the status {status}, from a later version')}{why}"
+            )
     if (missing := summary.run.planned - summary.total["cases"]) > 0:
         parts.append(f"{missing:,} with no result")
     return f"Not checked: {', '.join(parts)}." if parts else ""

@@ -64,19 +64,18 @@ function styleAxis(figure, side, axis, pixels) {
   placeTicks();
 }
 
-function addMarks(figure, marks) {
+function addMarks(figure, marks, count) {
   const { kind, x, y, ends } = marks;
   const color = colourOf(marks.colour);
-  if (kind === "dots") {
-    // The more dots, the finer each.
-    const [size, alpha] = x.length < 300 ? [7, 0.8] : x.length < 3000 ? [4.5, 0.55] : [3.2, 0.4];
-    figure.scatter({ x, y, size, fill_color: color, fill_alpha: alpha, line_color: null });
-  }
+  // The more dots a plot has, the finer each.
+  const [size, alpha] = count < 300 ? [7, 0.8] : count < 3000 ? [4.5, 0.55] : [3.2, 0.4];
+  if (kind === "dots") figure.scatter({ x, y, size, fill_color: color, fill_alpha: alpha, line_color: null });
+  if (kind === "rings") figure.scatter({ x, y, size, fill_color: null, line_color: color, line_width: 1.5 });
   if (kind === "line" || kind === "guide") figure.line({ x, y, line_color: color, line_width: 1.5 });
   if (kind === "line") figure.scatter({ x, y, size: 6, fill_color: color, line_color: null });
   if (kind === "ticks") figure.segment({ x0: x, x1: x, y0: y.map((at) => at - 0.38), y1: y.map((at) => at + 0.38), line_color: color, line_width: 2.5 });
   // Most bars are narrower than a pixel, and their outline keeps them from washing out.
-  if (kind === "bars") figure.hbar({ left: x, right: ends, y, height: 0.76, fill_color: color, line_color: color, line_width: 0.3 });
+  if (kind === "bars") figure.hbar({ left: x, right: ends, y, height: marks.thickness, fill_color: color, line_color: color, line_width: 0.3 });
 }
 
 function makeFigure(plot, allMarks, area) {
@@ -98,7 +97,7 @@ function makeFigure(plot, allMarks, area) {
   for (const [dimension, rules] of [["height", plot.x_rules], ["width", plot.y_rules]]) {
     for (const location of rules) figure.add_layout(new Bokeh.Span({ dimension, location, line_color: colourOf("muted") }));
   }
-  for (const marks of allMarks) addMarks(figure, marks);
+  for (const marks of allMarks) addMarks(figure, marks, Math.max(...allMarks.map((one) => one.x.length)));
   return figure;
 }
 
@@ -131,11 +130,11 @@ class PlotArea {
     const [left, top] = [event.clientX - corner.left, event.clientY - corner.top];
     if (!this.view?.frame.bbox.contains(left, top)) return null;
     const { x_scale: xScale, y_scale: yScale } = this.view.frame;
-    const halfLane = Math.abs(yScale.compute(0.38) - yScale.compute(0));
+    const halfLane = Math.abs(yScale.compute(0.5) - yScale.compute(0));
     let best = { distance: REACH };
     for (const marks of this.marks.filter((one) => one.cases.length || one.labels.length)) {
       const [xs, ys] = [xScale.v_compute(marks.x), yScale.v_compute(marks.y)];
-      const [ends, thickness] = marks.kind === "bars" ? [xScale.v_compute(marks.ends), halfLane] : [xs, 0];
+      const [ends, thickness] = marks.kind === "bars" ? [xScale.v_compute(marks.ends), halfLane * marks.thickness] : [xs, 0];
       xs.forEach((x, at) => {
         const off = Math.hypot(Math.max(x - left, left - ends[at], 0), Math.max(Math.abs(ys[at] - top) - thickness, 0));
         // A case wins over a mean that lies on it.
@@ -156,9 +155,8 @@ class PlotArea {
       const { label, format } = this.plot[side];
       return `${label ? `${label}: ` : ""}${FORMATS[format](marks[side][at])}`;
     });
-    const series = this.marks.filter((one) => one.kind === marks.kind).length > 1 && marks.name !== name ? [marks.name] : [];
-    const shown = args.length > 240 ? `${args.slice(0, 240)}…` : args;
-    showTooltip(event, element("b", "", name), " ", element("code", "", shown), element("div", "", [...series, ...figures].join(" · ")));
+    const series = this.marks.filter((one) => !["ticks", "guide"].includes(one.kind)).length > 1 && marks.name !== name ? [marks.name] : [];
+    showTooltip(event, element("b", "", name), " ", element("code", "", args), element("div", "", [...series, ...figures].join(" · ")));
   }
 
   click(event) {
