@@ -1,4 +1,4 @@
-# Every key is described in orchestrator/config.py and docs/configuration.md.
+# Every key is described in docs/reference.md.
 defaults:
   - schema
   - backend: triton

@@ -2,6 +2,8 @@
 
 A `Config` is frozen, and validates itself as it is built. A command builds one in `cli.composition.settle`. A derived
 run (a variant, a second measurement, a commit under bisect) builds its own with `dataclasses.replace`.
+
+Each field's comment, beside it or on the line above, is its entry in docs/reference.md.
 """
 
 import os
@@ -24,51 +26,51 @@ BUILT_IN_BACKENDS = (*SELF_CONTAINED_BACKENDS, DIRECTORY_BACKEND, "orchestrator.
 
 @dataclass(frozen=True)
 class ClusterConfig:
-    device: str = "auto"  # gpu, cpu, or auto: GPUs, unless Ray is embedded and the machine has none
-    gpus: int | None = None  # how many the run must have; null takes every free one
-    gpu_type: str | None = None  # Ray's name for the model, such as A100; null takes any one model
-    cpu_workers: int | None = None  # workers when there is no GPU; null is one a core, up to 8
-    address: str | None = None  # a Ray cluster to attach to; null reads RAY_ADDRESS, else Ray starts embedded
-    simulate: bool = False  # run the pool as logical GPUs on CPU, with no timing
-    wait_s: float = 30.0  # how long a run waits for its pool, or with no worker left, for one to return
-    gpu_memory_gb: int | None = None  # the GPU's size as it is sold, such as 80; null takes any one size
-    # Let embedded Ray take GPUs that other programs are using.
+    device: str = "auto"  # gpu or cpu. auto means gpu, unless the command starts Ray on a machine with none
+    gpus: int | None = None  # How many GPUs the run must have. null takes every free one
+    gpu_type: str | None = None  # Ray's name for the GPU model, such as A100
+    cpu_workers: int | None = None  # Workers when there is no GPU. null means one per core, up to 8
+    address: str | None = None  # A Ray head's HOST:PORT, or auto. null uses RAY_ADDRESS, or else starts Ray
+    simulate: bool = False  # Run the pool on the CPU, with no timing
+    wait_s: float = 30.0  # How long to wait for the pool, or for a new worker after all are lost
+    gpu_memory_gb: int | None = None  # The GPU's memory as it is sold, such as 80
+    # Also use this machine's GPUs that other programs are using. ORCHESTRATOR_SHARE_GPUS=1 changes the default
     share_gpus: bool = field(default_factory=lambda: os.environ.get("ORCHESTRATOR_SHARE_GPUS") in ("1", "true"))
-    engines: int | None = None  # engine processes on each GPU; null suits its cores, its memory and the sweep's size
+    engines: int | None = None  # Engine processes per GPU. null chooses by cores, memory and the number of cases
 
 
 @dataclass(frozen=True)
 class SuiteConfig:
-    name: str = "sample"
-    path: str | None = None  # a file, folder or glob of rows; for edge, the rows or problems to derive from
-    synthetic: bool = False  # keep the rows marked is_synthetic, which no model calls
-    precision: str = "fp32"  # or fp16 or bf16: what KernelBench's models and inputs are cast to
+    name: str = "sample"  # Set by suite=
+    path: str | None = None  # A file, folder or glob, for the suites file, problems and edge
+    synthetic: bool = False  # Keep the rows marked is_synthetic, which no model calls
+    precision: str = "fp32"  # Cast KernelBench's models and inputs to fp32, fp16 or bf16
 
 
 @dataclass(frozen=True)
 class OperatorsConfig:
-    family: str | None = None  # one family; null is all
-    include: list[str] = field(default_factory=list)  # globs of operators; empty is all
-    exclude: list[str] = field(default_factory=list)  # globs of operators
-    models: list[str] = field(default_factory=list)  # globs of models; empty is all
-    top: int | None = None  # keep the N largest cases of each operator
-    cases: list[str] = field(default_factory=list)  # case ids; empty is all
-    changed_since: str | None = None  # a run; leaves out the cases whose results in it still hold
+    family: str | None = None  # Set by operators=
+    include: list[str] = field(default_factory=list)  # Keep these operators: `relu`, `add*`, `aten.add.Tensor`
+    exclude: list[str] = field(default_factory=list)  # Leave out these operators
+    models: list[str] = field(default_factory=list)  # Keep the cases of these models: `resnet*`, `TIMM/*`
+    top: int | None = None  # Keep the N cases of each operator that have the largest inputs
+    cases: list[str] = field(default_factory=list)  # Keep the cases with these ids
+    changed_since: str | None = None  # Keep only the cases that may have changed since this run
 
 
 @dataclass(frozen=True)
 class MeasureConfig:
-    timing: bool = True  # false checks without timing
-    timeout_s: float = 120.0  # for one case, apart from its builds
-    build_timeout_s: float | None = None  # for the builds of one case; null is five times timeout_s
-    tolerance: str = "strict"  # or tf32, or a multiple of the bound such as 4x
-    sanitize: int = 0  # how many cases of each operator also run under compute-sanitizer
-    cache: str = "auto"  # on a GPU: steady, cold, warm, or auto (the baseline's mode, else steady)
-    timer: str = "auto"  # for cache=cold: cupti, events, or auto (CUPTI where it works)
-    precision_pct: float = 1.0  # sampling stops once the speedup's 95% interval is within this
-    min_samples: int = 8  # a side
-    max_samples: int = 64  # a side
-    budget_ms: float = 8.0  # past min_samples, sampling stops after this much wall time
+    timing: bool = True  # false checks the kernels without timing them
+    timeout_s: float = 120.0  # The time limit for one case, not counting compilation
+    build_timeout_s: float | None = None  # The time limit for compiling one case. null means five times timeout_s
+    tolerance: str = "strict"  # strict, tf32, or a multiple of the error bound such as 4x
+    sanitize: int = 0  # How many cases of each operator also run under compute-sanitizer
+    cache: str = "auto"  # The state of L2: steady, warm or cold. auto follows the baseline, or else is steady
+    timer: str = "auto"  # For cache=cold: cupti or events. auto uses CUPTI where it works
+    precision_pct: float = 1.0  # Sampling stops when the speedup's 95% interval is within this
+    min_samples: int = 8  # The fewest samples of each side. A GPU may take half as many
+    max_samples: int = 64  # The most samples of each side
+    budget_ms: float = 8.0  # After min_samples, sampling stops at this much wall time
 
     @property
     def build_limit_s(self) -> float:
@@ -83,18 +85,18 @@ class MeasureConfig:
 
 @dataclass(frozen=True)
 class LakeConfig:
-    uri: str = "results"  # a folder, or s3://bucket/prefix
+    uri: str = "results"  # A folder, or s3://bucket/prefix
 
 
 @dataclass(frozen=True)
 class TuneConfig:
     """Only `tune` takes these, so they are no part of a `Config`."""
 
-    space: dict[str, list[Any]] = field(default_factory=dict)  # the values to try for each keyword argument
-    trials: int = 1000  # the most settings that are screened on one case
-    budget_s: float | None = None  # screening stops after this much wall time
-    within_pct: float = 3.0  # how much slower than its best a case may be, so as to share a config
-    reuse: bool = True  # take the lake's trials of the same code, settings and GPU model
+    space: dict[str, list[Any]] = field(default_factory=dict)  # tune.space.NAME=1,2,4 or range(2,6): values to try
+    trials: int = 1000  # The most settings to screen on one case
+    budget_s: float | None = None  # Screening stops after this long. Every case gets 16 trials before any gets more
+    within_pct: float = 3.0  # How much slower than its best a case may be, so that it can share a config
+    reuse: bool = True  # Reuse stored trials. Turn it off after editing code outside the kernel folder
 
     def __post_init__(self) -> None:
         for name, value in {"trials": self.trials, "budget_s": self.budget_s}.items():
@@ -106,18 +108,18 @@ class TuneConfig:
 
 @dataclass(frozen=True)
 class Config:
-    backend: dict[str, Any] = field(default_factory=dict)  # _target_, an optional name, and the class's arguments
+    backend: dict[str, Any] = field(default_factory=dict)  # [Its class, name and arguments](backends.md#settings)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     suite: SuiteConfig = field(default_factory=SuiteConfig)
     operators: OperatorsConfig = field(default_factory=OperatorsConfig)
     measure: MeasureConfig = field(default_factory=MeasureConfig)
     lake: LakeConfig = field(default_factory=LakeConfig)
     sandbox: Sandbox = field(default_factory=Sandbox)  # for submissions; a sweep runs your own code, and has none
-    plugins: list[str] = field(default_factory=list)  # modules or .py files for workers to import: operators, recipes
-    seed: int = 0  # inputs depend on this and the case id alone
-    resume: str | None = None  # a run to finish
-    baseline: str | None = None  # a run to judge this one against, or accepted
-    tags: dict[str, str] = field(default_factory=dict)  # stored with the run
+    plugins: list[str] = field(default_factory=list)  # Modules or .py files that define custom operators and recipes
+    seed: int = 0  # The inputs depend only on this and the case id
+    resume: str | None = None  # A run to finish
+    baseline: str | None = None  # A run to compare this one with, or accepted
+    tags: dict[str, str] = field(default_factory=dict)  # Labels to store with the run, such as tags.branch=main
 
     def __post_init__(self) -> None:
         _validate(self)

@@ -135,8 +135,9 @@ class Environment:
 class Measurement:
     """The outcome of one case. Each field after `case` is a column of the lake's table `measurements`.
 
-    To add a column, declare it here with its meaning and a default of None, and list it in results/README.md. A field
-    of the same name in the engine's `Verdict`, `Timing` or `GpuState` fills it.
+    To add a column, declare it here with its meaning and a default of None, and run `python -m harness.reference`.
+    A field of the same name in the engine's `Verdict`, `Timing` or `GpuState` fills it. Any other source needs a line
+    in `as_row`.
     """
 
     case: Case

@@ -33,7 +33,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 
 # The files whose tests take tens of seconds. They go first, so that the short tests fill in at the end.
 _SLOW = [f"test_{name}" for name in ("stopping", "resume", "faults", "sweep", "cluster", "html", "s3", "packaging")]
-_SLOW += ["test_tutorial", "test_engine", "test_reported_bugs"]
+_SLOW += ["test_manual", "test_engine", "test_reported_bugs"]
 _FORKS = pytest.StashKey[str | None]()
 
 

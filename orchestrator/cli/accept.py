@@ -20,7 +20,7 @@ _EXAMPLES = """examples:
 
 
 def main(argv: list[str]) -> Exit:
-    parser = Parser("accept", "Make a run's results the new normal. operators.* narrows it.", _EXAMPLES)
+    parser = Parser("accept", "Make a run's results the accepted levels. operators.* selects cases.", _EXAMPLES)
     parser.add_argument("run", metavar="RUN")
     parser.add_overrides()
     parser.add_argument("--reason", required=True, type=storable, metavar="TEXT", help="why; stored in the lake")

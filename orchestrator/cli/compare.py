@@ -20,7 +20,7 @@ _MAX_CASES = 10
 
 
 def main(argv: list[str]) -> Exit:
-    parser = ReadingParser("compare", "Judge run NEW against run BASE, or against `accepted`.", "BASE NEW", csv=True)
+    parser = ReadingParser("compare", "Compare run NEW with run BASE, or with `accepted`.", "BASE NEW", csv=True)
     add_file_flags(parser)
     args = parser.read(argv, at_least=2, at_most=2)
     outputs = Outputs.of(args)

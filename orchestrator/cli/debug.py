@@ -78,9 +78,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("case", metavar="CASE", help="a case's id, or the start of one")
     parser.add_overrides()
-    parser.add_argument("--run", metavar="RUN", help="take them from this run, and not from the newest")
+    parser.add_argument("--run", metavar="RUN", help="take the case and backend from this run, not the newest")
     parser.add_argument("--pdb", action="store_true", help="stop in the debugger at the failure")
-    parser.add_argument("--repro", metavar="FILE", type=user_path, help="write a script that fails likewise")
+    parser.add_argument("--repro", metavar="FILE", type=user_path, help="write a script that reproduces the failure")
     parser.add_argument("--sanitize", action="store_true", help="also run the candidate under compute-sanitizer")
     parser.add_argument("--profile", action="store_true", help="list the kernels that each side launches")
     return parser

@@ -31,7 +31,7 @@ _FIELDS += ["before_versions", "after_versions"]
 
 
 def main(argv: list[str]) -> Exit:
-    parser = Parser("history", "Show the steps in time, and in failures, over a lake's complete runs.", _EXAMPLES)
+    parser = Parser("history", "Show when times changed and cases began to fail, over a lake's runs.", _EXAMPLES)
     parser.add_overrides()
     parser.add_argument("--cases", action="store_true", help="follow each case, as operators.cases does too")
     parser.add_argument("--limit", type=positive, metavar="N", help="only the newest N runs of each series")

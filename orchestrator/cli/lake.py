@@ -32,14 +32,14 @@ _FIELDS = ["run_id", "started_at", "backend", "gpu_name", "parent_run_id", "tags
 
 
 def main(argv: list[str]) -> Exit:
-    parser = Parser("lake", "Look after a lake. Each action has its own --help.", _EXAMPLES)
+    parser = Parser("lake", "Merge a lake's files, or remove old runs. Each action has its own --help.", _EXAMPLES)
     parser.add_argument("action", choices=["compact", "prune"])
     action = parser.parse_args(argv[:1]).action
     return _compact(argv[1:]) if action == "compact" else _prune(argv[1:])
 
 
 def _compact(argv: list[str]) -> Exit:
-    args = ReadingParser("lake compact", "Leave each complete run as one part for each table.").read(argv, at_most=0)
+    args = ReadingParser("lake compact", "Merge each complete run into one file for each table.").read(argv, at_most=0)
     done = compact(Store(args.lake))
     for problem in done.problems:
         complain(UserError(problem))

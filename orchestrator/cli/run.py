@@ -70,7 +70,7 @@ def _parser() -> Parser:
     epilog = (
         f"config groups (GROUP=OPTION; --cfg job shows every key):\n{groups}\n\nother commands: {', '.join(VERBS)}\n"
     )
-    parser = Parser("", "Check and time kernels against PyTorch eager, into a Parquet lake.", epilog + _EXAMPLES)
+    parser = Parser("", "Run a sweep: check and time kernels against PyTorch eager.", epilog + _EXAMPLES)
     parser.add_overrides()
     parser.add_argument("--multirun", "-m", action="store_true", help="run each combination of comma-separated values")
     parser.add_argument("--json", action="store_true", help="print the outcome as JSON; for several runs, a list")

@@ -44,7 +44,7 @@ def _columns_of(record: type) -> dict[str, tuple[pa.DataType, str]]:
     return columns
 
 
-# Name: type and meaning. results/README.md shows these to analysts, and a test keeps the two equal.
+# Name: type and meaning. `python -m harness.reference` copies these into results/README.md.
 _EVERY_TABLE = {
     "schema_version": (_INT, "Version of the lake's format"),
     "run_id": (_TEXT, "The run, as `r<UTC date>-<time>-<random>`"),

@@ -66,11 +66,11 @@ _FIOSETOWN, _SIOCSPGRP, _CAPABILITY_VERSION, _INT = 0x8901, 0x8902, 0x20080522, 
 
 @dataclass(frozen=True)
 class Sandbox:
-    enabled: bool = True  # false runs submissions with all of the user's rights
-    memory_gb: float | None = None  # of the host, for a submission's processes together; null is half of the node's
-    disk_gb: float = 4.0
-    processes: int = 512  # threads count too
-    read: list[str] = field(default_factory=list)  # more folders that it may read, such as CUTLASS's headers
+    enabled: bool = True  # false runs submissions with all of your rights. Sweeps never have a sandbox
+    memory_gb: float | None = None  # A submission's limit on host memory. null means half of the node's
+    disk_gb: float = 4.0  # A submission's limit on files
+    processes: int = 512  # A submission's limit on processes and threads
+    read: list[str] = field(default_factory=list)  # More folders that it may read, such as CUTLASS's headers
 
     def checked(self, lake: Path | None) -> "Sandbox | None":
         """On the driver: what to send to the workers, which is None for no sandbox."""

@@ -5,7 +5,6 @@ import re
 import shutil
 from datetime import UTC, datetime
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -14,7 +13,7 @@ from harness.lakes import Synthetic, cases
 from orchestrator import Lake
 from orchestrator.lake.levels import read_acceptances, read_based_on
 from orchestrator.lake.reader import Reader
-from orchestrator.lake.schema import COLUMNS, SCHEMAS
+from orchestrator.lake.schema import SCHEMAS
 from orchestrator.lake.store import Store
 
 PAGE = (ROOT / "results/README.md").read_text()
@@ -22,27 +21,6 @@ FIXTURE = ROOT / "examples/lake"
 # Two real nights of baseline=accepted on a CPU, and an acceptance between them. Like the example, never rewrite it.
 FORMAT_2 = ROOT / "tests/lake/format_2"
 FORMAT_3 = ROOT / "tests/lake/format_3"  # Likewise.
-TYPES = {
-    "string": pa.string(),
-    "int64": pa.int64(),
-    "float32": pa.float32(),
-    "boolean": pa.bool_(),
-    "date": pa.date32(),
-    "float64": pa.float64(),
-    "list of string": pa.list_(pa.string()),
-    "list of float32": pa.list_(pa.float32()),
-    "map of string": pa.map_(pa.string(), pa.string()),
-    "map of int64": pa.map_(pa.string(), pa.int64()),
-    "map of float64": pa.map_(pa.string(), pa.float64()),
-    "timestamp, UTC": pa.timestamp("us", "UTC"),
-}
-
-
-@pytest.mark.parametrize("table", COLUMNS)
-def test_the_analysts_page_has_every_column_with_its_type_and_meaning(table):
-    section = PAGE.split(f"\n## {table}\n")[1].split("\n## ")[0]
-    listed = re.findall(r"(?m)^\| `(\w+)` \| (.*?) \| (.*) \|$", section)
-    assert [(name, (TYPES[kind], meaning)) for name, kind, meaning in listed] == list(COLUMNS[table].items())
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """`serve` as its clients see it. The sandbox is tried only on files and servers that the test makes."""
 
+import re
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.helpers import ONE_CPU, finish, rows, wait_until
+from harness.helpers import ONE_CPU, ROOT, finish, rows, wait_until
 from harness.service import COPY, PROBLEM, SOLUTION, WRONG, Service
 from orchestrator.platform import sandbox
 
@@ -51,6 +52,15 @@ def test_a_submission_is_polled_until_it_is_in_the_lake(service, folder):
     assert service.call("/submissions", submission(SOLUTION)).json() == done
     assert [row["passed"] for row in rows(folder, "evaluations") if row["key"] == first["key"]] == [True]
     assert service.call("/submissions/0123").status_code == 404
+
+
+def test_the_manuals_client(service, folder, capsys, monkeypatch):
+    client = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/serve.md").read_text())[1]
+    client, replaced = re.subn(r"http://[\d.:]+", service.url, client)
+    assert replaced == 1
+    monkeypatch.setenv("no_proxy", "*")
+    exec(client.replace("~/.local/state/orchestrator", str(folder)), {})
+    assert capsys.readouterr().out == "done True True\n"
 
 
 def test_a_batch_is_taken_whole_or_refused_and_is_answered_in_order(service):

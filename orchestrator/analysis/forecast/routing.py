@@ -13,7 +13,8 @@ from orchestrator.lake.runs import Run
 from orchestrator.operators.families import family
 from orchestrator.records import Flag
 
-# Host time that a sweep does not see, in microseconds for each call. docs/faster-model.md says how each was found.
+# Host time that a sweep does not see, in microseconds for each call. These were fitted to the first eight models of
+# benchmarks.models.training_steps, on one H100's host.
 FRAMEWORK_US = 23.0  # Modules and autograd, around any call of a model.
 VIEWS_US = 38.0  # The reshapes and transposes around a matrix product, which a capture leaves out.
 # Those two times are multiplied by the host's pace, which differs between models and from one hour to the next.

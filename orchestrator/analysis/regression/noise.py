@@ -1,4 +1,16 @@
-"""How far a time moves from run to run when nothing has changed. Pure. All changes are logarithms of ratios."""
+"""How far a time moves from run to run when nothing has changed. Pure. All changes are logarithms of ratios.
+
+A case's noise bound is the largest of these:
+
+- z standard deviations (`critical_z`) of eager's changes between the two runs, among cases of like length (`pooled`)
+- z standard deviations of the case's own steps over the last eight runs of the baseline's branch (`historical`)
+- z standard errors from the two speedups' own intervals (in verdicts.py)
+- a little more than the luckiest case in a thousand gained, where there are that many (`tails`)
+- for a level that rests on one run, a little more than eager gained in any case (`luck`). A slowdown within that
+  becomes part of the level.
+
+For times from Python, the change in the host's speed is added (`of_host`).
+"""
 
 import math
 from dataclasses import dataclass, fields

@@ -1,4 +1,4 @@
-"""The verdict on one case, from its results in two runs. Pure. docs/regressions.md gives the floors."""
+"""The verdict on one case, from its results in two runs. Pure. docs/regressions.md gives the thresholds (floors)."""
 
 import math
 from collections.abc import Callable

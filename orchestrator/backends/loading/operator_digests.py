@@ -3,6 +3,10 @@
 Every sweep stores these, so they come from a scan of the text, which is far quicker than parsing it. The scan errs in
 one direction: it may count a file that a kernel never uses. What a kernel loads from outside its folder is left to
 loaded_files.py.
+
+A data file, header or C++ source in the kernel folder counts for each operator whose Python uses `__file__` or
+`sys.path`, unless it lies in the folder of an operator that this one does not name. An operator that computes what it
+loads, as with `import_module`, `exec` or `rglob`, depends on the whole folder.
 """
 
 import hashlib
