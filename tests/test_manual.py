@@ -23,7 +23,7 @@ def page(name):
 
 @pytest.fixture
 def follow(tmp_path):
-    """Runs a page's `sh` and `python` blocks. A `text` block is part of the last output, where `...` is any lines."""
+    """Runs a page's `sh` and `python` blocks. A `text` block is part of the last output, where `...` is any text."""
     module, function = re.search(r'(?m)^orchestrator = "(.*):(.*)"', (ROOT / "pyproject.toml").read_text()).groups()
     scripts = {
         "orchestrator": COMMAND.format(python=warm.python(), module=module, function=function),
@@ -42,7 +42,7 @@ def follow(tmp_path):
         assert blocks
         for kind, block in blocks:
             if kind == "text":
-                parts = (re.escape(" ".join(part.split())) for part in block.split("\n...\n"))
+                parts = (re.escape(" ".join(part.split())) for part in block.split("..."))
                 assert re.search(".*".join(parts), " ".join(done.stdout.split())), (block, done.stdout)  # noqa: F821
                 continue
             command = ["bash", "-ec", variables + block] if kind == "sh" else [warm.python(), "-c", block]

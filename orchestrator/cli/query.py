@@ -14,9 +14,10 @@ from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
 
 _MAX_SHOWN = 1000
-_DESCRIPTION = """Run DuckDB SQL over the view `results`, which has a row for each run and case, with the run's tags
-and the case's dtype and shapes, over `runs`, which has a row for each run, or over the tables measurements, cases,
-events, acceptances and levels."""
+_DESCRIPTION = """Run DuckDB SQL over the lake. Start with the view `results`, which has a row for each run and case.
+
+The view `runs` has a row for each run. The tables are measurements, cases, events, acceptances, levels, evaluations
+and trials."""
 _SECONDS_A_DAY, _DAYS_A_MONTH = 86_400, 30  # as DuckDB's epoch() counts them
 
 
