@@ -87,7 +87,7 @@ def jobs(size):
         functions["capture()"] = lambda: run_model(orchestrator.capture("calls.csv"))
         functions["apply()"] = lambda: run_model(orchestrator.apply(kernels="kernels"))  # of the sweep above
         functions["Evaluator"] = partial(evaluate, size.tries)
-    if size is SIZES["small"]:
+    if size.swept == 1:
         lines["debug"] = f"debug {helpers.case('neg', 'T([100], f32)').id} {SWEEP}"
         lines |= {line: line for line in WITHOUT_INPUT}
     return {name: partial(command, line) for name, line in lines.items()} | functions
