@@ -79,6 +79,9 @@ class ScriptedPool:
         events, self.events, self.starting, self.expecting = self.events, [], False, False
         return [] if self.stopped else events
 
+    def take_ended_groups(self):
+        return []
+
     def end(self):
         pass
 

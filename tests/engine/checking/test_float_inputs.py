@@ -152,7 +152,8 @@ def test_a_probability_that_is_rounded_before_1_is_subtracted_is_found(rounded):
     def kernel(x, target):
         p = x.float().softmax(-1).detach()
         gradient = (p.to(x.dtype).float() if rounded else p) - (torch.arange(200) == target[:, None]).float()
-        return reference(x.detach(), target) + ((x - x.detach()) * gradient * (target >= 0)[:, None]).sum(-1)
+        zeros = torch.where(x.isfinite(), x - x.detach(), 0)
+        return reference(x.detach(), target) + (zeros * gradient * (target >= 0)[:, None]).sum(-1)
 
     def reference(x, target):
         return functional.cross_entropy(x.float(), target, reduction="none")

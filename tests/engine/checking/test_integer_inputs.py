@@ -171,7 +171,7 @@ def skips_slot_0(bug, rows, cache, slots):
 
 
 def zero_where_masked(bug, x, mask):
-    probabilities = x.masked_fill(mask, -1e4).softmax(-1)
+    probabilities = x.tanh().masked_fill(mask, -1e4).softmax(-1)
     return probabilities if bug else probabilities * ~mask
 
 
