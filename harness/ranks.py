@@ -87,6 +87,7 @@ FAULTY = {
     "wrong_shard_order": ("all_gather_matmul", "return torch.cat(gathered(x)[::-1]) @ args[0]"),
     "wrong_on_one_rank": (None, _SUM + "return total * 1.05 if rank == 1 else total"),
     "missing_barrier": (None, _ONE_SHOT + "return total"),
+    "missing_wait": (None, "total = x.clone()\ndist.all_reduce(total, async_op=True)\ntime.sleep(0.003)\nreturn total"),
     "stale_flag": (  # The flags are never cleared.
         None,
         """

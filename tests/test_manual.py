@@ -62,7 +62,7 @@ def test_a_first_kernel_and_then_a_nightly_job(follow, tmp_path, triton_device):
 
 
 @pytest.mark.parametrize(
-    "name", ["faster-model", "tune", "evaluate", "analysis", "regressions", "configuration", "python"]
+    "name", ["faster-model", "collectives", "tune", "evaluate", "analysis", "regressions", "configuration", "python"]
 )
 def test_each_command_gives_the_exit_code_and_the_output_shown(follow, name):
     if name == "evaluate" and sandbox.why_unsupported():

@@ -2,17 +2,20 @@
 
 python -m benchmarks.timing.nccl_tests NCCL_TESTS/build [--ranks 8] [--mebibytes 1 16 256] [--within-pct 10]
 
-Build nccl-tests against the NCCL that PyTorch uses. Further arguments go to the sweep.
+nccl-tests is run with the NCCL library of PyTorch's wheel. Further arguments go to the sweep.
 """
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from harness.helpers import rows, run
+import torch
+
+from harness.helpers import finish, rows, start
 from orchestrator.operators.problems.naming import axes_of, problem_name
 
 # `size` is in bytes, of the whole buffer, as in nccl-tests. The all-reduce is in place, and the others are not.
@@ -44,8 +47,14 @@ def theirs(build, name, ranks, size):
     """The time in microseconds and the bus bandwidth. A row ends with time, algbw, busbw and errors, twice."""
     command = [build / f"{name}_perf", "-b", str(size), "-e", str(size), "-t", str(ranks), "-g", "1", "-d", "float"]
     command += ["-w", "20", "-n", "50", "-a", _SLOWEST_RANK]
-    env = os.environ | {"NCCL_SOCKET_IFNAME": "lo"}
-    output = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+    libraries = [Path(torch.__file__).parents[1] / "nvidia/nccl/lib", os.environ.get("LD_LIBRARY_PATH")]
+    env = os.environ | {"NCCL_SOCKET_IFNAME": "=lo", "LD_LIBRARY_PATH": ":".join(map(str, filter(None, libraries)))}
+    done = subprocess.run(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if done.returncode:
+        sys.exit(f"{command[0]} failed:\n{done.stdout}")
+    output, ours = done.stdout, "{}{:02}{:02}".format(*torch.cuda.nccl.version())
+    if (loaded := re.search(r"nccl-library=(\d+)", output)) and loaded[1] != ours:
+        sys.exit(f"{command[0]} loads NCCL {loaded[1]}, and PyTorch {ours}. Build it with NCCL_HOME set to PyTorch's.")
     row = next(words for words in map(str.split, output.splitlines()) if words and words[0].isdecimal())
     time_us, _, bus_gb_per_s, _ = row[-4:] if name == "all_reduce" else row[-8:-4]
     return float(time_us), float(bus_gb_per_s)
@@ -63,7 +72,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         sizes = [size << 20 for size in args.mebibytes]
         Path(folder, "problems.py").write_text(PROBLEMS.format(ranks=args.ranks, sizes=sizes))
-        done = run(folder, "suite=problems", "suite.path=problems.py", "backend=eager", *overrides, cold=True)
+        sweep = start(folder, "suite=problems", "suite.path=problems.py", "backend=eager", *overrides, cold=True)
+        done = finish(sweep, timeout=None)
         found = {(problem_name(row["op"]), axes_of(row["op"], row["args"])["size"]): row for row in rows(folder)}
     if done.returncode or not all(row["candidate_us"] for row in found.values()):
         sys.exit(f"The sweep did not time every case. It needs {args.ranks} free GPUs.\n{done.stdout}{done.stderr}")

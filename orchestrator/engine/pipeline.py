@@ -80,7 +80,7 @@ class Result:
         below_floor = under == {Side.CANDIDATE}
         raised = {
             Flag.NO_KERNEL: timing and not timing.device.speedup,
-            Flag.NO_GRAPH: timing and timing.wants_graph and not timing.in_graph,
+            Flag.NO_GRAPH: timing and timing.has_launch_gaps,
             Flag.NOISY: timing and (timing.device.is_noisy or timing.call.is_noisy),
             Flag.THROTTLED: self.gpu_state and self.gpu_state.throttled,
             Flag.BOOST_CLOCKS: self._under(self.least_sustained_us),

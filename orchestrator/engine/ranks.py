@@ -3,7 +3,7 @@
 import random
 import time
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +26,14 @@ from orchestrator.platform.process_group import ProcessGroup
 from orchestrator.records import Flag, Side
 
 _HOLD_MARGIN, _HOLD_US = 1.5, 300.0  # A stream is held for this many times the burst's launch, and this much more.
+_MAX_HOLD_MARGIN = 12.0
+
+
+class _Burst(NamedTuple):
+    results: list[Any]
+    spent_us: float  # For each counted call, on this rank.
+    host_us: float
+    ran_dry: bool  # Whether the hold ended before all was queued, so that the time may hold gaps between launches.
 
 
 class RankEngine(Engine):
@@ -80,6 +88,7 @@ class RankEngine(Engine):
         holds = (False, True) if self.gpu else (False,)  # From Python, and on the device.
         times: dict[tuple[bool, Side], list[list[float]]] = {(held, side): [] for held in holds for side in Side}
         host_us, sides, spent_ms = dict.fromkeys(Side, 0.0), list(Side), 0.0
+        margin, ran_dry = _HOLD_MARGIN, list[bool]()
         rule, pairs, reason = StoppingRule.of(self._config, self._config.min_samples), 0, None
 
         def slowest(held: bool) -> Samples:  # The first pair pays for fresh memory, and does not count.
@@ -90,14 +99,18 @@ class RankEngine(Engine):
             for held, side in ((held, side) for held in holds for side in sides):
                 rotation.refresh()
                 rotation.restore()
-                hold_us = _HOLD_MARGIN * shape.calls * host_us[side] + _HOLD_US if held else 0.0
+                hold_us = margin * shape.calls * host_us[side] + _HOLD_US if held else 0.0
                 with guard.running(side):
-                    results, spent_us, host_us[side] = self._burst(kernels[side], rotation.calls(), shape.lead, hold_us)
-                times[held, side].append(group.gather(spent_us))
+                    burst = self._burst(kernels[side], rotation.calls(), shape.lead, hold_us)
+                host_us[side] = burst.host_us
+                times[held, side].append(group.gather(burst.spent_us))
+                if held:
+                    ran_dry.append(any(group.gather(burst.ran_dry)))
+                    margin = min(2 * margin, _MAX_HOLD_MARGIN) if ran_dry[-1] else margin
                 spent_ms += max(times[held, side][-1]) * shape.calls / 1e3  # The checks take far longer.
                 at = chance.randrange(shape.calls)
                 if side is Side.CANDIDATE:
-                    self._checker.check_result(rotation, at, results[at], "in a timed call")
+                    self._checker.check_result(rotation, at, burst.results[at], rotation.writable, "in a timed call")
                 if not self._checker.verdict.passed:
                     return None
             if (pairs := pairs + 1) > rule.least_pairs:
@@ -109,16 +122,15 @@ class RankEngine(Engine):
             reason,
             device,
             slowest(False),
+            # A time leaves out the slowest quarter of its side's samples, and these are of both sides.
+            ran_dry=8 * sum(ran_dry[2:]) > len(ran_dry[2:]),
             host_us=host_us if self.gpu else {},
             rank_us=[statistics.centre(own) for own in zip(*times[holds[-1], Side.CANDIDATE][1:], strict=True)],
             bus_gb_per_s=max(group.gather(facts.cost.bus_bytes)) / device.candidate_us / 1e3 or None,
         )
 
-    def _burst(self, kernel: Kernel, calls: list[Call], lead: int, hold_us: float) -> tuple[list[Any], float, float]:
-        """Gives the results, and for each counted call this rank's time and its host's, in microseconds.
-
-        While a stream is held the host queues the whole burst, so that no launch is in the time.
-        """
+    def _burst(self, kernel: Kernel, calls: list[Call], lead: int, hold_us: float) -> _Burst:
+        """Makes the calls. While the stream is held the host queues them all, so that no launch is in the time."""
         events = [torch.cuda.Event(enable_timing=True) for _ in range(2 if self.gpu else 0)]
         if events:
             torch.cuda.synchronize()
@@ -132,8 +144,9 @@ class RankEngine(Engine):
         started = time.perf_counter()
         results += [call.run(kernel) for call in calls[lead:]]
         spent_us = host_us = (time.perf_counter() - started) * 1e6
+        ran_dry = bool(hold_us) and events[0].query()
         if events:
             events[1].record()
             events[1].synchronize()
             spent_us = max(events[0].elapsed_time(events[1]) * 1e3, 0.0 if hold_us else host_us)
-        return results, spent_us / (len(calls) - lead), host_us / (len(calls) - lead)
+        return _Burst(results, spent_us / (len(calls) - lead), host_us / (len(calls) - lead), ran_dry)

@@ -4,15 +4,13 @@ import os
 import socket
 from collections.abc import Callable
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import psutil
-import pynvml
 import torch
 import torch.distributed as dist
 
-from orchestrator.platform import gpus, nvml
+from orchestrator.platform import interconnect
 from orchestrator.records import Rank
 
 _NEVER = timedelta(days=1)  # The workers keep the time, and end a group that hangs.
@@ -26,8 +24,10 @@ def enter(rank: Rank, device: str) -> None:
     numbers["LOCAL_RANK"] = visible.index(str(here.gpu)) if device == "cuda" else rank.number - rank.first_on_node
     os.environ.update({name: str(number) for name, number in numbers.items()})
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # Its watchdog would abort the ranks beside one that crashed.
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ[name] = "lo" if rank.nodes == 1 else os.environ.get(name) or _interface_with(here.address)
+    interface = "lo" if rank.nodes == 1 else _interface_with(here.address)
+    # Without the `=`, NCCL takes a name for a prefix.
+    for name, value in {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}.items():
+        os.environ[name] = value if rank.nodes == 1 else os.environ.get(name) or value
     if device != "cuda":
         return
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
@@ -57,11 +57,9 @@ class ProcessGroup:
         self._token = torch.zeros(1, device=device)
         self.align()  # NCCL connects in its first collective.
         self._token.item()
-        links = self.gather("shared GPU" if self.shares_gpu else _link_between_gpus() if device == "cuda" else "gloo")
-        self.interconnect = "+".join(sorted(set(links)))
-        if rank.nodes > 1:
-            network = "InfiniBand" if any(Path("/sys/class/infiniband").glob("*")) else "Ethernet"
-            self.interconnect += f", {rank.nodes} nodes on {network}"
+        link = "shared GPU" if self.shares_gpu else interconnect.between_gpus() if device == "cuda" else "gloo"
+        network = interconnect.between_nodes() if device == "cuda" else "TCP"
+        self.interconnect = interconnect.describe(self.gather(link), self.gather(network), rank.nodes)
 
     def align(self) -> None:
         """What follows starts on all ranks together. On a GPU it is the stream that waits, and not the host."""
@@ -101,14 +99,3 @@ def _store(rank: Rank) -> dist.Store:
 def _interface_with(address: str) -> str:
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, own in interfaces if address in {one.address for one in own}), "lo")
-
-
-def _link_between_gpus() -> str:
-    """How the first of the group's GPUs on this node reaches the others."""
-    handles = [nvml.handle_of(gpu.uuid) for gpu in gpus.visible_gpus()]
-
-    def has_nvlink(other: Any) -> bool:
-        status = nvml.ask(lambda: pynvml.nvmlDeviceGetP2PStatus(handles[0], other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK))
-        return bool(status == pynvml.NVML_P2P_STATUS_OK)
-
-    return "NVLink" if len(handles) > 1 and all(map(has_nvlink, handles[1:])) else "PCIe"

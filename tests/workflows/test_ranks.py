@@ -1,13 +1,11 @@
 """Problems with ranks, swept on real processes over gloo."""
 
-import os
 import re
-import subprocess
 
 import pytest
 
-from harness import ranks, warm
-from harness.helpers import ONE_CPU, ROOT, rows, run
+from harness import ranks
+from harness.helpers import ONE_CPU, rows, run
 from harness.nodes import nodes
 from orchestrator import suites
 from orchestrator.config import OperatorsConfig, SuiteConfig
@@ -19,6 +17,7 @@ FOUND = {
     "wrong_shard_order": ("incorrect", "on ranks 0 and 1 of 2; on rank 0: output: [^(]*$"),
     "wrong_on_one_rank": ("incorrect", "on rank 1 of 2: output: [^(]*$"),
     "missing_barrier": ("incorrect", DELAYED.format(r"\d+")),
+    "missing_wait": ("incorrect", "on rank"),
     "stale_flag": ("incorrect", "on rank 1 of 2: " + DELAYED.format(2)),
     "segfaults": ("crashed", "on rank 1 of 2: the candidate killed the worker with SIGSEGV .* at segfaults/"),
     "raises": ("error", "on rank 1 of 2: raised ValueError: no luck"),
@@ -64,25 +63,21 @@ def test_a_rank_that_hangs_is_named_across_two_nodes(tmp_path):
     assert row["status"] == "timeout" and "in hangs_kernel_impl" in row["traceback"]
 
 
-def test_the_guide_works_and_a_delay_in_one_rank_is_a_regression(tmp_path):
-    env = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
-    for kind, block in re.findall(r"```(sh|text)\n(.*?)```", (ROOT / "docs/collectives.md").read_text(), re.DOTALL):
-        if kind == "sh":
-            command = block.replace("python -m", f"{warm.python()} -m")
-            done = subprocess.run(["bash", "-ec", command], cwd=tmp_path, env=env, capture_output=True, text=True)
-            assert done.returncode == (5 if "# exits 5" in block else 0), done.stdout + done.stderr
-        else:
-            assert block.strip() in done.stdout
-    (kernel,) = tmp_path.glob("kernels/*/*.py")
-    delay = "__import__('time').sleep(0.03 * dist.get_rank())\n    return total"
-    kernel.write_text(kernel.read_text().replace("return total", delay))
+def test_a_delay_in_one_rank_is_a_regression(tmp_path):
+    overrides = ranks.write(tmp_path, {"one": ranks.FAULTY["raises"]})
+    (kernel,), problems = tmp_path.glob("kernels/*/*.py"), tmp_path / "problems.py"
+    # On a busy machine gloo's own time varies manyfold, so each side also takes a steady 10 ms.
+    problems.write_text(problems.read_text().replace("return total", "time.sleep(0.01)\n    return total"))
+    steady = kernel.read_text().replace("raise ValueError('no luck')", "time.sleep(0.01)")
+    kernel.write_text(steady)
+    assert run(tmp_path, *overrides, *ONE_CPU).returncode == 0
+    kernel.write_text(steady.replace("return total", "time.sleep(0.03 * rank)\n    return total"))
 
-    overrides = "suite=problems", "suite.path=problems.py", "backend=directory", "backend.path=kernels"
     done = run(tmp_path, *overrides, *ONE_CPU, "baseline=latest")
 
     assert done.returncode == 6, done.stdout
     last = max(rows(tmp_path), key=lambda row: row["measured_at"])
-    assert last["candidate_us"] >= 30_000 and last["rank_us"][1] >= 30_000 > last["rank_us"][0]
+    assert last["candidate_us"] >= last["rank_us"][1] >= 40_000
 
 
 def test_ranks_are_planned_and_mistakes_are_named(tmp_path):

@@ -1,6 +1,7 @@
 """A one-shot all-reduce on symmetric memory, fused with RMSNorm: each rank reads every rank's rows, and sums them."""
 
 import functools
+import os
 
 import torch
 import torch.distributed as dist
@@ -31,8 +32,8 @@ def workspace(shape, dtype, device):
 
 
 def all_reduce_rms_norm_kernel_impl(x, weight, eps):
-    if not x.is_cuda:
-        raise orchestrator.Unsupported("symmetric memory needs a GPU")
+    if not x.is_cuda or os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]:
+        raise orchestrator.Unsupported("symmetric memory needs GPUs on one node")
     tokens, hidden = x.shape
     handle, own, buffers = workspace((tokens, hidden), x.dtype, x.device)
     out = torch.empty_like(x)

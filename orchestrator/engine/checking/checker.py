@@ -245,7 +245,7 @@ class CaseChecker:
     def _keep(self, **results: Any) -> None:
         """Results are copied, since one that is a view of an input would change with the next round."""
         if self._evidence:
-            self._evidence = replace(self._evidence, **{side: _copied(result) for side, result in results.items()})
+            self._evidence = replace(self._evidence, **{side: copied(result) for side, result in results.items()})
 
     @contextlib.contextmanager
     def candidate_running(self, queued: bool = False) -> Iterator[None]:
@@ -365,7 +365,7 @@ def _is_plain(value: Any, device: torch.device) -> bool:
     return is_dense and not (value.is_complex() or value.is_neg())
 
 
-def _copied(result: Any) -> Any:
+def copied(result: Any) -> Any:
     def copy(tensor: Tensor) -> Tensor:
         return tensor.clone() if structure.is_readable(tensor) else tensor
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from orchestrator.engine.checking import reruns, tracebacks
 from orchestrator.engine.checking.accumulation import InHalfPrecision
-from orchestrator.engine.checking.checker import CaseChecker
+from orchestrator.engine.checking.checker import CaseChecker, copied
 from orchestrator.engine.checking.low_precision import LowPrecision
 from orchestrator.engine.checking.structure import FinishedCall
 from orchestrator.engine.checking.verdict import ENDINGS, ReferenceFailed, Skipped, Verdict
@@ -31,7 +31,7 @@ _DELAYS = ("late", "late", "slow", "slow", "late", None, "slow", None)
 _BURST_BYTES = 4 << 30
 _MIN_DELAY_S, _MAX_DELAY_S = 0.005, 0.02
 _MAX_PAUSES = 50  # In one call.
-_ADVICE = "Look for a missing barrier, or for a flag or a buffer that an earlier call has left"
+_ADVICE = "Look for a missing barrier or wait, or for a flag or a buffer that an earlier call has left"
 
 
 class RankChecker(CaseChecker):
@@ -50,28 +50,31 @@ class RankChecker(CaseChecker):
         for delayed in range(self._group.size):
             rotation.refresh()
             rotation.restore()
-            calls, results = rotation.calls(), []
+            calls, results, written = rotation.calls(), [], rotation.writable.clone()
             how = f"made back to back on new values with rank {delayed} delayed. {_ADVICE}"
             try:
                 with self.candidate_running():
                     self._group.gather(None)
-                    for call, delay in zip(calls, _DELAYS, strict=False):
-                        with _delayed(delay if delayed == self._group.rank else None, delay_s):
-                            results.append(call.run(self._candidate))
+                    for at, call in enumerate(calls):
+                        with _delayed(_DELAYS[at] if delayed == self._group.rank else None, delay_s):
+                            result = call.run(self._candidate)
+                        # Read at once, as a caller would, so that communication that nobody waits for is not in it.
+                        results.append(copied(result))
+                        written[at].copy_(rotation.writable[at])
             except ENDINGS as error:
                 self.verdict = self.verdict.ended_by(error, f"in calls {how}")
             for at, result in enumerate(results):
                 if self.verdict.passed:
-                    self.check_result(rotation, at, result, f"in call {2 + delayed * copies + at}, {how}")
+                    self.check_result(rotation, at, result, written, f"in call {2 + delayed * copies + at}, {how}")
             if not self.verdict.passed:
                 break
         return self.verdict
 
-    def check_result(self, rotation: Rotation, at: int, result: Any, description: str) -> Verdict:
-        """Checks what the candidate made of one of a rotation's copies."""
+    def check_result(self, rotation: Rotation, at: int, result: Any, written: Tensor, description: str) -> Verdict:
+        """Checks what the candidate made of one of a rotation's copies. `written` has all their writable inputs."""
 
         def replay(call: Call) -> Any:
-            self._operands.writable.copy_(rotation.operands(at).writable)
+            self._operands.writable.copy_(written[at])
             return mapped(result, Tensor, lambda one: one.clone() if rotation.holds(one.data_ptr()) else one)
 
         self._operands.copy_from(rotation.pristine(at))

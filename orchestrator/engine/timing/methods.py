@@ -37,10 +37,11 @@ class Timing:
     reference_kernels: list[str] | None = None
     rank_us: list[float] | None = None
     bus_gb_per_s: float | None = None
+    ran_dry: bool = False  # Whether the GPU waited for the host in too many bursts that were queued with no graph.
 
     @property
-    def wants_graph(self) -> bool:
-        return self.cache in (CacheMode.STEADY, CacheMode.WARM)
+    def has_launch_gaps(self) -> bool:
+        return self.ran_dry or (self.cache in (CacheMode.STEADY, CacheMode.WARM) and not self.in_graph)
 
 
 @dataclass(frozen=True)
