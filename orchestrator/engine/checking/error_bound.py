@@ -156,11 +156,11 @@ def size(tensor: Tensor, dtype: torch.dtype) -> tuple[float, float]:
     return min(math.sqrt(squares / max(tensor.numel(), 1)), peak), peak
 
 
-def own_error(eager: Tensor, wide: Tensor) -> float:
-    """Eager's worst error, beyond the final rounding that no kernel can avoid."""
+def own_error(eager: Tensor, wide: Tensor, dtype: torch.dtype | None = None) -> float:
+    """Eager's worst error, beyond the final rounding that no kernel can avoid: to `dtype`, or else to its own."""
     worst = 0.0
     for _, (got, wanted) in _chunks([eager, wide]):
-        excess = (got - wanted).abs_().sub_(wanted.abs(), alpha=torch.finfo(eager.dtype).eps / 2)
+        excess = (got - wanted).abs_().sub_(wanted.abs(), alpha=torch.finfo(dtype or eager.dtype).eps / 2)
         worst = max(worst, float(excess.nan_to_num_(0.0, 0.0, 0.0).max()))
     return worst
 

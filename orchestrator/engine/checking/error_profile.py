@@ -57,11 +57,17 @@ class ErrorProfile:
         band, info = min(len(self.rows), 2 * _NEIGHBOURS + 1), torch.finfo(dtype)
         if band * len(self.columns) < ENOUGH_FOR_A_MEAN:
             band = len(self.rows)
-        error, usual, size = (
-            torch.avg_pool1d(one.rows[None] ** 2, band, 1)[0].sqrt() for one in (self, honest, values)
-        )
+
+        def band_rms(rows: Tensor) -> Tensor:
+            return torch.avg_pool1d(rows[None] ** 2, band, 1)[0].sqrt()
+
+        error, usual, size = (band_rms(one.rows) for one in (self, honest, values))
+        # If a few of its rows make a band's error, then that varies nearly as much as one row's does.
+        evenness = ((usual**2 / band_rms(honest.rows**2)) ** 2).nan_to_num(1.0)  # From 1 / band to 1.
+        rows_that_count = (2 * _NEIGHBOURS + 1) * evenness
+        allowed = (_LINE_MULTIPLE / rows_that_count.sqrt()).clamp(min=_BAND_MULTIPLE)
         usual = usual.maximum(_LEAST_ROUNDING * info.eps * size.clamp(min=info.tiny)).maximum(honest.whole)
-        at = int((error / usual).argmax())
-        if band * len(self.columns) < ENOUGH_FOR_A_MEAN or error[at] <= multiple * _BAND_MULTIPLE * usual[at]:
+        at = int((error / (allowed * usual)).argmax())
+        if band * len(self.columns) < ENOUGH_FOR_A_MEAN or error[at] <= multiple * allowed[at] * usual[at]:
             return None
         return f"Its RMS error from row {at:,} on is {error[at]:.2g}, where rounding explains {usual[at]:.2g}"

@@ -52,9 +52,9 @@ class _FusedOutput(DoubtedOutput):
         self.honest = self.honest.at_least(profile) if self.honest else profile
 
     def add_emulated(self, result: Tensor, truth: Tensor) -> None:
-        rounded = result.to(self.eager.dtype)
-        self.emulated_slack = max(self.emulated_slack, EAGER_MULTIPLE * error_bound.own_error(rounded, truth))
-        self.add_sound(rounded, truth)
+        worst = error_bound.own_error(result, truth, self.eager.dtype)
+        self.emulated_slack = max(self.emulated_slack, EAGER_MULTIPLE * worst)
+        self.add_sound(result, truth)
 
     def is_vacuous(self) -> bool:
         slack = max(self.slack, self.emulated_slack)
@@ -220,13 +220,22 @@ class FusedComparison(ValueComparison):
             if not (result and emulation.has_effect):
                 return
             for label, output in outputs.items():
-                output.add_emulated(result[label], truth[label])
+                output.add_emulated(result[label].to(output.eager.dtype), truth[label])
             yield {}
         if emulation.scales_a_product and self._round in GENERAL_ROUNDS:
             # On huge logits one rounding can pick another key. Magnified ones show whether any is that near.
             for scale, gain in itertools.product(low_precision.SCALES[:3], (_MAGNIFIED, -_MAGNIFIED)):
                 if result := self._reruns.within(partial(emulation.run, scale, gain)).wide(dtype):
                     yield {label: error_bound.largest_difference(result[label], truth[label]) for label in outputs}
+        # Eager is only one sample of what its own rounding of a product does. Ahead of a softmax, one such rounding
+        # can decide a whole row. These results are left wide, or a product that is the output would be rounded twice.
+        self._reruns.within((products := low_precision.HalfProducts()).run).again()
+        emulation.stored_sizes = products.sizes
+        for scale in low_precision.SCALES if products.sizes else ():
+            if result := self._reruns.within(partial(emulation.run, scale, 1.0)).wide(dtype):
+                for label, output in outputs.items():
+                    output.add_emulated(result[label], truth[label])
+                yield {}
 
     def _require_rounded(self, actual: Results) -> None:
         if not isinstance(self._spec.tolerance, Mapping):

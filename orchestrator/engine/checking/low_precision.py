@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from orchestrator.engine.checking.emulation import FACTORS
 from orchestrator.engine.inputs.dataflow import StorageTable, name_of
 from orchestrator.operators.aten import aten_operator
-from orchestrator.operators.call import Call, flatten
+from orchestrator.operators.call import Call, flatten, mapped
 from orchestrator.operators.narrow import is_narrow
 from orchestrator.platform.torch_compat import OperatorObserver, OpOverload, base_name, in_backward_pass, without_modes
 
@@ -37,6 +37,7 @@ class LowPrecision(OperatorObserver):
         super().__init__()
         self._dtype, self._output_sizes = dtype, output_sizes
         self.has_effect = self.scales_a_product = False
+        self.stored_sizes: Collection[int] = ()  # The result of a product with so many elements is rounded too.
 
     def run(self, scale: float, gain: float, compute: Callable[[Call], Any], call: Call) -> Any:
         """`scale` is one of `SCALES`, and every rounding error is multiplied by `gain`."""
@@ -60,7 +61,7 @@ class LowPrecision(OperatorObserver):
             for factor in factors:
                 call[factor] = self._factor(call[factor])
             self._has_product = self.has_effect = True
-            return self._noted_as_product(call.run(op))
+            return self._noted_as_product(mapped(call.run(op), Tensor, self._stored))
         result = op(*args, **kwargs)
         tensors = [one for one in args if isinstance(one, Tensor) and one.layout is torch.strided]
         takes_product = any(self._products[one] for one in tensors)
@@ -101,6 +102,9 @@ class LowPrecision(OperatorObserver):
             return tensor
         return tensor.where(tensor.to(self._dtype) == tensor, self._rounded(tensor))
 
+    def _stored(self, product: Tensor) -> Tensor:
+        return self._rounded(product) if product.numel() in self.stored_sizes else product
+
     def _rounded(self, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point() or tensor.itemsize <= 2:
             return tensor
@@ -123,6 +127,24 @@ class LowPrecision(OperatorObserver):
 
         with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
             yield
+
+
+class HalfProducts(OperatorObserver):
+    """Finds the sizes of the products whose results the reference itself keeps in half precision."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sizes = set[int]()
+
+    def run(self, compute: Callable[[Call], Any], call: Call) -> Any:
+        with self:
+            return compute(call)
+
+    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if name_of(op) in FACTORS:
+            self.sizes |= {one.numel() for one in flatten(result) if isinstance(one, Tensor) and one.itemsize == 2}
+        return result
 
 
 def _quantises(name: str, args: Any, kwargs: dict[str, Any]) -> bool:

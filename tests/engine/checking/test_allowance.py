@@ -87,6 +87,18 @@ def test_a_small_fault_in_attention_fails(kind, reference, device):
     assert check_flash(kind, reference, tokens=384, device=device).status == "incorrect"
 
 
+def test_logits_may_be_rounded_before_their_bias_if_the_reference_rounds_them_after():
+    def reference(x, v, w):
+        return (F.linear(F.gelu(x + v), w, v) / 16).softmax(-1)
+
+    def kernel(x, v, w):
+        logits = F.gelu(x.float() + v).half() @ w.T
+        return ((logits.float() + v) / 16).softmax(-1).half()
+
+    args = "T([256, 512], f16), T([512], f16), T([512, 512], f16)"
+    orchestrator.check(kernel, reference, args, seed=0, backward=True, device="cpu").raise_for_status()
+
+
 def blocked_attention(rounded, blocks, q, k, v):
     """Online softmax over `blocks` of keys. `rounded` says what else than the probabilities is kept in q's type."""
 
