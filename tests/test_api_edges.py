@@ -381,6 +381,30 @@ def test_a_default_of_the_reference_changes_only_if_the_kernel_has_it_too():
     assert "scale=0.75" in check(lambda x, scale=1.0: x.sin(), reference, (torch.randn(40),), edge=True).reason
 
 
+def test_a_number_that_is_only_computed_with_holds_no_axis():
+    def shifted(x, offset):
+        return x * (torch.arange(len(x)) + offset).sin()[:, None]
+
+    def masked(x, length):
+        return x * (torch.arange(len(x)) - length < 0)[:, None]
+
+    assert min(len(x) for x, _ in given_to_kernel(shifted, (torch.randn(16, 24), 5))) == 1
+    assert all(len(x) >= length for x, length in given_to_kernel(masked, (torch.randn(16, 24), 5)))
+
+
+def test_int8_values_reach_both_ends_unless_they_have_fewer_bits():
+    def wrapping(peak, zero_point):
+        values = torch.linspace(-peak, peak, 4096).to(torch.int8).view(8, 512)
+        return check(lambda x: (x - zero_point).float(), lambda x: x.float() - zero_point, (values,), edge=True)
+
+    assert "int8 values from -127 to 127" in wrapping(70, 3).reason and wrapping(7, 8).passed
+
+
+def test_expanded_probabilities_are_drawn():
+    weights = torch.randn(1, 20, 6).softmax(-1).expand(2, -1, -1)
+    assert check(lambda x, p: (p * x).sum(-1), lambda x, p: (x * p).sum(-1), (torch.randn(2, 20, 6), weights))
+
+
 def test_a_kernel_for_two_dimensions_is_not_held_to_three():
     result = check(lambda x: x - x.mean(1, keepdim=True), centred, (torch.randn(6, 40),), edge=True)
     assert result.passed and result.declined[0].startswith("x [2, 3, 40]")

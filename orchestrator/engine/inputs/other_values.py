@@ -43,6 +43,8 @@ def other_values(trials: Trials, own: Trial) -> Iterator[Neighbour]:
         kinds = (torch.uint8, torch.int32)
         packed = [at for at, one in enumerate(trials.values) if one.dtype in kinds and at not in trials.integers]
         found += [("every pattern of packed bits", dict.fromkeys(packed, _random_bits), 1)] if packed else []
+    if quantised := [at for at, one in enumerate(trials.values) if _is_mild_int8(one)]:
+        found.append(("int8 values from -127 to 127", dict.fromkeys(quantised, _full_range), 1))
     if offsets := _aligned_offsets(trials):
         found.append(("sequences of unaligned lengths", dict.fromkeys(offsets, _unaligned), 1))
     for what, changes, slack in found:
@@ -86,6 +88,15 @@ def _unaligned(offsets: Tensor) -> Tensor:
 
 def _lowered(logits: Tensor) -> Tensor:
     return logits - min(_FAR_BELOW, 0.9 * torch.finfo(logits.dtype).max)
+
+
+def _is_mild_int8(values: Tensor) -> bool:
+    """Whether they are quantised to 8 bits, and not to 6 or fewer, and yet reach neither end."""
+    return values.dtype is torch.int8 and bool(values.numel()) and -127 < values.min() < -32 and 32 < values.max() < 127
+
+
+def _full_range(quantised: Tensor) -> Tensor:
+    return _random_bits(quantised).clamp_(min=-127)
 
 
 def _random_bits(packed: Tensor) -> Tensor:

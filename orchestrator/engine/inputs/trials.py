@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.engine.inputs.arguments import Arguments, Reference
+from orchestrator.engine.inputs.dataflow import name_of
 from orchestrator.engine.inputs.floats.domains import MASKED, Domain
 from orchestrator.engine.inputs.floats.usage import Consumers
 from orchestrator.engine.inputs.integers.uses import FINITE_MASKED_ROW, ReferenceTrace, trace
@@ -36,6 +37,7 @@ Change = Callable[[Tensor], Tensor]
 
 WIDER = 4  # Times the bound. A formula that is sound on the author's arguments may cancel more far from them.
 _MAX_PARTS = 8  # Every subset of a group's parts may cost a call of the reference.
+_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 _DIVERGING = 1e6  # Times the given call's result, as in a recurrence whose keys are no longer normalised.
 
 
@@ -144,6 +146,7 @@ class Trials:
         free: dict[str, Any] = {
             name: None for name, one in self.ints if not ints_too or (scalars.TOP_K.search(name) and one not in sizes)
         }
+        free |= {name: None for name, one in self.ints if one not in sizes and _is_only_computed_with(one, own)}
         free |= {name: one for name, one in neighbour.scalars.items() if type(one) is int and name not in free}
         before = self._substituted(replace(self.own, scalars=free), self.values)
         return integers_stay_valid(before, self._substituted(replace(neighbour, scalars=free), fitted), may_repeat)
@@ -257,6 +260,13 @@ def _has_finite_mask(trial: Trial) -> bool:
 
 def _shape(new: NewTensor, specs: tuple[TensorSpec, ...]) -> list[int]:
     return [specs[at].shape[dim] for at, dim in new.dims]
+
+
+def _is_only_computed_with(number: int, trial: Trial) -> bool:
+    """Whether it is only an operand of arithmetic, as a rotary offset or a zero point is. Then it counts nothing."""
+    takers = {name_of(op) for op, plain, _ in trial.calls if number in plain}
+    compares = any(name_of(op) in _COMPARISONS and math.inf not in plain for op, plain, _ in trial.calls)
+    return bool(takers) and takers <= {"add", "sub", "mul"} and not compares
 
 
 def _may_repeat(values: Tensor, at: int, seen: ReferenceTrace) -> bool:

@@ -114,7 +114,7 @@ class Domain:
             if where is not None:
                 values = values.masked_fill(where, -math.inf if normalise in (torch.softmax, torch.log_softmax) else 0)
             if zeros and normalise is torch.softmax:
-                values.movedim(dim, 0)[1::3] = -math.inf
+                values = values.index_fill(dim, torch.arange(values.size(dim), device=values.device)[1::3], -math.inf)
             values = normalise(values, dim).nan_to_num_(0.0)
         elif self.is_bounded:
             values = values.sigmoid() if to_both_ends and self.sign else torch.erf(values * math.sqrt(0.5))
