@@ -1,19 +1,21 @@
 """How many wrong kernels, written from public bug reports, the check catches, and whether it passes their fixed twins.
 
-    TRITON_INTERPRET=1 python -m benchmarks.checking.reported_bugs
+    python -m benchmarks.checking.reported_bugs
 
 It runs on the CPU, and exits 1 if a twin is rejected or under 95% are caught.
 """
 
 import argparse
+import os
 import sys
-
-from harness.reported_bugs.catalog import BUGS
-from harness.reported_bugs.outcomes import outcomes
 
 
 def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined.
+    from harness.reported_bugs.catalog import BUGS
+    from harness.reported_bugs.outcomes import outcomes
+
     missed, rejected = outcomes(BUGS)
     for kind, found in (("missed", missed), ("twin rejected", rejected)):
         for name, said in found.items():

@@ -3,7 +3,7 @@
     python -m benchmarks.timing.backends ROWS LAKE [--sample N] [--cases 80] [--peers inductor flag_gems]
         [--kinds KIND ...]
 
-Needs one GPU to itself, and idle CPUs, since the peers autotune. Prints the tables of docs/results.md.
+Needs one GPU to itself, and idle CPUs, since the peers autotune.
 A whole corpus takes over twenty minutes. If that is stopped, finish it with `resume=`, and name it with `--run`.
 """
 
@@ -151,6 +151,10 @@ def show_kinds(rows, models_of):
         halves = ([row for row in found if is_held_out(models_of[row["case_id"]]) == held] for held in (False, True))
         means = [*(mean(part, "speedup") for part in (found, *halves)), mean(found, "call_speedup")]
         print(f"| {kind} | {len(found):,} | {' | '.join(means)} |", flush=True)
+    speedups = sorted((row["speedup"], row["op"], row["args"]) for _, row in timed)
+    print(f"{sum(one[0] < 0.8 for one in speedups):,} of {len(speedups):,} are under 0.8x. The slowest:")
+    for speedup, op, args in speedups[:10]:
+        print(f"  {speedup:.2f}x {op} {args[:200]}")
 
 
 def mean(rows, column):

@@ -21,6 +21,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from benchmarks.sweeps import corpus_cases, rows_of, sample, sweep, total, write_suite
+from benchmarks.timing.backends import show_kinds
 from orchestrator import notation
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
@@ -155,7 +156,9 @@ class Parts:
         """With Triton's cache and CUDA's both empty."""
         with tempfile.TemporaryDirectory() as cache:
             os.environ.update(TRITON_CACHE_DIR=f"{cache}/triton", CUDA_CACHE_PATH=f"{cache}/cuda")
-            report_corpus(self._sweep(self._cases[:3000], "backend=triton"))
+            swept = self._sweep(self._cases[:3000], "backend=triton")
+        report_corpus(swept)
+        show_kinds(swept.rows, {case.id: case.models for case in self._cases})
 
 
 def _input_bytes(case):
