@@ -1,4 +1,4 @@
-"""Bounds every element of one tensor. docs/checking.md derives the numbers."""
+"""Bounds every element of one tensor. docs/checking.md#the-bound has the formula."""
 
 import math
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # In machine epsilons: the bound relative to the element, and the bound relative to the output's scale.
 # Half types are computed in f32 and rounded once or twice. Wider types round at every step, yet stay far below TF32.
+# bf16 in place of f16 errs by up to 4 epsilons, and TF32 in place of f32 by up to 4,096, so both fail.
 _HALF = {Check.POINTWISE: (2.0, 1 / 32), Check.SUMMED: (1.0, 1.0)}
 _FULL = {Check.POINTWISE: (64.0, 16.0), Check.SUMMED: (64.0, 256.0)}
 EAGER_MULTIPLE = 3.0  # how many times eager's own worst error a candidate may err by
