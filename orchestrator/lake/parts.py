@@ -23,6 +23,7 @@ _MERGED = "-merged"
 # A guard is named like Parquet and is not, so other tools fail on it, with its name as their message. It lies beside a
 # run's parts for as long as those would give a row twice, or only some rows. One guard sorts before the merged part,
 # for a reader that stops at a LIMIT. The others sort last, for a reader whose listing of S3 takes several requests.
+# This protects a tool that lists a day's folder before it opens its files, and on a disk does so within `LISTING_S`.
 COMPACT_GUARDS = ("lake-compact-is-unfinished", "run-lake-compact-again")
 PRUNE_GUARD = "run-lake-prune-again"
 GUARD_BYTES = 64  # Some tools skip an empty file.
