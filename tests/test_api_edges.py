@@ -392,6 +392,13 @@ def test_a_number_that_is_only_computed_with_holds_no_axis():
     assert all(len(x) >= length for x, length in given_to_kernel(masked, (torch.randn(16, 24), 5)))
 
 
+def test_a_number_of_groups_holds_no_axis_of_its_size():
+    def reference(x, groups):
+        return (x - x.reshape(len(x), groups, -1).mean(-1).repeat_interleave(x.shape[1] // groups, 1)[..., None]).sin()
+
+    assert {7, 9} <= {x.shape[-1] for x, _ in given_to_kernel(reference, (torch.randn(2, 32, 8), 8))}
+
+
 def test_int8_values_reach_both_ends_unless_they_have_fewer_bits():
     def wrapping(peak, zero_point):
         values = torch.linspace(-peak, peak, 4096).to(torch.int8).view(8, 512)

@@ -25,6 +25,8 @@ from orchestrator.tolerance import Tolerance
 _SUMS = {*FACTORS, "sum", "mean", "cumsum"}
 _HALVES = (torch.float16, torch.bfloat16)
 _MAGNIFIED = 8.0
+_FEW_ELEMENTS, _NEARBY_INPUTS = 16, 24
+_NEARBY = 2.0**-10  # Inputs that move by this share change even the roundings of their long sums.
 _VACUOUS = 0.5  # Of an output's largest magnitude. If an error of this size is allowed, nearly anything passes.
 _GROSS, _SOUND = 0.25, 0.01  # Of an output's RMS: an error that no rounding explains, if eager's is under the second.
 _STRAY_STEPS = 2e-3  # The share of quantised values that may be a step off although none of eager's is.
@@ -198,10 +200,20 @@ class FusedComparison(ValueComparison):
             yield from errors
         with contextlib.suppress(torch.OutOfMemoryError):
             yield from self._with_errors_of_f32(widened, truth) if widened and dtype is torch.float32 else ()
+        if tiny := [at for at, one in widened.items() if one.got.numel() < _FEW_ELEMENTS and not self._ties]:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                yield from self._errors_of_eager_nearby(tiny, dtype)
         if self._ties:
             yield from _with_choices(outputs, nearest, self._ties.random_results(dtype))
             if counts or any(output.got.dim() < 2 for output in floats.values()):  # These may be summed over tokens.
                 yield from _with_choices(outputs, nearest, self._ties.extreme_results(dtype))
+
+    def _errors_of_eager_nearby(self, labels: list[str], dtype: torch.dtype) -> Iterator[Slack]:
+        """In an output of a few elements, eager may be nearly exact by luck. Nearby inputs show its usual error."""
+        for seed in range(_NEARBY_INPUTS):
+            eager = self._reruns.last_bit_changed(seed, _NEARBY)
+            if eager and (wide := self._reruns.wide(dtype, seed=seed, shift=_NEARBY)):
+                yield {label: EAGER_MULTIPLE * error_bound.own_error(eager[label], wide[label]) for label in labels}
 
     def _with_errors_of_f32(self, outputs: _Outputs, truth: Results) -> Iterator[Slack]:
         """Where terms cancel, the result in f32 is itself mostly noise, which eager shares if it computes in f32."""

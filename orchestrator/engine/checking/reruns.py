@@ -67,13 +67,16 @@ class Reruns:
         self._announce(Reruns.emulated, emulation)
         return self._run(operands, operands.bind(), emulation)
 
-    def wide(self, dtype: torch.dtype, nudge: float = 0.0, seed: int = 0) -> Results:
-        """Reruns in a wider precision, with each input moved at random by about `nudge` times its size."""
+    def wide(self, dtype: torch.dtype, nudge: float = 0.0, seed: int = 0, shift: float = 0.0) -> Results:
+        """Reruns in a wider precision, with each input moved at random by about `nudge` times its size.
+
+        With a `shift`, it starts from the inputs of `last_bit_changed(seed, shift)`.
+        """
         operands = self._pristine()
         rule = operands.prepared.rule
         if not rule.widens or any(t.dtype is torch.float64 for t in self._expected.values()):
             return {}
-        self._announce(Reruns.wide, dtype, nudge, seed)
+        self._announce(Reruns.wide, dtype, nudge, seed, shift)
 
         def wider(narrow: torch.dtype) -> torch.dtype:
             if narrow.is_complex:
@@ -81,7 +84,7 @@ class Reruns:
             return dtype if narrow.is_floating_point and not is_narrow(narrow) else narrow
 
         seeds = random.Random(seed)
-        call = operands.bind().map(torch.dtype, wider)
+        call = (_with_last_bit_changed(operands, seed, shift) if shift else operands.bind()).map(torch.dtype, wider)
         call = call.map(Tensor, lambda tensor: _nudged(tensor, wider(tensor.dtype), nudge, seeds))
         if "half_to_float" in call:
             call["half_to_float"] = False
@@ -92,17 +95,11 @@ class Reruns:
         found = self._run(operands, call, rule.formula)
         return found if nudge or self._is_near_eager(found) else {}
 
-    def last_bit_changed(self, seed: int) -> Results:
-        """Reruns in the inputs' own precision, with each moved at random by about one rounding."""
-        operands, seeds = self._pristine(), random.Random(seed)
-        self._announce(Reruns.last_bit_changed, seed)
-
-        def change(tensor: Tensor) -> Tensor:
-            if not is_inexact(tensor.dtype):
-                return tensor
-            return _nudged(tensor, tensor.dtype, torch.finfo(tensor.dtype).eps, seeds)
-
-        return self._run(operands, operands.bind().map(Tensor, change), _eager)
+    def last_bit_changed(self, seed: int, shift: float = 0.0) -> Results:
+        """Reruns in the inputs' own precision, with each moved at random by about one rounding, or by `shift`."""
+        operands = self._pristine()
+        self._announce(Reruns.last_bit_changed, seed, shift)
+        return self._run(operands, _with_last_bit_changed(operands, seed, shift), _eager)
 
     def _announce(self, method: Callable[..., Results], *arguments: Any) -> None:
         if listener := _listener.get():
@@ -132,6 +129,17 @@ class Reruns:
 
 def _eager(call: Call) -> Any:
     return call.run(call.op)
+
+
+def _with_last_bit_changed(operands: Operands, seed: int, shift: float) -> Call:
+    seeds = random.Random(seed)
+
+    def change(tensor: Tensor) -> Tensor:
+        if not is_inexact(tensor.dtype):
+            return tensor
+        return _nudged(tensor, tensor.dtype, max(torch.finfo(tensor.dtype).eps, shift), seeds)
+
+    return operands.bind().map(Tensor, change)
 
 
 def _nudged(tensor: Tensor, dtype: torch.dtype, nudge: float, seeds: random.Random) -> Tensor:

@@ -147,6 +147,8 @@ class Trials:
             name: None for name, one in self.ints if not ints_too or (scalars.TOP_K.search(name) and one not in sizes)
         }
         free |= {name: None for name, one in self.ints if one not in sizes and _is_only_computed_with(one, own)}
+        # A number of groups equals a size only by chance, and a reference that reshapes by it checks that it fits.
+        free |= {name: None for name, one in self.ints if name.endswith("groups") and _takers(one, own)}
         free |= {name: one for name, one in neighbour.scalars.items() if type(one) is int and name not in free}
         before = self._substituted(replace(self.own, scalars=free), self.values)
         return integers_stay_valid(before, self._substituted(replace(neighbour, scalars=free), fitted), may_repeat)
@@ -262,9 +264,14 @@ def _shape(new: NewTensor, specs: tuple[TensorSpec, ...]) -> list[int]:
     return [specs[at].shape[dim] for at, dim in new.dims]
 
 
+def _takers(number: int, trial: Trial) -> set[str]:
+    """The operators that were passed it."""
+    return {name_of(op) for op, plain, _ in trial.calls if number in plain}
+
+
 def _is_only_computed_with(number: int, trial: Trial) -> bool:
     """Whether it is only an operand of arithmetic, as a rotary offset or a zero point is. Then it counts nothing."""
-    takers = {name_of(op) for op, plain, _ in trial.calls if number in plain}
+    takers = _takers(number, trial)
     compares = any(name_of(op) in _COMPARISONS and math.inf not in plain for op, plain, _ in trial.calls)
     return bool(takers) and takers <= {"add", "sub", "mul"} and not compares
 

@@ -99,6 +99,20 @@ def test_logits_may_be_rounded_before_their_bias_if_the_reference_rounds_them_af
     orchestrator.check(kernel, reference, args, seed=0, backward=True, device="cpu").raise_for_status()
 
 
+@pytest.mark.parametrize("seed", [0, 6, 36])
+def test_a_lone_sum_that_cancels_may_err_as_eager_usually_does(seed):
+    def reference(x, y):
+        return ((y - x * (x * y).mean() / x.square().mean()) * x).sum()
+
+    def kernel(x, y, bias=0.0):
+        x, y = x.flip(0), y.flip(0)
+        return ((y - x * (x * y).mean() / x.square().mean()) * x).cumsum(0)[-1] + bias * x.norm() * y.norm()
+
+    args = "T([4096], f32), T([4096], f32)"
+    orchestrator.check(kernel, reference, args, seed=seed, device="cpu").raise_for_status()
+    assert not orchestrator.check(partial(kernel, bias=1e-5), reference, args, seed=seed, device="cpu")
+
+
 def blocked_attention(rounded, blocks, q, k, v):
     """Online softmax over `blocks` of keys. `rounded` says what else than the probabilities is kept in q's type."""
 
