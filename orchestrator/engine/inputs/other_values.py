@@ -92,7 +92,9 @@ def _lowered(logits: Tensor) -> Tensor:
 
 def _is_mild_int8(values: Tensor) -> bool:
     """Whether they are quantised to 8 bits, and not to 6 or fewer, and yet reach neither end."""
-    return values.dtype is torch.int8 and bool(values.numel()) and -127 < values.min() < -32 and 32 < values.max() < 127
+    if values.dtype is not torch.int8 or not values.numel():
+        return False
+    return -127 < int(values.min()) < -32 and 32 < int(values.max()) < 127
 
 
 def _full_range(quantised: Tensor) -> Tensor:
