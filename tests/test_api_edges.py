@@ -283,7 +283,12 @@ def both(kernel):
     return partial(kernel, False), kernel
 
 
+def turned(bug, x, positions):
+    return (x.float() * (positions.to(x.dtype) if bug else positions).float().cos()[:, None]).to(x.dtype)
+
+
 BUGS = {
+    "positions 2,049 later": (*both(turned), lambda: (torch.randn(6, 40).bfloat16(), torch.arange(6))),
     "p all 0": (*both(trust_ratio), lambda: torch.randn(2, 40).unbind()),
     "logits far below zero": (
         lambda logits: logits.logsumexp(-1) * 1,
@@ -397,6 +402,39 @@ def test_a_number_of_groups_holds_no_axis_of_its_size():
         return (x - x.reshape(len(x), groups, -1).mean(-1).repeat_interleave(x.shape[1] // groups, 1)[..., None]).sin()
 
     assert {7, 9} <= {x.shape[-1] for x, _ in given_to_kernel(reference, (torch.randn(2, 32, 8), 8))}
+
+
+def test_a_sequence_may_be_shorter_than_its_window():
+    def reference(x, window):
+        gaps = torch.arange(len(x))[:, None] - torch.arange(len(x))
+        return (gaps.abs() < window).float() @ x
+
+    assert any(len(x) == 1 and window == 5 for x, window in given_to_kernel(reference, (torch.randn(12, 24), 5)))
+
+
+def test_logits_that_are_sorted_get_minus_infinity():
+    def gaps(bug, logits):
+        centre = logits.mean(-1, keepdim=True) if bug else 0
+        ranked = (logits - centre).sort(descending=True).values
+        return (ranked - ranked[:, :1]).clamp(min=-3)
+
+    def reference(logits):
+        return gaps(False, logits)
+
+    assert "-inf" in check(partial(gaps, True), reference, (torch.randn(6, 64),)).reason
+
+
+def test_positions_that_make_a_mask_stay_within_their_cache():
+    def reference(cache, positions):
+        return (torch.arange(len(cache)) <= positions[:, None]).float() @ cache
+
+    seen = []
+
+    def kernel(cache, positions):
+        seen.append(int(positions.max()) - len(cache))
+        return reference(cache, positions)
+
+    assert check(kernel, reference, (torch.randn(20, 8), torch.tensor([3, 9, 17])), edge=True) and max(seen) <= 0
 
 
 def test_int8_values_reach_both_ends_unless_they_have_fewer_bits():

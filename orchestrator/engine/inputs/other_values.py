@@ -10,6 +10,7 @@ from torch import Tensor
 from orchestrator.engine.inputs.floats.domains import Domain
 from orchestrator.engine.inputs.floats.drawing import takes_zeros
 from orchestrator.engine.inputs.floats.usage import Consumers
+from orchestrator.engine.inputs.integers.uses import IntegerUse
 from orchestrator.engine.inputs.trials import WIDER, Change, Neighbour, Trial, Trials
 from orchestrator.operators import scalars
 
@@ -18,6 +19,7 @@ _APART = 6.0  # Queries and keys with means this far from zero have scores below
 _FAR_BELOW = 2.0**17  # Below the -1e4 or -5e4 that a running maximum may start from.
 # Scores so large are themselves coarse. These multiples of the bound allow an error of a few percent.
 _COARSE = {torch.float32: 4096, torch.float16: 64, torch.bfloat16: 8}
+_LATE_POSITION = 2049  # Neither bf16 nor f16 holds every integer from here on.
 _UNPACKING = re.compile("shift|bitwise_and|__and__")
 
 
@@ -45,6 +47,8 @@ def other_values(trials: Trials, own: Trial) -> Iterator[Neighbour]:
         found += [("every pattern of packed bits", dict.fromkeys(packed, _random_bits), 1)] if packed else []
     if quantised := [at for at, one in enumerate(trials.values) if _is_mild_int8(one)]:
         found.append(("int8 values from -127 to 127", dict.fromkeys(quantised, _full_range), 1))
+    for at in _positions(trials, own):
+        found.append((f"{trials.names[at]} {_LATE_POSITION:,} later", {at: lambda one: one + _LATE_POSITION}, WIDER))
     if offsets := _aligned_offsets(trials):
         found.append(("sequences of unaligned lengths", dict.fromkeys(offsets, _unaligned), 1))
     for what, changes, slack in found:
@@ -73,6 +77,13 @@ def _with_first_half_lowered(keys: Tensor) -> Tensor:
     dim, lowered = max(range(keys.dim() - 1), key=keys.size, default=0), keys.clone()
     lowered.narrow(dim, 0, keys.size(dim) // 2).sub_(_APART)
     return lowered
+
+
+def _positions(trials: Trials, own: Trial) -> list[int]:
+    """Early positions that the reference only computes with. They index no table or cache, and make no mask."""
+    named = (at for at in trials.integers if re.search("^pos(ition|$|_)", trials.names[at]))
+    free = (at for at in named if own.trace.uses[at] == IntegerUse(is_integer=True, is_read=True))
+    return [at for at in free if trials.values[at].max() < _LATE_POSITION]
 
 
 def _aligned_offsets(trials: Trials) -> list[int]:

@@ -82,6 +82,11 @@ class Trial:
     dtypes: list[torch.dtype]
     trace: ReferenceTrace
 
+    @property
+    def compares(self) -> bool:
+        """Whether the reference compares tensors, as it does to make a mask. Tests for infinity do not count."""
+        return any(name_of(op) in _COMPARISONS and math.inf not in plain for op, plain, _ in self.calls)
+
     def is_as_sound_as(self, own: "Trial") -> bool:
         diverges = max(self.norms, default=0) > _DIVERGING * max([*own.norms, 1])
         return self.oddities <= own.oddities and not diverges
@@ -141,17 +146,23 @@ class Trials:
         if self.op.startswith("aten.") or not own:  # It checks its own Python ints.
             return integers_stay_valid(self.values, fitted)
         may_repeat = [self.values[at] for at in self.integers if _may_repeat(self.values[at], at, own.trace)]
-        # A k is no count of tokens, so it holds only an axis whose size it may state.
-        sizes = {size for spec in self.specs for size in spec.shape}
         free: dict[str, Any] = {
-            name: None for name, one in self.ints if not ints_too or (scalars.TOP_K.search(name) and one not in sizes)
+            name: None for name, one in self.ints if not (ints_too and self._holds_axes(name, one, own))
         }
-        free |= {name: None for name, one in self.ints if one not in sizes and _is_only_computed_with(one, own)}
-        # A number of groups equals a size only by chance, and a reference that reshapes by it checks that it fits.
-        free |= {name: None for name, one in self.ints if name.endswith("groups") and _takers(one, own)}
         free |= {name: one for name, one in neighbour.scalars.items() if type(one) is int and name not in free}
         before = self._substituted(replace(self.own, scalars=free), self.values)
         return integers_stay_valid(before, self._substituted(replace(neighbour, scalars=free), fitted), may_repeat)
+
+    def _holds_axes(self, name: str, number: int, own: Trial) -> bool:
+        """Whether a Python int may state a size, or count a part of one."""
+        takers = {name_of(op) for op, plain, _ in own.calls if number in plain}
+        # Any length may pass a window, and a reference that reshapes by a number of groups checks that it fits.
+        if takers and (scalars.WINDOW.search(name) or name.endswith("groups")):
+            return False
+        if any(number in spec.shape for spec in self.specs):
+            return True
+        is_operand = bool(takers) and takers <= {"add", "sub", "mul"} and not own.compares  # As a rotary offset is.
+        return not (is_operand or scalars.TOP_K.search(name))
 
     def consumers(self) -> Consumers:
         """What the reference does with each of the given tensors."""
@@ -262,18 +273,6 @@ def _has_finite_mask(trial: Trial) -> bool:
 
 def _shape(new: NewTensor, specs: tuple[TensorSpec, ...]) -> list[int]:
     return [specs[at].shape[dim] for at, dim in new.dims]
-
-
-def _takers(number: int, trial: Trial) -> set[str]:
-    """The operators that were passed it."""
-    return {name_of(op) for op, plain, _ in trial.calls if number in plain}
-
-
-def _is_only_computed_with(number: int, trial: Trial) -> bool:
-    """Whether it is only an operand of arithmetic, as a rotary offset or a zero point is. Then it counts nothing."""
-    takers = _takers(number, trial)
-    compares = any(name_of(op) in _COMPARISONS and math.inf not in plain for op, plain, _ in trial.calls)
-    return bool(takers) and takers <= {"add", "sub", "mul"} and not compares
 
 
 def _may_repeat(values: Tensor, at: int, seen: ReferenceTrace) -> bool:

@@ -75,7 +75,7 @@ class FloatInputs:
             if domain.is_structured:
                 self.structured.add(name)
             if not (is_narrow(tensor.dtype) or overlaps(tensor) or not tensor.dim()):
-                self._logits += [at] if _are_logits(uses, at, tensor, domain) and _may_be_masked(domain) else []
+                self._logits += [at] if _are_logits(uses, at, name, tensor, domain) and _may_be_masked(domain) else []
                 self._lowered += [at] if domain.is_free and (at in self._logits or uses.are_capped_logits(at)) else []
                 self._spoilable += [] if domain.copies else [at]
                 is_rate = tensor.numel() * _SCALAR_RATIO <= largest
@@ -157,10 +157,11 @@ def _is_cleared_output(call: Call, written: Collection[str], at: int) -> bool:
     return any(unread.all() for unread in special_values.unread_elements(call, written, [at]))
 
 
-def _are_logits(uses: Consumers, at: int, tensor: Tensor, domain: Domain) -> bool:
+def _are_logits(uses: Consumers, at: int, name: str, tensor: Tensor, domain: Domain) -> bool:
     if domain.sign < 0 and not uses.reaches_a_softmax_operator(at):  # A recurrence treats its log-decays much alike.
         return False
-    return uses.are_logits(at) or (uses.is_only_ranked(at) and tensor.dim() > 1)
+    is_named_and_sorted = name == "logits" and "sort" in uses.operators and not uses.is_factor(at)  # As in a sampler.
+    return uses.are_logits(at) or is_named_and_sorted or (uses.is_only_ranked(at) and tensor.dim() > 1)
 
 
 def _may_be_masked(domain: Domain) -> bool:
