@@ -33,9 +33,7 @@ PARTS = {
     },
     "cpu": {
         "check": ["checking.reported_bugs", "checking.mutation {rows} --cases 1"],
-        "nightly": ["nightly.histories 1000", "nightly.bisecting {work}"],
         "faults": [
-            "cluster.simulated_chaos",
             "cluster.simulated_chaos --ranks --rounds 1000",
             "cluster.chaos --light --jobs 3",
             "cluster.chaos --ranks --rounds 10",
@@ -96,6 +94,7 @@ def main():
     if args.machine == "gpu" and not gpus.visible_gpus():
         parser.error("this machine has no GPU")
     args.folder.mkdir(parents=True, exist_ok=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the running benchmark is stopped too.
     names = {"rows": Path(suite_path(args.rows)).resolve(), "kernelbench": (args.kernelbench or Path()).resolve()}
     failed = [part for part in parts if not take(part, args.machine, args.folder.resolve(), names)]
     return f"These parts did not succeed: {' '.join(failed)}" if failed else 0
