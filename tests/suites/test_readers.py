@@ -1,10 +1,12 @@
 import bz2
+import contextlib
 import csv
 import io
 import json
 import lzma
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pyarrow as pa
@@ -16,6 +18,8 @@ from hypothesis import strategies as st
 from orchestrator import UserError, notation, suites
 from orchestrator.config import OperatorsConfig, SuiteConfig
 from orchestrator.notation import Symbol, TensorSpec
+from orchestrator.suites import readers
+from orchestrator.suites.formats.child import ChildParser
 
 ROWS = [
     ("aten.relu.default", "Zoo/café", "((T([2, 3], f16),), {})", 1234),
@@ -270,8 +274,16 @@ def test_a_footer_whose_statistics_contradict_its_schema_is_refused(tmp_path):
         load(write(tmp_path, SAVED["Parquet"].replace(optional, required)))
 
 
+@pytest.fixture
+def one_child(monkeypatch):
+    """Every suite is parsed by the same child while that lives, since starting one takes far longer than a file."""
+    with contextlib.closing(ChildParser()) as child:
+        monkeypatch.setattr(readers, "ChildParser", lambda: SimpleNamespace(records=child.records, close=lambda: None))
+        yield
+
+
 @pytest.mark.parametrize("form", SAVED)
-def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path, form):
+def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path, one_child, form):
     chance = random.Random(form)
     original = write(tmp_path, SAVED[form]).read_bytes()
     refused = 0
