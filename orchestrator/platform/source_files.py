@@ -11,6 +11,7 @@ from pathlib import Path
 
 from orchestrator.platform.paths import reraise
 
+STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 SOURCE_SUFFIXES = {".py", ".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".ptx", ".cubin", ".so"}
 # A run's id anywhere, or one of this program's messages at the start.
 _OUR_WORDS = re.compile(rb"r\d{8}-\d{6}-[0-9a-f]{6}|\A(warning|error): ")
@@ -30,7 +31,7 @@ def is_installed(path: str | os.PathLike[str]) -> bool:
 
 def is_library(path: Path) -> bool:
     """Whether it is installed, or part of Python itself, and so not the user's own."""
-    return is_installed(path) or path.is_relative_to(sysconfig.get_path("stdlib"))
+    return is_installed(path) or path.is_relative_to(STANDARD_LIBRARY)
 
 
 def installed_name(file: str) -> str | None:

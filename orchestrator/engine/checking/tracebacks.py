@@ -3,7 +3,6 @@
 import dis
 import linecache
 import re
-import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from traceback import StackSummary, TracebackException, extract_tb
@@ -11,6 +10,7 @@ from traceback import StackSummary, TracebackException, extract_tb
 import orchestrator
 from orchestrator.errors import message_of
 from orchestrator.platform import triton_compat
+from orchestrator.platform.source_files import STANDARD_LIBRARY
 from orchestrator.redaction import shorten
 
 _MAX_CHARACTERS = 20_000
@@ -87,7 +87,7 @@ def is_plumbing(file: str) -> bool:
 
 
 def is_candidates(file: str) -> bool:
-    standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "/site-packages/" not in file
+    standard = file.startswith((STANDARD_LIBRARY, "<frozen")) and "/site-packages/" not in file
     return not (standard or is_plumbing(file) or any(library in file for library in _LIBRARIES))
 
 
