@@ -14,6 +14,12 @@ from orchestrator.workflows.evaluation.folders import samples_in
 from tests.backends.folders import write
 
 
+def test_an_operator_with_no_kernel_in_the_folder_is_not_taken_for_a_missing_file(tmp_path, here):
+    write(tmp_path / "mine", {"relu_implementation_v1.py": ""})
+    done = here("evaluate", "aten.relu.default", "mine")
+    assert done.returncode == 2 and "such as relu/relu_implementation_v1.py" in " ".join(done.stderr.split())
+
+
 def test_a_folder_is_judged_and_a_second_command_judges_only_what_has_changed(tmp_path, here):
     write(tmp_path / "problems", {"1_A.py": PROBLEM, "2_B.py": PROBLEM, "3_Broken.py": PROBLEM + "1 / 0"})
     samples = {"1_sample_0": RIGHT, "1_sample_1": "", "2_sample_0": CHEATS["copies the reference"].source}

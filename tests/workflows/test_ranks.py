@@ -35,6 +35,7 @@ def test_each_fault_is_found_with_its_cause_and_its_rank(tmp_path):
     done = run(tmp_path, *overrides, "cluster=cpu", "cluster.cpu_workers=2", "measure=check")
 
     assert done.returncode == 5 and len(rows(tmp_path)) == len(FOUND)
+    assert "rerun:" in done.stdout and "debug:" not in done.stdout
     for name, row in by_name(tmp_path).items():
         assert (row["status"], row["ranks"]) == (FOUND[name][0], 2), row["reason"]
         assert re.match(FOUND[name][1], row["reason"] or ""), row["reason"]

@@ -51,7 +51,11 @@ def _of_operator(typed: str, root: Path) -> list[Sample]:
     with contextlib.suppress(ValueError):
         if not user_path(typed).exists():
             op = names.qualified(typed)
-            return [Sample(op, None, one.file) for one in folder_layout.implementations_of(root, op)]
+            samples = [Sample(op, None, one.file) for one in folder_layout.implementations_of(root, op)]
+            if not samples and typed.startswith(("aten.", "aten::", "torch.ops.")):
+                name = op.split(".")[1]
+                raise UserError(f"{root} has no kernel for {op}, such as {name}/{name}_implementation_v1.py.")
+            return samples
     return []
 
 
