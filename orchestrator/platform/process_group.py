@@ -58,7 +58,7 @@ class ProcessGroup:
         self.align()  # NCCL connects in its first collective.
         self._token.item()
         link = "shared GPU" if self.shares_gpu else interconnect.between_gpus() if device == "cuda" else "gloo"
-        network = interconnect.between_nodes() if device == "cuda" else "TCP"
+        network = interconnect.between_nodes() if device == "cuda" and rank.nodes > 1 else "TCP"
         self.interconnect = interconnect.describe(self.gather(link), self.gather(network), rank.nodes)
 
     def align(self) -> None:
