@@ -33,7 +33,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 
 # The files whose tests take tens of seconds. They go first, so that the short tests fill in at the end.
 _SLOW = [f"test_{name}" for name in ("stopping", "resume", "faults", "sweep", "cluster", "html", "s3", "packaging")]
-_SLOW += ["test_manual", "test_engine", "test_reported_bugs"]
+_SLOW += ["test_manual", "test_engine", "test_reported_bugs", "test_ranks", "test_ending", "test_engine_processes"]
+_SLOW += ["test_serve", "test_changed_since", "test_other_tools", "test_evaluator"]
 _FORKS = pytest.StashKey[str | None]()
 
 
