@@ -15,7 +15,7 @@ from orchestrator.engine.inputs.arguments import Arguments, Reference
 from orchestrator.engine.inputs.dataflow import name_of
 from orchestrator.engine.inputs.floats.domains import MASKED, Domain
 from orchestrator.engine.inputs.floats.usage import Consumers
-from orchestrator.engine.inputs.integers.uses import FINITE_MASKED_ROW, ReferenceTrace, trace
+from orchestrator.engine.inputs.integers.uses import COMPARISONS, FINITE_MASKED_ROW, ReferenceTrace, trace
 from orchestrator.engine.inputs.observation import random_state
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepared_call import PreparedCall, with_torch_values
@@ -37,7 +37,6 @@ Change = Callable[[Tensor], Tensor]
 
 WIDER = 4  # Times the bound. A formula that is sound on the author's arguments may cancel more far from them.
 _MAX_PARTS = 8  # Every subset of a group's parts may cost a call of the reference.
-_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 _DIVERGING = 1e6  # Times the given call's result, as in a recurrence whose keys are no longer normalised.
 
 
@@ -85,7 +84,7 @@ class Trial:
     @property
     def compares(self) -> bool:
         """Whether the reference compares tensors, as it does to make a mask. Tests for infinity do not count."""
-        return any(name_of(op) in _COMPARISONS and math.inf not in plain for op, plain, _ in self.calls)
+        return any(name_of(op) in COMPARISONS and math.inf not in plain for op, plain, _ in self.calls)
 
     def is_as_sound_as(self, own: "Trial") -> bool:
         diverges = max(self.norms, default=0) > _DIVERGING * max([*own.norms, 1])
