@@ -78,7 +78,7 @@ def test_a_delay_in_one_rank_is_a_regression(tmp_path):
 
     assert done.returncode == 6, done.stdout
     last = max(rows(tmp_path), key=lambda row: row["measured_at"])
-    assert min(last["candidate_us"], last["rank_us"][1]) >= 40_000
+    assert min(last["candidate_us"], last["rank_us"][1]) >= 40_000 > last["rank_us"][0]
 
 
 def test_ranks_are_planned_and_mistakes_are_named(tmp_path):
