@@ -15,9 +15,9 @@ def call_key(args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> tuple
         kind = type(value)
         if kind is int or value is None:
             key.append(value)
-        elif isinstance(value, Tensor):
-            place = value.get_device(), value.data_ptr() % _ALIGNMENT, value.is_conj(), value.is_neg()
-            key.append((value.dtype, value.shape, value.stride(), place))
+        elif kind is Tensor or isinstance(value, Tensor):
+            dtype, place = value.dtype, value.get_device() * _ALIGNMENT + value.data_ptr() % _ALIGNMENT
+            key += dtype, value.shape, value.stride(), place, value.is_neg(), dtype.is_complex and value.is_conj()
         elif kind is float:
             key.append((float, value.hex()))  # As numbers, 1.0 equals 1, -0.0 equals 0.0, and NaN equals nothing.
         elif isinstance(value, list | tuple):

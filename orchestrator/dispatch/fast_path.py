@@ -71,16 +71,12 @@ class FastPath:
     def route_to_plan(self, plan: "LaunchPlan", device: torch.device) -> CachedRoute | None:
         """Makes a route, or None if only Python can run the plan. The caller must keep the plan alive."""
         from orchestrator.backends.triton.launch.driver_launch import driver_launch
-        from orchestrator.backends.triton.launch.plan import NoPlan
 
         results = plan.result if isinstance(plan.result, tuple) else (plan.result,)
         known_dtypes = all(made.dtype in _DTYPE_NUMBERS for made in plan.allocations)
         if not (self._returns_tensors and len(results) == self._result_count and known_dtypes):
             return None
-        try:
-            launches = list(map(driver_launch, plan.launches))
-        except NoPlan:
-            return None
+        launches = [driver_launch(launch, device.index) for launch in plan.launches]
         library = self._library
         route = library.new_route(self._handle)
         library.run_on_gpu(route, device.index)

@@ -17,6 +17,7 @@ _DEVICE_MAPPED, _AT_LEAST, _UNTIMED = 2, 0, 2  # Flags for registered memory, a 
 _EMPTY_KERNEL = b".version 6.0\n.target sm_50\n.address_size 64\n.visible .entry nothing() { ret; }\n"
 _NO_WINDOW = ctypes.create_string_buffer(64)  # A CUstreamAttrValue of zeros.
 _OUT_OF_MEMORY = 2
+_MAX_DYNAMIC_SHARED_BYTES, _PREFER_SHARED = 8, 1  # CUfunction_attribute and CUfunc_cache
 
 
 class DriverError(RuntimeError):
@@ -36,6 +37,33 @@ def call(function: str, *args: object) -> None:
     if code := getattr(_library(), function)(*args):
         kind = DriverOutOfMemory if code == _OUT_OF_MEMORY else DriverError
         raise kind(f"{function} failed with CUDA error {code}")
+
+
+def entry_point(function: str) -> Any:
+    """For a caller that cannot spare the time that `call` takes. It returns the error's code."""
+    return getattr(_library(), function)
+
+
+def require_context(device_index: int) -> None:
+    """A thread has none until it has called the CUDA runtime."""
+    context = ctypes.c_void_p()
+    call("cuCtxGetCurrent", ctypes.byref(context))
+    if not context:
+        call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device_index)
+        call("cuCtxSetCurrent", context)
+
+
+@cache
+def load_kernel(cubin: bytes, name: str, shared_bytes: int, device_index: int) -> int:
+    """Its CUfunction, which lasts as long as the process. That GPU must be the current one."""
+    module, function = ctypes.c_void_p(), ctypes.c_void_p()
+    require_context(device_index)
+    call("cuModuleLoadData", ctypes.byref(module), cubin)
+    call("cuModuleGetFunction", ctypes.byref(function), module, name.encode())
+    if shared_bytes > 48 << 10:
+        call("cuFuncSetCacheConfig", function, _PREFER_SHARED)
+        call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+    return function.value or 0
 
 
 def version() -> tuple[int, int] | None:

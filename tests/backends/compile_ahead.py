@@ -20,13 +20,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.code_generator import CodeGenerator
 
 from orchestrator.backends.triton import TritonBackend
-from orchestrator.backends.triton.launch.driver_launch import _parameters, driver_launch
+from orchestrator.backends.triton.launch.driver_launch import _parameters
 from orchestrator.backends.triton.launch.plan import Pointer, make_plan
-from orchestrator.backends.triton.launch.replay import Launcher
 from orchestrator.engine.inputs.prepare import prepare
 from orchestrator.errors import Unsupported
 from orchestrator.notation import TensorSpec
 from orchestrator.operators.specs import torch_value
+from orchestrator.platform import triton_compat
 from orchestrator.records import Case
 from tests.backends.quick_builds import build_quickly
 
@@ -41,15 +41,16 @@ def blank(spec):
 
 def assert_parameters_are_the_kernels(launch):
     """What a launch without Triton would pass, against what the assembly declares, or else the front end."""
-    compiled = launch.build.compiled
+    compiled = launch.build
     if "ptx" in compiled.asm:
         header = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
         declared = re.findall(r"\.param (?:\.align \d+ )?\.[a-z]\d+( \.ptr)?", header)[:-2]
-        passed = driver_launch(launch).parameters[:-2]
+        boxes = triton_compat.facts_of(compiled).boxes
     else:
         header = re.search(r"tt\.func public.*", compiled.asm["source"])[0]
         declared = re.findall(r"%[^\s:]+: (!tt\.ptr)?", header)
-        passed = _parameters(tuple(compiled.src.signature.values()), launch.arguments, iter(()))
+        boxes = ()
+    passed = _parameters(tuple(compiled.src.signature.values()), launch.arguments, iter(boxes))
     assert [bool(pointer) for pointer in declared] == [isinstance(one, Pointer) for one in passed]
 
 
@@ -77,7 +78,7 @@ class Translation:
         """Runs the rest of the compiler. This then stands for the build."""
         self.src.make_ir = lambda *_: self._module
         build = COMPILE(self.src, target=self._target, options=self._options)
-        self.asm, self.metadata, self.function = build.asm, build.metadata, build.function
+        self.asm, self.metadata = build.asm, build.metadata
 
 
 def worth_finishing(translations):
@@ -97,7 +98,7 @@ def worth_finishing(translations):
 
 def launches_of(op, args):
     def translate(launch):
-        return Launcher(None, (), launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.options))
+        return launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.options)
 
     call = prepare(Case("", op, args, ""), torch.device("meta")).call.map(TensorSpec, blank)
     try:
@@ -126,14 +127,14 @@ def main(capability):
     launches = [launch for op, args in json.load(sys.stdin) for launch in launches_of(op, args)]
 
     shared = {}
-    for build in worth_finishing(list(dict.fromkeys(launch.build.compiled for launch in launches))):
+    for build in worth_finishing(list(dict.fromkeys(launch.build for launch in launches))):
         build.finish()
         assert build.asm["cubin"] and f"sm_{capability}" in build.asm["ptx"]
         name = f"{build.src.fn.fn.__module__}.{build.src.fn.fn.__name__}"
         shared[name] = max(shared.get(name, 0), build.metadata.shared)
     for launch in launches:
         assert_parameters_are_the_kernels(launch)
-        assert launch.build.compiled.waits_if_it_starts_early
+        assert launch.build.waits_if_it_starts_early
     launched = {
         f"{module}.{name}"
         for module in list(sys.modules)

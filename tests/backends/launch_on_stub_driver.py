@@ -21,8 +21,9 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia
 
 from orchestrator.backends.triton import TritonBackend
-from orchestrator.backends.triton.launch.cache import _launcher
+from orchestrator.backends.triton.launch.cache import _compiled
 from orchestrator.backends.triton.launch.driver_launch import TensorMap, driver_launch
+from orchestrator.backends.triton.launch.launcher import launcher
 from orchestrator.backends.triton.launch.plan import LaunchPlan, Pointer, make_plan
 from orchestrator.backends.triton.launch.replay import Runtime, replay_of
 from orchestrator.engine.inputs.prepare import prepare
@@ -73,8 +74,8 @@ def sent_to_driver(stub, sizes, launch):
 
 def as_bytes(parameter, size, tensor_of):
     if isinstance(parameter, TensorMap):
-        words = parameter.dtype, parameter.swizzle, *parameter.shape, *parameter.strides, *parameter.box
-        return (as_bytes(parameter.base, 8, tensor_of) + struct.pack("10Q", *words)).ljust(128, b"\0")
+        words = parameter.swizzle, parameter.dtype, *parameter.shape, *parameter.strides, *parameter.box
+        return (as_bytes(parameter.base, 8, tensor_of) + struct.pack(f"{len(words)}I", *words)).ljust(128, b"\0")
     if isinstance(parameter, Pointer):
         return struct.pack("Q", tensor_of(parameter.buffer.source).data_ptr() + parameter.offset)
     return struct.pack("Q", parameter)[:size]
@@ -83,7 +84,7 @@ def as_bytes(parameter, size, tensor_of):
 def compare_launches(stub, op, args):
     call, held = prepare(Case("", op, args, ""), torch.device("meta")).call.map(TensorSpec, blank), []
     wrapper = TritonBackend().kernel(call.op).__wrapped__
-    plan = make_plan(wrapper, call.args, call.kwargs, lambda launch: held.append(launch) or _launcher(launch))
+    plan = make_plan(wrapper, call.args, call.kwargs, lambda launch: held.append(launch) or _compiled(launch))
     made = [torch.empty_strided(one.shape, one.strides, dtype=one.dtype) for one in plan.allocations]
 
     def tensor_of(source):
@@ -95,18 +96,18 @@ def compare_launches(stub, op, args):
         return found
 
     def compare(launch, usual):
-        direct, sizes = driver_launch(launch), declared_sizes(launch.build.compiled.asm["ptx"])
+        direct, sizes = driver_launch(launch, 0), declared_sizes(launch.build.asm["ptx"])
         values = [as_bytes(one, size, tensor_of) for one, size in zip(direct.parameters, sizes, strict=True)]
         config = direct.function, *direct.grid, direct.threads, direct.shared_bytes, direct.overlaps
         remaining = iter(made)
         runtime = Runtime(lambda *_: next(remaining), int, bool, None)
-        replay = replay_of(LaunchPlan(plan.allocations, (launch,), None), 0, runtime)
+        replay = replay_of(LaunchPlan(plan.allocations, (launch,), None), lambda _: launcher(direct), 0, runtime)
         assert sent_to_driver(stub, sizes, lambda: call.run(replay)) == [(*config, values)]
 
         # The usual launch has the buffers of the call that was planned, so its addresses differ.
         [sent] = sent_to_driver(stub, sizes, lambda: usual.kernel[usual.grid](*usual.args, **usual.options))
         starts = [0 if isinstance(one, int) else 8 for one in direct.parameters]
-        assert sent[:-1] == config
+        assert sent[1:-2] == config[1:-1]  # It loads the kernel for itself, and may always start early.
         assert all(a[start:] == b[start:] for a, b, start in zip(sent[-1], values, starts, strict=True))
         return {type(one).__name__ for one in direct.parameters}
 

@@ -20,15 +20,23 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   return CUDA_SUCCESS;
 }
 
-// The map is its arguments, as 16 words.
+// The map is its arguments, as the address and then 32-bit words.
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType dtype, cuuint32_t rank, void* address,
                                 const cuuint64_t* shape, const cuuint64_t* strides, const cuuint32_t* box,
                                 const cuuint32_t* steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
-  const cuuint64_t words[16] = {(cuuint64_t)address, dtype, swizzle, shape[0], shape[1], shape[2],
-                                strides[0], strides[1], box[0], box[1], box[2], interleave, fill};
+  cuuint32_t words[32] = {0, 0, swizzle, dtype}, *next = words + 4;
+  for (unsigned at = 0; at < rank; ++at) *next++ = shape[at];
+  for (unsigned at = 1; at < rank; ++at) *next++ = strides[at - 1];
+  for (unsigned at = 0; at < rank; ++at) *next++ = box[at];
+  *next = interleave | fill;
   memcpy(map, words, sizeof words);
-  return rank == 3 ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED;
+  return cuTensorMapReplaceAddress(map, address);
+}
+
+CUresult cuTensorMapReplaceAddress(CUtensorMap* map, void* address) {
+  memcpy(map, &address, sizeof address);
+  return CUDA_SUCCESS;
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {

@@ -3,6 +3,7 @@
 import inspect
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from orchestrator.backends.triton import TritonBackend
 from orchestrator.backends.triton.launch import cache
 from orchestrator.backends.triton.launch.driver_launch import _parameters
 from orchestrator.backends.triton.launch.plan import Buffer, Descriptor, NoPlan, Pointer, make_plan
-from orchestrator.backends.triton.launch.replay import Launcher, Runtime, replay_of
+from orchestrator.backends.triton.launch.replay import Runtime, replay_of
 from orchestrator.backends.triton.lib import common
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepare import prepare
@@ -37,18 +38,17 @@ PLANNED += [case for case in CASES if case.family in ("index", "matmul") or case
 def interpreted(launch):
     """In the place of a compiled kernel: it turns addresses back into tensors, for Triton's interpreter."""
 
-    def tensors(like, given):
+    def tensors(like, addresses):
         if isinstance(like, torch.Tensor):
-            storage = torch_compat.storage_at(given, span(like) * like.itemsize, like.device)
+            storage = torch_compat.storage_at(next(addresses), span(like) * like.itemsize, like.device)
             return torch.empty(0, dtype=like.dtype).set_(storage)
         if isinstance(like, TensorDescriptor):
-            return TensorDescriptor(**vars(given) | {"base": tensors(like.base, given.base.data_ptr())})
-        return getattr(like, "_make", tuple)(map(tensors, like, given)) if isinstance(like, tuple) else given
+            return TensorDescriptor(**vars(like) | {"base": tensors(like.base, addresses)})
+        if isinstance(like, tuple):
+            return getattr(like, "_make", tuple)([tensors(item, addresses) for item in like])
+        return like
 
-    def start(x, y, z, stream, *arguments):
-        launch.kernel[x, y, z](*tensors(launch.all_arguments(), arguments))
-
-    return Launcher(start, ())
+    return lambda stream, *addresses: launch.kernel[launch.grid](*tensors(launch.all_arguments(), iter(addresses)))
 
 
 def for_layout(op, device, *args, **kwargs):
@@ -59,7 +59,7 @@ def for_layout(op, device, *args, **kwargs):
         return found
     speed_up_interpreter()
     runtime = Runtime(lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2]), int, bool, None)
-    return replay_of(make_plan(kernel, args, kwargs, interpreted), 0, runtime)
+    return replay_of(make_plan(kernel, args, kwargs, interpreted), lambda launch: launch.build, 0, runtime)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -145,6 +145,15 @@ def test_the_map_of_a_small_tensor_is_repaired_where_the_driver_needs_it(monkeyp
 
 
 @pytest.mark.gpu
+def test_threads_that_have_not_used_cuda_share_a_plan():
+    mm, a = TritonBackend().kernel(aten.mm.default), torch.eye(2048, device="cuda", dtype=torch.float16)
+    factors = [torch.randn_like(a) for _ in range(32)]
+    [mm(a, b) for b in factors]  # The allocator then needs no call of CUDA's.
+    with ThreadPoolExecutor(4) as threads:
+        assert all(map(torch.equal, threads.map(lambda b: mm(a, b), factors), factors))
+
+
+@pytest.mark.gpu
 def test_a_profilers_hook_sees_a_launch_that_has_a_plan():
     relu, x, seen = TritonBackend().kernel(aten.relu.default), torch.randn(99, device="cuda"), []
     relu(x)
@@ -162,9 +171,9 @@ def test_only_a_matrix_product_starts_with_an_early_launch(monkeypatch):
     monkeypatch.setattr(common, "architecture", lambda device: 90)
     first, later = set(), set()
     for case in CASES:
-        call, held = Operands.allocate(prepare(case, torch.device("cpu")), torch.device("cpu")).bind(), []
-        make_plan(inspect.unwrap(TritonBackend().kernel(call.op)), call.args, call.kwargs, held.append)
-        for at, launch in enumerate(held):
-            if launch.options.get("launch_pdl"):
+        call = Operands.allocate(prepare(case, torch.device("cpu")), torch.device("cpu")).bind()
+        plan = make_plan(inspect.unwrap(TritonBackend().kernel(call.op)), call.args, call.kwargs, id)
+        for at, launch in enumerate(plan.launches):
+            if launch.overlaps:
                 (later if at else first).add(case.family)
     assert first == {"matmul"} and {"norm", "index"} <= later

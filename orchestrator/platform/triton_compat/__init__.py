@@ -145,20 +145,14 @@ def compile_kernel(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], op
     return kernel.warmup(*args, grid=grid, **options)
 
 
-def load_kernel(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """Loads a build, and gives `start` and `leading` for `start(*grid, stream, *leading, *arguments)`."""
-    start = compiled.run  # Reading it loads the kernel, and only then does that have a `function`.
-    return start.__call__, (compiled.function, compiled.packed_metadata, None, None, None)
-
-
 @dataclass(frozen=True)
 class BuildFacts:
-    """What the CUDA driver has to be told of a loaded build."""
+    """What the CUDA driver has to be told of a build."""
 
-    function: int
+    cubin: bytes
+    name: str
     threads: int
     shared_bytes: int
-    overlaps: bool  # Whether it may start before the kernel ahead of it has ended.
     is_plain: bool  # It needs no cluster, no cooperative launch and no scratch memory.
     parameter_types: tuple[Any, ...]  # Such as "*fp16", "i32" and "constexpr", or tuples of those.
     boxes: tuple[tuple[list[int], int], ...]  # The block's shape and the swizzle of each descriptor, from sm_90 on.
@@ -168,10 +162,10 @@ def facts_of(compiled: Any) -> BuildFacts:
     facts = compiled.metadata
     needs_scratch = facts.global_scratch_size or facts.profile_scratch_size
     return BuildFacts(
-        function=compiled.function,
+        cubin=compiled.asm["cubin"],
+        name=facts.name,
         threads=32 * facts.num_warps,
         shared_bytes=facts.shared,
-        overlaps=facts.launch_pdl,
         is_plain=facts.num_ctas == 1 and not facts.launch_cooperative_grid and not needs_scratch,
         parameter_types=tuple(compiled.src.signature.values()),
         boxes=tuple((box["block_size"], box["swizzle"]) for box in facts.tensordesc_meta or () if box),

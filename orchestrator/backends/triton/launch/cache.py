@@ -13,8 +13,10 @@ import torch
 
 from orchestrator.backends.call_key import call_key
 from orchestrator.backends.triton.launch.aliasing import AliasCheck, Kernel, Writes
+from orchestrator.backends.triton.launch.driver_launch import driver_launch
+from orchestrator.backends.triton.launch.launcher import launcher
 from orchestrator.backends.triton.launch.plan import HeldLaunch, NoPlan, make_plan, tensors_in
-from orchestrator.backends.triton.launch.replay import Launcher, Runtime, replay_of
+from orchestrator.backends.triton.launch.replay import Runtime, replay_of
 from orchestrator.platform import torch_compat, triton_compat
 
 MAX_PLANS = 1024  # For each wrapper. The oldest makes way.
@@ -76,15 +78,15 @@ def _planned(wrapper: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if len(devices) != 1 or (device := devices.pop()).type != "cuda":
         return slow_path
     must_step_aside = _step_aside_test(device.index)
+    runtime = Runtime(torch_compat.empty_on_current_gpu, torch_compat.stream_handle_of_gpu, must_step_aside, slow_path)
     with torch.cuda.device(device):
         if must_step_aside():
             return None
         try:
-            plan = make_plan(wrapper, args, kwargs, _launcher)
+            plan = make_plan(wrapper, args, kwargs, _compiled)
+            return replay_of(plan, lambda launch: launcher(driver_launch(launch, device.index)), device.index, runtime)
         except NoPlan:
             return slow_path
-    runtime = Runtime(torch_compat.empty_on_current_gpu, torch_compat.stream_handle_of_gpu, must_step_aside, slow_path)
-    return replay_of(plan, device.index, runtime)
 
 
 def _on_its_device(wrapper: Kernel, *args: Any, **kwargs: Any) -> Any:
@@ -100,7 +102,5 @@ def _step_aside_test(device_index: int) -> Callable[[], object]:
     return triton_compat.step_aside_test(torch_compat.dispatch_modes, torch_compat.current_gpu, device_index)
 
 
-def _launcher(launch: HeldLaunch) -> Launcher:
-    compiled = triton_compat.compile_kernel(launch.kernel, launch.grid, launch.args, launch.options)
-    start, leading = triton_compat.load_kernel(compiled)
-    return Launcher(start, leading, compiled)
+def _compiled(launch: HeldLaunch) -> Any:
+    return triton_compat.compile_kernel(launch.kernel, launch.grid, launch.args, launch.options)

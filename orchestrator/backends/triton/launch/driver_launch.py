@@ -1,4 +1,4 @@
-"""A planned launch in the terms of the CUDA driver, for code that starts it without Python."""
+"""A planned launch in the terms of the CUDA driver. Python and the C++ fast path both start it from these."""
 
 import ctypes
 from collections.abc import Iterator
@@ -40,6 +40,7 @@ Parameter = Pointer | TensorMap | int  # A number is given as its bits.
 
 @dataclass(frozen=True)
 class DriverLaunch:
+    device_index: int
     function: int
     grid: tuple[int, ...]  # Three sizes.
     threads: int
@@ -48,14 +49,15 @@ class DriverLaunch:
     parameters: tuple[Parameter, ...]
 
 
-def driver_launch(launch: Launch) -> DriverLaunch:
-    """The driver's arguments for a launch. It raises NoPlan for a kernel that needs more than a plain launch."""
-    build = triton_compat.facts_of(launch.build.compiled)
+def driver_launch(launch: Launch, device_index: int) -> DriverLaunch:
+    """Loads the kernel too. It raises NoPlan for one that needs more than a plain launch."""
+    build = triton_compat.facts_of(launch.build)
     if not build.is_plain:
         raise NoPlan
     parameters = *_parameters(build.parameter_types, launch.arguments, iter(build.boxes)), *_SCRATCH
     grid = (*launch.grid, 1, 1)[:3]
-    return DriverLaunch(build.function, grid, build.threads, build.shared_bytes, build.overlaps, parameters)
+    function = cuda_driver.load_kernel(build.cubin, build.name, build.shared_bytes, device_index)
+    return DriverLaunch(device_index, function, grid, build.threads, build.shared_bytes, launch.overlaps, parameters)
 
 
 def _parameters(kind: Any, value: Any, boxes: Iterator[tuple[list[int], int]]) -> Iterator[Parameter]:

@@ -7,28 +7,19 @@ For `add`, with each `c` a constant of the plan:
             return slow_path(*args, **kwargs)
         made0 = empty(c0, c1, c2)
         stream = current_stream(c3)
-        c4(c5, c6, c7, stream, ..., made0.data_ptr(), (args[0].data_ptr(), args[1].data_ptr(), c12), ...)
+        c4(stream, made0.data_ptr(), args[0].data_ptr(), args[1].data_ptr())
         return made0
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from types import CodeType, SimpleNamespace
+from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 from torch import Tensor
 
-from orchestrator.backends.triton.launch.plan import Buffer, Descriptor, LaunchPlan, Pointer
-
-
-@dataclass(frozen=True)
-class Launcher:
-    """A build, ready for `start(*grid, stream, *leading, *arguments)` with addresses in the place of tensors."""
-
-    start: Callable[..., None]
-    leading: tuple[Any, ...]
-    compiled: Any = None  # Triton's own record of the build.
+from orchestrator.backends.triton.launch.plan import Buffer, Descriptor, Launch, LaunchPlan, Pointer
 
 
 @dataclass(frozen=True)
@@ -41,8 +32,10 @@ class Runtime:
     slow_path: Callable[..., Any]
 
 
-def replay_of(plan: LaunchPlan, device_index: int, runtime: Runtime) -> Callable[..., Any]:
-    """A function of the wrapper's arguments. Each build must be a `Launcher`. It keeps the plan, as `plan`."""
+def replay_of(
+    plan: LaunchPlan, launcher_of: Callable[[Launch], Callable[..., None]], device_index: int, runtime: Runtime
+) -> Callable[..., Any]:
+    """A function of the wrapper's arguments. It keeps the plan, as `plan`."""
     names = dict(vars(runtime))
 
     def spell(value: Any) -> str:
@@ -51,24 +44,19 @@ def replay_of(plan: LaunchPlan, device_index: int, runtime: Runtime) -> Callable
         if isinstance(value, Pointer):
             address = f"{_name_of(value.buffer)}.data_ptr()"
             return f"{address} + {spell(value.offset)}" if value.offset else address
-        if isinstance(value, Descriptor):
-            return call(spell(partial(_described, value.layout)), value.base)
-        if _varies(value):
-            return f"({''.join(f'{spell(item)}, ' for item in value)})"
         names[name := f"c{len(names)}"] = value
         return name
 
-    def call(function: str, *arguments: Any) -> str:
-        return f"{function}({', '.join(map(spell, arguments))})"
+    def listed(*values: Any) -> str:
+        return "".join(f"{spell(value)}, " for value in values)
 
     lines = ["if must_step_aside():", "    return slow_path(*args, **kwargs)"]
-    lines += [f"made{at} = {call('empty', a.shape, a.strides, a.dtype)}" for at, a in enumerate(plan.allocations)]
-    lines.append(f"stream = {call('current_stream', device_index)}")
-    for launch in plan.launches:
-        grid = map(spell, (*launch.grid, 1, 1)[:3])
-        rest = map(spell, (*launch.build.leading, *launch.arguments))
-        lines.append(f"{spell(launch.build.start)}({', '.join([*grid, 'stream', *rest])})")
-    lines.append(f"return {spell(plan.result)}")
+    lines += [f"made{at} = empty({listed(a.shape, a.strides, a.dtype)})" for at, a in enumerate(plan.allocations)]
+    lines.append(f"stream = current_stream({spell(device_index)})")
+    lines += [f"{spell(launcher_of(one))}(stream, {listed(*_pointers_in(one.arguments))})" for one in plan.launches]
+    lines.append(
+        f"return ({listed(*plan.result)})" if isinstance(plan.result, tuple) else f"return {spell(plan.result)}"
+    )
     exec(_compiled("\n    ".join(["def replay(*args, **kwargs):", *lines])), names)
     replay = names.pop("replay")
     replay.plan = plan
@@ -81,16 +69,15 @@ def _compiled(source: str) -> CodeType:
     return compile(source, "<planned launch>", "exec")
 
 
-def _described(layout: dict[str, Any], address: int) -> SimpleNamespace:
-    """All that Triton's launcher reads of a `TensorDescriptor`. A real one would need a tensor, and check it again."""
-    return SimpleNamespace(base=SimpleNamespace(data_ptr=address.__int__), **layout)
-
-
 def _name_of(buffer: Buffer) -> str:
     if isinstance(buffer.source, int):
         return f"made{buffer.source}"
     return ("kwargs" if isinstance(buffer.source[0], str) else "args") + "".join(f"[{at!r}]" for at in buffer.source)
 
 
-def _varies(value: Any) -> bool:
-    return isinstance(value, Buffer | Pointer | Descriptor) or (isinstance(value, tuple) and any(map(_varies, value)))
+def _pointers_in(value: Any) -> Iterator[Pointer]:
+    if isinstance(value, Pointer | Descriptor):
+        yield value if isinstance(value, Pointer) else value.base
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _pointers_in(item)
