@@ -11,7 +11,7 @@ import ctypes
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -26,6 +26,11 @@ Ints = tuple[int, ...]
 # Whether offsets need 64 bits; how many positions make a run; the unit that strides are counted in; the innermost
 # stride as 0, 1, or 2 for any other; that stride itself; then a divisor and a jump for each outer dimension.
 Walk = tuple[Any, ...]
+
+
+class Extent(NamedTuple):
+    divisor: Any
+    size: Any
 
 
 def needs_wide_offsets(*tensors: Tensor | None) -> bool:
@@ -60,6 +65,11 @@ def divisor(value: int, wide: bool) -> int:
         return packed(value, wide)
     shift = 31 + (value - 1).bit_length()
     return cdiv(1 << shift, value) << 32 | shift  # Granlund and Montgomery: exact below 2^31
+
+
+def extent(size: int, wide: bool) -> Extent:
+    """What `divided` takes."""
+    return Extent(divisor(max(size, 1), wide), packed(size, wide))
 
 
 @lru_cache(maxsize=1024)
@@ -116,6 +126,13 @@ def quotient(index: tl.tensor, divisor: tl.tensor, WIDE: tl.constexpr) -> tl.ten
     else:
         product = index.to(tl.uint32).to(tl.uint64) * (divisor >> 32)
         return (product >> divisor.to(tl.uint32)).to(tl.int32)
+
+
+@triton.jit
+def divided(index: tl.tensor, extent: tl.tuple, WIDE: tl.constexpr) -> tl.tuple:
+    """The quotient and the remainder."""
+    outer = quotient(index, extent.divisor, WIDE)
+    return outer, index - outer * unpacked(extent.size, WIDE)
 
 
 @triton.jit

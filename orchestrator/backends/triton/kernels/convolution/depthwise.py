@@ -19,12 +19,10 @@ from orchestrator.backends.triton.kernels.reduction import add_parts
 from orchestrator.backends.triton.launch.plan import enqueue
 from orchestrator.backends.triton.lib.addressing import (
     block_of,
-    divisor,
+    divided,
+    extent,
     needs_wide_offsets,
     offsets,
-    packed,
-    quotient,
-    unpacked,
     walk_along,
 )
 from orchestrator.backends.triton.lib.common import INTERPRETED, cdiv, clamped, interpreter_block, load, multiprocessors
@@ -40,17 +38,6 @@ class Stencil(NamedTuple):
     first: int  # Where the first tile's patch starts.
     length: int  # Of a patch.
     sources: tuple[tuple[int, ...], ...]  # [output][tap]: an element of the patch, or -1 for none.
-
-
-class Extent(NamedTuple):
-    divisor: Any
-    size: Any
-
-
-@triton.jit
-def _divided(index: tl.tensor, extent: tl.tuple, WIDE: tl.constexpr) -> tl.tuple:
-    outer = quotient(index, extent.divisor, WIDE)
-    return outer, index - outer * unpacked(extent.size, WIDE)
 
 
 @triton.jit
@@ -83,11 +70,11 @@ def _slide(
     tile = block_of(tl.program_id(0), BLOCK, WIDE)
     exists = tile < count
     if CHANNELS_LAST:
-        tile, channel = _divided(tile, channels, WIDE)
-    tile, x = _divided(tile, tile_columns, WIDE)
-    batch, y = _divided(tile, tile_rows, WIDE)
+        tile, channel = divided(tile, channels, WIDE)
+    tile, x = divided(tile, tile_columns, WIDE)
+    batch, y = divided(tile, tile_rows, WIDE)
     if not CHANNELS_LAST:
-        batch, channel = _divided(batch, channels, WIDE)
+        batch, channel = divided(batch, channels, WIDE)
     patch = _patch_under(source, batch, channel, y, x, exists, down, across)
     weight += offsets(channel, filter_walk)
     weights, always = (), tl.full([BLOCK], True, tl.int1)
@@ -138,8 +125,8 @@ def _sum_over_tiles(
     while first < end:
         tile = first + (0 if CHANNELS_LAST else 1) * lane
         exists = (tile < end) & (channel < channel_count)
-        tile, x = _divided(tile, tile_columns, WIDE)
-        batch, y = _divided(tile, tile_rows, WIDE)
+        tile, x = divided(tile, tile_columns, WIDE)
+        batch, y = divided(tile, tile_rows, WIDE)
         ROWS: tl.constexpr = len(down.sources)
         VECTORS: tl.constexpr = len(across.sources) // grad.vector
         grads = read_patch(grad, batch, channel, y * ROWS, x * VECTORS, exists, ROWS, VECTORS)
@@ -178,10 +165,6 @@ def _constant(stencil: Stencil) -> Any:
     return Stencil._make((*map(tl.constexpr, stencil[:3]), sources))
 
 
-def _extent(size: int, wide: bool) -> Extent:
-    return Extent(divisor(max(size, 1), wide), packed(size, wide))
-
-
 def _tile(outputs: Tensor, windows: Windows) -> tuple[int, int]:
     """Rows and columns of the convolution's outputs for a thread.
 
@@ -211,7 +194,7 @@ def _launch_slide(
     block = interpreter_block(count, 4096) if INTERPRETED else 128
     enqueue(_slide, (cdiv(count, block),))(
         image_of(out, vector_of(out, len(across.sources)), wide), image_of(source, vector, wide), weight, bias, count,
-        *(_extent(size, wide) for size in tiles), walk_along(weight, [0], wide), walk_along(weight, [2, 3], wide),
+        *(extent(size, wide) for size in tiles), walk_along(weight, [0], wide), walk_along(weight, [2, 3], wide),
         None if bias is None else walk_along(bias, [0], wide), _constant(down), _constant(across),
         out.stride(1) < out.stride(3), block, wide, num_warps=4,
     )  # fmt: skip
@@ -242,7 +225,7 @@ def weight_gradient(out: Tensor, grad: Tensor, image: Tensor, windows: Windows, 
     parts = out if splits == 1 else out.new_empty((splits, out.numel()), dtype=torch.float32)
     enqueue(_sum_over_tiles, (programs, splits))(
         parts, image_of(grad, vector_of(grad, columns), wide), image_of(image, vector, wide), count, chunk, groups,
-        *(_extent(size, wide) for size in tiles), _constant(down), _constant(across), channels_last, block, wide,
+        *(extent(size, wide) for size in tiles), _constant(down), _constant(across), channels_last, block, wide,
         num_warps=1,
     )  # fmt: skip
     if splits > 1:
