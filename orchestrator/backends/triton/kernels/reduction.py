@@ -27,6 +27,7 @@ from orchestrator.backends.triton.lib.common import (
 )
 from orchestrator.backends.triton.lib.promotion import INTEGERS
 from orchestrator.backends.triton.lib.tiling import Layout, ReductionTile, own_part, terms_of, tile_of
+from orchestrator.operators.draw import span
 
 _MAX_PARTS = 1024
 
@@ -145,7 +146,7 @@ def sum_into(out: Tensor, source: Tensor, dims: Collection[int], scale: float) -
     layout = tiling.layout_of([source, places], dims)
     # Sums in i64 need twice the registers, and would spill under the cap.
     tile = _tile(layout) if source.is_floating_point() else _tile(layout)._replace(registers=None)
-    launch = tiling.launch(layout, tile)
+    launch = tiling.launch(layout, tile if span(out) == out.numel() else tile._replace(splits=1))  # Parts have no gaps.
     splits = launch.grid[1]
     accumulator = torch.float32 if source.is_floating_point() else torch.int64
     parts = out if splits == 1 else out.new_empty((splits, layout.kept), dtype=accumulator)

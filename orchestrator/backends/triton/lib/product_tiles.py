@@ -1,7 +1,7 @@
 """The tiles of a matrix product, and an estimate of time by which to choose among them. Convolutions share both."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from orchestrator.backends.triton.lib.common import (
     power_of_two,
     shared_bytes,
 )
+from orchestrator.backends.triton.lib.paces import PACES
 
 # These were fitted on an H100, together with the paces.
 _BYTES_A_US = 2.7e6
@@ -24,7 +25,7 @@ _SPLIT_US, _US_FOR_A_PART = 1.5, 1.1e-6  # For the launch that adds up the parts
 
 # What `tune` tries: the sides of a tile, and the terms of a step with the number of stages.
 _SIDES, _PIPELINES = (16, 32, 64, 128, 256), ((32, 4), (64, 3), (64, 4), (64, 6), (128, 4))
-_LEAST_SPLIT_SUM = 512
+_LEAST_SPLIT_SUM, _MOST_WAVES, _MOST_PARTS = 512, 3, 512
 
 
 class MatmulTile(NamedTuple):
@@ -66,12 +67,6 @@ class Product(NamedTuple):
         return cdiv(steps, cdiv(steps, max(min(programs // self.tiles(tile), steps // least_steps), 1)))
 
 
-class TileChoice(NamedTuple):
-    estimate_us: float
-    tile: MatmulTile
-    splits: int
-
-
 class Schedule(NamedTuple):
     tile: MatmulTile
     splits: int
@@ -83,33 +78,39 @@ def side_for(length: int, most: int) -> int:
     return clamped(power_of_two(length), 16, most)
 
 
-def quickest(product: Product, paces: Mapping[MatmulTile, Pace]) -> TileChoice:
-    """Each tile that fits is tried whole, and split to give each multiprocessor one program or two."""
-    units = multiprocessors(product.device)
-    return min(
-        TileChoice(_estimate_us(product, tile, pace, splits), tile, splits)
-        for tile, pace in paces.items()
-        if tile.fits(product.device)
-        for splits in {product.split_among(tile, programs, 2) for programs in (0, units, 2 * units)}
-        if splits == 1 or not tile.residents
+def quickest(product: Product, *kernels: str, widest: int = 256) -> Schedule:
+    """By the estimate, among the tiles that these kernels have a pace for."""
+    estimates = (
+        (estimate_us(product, tile, Pace(*pace), splits), Schedule(tile, splits, kernel == "mapped"))
+        for kernel in kernels
+        for fields, pace in PACES[kernel].items()
+        if (tile := MatmulTile(*fields)).fits(product.device) and tile.n <= widest
+        for splits in set(_splits(product, tile).values())
     )
+    return min(estimates)[1]
+
+
+def _splits(product: Product, tile: MatmulTile) -> dict[int, int]:
+    """By `waves`: how many programs share a sum, so that each multiprocessor has at most so many programs."""
+    units, by_splits = multiprocessors(product.device), dict[int, int]()
+    for waves in range(_MOST_WAVES + 1 if product.k >= _LEAST_SPLIT_SUM and not tile.residents else 1):
+        by_splits.setdefault(product.split_among(tile, min(waves * units, _MOST_PARTS), 2), waves)
+    return {waves: splits for splits, waves in by_splits.items()}
 
 
 def tunable(
-    name: str, by_rule: Schedule, product: Product, itemsize: int, mapped_tiles: Iterable[MatmulTile] = ()
+    name: str, by_rule: Schedule, product: Product, itemsize: int, mapped: bool = False, plain: bool = True
 ) -> Schedule:
-    """The rule's schedule, unless `tune` or its table picks another.
-
-    A sum is split to give each multiprocessor `waves` programs, which suits other sizes better than a count of splits.
-    """
+    """The rule's schedule, unless `tune` or its table picks another. Waves suit other sizes better than splits do."""
     if not choices.ACTIVE.pins:
         return by_rule
-    units, options, schedules = multiprocessors(product.device), [{"rule": 1}], [by_rule]
-    tiles = [*((tile, False) for tile in _tiles_for(product, itemsize)), *((tile, True) for tile in mapped_tiles)]
-    for tile, mapped in tiles:
-        for waves in (0, 1, 2) if product.k >= _LEAST_SPLIT_SUM and not tile.residents else (0,):
-            options.append(tile._asdict() | {"mapped": int(mapped), "waves": waves})
-            schedules.append(Schedule(tile, product.split_among(tile, waves * units, 2), mapped))
+    options, schedules = [{"rule": 1}], [by_rule]
+    tiles = [(tile, False) for tile in _tiles_for(product, itemsize) if plain]
+    tiles += [(MatmulTile(*fields), True) for fields in PACES["mapped"] if mapped]
+    for tile, is_mapped in tiles:
+        for waves, splits in _splits(product, tile).items():
+            options.append(tile._asdict() | {"mapped": int(is_mapped), "waves": waves})
+            schedules.append(Schedule(tile, splits, is_mapped))
     return schedules[choices.choose(name, options)]
 
 
@@ -123,7 +124,7 @@ def _tiles_for(product: Product, itemsize: int) -> Iterable[MatmulTile]:
             yield tile
 
 
-def _estimate_us(product: Product, tile: MatmulTile, pace: Pace, splits: int) -> float:
+def estimate_us(product: Product, tile: MatmulTile, pace: Pace, splits: int) -> float:
     """The slowest of three limits counts most: the busiest multiprocessor, one program's latency, and memory."""
     matrices, m, n, k, device = product
     steps, turns = cdiv(k, tile.k * splits), cdiv(product.tiles(tile) * splits, multiprocessors(device))

@@ -45,17 +45,15 @@ def convolution_backward(
     _require_operands(input, weight, grad_output)
     windows, memory_format = _windows(weight, stride, padding, dilation), memory_format_of(input, weight)
     method, grad = _method(weight, windows, groups), _planes(grad_output)
-    if method is dense and all(output_mask[:2]) and not transposed and groups == 1:
-        grad = dense.for_both_gradients(grad, windows)
-    grad_input = grad_weight = grad_bias = None
+    grad_input = grad_weight = grad_bias = staged = None
     if output_mask[0]:
         grad_input = _empty(input, list(input.shape), memory_format)
         if input.numel():
             compute = method.forward if transposed else method.input_gradient
-            compute(_planes(grad_input), grad, _planes(weight), None, windows, groups)
+            staged = compute(_planes(grad_input), grad, _planes(weight), None, windows, groups)
     if output_mask[1]:
         grad_weight = _empty(weight, list(weight.shape), memory_format)
-        outputs, inputs = (_planes(input), grad) if transposed else (grad, _planes(input))
+        outputs, inputs = (_planes(input), grad) if transposed else (grad if staged is None else staged, _planes(input))
         method.weight_gradient(_planes(grad_weight), outputs, inputs, windows, groups)
     if output_mask[2]:
         grad_bias = reduction.total(grad, [0, 2, 3])

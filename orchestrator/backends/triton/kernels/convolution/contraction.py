@@ -32,31 +32,22 @@ from orchestrator.backends.triton.lib.addressing import (
 from orchestrator.backends.triton.lib.common import (
     INTERPRETED,
     architecture,
+    can_overlap,
     cdiv,
     flatten_tile,
+    let_next_start,
     load,
     multiprocessors,
+    wait_for_previous,
 )
 from orchestrator.backends.triton.lib.product_tiles import (
     MatmulTile,
-    Pace,
     Product,
     Schedule,
     quickest,
     side_for,
     tunable,
 )
-
-# These are a matrix product's, with longer steps for the work on addresses. They were not fitted by themselves.
-_PACES = {
-    MatmulTile(64, 64, 64, 4, 4): Pace(1.84, 0.17, 0.61, 0.25),
-    MatmulTile(64, 128, 64, 3, 4): Pace(1.71, 0.24, 1.10, 0.26),
-    MatmulTile(128, 64, 64, 3, 4): Pace(1.85, 0.24, 1.15, 0.25),
-    MatmulTile(128, 128, 64, 3, 8): Pace(1.93, 0.38, 1.73, 0.40),
-    MatmulTile(128, 256, 64, 3, 8): Pace(0.82, 0.70, 4.11, 0.0),
-}
-# Before sm_90 the factors pass through registers, and beside their addresses the widest tile then spills.
-_PACES_BEFORE_SM_90 = {tile: pace for tile, pace in _PACES.items() if tile.n < 256}
 
 
 @dataclass(frozen=True)
@@ -166,6 +157,7 @@ def _contract(
     out: tl.tuple, left: tl.tuple, right: tl.tuple, bias: tl.tensor, bias_group_step: tl.tensor, bias_step: tl.tensor,
     bias_spread: tl.tensor, width: tl.tensor, down: tl.tensor, across: tl.tensor, steps: tl.tensor, chunk: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr, WIDE: tl.constexpr, UPCAST: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program for each of a group's `down` by `across` tiles. Axis 1 of the grid splits the `steps` of the sum into
     runs of `chunk`, and each run writes groups of its own.
@@ -174,12 +166,14 @@ def _contract(
     rows, columns = block_of(line % down, ROWS, WIDE), block_of(tl.program_id(0) % across, COLUMNS, WIDE)
     group, first = (line // down).to(rows.dtype), tl.program_id(1) * chunk
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    wait_for_previous(OVERLAP)
     for step in range(tl.minimum(chunk, steps - first)):
         terms = block_of(first + step, TERMS, WIDE)
         a, b = _read(left, group, rows, terms, WIDE), _read(right, group, terms, columns, WIDE)
         if UPCAST:
             a, b = a.to(tl.float32), b.to(tl.float32)
         total = tl.dot(a, b, total, input_precision="ieee")
+    let_next_start(OVERLAP)
     if bias is not None:
         bias += group * bias_group_step + columns // bias_spread * bias_step
         total += load(bias, (columns < width) & (first == 0))[None, :]
@@ -208,8 +202,8 @@ def _tile_and_splits(product: Product, itemsize: int) -> tuple[MatmulTile, int]:
         tile = MatmulTile(
             128 if product.tiles(MatmulTile(128, 64, 0, 0, 0)) >= units else 64, side_for(product.n, 64), 32, 4, 4
         )
-    else:
-        return quickest(product, _PACES if architecture(product.device) >= 90 else _PACES_BEFORE_SM_90)[1:]
+    else:  # Before sm_90 the factors pass through registers, and beside their addresses the widest tile then spills.
+        return quickest(product, "contraction", widest=256 if architecture(product.device) >= 90 else 128)[:2]
     return tile, product.split_among(tile, 4 * units, 16)
 
 
@@ -228,11 +222,12 @@ def contract(name: str, out: Tensor, left: Matrices, right: Matrices, bias: Tens
         parts = _parts(out, splits, target.by_columns)
         target = Matrices.of(parts.flatten(0, 1))
     wide = any(max(one.reach, one.rows, one.columns) > MAX_NARROW for one in (target, left, right))
-    down, across = cdiv(target.rows, tile.m), cdiv(target.columns, tile.n)
+    down, across, overlap = cdiv(target.rows, tile.m), cdiv(target.columns, tile.n), can_overlap(out.device)
     bias_layout = (None,) * 4 if bias is None else (*bias.stride(), out.shape[5] * out.shape[6], target.columns)
     enqueue(_contract, (groups * down * across, splits))(
         _operand(target, None, wide), _operand(left, 1, wide), _operand(right, 0, wide), bias, *bias_layout,
-        down, across, steps, chunk, *tile[:3], wide, INTERPRETED, num_stages=tile.stages, num_warps=tile.warps,
+        down, across, steps, chunk, *tile[:3], wide, INTERPRETED, overlap,
+        num_stages=tile.stages, num_warps=tile.warps, launch_pdl=overlap,
     )  # fmt: skip
     if splits > 1:
         sum_into(out, parts, {0}, 1.0)

@@ -15,7 +15,16 @@ from orchestrator.backends.triton.lib.addressing import (
     walk_along,
     with_levels,
 )
-from orchestrator.backends.triton.lib.common import INTERPRETED, cdiv, flatten_tile, interpreter_block, power_of_two
+from orchestrator.backends.triton.lib.common import (
+    INTERPRETED,
+    can_overlap,
+    cdiv,
+    flatten_tile,
+    interpreter_block,
+    let_next_start,
+    power_of_two,
+    wait_for_previous,
+)
 
 _OF_OUT = ["pixels", "height", "width", "depth", "by_height", "by_width", "top", "left", "across"]
 _OF_SOURCE = ["channels", "rows", "columns", "channel_step", "row_step", "column_step"]
@@ -32,7 +41,7 @@ def _stage(
     depth: tl.tensor, by_height: tl.tensor, by_width: tl.tensor, top: tl.tensor, left: tl.tensor, channels: tl.tensor,
     rows: tl.tensor, columns: tl.tensor, channel_step: tl.tensor, row_step: tl.tensor, column_step: tl.tensor,
     across: tl.tensor, PIXELS: tl.constexpr, CHANNELS: tl.constexpr, ALIGN: tl.constexpr, CHANNELS_LAST: tl.constexpr,
-    WIDE: tl.constexpr,
+    WIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """`out` is [image, height, width, depth], and the source's images are [channels, rows, columns]."""
     pixel = block_of(tl.program_id(0) // across, PIXELS, WIDE)
@@ -42,6 +51,8 @@ def _stage(
     y, x = line - image * height - top, pixel - line * width - left
     inside = (pixel < pixels) & (y >= 0) & (y < rows) & (x >= 0) & (x < columns)
     source += offsets(image, image_walk) + y * row_step + x * column_step
+    wait_for_previous(OVERLAP)
+    let_next_start(OVERLAP)
     if CHANNELS_LAST:
         values = _read(source[:, None] + (channel * channel_step)[None, :], inside[:, None] & (channel < channels))
     else:
@@ -70,10 +81,10 @@ def staged(source: Tensor, top: int, left: int, height: int, width: int) -> Tens
     out = source.new_empty((*source.shape[:2], height, width, depth))
     if pixels := out.numel() // depth:
         wide, (block, channels) = needs_wide_offsets(out, source), _tile(depth, out.numel())
-        across, channels_last = cdiv(depth, channels), source.stride(2) == 1
+        across, channels_last, overlap = cdiv(depth, channels), source.stride(2) == 1, can_overlap(out.device)
         enqueue(_stage, (cdiv(pixels, block) * across,))(
             out, source, with_levels(walk_along(source, [0, 1], wide), 1), pixels, height, width, depth,
             divisor(height, wide), divisor(width, wide), top, left, *source.shape[2:], *source.stride()[2:], across,
-            block, channels, min(depth, 8), channels_last, wide,
+            block, channels, min(depth, 8), channels_last, wide, overlap, launch_pdl=overlap,
         )  # fmt: skip
     return out.permute(0, 1, 4, 2, 3)

@@ -1,5 +1,7 @@
 """`mm`, `addmm`, `bmm` and `baddbmm`, each as a batch of products."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -7,32 +9,42 @@ from orchestrator.backends.triton.kernels.layout import copy
 from orchestrator.backends.triton.kernels.matmul.epilogue import Epilogue, finish_parts
 from orchestrator.backends.triton.kernels.matmul.factors import factor_of, padded
 from orchestrator.backends.triton.kernels.matmul.kernel import multiply_tiles
-from orchestrator.backends.triton.kernels.matmul.mapped import can_be_mapped, multiply_mapped
+from orchestrator.backends.triton.kernels.matmul.mapped import as_mapped, multiply_mapped
 from orchestrator.backends.triton.kernels.matmul.tiles import product_of, schedule_for, worth_padding
 from orchestrator.backends.triton.launch.plan import start_early
 from orchestrator.backends.triton.lib.bits import require_fits
 from orchestrator.backends.triton.lib.common import implements, require, require_floats
 
 
-def _multiply_into(out: Tensor, left: Tensor, right: Tensor, epilogue: Epilogue) -> None:
-    """[batches, m, n] from [batches, m, k] and [batches, k, n]."""
+def multiply_into(out: Tensor, left: Tensor, right: Tensor, epilogue: Epilogue, name: str = "product") -> None:
+    """A contiguous [batches, m, n] from [batches, m, k] and [batches, k, n]. `name` is for `tune`."""
+    bias = epilogue.bias
+    if len(out) > 1 and not right.stride(0) and _rows_continue(left) and (bias is None or _rows_continue(bias)):
+        out, left, right = out.flatten(0, 1)[None], left.flatten(0, 1)[None], right[:1]
+        epilogue = replace(epilogue, bias=None if bias is None else bias.flatten(0, 1)[None])
     factors = factor_of(left), factor_of(right)
     product = product_of(*factors)
     is_large = min(product.m, product.n, product.k) >= 256
-    if is_large and epilogue.bias is None and (part := _without_repeated_lines(left, right)):
+    if is_large and bias is None and (part := _without_repeated_lines(left, right)):
         lines = out.new_empty((len(out), part[0].shape[1], part[1].shape[2]))
-        _multiply_into(lines, *part, epilogue)
+        multiply_into(lines, *part, epilogue, name)
         copy(out, lines)
         return
     a, b = (padded(factor) if worth_padding(factor, product) else factor for factor in factors)
-    schedule = schedule_for(a, b, can_be_mapped(a, b, epilogue))
-    multiply = multiply_mapped if schedule.mapped else multiply_tiles
-    if schedule.splits == 1:
-        multiply(out[None], a, b, epilogue, schedule.tile)
+    mapped = as_mapped(a, b, epilogue)
+    tile, splits, is_mapped = schedule_for(name, a, b, bool(mapped))
+    parts = out[None] if splits == 1 else out.new_empty((splits, *out.shape), dtype=torch.float32)
+    if mapped and is_mapped:
+        multiply_mapped(parts, *mapped, epilogue if splits == 1 else Epilogue(), tile)
     else:
-        parts = out.new_empty((schedule.splits, *out.shape), dtype=torch.float32)
-        multiply(parts, a, b, Epilogue(), schedule.tile)
+        multiply_tiles(parts, a, b, epilogue if splits == 1 else Epilogue(), tile)
+    if splits > 1:
         finish_parts(out, parts, epilogue)
+
+
+def _rows_continue(batch: Tensor) -> bool:
+    """From one matrix into the next. With one right factor for all, they are then one product."""
+    return batch.shape[1] == 1 or batch.stride(0) == batch.shape[1] * batch.stride(1)
 
 
 def _without_repeated_lines(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -59,7 +71,7 @@ def _product(
         start_early()
         batch, left, right = (tensor if dims == 3 else tensor[None] for tensor in (out, left, right))
         bias = bias.expand(batch.shape) if bias is not None and beta else None  # A beta of 0 ignores even NaN.
-        _multiply_into(batch, left, right, Epilogue(float(alpha), float(beta), bias))
+        multiply_into(batch, left, right, Epilogue(float(alpha), float(beta), bias))
     return out
 
 

@@ -5,37 +5,15 @@ import math
 import torch
 
 from orchestrator.backends.triton.kernels.matmul.factors import FULL_ALIGNMENT, Factor
-from orchestrator.backends.triton.lib.common import INTERPRETED, architecture, multiprocessors
+from orchestrator.backends.triton.lib.common import INTERPRETED, multiprocessors
 from orchestrator.backends.triton.lib.product_tiles import (
     MatmulTile,
-    Pace,
     Product,
     Schedule,
     quickest,
     side_for,
     tunable,
 )
-
-# Fitted on an H100, to the times of each tile on the products of half of the corpus's models.
-_PACES = {
-    MatmulTile(32, 32, 128, 4, 4): Pace(1.80, 0.25, 0.33, 0.37),
-    MatmulTile(32, 64, 64, 4, 4): Pace(1.96, 0.16, 0.30, 0.30),
-    MatmulTile(128, 32, 64, 3, 4): Pace(1.81, 0.21, 0.54, 0.40),
-    MatmulTile(64, 64, 32, 3, 4): Pace(1.98, 0.09, 0.28, 0.34),
-    MatmulTile(64, 64, 64, 4, 4): Pace(1.86, 0.14, 0.56, 0.25),
-    MatmulTile(64, 64, 64, 6, 4): Pace(1.77, 0.13, 0.84, 0.16),
-    MatmulTile(64, 128, 64, 4, 4): Pace(1.77, 0.22, 1.05, 0.26),
-    MatmulTile(128, 128, 64, 3, 8): Pace(2.02, 0.36, 1.48, 0.40),
-    MatmulTile(128, 256, 64, 4, 8): Pace(1.50, 0.67, 3.53, 0.00),
-}
-_MAPPED_PACES = {
-    MatmulTile(64, 64, 64, 4, 4): Pace(2.16, 0.13, 0.54, 0.24),
-    MatmulTile(128, 128, 64, 5, 8): Pace(1.56, 0.31, 2.98, 0.00),
-    MatmulTile(128, 256, 64, 4, 8): Pace(1.60, 0.61, 3.94, 0.00),
-    MatmulTile(128, 64, 64, 4, 4, residents=2): Pace(2.40, 0.25, 0.25, 0.33),
-    MatmulTile(128, 128, 64, 3, 4, residents=2): Pace(1.83, 0.37, 0.63, 1.13),
-}
-_MIN_MAPPED_US = 8.0  # A shorter kernel would gain less than the host takes to make its maps.
 
 
 def product_of(a: Factor, b: Factor) -> Product:
@@ -49,10 +27,15 @@ def worth_padding(factor: Factor, product: Product) -> bool:
     return factor.align < FULL_ALIGNMENT and min(sizes) >= 128 and (math.prod(sizes) >= 2**29 or INTERPRETED)
 
 
-def schedule_for(a: Factor, b: Factor, mappable: bool) -> Schedule:
+def schedule_for(name: str, a: Factor, b: Factor, mappable: bool) -> Schedule:
     product = product_of(a, b)
-    mapped_tiles = _MAPPED_PACES if mappable and architecture(product.device) == 90 else ()
-    return tunable("product", _by_rule(product, a, b, mappable), product, a.tensor.itemsize, mapped_tiles)
+    return tunable(name, _by_rule(product, a, b, mappable), product, a.tensor.itemsize, mapped=mappable)
+
+
+def mapped_schedule(name: str, product: Product) -> Schedule:
+    """For factors that only tensor maps can read."""
+    by_rule = _for_the_interpreter(product, True) if INTERPRETED else quickest(product, "mapped")
+    return tunable(name, by_rule, product, 2, mapped=True, plain=False)
 
 
 def _by_rule(product: Product, a: Factor, b: Factor, mappable: bool) -> Schedule:
@@ -60,12 +43,7 @@ def _by_rule(product: Product, a: Factor, b: Factor, mappable: bool) -> Schedule
         return _for_the_interpreter(product, mappable)
     if min(a.align, b.align) < FULL_ALIGNMENT or product.k <= 32 or a.tensor.dtype is torch.float32:
         return _with_small_tiles(product, a, b)
-    best = quickest(product, _PACES)
-    if mappable and architecture(product.device) == 90 and best.estimate_us >= _MIN_MAPPED_US:
-        mapped = quickest(product, _MAPPED_PACES)
-        if mapped.estimate_us < best.estimate_us:
-            return Schedule(mapped.tile, mapped.splits, mapped=True)
-    return Schedule(best.tile, best.splits)
+    return quickest(product, "plain", *["mapped"] * mappable)
 
 
 def _with_small_tiles(product: Product, a: Factor, b: Factor) -> Schedule:
@@ -82,5 +60,5 @@ def _with_small_tiles(product: Product, a: Factor, b: Factor) -> Schedule:
 
 
 def _for_the_interpreter(product: Product, mappable: bool) -> Schedule:
-    tile = MatmulTile(64, 64, 64, 1, 4, residents=int(mappable and product.matrices > 1))
+    tile = MatmulTile(64, 80 if mappable else 64, 64, 1, 4, residents=int(mappable and product.matrices > 2))
     return Schedule(tile, 1 if tile.residents else product.split_among(tile, 4, 16), mappable)

@@ -1,0 +1,83 @@
+"""The dense convolutions that an H100 does as products through tensor maps. Each function says whether it did."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from orchestrator.backends.triton.kernels.convolution.contraction import Matrices
+from orchestrator.backends.triton.kernels.layout import copy
+from orchestrator.backends.triton.kernels.matmul.epilogue import Epilogue, finish_parts
+from orchestrator.backends.triton.kernels.matmul.factors import FULL_ALIGNMENT, factor_of
+from orchestrator.backends.triton.kernels.matmul.mapped import (
+    MappedFactor,
+    as_mapped,
+    box_for,
+    has_tensor_maps,
+    multiply_mapped,
+)
+from orchestrator.backends.triton.kernels.matmul.operators import multiply_into
+from orchestrator.backends.triton.kernels.matmul.tiles import mapped_schedule
+from orchestrator.backends.triton.kernels.reduction import sum_into
+from orchestrator.backends.triton.lib.addressing import MAX_NARROW, collapse
+from orchestrator.backends.triton.lib.product_tiles import Product
+
+_LEAST_PLANE = 48  # A tile stays within one image unless the channels come last, so smaller planes waste most of it.
+
+
+def pointwise(name: str, out: Tensor, image: Tensor, filters: Tensor, bias: Tensor | None) -> bool:
+    """A product for each image. `filters` is [output, input], and `name` is for `tune`."""
+    if len(collapse(image.shape[2:], [image.stride()[2:]])[0]) > 1:
+        return False
+    outputs, inputs, weights = out.flatten(2), image.flatten(2), filters.expand(len(image), -1, -1)
+    biases = None if bias is None else bias[:, None].expand(outputs.shape)
+    if outputs.mT.is_contiguous():
+        outputs, left, right, biases = outputs.mT, inputs.mT, weights.mT, None if biases is None else biases.mT
+    else:
+        left, right = weights, inputs
+    epilogue = Epilogue(1.0, 1.0, biases)
+    fills_tiles = inputs.shape[2] >= _LEAST_PLANE or (left.is_contiguous() and left is not weights)
+    if suits := fills_tiles and bool(as_mapped(factor_of(left), factor_of(right), epilogue)):
+        multiply_into(outputs, left, right, epilogue, name)
+    return suits
+
+
+def weight_gradient(out: Tensor, grads: Matrices, patches: Matrices) -> bool:
+    """A product for each row of taps, of [output, pixel] and [pixel, tap and input]."""
+    sizes, steps = collapse(patches.shape[1:4], [grads.strides[1:4], patches.strides[1:4]])
+    (outputs, inputs, rows, taps), depth = out.shape, patches.shape[6]
+    if patches.shape[0] > 1 or not has_tensor_maps(out) or taps * depth % FULL_ALIGNMENT or not patches.rows:
+        return False
+    a = _factor(grads, (rows, outputs, *sizes[::-1]), (0, grads.strides[6], *steps[0][::-1]))
+    b = _factor(patches, (rows, taps * depth, *sizes[::-1]), (*patches.strides[4::2], *steps[1][::-1]))
+    if not (a and b and (taps == 1 or patches.strides[5] == depth * patches.strides[6])):
+        return False
+    if not (a.lines_last and b.lines_last) and sizes[0] < _LEAST_PLANE:
+        return False
+    product = Product(rows, outputs, taps * depth, 64 * math.prod(box_for(a, b, 64)[1]), out.device)
+    tile, splits, _ = mapped_schedule("weight_gradient", product)
+    target, shape = out.permute(2, 0, 3, 1), (splits, rows, outputs, taps * depth)
+    is_direct = target.is_contiguous() and depth == inputs
+    if is_direct and splits == 1:
+        multiply_mapped(target.view(shape), a, b, Epilogue(), tile)
+        return True
+    parts = out.new_empty(shape, dtype=torch.float32 if splits > 1 else out.dtype)
+    multiply_mapped(parts, a, b, Epilogue(), tile)
+    by_tap = parts.unflatten(3, (taps, depth))[..., :inputs]
+    if is_direct:
+        finish_parts(out, parts, Epilogue())
+    elif splits > 1:
+        sum_into(target, by_tap, {0}, 1.0)
+    else:
+        copy(target, by_tap[0])
+    return True
+
+
+def _factor(matrices: Matrices, shape: tuple[int, ...], strides: tuple[int, ...]) -> MappedFactor | None:
+    """None unless its lines or its last terms lie together, and all else is aligned and not broadcast."""
+    unit = 1 if strides[1] == 1 else len(shape) - 1
+    others = {dim: step for dim, step in enumerate(strides) if dim != unit and shape[dim] > 1}
+    is_aligned = all(step % FULL_ALIGNMENT == 0 and (step or not dim) for dim, step in others.items())
+    if strides[unit] != 1 or not is_aligned or matrices.start.data_ptr() % 16 or matrices.rows > MAX_NARROW:
+        return None
+    return MappedFactor(matrices.start.as_strided(shape, strides), unit == 1)
