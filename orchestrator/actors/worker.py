@@ -27,6 +27,7 @@ from orchestrator.actors.engine_process import RELEASE_MEMORY, EngineStart, no_r
 from orchestrator.actors.fork_server import ForkServer
 from orchestrator.actors.memory_budget import ALONE, MemoryBudget
 from orchestrator.actors.messages import Job, Place, Refusal, Request, Task, TaskResult
+from orchestrator.actors.start_batches import StartBatches
 from orchestrator.errors import UserError
 from orchestrator.lake.schema import Stamp, measurement_table
 from orchestrator.platform.cores import usable_cores
@@ -99,7 +100,7 @@ class Worker:
     def __init__(self, number: int) -> None:
         sys.meta_path.insert(0, WithoutPandas)
         self._number, self._stuck_pings = number, 0
-        self._lock, self._memory = threading.Lock(), MemoryBudget()
+        self._lock, self._memory, self._starts = threading.Lock(), MemoryBudget(), StartBatches()
         self._parts: defaultdict[int, dict[int, bytes]] = defaultdict(dict)  # Of each job that has not ended.
         self._engines: dict[int, _Engine] = {}  # By slot.
         self._ranks: defaultdict[tuple[int, int], _Ranks] = defaultdict(_Ranks)  # By job and group.
@@ -149,6 +150,8 @@ class Worker:
     ) -> Environment | Refusal | Fault | None:
         """Puts a fresh process in a slot. Passing `receive`'s results makes it wait for those."""
         self._discard(slot)
+        if not is_builder:
+            self._starts.wait_for_others()
         self._room[is_builder].acquire()  # The processes of the last job may still be ending.
         with nullcontext() if is_builder else self._memory.reserved(0):
             try:
@@ -197,7 +200,10 @@ class Worker:
         """Passes one request to a process that takes submissions, or one trial."""
         if not (engine := self._engines.get(slot)) or not engine.environment:
             return TaskResult()
-        return self._measure(engine, request) if isinstance(request, Task) else _ask(engine, request)
+        if not isinstance(request, Task):
+            return _ask(engine, request)
+        with nullcontext() if request.tuning else self._starts.busy():  # A trial's process is seldom replaced.
+            return self._measure(engine, request)
 
     def run_ranks(
         self, key: tuple[int, int], case: Case, ranks: list[Rank], *received: None

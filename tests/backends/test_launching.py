@@ -166,8 +166,8 @@ def test_a_profilers_hook_sees_a_launch_that_has_a_plan():
     assert len(seen) == 1
 
 
-def test_only_a_matrix_product_starts_with_an_early_launch(monkeypatch):
-    """Such a start gains in the timer's bursts, and not behind one of eager's kernels."""
+def test_no_kernel_starts_before_the_last_call_has_ended(monkeypatch):
+    """Such a start would gain in a burst of calls, and not behind one of eager's kernels."""
     monkeypatch.setattr(common, "architecture", lambda device: 90)
     first, later = set(), set()
     for case in CASES:
@@ -176,4 +176,4 @@ def test_only_a_matrix_product_starts_with_an_early_launch(monkeypatch):
         for at, launch in enumerate(plan.launches):
             if launch.overlaps:
                 (later if at else first).add(case.family)
-    assert first == {"matmul"} and {"norm", "index"} <= later
+    assert not first and {"norm", "index", "matmul", "convolution"} <= later

@@ -1,5 +1,7 @@
 """KernelBench's problems: a file with `Model`, `get_init_inputs` and `get_inputs`. A solution defines `ModelNew`."""
 
+import contextlib
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,11 @@ from orchestrator.platform.gpu_lease import LEASE
 
 _SEED = 42  # Both models are built from it, which is how they come to have the same weights.
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_MOST_HOST_WEIGHTS = 2**28  # One core takes about three seconds to draw these.
+
+
+class _ManyWeights(Exception):
+    pass
 
 
 class KernelBenchProblem(Problem):
@@ -56,14 +63,18 @@ class KernelBenchProblem(Problem):
         return _cast(self._inputs_at(point), point)
 
     def instance(self, point: Point, device: torch.device) -> Instance:
-        drawn = DrawnParameters()
-        with drawn.building():
-            model = self._built(self._module.Model, point, device)
+        drawn, where = DrawnParameters(), torch.device("meta" if device.type == "meta" else "cpu")
+        try:
+            with _limited_weights(_MOST_HOST_WEIGHTS if device.type == "cuda" else math.inf), drawn.building():
+                model = self._built(self._module.Model, point, where, device)
+        except _ManyWeights:
+            with drawn.building():
+                model = self._built(self._module.Model, point, where := device, device)
         parameters = positional_names(model.forward, 64)
 
         def adopt(kernel: Any) -> Kernel:
             with drawn.building():
-                return self._built(kernel, point, device) if isinstance(kernel, type) else kernel
+                return self._built(kernel, point, where, device) if isinstance(kernel, type) else kernel
 
         return Instance(
             model,
@@ -74,11 +85,11 @@ class KernelBenchProblem(Problem):
             adopt=adopt,
         )
 
-    def _built(self, model_class: type, point: Point, device: torch.device) -> nn.Module:
-        """As KernelBench does it: on the host, and left in training mode."""
+    def _built(self, model_class: type, point: Point, where: torch.device, device: torch.device) -> nn.Module:
+        """Built on `where` and moved to `device`. KernelBench builds on the host, and leaves it in training mode."""
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(_SEED)
-            with torch.device("meta" if device.type == "meta" else "cpu"), LEASE.released():
+            with where, contextlib.nullcontext() if where.type == "cuda" else LEASE.released():
                 arguments = _cast(self._module.get_init_inputs(), point)
                 torch.manual_seed(_SEED)
                 model = model_class(*(one.to(device) if isinstance(one, Tensor) else one for one in arguments))
@@ -87,6 +98,18 @@ class KernelBenchProblem(Problem):
                 with device, torch.no_grad():
                     model(*self.arguments(point))
         return model
+
+
+def _limited_weights(most: float) -> contextlib.AbstractContextManager[Any]:
+    """Inside it, modules raise `_ManyWeights` once they have registered so many."""
+    counts = []
+
+    def count(module: nn.Module, name: str, parameter: Tensor | None) -> None:
+        counts.append(0 if parameter is None or nn.parameter.is_lazy(parameter) else parameter.numel())
+        if sum(counts) > most:
+            raise _ManyWeights
+
+    return nn.modules.module.register_module_parameter_registration_hook(count)
 
 
 def _cast(values: Iterable[Any], point: Point) -> list[Any]:

@@ -61,7 +61,7 @@ class Launch:
     build: Any  # What `compile_kernel` gave.
     grid: tuple[int, ...]
     arguments: tuple[Any, ...]  # For all the kernel's parameters, with a `Pointer` or `Descriptor` for each tensor.
-    overlaps: bool  # Whether it may start before the kernel ahead of it has ended.
+    overlaps: bool  # Whether it may start before the launch ahead of it in its plan has ended.
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,6 @@ class HeldLaunch:
 
 class _Planning(threading.local):
     held: list[HeldLaunch] | None = None
-    starts_early = False
 
 
 _planning = _Planning()
@@ -98,11 +97,6 @@ def enqueue(kernel: Any, grid: tuple[int, ...]) -> Callable[..., Any]:
     return lambda *args, **options: held.append(HeldLaunch(kernel, grid, args, _ASSERTS | options))
 
 
-def start_early() -> None:
-    """Lets a plan's first launch keep `launch_pdl`, as cuBLAS's do. Otherwise only its later launches overlap."""
-    _planning.starts_early = True
-
-
 def make_plan(
     wrapper: Callable[..., Any],
     args: tuple[Any, ...],
@@ -113,7 +107,7 @@ def make_plan(
     buffers, held = _Buffers(), list[HeldLaunch]()
     positional = [buffers.stand_in(value, (at,)) for at, value in enumerate(args)]
     keywords = {name: buffers.stand_in(value, (name,)) for name, value in kwargs.items()}
-    before, _planning.held, _planning.starts_early = _planning.held, held, False
+    before, _planning.held = _planning.held, held
     try:
         returned = wrapper(*positional, **keywords)
     finally:
@@ -121,7 +115,7 @@ def make_plan(
     result = _mapped(returned, buffers.result)
     launches = []
     for at, one in enumerate(held):
-        overlaps = one.options.get("launch_pdl", False) and (at > 0 or _planning.starts_early)
+        overlaps = at > 0 and one.options.get("launch_pdl", False)
         launches.append(Launch(compile_kernel(one), one.grid, _mapped(one.all_arguments(), buffers.pointer), overlaps))
     return LaunchPlan(tuple(buffers.allocations), tuple(launches), result)
 

@@ -11,7 +11,6 @@ from orchestrator.backends.triton.kernels.matmul.factors import factor_of, padde
 from orchestrator.backends.triton.kernels.matmul.kernel import multiply_tiles
 from orchestrator.backends.triton.kernels.matmul.mapped import as_mapped, multiply_mapped
 from orchestrator.backends.triton.kernels.matmul.tiles import product_of, schedule_for, worth_padding
-from orchestrator.backends.triton.launch.plan import start_early
 from orchestrator.backends.triton.lib.bits import require_fits
 from orchestrator.backends.triton.lib.common import implements, require, require_floats
 
@@ -68,7 +67,6 @@ def _product(
         require_fits(factor, torch.float32)
     out = left.new_empty((*left.shape[:-1], right.shape[-1]))
     if out.numel():
-        start_early()
         batch, left, right = (tensor if dims == 3 else tensor[None] for tensor in (out, left, right))
         bias = bias.expand(batch.shape) if bias is not None and beta else None  # A beta of 0 ignores even NaN.
         multiply_into(batch, left, right, Epilogue(float(alpha), float(beta), bias))
