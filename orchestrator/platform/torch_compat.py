@@ -321,6 +321,11 @@ stream_handle_of_gpu: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrent
 empty_on_current_gpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
+def tensor_guard(tensors: list[Tensor]) -> Callable[..., bool]:
+    """Tells in one call whether as many tensors have the types, dtypes, devices, sizes, strides and flags of these."""
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
     """Dynamo then compiles neither the function nor what it calls. Unlike `disable`, this adds nothing to a call."""
     frames = torch._C._dynamo.eval_frame

@@ -23,7 +23,7 @@ POINTWISE = st.just(([1, 1], [1, 1], [0, 0], [1, 1]))
 @settings(max_examples=30, derandomize=True, deadline=None)
 @given(
     window=WINDOWS | POINTWISE,
-    channels=pairs(3, 8, 24, 72),
+    channels=pairs(3, 8, 40, 72),
     plane=pairs(1, 5, 8, 8),
     groups=st.sampled_from([1, 1, 1, 2]),
     transposed=st.booleans(),

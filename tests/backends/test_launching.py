@@ -11,7 +11,7 @@ import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from harness import helpers
-from orchestrator.backends.call_key import call_key
+from orchestrator.backends.call_key import call_guard, call_key
 from orchestrator.backends.loading.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.triton import TritonBackend
 from orchestrator.backends.triton.launch import cache
@@ -96,6 +96,10 @@ def test_the_key_holds_all_that_a_plan_rests_on():
     keys = [call_key((value,)) for value in tensors + others]
     keys += [call_key((), {"alpha": 1}), call_key((), {"beta": 1}), call_key((), {"alpha": 2})]
     assert len(set(keys)) == len(keys)
+    calls = [((value,), {}) for value in [*tensors, *others, x._neg_view(), [x, x], []]]
+    calls += [((x, value), {}) for value in tensors + others] + [((x,), {"alpha": 1}), ((x,), {"alpha": 1.0}), ((), {})]
+    passes = {(a, b) for a, one in enumerate(calls) for b, other in enumerate(calls) if call_guard(*one)(*other)}
+    assert all(a == b for a, b in passes) and len(passes) > len(calls) / 2
     assert call_key((x, float("nan"), [2])) == call_key((torch.zeros(4, 4), float("nan"), (2,)))
 
 

@@ -1,6 +1,7 @@
 """One process's trials, and the table of tuned settings."""
 
 import json
+import math
 import subprocess
 import sys
 
@@ -147,7 +148,7 @@ def test_convolutions_have_the_widest_tile_only_where_it_does_not_spill(monkeypa
     monkeypatch.setattr(contraction, "INTERPRETED", False)
     product = product_tiles.Product(1, 2**15, 512, 4608, torch.device("cpu"))
     monkeypatch.setattr(product_tiles, "shared_bytes", lambda _: 163 * 1024)
-    assert contraction._tile_and_splits(product, 2)[0].n == widest
+    assert math.prod(contraction._schedule("", product, 2, "contraction").tile[:2]) == 128 * widest
 
 
 def test_the_module_stands_alone_and_takes_the_nearest_case_of_the_same_kind(tmp_path):

@@ -1,7 +1,7 @@
 """`cat` and `stack`.
 
 Seen in the order of its memory, the result is a matrix, and each input fills a band of its columns. One launch copies
-all the inputs that are matrices too, with any distance between their rows. The others are copied one by one.
+all the inputs that are matrices too, or stacks of them, with any strides between rows. The others are copied singly.
 """
 
 import math
@@ -44,6 +44,8 @@ class Band(NamedTuple):
     column: int  # Where it starts in a row of the result.
     width: int
     row_stride: int  # In the source.
+    plane_rows: int  # After each so many rows, the source jumps on by `jump` more.
+    jump: int
 
 
 @triton.jit
@@ -52,9 +54,11 @@ def _copy_block(
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Runs of RUN elements lie together on both sides, and a band's sizes are counted in those."""
-    source, by_width, start, width, row_stride = band
+    source, by_width, start, width, row_stride, planes = band
     index, width = block_of(tl.program_id(0) - unpacked(first_program, False), BLOCK, False), unpacked(width, False)
     row = quotient(index // RUN, by_width, False)
+    if planes is not None:
+        source += quotient(row, planes[0], False) * unpacked(planes[1], False) * RUN
     value = tl.load(source + (index + row * (unpacked(row_stride, False) - width) * RUN), row < rows)
     tl.store(out + unpacked(start, False) * RUN + (index + row * (out_width - width) * RUN), value, row < rows)
 
@@ -82,11 +86,14 @@ def _block(count: int, run: int) -> int:
 
 
 def _copy_bands(out: Tensor, bands: list[Band], out_width: int) -> None:
-    run = alignment(out_width, *(count for band in bands for count in (band.column, band.width, band.row_stride)))
+    counts = (count for band in bands for count in (band.column, band.width, band.row_stride, band.jump))
+    run, jumps = alignment(out_width, *counts), any(band.jump for band in bands)
     arguments, programs, block = [], 0, _block(out.numel(), run)
     for band in bands:
         sizes = (packed(count // run, False) for count in (band.column, band.width, band.row_stride))
-        arguments.append((packed(programs, False), (as_bits(band.source), divisor(band.width // run, False), *sizes)))
+        planes = (divisor(band.plane_rows, False), packed(band.jump // run, False)) if jumps else None
+        place = as_bits(band.source), divisor(band.width // run, False), *sizes, planes
+        arguments.append((packed(programs, False), place))
         programs += cdiv(band.source.numel(), block)
     # Repeating the last band up to a power of two changes nothing, and saves a build for each number of inputs.
     arguments += arguments[-1:] * (power_of_two(len(bands)) - len(bands))
@@ -96,12 +103,14 @@ def _copy_bands(out: Tensor, bands: list[Band], out_width: int) -> None:
     )
 
 
-def _row_stride(tensor: Tensor, outer: list[int], inner: list[int]) -> int | None:
-    """None unless the inner dimensions lie together, and the outer ones are evenly spaced."""
+def _rows(tensor: Tensor, outer: list[int], inner: list[int]) -> tuple[int, int, int] | None:
+    """A band's last three fields. None unless the inner dimensions lie together, and the outer ones are as two."""
     (widths, (column_strides,)), (heights, (row_strides,)) = (
         collapse([tensor.shape[dim] for dim in dims], [[tensor.stride(dim) for dim in dims]]) for dims in (inner, outer)
     )
-    return row_strides[0] if len(heights) == 1 and (widths == (1,) or column_strides == (1,)) else None
+    if len(heights) > 2 or not (widths == (1,) or column_strides == (1,)):
+        return None
+    return row_strides[0], heights[0], row_strides[1] - heights[0] * row_strides[0] if len(heights) == 2 else 0
 
 
 def _join_into(out: Tensor, tensors: list[Tensor], dim: int) -> None:
@@ -110,11 +119,11 @@ def _join_into(out: Tensor, tensors: list[Tensor], dim: int) -> None:
     slice_width, start = math.prod(out.shape[at] for at in inner[1:]), 0
     bands: list[Band] = []
     for tensor in tensors:
-        row_stride, length = _row_stride(tensor, outer, inner), tensor.shape[dim]
-        if row_stride is None or tensor.dtype is not out.dtype or needs_wide_offsets(out, tensor):
+        rows, length = _rows(tensor, outer, inner), tensor.shape[dim]
+        if rows is None or tensor.dtype is not out.dtype or needs_wide_offsets(out, tensor):
             copy(out.narrow(dim, start, length), tensor)
         else:
-            bands.append(Band(tensor, start * slice_width, length * slice_width, row_stride))
+            bands.append(Band(tensor, start * slice_width, length * slice_width, *rows))
         start += length
     for at in range(0, len(bands), _MAX_BANDS):
         _copy_bands(out, bands[at : at + _MAX_BANDS], start * slice_width)

@@ -7,11 +7,11 @@ Together they take eight times as long as eager takes to launch.
 import functools
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from orchestrator.backends.call_key import call_key
+from orchestrator.backends.call_key import CallGuard, call_guard, call_key
 from orchestrator.backends.triton.launch.aliasing import AliasCheck, Kernel, Writes
 from orchestrator.backends.triton.launch.driver_launch import driver_launch
 from orchestrator.backends.triton.launch.launcher import launcher
@@ -41,31 +41,42 @@ def with_launch_cache(wrapper: Kernel, writes: Writes = _NO_WRITES) -> Kernel:
     return kernel
 
 
+class _Entry(NamedTuple):
+    guard: CallGuard
+    checked: Kernel  # Behind the check that its written tensors overlap no others.
+    unchecked: Kernel
+
+
 def with_plans(wrapper: Kernel, planned: Planner, writes: Writes = _NO_WRITES) -> Kernel:
     """`planned` gives a layout's function, or None if this is no time to make one."""
-    plans: dict[Hashable, tuple[Kernel, Kernel]] = {}  # Each layout's function, without and with its overlap check.
+    plans: dict[Hashable, _Entry] = {}
+    latest: dict[Hashable, _Entry] = {}  # By the first tensor's shape. Its guard is quicker than a whole key.
     lock = threading.Lock()  # Reading needs none. Two threads may make the same plan, and either will do.
 
-    def look_up(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Kernel, Kernel]:
-        key = call_key(args, kwargs)
-        if found := plans.get(key):
-            return found
-        check = AliasCheck(wrapper, writes, args, kwargs)
-        if not (function := planned(wrapper, args, kwargs)):
-            slow_path = functools.partial(_on_its_device, wrapper)
-            return slow_path, check.guard(slow_path)
-        with lock:
-            plans[key] = found = function, check.guard(function)
-            if len(plans) > MAX_PLANS:
-                del plans[next(iter(plans))]
+    def look_up(args: tuple[Any, ...], kwargs: dict[str, Any], shape: Hashable = None) -> _Entry:
+        if not (found := plans.get(key := call_key(args, kwargs))):
+            check = AliasCheck(wrapper, writes, args, kwargs)
+            if not (function := planned(wrapper, args, kwargs)):
+                slow_path = functools.partial(_on_its_device, wrapper)
+                return _Entry(call_guard(args, kwargs), check.guard(slow_path), slow_path)
+            with lock:
+                plans[key] = found = _Entry(call_guard(args, kwargs), check.guard(function), function)
+                if len(plans) > MAX_PLANS:
+                    del plans[next(iter(plans))]
+                    latest.clear()
+        latest[shape] = found
         return found
 
     def for_layout(*args: Any, **kwargs: Any) -> Kernel:
-        return look_up(args, kwargs)[0]
+        return look_up(args, kwargs).unchecked
 
     @functools.wraps(wrapper)
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        return (plans.get(call_key(args, kwargs)) or look_up(args, kwargs))[1](*args, **kwargs)
+        first = args[0] if args else None
+        found = latest.get(shape := getattr(first[0] if type(first) is list and first else first, "shape", None))
+        if not (found and found[0](args, kwargs)):
+            found = look_up(args, kwargs, shape)
+        return found[1](*args, **kwargs)
 
     torch_compat.hide_from_dynamo(kernel)
     kernel.for_layout = for_layout  # type: ignore[attr-defined]

@@ -1,7 +1,8 @@
 """The tiles of a matrix product, and an estimate of time by which to choose among them. Convolutions share both."""
 
 import itertools
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -18,14 +19,17 @@ from orchestrator.backends.triton.lib.common import (
     shared_bytes,
 )
 from orchestrator.backends.triton.lib.paces import PACES
+from orchestrator.records import Setting
 
-# These were fitted on an H100, together with the paces.
-_BYTES_A_US = 2.7e6
-_SPLIT_US, _US_FOR_A_PART = 1.5, 1.1e-6  # For the launch that adds up the parts of a split sum, and for each element.
+# The estimate's constants suit an H100, as the paces do.
+_BYTES_A_US = 3.3e6
+_SPLIT_US, _US_FOR_A_PART = 0.6, 2.1e-6  # For the launch that adds up the parts of a split sum, and for each element.
+_SHARED_LOAD = 0.3  # So much of a tile's time goes by the load on the whole GPU, through L2 and the clock.
 
 # What `tune` tries: the sides of a tile, and the terms of a step with the number of stages.
 _SIDES, _PIPELINES = (16, 32, 64, 128, 256), ((32, 4), (64, 3), (64, 4), (64, 6), (128, 4))
-_LEAST_SPLIT_SUM, _MOST_WAVES, _MOST_PARTS = 512, 3, 512
+_LEAST_SPLIT_SUM, _MOST_WAVES, _MOST_PARTS = 256, 3, 512
+MAPPED = "mapped"  # Among the kernels that have paces, the one that reads through tensor maps.
 
 
 class MatmulTile(NamedTuple):
@@ -36,19 +40,10 @@ class MatmulTile(NamedTuple):
     warps: int
     residents: int = 0  # With so many programs on each multiprocessor, they stay and take one tile after another.
 
-    def fits(self, device: torch.device, itemsize: int = 2) -> bool:
-        """Before sm_90, one of the stages is in registers and takes no shared memory."""
+    def fitting(self, device: torch.device, itemsize: int = 2) -> int:
+        """How many programs a multiprocessor has shared memory for. Before sm_90 one of the stages is in registers."""
         buffers = self.stages - (architecture(device) < 90)
-        return itemsize * buffers * self.k * (self.m + self.n) <= shared_bytes(device)
-
-
-class Pace(NamedTuple):
-    """What a tile of 16-bit elements takes on an H100, in microseconds. On another GPU only the ratios matter."""
-
-    start: float  # Once for a launch.
-    step: float  # Of a multiprocessor's time, for each step of a sum.
-    store: float  # The same, once for each tile.
-    lone_step: float  # For a step where nothing else hides the wait for memory.
+        return shared_bytes(device) // (itemsize * max(buffers, 1) * self.k * (self.m + self.n))
 
 
 class Product(NamedTuple):
@@ -70,7 +65,28 @@ class Product(NamedTuple):
 class Schedule(NamedTuple):
     tile: MatmulTile
     splits: int
-    mapped: bool = False  # Whether it is for the kernel that reads through tensor maps.
+    mapped: bool = False
+
+
+class Pace(NamedTuple):
+    """What a tile of 16-bit elements takes on an H100, in microseconds. On another GPU only the ratios matter."""
+
+    start: float  # Once for a launch.
+    step: float  # Of a multiprocessor's time, for each step of a sum.
+    store: float  # The same, once for each tile.
+    lone_step: float  # Of a program's own time, however many others run beside it.
+    lone_store: float
+
+
+class Work(NamedTuple):
+    steps: int  # Of each program.
+    turns: float  # The tiles of the busiest multiprocessor.
+    waves: int  # How many of those run one after another.
+    memory_us: float
+    adding_us: float
+
+
+TileFilter = Callable[[MatmulTile], bool]
 
 
 def side_for(length: int, most: int) -> int:
@@ -78,40 +94,69 @@ def side_for(length: int, most: int) -> int:
     return clamped(power_of_two(length), 16, most)
 
 
-def quickest(product: Product, *kernels: str, widest: int = 256) -> Schedule:
+def quickest(product: Product, *kernels: str, allowed: TileFilter = bool) -> Schedule:
     """By the estimate, among the tiles that these kernels have a pace for."""
     estimates = (
-        (estimate_us(product, tile, Pace(*pace), splits), Schedule(tile, splits, kernel == "mapped"))
+        (estimate_us(work_of(product, tile, splits), Pace(*pace)), Schedule(tile, splits, kernel == MAPPED))
         for kernel in kernels
         for fields, pace in PACES[kernel].items()
-        if (tile := MatmulTile(*fields)).fits(product.device) and tile.n <= widest
-        for splits in set(_splits(product, tile).values())
+        if allowed(tile := MatmulTile(*fields)) and suits(tile, product, kernel)
+        for splits in splits_of(product, tile)
     )
     return min(estimates)[1]
 
 
-def _splits(product: Product, tile: MatmulTile) -> dict[int, int]:
-    """By `waves`: how many programs share a sum, so that each multiprocessor has at most so many programs."""
-    units, by_splits = multiprocessors(product.device), dict[int, int]()
+def suits(tile: MatmulTile, product: Product, kernel: str) -> bool:
+    """A tensor map is slow to fill a box that lies mostly outside its tensor."""
+    is_snug = tile.m < 2 * max(product.m, 9) and tile.n < 2 * max(product.n, 17)
+    return tile.fitting(product.device) > 0 and (is_snug or kernel != MAPPED)
+
+
+def splits_of(product: Product, tile: MatmulTile) -> dict[int, int]:
+    """How many programs may share a sum. Each number comes with its `waves`: the programs for a multiprocessor."""
+    units, found = multiprocessors(product.device), dict[int, int]()
     for waves in range(_MOST_WAVES + 1 if product.k >= _LEAST_SPLIT_SUM and not tile.residents else 1):
-        by_splits.setdefault(product.split_among(tile, min(waves * units, _MOST_PARTS), 2), waves)
-    return {waves: splits for splits, waves in by_splits.items()}
+        found.setdefault(product.split_among(tile, min(waves * units, _MOST_PARTS), 2), waves)
+    return found
+
+
+def work_of(product: Product, tile: MatmulTile, splits: int) -> Work:
+    matrices, m, n, k, device = product
+    load = product.tiles(tile) * splits / multiprocessors(device)
+    registers = tile.m * tile.n + 50 * 32 * tile.warps
+    at_once = tile.residents or max(min(tile.fitting(device), 2**16 // registers), 1)
+    turns = (1 - _SHARED_LOAD) * math.ceil(load) + _SHARED_LOAD * load
+    memory_us = 2 * matrices * (m * k + k * n + m * n) / _BYTES_A_US
+    adding_us = _SPLIT_US + splits * matrices * m * n * _US_FOR_A_PART if splits > 1 else 0.0
+    return Work(cdiv(k, tile.k * splits), turns, math.ceil(load / at_once), memory_us, adding_us)
+
+
+def estimate_us(work: Work, pace: Pace) -> float:
+    """The slowest of three limits counts most: the busiest multiprocessor, its programs' latency, and memory."""
+    busy = work.turns * (work.steps * pace.step + pace.store)
+    latency = work.waves * (work.steps * pace.lone_step + pace.lone_store)
+    return pace.start + (busy**3 + latency**3 + work.memory_us**3) ** (1 / 3) + work.adding_us
 
 
 def tunable(
-    name: str, by_rule: Schedule, product: Product, itemsize: int, mapped: bool = False, plain: bool = True
+    name: str, by_rule: Schedule, product: Product, itemsize: int, *kernels: str, allowed: TileFilter = bool
 ) -> Schedule:
-    """The rule's schedule, unless `tune` or its table picks another. Waves suit other sizes better than splits do."""
+    """The rule's schedule, unless `tune` or its table picks another."""
     if not choices.ACTIVE.pins:
         return by_rule
-    options, schedules = [{"rule": 1}], [by_rule]
-    tiles = [(tile, False) for tile in _tiles_for(product, itemsize) if plain]
-    tiles += [(MatmulTile(*fields), True) for fields in PACES["mapped"] if mapped]
-    for tile, is_mapped in tiles:
-        for waves, splits in _splits(product, tile).items():
-            options.append(tile._asdict() | {"mapped": int(is_mapped), "waves": waves})
-            schedules.append(Schedule(tile, splits, is_mapped))
-    return schedules[choices.choose(name, options)]
+    options = [({"rule": 1}, by_rule), *_options(product, itemsize, kernels)]
+    settings, schedules = zip(*(one for one in options if allowed(one[1].tile)), strict=True)
+    return schedules[choices.choose(name, list(settings))]
+
+
+def _options(product: Product, itemsize: int, kernels: Iterable[str]) -> Iterator[tuple[Setting, Schedule]]:
+    """A setting has `waves`, which suit other sizes better than a count of splits."""
+    for kernel in kernels:
+        tiles = itertools.starmap(MatmulTile, PACES[kernel]) if kernel == MAPPED else _tiles_for(product, itemsize)
+        for tile in tiles:
+            for splits, waves in splits_of(product, tile).items():
+                setting = tile._asdict() | {"mapped": int(kernel == MAPPED), "waves": waves}
+                yield setting, Schedule(tile, splits, kernel == MAPPED)
 
 
 def _tiles_for(product: Product, itemsize: int) -> Iterable[MatmulTile]:
@@ -120,18 +165,8 @@ def _tiles_for(product: Product, itemsize: int) -> Iterable[MatmulTile]:
     for m, n, (k, stages) in itertools.product(_SIDES, _SIDES, _PIPELINES):
         tile = MatmulTile(m, n, k, stages, 8 if m * n >= most // 2 else 4 if m * n > 1024 else 2)
         is_small = m <= side_for(product.m, 256) and n <= side_for(product.n, 256) and k <= max(2 * product.k - 1, 32)
-        if is_small and m * n <= most and tile.fits(product.device, itemsize):
+        if is_small and m * n <= most and tile.fitting(product.device, itemsize):
             yield tile
-
-
-def estimate_us(product: Product, tile: MatmulTile, pace: Pace, splits: int) -> float:
-    """The slowest of three limits counts most: the busiest multiprocessor, one program's latency, and memory."""
-    matrices, m, n, k, device = product
-    steps, turns = cdiv(k, tile.k * splits), cdiv(product.tiles(tile) * splits, multiprocessors(device))
-    moved = 2 * matrices * (m * k + k * n + m * n)
-    limits = turns * (steps * pace.step + pace.store), steps * pace.lone_step, moved / _BYTES_A_US
-    adding = _SPLIT_US + splits * matrices * m * n * _US_FOR_A_PART if splits > 1 else 0.0
-    return pace.start + sum(limit**3 for limit in limits) ** (1 / 3) + adding
 
 
 @triton.jit

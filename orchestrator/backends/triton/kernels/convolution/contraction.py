@@ -183,28 +183,37 @@ def _contract(
 
 def _operand(matrices: Matrices, summed_axis: int | None, wide: bool) -> _Operand:
     vector, walks, runs = matrices.vector, [], []
-    for axis in (1, 0) if matrices.by_columns else (0, 1):
+    outer, inner = (1, 0) if matrices.by_columns else (0, 1)
+    for axis in (outer, inner):
         shape, strides = matrices.axis(axis)
         found = walk(shape, strides, wide, vector)
-        walks.append(found if axis == summed_axis else with_levels(found, 2))  # They cost nothing outside the loop.
+        # Spare levels save builds. They cost too much in the loop, and where a thread has many addresses.
+        is_hot = axis == summed_axis or (axis == outer and (summed_axis is None or vector == 1))
+        walks.append(found if is_hot else with_levels(found, 2))
         runs.append(packed(math.prod(shape) // run_of(found), wide))
     constants = tl.constexpr(vector), tl.constexpr(matrices.by_columns)
     return _Operand(_Header(matrices.start, *constants, packed(matrices.strides[0] // vector, wide), *runs), *walks)
 
 
-def _tile_and_splits(product: Product, itemsize: int) -> tuple[MatmulTile, int]:
-    units = multiprocessors(product.device)
+def _kernel_for(out: Matrices, left: Matrices, right: Matrices) -> str:
+    """Narrow loads and narrow stores each favour other tiles."""
+    if min(left.vector, right.vector) < 8:
+        return "unaligned contraction"
+    return "contraction" if out.vector > 1 else "scattering contraction"
+
+
+def _schedule(name: str, product: Product, itemsize: int, kernel: str) -> Schedule:
     if INTERPRETED:
-        return MatmulTile(256, 32, 128, 1, 4), 1 if product.k <= 256 else 2
-    if itemsize == 4:
-        tile = MatmulTile(64, side_for(product.n, 64), 32, 3, 4)
-    elif product.n <= 32 or product.k <= 32:
-        tile = MatmulTile(
-            128 if product.tiles(MatmulTile(128, 64, 0, 0, 0)) >= units else 64, side_for(product.n, 64), 32, 4, 4
-        )
-    else:  # Before sm_90 the factors pass through registers, and beside their addresses the widest tile then spills.
-        return quickest(product, "contraction", widest=256 if architecture(product.device) >= 90 else 128)[:2]
-    return tile, product.split_among(tile, 4 * units, 16)
+        by_rule = Schedule(MatmulTile(256, 32, 128, 1, 4), 1 if product.k <= 256 else 2)
+    elif itemsize == 4 or product.n <= 32 or product.k <= 32:
+        units = multiprocessors(product.device)
+        is_tall = itemsize == 2 and product.tiles(MatmulTile(128, 64, 0, 0, 0)) >= units
+        tile = MatmulTile(128 if is_tall else 64, side_for(product.n, 64), 32, 3 if itemsize == 4 else 4, 4)
+        by_rule = Schedule(tile, product.split_among(tile, 4 * units, 16))
+    else:  # Before sm_90 the factors pass through registers, and the largest tiles then spill beside their addresses.
+        most = math.inf if architecture(product.device) >= 90 else 64 * 32
+        by_rule = quickest(product, kernel, allowed=lambda tile: tile.m * tile.n <= most * tile.warps)
+    return tunable(name, by_rule, product, itemsize, kernel)
 
 
 def contract(name: str, out: Tensor, left: Matrices, right: Matrices, bias: Tensor | None = None) -> None:
@@ -215,7 +224,7 @@ def contract(name: str, out: Tensor, left: Matrices, right: Matrices, bias: Tens
     target, terms = Matrices.of(out), min(left.columns, right.rows)
     groups = len(out)
     product = Product(groups, target.rows, target.columns, terms, out.device)
-    tile, splits, _ = tunable(name, Schedule(*_tile_and_splits(product, out.itemsize)), product, out.itemsize)
+    tile, splits, _ = _schedule(name, product, out.itemsize, _kernel_for(target, left, right))
     steps = cdiv(terms, tile.k)
     chunk = cdiv(steps, splits)
     if splits > 1:

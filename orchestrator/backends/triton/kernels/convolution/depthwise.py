@@ -219,7 +219,9 @@ def weight_gradient(out: Tensor, grad: Tensor, image: Tensor, windows: Windows, 
     tiles = cdiv(grad.shape[2], rows), cdiv(grad.shape[3], columns)
     count, block = len(grad) * math.prod(tiles), 256 if INTERPRETED else 32
     programs, step = (cdiv(groups, block), 1) if channels_last else (groups, block)
-    wanted = (1 if INTERPRETED else _WARPS_FOR_A_MULTIPROCESSOR) * multiprocessors(out.device)
+    # With the channels last each thread leaves its own sums, so a large filter needs fewer threads with more to do.
+    warps = _WARPS_FOR_A_MULTIPROCESSOR * 9 // max(out[0].numel() if channels_last else 0, 9)
+    wanted = (1 if INTERPRETED else warps) * multiprocessors(out.device)
     chunk = step * max(cdiv(count, step * clamped(wanted // programs, 1, _MAX_PARTS)), 1)
     splits = max(cdiv(count, chunk), 1)
     parts = out if splits == 1 else out.new_empty((splits, out.numel()), dtype=torch.float32)

@@ -15,6 +15,7 @@ from orchestrator.backends.triton.kernels.matmul.mapped import (
     box_for,
     has_tensor_maps,
     multiply_mapped,
+    takes_two_widths,
 )
 from orchestrator.backends.triton.kernels.matmul.operators import multiply_into
 from orchestrator.backends.triton.kernels.matmul.tiles import mapped_schedule
@@ -23,11 +24,12 @@ from orchestrator.backends.triton.lib.addressing import MAX_NARROW, collapse
 from orchestrator.backends.triton.lib.product_tiles import Product
 
 _LEAST_PLANE = 48  # A tile stays within one image unless the channels come last, so smaller planes waste most of it.
+_NARROW = 32  # So few channels would leave most of a box outside its tensor.
 
 
 def pointwise(name: str, out: Tensor, image: Tensor, filters: Tensor, bias: Tensor | None) -> bool:
     """A product for each image. `filters` is [output, input], and `name` is for `tune`."""
-    if len(collapse(image.shape[2:], [image.stride()[2:]])[0]) > 1:
+    if min(filters.shape) <= _NARROW or len(collapse(image.shape[2:], [image.stride()[2:]])[0]) > 1:
         return False
     outputs, inputs, weights = out.flatten(2), image.flatten(2), filters.expand(len(image), -1, -1)
     biases = None if bias is None else bias[:, None].expand(outputs.shape)
@@ -46,7 +48,8 @@ def weight_gradient(out: Tensor, grads: Matrices, patches: Matrices) -> bool:
     """A product for each row of taps, of [output, pixel] and [pixel, tap and input]."""
     sizes, steps = collapse(patches.shape[1:4], [grads.strides[1:4], patches.strides[1:4]])
     (outputs, inputs, rows, taps), depth = out.shape, patches.shape[6]
-    if patches.shape[0] > 1 or not has_tensor_maps(out) or taps * depth % FULL_ALIGNMENT or not patches.rows:
+    is_wide = min(outputs, taps * depth) > _NARROW and taps * depth % FULL_ALIGNMENT == 0
+    if not (has_tensor_maps(out) and patches.shape[0] == 1 and patches.rows and is_wide):
         return False
     a = _factor(grads, (rows, outputs, *sizes[::-1]), (0, grads.strides[6], *steps[0][::-1]))
     b = _factor(patches, (rows, taps * depth, *sizes[::-1]), (*patches.strides[4::2], *steps[1][::-1]))
@@ -55,7 +58,7 @@ def weight_gradient(out: Tensor, grads: Matrices, patches: Matrices) -> bool:
     if not (a.lines_last and b.lines_last) and sizes[0] < _LEAST_PLANE:
         return False
     product = Product(rows, outputs, taps * depth, 64 * math.prod(box_for(a, b, 64)[1]), out.device)
-    tile, splits, _ = mapped_schedule("weight_gradient", product)
+    tile, splits, _ = mapped_schedule("weight_gradient", product, takes_two_widths(a, b))
     target, shape = out.permute(2, 0, 3, 1), (splits, rows, outputs, taps * depth)
     is_direct = target.is_contiguous() and depth == inputs
     if is_direct and splits == 1:

@@ -85,11 +85,9 @@ def _sums(
         place = _place(first + step, extents, BOX)
         rows = _read(a, a_batch, top, place, M, K, A_LINES_LAST, UPCAST)
         columns = _read(b, b_batch, left, place, N, K, B_LINES_LAST, UPCAST)
-        if REST:
-            more = _read(b_rest, b_batch, left + N, place, REST, K, B_LINES_LAST, UPCAST)
+        if REST:  # The wider product comes last, so that it hides the start of the next step.
+            rest = tl.dot(rows, _read(b_rest, b_batch, left + N, place, REST, K, B_LINES_LAST, UPCAST).T, rest)
         total = tl.dot(rows, columns.T, total)
-        if REST:
-            rest = tl.dot(rows, more.T, rest)
     return total, rest
 
 
@@ -147,6 +145,11 @@ def as_mapped(a: Factor, b: Factor, epilogue: Epilogue) -> tuple[MappedFactor, M
     return None
 
 
+def takes_two_widths(a: MappedFactor, b: MappedFactor) -> bool:
+    """A box of several dimensions passes through registers, and Triton 3.6 refills those while a second dot reads."""
+    return a.tensor.dim() == 3 or not (a.lines_last and b.lines_last)
+
+
 def box_for(a: MappedFactor, b: MappedFactor, terms: int) -> tuple[Ints, Ints]:
     """The box of so many terms that covers a sum in the fewest steps, and the steps along each dimension."""
     sizes = a.tensor.shape[2:]
@@ -170,6 +173,7 @@ def multiply_mapped(parts: Tensor, a: MappedFactor, b: MappedFactor, epilogue: E
     (splits, batches, m, n), overlap, bias = parts.shape, can_overlap(parts.device), epilogue.bias
     width = 1 << tile.n.bit_length() - 1
     rest, (box, counts) = tile.n - width, box_for(a, b, tile.k)
+    assert not rest or takes_two_widths(a, b)
     out = MappedFactor(parts.flatten(0, 1), False)
     # A resident program writes a wide tile in halves, since the next one's factors leave no room for the whole.
     written = width // 2 if tile.residents and width >= 128 else width

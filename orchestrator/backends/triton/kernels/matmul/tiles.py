@@ -7,6 +7,7 @@ import torch
 from orchestrator.backends.triton.kernels.matmul.factors import FULL_ALIGNMENT, Factor
 from orchestrator.backends.triton.lib.common import INTERPRETED, multiprocessors
 from orchestrator.backends.triton.lib.product_tiles import (
+    MAPPED,
     MatmulTile,
     Product,
     Schedule,
@@ -28,22 +29,25 @@ def worth_padding(factor: Factor, product: Product) -> bool:
 
 
 def schedule_for(name: str, a: Factor, b: Factor, mappable: bool) -> Schedule:
-    product = product_of(a, b)
-    return tunable(name, _by_rule(product, a, b, mappable), product, a.tensor.itemsize, mapped=mappable)
-
-
-def mapped_schedule(name: str, product: Product) -> Schedule:
-    """For factors that only tensor maps can read."""
-    by_rule = _for_the_interpreter(product, True) if INTERPRETED else quickest(product, "mapped")
-    return tunable(name, by_rule, product, 2, mapped=True, plain=False)
-
-
-def _by_rule(product: Product, a: Factor, b: Factor, mappable: bool) -> Schedule:
+    product, is_aligned = product_of(a, b), min(a.align, b.align) == FULL_ALIGNMENT
+    kernels = ["matmul" if is_aligned else "unaligned matmul", *([MAPPED] if mappable else [])]
     if INTERPRETED:
-        return _for_the_interpreter(product, mappable)
-    if min(a.align, b.align) < FULL_ALIGNMENT or product.k <= 32 or a.tensor.dtype is torch.float32:
-        return _with_small_tiles(product, a, b)
-    return quickest(product, "plain", *["mapped"] * mappable)
+        by_rule = _for_the_interpreter(product, mappable, 80 if mappable else 64)
+    elif not is_aligned or product.k <= 32 or a.tensor.dtype is torch.float32:
+        by_rule = _with_small_tiles(product, a, b)
+    else:
+        by_rule = quickest(product, *kernels)
+    return tunable(name, by_rule, product, a.tensor.itemsize, *kernels)
+
+
+def mapped_schedule(name: str, product: Product, two_widths: bool) -> Schedule:
+    """For factors that only tensor maps can read."""
+
+    def allowed(tile: MatmulTile) -> bool:
+        return two_widths or tile.n.bit_count() == 1
+
+    by_rule = _for_the_interpreter(product, True, 64) if INTERPRETED else quickest(product, MAPPED, allowed=allowed)
+    return tunable(name, by_rule, product, 2, MAPPED, allowed=allowed)
 
 
 def _with_small_tiles(product: Product, a: Factor, b: Factor) -> Schedule:
@@ -59,6 +63,6 @@ def _with_small_tiles(product: Product, a: Factor, b: Factor) -> Schedule:
     return Schedule(tile, product.split_among(tile, 2 * units, 2) if product.k >= 512 else 1)
 
 
-def _for_the_interpreter(product: Product, mappable: bool) -> Schedule:
-    tile = MatmulTile(64, 80 if mappable else 64, 64, 1, 4, residents=int(mappable and product.matrices > 2))
+def _for_the_interpreter(product: Product, mappable: bool, width: int) -> Schedule:
+    tile = MatmulTile(64, width, 64, 1, 4, residents=int(mappable and product.matrices > 2))
     return Schedule(tile, 1 if tile.residents else product.split_among(tile, 4, 16), mappable)
