@@ -25,7 +25,7 @@ from orchestrator.platform import gpus
 PARTS = {
     "gpu": {
         "sweep": ["timing.sweep_times {rows} {work} --parts eager repeat alone planted latency peer"],
-        "kernels": ["timing.sweep_times {rows} {work} --parts triton"],
+        "kernels": ["timing.sweep_times {rows} {work} --parts triton decoding"],
         "honest": ["checking.honest_kernels"],
         "evaluator": ["evaluation.judging {kernelbench}/KernelBench --parts throughput,latency"],
         "tune": ["tuning.matmul --folder {work}"],

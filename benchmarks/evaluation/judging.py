@@ -108,7 +108,7 @@ def own_parts(args, generated, rates):
 
 
 def peer_part(name, args, generated, rates):
-    rate = PEERS[name](generated, args.peers.resolve(), args.peer_seconds, TIMEOUT_S)
+    rate = PEERS[name](generated, args.peers.resolve(), getattr(args, f"{name}_seconds"), TIMEOUT_S)
     if "ours" in rates:
         print(f"  We judge at least {rates['ours'] / rate:.1f} times as many")
 
@@ -131,7 +131,8 @@ def main():
     parser.add_argument("--problems", type=int, default=20)
     parser.add_argument("--cuda-share", type=float, default=0.5)
     parser.add_argument("--peers", type=Path, metavar="PACKAGES")
-    parser.add_argument("--peer-seconds", type=float, default=100, help="for each peer, apart from KCoral's start")
+    parser.add_argument("--harness-seconds", type=float, default=55)
+    parser.add_argument("--kcoral-seconds", type=float, default=100, help="apart from its start")
     args = parser.parse_intermixed_args()
     possible = [*PARTS, *(PEERS if args.peers else ())]
     args.parts = args.parts or possible

@@ -9,6 +9,7 @@ path. The parts from `repeat` to `planted` compare with the run that `eager` has
 import argparse
 import multiprocessing
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,7 +22,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from benchmarks.sweeps import corpus_cases, rows_of, sample, sweep, total, write_suite
-from benchmarks.timing.backends import show_kinds
+from benchmarks.timing.backends import is_held_out, show_kinds
+from harness import helpers
 from orchestrator import notation
 from orchestrator.lake.reader import Reader
 from orchestrator.lake.store import Store
@@ -153,12 +155,20 @@ class Parts:
         report_corpus(swept)
 
     def triton(self):
-        """With Triton's cache and CUDA's both empty."""
+        """On models that no launch rule was fitted to, with Triton's cache and CUDA's both empty."""
         with tempfile.TemporaryDirectory() as cache:
             os.environ.update(TRITON_CACHE_DIR=f"{cache}/triton", CUDA_CACHE_PATH=f"{cache}/cuda")
-            swept = self._sweep(self._cases[:3000], "backend=triton")
+            swept = self._sweep([case for case in self._cases if is_held_out(case.models)][:3000], "backend=triton")
         report_corpus(swept)
         show_kinds(swept.rows, {case.id: case.models for case in self._cases})
+
+    def decoding(self):
+        """A few rows times the weights of Llama 2 7B, Qwen2.5 7B and Gemma 2 9B, which no tile was fitted to."""
+        weights = (11008, 4096), (4096, 11008), (12288, 4096), (3584, 3584), (18944, 3584), (3584, 14336), (4608, 3584)
+        shapes = [(m, n, k) for m in (1, 8, 16, 32, 64) for n, k in weights]
+        cases = [helpers.case("mm", f"T([{m}, {k}], bf16), T([{k}, {n}], bf16, stride=(1, {k}))") for m, n, k in shapes]
+        speedups = [row["speedup"] for row in self._sweep(cases, "backend=triton").rows]
+        print(f"  {statistics.geometric_mean(speedups):.2f}x cuBLAS, from {min(speedups):.2f}x to {max(speedups):.2f}x")
 
 
 def _input_bytes(case):

@@ -47,8 +47,6 @@ CONTRACTIONS = """64x32x64/4/4 64x64x32/4/4 64x64x64/3/4 64x128x32/4/4 64x128x64
 CANDIDATES = {
     "matmul": """16x32x256/4/4 16x64x128/5/4 32x32x128/4/4 32x64x64/4/4 64x32x128/4/4 64x64x32/3/4 64x64x64/4/4
         64x64x64/6/4 64x128x64/4/4 128x32x64/3/4 128x128x64/3/8 128x256x64/4/8""",
-    "unaligned matmul": """16x32x128/3/4 32x32x64/3/2 64x16x64/3/2 64x32x64/3/4 64x64x32/3/4 64x64x64/3/4 64x128x32/3/4
-        128x32x32/3/4 128x64x32/3/4 128x64x64/3/8""",
     MAPPED: """16x32x256/5/4 16x64x128/6/4 16x64x256/4/4 16x128x128/5/4 32x32x256/5/4 32x64x128/6/4 32x128x128/4/4
         64x32x128/6/4 64x48x128/5/4 64x64x64/4/4 64x64x128/5/4 64x64x128/3/4 64x96x128/5/4 64x128x64/4/4 64x128x128/4/4
         64x160x64/4/4 64x192x64/3/4 64x192x128/3/4 64x256x64/5/8 128x64x64/4/4 128x80x64/4/4 128x96x64/4/4
@@ -56,10 +54,12 @@ CANDIDATES = {
         128x256x64/4/8 256x128x64/4/8 64x64x64/4/4/3 64x128x64/4/4/2 128x64x64/4/4/2 128x128x64/3/4/2 128x128x64/5/8/1
         128x192x64/4/8/1 128x256x64/4/8/1""",
     "contraction": CONTRACTIONS,
+    "contraction over pixels": CONTRACTIONS,
     "unaligned contraction": CONTRACTIONS,
     "scattering contraction": CONTRACTIONS.replace("128x128x32/4/4", "").replace("128x128x64/3/4", ""),  # They spill.
 }
 LLM_WEIGHTS = [(2560, 2560), (7680, 2560), (10240, 2560), (2560, 10240), (7168, 7168), (1536, 8960), (50304, 2048)]
+FOR_AN_A100 = MatmulTile(128, 128, 64, 3, 8)
 CPU, FOLDS = torch.device("cpu"), 3
 
 
@@ -185,8 +185,9 @@ def fit(args):
     uses = Counter(chosen(own, table)[1:3] for own in by_case.values())
     lines = ['"""Each tile\'s `Pace`, by kernel. `python -m benchmarks.tuning.paces` writes this file."""', ""]
     lines.append("PACES: dict[str, dict[tuple[int, ...], tuple[float, ...]]] = {")
-    for kernel in CANDIDATES:  # Each tile costs builds. Other GPUs have no tensor maps, and need all of `matmul`.
-        kept = [key for key in table if key[0] == kernel and (uses[key] > 1 or kernel == "matmul")]
+    for kernel in CANDIDATES:  # Each tile costs builds, so one that is seldom chosen goes, unless an A100 needs it.
+        least = {"matmul": 0, MAPPED: 2}.get(kernel, 1)
+        kept = [key for key in table if key[0] == kernel and (uses[key] >= least or key[1] == FOR_AN_A100)]
         lines += [f'    "{kernel}": {{', *(f"        {tuple(key[1])}: {tuple(table[key])}," for key in kept), "    },"]
     Path(paces.__file__).write_text("\n".join([*lines, "}", ""]))
 

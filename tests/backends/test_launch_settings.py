@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.backends.triton.kernels import batch_norm, reduction, softmax
-from orchestrator.backends.triton.lib import tiling
+from orchestrator.backends.triton.lib import paces, product_tiles, tiling
 from orchestrator.backends.triton.lib.common import cdiv
 
 pytestmark = pytest.mark.usefixtures("as_on_a_gpu")
@@ -56,3 +56,21 @@ def test_sums_and_batch_norms_cover_their_terms(layout, training, backward):
 def test_softmax_rows_fit_in_registers(layout, backward):
     rows, lanes, warps = softmax._short_tile(layout, backward)
     assert_fits(rows, lanes, cdiv(layout.reduced, lanes), warps)
+
+
+@pytest.mark.parametrize(("architecture", "shared_kib", "units"), [(80, 163, 108), (86, 99, 84), (90, 227, 132)])
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(sizes=st.lists(st.sampled_from([1, 8, 24, 33, 200, 4096, 10**6]), min_size=4, max_size=4))
+def test_every_product_has_a_tile_and_no_split_is_empty(architecture, shared_kib, units, sizes):
+    product = product_tiles.Product(*sizes, None)
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {
+            "architecture": architecture,
+            "shared_bytes": shared_kib << 10,
+            "multiprocessors": units,
+        }.items():
+            patch.setattr(product_tiles, name, lambda _, value=value: value)
+        for kernel in paces.PACES.keys() - ({"mapped"} if architecture < 90 else set()):
+            tile, splits, _ = product_tiles.quickest(product, kernel)
+            steps = cdiv(product.k, tile.k)
+            assert tile.fitting(None) and splits <= 512 and (splits - 1) * cdiv(steps, splits) < steps

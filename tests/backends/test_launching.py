@@ -1,5 +1,6 @@
 """A plan repeats what its wrapper does, on other tensors of the same layout."""
 
+import ctypes
 import inspect
 import json
 import threading
@@ -14,8 +15,8 @@ from harness import helpers
 from orchestrator.backends.call_key import call_guard, call_key
 from orchestrator.backends.loading.fast_interpreter import speed_up_interpreter
 from orchestrator.backends.triton import TritonBackend
-from orchestrator.backends.triton.launch import cache
-from orchestrator.backends.triton.launch.driver_launch import _parameters
+from orchestrator.backends.triton.launch import cache, launcher
+from orchestrator.backends.triton.launch.driver_launch import TensorMap, _parameters
 from orchestrator.backends.triton.launch.plan import Buffer, Descriptor, NoPlan, Pointer, make_plan
 from orchestrator.backends.triton.launch.replay import Runtime, replay_of
 from orchestrator.backends.triton.lib import common
@@ -146,6 +147,18 @@ def test_the_map_of_a_small_tensor_is_repaired_where_the_driver_needs_it(monkeyp
         return list(_parameters("tensordesc", descriptor, iter([([64, 64], 3)])))
 
     assert [parameters(rows)[0].needs_repair for rows in (1023, 1025)] == [repaired, False]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [64, 4096])
+def test_a_map_that_is_given_an_address_is_the_one_encoded_with_it(monkeypatch, rows):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("this GPU has no tensor maps")
+    address = torch.empty(rows + 1, 64, dtype=torch.float16, device="cuda").data_ptr() + 16
+    tensor_map = TensorMap(Pointer(Buffer(0), 0, torch.float16), 6, 3, (64, rows), (128,), (64, 64))
+    cuda_driver.call("cuTensorMapReplaceAddress", moved := launcher._encoded(tensor_map), ctypes.c_void_p(address))
+    monkeypatch.setattr(launcher, "_ANY_ADDRESS", address)
+    assert list(moved) == list(launcher._encoded(tensor_map))
 
 
 @pytest.mark.gpu

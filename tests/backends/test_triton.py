@@ -13,11 +13,13 @@ import torch
 from harness import warm
 from harness.helpers import ROOT
 from orchestrator.backends.loading.fast_interpreter import speed_up_interpreter
+from orchestrator.backends.loading.source_bundle import collect_sources
 from orchestrator.backends.triton import TritonBackend
 from orchestrator.backends.triton.kernels import batch_norm
 from orchestrator.backends.triton.lib import common
 from orchestrator.backends.triton.lib.common import KERNELS
-from orchestrator.config import MeasureConfig
+from orchestrator.config import TRITON_BACKEND, MeasureConfig
+from orchestrator.debugging import alone, sanitizer
 from orchestrator.engine.checking.checker import CaseChecker
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepare import prepare
@@ -97,6 +99,14 @@ def test_kernel_passes_in_the_interpreter_with_a_gpus_launch_settings(case, trit
 def test_a_large_product_passes(runner, case):
     row = runner.measure(case)
     assert (row.status, row.reason, row.flags, row.capturable) == ("passed", None, [], True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("part", range(4))
+def test_compute_sanitizer_finds_nothing(part):
+    if not alone.find_tool("compute-sanitizer"):
+        pytest.skip("compute-sanitizer is not installed")
+    assert sanitizer.sanitize(collect_sources({"_target_": TRITON_BACKEND}, []), CASES[part::4], seed=0) == []
 
 
 @pytest.mark.parametrize("at", [0, 2**16, -1])

@@ -107,9 +107,10 @@ def quickest(product: Product, *kernels: str, allowed: TileFilter = bool) -> Sch
 
 
 def suits(tile: MatmulTile, product: Product, kernel: str) -> bool:
-    """A tensor map is slow to fill a box that lies mostly outside its tensor."""
-    is_snug = tile.m < 2 * max(product.m, 9) and tile.n < 2 * max(product.n, 17)
-    return tile.fitting(product.device) > 0 and (is_snug or kernel != MAPPED)
+    """Rows past the end are slow to read: a plain product repeats the last one, and a tensor map fills them in."""
+    too_tall, too_wide = tile.m >= 2 * max(product.m, 9), tile.n >= 2 * max(product.n, 17)
+    is_wasteful = (too_tall and kernel in ("matmul", MAPPED)) or (too_wide and kernel == MAPPED)
+    return tile.fitting(product.device) > 0 and not is_wasteful
 
 
 def splits_of(product: Product, tile: MatmulTile) -> dict[int, int]:

@@ -1,5 +1,6 @@
 """The dense convolutions that an H100 does as products through tensor maps. Each function says whether it did."""
 
+import functools
 import math
 
 import torch
@@ -21,7 +22,7 @@ from orchestrator.backends.triton.kernels.matmul.operators import multiply_into
 from orchestrator.backends.triton.kernels.matmul.tiles import mapped_schedule
 from orchestrator.backends.triton.kernels.reduction import sum_into
 from orchestrator.backends.triton.lib.addressing import MAX_NARROW, collapse
-from orchestrator.backends.triton.lib.product_tiles import Product
+from orchestrator.backends.triton.lib.product_tiles import MatmulTile, Product, Schedule
 
 _LEAST_PLANE = 48  # A tile stays within one image unless the channels come last, so smaller planes waste most of it.
 _NARROW = 32  # So few channels would leave most of a box outside its tensor.
@@ -57,8 +58,7 @@ def weight_gradient(out: Tensor, grads: Matrices, patches: Matrices) -> bool:
         return False
     if not (a.lines_last and b.lines_last) and sizes[0] < _LEAST_PLANE:
         return False
-    product = Product(rows, outputs, taps * depth, 64 * math.prod(box_for(a, b, 64)[1]), out.device)
-    tile, splits, _ = mapped_schedule("weight_gradient", product, takes_two_widths(a, b))
+    tile, splits, _ = _schedule(a, b)
     target, shape = out.permute(2, 0, 3, 1), (splits, rows, outputs, taps * depth)
     is_direct = target.is_contiguous() and depth == inputs
     if is_direct and splits == 1:
@@ -74,6 +74,18 @@ def weight_gradient(out: Tensor, grads: Matrices, patches: Matrices) -> bool:
     else:
         copy(target, by_tap[0])
     return True
+
+
+def _schedule(a: MappedFactor, b: MappedFactor) -> Schedule:
+    @functools.cache
+    def padded_terms(step: int) -> int:
+        return step * math.prod(box_for(a, b, step)[1])
+
+    def allowed(tile: MatmulTile) -> bool:
+        return padded_terms(tile.k) <= 1.05 * padded_terms(64) and (tile.n.bit_count() == 1 or takes_two_widths(a, b))
+
+    product = Product(len(a.tensor), a.tensor.shape[1], b.tensor.shape[1], padded_terms(64), a.tensor.device)
+    return mapped_schedule("weight_gradient", product, allowed)
 
 
 def _factor(matrices: Matrices, shape: tuple[int, ...], strides: tuple[int, ...]) -> MappedFactor | None:

@@ -11,6 +11,7 @@ from orchestrator.backends.triton.lib.product_tiles import (
     MatmulTile,
     Product,
     Schedule,
+    TileFilter,
     quickest,
     side_for,
     tunable,
@@ -30,7 +31,7 @@ def worth_padding(factor: Factor, product: Product) -> bool:
 
 def schedule_for(name: str, a: Factor, b: Factor, mappable: bool) -> Schedule:
     product, is_aligned = product_of(a, b), min(a.align, b.align) == FULL_ALIGNMENT
-    kernels = ["matmul" if is_aligned else "unaligned matmul", *([MAPPED] if mappable else [])]
+    kernels = ["matmul", MAPPED] if mappable else ["matmul"]
     if INTERPRETED:
         by_rule = _for_the_interpreter(product, mappable, 80 if mappable else 64)
     elif not is_aligned or product.k <= 32 or a.tensor.dtype is torch.float32:
@@ -40,12 +41,8 @@ def schedule_for(name: str, a: Factor, b: Factor, mappable: bool) -> Schedule:
     return tunable(name, by_rule, product, a.tensor.itemsize, *kernels)
 
 
-def mapped_schedule(name: str, product: Product, two_widths: bool) -> Schedule:
+def mapped_schedule(name: str, product: Product, allowed: TileFilter) -> Schedule:
     """For factors that only tensor maps can read."""
-
-    def allowed(tile: MatmulTile) -> bool:
-        return two_widths or tile.n.bit_count() == 1
-
     by_rule = _for_the_interpreter(product, True, 64) if INTERPRETED else quickest(product, MAPPED, allowed=allowed)
     return tunable(name, by_rule, product, 2, MAPPED, allowed=allowed)
 
