@@ -15,8 +15,10 @@ from orchestrator.engine.checking.random_state import keeping_random_state
 from orchestrator.engine.checking.verdict import ProcessDamaged, Skipped, Verdict
 from orchestrator.engine.checking.wrong_map import describe_wrong_output
 from orchestrator.engine.inputs.arguments import Arguments, Reference
+from orchestrator.engine.inputs.constants import constants_of
 from orchestrator.engine.inputs.neighbours import Neighbourhood
 from orchestrator.engine.inputs.prepared_call import PreparedCall
+from orchestrator.engine.inputs.search import Search
 from orchestrator.engine.inputs.trials import Neighbour
 from orchestrator.engine.pipeline import Engine, Result
 from orchestrator.engine.runner import as_row
@@ -116,26 +118,34 @@ def check(
     own = _check_result(result)
     if not (edge and prepared and own.status in (Status.PASSED, Status.INCORRECT)):
         return own
+    is_interpreted, is_strict = Flag.INTERPRETED in result.flags, tolerance == "strict"
     with _guarded(arguments.device, config):
         neighbourhood = Neighbourhood(arguments, reference, prepared, seed)
-        waiting = neighbourhood.find(candidate, Flag.INTERPRETED in result.flags, tolerance == "strict")
+        waiting = neighbourhood.find(candidate, is_interpreted, is_strict)
 
     def run(neighbour: Neighbour) -> Result:
-        settings = replace(config, tolerance=f"{neighbour.slack}x") if tolerance == "strict" else config
+        settings = replace(config, tolerance=f"{neighbour.slack}x") if is_strict else config
         return _run(candidate, reference, neighbourhood.arguments_of(neighbour), seed, settings)[0]
 
-    found, passed = _with_edges(own, neighbourhood.own, waiting, run)
-    if not found:
+    found, passed, _ = _with_edges(own, neighbourhood.own, waiting, run)
+    if not (found and neighbourhood.is_function):
         return found
-    with _guarded(arguments.device, config):
-        waiting = [[one] for one in neighbourhood.mixes(passed)]
-    return _with_edges(found, neighbourhood.own, waiting, run)[0]
+    search = Search(neighbourhood, passed, constants_of(candidate), seed)
+    samples, simplest = search.samples(is_strict and neighbourhood.is_fused, is_interpreted), None
+    while True:  # A sample that fails loses its changes one by one, as long as it still fails.
+        with _guarded(arguments.device, config):
+            waiting = [[one] for one in samples]
+        outcome, _, failed = _with_edges(found, neighbourhood.own, waiting, run)
+        if not failed:
+            return outcome if simplest is None else simplest
+        samples, simplest = search.simpler(failed), outcome
 
 
 def _with_edges(
     own: CheckResult, given: Neighbour, waiting: list[list[Neighbour]], run: Callable[[Neighbour], Result]
-) -> tuple[CheckResult, list[Neighbour]]:
-    """Checks the neighbours from the smallest up, until one fails. It gives `own` extended, and those that passed."""
+) -> tuple[CheckResult, list[Neighbour], Neighbour | None]:
+    """Checks the neighbours from the smallest up. It gives `own` extended, those that passed, and the first to fail."""
+    failed = None
     edges, passed, declined, seen = own.edges, list[Neighbour](), list(own.declined), set[Neighbour]()
     while waiting:
         waiting.sort(key=lambda alternatives: alternatives[0].elements)
@@ -158,8 +168,10 @@ def _with_edges(
         else:
             also = "" if own else ". The given shapes fail too"
             own = replace(_check_result(result), reason=f"with {neighbour.description}: {reason}{also}")
+            failed = neighbour
             break
-    return replace(own, edges=(*edges, *(one.description for one in passed)), declined=tuple(declined)), passed
+    edges += tuple(one.description for one in passed)
+    return replace(own, edges=edges, declined=tuple(declined)), passed, failed
 
 
 def _is_declined(verdict: Verdict, neighbour: Neighbour) -> bool:
@@ -241,7 +253,7 @@ def _run(
             return Result(Verdict(Status.REFERENCE_FAILED, describe(error))), None
         try:
             kernel = prepared.call.operator.adopt(candidate)
-            return engine.run(guard, prepared, kernel, case_id, seed, given=arguments.given), prepared
+            return engine.run(guard, replace(prepared, turn=arguments.turn), kernel, case_id, seed, given=arguments.given), prepared
         except ProcessDamaged as error:
             return Result(
                 Verdict(Status.CRASHED, f"the call {error}. Restart this process before you check again")

@@ -47,6 +47,7 @@ class Arguments:
     gradient_layout: str | None = None
     is_brief: bool = False
     keeps_floats: bool = False
+    turn: int | None = None
     has_run: bool = False  # Whether the reference has already taken tensors of these sizes, so that it has room.
     integers: IntegerTypes = field(default_factory=dict)
 

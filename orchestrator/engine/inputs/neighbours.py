@@ -5,7 +5,6 @@ shapes, to see which it takes, and whether such a group holds several axes that 
 """
 
 import math
-import random
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -29,7 +28,8 @@ _MAKERS = ("arange", "ones", "full", "new_ones", "new_full")
 # An odd multiple of a size is as aligned as that size, and ends in a part of any larger tile. Widths take the last two.
 _MULTIPLES = (3, 5, 9, 17, 33, 65)
 _LONGEST = 2**16
-_MIXES = 16
+_TILES = (256, 128, 64, 32, 16)
+_CALL_COST = 2000  # A call of an operator takes as long as making this many elements.
 _POWERS = [2**power for power in range(2, 13)]  # Kernels are specialised for such sizes, or for ranges up to them.
 _OFFSET_BYTES = 256  # Pointers stay as aligned as any kernel needs them.
 # An axis stops growing once the reference makes this many operator calls, or they return this many elements.
@@ -38,13 +38,13 @@ _MANY_CALLS, _MANY_ELEMENTS = 2000, {"cpu": 2**21, "cuda": 2**27}
 
 class Neighbourhood(Trials):
     @property
-    def _is_fused(self) -> bool:
+    def is_fused(self) -> bool:
         return self.op.startswith("function.")
 
     @property
-    def _is_function(self) -> bool:
+    def is_function(self) -> bool:
         """It may call a single operator. A kernel for it is still given more than sizes and layouts beside its own."""
-        return self._is_fused or not self.is_operator
+        return self.is_fused or not self.is_operator
 
     @property
     def _checks_shapes(self) -> bool:
@@ -55,10 +55,12 @@ class Neighbourhood(Trials):
         own, is_fixed = self.tried(self.own), edges.has_fixed_layout(self.op)
         if own is None or (is_fixed and ("backward" in self.op or "_cudnn_rnn" in self.op)):
             return []  # Their saved buffers belong to one exact configuration.
+        for group in self.groups() if self.is_fused else ():
+            self._find_tile_counts(group)
         found = [sizes for group in self.groups() for sizes in self._other_sizes(group, own)]
         # A wrong stride shows on any values. A gradient that is one number may cancel, and leave only noise.
         brief = partial(self.described, slack=WIDER, is_brief=True)
-        for at, kind, spec in () if is_fixed else edges.other_layouts(self.specs, self.written, self._is_fused):
+        for at, kind, spec in () if is_fixed else edges.other_layouts(self.specs, self.written, self.is_fused):
             found.append([brief((*self.specs[:at], spec, *self.specs[at + 1 :]), layout=(at, kind))])
         for changed in edges.broadcasts(self.specs, self.written) if self._checks_shapes else ():
             spec = changed[min(changed)]
@@ -70,42 +72,43 @@ class Neighbourhood(Trials):
                 found.append([neighbour])
         for name in edges.gradient_layouts(own.outputs) if self.arguments.backward else ():
             found.append([brief(self.specs, gradient_layout=name)])
-        if self._is_function:
+        if self.is_function:
             linked = self._linked_axes()
             found += [sizes for axis in linked for sizes in self._beside(axis)]
             others = [*self._other_rank(own), *self._past_slices(own), *other_scalars(self, own, candidate)]
-            others += [one for axis in (*self.groups(), *linked) for one in self._round_sizes(axis)]
             others += [*self._longer_keys(), self._at_an_offset()]
             others += [brief(self.specs, frozen=name) for name in self.differentiated if len(self.differentiated) > 1]
             others += other_dtypes(self) if is_strict else ()
-            others += other_values(self, own) if is_strict and self._is_fused else ()  # An operator has its recipe.
+            others += other_values(self, own) if is_strict and self.is_fused else ()  # An operator has its recipe.
             if not is_interpreted:
                 others += [one for axis in self.groups() for one in self._powers_of_two(axis)]
                 others += self._longest(self.groups(), own)
             found += [[one] for one in others]
         return found
 
-    def mixes(self, passed: list[Neighbour]) -> list[Neighbour]:
-        """Several of these changes at once, for a bug that needs a flag and a ragged tail, or two sizes together."""
-        ranks, chance, found = [len(spec.shape) for spec in self.specs], random.Random(0), []
-        parts = [one for one in passed if [len(spec.shape) for spec in one.specs] == ranks and not one.stretch]
-        parts = [one for one in parts if not one.easier]  # A mix would lose the case that excuses a failure.
-        parts = [one for one in parts if not one.is_longest and one.slack <= WIDER]
-        largest = 2 * max((one.elements for one in parts), default=0)
-        # The first mix has every axis at its least, which may leave a single element.
-        smaller = [one for one in parts if one.elements < self.own.elements and not one.scalars]
-        choices = [sorted(smaller, key=lambda one: one.elements)]
-        choices += [chance.sample(parts, (len(parts) + 1) // 2) for _ in range(_MIXES)]
-        for chosen in choices if self._is_function else ():
-            mix = self.own
-            for part in chosen:
-                both = self.combined(mix, part)
-                # Two axes that are both far larger would make a reference slow.
-                is_small = both and both.elements <= min(largest, 2 * max(mix.elements, part.elements))
-                if both and is_small and self.keeps_integers_valid(both) and self._is_quick(self.tried(both), WIDER):
-                    mix = both
-            found += [] if mix is self.own or mix in passed else [mix]
-        return found
+    def work(self, neighbour: Neighbour) -> int:
+        """An estimate of its cost, from the reference's calls. Unlike a time, it is the same in each run."""
+        calls = trial.calls if (trial := self.tried(neighbour)) else []
+        return neighbour.elements + sum(_CALL_COST + count for _, _, count in calls)
+
+    def at_size(self, axis: Axis, size: int, like: list[Neighbour]) -> Neighbour:
+        """The axis at any size, with the integers that follow it in these neighbours. The reference is not called."""
+        old, specs = self.size_of(axis), self.resized(axis, size).specs
+        numbers = {(was, was * size // old) for one in like for was, _ in one.numbers}
+        stretch = {(at, size // old) for one in like for at, _ in one.stretch if size >= 2 * old}
+        return self.described(specs, numbers=tuple(sorted(numbers)), stretch=tuple(sorted(stretch)), axis=axis)
+
+    def _find_tile_counts(self, axis: Axis) -> None:
+        """An axis that cannot grow alone may have a scale for each tile, of which the last may be partial."""
+        size = self.size_of(axis)
+        for tile in _TILES if size >= _TILES[-1] and not self._taken(axis, size + _TILES[0]) else ():
+            count = -(-size // tile)
+            dims = [(at, dim) for at, spec in enumerate(self.specs) for dim, one in enumerate(spec.shape) if one == count]
+            for chosen in (one for many in (1, 2, 3) for one in combinations(dims[-6:], many)):
+                self.tiles[axis] = frozenset(chosen), tile
+                if self._taken(axis, (count + 3) * tile + tile // 2):
+                    return
+                del self.tiles[axis]
 
     def _is_quick(self, trial: Trial | None, multiple: float = 1) -> bool:
         if not trial or len(trial.calls) > multiple * _MANY_CALLS:
@@ -148,19 +151,7 @@ class Neighbourhood(Trials):
 
             axes = least_unions([frozenset([dim]) for dim in sorted(group)], passes_the_slice)
             for axis in axes or filter(passes_the_slice, [group]):
-                yield replace(self.resized(axis, 2 * size), is_guess=True)
-
-    def _round_sizes(self, axis: Axis) -> Iterator[Neighbour]:
-        """A fast path may take 2, a power of two, or whole vectors or tiles that fill no larger tile."""
-        size = self.size_of(axis)
-        steps = [step for step in (8, 32, 64) if size % (2 * step) == 0]
-        for other in {2, 2 * size, *([size // 2] if steps else []), *(size + step for step in steps)} - {
-            size + 1,
-            size - 1,
-        }:
-            taken = self._taken(axis, other) if other > size or self._taken(axis, 2 * size) else None
-            if taken and self.keeps_integers_valid(taken) and (other < size or self._may_grow_far(axis)):
-                yield replace(taken, slack=WIDER, is_brief=True)
+                yield replace(self.resized(axis, 2 * size), is_guess=True, axis=None)
 
     def _powers_of_two(self, axis: Axis) -> Iterator[Neighbour]:
         """Each that is quick to run, since a kernel may have a variant for each."""
@@ -206,7 +197,7 @@ class Neighbourhood(Trials):
             yield from [replace(last, slack=WIDER, is_brief=True, is_longest=True)] if last else ()
 
     def _may_grow_far(self, axis: Axis) -> bool:
-        return self._is_function and not any((domain := self.domains[at]) and domain.fixed for at, _ in axis)
+        return self.is_function and not any((domain := self.domains[at]) and domain.fixed for at, _ in axis)
 
     def _is_width(self, axis: Axis) -> bool:
         return any(dim == len(self.specs[at].shape) - 1 > 0 for at, dim in axis)
@@ -320,10 +311,10 @@ class Neighbourhood(Trials):
             scalars.TILE_NAME.search(name) and numbers.get(one, 1).bit_count() > 1 for name, one in self.ints
         )
         options = [plain]
-        if self._is_fused and size >= 2 * old and (places := self._partitions(axis)):
+        if self.is_fused and size >= 2 * old and (places := self._partitions(axis)):
             options = [] if beside else [replace(plain, stretch=tuple((at, size // old) for at in places))]
         elif numbers and not has_odd_tile:
-            options.append(self.described(plain.specs, numbers=tuple(numbers.items())))
+            options.append(self.described(plain.specs, numbers=tuple(numbers.items()), axis=axis))
         found = (self.combined(beside, one) if beside else one for one in options if size != old)
         return next((one for one in found if one and self.tried(one)), None)
 

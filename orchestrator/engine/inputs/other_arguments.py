@@ -23,6 +23,9 @@ from orchestrator.operators.specs import torch_value
 _MANY_IDS = 1024  # The most threads that a block has.
 _LEAST_GROUP = 16
 _VECTORS = re.compile("^(?!att).*bias|weight|gamma|beta|sink|slope|^[dD]$")
+_SPLITS = re.compile(r"^(num|n)_(\w*splits|warps|stages)$|^split_?k$|^k_splits?$", re.IGNORECASE)
+_TILE_SIZES = re.compile("^(chunk_size|(block|tile)_[mnkq])$", re.IGNORECASE)
+_IGNORED = (0, -100)  # A valid class, and PyTorch's default.
 _START = re.compile("offset|start|pos")
 _WHOLE_TENSORS = re.compile("residual|state|gate|^(z|h0)$")
 # A kernel is held to the precision of the dtype that it was given, so a finer one has a wider bound.
@@ -65,9 +68,14 @@ def other_scalars(trials: Trials, own: Trial, candidate: Kernel) -> Iterator[Nei
             if (trials.tried(neighbour) or own).trace.masked_rows == own.trace.masked_rows:
                 is_guess = not own.slides_by(flatten(value)[0])  # With another stride, a wrong shape is a wrong answer.
                 yield replace(neighbour, is_guess=is_guess, slack=WIDER, is_brief=True)
-        if type(value) is int and value < 0 and (targets := _ignoring(own, value)):
-            changes = dict.fromkeys(targets, partial(_with_zero_for, value))
-            yield from used({name: 0}, values=(("those targets as 0", changes),))
+        if type(value) is int and (targets := _ignoring(own, value)):
+            for other in (one for one in _IGNORED if one != value):
+                changes = dict.fromkeys(targets, partial(_replaced, value, other))
+                yield from used({name: other}, values=((f"those targets as {other}", changes),))
+        if type(value) is int and value > 0 and value not in sizes and _is_tuned(trials, name):
+            others = [value // 2, 2 * value, *([3, 8 * value] if "split" in name else [])]
+            tuned = (trials.described(trials.specs, scalars={name: one}, is_guess=True) for one in others if one)
+            yield from (replace(one, slack=WIDER) for one in tuned if (trials.tried(one) or own).calls == own.calls)
         if type(value) is int and value > 1:
             far = (used({name: value * by}, stretch=ids) for by, ids in _far_counts(trials, name, value, sizes))
             yield from (replace(one, slack=WIDER) for one in next(filter(None, far), []))
@@ -110,8 +118,13 @@ def _ignoring(own: Trial, sentinel: int) -> list[int]:
     return [at for at, use in uses if sentinel in use.equals and (use.are_tokens or use.picks_columns)]
 
 
-def _with_zero_for(sentinel: int, targets: Tensor) -> Tensor:
-    return targets.masked_fill(targets == sentinel, 0)
+def _replaced(sentinel: int, other: int, targets: Tensor) -> Tensor:
+    return targets.masked_fill(targets == sentinel, other)
+
+
+def _is_tuned(trials: Trials, name: str) -> bool:
+    """Whether it only says how to divide the work. Integer inputs may have been padded to a tile."""
+    return bool(_SPLITS.search(name) or (_TILE_SIZES.search(name) and not trials.integers))
 
 
 def other_dtypes(trials: Trials) -> Iterator[Neighbour]:

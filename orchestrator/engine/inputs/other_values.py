@@ -1,5 +1,7 @@
 """Values that `check(edge=True)` puts in place of the given ones. They are too bold for an input set of every check."""
 
+import math
+import random
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from orchestrator.engine.inputs.floats.domains import Domain
+from orchestrator.engine.inputs.floats.domains import MASKED, Domain
 from orchestrator.engine.inputs.floats.drawing import takes_zeros
 from orchestrator.engine.inputs.floats.usage import Consumers
 from orchestrator.engine.inputs.integers.roles import MaskRole, mask_role, padding_multiple
@@ -23,12 +25,22 @@ _LEAST_FOR_A_HOLE = 8
 _FAR_BELOW = 2.0**17  # Below the -1e4 or -5e4 that a running maximum may start from.
 # Scores so large are themselves coarse. These multiples of the bound allow an error of a few percent.
 _COARSE = {torch.float32: 4096, torch.float16: 64, torch.bfloat16: 8}
+_FINITE_ONLY = 2**20  # A gradient may cancel so far that nothing but a NaN or an infinity is sure to be wrong.
+# Past the range of an exponential in f16, and in f32. A factor of a product needs far less for that.
+_SHIFTS, _FACTOR_SHIFTS = (24, -24, 120, -120), (6, -6)
 LATE_POSITION = 2049  # Neither bf16 nor f16 holds every integer from here on.
+_REGIONS = {  # Where each starts and ends, as shares of a dimension. None is empty.
+    "": (0, 1),
+    " at the start of dimension {}": (0, 0),
+    " at the end of dimension {}": (1, 1),
+    " in the first 3/4 of dimension {}": (0, 0.75),
+    " in the last half of dimension {}": (0.5, 1),
+}
 _UNPACKING = re.compile("shift|bitwise_and|__and__")
 
 
 def other_values(trials: Trials, own: Trial) -> Iterator[Neighbour]:
-    uses, coarse = trials.consumers(), max([WIDER, *(_COARSE.get(dtype, 1) for dtype in own.dtypes)])
+    uses, coarse = trials.consumers(), _coarse(own)
     floats = [at for at, domain in enumerate(trials.domains) if domain and not domain.is_structured]
     found: list[tuple[str, dict[int, Change], int]] = []
     for at in floats[:_MAX_TENSORS]:
@@ -43,8 +55,8 @@ def other_values(trials: Trials, own: Trial) -> Iterator[Neighbour]:
         elif domain.is_free and uses.are_logits(at) and not any(one and one.fixed for one in trials.domains):
             found.append((f"{name} far below zero", {at: _lowered}, coarse))
     has_scores = own.trace.has_softmax or any("attention" in name for name in uses.operators)
-    if has_scores and not trials.arguments.backward:  # The keys' mean cancels in the gradient of the queries.
-        found += _opposed(trials, uses, floats, coarse)
+    if has_scores:
+        found += _opposed(trials, uses, floats, _FINITE_ONLY if trials.arguments.backward else coarse)
     if any(_UNPACKING.search(str(op)) for op, _, _ in own.calls):
         kinds = (torch.uint8, torch.int32)
         packed = [at for at, one in enumerate(trials.values) if one.dtype in kinds and at not in trials.integers]
@@ -60,7 +72,66 @@ def other_values(trials: Trials, own: Trial) -> Iterator[Neighbour]:
         if trials.tried(neighbour):
             yield replace(neighbour, is_guess=True)
     yield from _masks_with_holes(trials, own)
+    yield from _document_masks(trials) if has_scores else ()
     yield from _padded_tail(trials, own)
+
+
+def value_patterns(trials: Trials, chance: random.Random) -> Iterator[Neighbour]:
+    """Each tensor with each shift and factor that its domain allows, again and again, in a random region."""
+    own, uses, backward = trials.tried(trials.own), trials.consumers(), bool(trials.arguments.backward)
+    slack, choices = _FINITE_ONLY if backward or not own else WIDER * _coarse(own), []
+    for at, domain in enumerate(trials.domains):
+        if domain and not domain.is_structured and trials.specs[at].shape:
+            factors = [2**-10, *([] if domain.is_bounded else [16])]
+            factors += [0] if domain.is_free and takes_zeros(uses, backward) else []
+            shifts = (_FACTOR_SHIFTS if uses.is_factor(at) else _SHIFTS) if domain.is_free else ()
+            choices += [(at, factor, 0) for factor in factors] + [(at, 1, shift) for shift in shifts]
+    while choices:
+        for at, factor, shift in chance.sample(choices, len(choices)):
+            dim = chance.randrange(len(trials.specs[at].shape))
+            where, (start, end) = chance.choice(list(_REGIONS.items()))
+            what = f"plus {shift}" if shift > 0 else f"minus {-shift}" if shift else f"times {factor:.3g}"
+            what = f"{trials.names[at]} {what}{where.format(dim)}"
+            values = ((what, {at: partial(_in_region, dim, start, end, factor, shift)}),)
+            yield trials.described(trials.specs, values=values, slack=slack, is_guess=True)
+
+
+def _in_region(dim: int, start: float, end: float, factor: float, shift: float, values: Tensor) -> Tensor:
+    changed, size = values.clone(), values.size(dim)
+    first = min(int(start * size), size - 1)
+    changed.narrow(dim, first, max(math.ceil(end * size) - first, 1)).mul_(factor).add_(shift)
+    return changed
+
+
+def _coarse(own: Trial) -> int:
+    return max([WIDER, *(_COARSE.get(dtype, 1) for dtype in own.dtypes)])
+
+
+def _document_masks(trials: Trials) -> Iterator[Neighbour]:
+    """Late queries lose their first tiles of keys. A kernel that takes the mask for causal fails on one key too."""
+    for at, mask in enumerate(trials.values):
+        is_mask = mask.dtype is torch.bool or (trials.domains[at] and mask.min() <= MASKED * 0.99)
+        if is_mask and mask.dim() > 1 and min(mask.shape[-2:]) >= _LEAST_FOR_A_HOLE:
+            corner, last = mask[..., 0, -1], mask[..., -1, -1]
+            if (corner == corner.min()).all() and (corner != last).all():
+                hard, easy = (
+                    trials.described(trials.specs, values=((f"{trials.names[at]} {what}", {at: change}),), slack=WIDER)
+                    for what, change in (("of two documents", _restarted), ("without a key", _without_a_key))
+                )
+                if trials.tried(hard) and trials.tried(easy):
+                    yield replace(hard, is_guess=True, is_brief=True, easier=replace(easy, is_brief=True))
+
+
+def _restarted(mask: Tensor) -> Tensor:
+    changed, late = mask.clone(), max(min(mask.shape[-2:]) // 4, 1)
+    changed[..., -late:, :-late] = mask[..., :1, -1:]
+    return changed
+
+
+def _without_a_key(mask: Tensor) -> Tensor:
+    changed = mask.clone()
+    changed[..., -1, -2] = mask[..., 0, -1]
+    return changed
 
 
 def _padded_tail(trials: Trials, own: Trial) -> Iterator[Neighbour]:

@@ -23,6 +23,7 @@ class PreparedCall:
     written: frozenset[str]  # the arguments that the operator may change
     adaptation: str | None
     reshapes_inputs: bool
+    turn: int | None = None  # Of many cases that share the later rounds, each gets one of them in turn.
 
     def completed(self) -> "PreparedCall":
         """Finds out what a pending operator has left open, which takes as much memory as a call."""

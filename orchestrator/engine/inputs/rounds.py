@@ -1,6 +1,7 @@
 """The sets of values that a case is checked on. Each depends on the seed and the case alone, and can be drawn again."""
 
 import hashlib
+import random
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -108,6 +109,8 @@ def later_rounds(
         later.append(InputRound(kind, len(later) + 1, seed_of(kind.value, seed, case_id, len(later)), focus=focus))
     if zeroed:
         later = [replace(one, stale=zeroed) if has_stale_outputs(one.kind, one.number) else one for one in later]
+    if prepared.turn is not None:
+        return [random.Random(prepared.turn).choice(later)]
     if not prepared.has_values:  # It follows the round that it repeats, since a cache may hold only one answer.
         later.insert(0, replace(first, given=(), edited=True))
     return [replace(first, given=()), *later] if first.given else later

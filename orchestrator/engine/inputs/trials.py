@@ -69,6 +69,9 @@ class Neighbour:
     is_brief: bool = field(default=False, compare=False)  # Whether it gets fewer input sets.
     is_longest: bool = field(default=False, compare=False)  # It is too slow to mix with other changes.
     easier: "Neighbour | None" = None  # A kernel that fails on this too was not written for the form.
+    axis: Axis | None = field(default=None, compare=False)  # It is set if nothing but this axis changes.
+    parts: tuple["Neighbour", ...] = field(default=(), compare=False)  # The changes that a random sample is made of.
+    turn: int | None = field(default=None, compare=False)  # It picks a sample's only later input set.
 
     @property
     def elements(self) -> int:
@@ -118,6 +121,7 @@ class Trials:
         named = arguments.operator_name(reference)
         self.op, self.is_operator = named or prepared.call.operator.name, bool(named)
         self._trials: dict[Neighbour, Trial | None] = {}
+        self.tiles: dict[Axis, tuple[Axis, int]] = {}  # The dimensions that count an axis's tiles, and a tile's size.
         self.own = Neighbour("the given shapes", self.specs)
         self.ints = [(name, one) for name, one in self._call(self.own, self.specs).leaves(int) if type(one) is int]
 
@@ -158,6 +162,7 @@ class Trials:
             integers={**self.arguments.integers, **dict.fromkeys(neighbour.kept)},
             is_brief=neighbour.is_brief,
             keeps_floats=bool(neighbour.values),
+            turn=neighbour.turn,
             has_run=neighbour.elements <= self.own.elements or bool(self._trials.get(neighbour)),
         )
 
@@ -206,15 +211,16 @@ class Trials:
                     groups.setdefault(size, set()).add((at, dim))
         return list(map(frozenset, groups.values()))
 
-    def size_of(self, axis: Axis) -> int:
-        return math.gcd(*(self.specs[at].shape[dim] for at, dim in axis))
+    def size_of(self, axis: Axis, specs: tuple[TensorSpec, ...] = ()) -> int:
+        return math.gcd(*((specs or self.specs)[at].shape[dim] for at, dim in axis))
 
     def resized(self, axis: Axis, size: int) -> Neighbour:
-        unit, specs = self.size_of(axis), []
+        unit, specs, (counts, tile) = self.size_of(axis), [], self.tiles.get(axis, (frozenset(), 1))
+        sizes = {(at, dim): self.specs[at].shape[dim] * size // unit for at, dim in axis}
+        sizes |= dict.fromkeys(counts, -(-size // tile))
         for at, spec in enumerate(self.specs):
-            shape = tuple(old * size // unit if (at, dim) in axis else old for dim, old in enumerate(spec.shape))
-            specs.append(edges.resized(spec, shape))
-        return self.described(tuple(specs))
+            specs.append(edges.resized(spec, tuple(sizes.get((at, dim), old) for dim, old in enumerate(spec.shape))))
+        return self.described(tuple(specs), axis=axis)
 
     def described(self, specs: tuple[TensorSpec, ...], **changes: Any) -> Neighbour:
         """The neighbour with these tensors and other fields."""
@@ -254,6 +260,7 @@ class Trials:
             tuple(specs),
             numbers=first.numbers + second.numbers,
             values=first.values or second.values,
+            stretch=first.stretch + second.stretch,
             kept=first.kept or second.kept,
             layout=layout,
             gradient_layout=first.gradient_layout or second.gradient_layout,

@@ -106,8 +106,10 @@ def trace(
         if (_is_float(one) and not (one < math.inf).all()) or (isinstance(one, float) and not one < math.inf):
             flow.found.hazards.add(("not finite", at))
     # Eager gives zeros for no keys by accident. Beside a log-sum-exp of -inf, they are the state that merges expect.
-    if _EMPTY_SOFTMAX in flow.found.hazards and any(one.isneginf().any() for one in filter(_is_float, flatten(result))):
-        flow.found.hazards.remove(_EMPTY_SOFTMAX)
+    if _EMPTY_SOFTMAX in flow.found.hazards:
+        is_returned = any(one.isneginf().any() for one in filter(_is_float, flatten(result)))
+        if is_returned or flow.empty_softmaxes >= {"_softmax", "logsumexp"}:
+            flow.found.hazards.remove(_EMPTY_SOFTMAX)
     flow.found.constant_conditions, flow.found.result = monitor.constant, result
     return flow.found
 
@@ -135,7 +137,7 @@ class _DataFlow(torch_compat.OperatorObserver):
         integers = {at: one for at, one in enumerate(inputs) if is_integer(one) and one.numel()}
         self._largest = {at: int(one.max()) for at, one in integers.items()}
         self._may_hold_nothing = {at for at, one in integers.items() if one.min() <= 0}
-        self.lineages = StorageTable(_Lineage())
+        self.lineages, self.empty_softmaxes = StorageTable(_Lineage()), set[str]()
         for at, tensor in enumerate(inputs):
             self.found.uses[at].is_integer = is_integer(tensor)
             self.lineages[tensor] = _Lineage(frozenset([at]), frozenset([at] if is_integer(tensor) else []), at)
@@ -157,6 +159,7 @@ class _DataFlow(torch_compat.OperatorObserver):
         result = op(*args, **kwargs)
         if name in ("_softmax", "_log_softmax", "logsumexp"):
             self._note_softmax(args[0], flatten(args[1])[-1], result)
+            self.empty_softmaxes |= set() if args[0].numel() else {name}
         if name in ALLOCATORS and result.dtype in _FLOATS:
             result.fill_(math.nan)  # So that a part of the result that is never written shows.
         if not (name.endswith("_like") or name.startswith("new_") or _tests_finiteness(name, args)):
