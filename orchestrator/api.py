@@ -253,7 +253,9 @@ def _run(
             return Result(Verdict(Status.REFERENCE_FAILED, describe(error))), None
         try:
             kernel = prepared.call.operator.adopt(candidate)
-            return engine.run(guard, replace(prepared, turn=arguments.turn), kernel, case_id, seed, given=arguments.given), prepared
+            return engine.run(
+                guard, replace(prepared, turn=arguments.turn), kernel, case_id, seed, given=arguments.given
+            ), prepared
         except ProcessDamaged as error:
             return Result(
                 Verdict(Status.CRASHED, f"the call {error}. Restart this process before you check again")

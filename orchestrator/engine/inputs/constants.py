@@ -38,9 +38,17 @@ def _parts(value: Any) -> list[Any]:
         names, scope = value.__code__.co_names, value.__globals__
         modules = [vars(one) for one in map(scope.get, names) if type(one) is ModuleType and _is_users(one.__name__)]
         named = [one.get(name) for one in (scope, *modules) for name in names]
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, *named, *gc.get_referents(*value.__closure__ or ())]
+        return [
+            value.__code__,
+            value.__defaults__,
+            value.__kwdefaults__,
+            *named,
+            *gc.get_referents(*value.__closure__ or ()),
+        ]
     if issubclass(kind, type):
-        return [getattr(one, "__func__", one) for one in vars(value).values() if type(one) in (FunctionType, staticmethod)]
+        return [
+            getattr(one, "__func__", one) for one in vars(value).values() if type(one) in (FunctionType, staticmethod)
+        ]
     return [kind, *(inspect.getattr_static(value, name, None) for name in _WRAPPED)]
 
 

@@ -103,7 +103,9 @@ class Neighbourhood(Trials):
         size = self.size_of(axis)
         for tile in _TILES if size >= _TILES[-1] and not self._taken(axis, size + _TILES[0]) else ():
             count = -(-size // tile)
-            dims = [(at, dim) for at, spec in enumerate(self.specs) for dim, one in enumerate(spec.shape) if one == count]
+            dims = [
+                (at, dim) for at, spec in enumerate(self.specs) for dim, one in enumerate(spec.shape) if one == count
+            ]
             for chosen in (one for many in (1, 2, 3) for one in combinations(dims[-6:], many)):
                 self.tiles[axis] = frozenset(chosen), tile
                 if self._taken(axis, (count + 3) * tile + tile // 2):

@@ -69,9 +69,9 @@ class Search:
             mix, kept = around.own, []
             for part in sorted(parts, key=lambda one: bool(one.stretch)):  # Stretched offsets pass for valid.
                 both = around.combined(mix, part)
-                if both and (not part.axis or around.keeps_integers_valid(replace(both, values=()))):
+                if both and (not part.axis or around.keeps_integers_valid(both)):
                     mix, kept = both, [*kept, part]
-            if kept and around.keeps_integers_valid(replace(mix, values=())) and around.tried(mix):
+            if kept and around.keeps_integers_valid(mix) and around.tried(mix):
                 return replace(mix, parts=tuple(kept), turn=turn)
             parts = parts[:-1]
         return None
@@ -85,7 +85,11 @@ class Search:
             name = next(iter(one.scalars)) if len(one.scalars) == 1 else ""
             numbers = [each.scalars.get(name) for each in ones] + [value for key, value in around.ints if key == name]
             counts = {number for number in numbers if type(number) is int and number > 0}
-            if len(counts) > 1 and (scalars.WINDOW.search(name) or scalars.TOP_K.search(name)) and chance.random() < 0.7:
+            if (
+                len(counts) > 1
+                and (scalars.WINDOW.search(name) or scalars.TOP_K.search(name))
+                and chance.random() < 0.7
+            ):
                 one = replace(one, scalars={name: self._between(counts, max(counts))})
             yield one
 

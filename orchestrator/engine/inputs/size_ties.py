@@ -16,10 +16,13 @@ _Change = tuple[int, int]  # A size, before and after.
 _PACKED = 2**24
 
 
-def integers_stay_valid(before: Any, after: Any, may_repeat: Collection[Tensor] = ()) -> bool:
+def integers_stay_valid(
+    before: Any, after: Any, may_repeat: Collection[Tensor] = (), indices: Collection[tuple[Tensor, int]] = ()
+) -> bool:
     """Each is a call's arguments, in nested lists, tuples and dicts. They differ only in shapes and numbers.
 
-    The tensors of `before` that `may_repeat` have distinct rows only by chance.
+    The tensors of `before` that `may_repeat` have distinct rows only by chance. Each of its `indices` comes with
+    the size that it indexes, and is less than other sizes only by chance.
     """
     pairs = list(zip(_leaves(before), _leaves(after), strict=True))
     sizes = Counter[_Change]()  # Each with the most times that it occurs in one tensor.
@@ -31,7 +34,8 @@ def integers_stay_valid(before: Any, after: Any, may_repeat: Collection[Tensor] 
                 return False
         elif may_be_metadata(old):
             kept_distinct = range(any(old is one for one in may_repeat), old.dim())
-            if not _tensor_fits(old.cpu().long(), new.cpu().long(), sizes, kept_distinct):
+            indexed = next((size for one, size in indices if one is old), None)
+            if not _tensor_fits(old.cpu().long(), new.cpu().long(), sizes, kept_distinct, indexed):
                 return False
     return True
 
@@ -72,13 +76,13 @@ def _numbers_fit(old: Tensor, new: Tensor, sizes: set[_Change]) -> bool:
     return _totals_fit(old, new, sizes)
 
 
-def _tensor_fits(old: Tensor, new: Tensor, sizes: Counter[_Change], kept_distinct: range) -> bool:
+def _tensor_fits(old: Tensor, new: Tensor, sizes: Counter[_Change], kept_distinct: range, indexed: int | None) -> bool:
     top, new_top = int(old.max()), int(new.max())
     # An axis that it is cut along bounds it only if it is a permutation of that axis.
     cut = Counter((size, other) for size, other in _changes(old, new) if other < size)
     permuted = [dim for dim, size in enumerate(old.shape) if top == size - 1 and _are_distinct(old, dim)]
     bounds = _with_products(sizes - cut) | {(old.shape[dim], new.shape[dim]) for dim in permuted}
-    if any(top <= size and new_top + (top < size) > other for size, other in bounds):
+    if any(top <= size and new_top + (top < size) > other for size, other in bounds if indexed in (None, size)):
         return False
     if any(new.shape[dim] > old.shape[dim] and _are_distinct(old, dim) for dim in (*kept_distinct, *permuted)):
         return False

@@ -169,16 +169,21 @@ class Trials:
     def keeps_integers_valid(self, neighbour: Neighbour, ints_too: bool = True) -> bool:
         if neighbour.stretch:
             return True
-        fitted, own = self._fitted(neighbour), self.tried(self.own)
+        own, fitted = self.tried(self.own), [torch.empty(one.shape, device="meta") for one in neighbour.specs]
+        for at in self.integers:
+            fitted[at] = _fitted(self.values[at], None, neighbour.specs[at])
         if self.op.startswith("aten.") or not own:  # It checks its own Python ints.
             return integers_stay_valid(self.values, fitted)
         may_repeat = [self.values[at] for at in self.integers if _may_repeat(self.values[at], at, own.trace)]
+        uses = [(self.values[at], own.trace.uses[at]) for at in self.integers]
+        indices = [(one, use.size) for one, use in uses if use.size and not (use.is_length or use.on_host)]
         free: dict[str, Any] = {
             name: None for name, one in self.ints if not (ints_too and self._may_depend_on_sizes(name, one, own))
         }
         free |= {name: one for name, one in neighbour.scalars.items() if type(one) is int and name not in free}
         before = self._substituted(replace(self.own, scalars=free), self.values)
-        return integers_stay_valid(before, self._substituted(replace(neighbour, scalars=free), fitted), may_repeat)
+        after = self._substituted(replace(neighbour, scalars=free), fitted)
+        return integers_stay_valid(before, after, may_repeat, indices)
 
     def _may_depend_on_sizes(self, name: str, number: int, own: Trial) -> bool:
         """Whether a Python int may state a size or count a part of one, and so be invalid for other sizes."""
