@@ -9,18 +9,18 @@ import triton
 import triton.language as tl
 
 from orchestrator import Unsupported, check
-from orchestrator.engine.inputs import neighbours
+from orchestrator.engine.inputs import neighbours, search
 
 
 @pytest.fixture(autouse=True)
 def quick(request, monkeypatch):
-    """The longest axes, the powers of two and the mixes are slow, so only tests that name them get them."""
+    """The longest axes, the powers of two and the random search are slow, so only tests that name them get them."""
     if "longest" not in request.node.name:
         monkeypatch.setattr(neighbours, "_LONGEST", 0)
     if "power_of_two" not in request.node.name:
         monkeypatch.setattr(neighbours, "_POWERS", [])
     if "at_once" not in request.node.name:
-        monkeypatch.setattr(neighbours, "_MIXES", 2)
+        monkeypatch.setattr(search, "_SAMPLE_RATIO", 0)
 
 
 def given_to_kernel(reference, args, **settings):

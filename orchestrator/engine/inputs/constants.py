@@ -4,13 +4,13 @@ import gc
 import inspect
 import sys
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 _MAX_OBJECTS = 4096
 _SIZES = range(5, 2**16 + 1)  # Smaller ones are mostly dimensions and ranks.
 _LIBRARIES = {"torch", "triton", "numpy", *sys.stdlib_module_names}
-_WRAPPED = ("fn", "configs", "kwargs", "value", "__wrapped__")  # Triton's kernels, configs and constexprs have these.
+_WRAPPED = ("fn", "configs", "kwargs", "value")  # Triton's kernels, configs and constexprs have these.
 
 
 def constants_of(kernel: Any) -> set[int]:
@@ -32,25 +32,13 @@ def _parts(value: Any) -> list[Any]:
         return list(value.co_consts)
     if kind is partial:
         return [value.func, value.args, value.keywords]
-    if kind is MethodType:
+    if kind is FunctionType and (value.__module__ or "").partition(".")[0] not in _LIBRARIES:
+        named, cells = map(value.__globals__.get, value.__code__.co_names), gc.get_referents(*value.__closure__ or ())
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *named, *cells]
+    if kind is staticmethod:
+        return [value.__func__]
+    if kind is MethodType:  # Such as the `apply` of an autograd function.
         return [value.__func__, value.__self__]
-    if kind is FunctionType and _is_users(value.__module__):
-        names, scope = value.__code__.co_names, value.__globals__
-        modules = [vars(one) for one in map(scope.get, names) if type(one) is ModuleType and _is_users(one.__name__)]
-        named = [one.get(name) for one in (scope, *modules) for name in names]
-        return [
-            value.__code__,
-            value.__defaults__,
-            value.__kwdefaults__,
-            *named,
-            *gc.get_referents(*value.__closure__ or ()),
-        ]
     if issubclass(kind, type):
-        return [
-            getattr(one, "__func__", one) for one in vars(value).values() if type(one) in (FunctionType, staticmethod)
-        ]
+        return [one for one in vars(value).values() if type(one) in (FunctionType, staticmethod)]
     return [kind, *(inspect.getattr_static(value, name, None) for name in _WRAPPED)]
-
-
-def _is_users(module: str | None) -> bool:
-    return (module or "").partition(".")[0] not in _LIBRARIES

@@ -91,24 +91,17 @@ class Neighbourhood(Trials):
         calls = trial.calls if (trial := self.tried(neighbour)) else []
         return neighbour.elements + sum(_CALL_COST + count for _, _, count in calls)
 
-    def at_size(self, axis: Axis, size: int, like: list[Neighbour]) -> Neighbour:
-        """The axis at any size, with the integers that follow it in these neighbours. The reference is not called."""
-        old, specs = self.size_of(axis), self.resized(axis, size).specs
-        numbers = {(was, was * size // old) for one in like for was, _ in one.numbers}
-        stretch = {(at, size // old) for one in like for at, _ in one.stretch if size >= 2 * old}
-        return self.described(specs, numbers=tuple(sorted(numbers)), stretch=tuple(sorted(stretch)), axis=axis)
-
     def _find_tile_counts(self, axis: Axis) -> None:
         """An axis that cannot grow alone may have a scale for each tile, of which the last may be partial."""
         size = self.size_of(axis)
-        for tile in _TILES if size >= _TILES[-1] and not self._taken(axis, size + _TILES[0]) else ():
+        for tile in _TILES if size >= _TILES[-1] and not self.taken(axis, size + _TILES[0]) else ():
             count = -(-size // tile)
             dims = [
                 (at, dim) for at, spec in enumerate(self.specs) for dim, one in enumerate(spec.shape) if one == count
             ]
             for chosen in (one for many in (1, 2, 3) for one in combinations(dims[-6:], many)):
                 self.tiles[axis] = frozenset(chosen), tile
-                if self._taken(axis, (count + 3) * tile + tile // 2):
+                if self.taken(axis, (count + 3) * tile + tile // 2):
                     return
                 del self.tiles[axis]
 
@@ -120,20 +113,16 @@ class Neighbourhood(Trials):
     def _linked_axes(self) -> list[Axis]:
         """Sizes that change only in proportion, as a width does with its packed words, its scales or its half."""
         sizes = {group: self.size_of(group) for group in self.groups()}
-        stuck = [group for group, size in sizes.items() if not self._taken(group, size + 1)]
+        stuck = [group for group, size in sizes.items() if not self.taken(group, size + 1)]
         found: list[Axis] = []
         for chosen in (one for count in (2, 3, 4) for one in combinations(stuck, count)):
             axis = frozenset().union(*chosen)
-            if any(other & axis for other in found) or all(self._taken(one, 2 * sizes[one]) for one in chosen):
+            if any(other & axis for other in found) or all(self.taken(one, 2 * sizes[one]) for one in chosen):
                 continue
-            if self._taken(axis, 2 * self.size_of(axis)):
+            if self.taken(axis, 2 * self.size_of(axis)):
                 # A size that has to divide it follows too, so that a group of scales keeps its length.
-                free = (
-                    one for one in stuck if self._taken(one, 2 * sizes[one]) and not self._taken(one, 7 * sizes[one])
-                )
-                found.append(
-                    axis.union(*(one for one in free if self._taken(axis | one, 7 * self.size_of(axis | one))))
-                )
+                free = (one for one in stuck if self.taken(one, 2 * sizes[one]) and not self.taken(one, 7 * sizes[one]))
+                found.append(axis.union(*(one for one in free if self.taken(axis | one, 7 * self.size_of(axis | one)))))
         return found
 
     def _past_slices(self, own: Trial) -> Iterator[Neighbour]:
@@ -159,8 +148,8 @@ class Neighbourhood(Trials):
         """Each that is quick to run, since a kernel may have a variant for each."""
         size = self.size_of(axis)
         powers = [one for one in _POWERS if one < _MULTIPLES[-2] * size]
-        for other in powers if self._taken(axis, 2 * size) and not self._partitions(axis) else ():
-            taken = self._taken(axis, other) if other < size or self._may_grow_far(axis) else None
+        for other in powers if self.taken(axis, 2 * size) and not self._partitions(axis) else ():
+            taken = self.taken(axis, other) if other < size or self._may_grow_far(axis) else None
             if taken and self.keeps_integers_valid(taken):
                 yield replace(taken, slack=WIDER, is_brief=True)
             if other > size and not (taken and self._is_quick(self.tried(taken), 1 / 4)):
@@ -187,10 +176,10 @@ class Neighbourhood(Trials):
             small, last, size = self.own, None, self.size_of(axis)
             for other in axes:
                 sizes = (one for one in (4, 8, 16, 32) if one < self.size_of(other) and other != axis)
-                cuts = (self._taken(other, one, small) for one in sizes if one > 4 or not self._is_width(other))
+                cuts = (self.taken(other, one, small) for one in sizes if one > 4 or not self._is_width(other))
                 small = next((one for one in cuts if one and self.keeps_integers_valid(one)), small)
             for multiple in (2**power + 1 for power in range(3, 17) if size * 2 ** (power - 1) < _LONGEST):
-                taken = self._taken(axis, size * multiple, small)
+                taken = self.taken(axis, size * multiple, small)
                 if not (taken and self.keeps_integers_valid(taken)):
                     break
                 last = taken if multiple > _MULTIPLES[-3] else None
@@ -216,7 +205,7 @@ class Neighbourhood(Trials):
         """
         size = self.size_of(group)
         twice = {(at, dim) for at, dim in group if self.specs[at].shape.count(size) > 1}
-        steps = [self._taken(group, size + by) for by in (1, -1)]
+        steps = [self.taken(group, size + by) for by in (1, -1)]
         is_stuck = not all(one and self.keeps_integers_valid(one) for one in steps)
 
         def shows_in_outputs(axis: Axis, only_if_twice: bool) -> bool:
@@ -252,7 +241,7 @@ class Neighbourhood(Trials):
                     axes[axis] = are_square
             axes |= dict.fromkeys(least_unions(singles, is_written_for), True)
             # Only on purpose does a reference take any multiple of a size and nothing between, as of heads under GQA.
-            if self._taken(singles[0], 3 * size) and not self._taken(singles[0], 3 * size + 1):
+            if self.taken(singles[0], 3 * size) and not self.taken(singles[0], 3 * size + 1):
                 axes[singles[0]] = True
         return axes
 
@@ -260,22 +249,22 @@ class Neighbourhood(Trials):
         size = self.size_of(axis)
         least, below, above = edges.sizes_beside(size)
         # Any size broadcasts with 1, so the reference has to take the same step from the given size too.
-        least = [step for step in least if self._taken(axis, size + step) or self._taken(axis, max(size - step, 2))]
+        least = [step for step in least if self.taken(axis, size + step) or self.taken(axis, max(size - step, 2))]
         smaller = [least, [one for one in below if one > 1]] if may_shrink else []
         for sizes in (*smaller, above, far := self._far_above(axis, size)):
-            taken = filter(None, (self._taken(axis, one) for one in sizes))
+            taken = filter(None, (self.taken(axis, one) for one in sizes))
             if valid := list(filter(self.keeps_integers_valid, taken)):
                 yield [replace(one, slack=WIDER) for one in valid] if sizes is far else valid
 
     def _far_above(self, axis: Axis, size: int) -> list[int]:
         """Many times the size, where a loop over tiles, splits or a group's heads has more than one turn."""
-        if not (self._may_grow_far(axis) and self._taken(axis, 2 * size)):
+        if not (self._may_grow_far(axis) and self.taken(axis, 2 * size)):
             return []
         reached, last = 1, self.tried(self.own)
         for multiple in _MULTIPLES if self._is_width(axis) else _MULTIPLES[:-2]:
             if not self._is_quick(last):
                 break
-            taken = self._taken(axis, size * multiple)
+            taken = self.taken(axis, size * multiple)
             reached, last = (multiple, self.tried(taken)) if taken else (reached, None)
         if reached == 1:  # It may have to divide another size, as a number of groups does.
             return [4 * size] if last is None else []
@@ -304,7 +293,7 @@ class Neighbourhood(Trials):
                 return [replace(neighbour, is_guess=True, easier=reshaped(chosen, (rows, 1)) if new[1:] else None)]
         return []
 
-    def _taken(self, axis: Axis, size: int, beside: Neighbour | None = None) -> Neighbour | None:
+    def taken(self, axis: Axis, size: int, beside: Neighbour | None = None) -> Neighbour | None:
         """The call at this size, if the reference takes it. Python ints change with it only if they have to."""
         plain, old = self.resized(axis, size), self.size_of(axis)
         stated = {self.specs[at].shape[dim] for at, dim in axis} - {1}
@@ -331,7 +320,7 @@ class Neighbourhood(Trials):
 
     def _is_free(self, axis: Axis, size: int) -> bool:
         """It has to both grow and shrink, since a tensor that is too long often goes unnoticed."""
-        return all(self._taken(axis, size + by) for by in (1, -1))
+        return all(self.taken(axis, size + by) for by in (1, -1))
 
 
 _are_close = partial(math.isclose, rel_tol=1e-3)

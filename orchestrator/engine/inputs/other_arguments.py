@@ -23,8 +23,8 @@ from orchestrator.operators.specs import torch_value
 _MANY_IDS = 1024  # The most threads that a block has.
 _LEAST_GROUP = 16
 _VECTORS = re.compile("^(?!att).*bias|weight|gamma|beta|sink|slope|^[dD]$")
-_SPLITS = re.compile(r"^(num|n)_(\w*splits|warps|stages)$|^split_?k$|^k_splits?$", re.IGNORECASE)
-_TILE_SIZES = re.compile("^(chunk_size|(block|tile)_[mnkq])$", re.IGNORECASE)
+# These only say how to divide the work, so a reference ignores them.
+_TUNED = re.compile(r"^((num|n)_(\w*splits|warps|stages)|split_?k|k_splits?|chunk_size)$", re.IGNORECASE)
 _IGNORED = (0, -100)  # A valid class, and PyTorch's default.
 _START = re.compile("offset|start|pos")
 _WHOLE_TENSORS = re.compile("residual|state|gate|^(z|h0)$")
@@ -72,8 +72,11 @@ def other_scalars(trials: Trials, own: Trial, candidate: Kernel) -> Iterator[Nei
             for other in (one for one in _IGNORED if one != value):
                 changes = dict.fromkeys(targets, partial(_replaced, value, other))
                 yield from used({name: other}, values=((f"those targets as {other}", changes),))
-        if type(value) is int and value > 0 and value not in sizes and _is_tuned(trials, name):
-            others = [value // 2, 2 * value, *([3, 8 * value] if "split" in name else [])]
+        if type(value) is int and value > 0 and value not in sizes and _TUNED.search(name):
+            is_padded_to = name.lower() == "chunk_size" and trials.integers
+            others = (
+                [] if is_padded_to else [value // 2, 2 * value, *([3, 8 * value] if "split" in name.lower() else [])]
+            )
             tuned = (trials.described(trials.specs, scalars={name: one}, is_guess=True) for one in others if one)
             yield from (replace(one, slack=WIDER) for one in tuned if (trials.tried(one) or own).calls == own.calls)
         if type(value) is int and value > 1:
@@ -120,11 +123,6 @@ def _ignoring(own: Trial, sentinel: int) -> list[int]:
 
 def _replaced(sentinel: int, other: int, targets: Tensor) -> Tensor:
     return targets.masked_fill(targets == sentinel, other)
-
-
-def _is_tuned(trials: Trials, name: str) -> bool:
-    """Whether it only says how to divide the work. Integer inputs may have been padded to a tile."""
-    return bool(_SPLITS.search(name) or (_TILE_SIZES.search(name) and not trials.integers))
 
 
 def other_dtypes(trials: Trials) -> Iterator[Neighbour]:

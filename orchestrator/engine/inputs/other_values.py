@@ -114,12 +114,17 @@ def _document_masks(trials: Trials) -> Iterator[Neighbour]:
         if is_mask and mask.dim() > 1 and min(mask.shape[-2:]) >= _LEAST_FOR_A_HOLE:
             corner, last = mask[..., 0, -1], mask[..., -1, -1]
             if (corner == corner.min()).all() and (corner != last).all():
-                hard, easy = (
-                    trials.described(trials.specs, values=((f"{trials.names[at]} {what}", {at: change}),), slack=WIDER)
-                    for what, change in (("of two documents", _restarted), ("without a key", _without_a_key))
+                yield from _unless_easier_fails(
+                    trials, at, ("of two documents", _restarted), ("without a key", _without_a_key)
                 )
-                if trials.tried(hard) and trials.tried(easy):
-                    yield replace(hard, is_guess=True, is_brief=True, easier=replace(easy, is_brief=True))
+
+
+def _unless_easier_fails(trials: Trials, at: int, *changes: tuple[str, Change]) -> Iterator[Neighbour]:
+    """A case with the first change. A kernel that fails with the second too was not written for it."""
+    values = (((f"{trials.names[at]} {what}", {at: change}),) for what, change in changes)
+    hard, easy = (trials.described(trials.specs, values=one, slack=WIDER, is_brief=True) for one in values)
+    if trials.tried(hard) and trials.tried(easy):
+        yield replace(hard, is_guess=True, easier=easy)
 
 
 def _restarted(mask: Tensor) -> Tensor:
@@ -170,22 +175,14 @@ def _masks_with_holes(trials: Trials, own: Trial) -> Iterator[Neighbour]:
             continue
         role = mask_role(mask.long()) if mask.min() >= 0 and mask.max() == 1 else None
         if isinstance(role, MaskRole) and role.padding and not own.trace.uses[at].is_index:
-            holed, flipped = (
-                trials.described(trials.specs, values=((f"{trials.names[at]} {what}", {at: change}),), slack=WIDER)
-                for what, change in (("with a hole", partial(_with_a_hole, role.kept)), ("reversed", _reversed))
-            )
-            if trials.tried(holed) and trials.tried(flipped):
-                yield replace(holed, is_guess=True, is_brief=True, easier=replace(flipped, is_brief=True))
+            holed = "with a hole", partial(_with_a_hole, role.kept)
+            yield from _unless_easier_fails(trials, at, holed, ("reversed", lambda mask: mask.flip(-1)))
 
 
 def _with_a_hole(kept: int, mask: Tensor) -> Tensor:
     holed, width = mask.clone(), mask.shape[-1]
     holed[..., width // 4 : width // 2] = 1 - kept
     return holed
-
-
-def _reversed(mask: Tensor) -> Tensor:
-    return mask.flip(-1)
 
 
 def _opposed(
@@ -198,9 +195,10 @@ def _opposed(
         return []
     q, k = alike[:2]
     what = f"{trials.names[q]} and {trials.names[k]}"
+    first_keys = partial(_in_region, _token_dim(trials.values[k]), 0, 0.5, 1, -_APART)
     found: list[tuple[str, dict[int, Change], int]] = [
         (f"{what} of opposite signs{where}", {q: lambda one: one + _APART, k: lowered}, slack)
-        for where, lowered in (("", lambda one: one - _APART), (" in the first keys", _with_first_half_lowered))
+        for where, lowered in (("", lambda one: one - _APART), (" in the first keys", first_keys))
     ]
     if trials.values[q].dtype is trials.values[k].dtype is torch.float16 and trials.values[k].dim() > 1:
         found.append((f"{what} with an outlier channel", {q: _with_outlier_channel, k: _with_a_sink}, slack))
@@ -223,12 +221,6 @@ def _with_a_sink(keys: Tensor) -> Tensor:
 
 def _token_dim(keys: Tensor) -> int:
     return max(range(keys.dim() - 1), key=keys.size, default=0)
-
-
-def _with_first_half_lowered(keys: Tensor) -> Tensor:
-    dim, lowered = _token_dim(keys), keys.clone()
-    lowered.narrow(dim, 0, keys.size(dim) // 2).sub_(_APART)
-    return lowered
 
 
 def _positions(trials: Trials, own: Trial) -> list[int]:
