@@ -80,9 +80,11 @@ def value_patterns(trials: Trials, chance: random.Random) -> Iterator[Neighbour]
     """Each tensor with each shift and factor that its domain allows, again and again, in a random region."""
     own, uses, backward = trials.tried(trials.own), trials.consumers(), bool(trials.arguments.backward)
     slack, choices = _FINITE_ONLY if backward or not own else WIDER * _coarse(own), []
-    for at, domain in enumerate(trials.domains):
-        if domain and not domain.is_structured and trials.specs[at].shape:
-            factors = [2**-10, *([] if domain.is_bounded else [16])]
+    for at, values in enumerate(trials.values):
+        domain = trials.domains[at] and Domain.of(values, is_scalar_like=True)  # A few scales keep their sign.
+        if domain and not domain.is_structured and values.dim() and (at not in trials.written or values.any()):
+            least = 2**-4 if values.dtype is torch.float16 else 2**-10
+            factors = [least, *([] if domain.is_bounded else [16])]
             factors += [0] if domain.is_free and takes_zeros(uses, backward) else []
             shifts = (_FACTOR_SHIFTS if uses.is_factor(at) else _SHIFTS) if domain.is_free else ()
             choices += [(at, factor, 0) for factor in factors] + [(at, 1, shift) for shift in shifts]
@@ -92,8 +94,8 @@ def value_patterns(trials: Trials, chance: random.Random) -> Iterator[Neighbour]
             where, (start, end) = chance.choice(list(_REGIONS.items()))
             what = f"plus {shift}" if shift > 0 else f"minus {-shift}" if shift else f"times {factor:.3g}"
             what = f"{trials.names[at]} {what}{where.format(dim)}"
-            values = ((what, {at: partial(_in_region, dim, start, end, factor, shift)}),)
-            yield trials.described(trials.specs, values=values, slack=slack, is_guess=True)
+            changes = {at: partial(_in_region, dim, start, end, factor, shift)}
+            yield trials.described(trials.specs, values=((what, changes),), slack=slack, is_guess=True)
 
 
 def _in_region(dim: int, start: float, end: float, factor: float, shift: float, values: Tensor) -> Tensor:

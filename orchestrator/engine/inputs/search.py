@@ -62,7 +62,7 @@ class Search:
 
     def _merged(self, parts: list[Neighbour], turn: int | None) -> list[Neighbour]:
         """One case with as many of the changes as the reference takes together, if any. The last are dropped first."""
-        around, mix, kept = self._around, self._around.own, []
+        around, mix, kept = self._around, self._around.own, list[Neighbour]()
         for part in sorted(parts, key=lambda one: bool(one.stretch)):  # Stretched offsets always pass for valid.
             if (both := around.combined(mix, part)) and around.keeps_integers_valid(both):
                 mix, kept = both, [*kept, part]
