@@ -1,5 +1,6 @@
 """`check(..., edge=True)`: which shapes and layouts a kernel is given, and what is said of them."""
 
+import re
 from functools import partial
 from itertools import pairwise
 
@@ -10,6 +11,7 @@ import triton.language as tl
 
 from orchestrator import Unsupported, check
 from orchestrator.engine.inputs import neighbours, search
+from orchestrator.engine.inputs.constants import constants_of
 
 
 @pytest.fixture(autouse=True)
@@ -102,7 +104,7 @@ def test_a_kernel_passes_on_what_it_does_not_decline_and_gets_the_next_size_inst
 
 def test_a_size_that_the_reference_refuses_gives_way_to_the_nearest_that_it_takes():
     calls = given_to_kernel(lambda x: x.reshape(len(x), -1, 16).amax(-1), (torch.randn(3, 64),))
-    assert {x.shape[-1] for (x,) in calls} == {16, 32, 48, 64, 80, 96, 128, 65 * 64}
+    assert {x.shape[-1] for (x,) in calls} == {16, 48, 64, 80, 65 * 64}
 
 
 @pytest.mark.parametrize("reference", ["mm", torch.mm, lambda a, b: (a @ b).relu()])
@@ -152,12 +154,12 @@ def test_slots_are_cut_and_never_repeated():
 
     calls = given_to_kernel(store, (torch.randn(16, 6), torch.randn(4, 6), torch.tensor([15, 2, 9, 4])))
     assert {len(slots) for _, _, slots in calls} == {1, 3, 4}
-    assert {len(cache) for cache, _, _ in calls} == {16, 17, 24, 32, 17 * 16}
+    assert {len(cache) for cache, _, _ in calls} == {16, 17, 17 * 16}
 
 
 def test_a_python_int_that_states_a_size_follows_it_or_holds_it():
     calls = given_to_kernel(lambda x, width: x.reshape(len(x), width) * 2, (torch.randn(3, 12), 12))
-    assert {(x.shape[-1], width) for x, width in calls} == {(size, size) for size in (1, 2, 11, 12, 13, 24, 65 * 12)}
+    assert {(x.shape[-1], width) for x, width in calls} == {(size, size) for size in (1, 11, 12, 13, 65 * 12)}
     calls = given_to_kernel(lambda x, width: x.sum(-1) / width, (torch.randn(3, 12), 12))
     assert {x.shape[-1] for x, _ in calls} == {12}
 
@@ -189,7 +191,7 @@ def test_an_index_out_of_range_in_the_reference_leaves_the_device_working(device
     def last_column(x):
         return x.index_select(1, torch.full([1], 11, device=x.device)) * 2
 
-    assert {x.shape[1] for (x,) in given_to_kernel(last_column, args)} == {12, 13, 24, 65 * 12}
+    assert {x.shape[1] for (x,) in given_to_kernel(last_column, args)} == {12, 13, 65 * 12}
 
 
 def test_a_rotary_embedding_keeps_an_even_width_and_its_tables_alike():
@@ -198,7 +200,7 @@ def test_a_rotary_embedding_keeps_an_even_width_and_its_tables_alike():
         return q * cos + torch.cat([-second, first], -1) * sin
 
     calls = given_to_kernel(rope, (torch.randn(3, 5, 8), torch.randn(1, 5, 8), torch.randn(1, 5, 8)))
-    assert {q.shape[-1] for q, _, _ in calls} == {2, 6, 8, 10, 16, 65 * 8}
+    assert {q.shape[-1] for q, _, _ in calls} == {2, 6, 8, 10, 65 * 8}
     assert all(cos.shape == sin.shape for _, cos, sin in calls)
 
 
@@ -330,7 +332,28 @@ def decayed_sum(bug, x, mask):
     return (x * mask * 0.9 ** steps.cumsum(-1)).sum(-1)
 
 
+def tiled_softmax(bug, scores, bias):
+    is_spoiled = bias[:, :8].isneginf().all(-1, keepdim=True) & bug
+    return (scores + bias).softmax(-1).masked_fill(is_spoiled, torch.nan)
+
+
+def split_sum(bug, x, num_splits):
+    return x.sin().sum(-1) * (num_splits if bug else 1)
+
+
+def block_scaled(bug, x, scales):
+    width = x.shape[-1]
+    blocks = torch.arange(width).clamp(max=max(width // 16, 1) * 16 - 1 if bug and width > 32 else width) // 16
+    return x * scales[blocks]
+
+
 BUGS = {
+    "bias of two documents": (
+        *both(tiled_softmax),
+        lambda: (torch.randn(12, 12), torch.full([12, 12], -torch.inf).triu(1)),
+    ),
+    "num_splits=2": (*both(split_sum), lambda: (torch.randn(40), 1)),
+    "x [33], scales [3]": (*both(block_scaled), lambda: (torch.randn(32), torch.rand(2))),
     "offset=2054": (*both(offset_turned), lambda: (torch.randn(6, 40).bfloat16(), 5)),
     "every tensor at an offset": (*both(from_its_storage), lambda: (torch.randn(40),)),
     "dim=-1": (*both(summed_along), lambda: (torch.randn(6, 40), 1)),
@@ -386,6 +409,58 @@ def test_a_bug_that_needs_two_changes_at_once_is_found():
     )
     assert wrong.status == "incorrect" and "log=True" in wrong.reason and wrong.inputs[0].shape[-1] % 8
     assert twin.passed, twin.reason
+
+
+def test_a_size_from_the_kernels_code_and_a_flag_at_once_are_found_and_nothing_else_is_named(monkeypatch):
+    monkeypatch.setattr(search, "_SAMPLE_RATIO", 8)
+    monkeypatch.setattr(search, "_WORK_RATIO", 12)
+
+    def reference(x, doubles):
+        return x.sin() * (1 + doubles)
+
+    def kernel(x, doubles):
+        return reference(x, doubles and x.shape[-1] % 23 != 0)
+
+    first, again = (check(kernel, reference, (torch.ones(20), False), edge=True).reason for _ in range(2))
+    assert first == again and re.match(r"with x \[\d+\], doubles=True: ", first)
+
+
+def test_the_search_changes_values_and_other_things_at_once(monkeypatch):
+    monkeypatch.setattr(search, "_SAMPLE_RATIO", 4)
+
+    def kernel(x):
+        return x.sin().cos() + 10_000 * ((x + 120).abs() < 8).any() * (x.max() < 8)
+
+    assert "x minus 120" in check(kernel, lambda x: x.sin().cos(), (torch.randn(12),), edge=True).reason
+
+
+def test_constants_are_found_in_closures_configs_and_autograd_functions():
+    @triton.autotune([triton.Config({"BLOCK": 96})], key=[])
+    @triton.jit
+    def fill(out, BLOCK: tl.constexpr):
+        tl.store(out + 7168, BLOCK)
+
+    class Fill(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, limit=768):
+            fill[(1,)](x)
+
+    assert constants_of(Fill.apply) == {96, 768, 7168}
+
+
+def test_a_sequence_without_keys_is_tried_if_the_reference_merges_by_its_log_sum_exp():
+    def merged(bug, scores, lengths):
+        rows = [row[:length] for row, length in zip(scores, lengths.tolist(), strict=True)]
+        sums = torch.stack([row.softmax(0) @ row * row.logsumexp(0).sigmoid() for row in rows])
+        return sums + bug * (lengths == 0)
+
+    args = torch.randn(3, 20), torch.tensor([20, 9, 4])
+    assert check(partial(merged, True), partial(merged, False), args).status == "incorrect"
+
+
+def test_an_index_holds_only_the_axis_that_it_indexes():
+    calls = given_to_kernel(lambda table, ids: table[ids].sin(), (torch.randn(6, 8), torch.tensor([5, 0, 5])))
+    assert min(table.shape[1] for table, _ in calls) == 1
 
 
 def test_every_axis_is_at_its_least_together():
