@@ -69,6 +69,9 @@ class Neighbour:
     is_brief: bool = field(default=False, compare=False)  # Whether it gets fewer input sets.
     is_longest: bool = field(default=False, compare=False)  # It is too slow to mix with other changes.
     easier: "Neighbour | None" = None  # A kernel that fails on this too was not written for the form.
+    axis: Axis | None = field(default=None, compare=False)  # It is set if nothing but this axis changes.
+    parts: tuple["Neighbour", ...] = field(default=(), compare=False)  # The changes that a random sample is made of.
+    turn: int | None = field(default=None, compare=False)  # It picks a sample's only later input set.
 
     @property
     def elements(self) -> int:
@@ -118,6 +121,7 @@ class Trials:
         named = arguments.operator_name(reference)
         self.op, self.is_operator = named or prepared.call.operator.name, bool(named)
         self._trials: dict[Neighbour, Trial | None] = {}
+        self.tiles: dict[Axis, tuple[Axis, int]] = {}  # The dimensions that count an axis's tiles, and a tile's size.
         self.own = Neighbour("the given shapes", self.specs)
         self.ints = [(name, one) for name, one in self._call(self.own, self.specs).leaves(int) if type(one) is int]
 
@@ -158,22 +162,28 @@ class Trials:
             integers={**self.arguments.integers, **dict.fromkeys(neighbour.kept)},
             is_brief=neighbour.is_brief,
             keeps_floats=bool(neighbour.values),
+            turn=neighbour.turn,
             has_run=neighbour.elements <= self.own.elements or bool(self._trials.get(neighbour)),
         )
 
     def keeps_integers_valid(self, neighbour: Neighbour, ints_too: bool = True) -> bool:
         if neighbour.stretch:
             return True
-        fitted, own = self._fitted(neighbour), self.tried(self.own)
+        own, fitted = self.tried(self.own), [torch.empty(one.shape, device="meta") for one in neighbour.specs]
+        for at in self.integers:
+            fitted[at] = _fitted(self.values[at], None, neighbour.specs[at])
         if self.op.startswith("aten.") or not own:  # It checks its own Python ints.
             return integers_stay_valid(self.values, fitted)
         may_repeat = [self.values[at] for at in self.integers if _may_repeat(self.values[at], at, own.trace)]
+        uses = [(self.values[at], own.trace.uses[at]) for at in self.integers]
+        indices = [(one, use.size) for one, use in uses if use.size and not (use.is_length or use.on_host)]
         free: dict[str, Any] = {
             name: None for name, one in self.ints if not (ints_too and self._may_depend_on_sizes(name, one, own))
         }
         free |= {name: one for name, one in neighbour.scalars.items() if type(one) is int and name not in free}
         before = self._substituted(replace(self.own, scalars=free), self.values)
-        return integers_stay_valid(before, self._substituted(replace(neighbour, scalars=free), fitted), may_repeat)
+        after = self._substituted(replace(neighbour, scalars=free), fitted)
+        return integers_stay_valid(before, after, may_repeat, indices)
 
     def _may_depend_on_sizes(self, name: str, number: int, own: Trial) -> bool:
         """Whether a Python int may state a size or count a part of one, and so be invalid for other sizes."""
@@ -206,15 +216,16 @@ class Trials:
                     groups.setdefault(size, set()).add((at, dim))
         return list(map(frozenset, groups.values()))
 
-    def size_of(self, axis: Axis) -> int:
-        return math.gcd(*(self.specs[at].shape[dim] for at, dim in axis))
+    def size_of(self, axis: Axis, specs: tuple[TensorSpec, ...] = ()) -> int:
+        return math.gcd(*((specs or self.specs)[at].shape[dim] for at, dim in axis))
 
     def resized(self, axis: Axis, size: int) -> Neighbour:
-        unit, specs = self.size_of(axis), []
+        unit, specs, (counts, tile) = self.size_of(axis), [], self.tiles.get(axis, (frozenset(), 1))
+        sizes = {(at, dim): self.specs[at].shape[dim] * size // unit for at, dim in axis}
+        sizes |= dict.fromkeys(counts, -(-size // tile))
         for at, spec in enumerate(self.specs):
-            shape = tuple(old * size // unit if (at, dim) in axis else old for dim, old in enumerate(spec.shape))
-            specs.append(edges.resized(spec, shape))
-        return self.described(tuple(specs))
+            specs.append(edges.resized(spec, tuple(sizes.get((at, dim), old) for dim, old in enumerate(spec.shape))))
+        return self.described(tuple(specs), axis=axis)
 
     def described(self, specs: tuple[TensorSpec, ...], **changes: Any) -> Neighbour:
         """The neighbour with these tensors and other fields."""
@@ -254,6 +265,7 @@ class Trials:
             tuple(specs),
             numbers=first.numbers + second.numbers,
             values=first.values or second.values,
+            stretch=first.stretch + second.stretch,
             kept=first.kept or second.kept,
             layout=layout,
             gradient_layout=first.gradient_layout or second.gradient_layout,
