@@ -81,6 +81,13 @@ class Translation:
         self.asm, self.metadata = build.asm, build.metadata
 
 
+def races_on_registers(ttgir):
+    """Triton 3.6 refills the registers of a product's left factor while an earlier product may still read them."""
+    return re.search(r"warp_group_dot .* : tensor<", ttgir) and re.search(
+        r"warp_group_dot_wait .*pendings = [1-9]", ttgir
+    )
+
+
 def worth_finishing(translations):
     """Each matrix product, whose tiles fill shared memory, and then as few others as have every line between them."""
     chosen = [one for one in translations if "tt.dot" in one.asm["source"]]
@@ -130,6 +137,7 @@ def main(capability):
     for build in worth_finishing(list(dict.fromkeys(launch.build for launch in launches))):
         build.finish()
         assert build.asm["cubin"] and f"sm_{capability}" in build.asm["ptx"]
+        assert not races_on_registers(build.asm["ttgir"]), build.src.fn
         name = f"{build.src.fn.fn.__module__}.{build.src.fn.fn.__name__}"
         shared[name] = max(shared.get(name, 0), build.metadata.shared)
     for launch in launches:

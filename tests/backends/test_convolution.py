@@ -23,17 +23,19 @@ POINTWISE = st.just(([1, 1], [1, 1], [0, 0], [1, 1]))
 @settings(max_examples=30, derandomize=True, deadline=None)
 @given(
     window=WINDOWS | POINTWISE,
-    channels=pairs(3, 8, 40, 72),
+    channels=pairs(3, 8, 64, 72),
     plane=pairs(1, 5, 8, 8),
+    batch=st.sampled_from([3, 3, 56]),
     groups=st.sampled_from([1, 1, 1, 2]),
     transposed=st.booleans(),
     formats=pairs(torch.contiguous_format, torch.channels_last),
 )
 def test_a_dense_convolution_and_its_gradients_are_eagers(
-    triton_device, window, channels, plane, groups, transposed, formats
+    triton_device, window, channels, plane, batch, groups, transposed, formats
 ):
     speed_up_interpreter()
     taps, stride, padding, dilation = window
+    plane = plane if batch == 3 else [min(size, 3) for size in plane]
     reach = [(count - 1) * step + 1 for count, step in zip(taps, dilation, strict=True)]
     for size, span, step, pad in zip(plane, reach, stride, padding, strict=True):
         assume((size - 1) * step + span > 2 * pad if transposed else size + 2 * pad >= span)
@@ -46,7 +48,7 @@ def test_a_dense_convolution_and_its_gradients_are_eagers(
         halves = [one.to(triton_device, torch.float16) if torch.is_tensor(one) else one for one in args]
         return TritonBackend().kernel(op)(*halves)
 
-    image = drawn(3, groups * inputs, *plane).to(memory_format=formats[0])
+    image = drawn(batch, groups * inputs, *plane).to(memory_format=formats[0])
     weight = drawn(groups * inputs, outputs, *taps) if transposed else drawn(groups * outputs, inputs, *taps)
     bias, options = drawn(groups * outputs), (stride, padding, dilation, transposed, [0, 0], groups)
     wanted = aten.convolution(image, weight, bias, *options)

@@ -167,5 +167,6 @@ def test_the_kernels_that_differ_on_an_h100_compile_for_it():
     """Those are the matrix products, and the launches that overlap. The GPU tests build all the others there."""
     split = ("T([70, 1, 32, 32]", "T([140000]", "T([3, 50, 40], f16), T([3, 50, 40]")
     products = [case for case in CASES if case.family == "matmul" and "f32" not in case.args][:3] + LARGE_CASES[1:3]
+    products += [LARGE_CASES[4], *(case for case in CASES if case.args.startswith("((T([2, 8, 2, 4]"))]
     built = built_for(90, products + [case for case in CASES if case.args[2:].startswith(split)])
     assert ONLY_ON_AN_H100 in built["shared"] and len(built["shared"]) >= 7

@@ -37,7 +37,7 @@ CASES = [
         "T([2, 16, 2, 4], f16)",
         "[1, 1], [0, 0], [1, 1], False, [0, 0], 1",
     ),
-    # Wide enough for tensor maps, and for a launch for each phase of the stride.
+    # Wide enough to have a launch for each phase of the stride.
     *both_ways(
         "T([2, 40, 5, 6], f16)",
         "T([40, 40, 2, 3], f16)",

@@ -6,6 +6,12 @@ LARGE_CASES = [
     case("bmm", "T([96, 520, 256], bf16, stride=(133120, 1, 520)), T([96, 256, 520], bf16)"),
     case("mm", "T([392, 40000], f16, stride=(1, 392)), T([40000, 384], f16)"),
     case("mm", "T([50176, 192], f16), T([192, 192], f16)"),  # Its second factor is under 128 KiB.
+    # A weight's gradient, whose sum runs over three dimensions.
+    case(
+        "convolution_backward",
+        "T([64, 512, 8, 8], f16), T([64, 512, 8, 8], f16), T([512, 512, 3, 3], f16), [0], [1, 1], [1, 1], [1, 1], "
+        "False, [0, 0], 1, [True, True, False]",
+    ),
     case("mm", "T([4099, 1021], f16), T([1021, 2048], f16)"),
 ]
 CASES = [

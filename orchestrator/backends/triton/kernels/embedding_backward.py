@@ -190,17 +190,15 @@ def _add_samples(
 
 @triton.jit(do_not_specialize=_SIZES)
 def _write_rows(
-    out: tl.tensor, sums: tl.tensor, slots: tl.tensor, repeats: tl.tensor, indices: tl.tensor, count: tl.tensor,
-    rows: tl.tensor, padding: tl.tensor, walk: tl.tuple, across: tl.tensor, by_across: tl.tensor, RUNS: tl.constexpr,
-    RUN: tl.constexpr, WIDE: tl.constexpr, OVERLAP: tl.constexpr,
+    out: tl.tensor, sums: tl.tensor, slots: tl.tensor, repeats: tl.tensor, rows: tl.tensor, across: tl.tensor,
+    by_across: tl.tensor, RUNS: tl.constexpr, RUN: tl.constexpr, WIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`slots` is never cleared. What a row finds there is its slot only if that sample names the row."""
     row, column = _lines_and_columns(across, by_across, RUNS, RUN, WIDE)
     slot, has_sum = row, row < rows
     wait_for_previous(OVERLAP)
     if slots is not None:
         slot = tl.load(slots + row, row < rows, -1).to(row.dtype)
-        has_sum = _named_rows(slot, indices, count, rows, padding, walk)[0] == row
+        has_sum = slot >= 0
     total = load(sums + (slot * across)[:, None] * RUN + column, has_sum[:, None])
     if repeats is not None:
         total /= tl.maximum(load(repeats + slot, has_sum), 1.0)[:, None]
@@ -256,7 +254,7 @@ def _add_atomically(out: Tensor, samples: SampleGradients, by_frequency: bool) -
     naming, direct = samples.naming(rows, wide), out.dtype is torch.float32 and not by_frequency
     slots = None
     if rows > 2 * count and not direct:
-        slots = out.new_empty(rows, dtype=torch.int64 if wide else torch.int32)
+        slots = fill(out.new_empty(rows, dtype=torch.int64 if wide else torch.int32), -1)
     lines = rows if slots is None else count
     # The count of each line's samples follows the sums, so that one pass clears both.
     sums = out if direct else out.new_empty(lines * (width + by_frequency), dtype=torch.float32)
@@ -278,7 +276,7 @@ def _add_atomically(out: Tensor, samples: SampleGradients, by_frequency: bool) -
     enqueue(_add_samples, grid)(sums, slots, repeats, *naming, samples.source(wide, run), *layout, launch_pdl=overlap)
     if not direct:
         grid, layout = in_runs(rows, math.gcd(width, 16 // out.itemsize))
-        enqueue(_write_rows, grid)(out, sums, slots, repeats, *naming, *layout, launch_pdl=overlap)
+        enqueue(_write_rows, grid)(out, sums, slots, repeats, rows, *layout, launch_pdl=overlap)
 
 
 @implements("embedding_dense_backward")

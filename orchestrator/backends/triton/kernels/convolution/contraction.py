@@ -207,9 +207,11 @@ def _kernel_for(name: str, out: Matrices, left: Matrices, right: Matrices) -> st
 def _schedule(name: str, product: Product, itemsize: int, kernel: str) -> Schedule:
     if INTERPRETED:
         by_rule = Schedule(MatmulTile(256, 32, 128, 1, 4), 1 if product.k <= 256 else 2)
-    elif itemsize == 4:
-        tile = MatmulTile(64, side_for(product.n, 64), 32, 3, 4)
-        by_rule = Schedule(tile, product.split_among(tile, 4 * multiprocessors(product.device), 16))
+    elif itemsize == 4 or product.n <= 32 or product.k <= 32:
+        units = multiprocessors(product.device)
+        is_tall = itemsize == 2 and product.tiles(MatmulTile(128, 64, 0, 0, 0)) >= units
+        tile = MatmulTile(128 if is_tall else 64, side_for(product.n, 64), 32, 3 if itemsize == 4 else 4, 4)
+        by_rule = Schedule(tile, product.split_among(tile, 4 * units, 16))
     else:  # Before sm_90 the factors pass through registers, and the largest tiles then spill beside their addresses.
         most = math.inf if architecture(product.device) >= 90 else 64 * 32
         by_rule = quickest(product, kernel, allowed=lambda tile: tile.m * tile.n <= most * tile.warps)
@@ -225,6 +227,8 @@ def contract(name: str, out: Tensor, left: Matrices, right: Matrices, bias: Tens
     groups = len(out)
     product = Product(groups, target.rows, target.columns, terms, out.device)
     tile, splits, _ = _schedule(name, product, out.itemsize, _kernel_for(name, target, left, right))
+    if left.vector == 1 and out.itemsize == 2:  # It is then held in registers, which a pipeline would refill too early.
+        tile = tile._replace(stages=1)
     steps = cdiv(terms, tile.k)
     chunk = cdiv(steps, splits)
     if splits > 1:

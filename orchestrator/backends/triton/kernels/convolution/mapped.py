@@ -1,8 +1,5 @@
 """The dense convolutions that an H100 does as products through tensor maps. Each function says whether it did."""
 
-import functools
-import math
-
 import torch
 from torch import Tensor
 
@@ -13,24 +10,24 @@ from orchestrator.backends.triton.kernels.matmul.factors import FULL_ALIGNMENT, 
 from orchestrator.backends.triton.kernels.matmul.mapped import (
     MappedFactor,
     as_mapped,
-    box_for,
     has_tensor_maps,
     multiply_mapped,
-    takes_two_widths,
 )
 from orchestrator.backends.triton.kernels.matmul.operators import multiply_into
 from orchestrator.backends.triton.kernels.matmul.tiles import mapped_schedule
 from orchestrator.backends.triton.kernels.reduction import sum_into
 from orchestrator.backends.triton.lib.addressing import MAX_NARROW, collapse
-from orchestrator.backends.triton.lib.product_tiles import MatmulTile, Product, Schedule
+from orchestrator.backends.triton.lib.common import cdiv
+from orchestrator.backends.triton.lib.product_tiles import Product
 
 _LEAST_PLANE = 48  # A tile stays within one image unless the channels come last, so smaller planes waste most of it.
-_NARROW = 32  # So few channels would leave most of a box outside its tensor.
+_LEAST_CHANNELS = 64  # Fewer would leave much of a box outside its tensor.
+_STEP, _MOST_PADDING = 64, 1.2  # The pixels that most tiles sum in a step, and how many times the work those may make.
 
 
 def pointwise(name: str, out: Tensor, image: Tensor, filters: Tensor, bias: Tensor | None) -> bool:
     """A product for each image. `filters` is [output, input], and `name` is for `tune`."""
-    if min(filters.shape) <= _NARROW or len(collapse(image.shape[2:], [image.stride()[2:]])[0]) > 1:
+    if min(filters.shape) < _LEAST_CHANNELS or len(collapse(image.shape[2:], [image.stride()[2:]])[0]) > 1:
         return False
     outputs, inputs, weights = out.flatten(2), image.flatten(2), filters.expand(len(image), -1, -1)
     biases = None if bias is None else bias[:, None].expand(outputs.shape)
@@ -49,16 +46,21 @@ def weight_gradient(out: Tensor, grads: Matrices, patches: Matrices) -> bool:
     """A product for each row of taps, of [output, pixel] and [pixel, tap and input]."""
     sizes, steps = collapse(patches.shape[1:4], [grads.strides[1:4], patches.strides[1:4]])
     (outputs, inputs, rows, taps), depth = out.shape, patches.shape[6]
-    is_wide = min(outputs, taps * depth) > _NARROW and taps * depth % FULL_ALIGNMENT == 0
+    is_wide = min(outputs, taps * depth) >= _LEAST_CHANNELS and taps * depth % FULL_ALIGNMENT == 0
     if not (has_tensor_maps(out) and patches.shape[0] == 1 and patches.rows and is_wide):
         return False
     a = _factor(grads, (rows, outputs, *sizes[::-1]), (0, grads.strides[6], *steps[0][::-1]))
     b = _factor(patches, (rows, taps * depth, *sizes[::-1]), (*patches.strides[4::2], *steps[1][::-1]))
     if not (a and b and (taps == 1 or patches.strides[5] == depth * patches.strides[6])):
         return False
-    if not (a.lines_last and b.lines_last) and sizes[0] < _LEAST_PLANE:
+    if a.lines_last and b.lines_last:  # A step can then take its pixels along any dimension, even the batch.
+        dim = min(reversed(range(2, a.tensor.dim())), key=lambda dim: _padding(a.tensor.shape[dim], _STEP))
+        a, b = (one._replace(tensor=one.tensor.movedim(dim, -1)) for one in (a, b))
+    length = a.tensor.shape[-1]
+    if (padding := _padding(length, _STEP)) > _MOST_PADDING:
         return False
-    tile, splits, _ = _schedule(a, b)
+    product = Product(rows, outputs, taps * depth, round(patches.rows * padding), out.device)
+    tile, splits, _ = mapped_schedule("weight_gradient", product, lambda one: _padding(length, one.k) <= 1.05 * padding)
     target, shape = out.permute(2, 0, 3, 1), (splits, rows, outputs, taps * depth)
     is_direct = target.is_contiguous() and depth == inputs
     if is_direct and splits == 1:
@@ -76,16 +78,9 @@ def weight_gradient(out: Tensor, grads: Matrices, patches: Matrices) -> bool:
     return True
 
 
-def _schedule(a: MappedFactor, b: MappedFactor) -> Schedule:
-    @functools.cache
-    def padded_terms(step: int) -> int:
-        return step * math.prod(box_for(a, b, step)[1])
-
-    def allowed(tile: MatmulTile) -> bool:
-        return padded_terms(tile.k) <= 1.05 * padded_terms(64) and (tile.n.bit_count() == 1 or takes_two_widths(a, b))
-
-    product = Product(len(a.tensor), a.tensor.shape[1], b.tensor.shape[1], padded_terms(64), a.tensor.device)
-    return mapped_schedule("weight_gradient", product, allowed)
+def _padding(length: int, step: int) -> float:
+    """How many times the work it is to cover a length in whole steps."""
+    return cdiv(length, step) * step / length
 
 
 def _factor(matrices: Matrices, shape: tuple[int, ...], strides: tuple[int, ...]) -> MappedFactor | None:

@@ -48,7 +48,8 @@ def _matmul(
     b_column: tl.tensor, out_part: tl.tensor, alpha: tl.tensor, beta: tl.tensor, bias: tl.tensor,
     bias_batch: tl.tensor, bias_row: tl.tensor, bias_column: tl.tensor, A_UNIT: tl.constexpr, A_ALIGN: tl.constexpr,
     B_UNIT: tl.constexpr, B_ALIGN: tl.constexpr, OUT_ALIGN: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
-    K: tl.constexpr, WIDE: tl.constexpr, UPCAST: tl.constexpr, OVERLAP: tl.constexpr, RAGGED: tl.constexpr,
+    K: tl.constexpr, WIDE: tl.constexpr, UPCAST: tl.constexpr, OVERLAP: tl.constexpr, RELEASE: tl.constexpr,
+    RAGGED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Axis 1 of the grid splits the sum into runs of `chunk` steps, each with an output of its own."""
     batch, y, x = tile_at(tl.program_id(0), blocks_in(m, M), blocks_in(n, N))
@@ -72,7 +73,7 @@ def _matmul(
         if UPCAST:
             left, right = left.to(tl.float32), right.to(tl.float32)
         total = tl.dot(left, right, total, input_precision="ieee")
-    let_next_start(OVERLAP)
+    let_next_start(RELEASE)  # Only for a split sum, since it slows the smallest programs by half.
     total *= alpha
     if bias is not None:
         if not EARLY_BIAS:
@@ -90,7 +91,7 @@ def multiply_tiles(parts: Tensor, a: Factor, b: Factor, epilogue: Epilogue, tile
     layouts = a.unit, a.align, b.unit, b.align, alignment(n)
     wide, overlap = needs_wide_offsets(a.tensor, b.tensor, epilogue.bias, parts), can_overlap(parts.device)
     ragged = k % tile.k != 0 or k == 0 or min(a.align, b.align) < FULL_ALIGNMENT
-    constants = *layouts, tile.m, tile.n, tile.k, wide, INTERPRETED, overlap, ragged
+    constants = *layouts, tile.m, tile.n, tile.k, wide, INTERPRETED, overlap, overlap and splits > 1, ragged
     enqueue(_matmul, (batches * cdiv(m, tile.m) * cdiv(n, tile.n), splits))(
         parts, a.tensor, b.tensor, *sizes, *epilogue.arguments(), *constants,
         num_stages=tile.stages, num_warps=tile.warps, launch_pdl=overlap,

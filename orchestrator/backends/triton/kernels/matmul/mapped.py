@@ -4,7 +4,6 @@ That frees the threads from all work on addresses. A tile's width may be the sum
 accumulator, so that the number of tiles can suit the number of multiprocessors.
 """
 
-import itertools
 import math
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from orchestrator.backends.triton.kernels.matmul.epilogue import Epilogue
 from orchestrator.backends.triton.kernels.matmul.factors import FULL_ALIGNMENT, Factor
 from orchestrator.backends.triton.launch.plan import enqueue
-from orchestrator.backends.triton.lib.addressing import MAX_NARROW, Ints, divided, extent
+from orchestrator.backends.triton.lib.addressing import MAX_NARROW, divided, extent
 from orchestrator.backends.triton.lib.common import (
     INTERPRETED,
     architecture,
@@ -51,13 +50,16 @@ def _read(
 
 
 @triton.jit
-def _place(step: tl.tensor, extents: tl.tuple, BOX: tl.constexpr) -> tl.tuple:
-    """Each step takes a BOX of terms. `extents` count the boxes along each dimension but the first."""
+def _place(step: tl.tensor, extents: tl.tuple, K: tl.constexpr) -> tl.tuple:
+    """A step takes K terms along their last dimension. `extents` count the steps along each one but the first.
+
+    A box over several dimensions would reach the tensor cores through registers, which Triton 3.6 refills too early.
+    """
     place = ()
-    for dim in tl.static_range(len(BOX) - 1, 0, -1):
-        step, at = divided(step, extents[dim - 1], False)
-        place = (at * BOX[dim],) + place  # type: ignore[assignment]
-    return (step * BOX[0],) + place
+    for dim in tl.static_range(len(extents)):
+        step, at = divided(step, extents[len(extents) - 1 - dim], False)
+        place = (at if dim else at * K,) + place  # type: ignore[assignment]
+    return (step if len(extents) else step * K,) + place
 
 
 @triton.jit
@@ -76,13 +78,13 @@ def _write(
 def _sums(
     a: tl.tensor_descriptor, b: tl.tensor_descriptor, b_rest: tl.tensor_descriptor, a_batch: tl.tensor,
     b_batch: tl.tensor, top: tl.tensor, left: tl.tensor, first: tl.tensor, steps: tl.tensor, extents: tl.tuple,
-    BOX: tl.constexpr, A_LINES_LAST: tl.constexpr, B_LINES_LAST: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
-    REST: tl.constexpr, K: tl.constexpr, UPCAST: tl.constexpr,
+    A_LINES_LAST: tl.constexpr, B_LINES_LAST: tl.constexpr, M: tl.constexpr, N: tl.constexpr, REST: tl.constexpr,
+    K: tl.constexpr, UPCAST: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The first N columns of a tile, and the REST."""
     total, rest = tl.zeros([M, N], tl.float32), tl.zeros([M, REST if REST else 1], tl.float32)
     for step in range(steps):
-        place = _place(first + step, extents, BOX)
+        place = _place(first + step, extents, K)
         rows = _read(a, a_batch, top, place, M, K, A_LINES_LAST, UPCAST)
         columns = _read(b, b_batch, left, place, N, K, B_LINES_LAST, UPCAST)
         if REST:  # The wider product comes last, so that it hides the start of the next step.
@@ -96,7 +98,7 @@ def _mapped_matmul(
     out: tl.tensor_descriptor, out_rest: tl.tensor_descriptor, a: tl.tensor_descriptor, b: tl.tensor_descriptor,
     b_rest: tl.tensor_descriptor, batches: tl.tensor, a_step: tl.tensor, b_step: tl.tensor, steps: tl.tensor,
     extents: tl.tuple, down: tl.tensor, across: tl.tensor, tiles: tl.tensor, alpha: tl.tensor, beta: tl.tensor,
-    bias: tl.tensor, bias_length: tl.tensor, BIAS_AXIS: tl.constexpr, BOX: tl.constexpr, A_LINES_LAST: tl.constexpr,
+    bias: tl.tensor, bias_length: tl.tensor, BIAS_AXIS: tl.constexpr, A_LINES_LAST: tl.constexpr,
     B_LINES_LAST: tl.constexpr, M: tl.constexpr, N: tl.constexpr, REST: tl.constexpr, K: tl.constexpr,
     RESIDENT: tl.constexpr, UPCAST: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -112,7 +114,7 @@ def _mapped_matmul(
         matrix, y, x = tile_at(tile if RESIDENT else finished, down, across)
         total, rest = _sums(
             a, b, b_rest, matrix % batches * a_step, matrix % batches * b_step, y * M, x * (N + REST),
-            matrix // batches * steps, steps, extents, BOX, A_LINES_LAST, B_LINES_LAST, M, N, REST, K, UPCAST,
+            matrix // batches * steps, steps, extents, A_LINES_LAST, B_LINES_LAST, M, N, REST, K, UPCAST,
         )  # fmt: skip
         let_next_start(OVERLAP and not RESIDENT)
         matrix, y, x = tile_at(finished, down, across)
@@ -145,25 +147,10 @@ def as_mapped(a: Factor, b: Factor, epilogue: Epilogue) -> tuple[MappedFactor, M
     return None
 
 
-def takes_two_widths(a: MappedFactor, b: MappedFactor) -> bool:
-    """A box of several dimensions passes through registers, and Triton 3.6 refills those while a second dot reads."""
-    return a.tensor.dim() == 3 or not (a.lines_last and b.lines_last)
-
-
-def box_for(a: MappedFactor, b: MappedFactor, terms: int) -> tuple[Ints, Ints]:
-    """The box of so many terms that covers a sum in the fewest steps, and the steps along each dimension."""
-    sizes = a.tensor.shape[2:]
-    sides = [2**power for power in range(terms.bit_length())] if a.lines_last and b.lines_last else [1]
-    outer = [box for box in itertools.product(sides, repeat=len(sizes) - 1) if math.prod(box) <= terms]
-    boxes = [(*box, terms // math.prod(box)) for box in outer]
-    return min(((box, tuple(map(cdiv, sizes, box))) for box in boxes), key=lambda one: math.prod(one[1]))
-
-
-def _map_of(factor: MappedFactor, lines: int, box: Ints) -> TensorDescriptor:
-    tensor, block = factor.tensor if factor.tensor.stride(0) else factor.tensor[:1], [1, *box]
-    at = tensor.dim() - (1 if factor.lines_last else 2)
-    tensor = tensor.movedim(1, at)
-    block.insert(at, lines)
+def _map_of(factor: MappedFactor, lines: int, terms: int) -> TensorDescriptor:
+    tensor = factor.tensor.movedim(1, -1 if factor.lines_last else -2)
+    tensor = tensor if tensor.stride(0) else tensor[:1]
+    block = [1] * (tensor.dim() - 2) + ([terms, lines] if factor.lines_last else [lines, terms])
     steps = [step if size > 1 else FULL_ALIGNMENT for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
     return TensorDescriptor(tensor, list(tensor.shape), [*steps[:-1], 1], block)
 
@@ -172,20 +159,19 @@ def multiply_mapped(parts: Tensor, a: MappedFactor, b: MappedFactor, epilogue: E
     """`parts` is [splits, batches, m, n], and contiguous."""
     (splits, batches, m, n), overlap, bias = parts.shape, can_overlap(parts.device), epilogue.bias
     width = 1 << tile.n.bit_length() - 1
-    rest, (box, counts) = tile.n - width, box_for(a, b, tile.k)
-    assert not rest or takes_two_widths(a, b)
+    rest, counts = tile.n - width, (*a.tensor.shape[2:-1], cdiv(a.tensor.shape[-1], tile.k))
     out = MappedFactor(parts.flatten(0, 1), False)
     # A resident program writes a wide tile in halves, since the next one's factors leave no room for the whole.
     written = width // 2 if tile.residents and width >= 128 else width
-    outs = _map_of(out, tile.m, (written,)), _map_of(out, tile.m, (rest,)) if rest else None
-    factors = _map_of(a, tile.m, box), _map_of(b, width, box), _map_of(b, rest, box) if rest else None
+    outs = _map_of(out, tile.m, written), _map_of(out, tile.m, rest) if rest else None
+    factors = _map_of(a, tile.m, tile.k), _map_of(b, width, tile.k), _map_of(b, rest, tile.k) if rest else None
     batch_steps = (int(one.tensor.stride(0) > 0) for one in (a, b))
     steps = cdiv(math.prod(counts), splits), tuple(extent(count, False) for count in counts[1:])
     down, across = cdiv(m, tile.m), cdiv(n, tile.n)
     tiles = splits * batches * down * across
     programs = min(tiles, tile.residents * multiprocessors(parts.device) or tiles)
     bias_axis = 1 if bias is None else bias.stride(2)
-    constants = bias_axis, box, a.lines_last, b.lines_last, tile.m, width, rest, tile.k, tile.residents > 0
+    constants = bias_axis, a.lines_last, b.lines_last, tile.m, width, rest, tile.k, tile.residents > 0
     enqueue(_mapped_matmul, (programs,))(
         *outs, *factors, batches, *batch_steps, *steps, down, across, tiles, epilogue.alpha, epilogue.beta, bias,
         (m, n)[bias_axis], *constants, INTERPRETED, overlap,

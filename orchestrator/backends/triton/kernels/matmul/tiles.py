@@ -31,7 +31,8 @@ def worth_padding(factor: Factor, product: Product) -> bool:
 
 def schedule_for(name: str, a: Factor, b: Factor, mappable: bool) -> Schedule:
     product, is_aligned = product_of(a, b), min(a.align, b.align) == FULL_ALIGNMENT
-    kernels = ["matmul", MAPPED] if mappable else ["matmul"]
+    # A plain tile repeats its last row. With one left factor for a batch, all would wait for that row's cache line.
+    kernels = ["matmul"] if not mappable else ["matmul", MAPPED] if a.strides[0] or product.matrices == 1 else [MAPPED]
     if INTERPRETED:
         by_rule = _for_the_interpreter(product, mappable, 80 if mappable else 64)
     elif not is_aligned or product.k <= 32 or a.tensor.dtype is torch.float32:
