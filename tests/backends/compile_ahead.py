@@ -72,7 +72,7 @@ class Translation:
                 target, options, backend.get_codegen_implementation(options), backend.get_module_map(), CONTEXT
             )
         self.asm = {"source": str(self._module)}
-        self.waits_if_it_starts_early = not options.launch_pdl or "griddepcontrol.wait" in self.asm["source"]
+        self.waits_if_it_starts_early = not options.launch_pdl or re.search(r"grid_?dep\w+[._]wait", self.asm["source"])
 
     def finish(self):
         """Runs the rest of the compiler. This then stands for the build."""

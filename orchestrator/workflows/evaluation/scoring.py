@@ -31,6 +31,8 @@ def of_pass(key: str, cases: list[tuple[TaskResult, Measurement]], left_out: int
     share = (fmean(shares) if shares else None) if is_custom else 0.0
     times: dict[str, Any] = _times([(row, alone) for row, alone in rows if alone.speedup])
     feedback = ["The result is correct.", *([] if is_custom else [_NOT_CUSTOM])]
+    if Flag.WEAK in flags:
+        feedback.append("The problem says little about a kernel, as when its result is constant.")
     if times:
         feedback.append(
             "It takes {candidate_us:,.1f} us, and the reference {reference_us:,.1f}: {speedup:.2f}x.".format(**times)
