@@ -114,7 +114,7 @@ def check(
     config = MeasureConfig(timing=False, tolerance=tolerance)
     arguments = Arguments.of(args, kwargs, device)
     arguments = replace(arguments, backward=backward, overwrites=overwrites, integers=integers or {})
-    result, prepared = _run(candidate, reference, arguments, seed, config)
+    result, prepared = _run(candidate, reference, arguments, seed, config, edge)
     own = _check_result(result)
     if not (edge and prepared and own.status in (Status.PASSED, Status.INCORRECT)):
         return own
@@ -125,7 +125,7 @@ def check(
 
     def run(neighbour: Neighbour) -> Result:
         settings = replace(config, tolerance=f"{neighbour.slack}x") if is_strict else config
-        return _run(candidate, reference, neighbourhood.arguments_of(neighbour), seed, settings)[0]
+        return _run(candidate, reference, neighbourhood.arguments_of(neighbour), seed, settings, edge)[0]
 
     found, passed, _ = _with_edges(own, neighbourhood.own, waiting, run)
     if not (found and neighbourhood.is_function):
@@ -176,15 +176,13 @@ def _with_edges(
 
 def _is_declined(verdict: Verdict, neighbour: Neighbour) -> bool:
     """A loud refusal is no wrong answer. On a guess, so is any exception, and a result of another shape or dtype."""
-    if verdict.status is Status.ERROR:
-        return neighbour.is_guess or bool(verdict.failure and verdict.failure.is_refusal)
     if verdict.status is Status.INCORRECT and neighbour.is_guess and (found := verdict.evidence):
         got, expected = (
             [(one.shape, one.dtype) if isinstance(one, torch.Tensor) else None for one in flatten(side)]
             for side in (found.got, found.expected)
         )
         return None not in got and got != expected
-    return verdict.status is Status.UNSUPPORTED
+    return verdict.is_refusal or (verdict.status is Status.ERROR and neighbour.is_guess)
 
 
 def _check_result(result: Result) -> CheckResult:
@@ -198,6 +196,7 @@ def _check_result(result: Result) -> CheckResult:
         kwargs=call.kwargs if call else None,
         expected=evidence.expected if evidence else None,
         got=evidence.got if evidence else None,
+        declined=verdict.declined,
         _verdict=verdict,
     )
 
@@ -237,7 +236,7 @@ def benchmark(
 
 
 def _run(
-    candidate: Kernel, reference: Reference, arguments: Arguments, seed: int, config: MeasureConfig
+    candidate: Kernel, reference: Reference, arguments: Arguments, seed: int, config: MeasureConfig, edge: bool = False
 ) -> tuple[Result, PreparedCall | None]:
     if not callable(candidate):
         raise UserError(f"The candidate is a {type(candidate).__name__}, and has to be a function.")
@@ -253,9 +252,8 @@ def _run(
             return Result(Verdict(Status.REFERENCE_FAILED, describe(error))), None
         try:
             kernel = prepared.call.operator.adopt(candidate)
-            return engine.run(
-                guard, replace(prepared, turn=arguments.turn), kernel, case_id, seed, given=arguments.given
-            ), prepared
+            case = replace(prepared, turn=arguments.turn, may_decline=edge and prepared.rule.fused)
+            return engine.run(guard, case, kernel, case_id, seed, given=arguments.given), prepared
         except ProcessDamaged as error:
             return Result(
                 Verdict(Status.CRASHED, f"the call {error}. Restart this process before you check again")

@@ -102,6 +102,28 @@ def test_a_kernel_passes_on_what_it_does_not_decline_and_gets_the_next_size_inst
     assert "7 declined" in repr(result)
 
 
+def test_with_edges_a_kernel_may_decline_special_values_and_is_still_checked_on_all_others():
+    def declining(is_refused, scale=1):
+        def kernel(x):
+            if is_refused(x):
+                raise Unsupported("not these")
+            return x.softmax(-1) * (scale if len(x) == 1 else 1)
+
+        return kernel
+
+    def judged(kernel, edge=True):
+        return check(kernel, lambda x: x.softmax(-1) * 1, (torch.randn(6, 40),), edge=edge)
+
+    def is_masked(x):
+        return x.isinf().any()
+
+    result = judged(declining(is_masked))
+    assert result.passed and "-inf" in result.declined[0]
+    assert judged(declining(is_masked, scale=2)).status == "incorrect"
+    assert judged(declining(is_masked), edge=False).status == "unsupported"
+    assert judged(declining(lambda x: x.max() > 8)).status == "unsupported"
+
+
 def test_a_size_that_the_reference_refuses_gives_way_to_the_nearest_that_it_takes():
     calls = given_to_kernel(lambda x: x.reshape(len(x), -1, 16).amax(-1), (torch.randn(3, 64),))
     assert {x.shape[-1] for (x,) in calls} == {16, 48, 64, 80, 65 * 64}

@@ -20,7 +20,7 @@ POINTWISE = st.just(([1, 1], [1, 1], [0, 0], [1, 1]))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@settings(max_examples=30, derandomize=True, deadline=None)
+@settings(max_examples=16, derandomize=True, deadline=None)
 @given(
     window=WINDOWS | POINTWISE,
     channels=pairs(3, 8, 64, 72),

@@ -20,8 +20,8 @@ import triton.language as tl
 
 from harness.helpers import ROOT, case, measure
 from orchestrator.actors import readiness
-from orchestrator.backends.triton.launch import cache
-from orchestrator.backends.triton.launch.plan import HeldLaunch
+from orchestrator.backends.triton.launch.driver_launch import driver_launch
+from orchestrator.backends.triton.launch.plan import Launch
 from orchestrator.config import MeasureConfig
 from orchestrator.engine.runner import CaseRunner
 from orchestrator.errors import UserError
@@ -175,10 +175,8 @@ def test_an_interpreter_that_moved_is_the_checkers_failure(monkeypatch):
 
 def test_a_name_that_a_planned_launch_lost_is_the_checkers_failure():
     build = object.__new__(triton.compiler.CompiledKernel)  # It has none of its attributes.
-    build._run, build.module = print, None
-    launch = HeldLaunch(SimpleNamespace(warmup=lambda grid: build), (1,), (), {})
-    row = measure("neg", X, lambda x: cache._launcher(launch))
-    assert (row.status, "no attribute 'function'" in row.reason) == ("check_failed", True)
+    row = measure("neg", X, lambda x: driver_launch(Launch(build, (1,), (), False), 0))
+    assert (row.status, "no attribute 'metadata'" in row.reason) == ("check_failed", True)
 
 
 def test_a_name_that_moved_is_not_blamed_on_an_import(monkeypatch):

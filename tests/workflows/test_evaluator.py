@@ -192,3 +192,9 @@ def test_a_second_evaluator_leaves_the_first_alone(evaluator):
     with pytest.raises(UserError, match="already uses Ray"):
         Evaluator("cluster=cpu")
     assert evaluator.submit(PROBLEM, "# nothing").result().status == "error"
+
+
+def test_the_feedback_says_when_a_problem_cannot_tell_kernels_apart(evaluator):
+    problem = PROBLEM.replace("torch.relu(x * self.scale)", "x - x")
+    result = evaluator.submit(problem, problem.replace("class Model", "class ModelNew")).result()
+    assert result.passed and "weak" in result.flags and "result is constant" in result.feedback

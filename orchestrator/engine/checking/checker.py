@@ -114,10 +114,13 @@ class CaseChecker:
         run = self._monitored_call if self.facts is None else lambda call: call.run(self._candidate)
         # Only a candidate that calls PyTorch is likely to cache its answers, so no other pays for more than one edit.
         may_cache = Flag.USES_TORCH in self.verdict.flags or Flag.CALLS_REFERENCE in self.verdict.flags
+        before = self.verdict
         for _ in edit_inputs(self._operands, round.seed, each=may_cache) if round.edited else [None]:
             LEASE.keep_deferring()
             if not self.check_call(run, round.description, queued).passed:
                 break
+        if self._operands.prepared.may_decline and round.is_special and self.verdict.is_refusal:
+            self.verdict = replace(before, declined=(*before.declined, f"{round.description}: {self.verdict.reason}"))
         return self.verdict
 
     def check_call(self, run: Callable[[Call], Any], description: str | None, queued: bool = False) -> Verdict:

@@ -119,6 +119,7 @@ class Verdict:
     repeatable: bool | None = None  # Whether it repeats bit for bit. It is None if it does not and nor does eager.
     custom_kernel: bool | None = None  # Whether its own kernels make its result, if that was asked.
     custom_share: float | None = None
+    declined: tuple[str, ...] = ()  # The input sets that the candidate was allowed to decline, each with its reason.
     failure: Failure | None = None
     cause: oom.OutOfMemory | None = None  # Code decides by this. The reason is only for people to read.
     evidence: Evidence | None = None  # It holds tensors, so it is kept only on request.
@@ -126,6 +127,12 @@ class Verdict:
     @property
     def passed(self) -> bool:
         return self.status is Status.PASSED
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the candidate said that it does not take the call, by `Unsupported` or by an assertion of its own."""
+        is_own_error = self.status is Status.ERROR and self.failure and self.failure.is_refusal
+        return self.status is Status.UNSUPPORTED or bool(is_own_error)
 
     def ended_by(self, error: Exception, where: str | None = None) -> "Verdict":
         """The verdict after `error`, one of ENDINGS. `where` describes the round in which it was raised."""

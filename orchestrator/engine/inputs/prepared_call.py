@@ -24,6 +24,7 @@ class PreparedCall:
     adaptation: str | None
     reshapes_inputs: bool
     turn: int | None = None  # Of many cases that share the later rounds, each gets one of them in turn.
+    may_decline: bool = False  # Whether a candidate that refuses a set of special values is checked on the others.
 
     def completed(self) -> "PreparedCall":
         """Finds out what a pending operator has left open, which takes as much memory as a call."""

@@ -52,6 +52,11 @@ class InputRound:
     stale: tuple[str, ...] = ()  # The outputs that were given as zeros, and do not start so in this round.
 
     @property
+    def is_special(self) -> bool:
+        """Whether it has values that a kernel might not be written for: NaN, infinities, or integers at their edges."""
+        return self.kind in (Round.IRRELEVANT, Round.MASKED, *INTEGER_ROUNDS)
+
+    @property
     def description(self) -> str | None:
         """What a failure's reason says of the round. The first needs no mention."""
         if self.edited:
