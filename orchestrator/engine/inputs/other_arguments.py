@@ -24,7 +24,9 @@ _MANY_IDS = 1024  # The most threads that a block has.
 _LEAST_GROUP = 16
 _VECTORS = re.compile("^(?!att).*bias|weight|gamma|beta|sink|slope|^[dD]$")
 # These only say how to divide the work, so a reference ignores them.
-_TUNED = re.compile(r"^((num|n)_(\w*splits|warps|stages)|split_?k|k_splits?|chunk_size)$", re.IGNORECASE)
+_TUNED = re.compile(
+    r"^((num|n)_(\w*splits|warps|stages)|split_?k|k_splits?|chunk_size|(block|tile)_[mnk])$", re.IGNORECASE
+)
 _IGNORED = (0, -100)  # A valid class, and PyTorch's default.
 _START = re.compile("offset|start|pos")
 _WHOLE_TENSORS = re.compile("residual|state|gate|^(z|h0)$")
