@@ -31,8 +31,9 @@ def worth_padding(factor: Factor, product: Product) -> bool:
 
 def schedule_for(name: str, a: Factor, b: Factor, mappable: bool) -> Schedule:
     product, is_aligned = product_of(a, b), min(a.align, b.align) == FULL_ALIGNMENT
-    # A plain tile repeats its last row. With one left factor for a batch, all would wait for that row's cache line.
-    kernels = ["matmul"] if not mappable else ["matmul", MAPPED] if a.strides[0] or product.matrices == 1 else [MAPPED]
+    kernels = ["matmul", MAPPED] if mappable else ["matmul"]
+    if mappable and product.matrices > 1 and not a.strides[0]:
+        kernels = [MAPPED]  # Plain tiles repeat the left factor's last row, and would all wait for its cache line.
     if INTERPRETED:
         by_rule = _for_the_interpreter(product, mappable, 80 if mappable else 64)
     elif not is_aligned or product.k <= 32 or a.tensor.dtype is torch.float32:
