@@ -3,7 +3,7 @@
 There are two ways to add:
 
 - In a table of a few rows, every sample would wait for the same atomics. So each row looks for its own samples.
-- Otherwise three launches clear some f32 sums, add to them with atomics, and write the result. If there are more rows
+- Otherwise three kernels clear some f32 sums, add to them with atomics, and write the result. If there are more rows
   than samples, only the samples get sums: those that name one row share the *slot* of any one of them.
 """
 
