@@ -252,7 +252,7 @@ def _run(
             return Result(Verdict(Status.REFERENCE_FAILED, describe(error))), None
         try:
             kernel = prepared.call.operator.adopt(candidate)
-            case = replace(prepared, turn=arguments.turn, may_decline=edge and prepared.rule.fused)
+            case = replace(prepared, turn=arguments.turn, may_decline=edge and bool(prepared.rule.fused))
             return engine.run(guard, case, kernel, case_id, seed, given=arguments.given), prepared
         except ProcessDamaged as error:
             return Result(

@@ -54,7 +54,8 @@ def weight_gradient(out: Tensor, grads: Matrices, patches: Matrices) -> bool:
     if not (a and b and (taps == 1 or patches.strides[5] == depth * patches.strides[6])):
         return False
     if a.lines_last and b.lines_last:  # A step can then take its pixels along any dimension, even the batch.
-        dim = min(reversed(range(2, a.tensor.dim())), key=lambda dim: _padding(a.tensor.shape[dim], _STEP))
+        paddings = {dim: _padding(size, _STEP) for dim, size in enumerate(a.tensor.shape) if dim >= 2}
+        dim = min(reversed(paddings), key=paddings.__getitem__)
         a, b = (one._replace(tensor=one.tensor.movedim(dim, -1)) for one in (a, b))
     length = a.tensor.shape[-1]
     if (padding := _padding(length, _STEP)) > _MOST_PADDING:
