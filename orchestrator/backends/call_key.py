@@ -34,12 +34,17 @@ def call_key(args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> tuple
     return tuple(key)
 
 
+def no_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """The guard that no call passes."""
+    return False
+
+
 def call_guard(args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallGuard:
     """A test that only calls with this one's key pass. It checks the leading tensors in a third of their key's time."""
     is_list = bool(args) and type(args[0]) is list and all(isinstance(item, Tensor) for item in args[0])
     leading = args[0] if is_list else list(takewhile(lambda value: isinstance(value, Tensor), args))
     if not leading or any(tensor.data_ptr() % _ALIGNMENT for tensor in leading):
-        return lambda args, kwargs: False
+        return no_call
     are_alike, count, skipped = tensor_guard(leading), len(leading), 1 if is_list else len(leading)
     length, rest = len(args), call_key(args[skipped:], kwargs)
 

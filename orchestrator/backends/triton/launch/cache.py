@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from orchestrator.backends.call_key import CallGuard, call_guard, call_key
+from orchestrator.backends.call_key import CallGuard, call_guard, call_key, no_call
 from orchestrator.backends.triton.launch.aliasing import AliasCheck, Kernel, Writes
 from orchestrator.backends.triton.launch.driver_launch import driver_launch
 from orchestrator.backends.triton.launch.launcher import launcher
@@ -58,7 +58,7 @@ def with_plans(wrapper: Kernel, planned: Planner, writes: Writes = _NO_WRITES) -
             check = AliasCheck(wrapper, writes, args, kwargs)
             if not (function := planned(wrapper, args, kwargs)):
                 slow_path = functools.partial(_on_its_device, wrapper)
-                return _Entry(call_guard(args, kwargs), check.guard(slow_path), slow_path)
+                return _Entry(no_call, check.guard(slow_path), slow_path)
             with lock:
                 plans[key] = found = _Entry(call_guard(args, kwargs), check.guard(function), function)
                 if len(plans) > MAX_PLANS:
@@ -74,9 +74,9 @@ def with_plans(wrapper: Kernel, planned: Planner, writes: Writes = _NO_WRITES) -
     def kernel(*args: Any, **kwargs: Any) -> Any:
         first = args[0] if args else None
         found = latest.get(shape := getattr(first[0] if type(first) is list and first else first, "shape", None))
-        if not (found and found[0](args, kwargs)):
+        if not (found and found.guard(args, kwargs)):
             found = look_up(args, kwargs, shape)
-        return found[1](*args, **kwargs)
+        return found.checked(*args, **kwargs)
 
     torch_compat.hide_from_dynamo(kernel)
     kernel.for_layout = for_layout  # type: ignore[attr-defined]
