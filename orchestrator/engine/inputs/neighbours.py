@@ -15,7 +15,8 @@ import torch
 from orchestrator.engine.inputs.dataflow import name_of
 from orchestrator.engine.inputs.other_arguments import other_dtypes, other_scalars
 from orchestrator.engine.inputs.other_values import other_values
-from orchestrator.engine.inputs.trials import WIDER, Axis, Dim, Neighbour, Trial, Trials, least_unions
+from orchestrator.engine.inputs.reference_probe import Trial
+from orchestrator.engine.inputs.trials import WIDER, Axis, Dim, Neighbour, Trials, least_unions
 from orchestrator.notation import TensorSpec
 from orchestrator.operators import edges, scalars
 from orchestrator.operators.call import flatten

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from orchestrator.engine.inputs.dataflow import name_of
 from orchestrator.engine.inputs.other_values import LATE_POSITION
-from orchestrator.engine.inputs.trials import WIDER, Neighbour, NewTensor, Trial, Trials
+from orchestrator.engine.inputs.reference_probe import Trial
+from orchestrator.engine.inputs.trials import WIDER, Neighbour, NewTensor, Trials
 from orchestrator.notation import TensorSpec
 from orchestrator.operators import scalars
 from orchestrator.operators.call import flatten

@@ -15,7 +15,8 @@ from orchestrator.engine.inputs.floats.drawing import takes_zeros
 from orchestrator.engine.inputs.floats.usage import Consumers
 from orchestrator.engine.inputs.integers.roles import MaskRole, mask_role, padding_multiple
 from orchestrator.engine.inputs.integers.uses import IntegerUse, is_integer
-from orchestrator.engine.inputs.trials import WIDER, Change, Neighbour, Trial, Trials
+from orchestrator.engine.inputs.reference_probe import Trial
+from orchestrator.engine.inputs.trials import WIDER, Change, Neighbour, Trials
 from orchestrator.operators import scalars
 
 _MAX_TENSORS = 6

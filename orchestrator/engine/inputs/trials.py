@@ -1,8 +1,6 @@
 """A call that differs from the one given to `check`: its arguments, and whether the reference takes them."""
 
 import math
-import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,21 +14,19 @@ from orchestrator.engine.inputs.arguments import Arguments, Reference
 from orchestrator.engine.inputs.dataflow import name_of
 from orchestrator.engine.inputs.floats.domains import MASKED, Domain
 from orchestrator.engine.inputs.floats.usage import Consumers
-from orchestrator.engine.inputs.integers.uses import COMPARISONS, FINITE_MASKED_ROW, ReferenceTrace, trace
-from orchestrator.engine.inputs.observation import random_state
+from orchestrator.engine.inputs.integers.uses import FINITE_MASKED_ROW, ReferenceTrace
 from orchestrator.engine.inputs.operands import Operands
 from orchestrator.engine.inputs.prepared_call import PreparedCall, with_torch_values
+from orchestrator.engine.inputs.reference_probe import Trial, probe_reference
 from orchestrator.engine.inputs.rounds import first_round
 from orchestrator.engine.inputs.size_ties import integers_stay_valid, may_be_metadata
 from orchestrator.notation import TensorSpec, mapped, tensors_in
 from orchestrator.operators import edges, scalars
-from orchestrator.operators.call import Call, flatten
-from orchestrator.operators.edges import Shape
+from orchestrator.operators.call import Call
 from orchestrator.operators.function import FunctionOperator
 from orchestrator.operators.narrow import as_bytes
 from orchestrator.operators.problems.gradients import can_have_gradient
 from orchestrator.operators.specs import spec_of, torch_value
-from orchestrator.platform.torch_compat import OpOverload
 
 Dim = tuple[int, int]  # A tensor's place among the call's, and one of its dimensions.
 # Dimensions that change together, in proportion. Its size is their greatest common divisor.
@@ -39,8 +35,6 @@ Change = Callable[[Tensor], Tensor]
 
 WIDER = 4  # Times the bound. A formula that is sound on the author's arguments may cancel more far from them.
 _MAX_PARTS = 8  # Every subset of a group's parts may cost a call of the reference.
-_SLIDING = re.compile("convolution|pool|unfold|im2col")
-_DIVERGING = 1e6  # Times the given call's result, as in a recurrence whose keys are no longer normalised.
 
 
 @dataclass(frozen=True)
@@ -76,31 +70,6 @@ class Neighbour:
     @property
     def elements(self) -> int:
         return sum(spec.numel for spec in self.specs)
-
-
-@dataclass(frozen=True)
-class Trial:
-    """A call that the reference took."""
-
-    outputs: list[Shape]
-    calls: list[tuple[OpOverload, list[Any], int]]
-    oddities: set[Any]
-    norms: list[float]  # Of each output, with weights that tell its elements apart.
-    dtypes: list[torch.dtype]
-    trace: ReferenceTrace
-
-    @property
-    def compares(self) -> bool:
-        """Whether the reference compares tensors, as it does to make a mask. Tests for infinity do not count."""
-        return any(name_of(op) in COMPARISONS and math.inf not in plain for op, plain, _ in self.calls)
-
-    def slides_by(self, number: int) -> bool:
-        """Whether a convolution or pool takes it as a size, stride or padding. It checks that against its input."""
-        return any(_SLIDING.search(name_of(op)) and number in plain for op, plain, _ in self.calls)
-
-    def is_as_sound_as(self, own: "Trial") -> bool:
-        diverges = max(self.norms, default=0) > _DIVERGING * max([*own.norms, 1])
-        return self.oddities <= own.oddities and not diverges
 
 
 class Trials:
@@ -140,7 +109,7 @@ class Trials:
         if neighbour not in self._trials:
             try:
                 call = self._call(neighbour, map(_laid_out, self._fitted(neighbour), neighbour.specs))
-                trial = _trial(call, self.arguments)
+                trial = probe_reference(call, self.arguments)
             except Exception:
                 trial = None
             if trial and neighbour.values and not _has_finite_mask(trial):
@@ -327,55 +296,6 @@ def least_unions(parts: list[Axis], is_axis: Callable[[Axis], bool]) -> list[Axi
             if not any(axis & other for other in found) and is_axis(axis):
                 found.append(axis)
     return found
-
-
-class _Probe(scalars.CallLog):
-    """Watches a call of the reference for signs that it was not written for these arguments."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.oddities = set[Any]()
-
-    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = super().handle(op, args, kwargs)
-        if op is torch.ops.aten.cat.default and len(args[0]) == 2:
-            if args[0][0].shape[-1] - args[0][1].shape[-1] in (1, -1) and result.shape[:-1] == args[0][0].shape[:-1]:
-                self.oddities.add("a rotary embedding of an odd width")
-        elif op is torch.ops.aten.topk.default and result[0].is_floating_point() and (result[0] <= MASKED).any():
-            self.oddities.add("a masked score among the best")
-        elif name_of(op).startswith("_scaled_dot_product"):  # Its scores are its work, and a kernel may store them.
-            _, plain, made = self.calls.pop()
-            self.calls.append((op, plain, made + math.prod(args[0].shape[:-1]) * args[1].shape[-2]))
-        return result
-
-
-def _trial(call: Call, arguments: Arguments) -> Trial | None:
-    state = random_state(arguments.device)
-    with warnings.catch_warnings(action="ignore"), _Probe() as probe:
-        found = trace(call, may_be_opaque=True)
-    if not found:
-        return None
-    outputs = [one for one in flatten(found.result) if isinstance(one, Tensor)]
-    oddities = probe.oddities | found.hazards
-    oddities |= set() if all(one.numel() for one in outputs) else {"an empty output"}
-    oddities |= set() if torch.equal(state, random_state(arguments.device)) else {"random numbers"}
-    # An input that goes unused has no gradient, where a kernel would give zeros.
-    oddities |= {("unread", at) for at, use in found.uses.items() if arguments.backward and not use.is_read}
-    norms = list(map(_weighted_norm, outputs))
-    return Trial(
-        [tuple(one.shape) for one in outputs],
-        probe.calls,
-        oddities,
-        norms,
-        [one.dtype for one in outputs],
-        replace(found, result=None),
-    )
-
-
-def _weighted_norm(output: Tensor) -> float:
-    values = (output.view(torch.uint8) if output.itemsize == 1 else output).detach().flatten().abs().float()
-    weights = torch.arange(len(values), device=values.device).remainder_(97)
-    return float((values.nan_to_num_(0.0, 0.0, 0.0) * (weights + 1)).norm())
 
 
 def _is_plain_float(tensor: Tensor) -> bool:
